@@ -55,6 +55,7 @@ if TYPE_CHECKING:
         UserMessage,
     )
     from vfnb.records.sandbox import Artifact, NetworkPolicy, Resources, ScoringPolicy
+    from vfnb.records.score import Score
     from vfnb.records.state import State
     from vfnb.records.task_data import SandboxData, TaskData, TaskTimeout
     from vfnb.records.trace import Trace
@@ -123,6 +124,7 @@ __all__ = [
     "RuntimeConfig",
     "SandboxData",
     "SandboxError",
+    "Score",
     "ScoringPolicy",
     "Segment",
     "Service",
@@ -192,6 +194,7 @@ _MODULES = {
         "AssistantMessage ImageUrlContentPart SystemMessage TextContentPart ToolCall ToolMessage UserMessage"
     ),
     "records.sandbox": "Artifact NetworkPolicy Resources ScoringPolicy",
+    "records.score": "Score",
     "records.state": "State",
     "records.task_data": "SandboxData TaskData TaskTimeout",
     "records.trace": "Trace",

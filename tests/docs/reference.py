@@ -20,7 +20,7 @@ be corrected, a frame may gain columns, and wording and looks may change.
 TOPICS = {
     "Environments": "Env load wait allow_nested_asyncio Budget (Playground) (Validation) (Audit) (Export)",
     "Tasks": "Taskset TasksetConfig Task TaskConfig TaskData TaskTimeout State",
-    "Signals": "reward metric stop intercept SKIP graders extract Judge ReferenceJudge PairwiseJudge RubricJudge",
+    "Signals": "reward metric stop intercept Score SKIP graders extract Judge ReferenceJudge PairwiseJudge RubricJudge",
     "Models": "Model Prices RetryConfig RetryRule",
     "Tools": "tool Toolset ToolsetConfig MCPServer",
     "Agents and flows": (

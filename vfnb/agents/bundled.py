@@ -10,8 +10,8 @@ from vfnb.agents.role import Role
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
+from vfnb.records.score import as_score
 from vfnb.records.task_data import RowData
-from vfnb.records.trace import as_score
 from vfnb.scoring.judges.ranking import RankingJudge
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import whole_number

@@ -7,9 +7,10 @@ from typing import Any
 from vfnb.agents.flow import Flow
 from vfnb.records.episode import Episode
 from vfnb.records.errors import EnvError, Error
+from vfnb.records.score import as_score
 from vfnb.records.state import StateNotSaved
 from vfnb.records.task_data import own_copy
-from vfnb.records.trace import OwnScores, Reward, SignalRun, Trace, as_score, running_signal
+from vfnb.records.trace import OwnScores, Reward, SignalRun, Trace, running_signal
 from vfnb.scoring.scorer import forget_judge_calls
 from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable

@@ -10,7 +10,7 @@ from vfnb.analysis import rows
 from vfnb.analysis.intervals import mean_of
 from vfnb.analysis.scores import Measure, is_right
 from vfnb.records.errors import ConfigError
-from vfnb.records.trace import as_score
+from vfnb.records.score import as_score
 from vfnb.store.reader import Row
 from vfnb.support.shown import Shown
 from vfnb.support.text import count, figure, printable

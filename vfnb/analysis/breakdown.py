@@ -8,7 +8,7 @@ from vfnb.analysis.repeats import Score, planned_episodes
 from vfnb.analysis.scores import Measure, TaskField, by_role
 from vfnb.analysis.summary import Summary, Tally
 from vfnb.records.errors import ConfigError
-from vfnb.records.trace import as_score
+from vfnb.records.score import as_score
 from vfnb.store.saved_run import SavedRun
 
 if TYPE_CHECKING:

@@ -1,7 +1,6 @@
 """One agent's attempt at one task."""
 
 import math
-import numbers
 import os
 import random
 import time
@@ -16,6 +15,7 @@ from vfnb.records.calls import ModelCall, Span, Usage, sum_usage
 from vfnb.records.errors import Error
 from vfnb.records.graph import Branch, MessageNode, find_branches, path_to, record_history
 from vfnb.records.messages import AssistantMessage, Message, Tool, ToolCall, ToolMessage
+from vfnb.records.score import as_score
 from vfnb.records.state import SavedState, State
 from vfnb.records.task_data import TraceTask
 from vfnb.support.jsonable import jsonable
@@ -367,17 +367,3 @@ def _as_block(message: Message) -> str:
     calls = message.tool_calls or () if isinstance(message, AssistantMessage) else ()
     asked = (f"[tool_call {call.name}({call.arguments})]" for call in calls)
     return "\n".join(filter(None, [f"[{message.role}{name}]", message.text, *asked]))
-
-
-def as_score(value: Any) -> float:
-    """A number or bool as a finite float. Anything else raises, numeric text included."""
-    if type(value) not in (float, int, bool):
-        if getattr(value, "shape", None) == () and hasattr(value, "item"):
-            value = value.item()
-        if not isinstance(value, numbers.Number) or isinstance(value, complex):
-            raise TypeError(f"a score must be a number or a bool, not {one_line(repr(value), 60)}")
-    score = float(value)
-    # Beyond this a weighted sum or a variance could overflow, and a row with an infinite reward cannot be saved.
-    if not -1e100 <= score <= 1e100:
-        raise ValueError(f"a score must be {'within ±1e100' if math.isfinite(score) else 'finite'}, not {score}")
-    return score

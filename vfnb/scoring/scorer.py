@@ -8,9 +8,10 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from vfnb.records.errors import ConfigError, Error, TaskError
+from vfnb.records.score import as_score
 from vfnb.records.state import StateNotSaved
 from vfnb.records.task_data import TaskData
-from vfnb.records.trace import INHERITED, EarlierScores, Reward, SignalRun, Trace, as_score, running_signal
+from vfnb.records.trace import INHERITED, EarlierScores, Reward, SignalRun, Trace, running_signal
 from vfnb.scoring.bound import BoundSignal, SignalTimeout
 from vfnb.scoring.signal import SKIP, Signal
 from vfnb.support.loops import is_being_cancelled

@@ -11,7 +11,8 @@ from vfnb.analysis.intervals import mean_of
 from vfnb.analysis.scores import Measure, is_right
 from vfnb.records.errors import ConfigError
 from vfnb.records.graph import MessageNode, path_to
-from vfnb.records.trace import Trace, as_score
+from vfnb.records.score import as_score
+from vfnb.records.trace import Trace
 from vfnb.store.saved_run import SavedRun
 from vfnb.tasks.taskset import whole_number
 from vfnb.training.candidates import SOURCE_COLUMNS, Candidate, groups_of

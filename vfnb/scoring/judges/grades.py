@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from vfnb.records.errors import ConfigError
-from vfnb.records.trace import as_score
+from vfnb.records.score import as_score
 
 _MARKER = re.compile(r"(?<![^\W_])grade[*_ ]{0,4}[:：][\s*_`\"'(\[]{0,6}", re.IGNORECASE)
 _LINE_OPENING = re.compile(r"[\W_]*(?:(?:my|final|overall) )*", re.IGNORECASE)
