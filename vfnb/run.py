@@ -90,7 +90,7 @@ class Run:
 
     @property
     def rewards(self) -> "pd.DataFrame":
-        """A row per trace and reward: score, weight, and their product, `value`."""
+        """A row per trace and reward: score, weight, their product, `value`, and the `reason` for the score."""
         return self._table("rewards")
 
     @property
@@ -110,7 +110,7 @@ class Run:
 
     @property
     def errors(self) -> "pd.DataFrame":
-        """A row per error that ended a stage or a signal, with its traceback."""
+        """A row per error of a stage or a signal, and per exception that a tool let out, with its `owner`."""
         return self._table("errors")
 
     @property
@@ -155,7 +155,8 @@ class Run:
             by: A task field, or `"agent"` for the roles. The result is then a DataFrame with a row for each value.
             reward: One named reward, unweighted, in place of the total.
             agent: One role.
-            missing: Count unscored and failed episodes as this, instead of leaving them out.
+            missing: Count what unscored and failed episodes lack as this, instead of leaving them out. Their rewards
+                that did score keep their values.
             cluster: A task field whose tasks are not independent, such as questions on one passage.
         """
         measure = Measure(reward, agent)
@@ -177,8 +178,9 @@ class Run:
     def advantages(
         self, *, reward: str | None = None, agent: str | None = None, normalize: bool = False
     ) -> "pd.DataFrame":
-        """Each episode's reward minus the mean of its task's scored rollouts. One with no score has none.
+        """Each episode's reward minus the mean of its task's rollouts.
 
+        One whose reward raised or returned None counts with its group's lowest. One lost to an outage has NaN.
         `normalize` divides by the group's sample standard deviation; a flat group's advantages are 0.
         """
         return advantages(self._saved, Measure(reward, agent), normalize=normalize)

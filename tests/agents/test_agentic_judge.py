@@ -108,3 +108,24 @@ async def test_bad_settings_are_refused_before_the_solver_is_paid():
         vf.AgenticJudge({"max_turns": 3})
     [episode] = await judged(inspector(), hint="See {nothing}.").run(says("x"), progress=False)
     assert (episode.traces, "{nothing}" in episode.errors[0].message) == ([], True)
+
+
+async def test_a_solver_that_removes_its_artifact_gets_zero_and_no_judge():
+    env = judged(inspector(), agent={"scoring": "isolated", "artifacts": ["out"]})
+    [trace] = (await env.run(solver("true"), progress=False))[0].traces
+    assert (trace.reward, "is missing" in trace.rewards["judge"].reason) == (0, True)
+
+
+async def test_an_episode_whose_judge_was_down_is_played_again():
+    answers, is_down = inspector(), [True]
+
+    async def flaky(messages):
+        if is_down:
+            raise ConnectionError
+        return (await vf.Agent(answers, max_turns=1).run(messages)).assistant_messages[-1]
+
+    env = judged(vf.Model.from_function(flaky))
+    run = await resume(env, solver("echo 42 > out"))
+    assert (run[0].status, set(run.errors.owner)) == ("unscored", {"outside"})
+    is_down.clear()
+    assert (await resume(env, solver("echo 42 > out")))[0].reward == 1

@@ -128,9 +128,9 @@ async def test_artifacts_keep_modes_inner_links_and_deletions_and_leave_out_the_
         ("truncate -s 5000 /app/answer", "too large"),
     ],
 )
-async def test_a_missing_or_oversized_artifact_is_unscored(command, message):
+async def test_a_missing_or_oversized_artifact_scores_zero(command, message):
     run = await fix(scoring="isolated", artifacts=["/app/answer"], artifact_max_bytes=4096).run(runs(command))
-    assert (run[0].status, message in run.episodes.error[0]) == ("unscored", True)
+    assert (run[0].reward, message in run.rewards.reason[0], list(run.errors.owner)) == (0, True, ["policy"])
 
 
 async def test_an_optional_artifact_that_the_agent_deleted_is_missing_for_the_grader():

@@ -7,7 +7,7 @@ from tests.analysis.flows import duel
 from vfnb.training.optimize.result import PromptSearch
 
 OWNER = "episode_id trace_id agent task_idx rollout"
-OUTCOME = "reply turns input_tokens output_tokens seconds stop_condition truncated error"
+OUTCOME = "reply turns input_tokens output_tokens seconds stop_condition truncated tool_errors error"
 SIGNALS = "status reward reward_number reward_brief metric_length"
 SUMMARY = "mean stderr low high tasks scored unscored failed dropped"
 LISTING = "name created env model state episodes planned mean stderr scored unscored failed dropped path"
@@ -15,11 +15,11 @@ RUN_FRAMES = {
     "episodes": f"episode_id task_idx task_key rollout {SIGNALS} prompt {OUTCOME} answer level",
     "traces": f"{OWNER} trainable episode_status {SIGNALS} {OUTCOME}",
     "tasks": "task_idx task_key rollouts scored reward reward_std reward_min reward_max prompt answer level",
-    "rewards": f"{OWNER} name score weight value carried_over",
+    "rewards": f"{OWNER} name score weight value carried_over reason",
     "messages": f"{OWNER} node parent role content reasoning tool_calls tool_call_id images sampled",
     "calls": f"{OWNER} call node model finish_reason input_tokens cached_input_tokens output_tokens reasoning_tokens "
     "cost seconds status_code error",
-    "errors": f"{OWNER} status stage signal type message status_code retried traceback",
+    "errors": f"{OWNER} status stage signal type message status_code retried traceback owner",
 }
 
 
@@ -76,13 +76,13 @@ async def test_repeats(env, run):
 def test_statistics(run):
     other = run.filter("rollout == 0")
     assert names(run.summary(by="level").reset_index()) == f"level {SUMMARY}"
-    assert names(duel().summary(by="agent").reset_index()) == f"agent {SUMMARY} skipped"
+    assert names(duel().summary(by="agent").reset_index()) == f"agent {SUMMARY} skipped bound_low bound_high"
     assert names(vf.compare(run, other).tasks) == "task_idx task_key a b difference prompt"
     assert names(vf.compare(run, other, other)) == (
         f"run model {SUMMARY} difference difference_stderr difference_low difference_high wins losses paired"
     )
     assert names(run.groups().to_frame()) == "task_idx task_key kind scored right reward prompt"
-    assert names(run.advantages()) == "episode_id task_idx rollout reward baseline advantage"
+    assert names(run.advantages()) == "episode_id task_idx rollout reward baseline advantage status"
     assert names(run.diagnose().to_frame()) == "check reward agent figure message advice episode_ids"
 
 

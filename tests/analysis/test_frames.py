@@ -27,11 +27,11 @@ async def test_the_six_frames(serve):
     assert list(episode.items()) == [
         *{"task_idx": 0, "rollout": 0, "status": "scored", "reward": 2, "reward_r": 0.5, "metric_m": 3}.items(),
         *{"prompt": "q", "reply": "a", "turns": 2, "input_tokens": 40, "output_tokens": 7}.items(),
-        *{"stop_condition": "agent_completed", "truncated": False}.items(),
+        *{"stop_condition": "agent_completed", "truncated": False, "tool_errors": 0}.items(),
         *{"task_task_status": "mine", "task_status": "also mine", "task_reward_r": 7, "level": 2}.items(),
     ]
     assert (run.episodes.task_key[0], 0 < run.episodes.seconds[0] < 60) == (env.tasks[0].key, True)
-    assert list(run.rewards) == [*OWNER, "name", "score", "weight", "value", "carried_over"]
+    assert list(run.rewards) == [*OWNER, "name", "score", "weight", "value", "carried_over", "reason"]
     assert run.tasks[["rollouts", "scored", "reward", "level"]].values.tolist() == [[1, 1, 2, 2]]
     assert list(run.messages.role) == ["user", "assistant", "tool", "assistant"]
     assert json.loads(run.messages.tool_calls[1])[0]["id"] == run.messages.tool_call_id[2]

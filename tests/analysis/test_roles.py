@@ -20,7 +20,7 @@ def test_traces_has_a_row_for_each_role_with_its_own_status(run):
     assert list(traces) == [
         *["episode_id", "trace_id", "agent", "task_idx", "rollout", "trainable", "episode_status", "status", "reward"],
         *["reward_won", "reward_finalize", "reply", "turns", "input_tokens", "output_tokens", "seconds"],
-        *["stop_condition", "truncated", "error"],
+        *["stop_condition", "truncated", "tool_errors", "error"],
     ]
     assert traces[["agent", "trainable", "status", "reply", "turns"]][:3].values.tolist() == [
         ["referee", False, "skipped", "Begin.", 1],

@@ -134,8 +134,8 @@ def test_pass_at_warns_of_tasks_that_lack_rollouts_and_forgives_rounding():
         assert scripted([[0.7 + 0.2 + 0.1, 0], [0, None]]).pass_at(2) == 1
 
 
-def test_advantages_leave_out_what_is_missing():
-    run = scripted([[1, None, 0], [0.1, 0.1, 0.1]])
+def test_advantages_leave_out_what_an_outage_cost():
+    run = scripted([[1, "fail", 0], [0.1, 0.1, 0.1]])
     frame = run.advantages()
     assert list(frame.baseline) == [0.5] * 3 + [0.1] * 3
     assert list(frame.advantage) == [0.5, NAN, -0.5, 0, 0, 0]

@@ -169,13 +169,23 @@ async def test_a_planted_reward_does_not_count(bubblewrap, cheat):
         ("echo fine > /logs/verifier/reward.txt", "unreadable"),
         ("echo nan > /logs/verifier/reward.txt", "reward.txt must hold a finite number"),
         ("""cd /logs/verifier; echo 0 > reward.txt; echo '{"reward": 1}' > reward.json""", "disagree"),
-        ("echo 1 > /logs/verifier/reward.txt; sleep 999", "ran for more than"),
     ],
 )
 async def test_a_missing_or_unreadable_reward_is_unscored(bubblewrap, grade, cause):
-    task("[verifier]\ntimeout_sec = 0.2" if "sleep" in grade else "", {"tests/test.sh": grade})
+    task("", {"tests/test.sh": grade})
     episode = await attempt("echo 1 > /logs/verifier/reward.txt")
     assert (episode.status, cause in episode.last_error.message) == ("unscored", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("then", "cause"), [("sleep 999", "ran for more than"), ("kill -9 $$", "killed"), ("yes", "killed")]
+)
+async def test_tests_that_do_not_come_to_their_end_score_zero(bubblewrap, then, cause):
+    settings = "[verifier]\ntimeout_sec = 0.2" if "sleep" in then else ""
+    task(settings, {"tests/test.sh": f"echo 1 > /logs/verifier/reward.txt; {then}"})
+    [reward] = (await attempt("true")).traces[0].rewards.values()
+    assert (reward.score, cause in reward.reason) == (0, True)
 
 
 @pytest.mark.slow

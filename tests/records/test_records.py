@@ -171,12 +171,6 @@ async def test_a_row_grows_linearly_with_turns():
     assert two_hundred - none == pytest.approx(2 * (hundred - none), rel=0.03)
 
 
-async def test_a_reply_past_the_size_limit_is_refused_clearly():
-    with pytest.warns(vf.VfnbWarning, match="longer than 16,000,000 characters"):
-        run = await vf.Env(["q"]).run(says("x" * 16_000_001))
-    assert run[0].status == "failed"
-
-
 async def test_scores_whose_total_would_overflow_leave_the_episode_unscored_and_saved():
     run = await vf.Env(["q"], rewards=[lambda: dict.fromkeys("ab", -sys.float_info.max)]).run(says("paid for"))
     assert (run[0].status, run.episodes.reply[0]) == ("unscored", "paid for")

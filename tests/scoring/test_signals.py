@@ -308,3 +308,16 @@ async def test_methods_are_inherited_switched_off_ordered_and_joined_by_the_envs
 
     run = await vf.Env([Child(Data(prompt="q", answer="4"))], rewards={"extra": lambda: 10}).run(says("4"))
     assert run.rewards[["name", "score"]].values.tolist() == [["z", 3], ["a", 1], ["b", 1], ["extra", 10]]
+
+
+@pytest.mark.parametrize("process", [False, True])
+async def test_a_score_keeps_its_reason(process):
+    def parts(reply):
+        return {"why": vf.Score(True, f"<b>{reply}</b>"), "bare": 0.5, "missing": None}
+
+    env = vf.Env(["q"], rewards=[vf.reward(parts, process=process)], metrics={"m": lambda: vf.Score(3, "counted")})
+    run = vf.open_run((await env.run(says("hi"), progress=False)).path)
+    reasons = run.rewards.set_index("name").reason
+    assert (reasons["why"], reasons.isna()["bare"], "returned None" in reasons["missing"]) == ("<b>hi</b>", True, True)
+    card = run[0]._repr_html_()
+    assert "&lt;b&gt;hi" in card and "counted" in card and "<b>hi" not in card

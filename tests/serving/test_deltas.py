@@ -49,6 +49,7 @@ EVERY_FIELD = {
     "stop_condition": "done",
     "is_timeout": True,
     "errors": [{"type": "TaskError", "message": "no"}],
+    "tool_errors": [{"type": "KeyError", "message": "no"}],
     "dropped": "why",
     "timing": {"start": 1.0},
 }

@@ -13,7 +13,7 @@ from PIL import Image
 
 import vfnb as vf
 from tests.endpoint import in_turn, tool_call
-from tests.tools.calling import results, run_tools, saved_state, told
+from tests.tools.calling import results, run_tools, told
 from vfnb.tools.checkpoint import MAX_ITEMS, Checkpoint
 
 
@@ -102,12 +102,13 @@ async def test_a_thread_that_timed_out_no_longer_reaches_the_state(as_method):
         release.set()
         assert not began.is_set() or ended.wait(120)
         state.log.append("last")
+        return dict(state)
 
     episode = (await run_tools([first, Slow if as_method else slow, last], ("first", {}), ("slow", {}), ("last", {})))[
         0
     ]
     assert told(episode)[1] == "Error: slow took longer than 0.05 seconds."
-    assert saved_state(episode) == {"log": ["first", "last"]}
+    assert told(episode)[2] == '{"log": ["first", "last"]}'
 
 
 def around(inner):

@@ -1,6 +1,7 @@
 """The reward, called as TRL calls it. test_trl.py gives it to the trainer itself."""
 
 import importlib.metadata
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -74,7 +75,7 @@ def test_a_grader_has_its_sandbox():
     assert scores(vf.Env(["Write a command."], rewards=[runs]), "true", "false") == [1, 0]
 
 
-def test_whatever_has_no_score_is_none_and_says_why_once():
+def test_a_broken_reward_gives_the_lowest_of_its_group_and_says_why_once():
     def score(reply, trace):
         return trace.drop("unfit") if reply == "drop" else vf.SKIP if reply == "skip" else 1 / int(reply)
 
@@ -82,7 +83,7 @@ def test_whatever_has_no_score_is_none_and_says_why_once():
     logged = {}
     with pytest.warns(VfnbWarning) as caught:
         given = reward(**batch(prompts[0], "2", "0", "0", "skip", "drop"), log_metric=logged.__setitem__)
-    assert (given, logged) == ([0.5, None, None, None, None], {"vfnb/unscored": 0.8, "vfnb/reward_score": 0.5})
+    assert (given, logged) == ([0.5, 0.5, 0.5, None, None], {"vfnb/unscored": 0.8, "vfnb/reward_score": 0.5})
     first, second = (str(warning.message) for warning in caught)
     assert "division by zero" in first and "no reward applied" in second
     assert [episode.status for episode in reward.last_episodes] == ["scored", *["unscored"] * 3, "dropped"]
@@ -195,12 +196,13 @@ def test_a_model_is_no_tokenizer_and_an_old_trl_is_refused(monkeypatch):
 )
 def test_processes_log_the_same_names_where_trl_needs_that(monkeypatch, version, processes, logs_rewards):
     class Trainer(dict):
-        accelerator = SimpleNamespace(num_processes=processes)
+        accelerator = SimpleNamespace(num_processes=processes, process_index=0)
 
         def log(self, name, value):
             self[name] = value
 
     prompts, reward = vf.Env(sums(1), rewards=[correct]).to_grpo(Letters())
     monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
+    monkeypatch.setitem(sys.modules, "accelerate.utils", SimpleNamespace(gather_object=lambda own: own * processes))
     reward(**batch(prompts[0], "1"), log_metric=(trainer := Trainer()).log)
     assert trainer == {"vfnb/unscored": 0} | ({"vfnb/reward_correct": 1} if logs_rewards else {})

@@ -1,5 +1,6 @@
 import itertools
 import json
+import statistics
 
 import pytest
 
@@ -65,18 +66,20 @@ def test_a_pair_is_the_best_against_the_worst_that_has_a_score():
     run = scripted(MIXED)
     [pair] = pairs = run.to_preferences(margin=2)
     assert [texts(pair[name]) for name in ("prompt", "chosen", "rejected")] == [["task 0"], ["2"], ["0"]]
-    assert pairs.left_out == NO_SCORE | {"with no gap in reward": 3, "not the best or worst": 1}
+    assert pairs.left_out == {"failed": 1, "dropped": 1, "with no gap in reward": 6, "not the best or worst": 2}
     assert len(run.to_preferences(margin=2.1)) == len(scripted([[0.1 + 0.2, 0.3]]).to_preferences()) == 0
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-def test_advantages_are_the_runs_own_and_no_missing_score_moves_them(normalize):
+def test_advantages_are_the_runs_own_and_a_broken_reward_gets_its_groups_lowest(normalize):
     run = scripted([*MIXED, [-3, 5, 5, None]])
     samples = run.to_rl_samples(normalize=normalize)
     expected = run.advantages(normalize=normalize).set_index("episode_id").advantage
     assert [row["advantage"] for row in samples] == pytest.approx([expected[row["episode_id"]] for row in samples])
-    assert [row["advantage"] for row in samples][:5] == [-1, 0, 1, 0, 0]
-    assert samples.left_out == NO_SCORE | {"unscored": 5, "alone in their group": 1}
+    assert [row["reward"] for row in samples] == [0, 1, 0, 2, 0, 0, 1, 1, 1, 1, -3, 5, 5, -3]
+    scale = statistics.stdev([0, 1, 0, 2]) if normalize else 1
+    assert [row["advantage"] * scale for row in samples][:6] == pytest.approx([-0.75, 0.25, -0.75, 1.25, 0, 0])
+    assert samples.left_out == {"failed": 1, "dropped": 1}
     assert (samples[0]["message_mask"], samples[0]["input_ids"]) == ([False, True], None)
 
 

@@ -3,10 +3,13 @@
 import functools
 import importlib.util
 import itertools
+import re
+import subprocess
 
 import pytest
 
 import vfnb as vf
+from tests.serving.namespaces import can_isolate, isolated
 from tests.support import correct, needs, says
 from tests.training.handed import ON_CPU, byte_tokenizer, tiny_model, with_tools
 from vfnb.records.errors import VfnbWarning
@@ -89,7 +92,9 @@ def grpo(make, tokenizer, script, *others, **settings):
     scores = itertools.cycle(script)
 
     async def score():
-        return next(scores)
+        if (value := next(scores)) == "down":
+            raise ConnectionError("the judge is down")
+        return value
 
     prompts, reward = vf.Env(["Say something."], rewards=[score], name="env").to_grpo(tokenizer, concurrency=1)
     sizes = {"num_generations": 4, "per_device_train_batch_size": 4, "max_completion_length": 4, "logging_steps": 1}
@@ -101,7 +106,7 @@ def grpo(make, tokenizer, script, *others, **settings):
         return compute_loss(model, inputs, **options)
 
     trainer.compute_loss = watch
-    with pytest.warns(VfnbWarning, match="no advantage"):
+    with pytest.warns(VfnbWarning, match="has no score"):
         moved = learns(trainer)
     return sorted(seen), moved, trainer.state.log_history[0], reward
 
@@ -115,8 +120,10 @@ def grpo(make, tokenizer, script, *others, **settings):
         ({"multi_objective_aggregation": "normalize_then_sum"}, 7**0.5),
     ],
 )
-def test_grpo_gives_an_unscored_completion_no_advantage_and_no_say_in_the_baseline(make, tokenizer, settings, scale):
-    advantages, moved, log, reward = grpo(make, tokenizer, [10, None, 11, 15], **settings)
+def test_grpo_gives_a_completion_lost_to_an_outage_no_advantage_and_no_say_in_the_baseline(
+    make, tokenizer, settings, scale
+):
+    advantages, moved, log, reward = grpo(make, tokenizer, [10, "down", 11, 15], **settings)
     assert advantages == pytest.approx([value / scale for value in (-2, -1, 0, 3)], abs=1e-3)
     assert (moved, log["rewards/env/mean"], log["vfnb/reward_score"], log["vfnb/unscored"]) == (True, 12, 12, 0.25)
     traces = [episode.traces[0] for episode in reward.last_episodes]
@@ -124,15 +131,39 @@ def test_grpo_gives_an_unscored_completion_no_advantage_and_no_say_in_the_baseli
     assert sum(trace.num_total_tokens for trace in traces) == log["num_tokens"]
 
 
-@pytest.mark.parametrize("script", [[None], [5, None, None, None], [5, 5, None, 5]])
+@pytest.mark.parametrize("script", [[None], [5, None, None, None], [5, 5, None, 5], [5, "down", 5, 5]])
 def test_grpo_learns_nothing_from_a_group_in_which_only_missing_scores_differ(make, tokenizer, script):
     assert grpo(make, tokenizer, script)[:2] == ([0, 0, 0, 0], False)
 
 
-def test_beside_a_second_reward_trl_counts_a_missing_score_as_zero(make, tokenizer):
-    """The limit that the docs state."""
-    advantages, *_ = grpo(make, tokenizer, [4, 4, None, 4], lambda prompts, **_: [0.0] * 4, scale_rewards="none")
-    assert advantages == [-3, 1, 1, 1]
+def test_grpo_gives_a_completion_that_broke_its_reward_the_lowest_advantage(make, tokenizer):
+    assert grpo(make, tokenizer, [10, None, 11, 17], scale_rewards="none")[0] == [-2, -2, -1, 5]
+
+
+def test_a_second_reward_function_is_refused_before_any_step(make, tokenizer):
+    prompts, reward = vf.Env(["Say something."], rewards=[lambda: 1]).to_grpo(tokenizer)
+    sizes = {"num_generations": 2, "per_device_train_batch_size": 2, "max_completion_length": 1}
+    trainer = make("GRPO", prompts, reward, lambda prompts, **_: [0.0] * 2, **sizes)
+    with pytest.raises(vf.ConfigError, match="another reward function"):
+        trainer.train()
+    assert trainer.state.global_step == 0
+
+
+def test_a_group_that_is_spread_over_two_processes_has_one_lowest_reward(trl):
+    needs(can_isolate(), "no network namespace can be made")
+    launch = (
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        "-m",
+        "tests.training.ranks",
+    )
+    with isolated(*launch) as command:
+        done = subprocess.run(**command, capture_output=True, text=True, timeout=170)
+    assert sorted(re.findall(r"rank \d: \[.*?\]", done.stdout)) == ["rank 0: [3.0, 7.0]", "rank 1: [3.0, 9.0]"], (
+        done.stderr
+    )
 
 
 @pytest.fixture

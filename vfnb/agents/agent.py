@@ -138,7 +138,7 @@ class Agent:
 
     async def _retry(self, scene: "Scene", assignment: Assignment, trace: Trace, extras: Extras) -> Trace:
         retries = Retries(self._seat.role.retries)
-        while not trace.ok and not scene.cast.fatal:
+        while not (trace.ok or trace._policy_fault or scene.cast.fatal):
             failed_signals, can_rescore = unfinished(trace), not extras.on_score and assignment.kit.can_finish(trace)
             if not await retries.allow_another(trace.errors):
                 break

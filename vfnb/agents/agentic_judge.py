@@ -15,7 +15,8 @@ from vfnb.agents.flow import Flow
 from vfnb.agents.role import Role
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, SandboxError, describe
+from vfnb.records.errors import ConfigError, Error, SandboxError, TaskError, owned_by
+from vfnb.records.score import Score
 from vfnb.records.task_data import RowData, field_values
 from vfnb.records.trace import Reward, Trace
 from vfnb.runtimes.base import Runtime
@@ -97,7 +98,8 @@ class AgenticJudge(Flow):
                 verdicts = await self._inspect(agents.judge, task, trace, runtime)
                 found = {"verdicts": verdicts.model_dump()["verdicts"], "score": self._scores(verdicts)[0]}
             except (NoVerdict, SandboxError, OSError) as error:
-                found = {"failure": str(error) if isinstance(error, NoVerdict) else describe(error)}
+                failure = Error._capture(error, TaskError, stage="scoring")
+                found = {"failure": failure.message, "owner": failure.owner}
             trace.info["judge"] = {"questions": questions} | found
 
         await agents.solver.run(task, on_score=inspect)
@@ -106,19 +108,32 @@ class AgenticJudge(Flow):
         [trace] = episode.counted_traces
         if trace.dropped is not None or "scoring_skipped" in trace.info:
             return
+        if fault := trace._policy_fault:
+            self._weigh_own_rewards(trace)
+            trace.record_reward("judge", Score(0, fault.message), self.judge_weight)
+            return
         saved = trace.info.get("judge", {"failure": "the judge did not run while there was a sandbox to inspect"})
         if "failure" in saved:
-            raise NoVerdict(saved["failure"])
-        if trace.rewards:
-            trace.record_metric("task_reward", trace.reward)
-        for reward in filter(None, trace.rewards.values()):
-            reward.weight *= self.task_weight
+            raise owned_by(saved.get("owner", "unknown"), NoVerdict(saved["failure"]))
+        self._weigh_own_rewards(trace)
         if saved["questions"] != self._questions(task):
             trace.rewards["judge"] = Reward(score=saved["score"], weight=self.judge_weight, carried_over=True)
             return
         total, scores = self._scores(Verdicts(verdicts=saved["verdicts"]))
         trace.record_metrics({f"judge/{name}": score for name, score in scores.items()})
-        trace.record_reward("judge", total, self.judge_weight)
+        reasons = (f"{item['name']}: {item['verdict']}. {item.get('reason', '')}" for item in saved["verdicts"])
+        trace.record_reward("judge", Score(total, "\n".join(reasons)), self.judge_weight)
+
+    def complete(self, episode: Episode) -> bool:
+        """The sandbox is gone, so an episode whose judge was down can only be played again."""
+        was_down = any(trace.info.get("judge", {}).get("owner") == "outside" for trace in episode.traces)
+        return super().complete(episode) and not was_down
+
+    def _weigh_own_rewards(self, trace: Trace) -> None:
+        if trace.rewards:
+            trace.record_metric("task_reward", trace.reward)
+        for reward in filter(None, trace.rewards.values()):
+            reward.weight *= self.task_weight
 
     async def _inspect(self, judge: "Agent", task: AnyTask, trace: Trace, runtime: Runtime) -> Verdicts:
         # With nothing of the solver's left running, and names that it could not know, it has planted neither file.
@@ -134,7 +149,8 @@ class AgenticJudge(Flow):
             # A failed trace would fail the episode, and a resume would then replace the solver's transcript.
             own.drop("the judge failed")
             own.ok = True
-            raise NoVerdict(f"the judge failed: {own.last_error}")
+            owner = own.last_error and own.last_error.owner
+            raise owned_by(owner or "unknown", NoVerdict(f"the judge failed: {own.last_error}"))
         try:
             written = Verdicts.model_validate_json(await runtime.read(verdicts, _MAX_VERDICT_BYTES))
         except FileNotFoundError:

@@ -5,13 +5,15 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from vfnb.agents.drivers import Setting, Talk
-from vfnb.agents.grading_box import OnScore
+from vfnb.agents.grading_box import OnScore, blame_full_disk
 from vfnb.agents.harness import Conversation
 from vfnb.agents.kits import Kit
 from vfnb.agents.sandboxing import SandboxPlan, plan_sandbox
 from vfnb.agents.seat import Seat
 from vfnb.agents.stages import Loan, run_stage
+from vfnb.agents.stalls import endpoint_stall, tool_stall
 from vfnb.agents.tape import Tape
+from vfnb.models.backend import ReplyTooLong
 from vfnb.records.errors import Error, HarnessError, RolloutError, SandboxError, describe, note_user_error
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TraceTask, opening_messages
@@ -19,7 +21,7 @@ from vfnb.records.trace import Timing, Trace, TraceAgent
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import Deployment
 from vfnb.tasks.selection import AnyTask
-from vfnb.tools.bench import Bench
+from vfnb.tools.bench import Bench, standing_outage
 
 
 @dataclass(slots=True)
@@ -57,6 +59,7 @@ class Attempt:
             agent=agent,
             state=self._equipment.state_type(),
             errors=earlier,
+            tool_errors=[],
             timing=Timing(start=time.time()),
         )
         self.tape: Tape | None = None
@@ -97,18 +100,16 @@ class Attempt:
         trace, began = self.trace, time.perf_counter()
         seconds = self._seat.role.timeout._seconds("agent", self._data)
         if not await run_stage(trace, "agent", seconds, lambda: self._say(messages), HarnessError, spent=self._spent):
-            # Running out of time is a limit like any other, unless the endpoint is to blame: the model never spoke,
-            # or its calls were failing.
-            ended = [call for call in trace.calls if call.error or call.node is not None]
-            if trace.stop_condition == "agent_timeout" and ended and not ended[-1].error:
-                trace.errors.pop()
-            else:
-                self.has_failed = True
+            await self._take_failure(trace.errors[-1], seconds)
         self._spent += time.perf_counter() - began
 
     async def finish(self, condition: str) -> None:
         """`condition` is why it ended, unless something stopped it before."""
         await self._end_talk()
+        if not self.has_failed and (outage := standing_outage(self.trace)):
+            self.has_failed = True
+            self.trace.errors.append(outage)
+            self.trace.stop("toolset_error", override=True)
         if not self.has_failed:
             self.trace.stop(condition)
             await self._seat.grading.grade(self._kit, self._loan, self.trace, self._plan, self._extras.on_score)
@@ -124,6 +125,28 @@ class Attempt:
             if self._deployment:
                 self.trace.deployment = None
                 await self._deployment._stop()
+
+    async def _take_failure(self, error: Error, seconds: float | None) -> None:
+        """Decide whether what ended the agent's stage fails the attempt, or is the policy's to be scored for."""
+        trace = self.trace
+        is_too_long = trace.stop_condition == ReplyTooLong.stop_condition and trace.agent.trainable
+        if trace.stop_condition == "agent_timeout" and seconds:
+            stall = endpoint_stall(trace, seconds)
+            if stall is None and self._bench:
+                stall = tool_stall(trace, seconds, self._bench.waits_on_backend)
+            if stall is None:
+                # Running out of time is a limit like any other.
+                trace.errors.pop()
+                return
+            error.message, error.owner = f"{error.message}: {stall}", "outside"
+        elif is_too_long:
+            error.owner = "policy"
+            return
+        elif not trace.num_turns:
+            error.owner = "outside"
+        elif await blame_full_disk(trace, error):
+            return
+        self.has_failed = True
 
     async def _setup_step(self, work: Callable[[], Awaitable[None]], boundary: type[RolloutError]) -> bool:
         return await run_stage(

@@ -5,8 +5,9 @@ from collections.abc import Awaitable
 from typing import Any
 
 from vfnb.agents.flow import Flow
+from vfnb.agents.stalls import endpoint_stall
 from vfnb.records.episode import Episode
-from vfnb.records.errors import EnvError, Error
+from vfnb.records.errors import EnvError, Error, owned_by
 from vfnb.records.score import as_score
 from vfnb.records.state import StateNotSaved
 from vfnb.records.task_data import own_copy
@@ -44,7 +45,7 @@ class Finale:
             outcomes = [_checked_scores(trace) for trace in copies]
         except (Exception, SystemExit, StateNotSaved, asyncio.CancelledError) as error:
             is_stopped = isinstance(error, asyncio.CancelledError) and is_being_cancelled()
-            cause = EnvError("the run stopped before it finished") if is_stopped else error
+            cause = owned_by("outside", EnvError("the run stopped before it finished")) if is_stopped else error
             if isinstance(error, StateNotSaved):
                 cause = EnvError(f"it reads state.{error}, which was not saved with the episode")
             episode.errors.append(
@@ -104,7 +105,9 @@ async def within(seconds: float | None, work: Awaitable[None], episode: Episode)
         if not deadline.expired():
             raise
         episode.is_timeout = True
-        raise EnvError(f"timed out after {seconds:g} s") from None
+        unfinished = (trace for trace in episode.traces if not trace.timing.scoring.start)
+        is_stalled = any(trace.calls and endpoint_stall(trace, seconds or 0) for trace in unfinished)
+        raise owned_by("outside" if is_stalled else "unknown", EnvError(f"timed out after {seconds:g} s")) from None
 
 
 def _scores(trace: Trace) -> OwnScores:

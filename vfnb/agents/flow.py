@@ -96,8 +96,11 @@ class Flow:
         """Runs once, after a run or replay, however that ends."""
 
     def complete(self, episode: Episode) -> bool:
-        """Whether a resume keeps this saved episode. If not, it is played again."""
-        return episode.status != "failed"
+        """Whether a resume keeps this saved episode. If not, it is played again.
+
+        By default that is one that the outside made fail. Any other failure may be the policy's doing.
+        """
+        return episode.status != "failed" or episode._fault_owner == "unknown"
 
     @property
     def roles(self) -> dict[str, Role]:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from vfnb.agents.grading_box import GradingBox, OnScore
+from vfnb.agents.grading_box import GradingBox, OnScore, blame_full_disk
 from vfnb.agents.kits import Kit, Kits
 from vfnb.agents.retrying import Retries
 from vfnb.agents.role import Role
@@ -43,7 +43,8 @@ class Grading:
             if "finalize" in kit.hooks:
                 # If finalize fails halfway, a later attempt must start from the state that this one had.
                 trace.saved_state = save_state(trace.state)
-                if not await self.run_hook("finalize", kit, task, trace):
+                is_finalized = await self.run_hook("finalize", kit, task, trace)
+                if not (is_finalized or await blame_full_disk(trace, trace.errors[-1])):
                     return []
             trace.saved_state = save_state(trace.state)
             self._note_skipping(task, trace)
@@ -54,7 +55,8 @@ class Grading:
         loan.renew()
         seconds = self.role.timeout._seconds("scoring", task.data)
         is_due = kit.scores_in_sandbox and kit.scorer.is_sandbox_due(trace)
-        if plan is None or not (on_score or is_due or (trace.deployment and kit.scorer.signals)):
+        wants_sandbox = on_score or is_due or (trace.deployment and kit.scorer.signals)
+        if plan is None or not wants_sandbox or trace._policy_fault:
             return await kit.scorer.score(task, trace, self.pool, seconds)
         return await self._score_in_sandbox(GradingBox(plan, kit, task, trace), plan, kit, task, trace, on_score)
 
@@ -70,7 +72,9 @@ class Grading:
         }
         forget(trace, kit.scorer.with_prerequisites(keys))
         if trace.errors or trace.is_timeout:
-            trace.errors = [error for error in trace.errors if error.retried or error.stage != "finalize"]
+            trace.errors = [
+                error for error in trace.errors if error.retried or error.stage != "finalize" or error.owner == "policy"
+            ]
             trace.is_timeout = trace.stop_condition == "agent_timeout"
         trace.state = restore_state(kit.equipment(trace.agent.name).state_type, trace.saved_state)
         loan = Loan(task, trace)
@@ -111,7 +115,9 @@ class Grading:
         while True:
             try:
                 offline = await kit.scorer.score(task, trace, self.pool, seconds, prepare)
-                if on_score and trace.ok:
+                if not box.is_fresh and await _forfeit_to_full_disk(trace):
+                    offline = await kit.scorer.score(task, trace, self.pool, seconds)
+                if on_score and trace.ok and not trace._policy_fault:
                     await on_score(trace, trace.deployment.workspace)
             finally:
                 await box.close()
@@ -120,3 +126,16 @@ class Grading:
             if not (box.can_try_again and await retries.allow_another(faults)):
                 return offline
             forget(trace, failed)
+
+
+async def _forfeit_to_full_disk(trace: Trace) -> bool:
+    """If signals failed because the agent filled its disk, put that fault in the place of their errors."""
+    failures = [error for error in trace.errors if error.signal and not error.retried]
+    if not failures:
+        return False
+    fault = failures[0].model_copy(update={"signal": None})
+    if not await blame_full_disk(trace, fault):
+        return False
+    forget(trace, unfinished(trace))
+    trace.errors.append(fault)
+    return True

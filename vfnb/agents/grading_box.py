@@ -1,11 +1,13 @@
 """The sandbox in which a trace is scored: the agent's own, or a fresh one that gets only the declared artifacts."""
 
+import errno
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from vfnb.agents.kits import Kit
 from vfnb.agents.sandboxing import SandboxPlan
-from vfnb.records.errors import RolloutError, TaskError, describe
+from vfnb.records.errors import Error, RolloutError, SandboxError, TaskError, describe
 from vfnb.records.trace import Trace
 from vfnb.runtimes.artifacts import Archive, collect, restore
 from vfnb.runtimes.base import Runtime
@@ -20,6 +22,25 @@ NOTHING_HANDED = (
 )
 
 _LEFT_OUT_LISTED = 20
+_LEAST_FREE_BYTES = 2**16
+
+
+async def blame_full_disk(trace: Trace, error: Error) -> bool:
+    """Make an error the policy's, if it came about in the agent's sandbox and that has no room left."""
+    runtime: Runtime | None = trace.deployment and trace.deployment.workspace
+    # A sandbox with no limit of its own shares this machine's disk, which anything may have filled.
+    if error.owner != "unknown" or runtime is None or not (runtime.type == "bubblewrap" or runtime.config.disk):
+        return False
+    if os.strerror(errno.ENOSPC) not in error.message:
+        try:
+            free = await runtime.run(["stat", "-f", "-c", "%a %S %d", "/"], timeout=30)
+            blocks, block_size, inodes = map(int, free.stdout.split())
+        except (SandboxError, ValueError):
+            return False
+        if inodes and blocks * block_size >= _LEAST_FREE_BYTES:
+            return False
+    error.owner, error.message = "policy", f"the agent filled its sandbox's disk ({error.message})"
+    return True
 
 
 class GradingBox:

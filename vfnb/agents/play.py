@@ -57,6 +57,8 @@ async def _run_flow(scene: Scene) -> None:
             raise
         if not isinstance(error, SetupFailed):
             episode.errors.append(Error._capture(error, EnvError, where=flow._name, stage="flow"))
+            if not episode.num_turns:
+                episode.errors[-1].owner = "outside"
     finally:
         episode._settle()
     episode.flow_is_running = False

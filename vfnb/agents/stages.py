@@ -42,7 +42,7 @@ async def run_stage(
             raise
         timed_out = deadline is not None and deadline.expired()
         cause = boundary(f"timed out after {seconds:g} s") if timed_out else error
-        kind = type(cause) if isinstance(cause, RolloutError) else boundary
+        kind = cause if isinstance(cause, RolloutError) else boundary
         trace.errors.append(Error._capture(cause, boundary, where=where or (stage if timed_out else ""), stage=stage))
         trace.is_timeout |= timed_out
         trace.stop(f"{stage}_timeout" if timed_out else kind.stop_condition)

@@ -1,11 +1,12 @@
 """Summaries of a run: whole, clustered, or split by a task field or by role."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from typing import TYPE_CHECKING, Any
 
 from vfnb.analysis.repeats import Score, planned_episodes
-from vfnb.analysis.scores import Measure, TaskField, by_role
+from vfnb.analysis.scores import Measure, TaskField, by_role, lacks_scores
 from vfnb.analysis.summary import Summary, Tally
 from vfnb.records.errors import ConfigError
 from vfnb.records.score import as_score
@@ -24,7 +25,7 @@ def summarise(run: SavedRun, measure: Measure, missing: float | None = None, clu
 
 
 def tally(run: SavedRun, measure: Measure, missing: float | None = None) -> Tally:
-    if measure != Measure() or any(entry.slot.repeat for entry in run.entries()):
+    if measure != Measure() or lacks_scores(run) or any(entry.slot.repeat for entry in run.entries()):
         return Tally(measure.scores(run), missing)
     # The usual case goes straight from the index, with no second copy of it.
     totals = Tally(missing=missing)
@@ -48,13 +49,19 @@ def summary_frame(summaries: dict[Hashable, Summary], by: str) -> "pd.DataFrame"
 
     index = pd.Index(list(summaries), name=by, dtype=object if None in summaries else None)
     frame = pd.DataFrame(map(summary_cells, summaries.values()), index=index, columns=SUMMARY_COLUMNS)
-    return frame.assign(**rare_counts(summaries.values()))
+    return frame.assign(**rare_columns(summaries.values()))
 
 
-def rare_counts(summaries: Collection[Summary]) -> dict[str, list[int]]:
+def rare_columns(summaries: Collection[Summary]) -> dict[str, list[float]]:
     """Columns that are there only when they have something to say."""
     columns = {name: [getattr(summary, name) for summary in summaries] for name in ("skipped", "unscored_repeats")}
-    return {name: values for name, values in columns.items() if any(values)}
+    columns = {name: values for name, values in columns.items() if any(values)}
+    if any(
+        summary.bounds != (summary.mean, summary.mean) and not math.isnan(summary.bounds[0]) for summary in summaries
+    ):
+        columns["bound_low"] = [summary.bounds[0] for summary in summaries]
+        columns["bound_high"] = [summary.bounds[1] for summary in summaries]
+    return columns
 
 
 def summary_cells(summary: Summary) -> tuple[float, ...]:

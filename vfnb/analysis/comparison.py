@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vfnb.analysis import rows
-from vfnb.analysis.breakdown import SUMMARY_COLUMNS, checked_missing, rare_counts, summary_cells
+from vfnb.analysis.breakdown import SUMMARY_COLUMNS, checked_missing, rare_columns, summary_cells
 from vfnb.analysis.intervals import mean_of, standard_error, t_interval
 from vfnb.analysis.repeats import planned_episodes
 from vfnb.analysis.scores import Measure, TaskField
@@ -31,6 +31,7 @@ class TaskResult:
     prompt: str
     cluster: Hashable
     mean: float
+    bounds: tuple[float, float] | None
 
 
 class Side:
@@ -62,14 +63,19 @@ class Side:
         }
         self.summary: Summary = tally.summary(planned_episodes(run))
         self.tasks: dict[Hashable, TaskResult] = {}
-        means = tally.task_means()
+        means, bounds = tally.task_means(), tally.task_bounds()
         for task, (score, (value, group, key, prompt)) in {item[0].slot[:2]: item for item in found}.items():
             pair = value, score.slot.occurrence
             if value is None or pair in self.tasks:
                 fault = "lacks it" if value is None else f"shares {value!r} with another"
                 raise ConfigError(f"Tasks cannot be paired on {on!r}: in {self.name}, task {score.task_idx} {fault}.")
             self.tasks[pair] = TaskResult(
-                score.task_idx, key, prompt, pair if group is None else group, means.get(task, math.nan)
+                score.task_idx,
+                key,
+                prompt,
+                pair if group is None else group,
+                means.get(task, math.nan),
+                bounds.get(task),
             )
 
 
@@ -78,6 +84,7 @@ class Comparison(Shown):
 
     Attributes:
         difference: The mean of the tasks' differences, with its `stderr` and 95% `interval`.
+        bounds: The least and the most that the difference could be, given each run's `Summary.bounds`.
         wins: Tasks where `b` is ahead; likewise `losses` and `ties`.
         paired: How many tasks were compared.
         only_a: Tasks left out because only `a` has them; likewise `only_b`.
@@ -103,6 +110,24 @@ class Comparison(Shown):
         self.ties = self.paired - self.wins - self.losses
         self.only_a, self.only_b = len(a.tasks) - len(shared), len(b.tasks) - len(shared)
         self.unscored = len(shared) - self.paired
+        self.bounds, self._widest = _extremes(shared)
+
+    @property
+    def _verdict(self) -> str:
+        """A winner only if it would win whatever the missing rewards had been."""
+        low, high = self.interval
+        if not (low > 0 or high < 0):
+            return "no clear difference" if self.paired else "nothing paired"
+        if low > 0 and self._widest[0] > 0:
+            return "b is ahead"
+        return "a is ahead" if high < 0 and self._widest[1] < 0 else "missing rewards could overturn it"
+
+    @property
+    def _caution(self) -> str:
+        """The bounds in words, if they are more than the difference itself."""
+        if not any(abs(bound - self.difference) > _TIE for bound in self.bounds):
+            return ""
+        return f"{signed(self.bounds[0])} to {signed(self.bounds[1])} with the missing rewards"
 
     @property
     def tasks(self) -> "pd.DataFrame":
@@ -133,8 +158,21 @@ class Comparison(Shown):
     def __repr__(self) -> str:
         low, high = map(signed, self.interval)
         outcome = f"b - a = {signed(self.difference)} (95% interval {low} to {high}) over {count(self.paired, 'task')}"
+        outcome += self._caution and f", but {self._caution}"
         left_out = f"; left out {self.left_out}" if self.left_out else ""
         return printable(f"<Comparison: {outcome}; {self.wins:,} wins, {self.losses:,} losses{left_out}>")
+
+
+def _extremes(pairs: list[tuple[TaskResult, TaskResult]]) -> tuple[tuple[float, float], tuple[float, float]]:
+    """The difference with every missing reward against `b` and then for it, and the far ends of their intervals."""
+    lows, highs, clusters = [], [], []
+    for old, new in pairs:
+        if old.bounds and new.bounds:
+            lows.append(new.bounds[0] - old.bounds[1])
+            highs.append(new.bounds[1] - old.bounds[0])
+            clusters.append(old.cluster)
+    least, most = (t_interval(mean_of(ends), *standard_error(ends, clusters)) for ends in (lows, highs))
+    return (mean_of(lows), mean_of(highs)), (least[0], most[1])
 
 
 def signed(value: float) -> str:
@@ -146,10 +184,14 @@ def table(sides: Sequence[Side], label: str) -> "pd.DataFrame":
     import pandas as pd
 
     records = []
-    for side in sides:
-        versus = Comparison(sides[0], side, label)
+    comparisons = [Comparison(sides[0], side, label) for side in sides]
+    for side, versus in zip(sides, comparisons, strict=True):
         paired = versus.difference, versus.stderr, *versus.interval, versus.wins, versus.losses, versus.paired
         records.append((side.name, side.model, *summary_cells(side.summary), *paired))
     differences = ["difference", "difference_stderr", "difference_low", "difference_high", "wins", "losses", "paired"]
     frame = pd.DataFrame(records, columns=["run", "model", *SUMMARY_COLUMNS, *differences])
-    return frame.assign(**rare_counts([side.summary for side in sides]))
+    frame = frame.assign(**rare_columns([side.summary for side in sides]))
+    if any(versus._caution for versus in comparisons[1:]):
+        # The first row compares a run with itself.
+        frame[["difference_bound_low", "difference_bound_high"]] = [(0.0, 0.0), *(v.bounds for v in comparisons[1:])]
+    return frame

@@ -12,21 +12,25 @@ from vfnb.analysis import rows
 from vfnb.analysis.repeats import Score, averaged_with, repeats_of
 from vfnb.analysis.scores import Measure
 from vfnb.records.episode import Slot
+from vfnb.records.owners import owner_of
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 
 _HEAD = ["episode_id", "task_idx", "task_key", "rollout", "status", "reward"]
-_BODY = ["prompt", "reply", "turns", "input_tokens", "output_tokens", "seconds", "stop_condition", "truncated", "error"]
+_BODY = [
+    *("prompt", "reply", "turns", "input_tokens", "output_tokens", "seconds", "stop_condition", "truncated"),
+    *("tool_errors", "error"),
+]
 _OWNER = ["episode_id", "trace_id", "agent", "task_idx", "rollout"]
 _TRACE_HEAD = ["trainable", "episode_status", "status", "reward"]
-_REWARDS = ["name", "score", "weight", "value", "carried_over"]
+_REWARDS = ["name", "score", "weight", "value", "carried_over", "reason"]
 _MESSAGES = ["node", "parent", "role", "content", "reasoning", "tool_calls", "tool_call_id", "images", "sampled"]
 _TOKENS = ["input_tokens", "cached_input_tokens", "output_tokens", "reasoning_tokens"]
 _CALLS = ["call", "node", "model", "finish_reason", *_TOKENS, "cost", "seconds", "status_code", "error"]
-_ERRORS = ["status", "stage", "signal", "type", "message", "status_code", "retried", "traceback"]
+_ERRORS = ["status", "stage", "signal", "type", "message", "status_code", "retried", "traceback", "owner"]
 _TASKS = ["task_idx", "task_key", "rollouts", "scored", "reward", "reward_std", "reward_min", "reward_max", "prompt"]
 _DTYPES = {
-    **dict.fromkeys(["reward", "score", "weight", "value", "cost", "seconds", *_TOKENS], "float64"),
+    **dict.fromkeys(["reward", "score", "weight", "value", "cost", "seconds", "tool_errors", *_TOKENS], "float64"),
     **dict.fromkeys(["task_idx", "rollout", "turns", "call", "images", "rollouts", "scored"], "int64"),
     **dict.fromkeys(["node", "parent", "status_code"], "Int64"),
     **dict.fromkeys(["truncated", "sampled", "retried", "carried_over", "trainable"], "bool"),
@@ -102,7 +106,7 @@ def errors(run: SavedRun) -> pd.DataFrame:
         return [
             (*_owner(row, trace, entry), entry.status, *_error_cells(error))
             for trace in (None, *row["traces"])
-            for error in (trace or row)["errors"]
+            for error in (row["errors"] if trace is None else _errors_of(trace))
         ]
 
     return _owned_frame(run, extract, _ERRORS)
@@ -127,6 +131,7 @@ def _episode_cells(row: Row, entry: Entry) -> tuple[Cells, dict[str, float], dic
         rows.seconds(traces),
         last.get("stop_condition") if last else None,
         any(trace["is_truncated"] for trace in counted),
+        rows.tool_errors(traces),
         rows.standing_error(row),
         cost,
     )
@@ -151,6 +156,7 @@ def _trace_cells(trace: Row, row: Row) -> Cells:
         rows.seconds([trace]),
         trace.get("stop_condition"),
         trace["is_truncated"],
+        rows.tool_errors([trace]),
         rows.own_error(trace),
         cost,
     )
@@ -168,10 +174,20 @@ def _spread(rewards: list[float]) -> Cells:
 def _reward_cells(trace: Row) -> Iterator[Cells]:
     for name, reward in trace["rewards"].items():
         if reward is None:
-            yield name, math.nan, math.nan, math.nan, False
+            yield name, math.nan, math.nan, math.nan, False, _why_missing(trace, name)
         else:
             score, weight = reward["score"], reward["weight"]
-            yield name, score, weight, score * weight, reward.get("carried_over", False)
+            yield name, score, weight, score * weight, reward.get("carried_over", False), reward.get("reason")
+
+
+def _why_missing(trace: Row, name: str) -> str | None:
+    keys = [key for key, signal in trace.get("signals", {}).items() if name in signal["rewards"]]
+    return next((error["message"] for error in reversed(trace["errors"]) if error.get("signal") in keys), None)
+
+
+def _errors_of(trace: Row) -> list[Row]:
+    """A ToolError is a tool's answer to the model, and no fault of the run's."""
+    return [*(error for error in trace.get("tool_errors", ()) if error["type"] != "ToolError"), *trace["errors"]]
 
 
 def _message_cells(trace: Row) -> Iterator[Cells]:
@@ -216,7 +232,7 @@ def _call_cells(trace: Row) -> Iterator[Cells]:
 
 def _error_cells(error: Row) -> Cells:
     signal = error.get("signal", "").partition("/")[2] or None
-    details = error.get("status_code"), error.get("retried", False), error.get("traceback")
+    details = error.get("status_code"), error.get("retried", False), error.get("traceback"), owner_of(error)
     return error.get("stage"), signal, error["type"], error["message"], *details
 
 
@@ -243,7 +259,7 @@ def _with_repeats(run: SavedRun, frame: pd.DataFrame, slots: Iterable[Slot]) -> 
 def _frame(cells: list[Cells], columns: list[str]) -> pd.DataFrame:
     by_column = zip(*cells, strict=True) if cells else ([] for _ in columns)
     series = {name: pd.Series(values, dtype=_DTYPES.get(name)) for name, values in zip(columns, by_column, strict=True)}
-    complete = [name for name in _TOKENS if name in series and series[name].notna().all()]
+    complete = [name for name in (*_TOKENS, "tool_errors") if name in series and series[name].notna().all()]
     return pd.DataFrame(series | {name: series[name].astype("int64") for name in complete})
 
 

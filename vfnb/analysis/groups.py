@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 from vfnb.analysis import rows
 from vfnb.analysis.intervals import mean_of
 from vfnb.analysis.repeats import Score
-from vfnb.analysis.scores import Measure, is_right
+from vfnb.analysis.scores import Measure, is_right, training_rewards
 from vfnb.analysis.summary import TaskId
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.task_data import RowData
@@ -58,18 +58,27 @@ def pass_rate(run: SavedRun, k: int, measure: Measure, threshold: float, *, ever
 def advantages(run: SavedRun, measure: Measure, *, normalize: bool) -> "pd.DataFrame":
     import pandas as pd
 
-    found = measure.scores_with(run, lambda row: row["id"])
-    groups = scored_by_task(score for score, _ in found)
-    baselines = {task: group[0] if is_flat(group) else mean_of(group) for task, group in groups.items()}
-    scales = {task: statistics.stdev(group) for task, group in groups.items() if normalize and len(set(group)) > 1}
+    tasks: dict[TaskId, list[tuple[Score, str]]] = {}
+    for score, episode_id in measure.scores_with(run, lambda row: row["id"]):
+        tasks.setdefault(score.slot[:2], []).append((score, episode_id))
     records = []
-    for score, episode_id in found:
-        task = score.slot[:2]
-        advantage = (
-            0.0 * score.reward if is_flat(groups[task]) else (score.reward - baselines[task]) / scales.get(task, 1.0)
-        )
-        records.append((episode_id, score.task_idx, score.slot.rollout, score.reward, baselines[task], advantage + 0.0))
-    return pd.DataFrame(records, columns=["episode_id", "task_idx", "rollout", "reward", "baseline", "advantage"])
+    for group in tasks.values():
+        rewards = training_rewards([score for score, _ in group])
+        baseline, gains = group_advantages(rewards, normalize=normalize)
+        for (score, episode_id), reward, gain in zip(group, rewards, gains, strict=True):
+            records.append((episode_id, score.task_idx, score.slot.rollout, reward, baseline, gain, score.status))
+    columns = ["episode_id", "task_idx", "rollout", "reward", "baseline", "advantage", "status"]
+    return pd.DataFrame(records, columns=columns)
+
+
+def group_advantages(rewards: list[float], *, normalize: bool) -> tuple[float, list[float]]:
+    """A group's baseline, and each reward's advantage over it. A NaN reward takes no part, and gets NaN."""
+    counted = [reward for reward in rewards if not math.isnan(reward)]
+    if is_flat(counted):
+        return counted[0], [reward if math.isnan(reward) else 0.0 for reward in rewards]
+    baseline = mean_of(counted)
+    scale = statistics.stdev(counted) if normalize and counted else 1.0
+    return baseline, [(reward - baseline) / scale for reward in rewards]
 
 
 def is_flat(group: list[float]) -> bool:

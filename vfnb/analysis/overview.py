@@ -1,5 +1,6 @@
 """A run at a glance, in memory that does not grow with its episodes' size."""
 
+import dataclasses
 import math
 import re
 from collections import Counter, defaultdict
@@ -7,9 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from vfnb.analysis import rows
+from vfnb.analysis.breakdown import summarise
 from vfnb.analysis.repeats import Score, average, repeats_of
 from vfnb.analysis.scores import Measure, by_role
-from vfnb.analysis.summary import Tally
+from vfnb.analysis.summary import Summary, Tally
 from vfnb.records.episode import Episode, Slot
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
@@ -36,7 +38,7 @@ class Overview:
         """Rounded, so that there are few different ones."""
         self._causes: dict[str, tuple[str, str, int]] = {}
         """By wording with the particulars taken out."""
-        self.input_tokens = self.output_tokens = self.failed_calls = self.truncated = 0
+        self.input_tokens = self.output_tokens = self.failed_calls = self.tool_errors = self.truncated = 0
         self.cost: float | None = None
         self._waiting: defaultdict[tuple[str, int, int], list[_Scoring]] = defaultdict(list)
         for entry in entries:
@@ -46,16 +48,18 @@ class Overview:
     def of(cls, run: SavedRun) -> "Overview":
         overview, roles = cls(repeats=repeats_of(run)), set()
 
-        def glance(row: Row, entry: Entry) -> tuple[Entry, str | None, bool, int, tuple[int, float, float, float]]:
+        def glance(row: Row, entry: Entry) -> tuple[Entry, str | None, bool, int, int, tuple[int, float, float, float]]:
             roles.update(rows.roles(row))
             truncated = any(trace["is_truncated"] for trace in rows.counted_traces(row))
             failed = sum("error" in call for trace in row["traces"] for call in trace["calls"])
-            return entry, rows.standing_error(row), truncated, failed, rows.billed(row["traces"])
+            tool_errors = sum(len(trace.get("tool_errors", ())) for trace in row["traces"])
+            return entry, rows.standing_error(row), truncated, failed, tool_errors, rows.billed(row["traces"])
 
-        for entry, error, truncated, failed, (_, read, written, cost) in run.collect(glance):
+        for entry, error, truncated, failed, tool_errors, (_, read, written, cost) in run.collect(glance):
             if entry.slot[:3] not in overview._waiting:
                 overview.truncated += truncated
                 overview.failed_calls += failed
+                overview.tool_errors += tool_errors
                 if not math.isnan(read):
                     overview._add_usage(int(read), int(written), None if math.isnan(cost) else cost)
             overview._take(entry.slot, entry.status, entry.reward, _cause(error, entry.status))
@@ -83,6 +87,13 @@ class Overview:
         """Each error's message, its episode's status and a count, the commonest first."""
         return sorted(self._causes.values(), key=lambda cause: -cause[2])
 
+    def summary(self, run: SavedRun, planned: int) -> Summary:
+        """Once the run has ended. Bounds need every reward's range, so a run with a missing score is read again."""
+        summary = self.tally.summary(planned)
+        if not (summary.unscored or summary.failed):
+            return summary
+        return dataclasses.replace(summary, bounds=summarise(run, Measure()).bounds)
+
     def settle(self) -> None:
         """Count the episodes whose other repeats will not come."""
         while self._waiting:
@@ -91,6 +102,7 @@ class Overview:
     def _add_transcript(self, episode: Episode) -> None:
         traces = episode.traces
         for trace in traces:
+            self.tool_errors += len(trace.tool_errors or ())
             for call in trace.calls:
                 if call.error is not None:
                     self.failed_calls += 1

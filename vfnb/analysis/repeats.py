@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+from vfnb.analysis.missing import Parts
 from vfnb.records.episode import Slot
+from vfnb.records.owners import Owner
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun
 
@@ -21,6 +23,17 @@ class Score(NamedTuple):
     reward: float
     unscored_repeats: int = 0
     """Repeats that gave no score, where others did."""
+    parts: tuple[Parts, ...] = ()
+    """What each of its traces did and did not score. It may be empty where no score of the run is missing."""
+    owner: Owner | None = None
+    """Whose fault it is that there is no score."""
+    bounds: tuple[float, float] | None = None
+    """The least and the most that it could have scored, where the owner is unknown."""
+
+    @property
+    def known(self) -> float:
+        """The total of those rewards that did score."""
+        return math.fsum(part.known for part in self.parts) / len(self.parts) if self.parts else 0.0
 
 
 def repeats_of(run: SavedRun) -> int:
@@ -48,8 +61,9 @@ def average(repeats: Sequence[Score]) -> Score:
         return first
     rewards = [score.reward for score in repeats if score.status == "scored"]
     if not rewards:
-        return first._replace(status=min((score.status for score in repeats), key=_PRECEDENCE.index))
-    return Score(first.slot, first.task_idx, "scored", steady_mean(rewards), len(repeats) - len(rewards))
+        return min(repeats, key=lambda score: _PRECEDENCE.index(score.status))._replace(slot=first.slot)
+    parts = tuple(part for score in repeats if score.status == "scored" for part in score.parts)
+    return Score(first.slot, first.task_idx, "scored", steady_mean(rewards), len(repeats) - len(rewards), parts)
 
 
 def steady_mean(values: Sequence[float]) -> float:

@@ -3,8 +3,15 @@
 import math
 from typing import Any
 
+from vfnb.records.episode import Episode
 from vfnb.records.trace import TIMED_STAGES
 from vfnb.store.reader import Row
+
+
+def scores_row(episode: Episode) -> Row:
+    """An episode as a row, without its task and transcripts."""
+    bulk: Any = {"task": True, "traces": {"__all__": {"task", "nodes", "calls", "tools", "info"}}}
+    return episode.model_dump(exclude=bulk, exclude_none=True, warnings=False)
 
 
 def counted_traces(row: Row) -> list[Row]:
@@ -68,6 +75,17 @@ def own_error(owner: Row) -> str | None:
     """The last failure that no retry made good, of one trace or of an episode's flow."""
     error = next((error for error in reversed(owner["errors"]) if not error.get("retried")), None)
     return None if error is None else f"{error['type']}: {error['message']}"
+
+
+def tool_errors(traces: list[Row]) -> float:
+    """How many tool calls gave an error. NaN if a trace with tools was saved without them."""
+    total = 0.0
+    for trace in traces:
+        if "tool_errors" in trace:
+            total += len(trace["tool_errors"])
+        elif trace.get("tools"):
+            return math.nan
+    return total
 
 
 def billed(traces: list[Row]) -> tuple[int, float, float, float]:

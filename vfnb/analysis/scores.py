@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from vfnb.analysis import rows
+from vfnb.analysis.missing import Ranges, owner_of_missing, parts_of
 from vfnb.analysis.repeats import Score, averaged, averaged_with
+from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
@@ -37,7 +39,7 @@ class Measure:
 
     def scores(self, run: SavedRun) -> list[Score]:
         """A score for each episode, its repeats averaged."""
-        if self.reward is None and self.agent is None:
+        if self.reward is None and self.agent is None and not lacks_scores(run):
             return averaged([Score(*entry[:4]) for entry in run.entries()])
         return [score for score, _ in self.scores_with(run, lambda row: None)]
 
@@ -54,14 +56,34 @@ class Measure:
             for trace in row["traces"]:
                 roles[trace["agent"]["name"]] = None
                 names.update(dict.fromkeys(trace["rewards"]))
-            return Score(entry.slot, entry.task_idx, *self.outcome(row)), extract(row)
+            return self.score(row, entry.slot, entry.task_idx), extract(row)
 
         found = run.collect(read)
         for kind, wanted, known in (("reward", self.reward, names), ("agent", self.agent, roles)):
             if wanted is not None and wanted not in known and known:
                 hint = did_you_mean(wanted.removeprefix("reward_"), known)
                 raise ConfigError(f"This run has no {kind} {wanted!r}.{hint} It has: {', '.join(known)}.")
-        return found
+        if all(score.owner != "unknown" for score, _ in found):
+            return found
+        ranges = Ranges(part for score, _ in found for part in score.parts)
+        return [
+            (score._replace(bounds=ranges.bounds(score.parts)) if score.owner == "unknown" else score, extra)
+            for score, extra in found
+        ]
+
+    def score(self, row: Row, slot: Slot, task_idx: int, traces: list[Row] | None = None) -> Score:
+        """The score of a row, or of some of its traces. Its `bounds` are left unset, since they need the other rows."""
+        status, reward = self.outcome(row, traces)
+        if status in ("dropped", "skipped"):
+            return Score(slot, task_idx, status, reward)
+        chosen = rows.traces_of(row, self.agent) if traces is None else traces
+        parts = tuple(parts_of(trace, row, self.reward) for trace in chosen if "dropped" not in trace)
+        if status == "scored":
+            return Score(slot, task_idx, status, reward, 0, parts)
+        # An episode's reward may be waiting for a trace that is no part of it.
+        involved = row["traces"] if traces is None else traces
+        owner = owner_of_missing([trace for trace in involved if "dropped" not in trace], row)
+        return Score(slot, task_idx, status, reward, 0, parts, owner)
 
     def outcome(self, row: Row, traces: list[Row] | None = None) -> tuple[str, float]:
         """The status and reward of a row, or of some of its traces."""
@@ -85,6 +107,23 @@ class Measure:
             # A reward that gives several scores is missing under its own name when it fails, not under theirs.
             return "skipped" if all(trace["ok"] for trace in kept) else "unscored", math.nan
         return "unscored" if math.isnan(value) else "scored", value
+
+
+def lacks_scores(run: SavedRun) -> bool:
+    return any(entry.status in ("unscored", "failed") for entry in run.entries())
+
+
+def training_rewards(group: Sequence[Score]) -> list[float]:
+    """What each rollout of a group is trained on. NaN means no gradient.
+
+    One whose score is missing for an unknown cause gets the group's lowest, so that breaking a reward never pays.
+    It gets less if the rewards that did score already put it lower, so that it cannot escape a penalty either.
+    """
+    lowest = min((score.reward for score in group if score.status == "scored"), default=None)
+    if lowest is None or all(score.owner != "unknown" for score in group):
+        return [score.reward for score in group]
+    ranges = Ranges(part for score in group for part in score.parts)
+    return [min(lowest, ranges.bounds(score.parts)[0]) if score.owner == "unknown" else score.reward for score in group]
 
 
 def roles_of(run: SavedRun) -> list[str]:

@@ -2,10 +2,10 @@
 
 from vfnb.records.episode import Slot
 from vfnb.records.errors import EndpointError, Error, ProviderError
+from vfnb.records.owners import REFUSED_REQUEST
 
 _TASKS_LOST_TO_THE_SERVER = 5
 _TASKS_REFUSED_BEFORE_ANY_REPLY = 20
-_ABOUT_THE_REQUEST = (400, 413, 422)
 
 
 class Breaker:
@@ -19,7 +19,7 @@ class Breaker:
     def check(self, slot: Slot, error: Error | None, successes: int) -> EndpointError | None:
         if error is None or error.type != ProviderError.__name__ or error.status_code is None:
             return None
-        refused = error.status_code in _ABOUT_THE_REQUEST
+        refused = error.status_code in REFUSED_REQUEST
         if refused and (self._has_worked or successes):
             return None
         if successes != self._successes:

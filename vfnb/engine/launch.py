@@ -160,7 +160,14 @@ class RunRequest:
             kits.count_edits(manifest.edits)
             saved = SavedEpisodes(writer, manifest.id)
             caveats = self._check_saved(saved, writer, settings[RECORD])
-            found = saved.put_in_order(plan, cast, abandoned)
+            # An edit to a hook, a tool or the flow may have mended what failed.
+            was_edited = any(not text.startswith(MOVED) for text in caveats)
+            found = saved.put_in_order(plan, cast, abandoned, force=was_edited or self.resume == "force")
+            if found.suspect and self.resume == "force" and not was_edited:
+                caveats.append(
+                    f"Resumed by force, so {count(found.suspect, 'episode')} that the policy may have broken got "
+                    "another try, which can flatter the mean."
+                )
             fresh = {"name": writer.path.name, "state": "running", "planned": len(plan), "error": None, "notes": []}
             writer.begin(manifest.model_copy(update=fresh | {"caveats": [*manifest.caveats, *caveats]}), settings)
         except BaseException:

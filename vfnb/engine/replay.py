@@ -24,7 +24,7 @@ from vfnb.models.connections import sharing_connections
 from vfnb.records.episode import Episode, RunRef
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import restore_state
-from vfnb.records.trace import INHERITED, Reward, Trace, new_id
+from vfnb.records.trace import INHERITED, Trace, new_id
 from vfnb.scoring.scorer import put_back, scores_of, unfinished
 from vfnb.scoring.signal import as_signals
 from vfnb.store import layout
@@ -278,5 +278,5 @@ class Replay(Executor):
     def _mark_carried(self, trace: Trace, names: list[str]) -> None:
         for name in names:
             if old := trace.rewards.get(name):
-                trace.rewards[name] = Reward(score=old.score, weight=old.weight, carried_over=True)
+                trace.rewards[name] = old.model_copy(update={"carried_over": True})
                 self._carried[name] += 1

@@ -34,6 +34,8 @@ class Found:
     spending: Spending = field(default_factory=Spending)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    suspect: int = 0
+    """Episodes that scoring alone cannot finish, and whose fault may be the policy's."""
 
 
 class SavedEpisodes:
@@ -54,14 +56,17 @@ class SavedEpisodes:
     def count_rows(self) -> int:
         return len(self._current.entries()) + len(self._current.damaged_lines) + len(self._parked.entries())
 
-    def put_in_order(self, plan: Plan, cast: Cast, abandoned: threading.Event) -> Found:
-        """Leave `traces.jsonl` with one row for each slot that has any, and no score from another version."""
+    def put_in_order(self, plan: Plan, cast: Cast, abandoned: threading.Event, *, force: bool) -> Found:
+        """Leave `traces.jsonl` with one row for each slot that has any, and no score from another version.
+
+        With `force`, episodes that the policy may have broken are played again too.
+        """
         with contextlib.ExitStack() as reading:
             current, current_line = reading.enter_context(self._current.snapshot())
             parked, parked_line = reading.enter_context(self._parked.snapshot())
             sources = {entry.slot: (entry, parked_line) for entry in parked}
             sources |= {entry.slot: (entry, current_line) for entry in current}
-            survey = _Survey(cast)
+            survey = _Survey(cast, force)
             for task, slot in plan:
                 if abandoned.is_set():
                     raise Abandoned
@@ -102,6 +107,11 @@ class SavedEpisodes:
                 f"{count(survey.beyond_scoring, 'episode')} with a missing score will be run again: it needs the "
                 "agent's sandbox, which is gone, or the flow went on without it."
             )
+        if found.suspect and not survey.force:
+            found.notes.append(
+                f"{count(found.suspect, 'episode')} with no score will not be run again: the policy may have caused "
+                'the error, and another try would flatter the mean. See run.errors; resume="force" runs them again.'
+            )
         if parked:
             found.notes.append(
                 f"{count(parked, 'saved episode')} outside this selection of tasks and rollouts: kept in "
@@ -111,8 +121,9 @@ class SavedEpisodes:
 
 
 class _Survey:
-    def __init__(self, cast: Cast) -> None:
+    def __init__(self, cast: Cast, force: bool) -> None:
         self.found = Found()
+        self.force = force
         self.kept: set[int] = set()
         self.changed: set[str] = set()
         self.unreadable = 0
@@ -135,15 +146,22 @@ class _Survey:
             raise ConfigError(
                 f"{self._cast.flow._name}.complete must be sync and return True or False, not {is_kept!r}."
             )
-        is_kept = is_kept and self._can_be_finished(task, episode)
-        if self._revise(task, episode, is_kept) or not in_place:
+        is_stuck = is_kept and not self._can_be_finished(task, episode)
+        if is_stuck and self._is_suspect(task, episode):
+            self.found.suspect += 1
+            is_kept = not self.force
+        elif is_stuck and episode.status != "failed":
+            self.beyond_scoring += 1
+            is_kept = False
+        is_revised = self._revise(task, episode, is_kept)
+        if is_revised or not in_place:
             self._added.append((task, entry, line_of, is_kept))
         else:
             self.kept.add(entry.offset)
         self.found.spending.add(episode.usage)
         if not is_kept:
             self.found.failed.add(entry.slot)
-        elif episode.status != "failed" and self._owes_scores(episode):
+        elif episode.status != "failed" and self._owes_scores(episode) and (is_revised or not is_stuck):
             self.found.to_rescore.add(entry.slot)
         else:
             self.found.reused[entry.slot] = entry._replace(status=episode.status, reward=episode.reward)
@@ -186,14 +204,24 @@ class _Survey:
 
     def _can_be_finished(self, task: AnyTask, episode: Episode) -> bool:
         """Whether scoring alone would give it what it lacks."""
-        if episode.status == "failed" or not any(map(owes_scores, episode.traces)):
+        if episode.status == "failed":
+            return False
+        if not any(map(owes_scores, episode.traces)):
             return True
         for trace, assignment in assignments(self._cast, task, episode):
             is_lost = trace.workspace and owes_scores(trace) and not (assignment and assignment.kit.can_finish(trace))
             if is_lost or any(map(self._cast.flow_reads, unfinished(trace))):
-                self.beyond_scoring += 1
                 return False
         return True
+
+    def _is_suspect(self, task: AnyTask, episode: Episode) -> bool:
+        """Whether the policy may have caused its fault. An edit to the signal that failed says that it did not."""
+        if episode._fault_owner != "unknown":
+            return False
+        return episode.status == "failed" or not any(
+            assignment and set(unfinished(trace)) & set(assignment.kit.scorer.outdated(trace))
+            for trace, assignment in assignments(self._cast, task, episode)
+        )
 
     def _check_can_rescore(self, scorer: Scorer, trace: Trace) -> None:
         lost = set(trace.saved_state.lost) if trace.saved_state else set()

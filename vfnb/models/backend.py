@@ -17,6 +17,12 @@ class StaleConnection(ProviderError):
     """The server was closing a kept connection, and so most likely never read the request."""
 
 
+class ReplyTooLong(ProviderError):
+    """The model wrote more than can be kept."""
+
+    stop_condition = "reply_too_long"
+
+
 class Crowded(ProviderError):
     """The server dropped the request because of the others that it was working on."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from vfnb.models.backend import Backend, Crowded, Unreachable
+from vfnb.models.backend import Backend, Crowded, ReplyTooLong, Unreachable
 from vfnb.models.prices import Prices
 from vfnb.models.retries import CallRetries
 from vfnb.models.throttle import Pace, Throttle
@@ -80,7 +80,7 @@ class Connection:
         message = response.message
         size = len(message.content or "") + len(message.reasoning_content or "")
         if size + sum(len(item.arguments) for item in message.tool_calls or ()) > MAX_REPLY_CHARACTERS:
-            raise ProviderError(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters; set max_tokens")
+            raise ReplyTooLong(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters; set max_tokens")
         return response
 
     def _given_up(self, error: ProviderError) -> ProviderError:

@@ -27,8 +27,11 @@ def back_off(failures: int, first: float = _FIRST_WAIT_SECONDS, longest: float =
 
 
 def is_transient(error: ProviderError) -> bool:
-    status = error.status_code or 0
-    return not isinstance(error, ContextLengthError) and (status in (408, 409, 425, 429) or status >= 500)
+    return not isinstance(error, ContextLengthError) and is_transient_status(error.status_code or 0)
+
+
+def is_transient_status(status: int) -> bool:
+    return status in (408, 409, 425, 429) or status >= 500
 
 
 @dataclass

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, computed_field
 
 from vfnb.records.calls import Usage, sum_usage
 from vfnb.records.errors import Error
+from vfnb.records.owners import Owner, owner_of_missing_score
 from vfnb.records.task_data import TraceTask
 from vfnb.records.trace import Status, Trace, new_id
 from vfnb.support.jsonable import jsonable
@@ -152,6 +153,12 @@ class Episode(Shown, BaseModel):
     @property
     def _failed(self) -> bool:
         return not self.traces or self._flow_failed or any(trace.status == "failed" for trace in self.traces)
+
+    @property
+    def _fault_owner(self) -> Owner | None:
+        """Whose fault it is that a transcript or a score is missing; None if none is, or nothing went wrong."""
+        errors = [*self.errors, *(error for trace in self.traces if trace.dropped is None for error in trace.errors)]
+        return owner_of_missing_score(map(vars, errors), has_failed=self.status == "failed")
 
     @property
     def _flow_failed(self) -> bool:

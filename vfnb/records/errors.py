@@ -21,16 +21,18 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from pydantic import BaseModel
 
+from vfnb.records.owners import Owner, is_connection_error, owner_of
 from vfnb.support.jsonable import clean_text
 from vfnb.support.secrets import redact
 from vfnb.support.text import keep_ends, printable
 from vfnb.support.tracebacks import users_part, with_cells_named
 
-Stage = Literal["setup", "agent", "finalize", "scoring", "flow"]
+Stage = Literal["setup", "agent", "finalize", "scoring", "flow", "tool"]
+Failure = TypeVar("Failure", bound="RolloutError")
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 _MAX_MESSAGE = 4_000
@@ -70,6 +72,8 @@ class RolloutError(VfnbError):
     """A failure that ends one trace and is recorded on it."""
 
     stop_condition = "error"
+    owner: Owner | None = None
+    """Whose fault it is, where that does not follow from its class and stage."""
 
 
 class ProviderError(RolloutError):
@@ -119,6 +123,11 @@ class EnvError(RolloutError):
     """The flow that runs the agents failed."""
 
 
+def owned_by(owner: Owner, error: Failure) -> Failure:
+    error.owner = owner
+    return error
+
+
 class ToolError(Exception):
     """Raise it in a tool to tell the model that its call was wrong. Unlike other exceptions, `Env.debug` lets it be."""
 
@@ -141,7 +150,9 @@ class Error(BaseModel):
     traceback: str | None = None
     stage: Stage | None = None
     signal: str | None = None
-    """The reward or metric that failed, if one did."""
+    """The reward, metric or tool that failed, if one did, as in `reward/correct`."""
+    owner: Owner | None = None
+    """Whose fault it was: `policy`, `outside` or `unknown`. None in a record that names no owner."""
     retried: bool | None = None
     """True when the attempt that this ended was made again."""
 
@@ -161,14 +172,19 @@ class Error(BaseModel):
         origin = error.__cause__ if typed else error
         if origin and not isinstance(error, ProviderError):
             note_user_error(origin)
-        return cls(
+        record = cls(
             type=_recorded_name(type(error)) if typed else boundary.__name__,
-            message=_savable(f"{where}: {text}" if where else text, _MAX_MESSAGE),
+            message=savable(f"{where}: {text}" if where else text),
             status_code=error.status_code if isinstance(error, ProviderError) else None,
-            traceback=_savable(user_traceback(origin), _MAX_TRACEBACK) if origin else None,
+            traceback=savable(user_traceback(origin), _MAX_TRACEBACK) if origin else None,
             stage=stage,
             signal=signal,
         )
+        if isinstance(error, RolloutError) and error.owner:
+            record.owner = error.owner
+        else:
+            record.owner = "outside" if origin and is_connection_error(origin) else owner_of(vars(record))
+        return record
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
@@ -196,5 +212,6 @@ def _recorded_name(kind: type) -> str:
     return next(base.__name__ for base in kind.__mro__ if base.__module__ == __name__ or "vfnb." not in base.__module__)
 
 
-def _savable(text: str, limit: int) -> str:
+def savable(text: str, limit: int = _MAX_MESSAGE) -> str:
+    """Text as it may be saved: valid Unicode, with no key in it, and of bounded length."""
     return keep_ends(redact(clean_text(text)), limit)

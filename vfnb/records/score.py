@@ -4,6 +4,7 @@ import math
 import numbers
 from typing import Any, Self
 
+from vfnb.records.errors import savable
 from vfnb.support.text import one_line
 
 
@@ -36,6 +37,11 @@ class Score(float):
 
     def __repr__(self) -> str:
         return f"Score({self.value}, {self.reason!r})"
+
+
+def reason_of(value: object) -> str | None:
+    """The reason of what a signal returned, ready to be saved."""
+    return savable(value.reason) if isinstance(value, Score) else None
 
 
 def as_score(value: Any) -> float:

@@ -15,7 +15,7 @@ from vfnb.records.calls import ModelCall, Span, Usage, sum_usage
 from vfnb.records.errors import Error
 from vfnb.records.graph import Branch, MessageNode, find_branches, path_to, record_history
 from vfnb.records.messages import AssistantMessage, Message, Tool, ToolCall, ToolMessage
-from vfnb.records.score import as_score
+from vfnb.records.score import as_score, reason_of
 from vfnb.records.state import SavedState, State
 from vfnb.records.task_data import TraceTask
 from vfnb.support.jsonable import jsonable
@@ -29,7 +29,7 @@ INHERITED = "verifiers"
 TIMED_STAGES = ("setup", "agent", "finalize", "scoring")
 LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "max_turn_tokens")
 """An agent's settings of these names are also the stop conditions of reaching them."""
-TRUNCATING_STOPS = frozenset({"agent_timeout", "compaction_failed", "context_length", *LIMITS})
+TRUNCATING_STOPS = frozenset({"agent_timeout", "compaction_failed", "context_length", "reply_too_long", *LIMITS})
 
 
 # Its own generator, which a user's `random.seed` cannot make repeat.
@@ -47,6 +47,8 @@ class Reward(BaseModel):
 
     score: float = Field(allow_inf_nan=False)
     weight: float = Field(default=1.0, allow_inf_nan=False)
+    reason: str | None = None
+    """Why, if the reward returned a `vf.Score`."""
     carried_over: bool | None = None
     """True when a replay kept this score because it could not be worked out again."""
 
@@ -65,6 +67,12 @@ class SignalRun:
     rewards: list[str] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
     dropped: bool | None = None
+    reasons: dict[str, str] | None = None
+    """Those of its metrics. A reward holds its own."""
+
+    def note_reason(self, metric: str, value: object) -> None:
+        if reason := reason_of(value):
+            self.reasons = (self.reasons or {}) | {metric: reason}
 
 
 class EarlierScores(BaseModel):
@@ -169,6 +177,8 @@ class Trace(Shown, BaseModel):
     is_timeout: bool = False
     errors: list[Error] = Field(default_factory=list)
     """Oldest first, retried attempts included: judge success by `status`, not by this being empty."""
+    tool_errors: list[Error] | None = None
+    """One for each tool call that gave an error, whoever was at fault. None in a record that does not keep them."""
     dropped: str | None = None
     timing: Timing = Field(default_factory=Timing)
 
@@ -205,6 +215,11 @@ class Trace(Shown, BaseModel):
     @property
     def _transcript_is_whole(self) -> bool:
         return self.ok or bool(self.timing.finalize.start or self.timing.scoring.start)
+
+    @property
+    def _policy_fault(self) -> Error | None:
+        """What the policy did that keeps rewards from being worked out."""
+        return next((error for error in self.errors if error.owner == "policy" and not error.retried), None)
 
     @property
     def messages(self) -> list[Message]:
@@ -327,7 +342,7 @@ class Trace(Shown, BaseModel):
         signal = running_signal.get()
         if signal is None and any(name in run.rewards for run in self.signals.values()):
             raise ValueError(f"{name!r} is a reward's own score, which a replay would put back. Use another name.")
-        self.rewards[str(name)] = Reward(score=as_score(value), weight=weight)
+        self.rewards[str(name)] = Reward(score=as_score(value), weight=weight, reason=reason_of(value))
         if signal:
             signal.rewards.append(str(name))
 
@@ -336,6 +351,7 @@ class Trace(Shown, BaseModel):
         self.metrics[str(name)] = as_score(value)
         if signal := running_signal.get():
             signal.metrics.append(str(name))
+            signal.note_reason(str(name), value)
 
     def record_metrics(self, metrics: Mapping[str, float]) -> None:
         """`record_metric` for each name and value."""

@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from vfnb.records.errors import SandboxError, TaskError
+from vfnb.records.errors import SandboxError, TaskError, owned_by
 from vfnb.records.sandbox import Artifact
 from vfnb.runtimes.base import Runtime
 from vfnb.support.text import one_line
@@ -15,6 +15,7 @@ from vfnb.support.threads import in_thread
 ALWAYS_TAKEN = Artifact(source="/logs/artifacts", required=False)
 
 _MISSING = 44
+_NO_SUCH_PROGRAM = 127
 _PACK = f'cd "$1" 2>/dev/null && [ -e "./$2" ] || exit {_MISSING}; name=$2; shift 2; exec tar -cf - "$@" -- "./$name"'
 _UNPACK = 'mkdir -p -- "$1" && cd "$1" && { rm -rf -- "./$2" 2>/dev/null; exec tar -xf -; }'
 
@@ -35,7 +36,7 @@ async def collect(runtime: Runtime, artifacts: Sequence[Artifact], max_bytes: in
         raw = await _pack(runtime, source, artifact.exclude, room)
         packed, size = (None, 0) if raw is None else await in_thread(_Cleaner(source, room, archive, raw).clean)
         if packed is None and artifact.required:
-            raise TaskError(f"the artifact {source} is missing, or is a link; with required=False the grader would run")
+            raise _policy_fault(f"the artifact {source} is missing, or is a link (see required=False)")
         # A relative one follows the working folder, which may differ in the grader's sandbox.
         archive.packed[posixpath.relpath(source, runtime.workdir) if _is_relative(artifact) else source] = packed
         room -= size
@@ -78,12 +79,17 @@ async def _pack(runtime: Runtime, source: str, exclude: Sequence[str], room: int
         if await process.poll() is None:
             await process.kill()
     if code not in (0, _MISSING):
-        raise TaskError(f"the artifact {source} could not be read: tar ended with status {code}")
+        text = f"the artifact {source} could not be read: tar ended with status {code}"
+        raise TaskError(text) if code == _NO_SUCH_PROGRAM else _policy_fault(text)
     return None if code else bytes(raw)
 
 
 def _too_large(source: str) -> TaskError:
-    return TaskError(f"the artifacts are too large at {source}; raise artifact_max_bytes, or exclude some files")
+    return _policy_fault(f"the artifacts are too large at {source}; raise artifact_max_bytes, or exclude some files")
+
+
+def _policy_fault(text: str) -> TaskError:
+    return owned_by("policy", TaskError(text))
 
 
 class _Cleaner:

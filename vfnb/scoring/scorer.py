@@ -7,8 +7,8 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from vfnb.records.errors import ConfigError, Error, TaskError
-from vfnb.records.score import as_score
+from vfnb.records.errors import ConfigError, Error, RolloutError, TaskError, owned_by
+from vfnb.records.score import Score, as_score, reason_of
 from vfnb.records.state import StateNotSaved
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import INHERITED, EarlierScores, Reward, SignalRun, Trace, running_signal
@@ -75,19 +75,31 @@ class Scorer:
             turn = self._turn() if prepare and self._turn else _NOTHING
             async with turn, (deadline := asyncio.timeout(timeout) if timeout else None) or _NOTHING:
                 if prepare:
-                    scorer, task = await prepare()
+                    scorer, task = await self._prepared(prepare, task, trace)
                 await _run_waves(scorer._due(trace), task, trace, pool, offline)
         except asyncio.CancelledError:
-            scorer._fail_the_rest(trace, TaskError("the run stopped before it finished"))
+            scorer._fail_the_rest(trace, owned_by("outside", TaskError("the run stopped before it finished")))
             raise
         except Exception as error:
             is_late = deadline is not None and deadline.expired()
             trace.is_timeout |= is_late
             scorer._fail_the_rest(trace, TaskError(f"scoring timed out after {timeout:g} s") if is_late else error)
         finally:
+            if trace.errors and not scorer.rewards and (fault := trace._policy_fault):
+                # The reward was to come from a grader or a flow that the policy kept from running.
+                trace.rewards.setdefault("reward", Reward(score=0, reason=fault.message))
             trace.timing.scoring.end = time.time()
             scorer.settle(trace)
         return offline
+
+    async def _prepared(self, prepare: Prepare, task: object, trace: Trace) -> tuple["Scorer", object]:
+        try:
+            return await prepare()
+        except RolloutError as error:
+            if error.owner != "policy":
+                raise
+            trace.errors.append(Error._capture(error, TaskError, stage="scoring"))
+            return self, task
 
     def _due(self, trace: Trace) -> list[list[BoundSignal]]:
         return [[bound for bound in wave if bound.key not in trace.signals] for wave in (self.metrics, self.rewards)]
@@ -146,7 +158,8 @@ class Scorer:
             if key in returning and returning[key].run.version == self.signals[key].version:
                 put_back(trace, key, returning[key])
             else:
-                _fail(self.signals[key], trace, TaskError("it has changed; resume the run to score this episode again"))
+                changed = TaskError("it has changed; resume the run to score this episode again")
+                _fail(self.signals[key], trace, owned_by("outside", changed))
         self.settle(trace)
 
     def reweight(self, trace: Trace) -> None:
@@ -212,6 +225,10 @@ async def _run(bound: BoundSignal, task: object, trace: Trace, pool: ProcessPool
     run = trace.signals[bound.key] = SignalRun(bound.version, bound.signal.weight)
     token = running_signal.set(run)
     try:
+        fault = trace._policy_fault if trace.errors else None
+        if fault and (fault.stage != "scoring" or bound.arguments.uses_sandbox):
+            _forfeit(bound, trace, fault)
+            return
         if bound.arguments.uses_sandbox and not trace.deployment and (trace.workspace or bound.arguments.needs_sandbox):
             raise _Offline("it needs the agent's sandbox, which a saved episode no longer has")
         _record(bound, trace, await _call(bound, task, trace, pool))
@@ -227,6 +244,14 @@ async def _run(bound: BoundSignal, task: object, trace: Trace, pool: ProcessPool
         _fail(bound, trace, TaskError(str(error)) if isinstance(error, SignalTimeout | _Offline) else error)
     finally:
         running_signal.reset(token)
+
+
+def _forfeit(bound: BoundSignal, trace: Trace, fault: Error) -> None:
+    """A reward that the policy defeated is 0. A penalty stays missing, since 0 would let the policy off it."""
+    if bound.signal.kind == "reward" and bound.signal.weight >= 0:
+        _record(bound, trace, Score(0, fault.message))
+    else:
+        _fail(bound, trace, TaskError(f"it could not run: {fault.message}"))
 
 
 class _Offline(Exception):
@@ -260,7 +285,11 @@ def _record(bound: BoundSignal, trace: Trace, result: Any) -> None:
             raise TaskError(f"another {signal.kind} has already recorded {name!r}; give each score its own name")
         try:
             score = as_score(value)
-            scores[name] = Reward(score=score, weight=signal.weight) if signal.kind == "reward" else score
+            if signal.kind == "reward":
+                scores[name] = Reward(score=score, weight=signal.weight, reason=reason_of(value))
+            else:
+                scores[name] = score
+                run.note_reason(name, value)
         except (TypeError, ValueError, OverflowError) as error:
             scores[name] = None
             reason = "returned None; is a return missing? (vf.SKIP means 'does not apply')" if value is None else error
@@ -289,6 +318,9 @@ def _error(bound: BoundSignal, error: BaseException) -> Error:
     remote = error if isinstance(error, WorkerFailure) else None
     cause = TaskError(str(remote)) if remote else error
     record = Error._capture(cause, TaskError, where=bound.label, stage="scoring", signal=bound.key)
+    if bound.arguments.uses_sandbox and not isinstance(cause, RolloutError):
+        # What it could not reach may be a server that the policy was to start.
+        record.owner = "unknown"
     if remote and remote.traceback:
         record.traceback = redact(remote.traceback)
     return record

@@ -4,8 +4,18 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from vfnb.records.errors import SandboxError, ToolError, ToolsetError, describe, note_user_error
+from vfnb.records.errors import (
+    Error,
+    SandboxError,
+    ToolError,
+    ToolsetError,
+    describe,
+    note_user_error,
+    savable,
+    user_traceback,
+)
 from vfnb.records.messages import Content, TextContentPart, Tool, ToolCall, ToolMessage
+from vfnb.records.owners import Owner, is_connection_error, is_timeout
 from vfnb.records.trace import Trace
 from vfnb.support.jsonable import clean_text
 from vfnb.support.loops import is_being_cancelled
@@ -54,31 +64,50 @@ class Bench:
     def is_ordered(self, call: ToolCall) -> bool:
         return call.name in self._tools and self._tools[call.name].is_ordered
 
+    def waits_on_backend(self, call: ToolCall) -> bool:
+        """Whether it would be an outage if this call gave no answer in time."""
+        tool = self._tools.get(call.name)
+        return tool is not None and tool.has_outages and not tool.uses_runtime
+
     async def run(self, call: ToolCall, trace: Trace, timeout: float | None) -> Content:
         """One call's whole result. What goes wrong with the call is a Mistake, after which the model may try again."""
         tool = self._tools.get(call.name)
         if tool is None:
             names = ", ".join(self._tools) or "none"
-            return Mistake(f"Error: there is no tool called {call.name!r}. The tools are: {names}.")
+            return _failed(call, trace, f"there is no tool called {call.name!r}. The tools are: {names}.", "policy")
         limit = (timeout if tool.timeout is None else tool.timeout) or None
         deadline = asyncio.timeout(limit)
         try:
             async with deadline:
-                return await tool.call(call.arguments, trace)
+                content = await tool.call(call.arguments, trace)
         except (ToolsetError, SandboxError):
             raise
         except ToolError as error:
-            return Mistake(f"Error: {redact(clean_text(str(error)))}")
-        except asyncio.CancelledError:
+            return _failed(call, trace, str(error), "policy")
+        except asyncio.CancelledError as error:
             if is_being_cancelled():
                 raise
-            return Mistake(f"Error: something that {call.name} was waiting for was cancelled.")
+            return _failed(call, trace, f"something that {call.name} was waiting for was cancelled.", "unknown", error)
         except (Exception, SystemExit) as error:
-            if not deadline.expired():
+            if deadline.expired():
+                await tool.check_after_timeout()
+                text = f"{call.name} took longer than {limit:g} seconds."
+            else:
                 note_user_error(error)
-                return Mistake(f"Error: {redact(clean_text(describe(error)))}")
-        await tool.check_after_timeout()
-        return Mistake(f"Error: {call.name} took longer than {limit:g} seconds.")
+                text = describe(error)
+            return _failed(call, trace, text, self._owner_of(call, error), error)
+        for earlier in trace.tool_errors or ():
+            if earlier.owner == "outside" and earlier.signal == f"tool/{call.name}":
+                earlier.retried = True
+        return content
+
+    def _owner_of(self, call: ToolCall, error: BaseException) -> Owner:
+        if self._tools[call.name].has_outages and is_connection_error(error):
+            return "outside"
+        if is_timeout(error):
+            return "outside" if self.waits_on_backend(call) else "policy"
+        # A bad argument and a bug in the tool look alike.
+        return "unknown"
 
     async def close(self) -> None:
         """End what belongs to this trace. Raises ToolsetError if a teardown fails, once all have ended."""
@@ -86,6 +115,28 @@ class Bench:
             services, self._services = self._services, ()
             if faults := await stop_all(services):
                 raise faults[0]
+
+
+def standing_outage(trace: Trace) -> Error | None:
+    """The error that fails an attempt, if a tool's backend was down and no later call of that tool got through."""
+    for error in trace.tool_errors or ():
+        if error.owner == "outside" and not error.retried:
+            message = f"The tool {(error.signal or '').removeprefix('tool/')} was down: {error.message}"
+            return Error(type=ToolsetError.__name__, message=message, stage="agent", owner="outside")
+    return None
+
+
+def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseException | None = None) -> Mistake:
+    """Record a call's error, and word it for the model."""
+    kind = ToolError if raised is None else type(raised)
+    record = Error(type=kind.__name__, message=savable(text), stage="tool", signal=f"tool/{call.name}", owner=owner)
+    if trace.tool_errors is not None:
+        # A model can repeat one failing call hundreds of times.
+        is_first = all((earlier.signal, earlier.type) != (record.signal, record.type) for earlier in trace.tool_errors)
+        if raised is not None and is_first:
+            record.traceback = savable(user_traceback(raised))
+        trace.tool_errors.append(record)
+    return Mistake(f"Error: {redact(clean_text(text))}")
 
 
 def repeated_name(definitions: Iterable[Tool]) -> str | None:

@@ -39,14 +39,14 @@ class FunctionTool(LiveTool):
     """A parameter called `state`, `task`, `trace` or `runtime` is ours to fill, unless annotated otherwise."""
 
     def __init__(
-        self, function: Callable[..., Any], options: ToolOptions | None = None, doc: str = "", *, injects: bool = True
+        self, function: Callable[..., Any], options: ToolOptions | None = None, doc: str = "", *, is_native: bool = True
     ) -> None:
         if not callable(function):
             raise ConfigError(f"A tool must be a function, a Toolset or a vf.MCPServer, not {type(function).__name__}.")
         inner = function.func if isinstance(function, functools.partial) else function
         options = options or options_of(function) or options_of(inner) or ToolOptions()
         self.function = function
-        self.timeout = options.timeout
+        self.timeout, self.has_outages = options.timeout, is_native
         self.name: str = getattr(inner, "__name__", type(inner).__name__) if options.name is None else options.name
         if not isinstance(self.name, str) or self.name != plain_name(self.name):
             raise ConfigError(
@@ -57,7 +57,7 @@ class FunctionTool(LiveTool):
         # What a partial has bound is the author's setting, not the model's to change.
         bound = function.keywords if isinstance(function, functools.partial) else {}
         parameters = [item for item in self._parameters(inner) if item.name not in bound]
-        self._injected = [item.name for item in parameters if injects and _is_injected(item)]
+        self._injected = [item.name for item in parameters if is_native and _is_injected(item)]
         self.uses_state = "state" in self._injected or "trace" in self._injected
         self.uses_runtime = "runtime" in self._injected
         if self.uses_runtime and not may_await(function):

@@ -16,6 +16,11 @@ class LiveTool(ABC):
     is_ordered: bool
     """Whether it may touch something that another call of the same turn does."""
 
+    uses_runtime = False
+    """Whether it works in the agent's sandbox, where it is the policy's commands that take the time."""
+    has_outages = True
+    """False for a package written for verifiers, which counts every error of a tool against the model."""
+
     @abstractmethod
     async def call(self, arguments: str, trace: Trace) -> Content:
         """Raises ToolsetError for a fault that is not the call's. Any other exception is told to the model."""

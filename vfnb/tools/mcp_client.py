@@ -35,6 +35,8 @@ class MCPServer:
     >>> search = MCPServer("http://localhost:8000/mcp", headers={"Authorization": f"Bearer {key}"})
     """
 
+    _IS_NATIVE = True
+
     def __init__(
         self,
         target: str | Sequence[str | os.PathLike[str]],

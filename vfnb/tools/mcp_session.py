@@ -105,7 +105,7 @@ class MCPSession(Service):
         if not chosen:
             raise ToolsetError("it offers no tools")
         only_reads = all(tool.annotations and tool.annotations.read_only_hint for tool in chosen)
-        return [_RemoteTool(self, tool, self._server._prefix, not only_reads) for tool in chosen]
+        return [_RemoteTool(self, tool, self._server, not only_reads) for tool in chosen]
 
     def _content(self, result: types.CallToolResult) -> Content:
         parts = [_part(block) for block in result.content]
@@ -148,7 +148,8 @@ class MCPSession(Service):
 
 
 class _RemoteTool(LiveTool):
-    def __init__(self, session: MCPSession, tool: types.Tool, prefix: str | None, is_ordered: bool) -> None:
+    def __init__(self, session: MCPSession, tool: types.Tool, server: MCPServer, is_ordered: bool) -> None:
+        prefix, self.has_outages = server._prefix, server._IS_NATIVE
         self._session, self._name, self.is_ordered = session, tool.name, is_ordered
         # MCP allows longer names than endpoints do, and dots in them.
         name = plain_name(f"{prefix}_{tool.name}" if prefix else tool.name)

@@ -107,7 +107,7 @@ class ToolsetPlan:
             self._bound(attribute),
             replace(options, name=name),
             inspect.cleandoc(docstring),
-            injects=self.kind._IS_NATIVE,
+            is_native=self.kind._IS_NATIVE,
         )
         return Method(
             attribute,

@@ -82,6 +82,7 @@ class _MethodTool(LiveTool):
     def __init__(self, service: ToolsetService, method: Method) -> None:
         self._service, self._method = service, method
         self.definition, self.timeout, self.is_ordered = method.tool.definition, method.tool.timeout, method.is_ordered
+        self.uses_runtime, self.has_outages = method.tool.uses_runtime, method.tool.has_outages
 
     async def call(self, arguments: str, trace: Trace) -> Content:
         service, tool = self._service, self._method.tool

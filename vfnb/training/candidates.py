@@ -6,7 +6,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from vfnb.analysis.repeats import Score, average, by_episode
-from vfnb.analysis.scores import Measure
+from vfnb.analysis.rows import scores_row
+from vfnb.analysis.scores import Measure, training_rewards
 from vfnb.records.episode import Episode
 from vfnb.records.trace import Trace
 from vfnb.store.reader import Entry
@@ -26,8 +27,10 @@ SOURCE_COLUMNS = {
 class Candidate:
     episode: Episode
     trace: Trace
-    reward: float
+    score: Score
     """The mean over a replay's repeats."""
+    reward: float
+    """What it is trained on, which for a trace with no score is its group's lowest."""
 
     @property
     def source(self) -> Row:
@@ -37,6 +40,8 @@ class Candidate:
 
     @property
     def why_not_to_imitate(self) -> str | None:
+        if self.score.status != "scored":
+            return self.score.status
         if any(call.finish_reason == "length" and call.node is not None for call in self.trace.calls):
             # A chat template would close the reply, and so teach the model to stop in the middle.
             return "cut off"
@@ -45,7 +50,8 @@ class Candidate:
 
 def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterator[list[Candidate]]:
     """One role's traces on one task, a task at a time. Every other trace is counted in `left_out`."""
-    measure.scores(run)  # Raises for a reward or role that the run does not have.
+    if measure != Measure():
+        measure.scores(run)  # Raises for a reward or role that the run does not have.
     with run.snapshot() as (entries, load):
         tasks: dict[tuple[str, int], list[Entry]] = {}
         for entry in entries:
@@ -57,40 +63,43 @@ def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterat
             for repeats in rollouts:
                 for found in _candidates(repeats, measure, left_out):
                     groups.setdefault(keys[id(found.trace)], []).append(found)
-            yield from groups.values()
+            for group in groups.values():
+                if rewarded := _rewarded(group, measure.reward, left_out):
+                    yield rewarded
 
 
 def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]) -> Iterator[Candidate]:
-    episode = repeats[0]
+    episode, rows = repeats[0], [scores_row(repeat) for repeat in repeats]
     for position, trace in enumerate(episode.traces):
-        score = average([_score(repeat, repeat.traces[position], measure.reward) for repeat in repeats])
+        score = average([measure.score(row, episode._slot, 0, [row["traces"][position]]) for row in rows])
         if measure.agent not in (None, trace.agent.name):
             left_out["of another role"] += 1
         elif not trace.agent.trainable:
             left_out["untrainable"] += 1
-        elif score.status != "scored":
+        elif score.status != "scored" and not (score.owner == "unknown" and trace.num_turns):
             left_out["unscored" if score.status == "skipped" else score.status] += 1
         elif not trace.num_turns:
             left_out["with no reply"] += 1
         elif has_images(trace.all_messages):
             left_out["with images"] += 1
         else:
-            yield Candidate(episode, trace, score.reward)
+            yield Candidate(episode, trace, score, score.reward)
     if not episode.traces:
         left_out["failed"] += 1
 
 
-def _score(episode: Episode, trace: Trace, name: str | None) -> Score:
-    """As `Measure.outcome`, for one trace. When an episode fails, so do the roles that had finished."""
-    status: str = "failed" if episode.status == "failed" else trace.status
-    reward = trace.reward
-    if name is not None and status in ("scored", "unscored"):
-        named = trace.rewards.get(name)
-        status, reward = ("scored", named.score) if named else ("unscored", math.nan)
+def _rewarded(group: list[Candidate], name: str | None, left_out: Counter[str]) -> list[Candidate]:
+    """The group with the rewards to train on. Where nothing was scored, there is no lowest reward to give."""
+    scores = [found.score for found in group]
+    for position, found in enumerate(group):
+        named = found.trace.rewards.get(name or "")
         if named and named.weight < 0:
             # A penalty stays one, or the rows would teach what it is there to stop.
-            reward = 0.0 - reward
-    return Score(episode._slot, 0, status, reward)
+            scores[position] = found.score._replace(reward=0.0 - found.reward)
+    for found, reward in zip(group, training_rewards(scores), strict=True):
+        found.reward = reward
+        left_out[found.score.status] += math.isnan(reward)
+    return [found for found in group if not math.isnan(found.reward)]
 
 
 def _group_keys(episodes: list[Episode]) -> dict[int, Hashable]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.metadata
+import math
 import re
 import threading
 import warnings
@@ -13,6 +14,8 @@ from typing import Any
 from vfnb.agents.cast import Cast
 from vfnb.agents.flow import SingleAgent
 from vfnb.agents.recipe import Recipe
+from vfnb.analysis.rows import scores_row
+from vfnb.analysis.scores import Measure, training_rewards
 from vfnb.checks.marks import Marks
 from vfnb.engine.plan import make_plan
 from vfnb.engine.studio import Studio
@@ -47,9 +50,10 @@ class _TrainersCompletion(Backend):
 
 
 class GRPOReward:
-    """An Env's total reward, as a reward function for TRL. It gives None for a completion that has no score.
+    """An Env's total reward, as a reward function for TRL. It must be the trainer's only one.
 
-    Make it the trainer's only one: beside another, TRL counts that None as 0.
+    A completion on which a reward raised gets its group's lowest reward. One that an outage left with no score gets
+    None, and so no gradient.
     """
 
     def __init__(self, recipe: Recipe, taskset: Taskset, tokenizer: Any, n: int | None, concurrency: int) -> None:
@@ -98,8 +102,15 @@ class GRPOReward:
                 "The reward needs the dataset's task_idx and task_hash columns. Use the dataset that to_grpo gave "
                 "with it, and leave remove_unused_columns=False."
             )
+        # TRL does not give a reward its trainer, but `log_metric` is the trainer's method.
+        trainer = getattr(log_metric, "__self__", None)
+        if len(getattr(trainer, "reward_funcs", ())) > 1:
+            raise ConfigError(
+                "The trainer has another reward function beside the Env's. TRL would then count a completion that "
+                "an outage left with no score as 0. Move that function into the Env's rewards=[...]."
+            )
         tasks = [self._task(*row) for row in zip(columns["task_idx"], columns["task_hash"], prompts, strict=True)]
-        options = self._template_options(log_metric, prompts)
+        options = self._template_options(trainer, prompts)
         responses = [self._response(*row, options) for row in zip(prompts, completions, completion_ids, strict=True)]
         self.last_episodes = wait(self._score(tasks, responses))
         for episode in self.last_episodes:
@@ -107,7 +118,7 @@ class GRPOReward:
                 self._explain(episode)
         if log_metric:
             _log(self.last_episodes, log_metric)
-        return [episode.reward if episode.status == "scored" else None for episode in self.last_episodes]
+        return _rewards(self.last_episodes, getattr(trainer, "accelerator", None))
 
     def __repr__(self) -> str:
         return printable(f"<GRPOReward of {self._recipe.name}>")
@@ -139,9 +150,8 @@ class GRPOReward:
             )
         return task
 
-    def _template_options(self, log_metric: object, prompts: Sequence[list[Row]]) -> Row:
-        """TRL gives a reward neither the prompt's tokens nor its config, but `log_metric` is the trainer's method."""
-        options = getattr(getattr(log_metric, "__self__", None), "chat_template_kwargs", None)
+    def _template_options(self, trainer: object, prompts: Sequence[list[Row]]) -> Row:
+        options = getattr(trainer, "chat_template_kwargs", None)
         if options is not None:
             return dict(options)
         for prompt in prompts[:1] if self._thinks else ():
@@ -205,9 +215,10 @@ class GRPOReward:
         marks = Marks.of(episode)
         stop = next((trace.info["scoring_skipped"] for trace in episode.traces if "scoring_skipped" in trace.info), "")
         cause = f"{stop} skips scoring" if stop else one_line(marks.why_unscored, 300)
+        result = "its group's lowest reward" if episode._fault_owner == "unknown" else "no advantage"
         self._warn(
             (marks.error.signal, marks.error.type) if marks.error else cause,
-            f"A completion of task {episode.task.data.idx} has no score, and so gets no advantage: {cause}. The "
+            f"A completion of task {episode.task.data.idx} has no score, and so gets {result}: {cause}. The "
             "trainer logs the share of these as vfnb/unscored; see the reward's last_episodes.",
         )
 
@@ -222,6 +233,23 @@ def to_grpo(
 ) -> tuple[Any, GRPOReward]:
     reward = GRPOReward(recipe, taskset, tokenizer, n, concurrency)
     return as_dataset(reward._rows, _COLUMNS), reward
+
+
+def _rewards(episodes: Sequence[Episode], accelerator: Any) -> list[float | None]:
+    """What each completion of this process is trained on. Its group is all those of its task in the batch."""
+    own = [Measure().score(scores_row(episode), episode._slot, episode.task.data.idx or 0) for episode in episodes]
+    everyones, start = own, 0
+    if getattr(accelerator, "num_processes", 1) > 1:
+        # A group may be spread over several processes, each of which has an equal part of the batch.
+        everyones = importlib.import_module("accelerate.utils").gather_object(own)
+        start = accelerator.process_index * len(own)
+    groups: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+    for position, score in enumerate(everyones):
+        groups[score.slot.hash, score.task_idx].append(position)
+    rewards: dict[int, float] = {}
+    for positions in groups.values():
+        rewards.update(zip(positions, training_rewards([everyones[i] for i in positions]), strict=True))
+    return [None if math.isnan(rewards[i]) else rewards[i] for i in range(start, start + len(own))]
 
 
 def _said(message: Row) -> tuple[Any, Any]:

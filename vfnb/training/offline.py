@@ -1,13 +1,11 @@
 """From a run to SFT rows, preference pairs and RL samples."""
 
 import itertools
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from vfnb.analysis.groups import is_flat
-from vfnb.analysis.intervals import mean_of
+from vfnb.analysis.groups import group_advantages, is_flat
 from vfnb.analysis.scores import Measure, is_right
 from vfnb.records.errors import ConfigError
 from vfnb.records.graph import MessageNode, path_to
@@ -56,7 +54,9 @@ def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | No
     def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
         taken = 0
         for found in _best_first(group):
-            if least is not None and not is_right(found.reward, least):
+            if found.score.status != "scored":
+                left_out[found.score.status] += 1
+            elif least is not None and not is_right(found.reward, least):
                 left_out[f"below threshold={least:g}"] += 1
             elif reason := found.why_not_to_imitate or ("not the best" if taken == most else None):
                 left_out[reason] += 1
@@ -93,14 +93,12 @@ def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
 
 def rl_samples(run: SavedRun, measure: Measure, normalize: bool) -> Samples:
     def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
-        rewards = [found.reward for found in group]
         if len(group) == 1:
             left_out["alone in their group"] += 1
             return
-        baseline, flat = mean_of(rewards), is_flat(rewards)
-        scale = statistics.stdev(rewards) if normalize and not flat else 1.0
-        for found in group:
-            scores = {"reward": found.reward, "advantage": 0.0 if flat else (found.reward - baseline) / scale}
+        _, gains = group_advantages([found.reward for found in group], normalize=normalize)
+        for found, gain in zip(group, gains, strict=True):
+            scores = {"reward": found.reward, "advantage": gain}
             rows = [row | scores | found.source for row in _branches(found.trace)]
             left_out["rewritten"] += not rows
             yield from rows
@@ -120,7 +118,7 @@ def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, st
 
 
 def _best_first(group: list[Candidate]) -> list[Candidate]:
-    return sorted(group, key=lambda found: -found.reward)
+    return sorted(group, key=lambda found: (-found.reward, found.score.status != "scored"))
 
 
 def _replies(found: Candidate) -> Iterator[Row]:

@@ -77,6 +77,12 @@ class Toolset(toolset.Toolset[ConfigT, StateT]):
         return type(self)(copy.deepcopy(self.config, memo))
 
 
+class _ServedElsewhere(MCPServer):
+    """The server at a toolset's `url`."""
+
+    _IS_NATIVE = False
+
+
 def as_tools(listed: Iterable[Any], *, shared: bool) -> list[Any]:
     """What a `toolsets` method gave, as an Env takes it."""
     return [_placed(item, shared) if isinstance(item, Toolset) else item for item in listed]
@@ -88,7 +94,7 @@ def _placed(tools: Toolset[Any, Any], shared: bool) -> Any:
     for key in ["runtime"] * is_elsewhere + [key for key in ("colocated", "service") if getattr(config, key, None)]:
         raise refusal(f"{name}'s setting `{key}`", "A toolset runs in this process. Serve it yourself and set `url`.")
     if url := getattr(config, "url", None):
-        return MCPServer(url, prefix=tools.TOOL_PREFIX, shared=shared)
+        return _ServedElsewhere(url, prefix=tools.TOOL_PREFIX, shared=shared)
     if hasattr(tools, "register"):
         raise refusal(f"{name}.register", "Mark the methods with @vf.tool, or serve them yourself and set `url`.")
     check_endpoints([config])

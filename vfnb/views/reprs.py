@@ -22,6 +22,7 @@ from vfnb.views.html import Markup, tag
 
 _TASKS_SHOWN = 5
 _FIELDS_SHOWN = 4
+_VERDICT_HUES = {"b is ahead": "scored", "a is ahead": "failed", "no clear difference": "dropped"}
 
 
 def to_html(value: object) -> str:
@@ -45,9 +46,11 @@ def _summary_card(summary: Summary) -> Markup:
     others = (summary.skipped, "skipped", None), (summary.owed, "not run", "stopped")
     owed = html.join(html.stat(f"{number:,}", label, hue) for number, label, hue in others if number)
     spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
-    counted = None if summary.missing is None else tag("div.dim", f"Unscored and failed count as {summary.missing:g}.")
+    counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
     stats = *run_card.status_stats(counts), owed, run_card.repeats_stat(summary.unscored_repeats)
-    return html.card(tag("div.stats", run_card.mean_stat(summary), spread, *stats), counted)
+    return html.card(
+        tag("div.stats", run_card.mean_stat(summary), spread, *stats), run_card.bounds_note(summary), counted
+    )
 
 
 @_card.register
@@ -63,23 +66,19 @@ def _comparison_card(comparison: Comparison) -> Markup:
     ]
     paired = tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")
     return html.card(
-        html.head("Comparison", _verdict(comparison), paired),
+        html.head(
+            "Comparison", html.pill(comparison._verdict, _VERDICT_HUES.get(comparison._verdict, "unscored")), paired
+        ),
         tag(
             "div.stats",
             html.stat(signed(comparison.difference), f"{comparison._label}, b − a{interval}"),
             *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
         ),
         html.facts(runs),
+        tag("div.note.unscored", f"b − a could be {comparison._caution}.") if comparison._caution else None,
         tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
         html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
     )
-
-
-def _verdict(comparison: Comparison) -> Markup:
-    low, high = comparison.interval
-    if low > 0 or high < 0:
-        return html.pill("b is ahead", "scored") if low > 0 else html.pill("a is ahead", "failed")
-    return html.pill("no clear difference", "dropped") if comparison.paired else html.pill("nothing paired", "unscored")
 
 
 def _side(comparison: Comparison, position: int, name: str, summary: Summary) -> Markup:

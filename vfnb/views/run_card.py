@@ -25,17 +25,25 @@ def saved_run_card(run: SavedRun, state: str, *, show_path: bool = True) -> Mark
         *([describe_damage(run.path, run.damaged_lines)] if run.damaged_lines else []),
     ]
     aside = "filtered" if run.is_filtered else None
-    body = outcome(run.path.name, overview, state, planned_episodes(run), notes, manifest.error, aside)
+    body = outcome(run, overview, state, planned_episodes(run), notes, manifest.error, aside)
     return html.card(*body, origin(run, show_path=show_path))
 
 
 def outcome(
-    name: str, overview: Overview, state: str, planned: int, notes: Sequence[str], error: str | None, aside: str | None
+    run: SavedRun,
+    overview: Overview,
+    state: str,
+    planned: int,
+    notes: Sequence[str],
+    error: str | None,
+    aside: str | None,
 ) -> list[Markup | None]:
+    summary = overview.summary(run, planned)
     return [
-        title(name, state, overview, planned, aside),
+        title(run.path.name, state, overview, planned, aside),
         bar(overview, planned),
-        numbers(overview, mean_stat(overview.tally.summary(planned))),
+        numbers(overview, mean_stat(summary)),
+        bounds_note(summary),
         roles(overview),
         tag("div.note.failed", error) if error else None,
         *causes(overview),
@@ -72,6 +80,14 @@ def mean_stat(summary: Summary) -> Markup:
     return html.stat(figure(summary.mean), f"mean reward{interval}")
 
 
+def bounds_note(summary: Summary) -> Markup | None:
+    if not summary._caution:
+        return None
+    low, high = map(figure, summary.bounds)
+    span = low if low == high else f"anywhere from {low} to {high}"
+    return tag("div.note.unscored", f"With the missing rewards, the mean could be {span}. See run.errors.")
+
+
 def status_stats(counts: Mapping[str, int] | Mapping[Status, int]) -> Iterator[Markup]:
     for name in STATUSES:
         if counts[name] or name != "dropped":
@@ -83,6 +99,7 @@ def numbers(overview: Overview, mean: Markup) -> Markup:
     optional = [
         (overview.truncated, f"{overview.truncated:,}", "truncated"),
         (overview.failed_calls, f"{overview.failed_calls:,}", "failed calls"),
+        (overview.tool_errors, f"{overview.tool_errors:,}", "tool errors"),
         (overview.input_tokens, tokens, "tokens in / out"),
         (overview.cost is not None, money(overview.cost or 0), "cost"),
     ]
@@ -102,7 +119,8 @@ def roles(overview: Overview) -> Markup | None:
         low, high = summary.interval
         interval = "" if math.isnan(low) else f"{figure(low)} to {figure(high)}"
         mean = figure(summary.mean) if summary.scored or not summary.skipped else tag("span.dim", "no rewards")
-        rows.append([role, mean, interval, f"{summary.scored:,}", summary.left_out])
+        left_out = "; ".join(filter(None, [summary.left_out, summary._caution]))
+        rows.append([role, mean, interval, f"{summary.scored:,}", left_out])
     return html.table(["role", "mean reward", "95% interval", "scored", "left out"], rows) if rows else None
 
 

@@ -30,7 +30,7 @@ class RunReport:
         self._planned, self._facts = planned_episodes(run), run.facts()
         self._causes = self._overview.causes
         self._signals = _signal_summaries(run)
-        self.summary = self._overview.tally.summary(self._planned)
+        self.summary = self._overview.summary(run, self._planned)
         self.place = short_path(run.path)
 
     def to_text(self, *, with_notes: bool) -> str:
@@ -110,6 +110,7 @@ def usage_in_words(overview: Overview) -> list[str]:
     parts = [
         (overview.truncated, f"{overview.truncated:,} truncated"),
         (overview.failed_calls, count(overview.failed_calls, "failed call")),
+        (overview.tool_errors, count(overview.tool_errors, "tool error")),
         (overview.input_tokens, tokens),
         (overview.cost is not None, f"cost {money(overview.cost or 0)}"),
     ]
@@ -155,6 +156,8 @@ def _trace_blocks(trace: Trace) -> Iterator[str]:
         yield _block(f"[{number}] {message.role}{fork}", "\n".join(message_lines(message)))
     for name, reward in trace.rewards.items():
         yield f"reward {one_line(name)}: " + (f"{figure(reward.score)} × {reward.weight:g}" if reward else "missing")
+        if reward and reward.reason:
+            yield _block("  because", reward.reason)
     for name, value in trace.metrics.items():
         yield f"metric {one_line(name)}: {'missing' if value is None else figure(value)}"
     if trace.stop_condition:

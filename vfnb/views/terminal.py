@@ -58,7 +58,7 @@ def _so_far(display: LiveDisplay) -> str:
 
 
 def closing_line(display: LiveDisplay, ending: RunEnded) -> str:
-    summary = display.overview.tally.summary(display.planned)
+    summary = display.overview.summary(display.run, display.planned)
     repeats = f" ({display.overview.repeats} repeats each)" if display.overview.repeats > 1 else ""
     results = ", ".join(filter(None, [summary.headline, f"{summary.scored:,} scored{repeats}", summary.left_out]))
     saved = f" Saved in {short_path(display.run.path)}" if display.run.path.exists() else ""

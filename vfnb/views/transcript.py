@@ -22,6 +22,7 @@ from vfnb.views.transcript_tokens import shaded_replies
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|jpg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _TURNS_SHOWN_AT_EACH_END = 15
+_SCORE_COLUMNS = ["signal", "score", "weight", "value"]
 
 Rewrites = Mapping[int, list[Rewrite]]
 """By the number of the message that they changed."""
@@ -241,10 +242,20 @@ def _scores(trace: Trace) -> Markup | None:
             html.join([name, " ", html.pill("carried over", "unscored")]) if reward and reward.carried_over else name
         )
         cells = [figure(reward.score), f"{reward.weight:g}", figure(reward.value)] if reward else ["missing", "", ""]
-        rows.append([label, *cells])
+        rows.append([label, *cells, reward and reward.reason])
+    reasons = {name: reason for run in trace.signals.values() for name, reason in (run.reasons or {}).items()}
     for name, value in trace.metrics.items():
-        rows.append([name, "missing" if value is None else f"{value:.6g}", tag("span.dim", "metric"), ""])
-    return html.table(["signal", "score", "weight", "value"], rows) if rows else None
+        shown = "missing" if value is None else f"{value:.6g}"
+        rows.append([name, shown, tag("span.dim", "metric"), "", reasons.get(name)])
+    if any(row[-1] for row in rows):
+        return html.table([*_SCORE_COLUMNS, "why"], [[*row[:-1], _reason(row[-1])] for row in rows])
+    return html.table(_SCORE_COLUMNS, [row[:-1] for row in rows]) if rows else None
+
+
+def _reason(reason: object) -> object:
+    text = str(reason or "")
+    brief = one_line(text, 100)
+    return text if brief == text else html.folded(brief, html.text_block(text))
 
 
 def _measures(trace: Trace) -> Iterator[str]:
@@ -257,6 +268,8 @@ def _measures(trace: Trace) -> Iterator[str]:
         yield f"tokens in {trace.num_branches} branches"
     if failed := sum(call.error is not None for call in trace.calls):
         yield count(failed, "failed call")
+    if trace.tool_errors:
+        yield count(len(trace.tool_errors), "tool error")
     spans = ((stage, getattr(trace.timing, stage)) for stage in TIMED_STAGES)
     yield from (f"{stage} {duration(span.duration)}" for stage, span in spans if span.end)
     if trace.stop_condition:

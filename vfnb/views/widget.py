@@ -54,8 +54,7 @@ class WidgetDisplay(LiveDisplay):
 
     def finish(self, ending: RunEnded) -> None:
         error = None if ending.error is None else str(ending.error)
-        name = self.run.path.name
-        body = run_card.outcome(name, self.overview, ending.state, self.planned, self.notes, error, self.effort())
+        body = run_card.outcome(self.run, self.overview, ending.state, self.planned, self.notes, error, self.effort())
         card = html.card(*body, run_card.origin(self.run))
         self._output.show(html.page(card), closing_line(self, ending))
         close_widgets(self._box)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vfnb.agents.config import HarnessConfig
-from vfnb.records.errors import SandboxError, ToolError
+from vfnb.records.errors import SandboxError, ToolError, owned_by
 from vfnb.runtimes.base import Runtime
 from vfnb.tools.toolset import tool
 
@@ -83,4 +83,4 @@ def noted(output: str, note: str) -> str:
 async def require_alive(runtime: Runtime) -> None:
     """A failure in a dead sandbox is not the model's to put right."""
     if not await runtime.alive():
-        raise SandboxError("The sandbox has died.")
+        raise owned_by("unknown", SandboxError("The sandbox has died."))

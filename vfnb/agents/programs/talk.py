@@ -10,7 +10,7 @@ from vfnb.agents.programs.base import Harness, ModelContext
 from vfnb.agents.proxy.server import serving
 from vfnb.agents.proxy.session import Session
 from vfnb.agents.skills import own_folder, skills_of
-from vfnb.records.errors import ContextLengthError, HarnessError, SandboxError
+from vfnb.records.errors import ContextLengthError, HarnessError, SandboxError, owned_by
 from vfnb.records.messages import Message, TextContentPart, UserMessage
 from vfnb.records.task_data import TaskData
 from vfnb.runtimes.base import ProgramResult, Runtime
@@ -129,7 +129,7 @@ class ProgramTalk:
             raise HarnessError(f"launch must return a ProgramResult or None, not {one_line(repr(result), 60)}")
         if result and result.exit_code:
             if self._runtime and not await self._runtime.alive():
-                raise SandboxError("The sandbox died while the agent program ran.")
+                raise owned_by("unknown", SandboxError("The sandbox died while the agent program ran."))
             raise HarnessError(failure_of(f"The {self._name} harness", result))
         if not has_spoken:
             output = _end_of(result) if result else ""

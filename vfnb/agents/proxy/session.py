@@ -12,6 +12,7 @@ from vfnb.agents.proxy.ledger import Ledger
 from vfnb.agents.proxy.repeats import Repeats
 from vfnb.records.errors import ContextLengthError, EndpointError, HarnessError, ProviderError, RolloutError
 from vfnb.records.messages import Content, ToolCall
+from vfnb.records.owners import REFUSED_REQUEST
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ class Session:
             raise Refusal(f"{_TOO_LONG}: {error}", code="context_length_exceeded") from None
         except ProviderError as error:
             # Another request may suit the model better. Anything else has been retried already.
-            if error.status_code not in (400, 413, 422) or isinstance(error, EndpointError):
+            if error.status_code not in REFUSED_REQUEST or isinstance(error, EndpointError):
                 raise self._end(error) from None
             self.pending = error
             raise Refusal(str(error)) from None

@@ -15,6 +15,7 @@ from pydantic import Field
 import vfnb as vf
 from vfnb.envs.harbor.files import upload
 from vfnb.envs.harbor.spec import Healthcheck, Spec
+from vfnb.runtimes.process import KILLED
 from vfnb.support.secrets import redact, remember
 
 COMPOSE_FILE = "environment/docker-compose.yaml"
@@ -82,7 +83,9 @@ class HarborTask(vf.Task[HarborData, vf.State, HarborConfig]):
         )
         trace.info["test_output"] = redact(result.stdout + result.stderr)
         if result.timed_out:
-            raise RuntimeError(f"tests/test.sh ran for more than {verifier.timeout_sec:g} s")
+            return vf.Score(0, f"tests/test.sh ran for more than {verifier.timeout_sec:g} s")
+        if result.exit_code == KILLED:
+            return vf.Score(0, "tests/test.sh was killed: for too much memory or output, or by the code under test")
         await self.end_processes(runtime)
         scores = await read_scores(runtime)
         key = self.config.reward_key
@@ -92,7 +95,7 @@ class HarborTask(vf.Task[HarborData, vf.State, HarborConfig]):
             )
             raise RuntimeError(f"tests/test.sh ended with status {result.exit_code} and wrote {found}")
         trace.record_metrics({name: score for name, score in scores.items() if name != key})
-        return scores[key]
+        return vf.Score(scores[key], f"tests/test.sh wrote {scores[key]:g}, and ended with status {result.exit_code}")
 
     async def end_processes(self, runtime: vf.Runtime) -> None:
         """What the agent left running could write a reward."""

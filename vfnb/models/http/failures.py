@@ -14,6 +14,7 @@ from vfnb.models.backend import Crowded, StaleConnection, Unreachable
 from vfnb.models.http.address import public_url
 from vfnb.models.http.transport import WasClosing
 from vfnb.models.http.wire import Answer, Wire
+from vfnb.models.retries import is_transient_status
 from vfnb.records.errors import ContextLengthError, EndpointError, ProviderError
 from vfnb.support.secrets import redact
 from vfnb.support.text import one_line
@@ -24,6 +25,13 @@ _CONTEXT = re.compile(
     r"context[ _-](length|window|size|limit)|maximum (model|prompt|input) length|max_model_len|max_seq_len"
     r"|(prompt|input|request|conversation) (is |was )?too long|too many (input )?tokens|exceed_context_size"
     r"|input token count.*exceeds|reduce the length of the messages|`?inputs`? tokens \+ `?max_new_tokens",
+    re.IGNORECASE,
+)
+# A server's own failure may speak of the context too, so there only an error code says that the request is too long.
+_CONTEXT_CODE = re.compile(r'"(code|type)": ?"(context_length_exceeded|exceed_context_size_error)"')
+# For an error with no status: words that say that the request passed a limit, and do not merely name the limit.
+_OVERFLOW = re.compile(
+    r"maximum (context|model|prompt|input) length|exceeds? the (\w+ ){0,2}context|(prompt|input) (is )?too long",
     re.IGNORECASE,
 )
 # llama.cpp's slots share one cache. When that fills, it ends every request under way, however short.
@@ -96,8 +104,10 @@ class Diagnosis:
         codes = [str(fields.get(key)) for key in ("code", "status", "status_code", "type")]
         numeric = [int(code) for code in codes if re.fullmatch(r"[45]\d\d", code)]
         named = [_STATUS_OF_TYPE[code] for code in codes if code in _STATUS_OF_TYPE]
-        status = next(iter([*numeric, *named]), 400 if any(map(_HOPELESS_CODE.fullmatch, codes)) else 502)
-        return self._classify(status, json.dumps({"error": error}), _retry_after(answer.headers))
+        text = json.dumps({"error": error})
+        is_hopeless = any(map(_HOPELESS_CODE.fullmatch, codes)) or _OVERFLOW.search(_unquoted(text))
+        status = next(iter([*numeric, *named]), 400 if is_hopeless else 502)
+        return self._classify(status, text, _retry_after(answer.headers))
 
     def malformed(self, answer: Answer, error: Exception) -> ProviderError:
         start = one_line(redact(answer.body[:2000].decode(errors="replace")), 200)
@@ -107,7 +117,7 @@ class Diagnosis:
 
     def _classify(self, status: int, text: str, retry_after: float | None) -> ProviderError:
         said = f"{self._wire.url} answered {status}: {one_line(redact(_message_in(text)), 600).rstrip('.')}."
-        text = _QUOTATION.split(text, maxsplit=1)[0]
+        text = _unquoted(text)
         if status == 402 or _QUOTA.search(text) or _QUOTA_UNLESS_BRIEF.search(text):
             return EndpointError(f"{said} The quota or credit is spent; top it up.", status)
         if retry_after is not None and retry_after > LONGEST_RETRY_AFTER:
@@ -117,7 +127,7 @@ class Diagnosis:
         if _CROWDED.search(text):
             why = "Requests that ran together filled the server's cache: lower concurrency=, or give it more context."
             return Crowded(f"{said} {why}", status)
-        if status != 429 and _CONTEXT.search(text):
+        if _CONTEXT_CODE.search(text) or (not is_transient_status(status) and _CONTEXT.search(text)):
             return ContextLengthError(said, status)
         if fix := self._fix_for(status, text):
             return EndpointError(f"{said} {fix}", status)
@@ -137,6 +147,10 @@ class Diagnosis:
         if first_contact and status in (404, 405):
             return f"Check base_url (it usually ends in /v1), the dialect, and the model's name, {self._model!r}."
         return None
+
+
+def _unquoted(text: str) -> str:
+    return _QUOTATION.split(text, maxsplit=1)[0]
 
 
 def _message_in(text: str) -> str:
