@@ -258,12 +258,17 @@ async def test_a_prompt_that_never_fitted_is_failed_not_zero(serve):
     assert (run[0].status, math.isnan(run[0].reward), run.summary().mean) == ("failed", True, 1)
 
 
-async def test_falling_prompt_tokens_warn_that_the_server_cuts_the_prompt(serve):
+@pytest.mark.parametrize(("reasoning", "ending"), [(None, ("context_length", 1)), ("Hm.", ("agent_completed", 2))])
+async def test_falling_prompt_tokens_are_a_full_context_unless_reasoning_explains_them(serve, reasoning, ending):
     endpoint = serve(
-        in_turn(tool_call("ping", "{}"), completion("", usage={"prompt_tokens": 9, "completion_tokens": 1}))
+        in_turn(
+            tool_call("ping", "{}", reasoning_content=reasoning),
+            completion("", usage={"prompt_tokens": 9, "completion_tokens": 1}),
+        )
     )
     with pytest.warns(vf.VfnbWarning, match="cutting the prompt"):
         run = await vf.Env(["q"], tools=[ping]).run(vf.Model("m", base_url=endpoint.url))
+    assert (run.episodes.stop_condition[0], run[0].num_turns) == ending
     assert "cutting the prompt" in vf.open_run(run.path)._repr_html_()
 
 

@@ -106,7 +106,7 @@ async def test_tasks_and_checks(env):
 
 def test_a_prompt_searchs_candidates(tmp_path):
     assert names(PromptSearch(tmp_path, "Be brief.", {}, 1).candidates) == (
-        "candidate parent status val_reward val_stderr val_missing rank_score "
+        "candidate parent status val_reward val_stderr val_missing val_outages rank_score "
         "batch_reward parent_batch_reward best prompt"
     )
 

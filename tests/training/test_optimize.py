@@ -209,6 +209,18 @@ async def test_a_missing_score_is_told_and_cannot_make_a_prompt_win():
     assert search.best_prompt == START and search.comparison is None and "No prompt beat" in repr(search)
 
 
+async def test_an_outage_does_not_count_against_a_prompt():
+    def flaky(task):
+        if task.idx % 5 == 0:
+            raise ConnectionError
+        return task.idx % 2
+
+    with pytest.warns(vf.VfnbWarning, match="unless an outage"):
+        search = await World(rewards=[flaky]).search(max_rollouts=60, num_test=2, num_val=20)
+    first = search.candidates.iloc[0]
+    assert (first.rank_score, first.val_outages) == (first.val_reward, first.val_missing) and first.val_outages
+
+
 @pytest.mark.slow
 async def test_means_leave_a_missing_score_out_and_the_reflector_is_told_why():
     def flaky(reply, answer, task):

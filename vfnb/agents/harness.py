@@ -1,7 +1,5 @@
 """The chat harness: ask the model, run the tools that it calls, ask again."""
 
-from collections.abc import Awaitable
-
 from vfnb.agents import compaction
 from vfnb.agents.config import CompactionConfig
 from vfnb.agents.drivers import Setting
@@ -100,7 +98,6 @@ class Conversation(Rules):
         trace = self._trace
         self._messages.append(response.message)
         trace.calls[-1].node = self._leaf = self._record_reply(response, self._leaf)
-        self._check_usage(response.usage, self._tally.last)
         self._tally.add(response.usage)
 
     async def _run_tools(self, calls: list[ToolCall]) -> list[Message]:
@@ -161,8 +158,10 @@ class Conversation(Rules):
         messages = [*self._messages, *new] if new else self._messages
         return Request(messages=messages, tools=self._bench.definitions, sampling=self._seat.sampling)
 
-    def _complete(self) -> Awaitable[Response]:
+    async def _complete(self) -> Response:
         request = self._request()
         if self._connection.backend.extends_tokens:
             request = with_past(request, self._trace.nodes, self._leaf)
-        return self._connection.complete(request, self._trace.calls)
+        response = await self._connection.complete(request, self._trace.calls)
+        self._check_usage(response.usage, self._tally.last)
+        return response

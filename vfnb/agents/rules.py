@@ -3,6 +3,7 @@
 from vfnb.agents.drivers import Setting
 from vfnb.agents.tally import Tally
 from vfnb.records.calls import Response, Usage
+from vfnb.records.errors import ContextLengthError
 from vfnb.records.messages import AssistantMessage
 from vfnb.records.tokens import TokenResponse, record_sampled
 
@@ -36,16 +37,25 @@ class Rules:
             self._trace.stop("max_turn_tokens")
 
     def _check_usage(self, usage: Usage | None, before: Usage | None) -> None:
+        """Raises ContextLengthError for a reply to a prompt that the server cut."""
         role, warn = self._seat.role, self._seat.warn
         if usage is None:
             if role.max_input_tokens or role.max_output_tokens or role.max_total_tokens:
                 warn("The model reports no token counts, so the agent's token limits cannot be applied.")
         elif before and usage.input_tokens < before.input_tokens:
             self._trace.info["prompt_cut_by_server"] = True
-            warn(
+            text = (
                 "A conversation grew but its reported prompt tokens fell: the server is cutting the prompt, so the "
                 "model does not see all of it. Raise the server's context size (num_ctx in Ollama)."
             )
+            warn(text)
+            # A chat template may drop earlier reasoning, which makes the prompt shorter too.
+            if not any(map(_has_reasoning, self._trace.assistant_messages)):
+                raise ContextLengthError(text)
+
+
+def _has_reasoning(reply: AssistantMessage) -> bool:
+    return bool(reply.reasoning_content or reply.provider_state) or "</think>" in reply.text
 
 
 def give_distinct_ids(reply: AssistantMessage, node: int) -> None:

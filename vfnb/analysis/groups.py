@@ -45,13 +45,17 @@ def pass_chances(groups: Iterable[list[float]], k: int, threshold: float, *, eve
 
 
 def pass_rate(run: SavedRun, k: int, measure: Measure, threshold: float, *, every: bool) -> float:
-    groups = scored_by_task(score for score in measure.scores(run) if score.status != "skipped")
+    scores = [score for score in measure.scores(run) if score.status != "skipped"]
+    groups = scored_by_task(scores)
     chances = pass_chances(groups.values(), whole_number(k, "k", least=1), threshold, every=every)
     if len(chances) < len(groups) and any(groups.values()):
         lacking = f"{len(groups) - len(chances):,} of {count(len(groups), 'task')}"
         warnings.warn(
             f"Left out {lacking}, for having fewer than {count(k, 'scored rollout')}.", VfnbWarning, stacklevel=3
         )
+    elif chances and (unknown := sum(score.owner == "unknown" for score in scores)):
+        text = f"Left out {count(unknown, 'rollout')} with no score, which may be the wrong ones. See run.errors."
+        warnings.warn(text, VfnbWarning, stacklevel=3)
     return mean_of(chances)
 
 

@@ -180,7 +180,7 @@ class Error(BaseModel):
             stage=stage,
             signal=signal,
         )
-        if isinstance(error, RolloutError) and error.owner:
+        if isinstance(error, RolloutError) and error.owner and stage != "setup":
             record.owner = error.owner
         else:
             record.owner = "outside" if origin and is_connection_error(origin) else owner_of(vars(record))

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
-from vfnb.records.errors import ConfigError, SandboxError
+from vfnb.records.errors import ConfigError, SandboxError, owned_by
 from vfnb.records.sandbox import NetworkPolicy
 from vfnb.runtimes.base import Runtime, see_through
 from vfnb.runtimes.compose import ComposeSpec
@@ -86,7 +86,11 @@ class Deployment:
 
     async def _require_services(self) -> None:
         """Raise SandboxError, with the end of its log, for a service that has ended and should not have."""
-        await self._group.require_services()
+        try:
+            await self._group.require_services()
+        except SandboxError as error:
+            # The agent may have crashed it.
+            raise owned_by("unknown", error) from None
 
     async def _stop_workspace(self) -> None:
         """Stop the agent's sandbox. The services go on."""

@@ -24,7 +24,7 @@ from vfnb.engine.rollouts import rescore
 from vfnb.models.connections import sharing_connections
 from vfnb.models.throttle import Pace
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, EndpointError, Error, TaskError, VfnbError, describe
+from vfnb.records.errors import ConfigError, EndpointError, Error, TaskError, VfnbError, describe, owned_by
 from vfnb.records.state import save_state
 from vfnb.serving.deltas import DeltaSender
 from vfnb.serving.shipping import unpack, unpack_task
@@ -78,7 +78,8 @@ class _DepositingGrading(Grading):
         if (current := _current.get()) and not current[2].flow_is_running and not trace._transcript_is_whole:
             line, number, episode = current
             copy = trace.model_copy(update={"saved_state": save_state(trace.state), "is_completed": True})
-            stopped = Error._capture(TaskError("the run stopped before it was scored"), TaskError, stage="finalize")
+            cause = owned_by("outside", TaskError("the run stopped before it was scored"))
+            stopped = Error._capture(cause, TaskError, stage="finalize")
             copy.errors, timing = [*trace.errors, stopped], trace.timing
             copy.timing = type(timing)(timing.start, timing.setup, timing.agent)
             copy.timing.finalize.start = copy.timing.finalize.end = time.time()

@@ -146,6 +146,7 @@ class Ledger(Rules):
         self, request: Request, response: Response, call: ModelCall, place: Place, leaf: int
     ) -> Reply | None:
         trace, controls = self._trace, self._controls
+        self._check_usage(response.usage, place.usage)
         give_distinct_ids(response.message, len(trace.nodes))
         try:
             if controls:
@@ -153,7 +154,6 @@ class Ledger(Rules):
         finally:
             # The reply is paid for, so it is recorded even if an intercept fails on it.
             call.node = node = self._record_reply(response, leaf)
-            self._check_usage(response.usage, place.usage)
             self._tally.last = place.usage
             self._tally.add(response.usage)
         message = response.message

@@ -24,6 +24,7 @@ class Candidate:
     val_reward: float = math.nan
     val_stderr: float = math.nan
     val_missing: int = 0
+    val_outages: int = 0
     rank_score: float = math.nan
     batch_reward: float = math.nan
     parent_batch_reward: float = math.nan
@@ -63,7 +64,8 @@ class PromptSearch:
 
         `batch_reward` and `parent_batch_reward` are from the train tasks on which it was proposed. If it won there,
         it is `accepted` and has `val_reward`, the mean over the scored validation tasks; `val_missing` counts the
-        others. `rank_score` is what the search goes by: that mean with each missing score as the lowest one seen.
+        others, and `val_outages` those of them that an outage cost. `rank_score` is what the search goes by: that mean
+        with each other missing score as the lowest one seen.
         """
         import pandas as pd
 

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import math
+import statistics
 import threading
 import warnings
 from collections import Counter
@@ -127,6 +128,7 @@ class _Searcher:
         if split == "val":
             candidate.status, candidate.val_reward, candidate.val_stderr = "accepted", summary.mean, summary.stderr
             candidate.val_missing = len(tasks) - summary.scored
+            candidate.val_outages = sum(map(_met_outage, episodes))
         elif candidate.status == "pending":
             candidate.batch_reward = summary.mean
         else:
@@ -189,14 +191,19 @@ class _Searcher:
             self._warn(
                 "missing",
                 f"Episodes with no reward: {listed}. To rank prompts, each counts as the lowest reward seen "
-                f"({self._lowest:g}); the means leave them out. The last: {one_line(why_missing(missing[-1]), 200)}",
+                f"({self._lowest:g}), unless an outage was the cause; the means leave them out. "
+                f"The last: {one_line(why_missing(missing[-1]), 200)}",
             )
-        return [episode.reward if episode.status == "scored" else self._lowest for episode in episodes]
+        scores = [episode.reward if episode.status == "scored" else self._lowest for episode in episodes]
+        fair = [score for score, episode in zip(scores, episodes, strict=True) if not _met_outage(episode)]
+        # What an outage cost counts as the others' mean, which moves the prompt neither up nor down.
+        usual = statistics.fmean(fair) if fair else self._lowest
+        return [usual if _met_outage(episode) else score for score, episode in zip(scores, episodes, strict=True)]
 
     def _rank(self) -> None:
         """All of them again, since the lowest reward may have fallen."""
         for candidate in self.found._candidates:
-            share = candidate.val_missing / len(self._tasks["val"])
+            share = (candidate.val_missing - candidate.val_outages) / (len(self._tasks["val"]) - candidate.val_outages)
             candidate.rank_score = candidate.val_reward + (share and share * (self._lowest - candidate.val_reward))
 
     async def _play(self, name: str, candidate: Candidate, split: str, tasks: list[AnyTask]) -> Run:
@@ -284,6 +291,10 @@ class _Searcher:
             if env.last_run:
                 self.found.runs[name] = env.last_run
             self.found.rollouts -= max(0, self._journal.steps[name].rollouts - len(env.last_run or ()))
+
+
+def _met_outage(episode: Episode) -> bool:
+    return episode.status != "scored" and episode._fault_owner == "outside"
 
 
 def _in_order_of(tasks: list[AnyTask], run: Run) -> list[Episode]:
