@@ -253,7 +253,7 @@ def _scores(trace: Trace) -> Markup | None:
 
 
 def _reason(reason: object) -> object:
-    text = str(reason or "")
+    text = str(reason or "").strip()
     brief = one_line(text, 100)
     return text if brief == text else html.folded(brief, html.text_block(text))
 

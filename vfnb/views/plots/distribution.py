@@ -66,7 +66,8 @@ def coverage_by_role(summaries: Mapping[str, Summary]) -> str:
 
 def coverage(summary: Summary) -> str:
     left_out = f"left out: {summary.left_out}" if summary.left_out else "0 unscored"
-    return f"{count(summary.scored, 'scored episode')} of {count(summary.tasks, 'task')}; {left_out}"
+    caution = summary._caution and f"; the mean could be {summary._caution}"
+    return f"{count(summary.scored, 'scored episode')} of {count(summary.tasks, 'task')}; {left_out}{caution}"
 
 
 def _can_stand_apart(values: list[float]) -> bool:
