@@ -121,6 +121,19 @@ def test_options_settle_what_cannot_be_detected(read):
     assert [(task.prompt, task.answer) for task in tasks] == [("Привет, мир?", "да")]
 
 
+@pytest.mark.parametrize("above", ["", "Reviews\n", "Text\n", "Exported:,today\n", "By:,me\nOn:,2024\n\n"])
+@pytest.mark.parametrize("header", ["Text:,Label", "Text,Label", "Text:,2024", "Text:,Label:"])
+@pytest.mark.parametrize("prompt", ["text", "{Text}"])
+def test_the_names_asked_for_tell_a_header_with_a_colon_from_a_title(read, above, header, prompt):
+    tasks = read(f"{above}{header}\nGood,remark\nWhy,question\n", prompt=prompt)
+    assert [task.prompt for task in tasks] == ["Good", "Why"]
+
+
+def test_a_first_line_as_wide_as_the_table_is_its_header(read):
+    tasks = read("Text:,Label\nGood,yes\nBad,no\n", prompt=lambda row: row["Text:"])
+    assert [(task.prompt, task.label) for task in tasks] == [("Good", "yes"), ("Bad", "no")]
+
+
 @pytest.mark.parametrize("column", ["messages", "Prompt"])
 @pytest.mark.parametrize("spell", [json.dumps, repr])
 def test_a_cell_may_hold_chat_messages(read, column, spell):

@@ -56,6 +56,7 @@ def test_a_split_is_read_online_and_then_offline(ask, split, prompts):
 def test_a_subset_is_never_swapped_for_another_in_the_cache(ask):
     assert ask("owner/configs", subset="hard")[0] == ["hard"]
     assert "was loaded before" in ask("owner/configs", subset="easy", offline=True)[0]
+    assert "pass subset='hard'" in ask("owner/configs", offline=True)[0]
 
 
 def test_a_revision_is_never_swapped_for_another_in_the_cache(ask):

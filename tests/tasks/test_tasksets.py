@@ -137,9 +137,51 @@ def test_a_source_that_raised_never_passes_for_a_shorter_taskset():
 def test_to_frame_and_back():
     frame = Sums({"size": 2}).to_frame()
     assert list(frame) == ["task_idx", "task_key", "prompt", "id", "name", "answer"]
-    again = vf.Taskset.from_rows(frame.drop(columns=["task_idx", "task_key"]))
+    again = vf.Taskset.from_frame(frame)
     assert [task.key for task in again] == list(frame.task_key)
     assert list(vf.Taskset.from_frame(pd.DataFrame({"prompt": []})).to_frame()) == ["task_idx", "task_key", "prompt"]
+
+
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+CALLED = [
+    {"role": "user", "content": "Hi"},
+    {"role": "assistant", "reasoning_content": "Hm", "tool_calls": [{"id": "c", "name": "f", "arguments": "{}"}]},
+    {"role": "tool", "tool_call_id": "c", "content": "1"},
+]
+
+
+class Described(vf.TaskData):
+    Level: int
+    task_key: str
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"prompt": CHAT}, {"prompt": CALLED}, {"prompt": "text"}],
+        [{"prompt": "a", "level": 3, "id": 7}, {"prompt": "b"}, {"prompt": "c", "level": 2**62 + 1}],
+        [{"prompt": "a", "answer": 1}, {"prompt": "b", "answer": 2.5}, {"prompt": "c", "answer": True}],
+        [{"prompt": "a", "question": "b", "state": 1, "timeout": 5, "task_idx": 4, "tags": ["x", {"y": None}]}],
+        [vf.TaskData(description="d", system_prompt="", timeout={"agent": 5}), vf.TaskData(prompt="")],
+        [Described(prompt="a", Level=1, task_key="k")],
+    ],
+)
+def test_a_frame_of_tasks_gives_the_same_tasks_back(rows):
+    tasks = vf.Taskset.from_rows(rows, prompt="prompt")
+    again = vf.Taskset.from_frame(tasks.to_frame())
+    assert [(task.key, task.prompt) for task in again] == [(task.key, task.prompt) for task in tasks]
+    assert [task.key for task in vf.Taskset.from_frame(again.to_frame().iloc[::-1])] == [task.key for task in tasks][
+        ::-1
+    ]
+
+
+def test_an_edited_frame_changes_only_the_edited_key():
+    tasks = vf.Taskset.from_rows([{"prompt": CHAT, "answer": "1"}, {"prompt": "b", "answer": "2"}])
+    edited = vf.Taskset.from_frame(tasks.to_frame().replace({"answer": {"2": "3"}}))
+    assert [task.key for task in edited] == [
+        tasks[0].key,
+        vf.Taskset.from_rows([{"prompt": "b", "answer": "3"}])[0].key,
+    ]
 
 
 def test_a_reserved_field_name_is_refused():

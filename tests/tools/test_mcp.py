@@ -1,11 +1,13 @@
 import asyncio
 import base64
+import io
 import socket
 import sys
 import threading
 from pathlib import Path
 
 import httpx
+import PIL.Image
 import psutil
 import pytest
 import uvicorn
@@ -329,3 +331,56 @@ def test_a_kernel_serves_a_cells_toolset_and_starts_a_server(tmp_path):
         assert "no standard input" in kernel.collect(kernel.send("vf.MCPServer.serve_stdio(Echo)")).error
     finally:
         kernel.close()
+
+
+def mcp_results():
+    from mcp import types
+    from mcp.server.mcpserver import Image
+
+    file = io.BytesIO()
+    PIL.Image.new("RGB", (2, 2)).save(file, "PNG")
+    data = base64.b64encode(file.getvalue()).decode()
+    text, image = (
+        types.TextContent(type="text", text="a"),
+        types.ImageContent(type="image", data=data, mime_type="image/png"),
+    )
+
+    def embedded(resource):
+        return types.EmbeddedResource(type="resource", resource=resource)
+
+    said, shown = vf.TextContentPart(text="a"), vf.ImageUrlContentPart(image_url=f"data:image/png;base64,{data}")
+    return [
+        (text, "a"),
+        ([text, "b", text], "a\nb\na"),
+        (image, [shown]),
+        ((text, image), [said, shown]),
+        (Image(data=file.getvalue(), format="png"), [shown]),
+        (types.CallToolResult(content=[text, image]), [said, shown]),
+        (types.CallToolResult(content=[], structured_content={"n": 1}), '{"n": 1}'),
+        (types.CallToolResult(content=[text], is_error=True), "Error: a"),
+        (embedded(types.TextResourceContents(uri="note://a", text="a")), "a"),
+        (embedded(types.BlobResourceContents(uri="note://a", blob=data)), [shown]),
+        (types.ResourceLink(type="resource_link", name="a", uri="note://a"), "note://a"),
+        (
+            types.AudioContent(type="audio", data="AAAA", mime_type="audio/wav"),
+            "[audio/wav content, which cannot be shown]",
+        ),
+        ({"page": file.getvalue()}, [vf.TextContentPart(text='{"page": "[image]"}'), shown]),
+    ]
+
+
+async def test_mcp_content_from_a_plain_tool_or_a_toolset_is_sent_as_text_and_images():
+    returned, expected = zip(*mcp_results(), strict=True)
+
+    def plain(number: int):
+        """Give a result."""
+        return returned[number]
+
+    class Tools(vf.Toolset):
+        @vf.tool
+        def method(self, number: int):
+            """Give a result."""
+            return returned[number]
+
+    calls = [(name, {"number": number}) for name in ("plain", "method") for number in range(len(returned))]
+    assert await results([plain, Tools], calls) == [*expected, *expected]

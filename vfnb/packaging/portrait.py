@@ -27,6 +27,7 @@ from vfnb.packaging.layout import SCALARS, numbered
 from vfnb.packaging.origins import is_own, is_users_global
 from vfnb.packaging.states import is_specialised, members_of, of_model, of_server, state_of
 from vfnb.records.task_data import field_values
+from vfnb.records.task_images import images_as_labels
 from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import Signal
 from vfnb.support.code_use import enclosed, slot_names
@@ -331,7 +332,8 @@ class Portrait:
         self._write(sorted(item for item in fields.items() if item[0] not in others))
         self.task_strings.update(item for item in fields.values() if type(item) is str and self._may_be_a_path(item))
         if others:
-            self._named(others)
+            # The task's key stands for the pixels of its images.
+            self._named(images_as_labels(others))
 
     def _visit_state(self, value: Any, home: str) -> None:
         if is_own(type(value)) and type(getattr(value, "__dict__", None)) is dict and not isinstance(value, Iterable):

@@ -7,6 +7,8 @@ from vfnb.packaging.layout import call, listed, shifted, table
 from vfnb.packaging.objects import with_keywords
 from vfnb.packaging.portrait import CACHES
 from vfnb.records.task_data import RowData, SandboxData, TaskData, field_values, to_json
+from vfnb.records.task_images import images_in
+from vfnb.support.images import is_image
 from vfnb.tasks.rows import PROMPT_COLUMNS
 from vfnb.tasks.selection import AnyTask, View
 from vfnb.tasks.task import Task
@@ -54,7 +56,9 @@ def rows(writer: "Writer", tasks: Taskset) -> tuple[str, dict[str, str]]:
         return listed("[", (task(writer, item) or writer.expression(item, "task") for item in held), "]"), {}
     first, values = held[0], [_row(item.data) for item in held]
     stored = stored_rows(writer, values, "tasks")
-    if type(first) is Task and type(first.data) is RowData and _load_as_they_are(values, held):
+    # As rows, their images would be attached to the prompts again.
+    has_images = any(images_in(field_values(item.data)) for item in held)
+    if type(first) is Task and type(first.data) is RowData and not has_images and _load_as_they_are(values, held):
         is_ambiguous = any(name in PROMPT_COLUMNS[1:] for row in values for name in row)
         return stored or writer.expression(values, "tasks"), {"prompt": '"prompt"'} if is_ambiguous else {}
     made = call(
@@ -82,7 +86,10 @@ def _config(writer: "Writer", item: AnyTask) -> list[str]:
 def _row(data: TaskData) -> dict[str, Any]:
     row = {name: value for name, value in field_values(data).items() if name != "idx"}
     row = {name: value for name, value in row.items() if value is not None or _must_be_given(data, name)}
-    return row | ({"prompt": to_json(data)["prompt"]} if isinstance(data.prompt, list) else {})
+    as_saved = [name for name, value in row.items() if any(map(is_image, images_in(value)))]
+    as_saved += ["prompt"] if isinstance(data.prompt, list) else []
+    saved = to_json(data) if as_saved else {}
+    return row | {name: saved[name] for name in as_saved if name in saved}
 
 
 def _must_be_given(data: TaskData, name: str) -> bool:

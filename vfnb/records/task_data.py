@@ -5,11 +5,13 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, field_validator, model_validator
 
 from vfnb.records.errors import ConfigError
-from vfnb.records.messages import Message, SystemMessage, UserMessage, parse_messages
+from vfnb.records.messages import Message, SystemMessage, UserMessage, parse_prompt
 from vfnb.records.sandbox import Artifact, NetworkPolicy, Resources, ScoringPolicy
+from vfnb.records.task_images import restore_images, save_images, without_image_bytes
+from vfnb.support.images import is_pil_image
 from vfnb.support.jsonable import jsonable
 
 INJECTED_NAMES = ("reply", "trace", "task", "state", "runtime", "deployment")
@@ -21,6 +23,7 @@ SANDBOX_FIELDS = frozenset(
 )
 
 _CONTAINERS = frozenset({list, dict, set})
+_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -69,7 +72,13 @@ class TaskData(BaseModel):
     @field_validator("prompt", mode="before")
     @classmethod
     def _parse_chat(cls, value: Any) -> Any:
-        return parse_messages(value) if isinstance(value, list | tuple) else value
+        return value if type(value) is str else parse_prompt(value)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _open_saved_images(cls, values: Any) -> Any:
+        is_nested = type(values) is dict and not _CONTAINERS.isdisjoint(map(type, values.values()))
+        return restore_images(values) if is_nested else values
 
     @property
     def prompt_text(self) -> str:
@@ -118,23 +127,22 @@ def field_values(data: TaskData) -> dict[str, Any]:
 
 
 def own_copy(value: Any, depth: int = 20) -> Any:
-    """Lists, dicts and sets copied all the way down. Other objects may be large or impossible to copy."""
+    """Lists, dicts, sets and PIL images copied all the way down. Other objects may be large or impossible to copy."""
     kind = type(value)
     if kind is list and depth:
         return [own_copy(item, depth - 1) for item in value]
     if kind is dict and depth:
         return {key: own_copy(item, depth - 1) for key, item in value.items()}
-    return set(value) if kind is set else value
+    return value.copy() if kind is set or is_pil_image(value) else value
 
 
 def private_copy(data: TaskData) -> TaskData:
     """A task's rollouts share its data, so `task.items.pop()` in one must not reach the next, or the record."""
     values = field_values(data)
-    if _CONTAINERS.isdisjoint(map(type, values.values())):
+    if _IMMUTABLE.issuperset(map(type, values.values())):
         return data
-    return data.model_copy(
-        update={name: own_copy(value) for name, value in values.items() if type(value) in _CONTAINERS}
-    )
+    mutable = [name for name, value in values.items() if type(value) in _CONTAINERS or is_pil_image(value)]
+    return data.model_copy(update={name: own_copy(values[name]) for name in mutable}) if mutable else data
 
 
 def to_json(data: TaskData) -> dict[str, Any]:
@@ -146,6 +154,8 @@ def to_json(data: TaskData) -> dict[str, Any]:
         values = nulls | data.model_dump(exclude_none=True, warnings=False)
         if isinstance(data, SandboxData):
             values |= _sandbox_settings(data)
+    if not _IMMUTABLE.issuperset(map(type, values.values())):
+        values = save_images(values, data.prompt)
     return {
         name: value if type(value) is str and value.isascii() else jsonable(value)
         for name, value in values.items()
@@ -166,12 +176,17 @@ def content_hash(saved: Mapping[str, Any]) -> str:
     authored = {name: value for name, value in saved.items() if value is not None and name != "idx"}
     if authored.get("timeout") == {}:
         del authored["timeout"]
-    return hashlib.sha256(_canonical_json(authored).encode()).hexdigest()
+    return hashlib.sha256(_identity(authored).encode()).hexdigest()
 
 
 def prompt_identity(saved: Mapping[str, Any]) -> str:
     """Equal for two tasks that put the same thing to the model."""
-    return _canonical_json([saved.get("system_prompt"), saved.get("prompt")])
+    return _identity([saved.get("system_prompt"), saved.get("prompt")])
+
+
+def _identity(saved: Any) -> str:
+    text = _canonical_json(saved)
+    return _canonical_json(without_image_bytes(saved)) if '"digest":' in text else text
 
 
 def opening_messages(data: TaskData, system_prompt: str | None) -> list[Message]:

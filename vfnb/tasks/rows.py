@@ -7,22 +7,27 @@ import json
 import keyword
 import math
 import re
+import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel, ValidationError
 
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
-from vfnb.records.task_data import FRAMEWORK_FIELDS, INJECTED_NAMES, RowData
+from vfnb.records.messages import is_content_image
+from vfnb.records.task_data import FRAMEWORK_FIELDS, INJECTED_NAMES, SANDBOX_FIELDS, RowData
 from vfnb.support.text import did_you_mean, one_line
+from vfnb.tasks.row_images import RowImages, read_image_files
 from vfnb.tasks.template import Template
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "input", "messages")
+FRAME_COLUMNS = ["task_idx", "task_key", "prompt"]
+"""The first columns of `Taskset.to_frame`."""
 
 Row = Mapping[Any, Any]
 PromptSource = str | Callable[[Row], Any] | None
@@ -45,13 +50,20 @@ def spelling(column: object) -> str:
     return "_".join(unicodedata.normalize("NFKC", str(column)).lower().split())
 
 
+def columns_named_by(prompt: PromptSource, answer: str | None) -> frozenset[str]:
+    """The field names of what may be columns in `prompt=` and `answer=`."""
+    texts = [text for text in (prompt, answer) if isinstance(text, str)]
+    in_braces = [name for text in texts for name in re.findall(r"\{([^{}]+)\}", text)]
+    return frozenset(filter(None, map(field_name, [*texts, *in_braces])))
+
+
 def as_row(item: Any, position: int) -> Row:
-    """A dict from a dict, a bare prompt or a list of chat messages."""
+    """A dict from a dict, a bare prompt, a list of chat messages, or a list of images and texts."""
     if type(item) is dict or isinstance(item, Mapping):
         return item
-    if isinstance(item, str) or (
-        isinstance(item, list) and all(isinstance(part, Mapping | BaseModel) for part in item)
-    ):
+    is_chat = isinstance(item, list) and all(isinstance(part, Mapping | BaseModel) for part in item)
+    has_image = any(map(is_content_image, item if isinstance(item, list) else [item]))
+    if isinstance(item, str) or is_chat or has_image:
         return {"prompt": item}
     raise ConfigError(
         f"Row {position} is {one_line(repr(item), 60)}. A row must be a prompt, or a dict such as "
@@ -67,6 +79,14 @@ def frame_rows(frame: "pd.DataFrame") -> list[Row]:
     frame = frame.reset_index(named_index) if named_index else frame
     records = frame.astype(object).where(frame.notna(), None).to_dict("records")
     return [{column: _plain(value) for column, value in record.items()} for record in records]
+
+
+def decoding_images(rows: Any) -> Any:
+    """A `datasets` data set that would give its images as arrays, as one that gives PIL images. Else `rows` itself."""
+    if "datasets" not in sys.modules or not isinstance(rows, sys.modules["datasets"].Dataset):
+        return rows
+    gives_arrays = rows.format["type"] not in (None, "custom")
+    return rows.with_format(None) if gives_arrays and "Image(" in repr(rows.features) else rows
 
 
 def _plain(value: Any) -> Any:
@@ -102,20 +122,38 @@ class RowLayout:
         self._fields: dict[Any, str] = {}
         self._taken: set[str] = set()
         self._spellings: dict[str, Any] = {}
-        self._make_prompt = self._prompt_maker(prompt)
+        self._images = RowImages()
+        # The rows of `Taskset.to_frame` are tasks already: their fields have their names, and their prompts are whole.
+        self._holds_tasks = self._columns[:3] == FRAME_COLUMNS and prompt in (None, "prompt")
+        self._make_prompt = self._prompt_maker("prompt" if self._holds_tasks else prompt)
+        self._prompt_is_column = "prompt" in self._taken
         if answer is not None:
             self._name_answer(answer)
+        if self._holds_tasks:
+            self._keep_field_names()
         # A column that already has its field's name keeps it, and the order of the columns never changes a key.
         for column in sorted(self._columns, key=lambda column: (not _keeps_its_name(column), spelling(column))):
             self._field_for(column)
 
     def data(self, row: Row, position: int) -> RowData:
+        if self._holds_tasks:
+            row = {column: value for column, value in row.items() if column not in FRAME_COLUMNS[:2]}
+        may_hold_images = any(map(_may_hold_images, row.values()))
+        if may_hold_images:
+            with _naming_row(position):
+                row = {column: read_image_files(value) for column, value in row.items()}
         fields = {self._fields.get(column) or self._field_for(column): value for column, value in row.items()}
         prompt = self._make_prompt(row, position)
-        fields["prompt"] = prompt if type(prompt) is str else _as_prompt(prompt)
+        fields["prompt"] = prompt if type(prompt) is str and not may_hold_images else _as_prompt(prompt)
+        if may_hold_images and not self._holds_tasks:
+            # An answer is never shown to the model unasked.
+            others = {column: row[column] for column in row if self._fields[column] not in ("prompt", "answer")}
+            with _naming_row(position):
+                fields["prompt"] = self._images.attach(fields["prompt"], others, is_column=self._prompt_is_column)
         for name in _TEXT_FIELDS:
             if name in fields:
-                fields[name] = _as_text(fields[name]) or None
+                text = _as_text(fields[name])
+                fields[name] = text if self._holds_tasks else text or None
         try:
             data = RowData(idx=position, **fields)
         except ValidationError as error:
@@ -124,6 +162,14 @@ class RowLayout:
         names = self._field_sets.setdefault(tuple(fields), data.__pydantic_fields_set__)
         object.__setattr__(data, "__pydantic_fields_set__", names)
         return data
+
+    def _keep_field_names(self) -> None:
+        for column in self._columns[3:]:
+            name = column.removeprefix("task_") if column in ("task_task_idx", "task_task_key") else str(column)
+            is_taken = column in self._fields or name in self._taken
+            # A row cannot set up a sandbox, so such a column is renamed as any row's is, and a run warns of it.
+            if name.isidentifier() and not is_taken and name not in {*SANDBOX_FIELDS, *INJECTED_NAMES, "idx", "self"}:
+                self._assign(column, name)
 
     def _prompt_maker(self, prompt: PromptSource) -> Callable[[Row, int], Any]:
         if callable(prompt):
@@ -185,6 +231,18 @@ class RowLayout:
         self._taken.add(name)
 
 
+def _may_hold_images(value: Any) -> bool:
+    return is_content_image(value) or type(value) in (list, tuple, dict)
+
+
+@contextlib.contextmanager
+def _naming_row(position: int) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"Row {position}: {error}") from None
+
+
 def _is_free(name: str) -> bool:
     return name not in _RESERVED and not keyword.iskeyword(name) and not name[:1].isdigit()
 
@@ -207,7 +265,7 @@ def _prompt_in(column: Any, holds_chat: bool, row: Row, position: int) -> Any:
 
 def _as_prompt(value: Any) -> Any:
     value = _plain(value)
-    if isinstance(value, Mapping | BaseModel):
+    if isinstance(value, Mapping | BaseModel) or is_content_image(value):
         return [value]
     return value if isinstance(value, list | tuple | bytes) else _as_text(value)
 

@@ -15,13 +15,22 @@ from typing_extensions import TypeVar
 
 from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError
+from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
 from vfnb.support.attributes import missing_attribute
 from vfnb.support.generics import generic_argument
 from vfnb.support.shown import Shown
 from vfnb.support.text import count, printable
 from vfnb.tasks.memo import Memo
-from vfnb.tasks.rows import PromptSource, RowLayout, as_row, frame_rows
+from vfnb.tasks.rows import (
+    FRAME_COLUMNS,
+    PromptSource,
+    RowLayout,
+    as_row,
+    columns_named_by,
+    decoding_images,
+    frame_rows,
+)
 from vfnb.tasks.selection import AnyTask, Method, Selector, Step, View
 from vfnb.tasks.task import Task, TaskConfig
 
@@ -75,7 +84,8 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
 
         Args:
             prompt: A column, a template such as `"Translate: {text}"`, or a function of the row. By default, the
-                one column called prompt, question, problem, instruction, input or messages.
+                one column called prompt, question, problem, instruction, input or messages. A lone image column is
+                attached to it, and `{image}` in a template places one.
             answer: The column that signals get as `answer`.
         """
         return RowTaskset(rows, prompt, answer, infinite=infinite)
@@ -109,7 +119,8 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
         """
         from vfnb.tasks.readers import read_rows
 
-        return RowTaskset(read_rows(path, **options), prompt, answer, name=Path(path).name.partition(".")[0])
+        rows = read_rows(path, columns_named_by(prompt, answer), options)
+        return RowTaskset(rows, prompt, answer, name=Path(path).name.partition(".")[0])
 
     @property
     def name(self) -> str:
@@ -169,11 +180,14 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
         return self._view(lambda: itertools.islice(self, stop), "take", stop, bounded=True)
 
     def to_frame(self) -> "pd.DataFrame":
-        """A row per task: `task_idx`, `task_key`, `prompt` as text, then the fields."""
+        """A row per task: `task_idx`, `task_key`, `prompt`, then the fields. `from_frame` gives the same data back."""
         import pandas as pd
 
         self._require_end("Making a frame")
-        return pd.DataFrame([_frame_row(task) for task in self], columns=None if self else _LEADING_COLUMNS)
+        rows = [_frame_row(task) for task in self]
+        names = dict.fromkeys(itertools.chain(FRAME_COLUMNS, *rows))
+        columns = {name: [row.get(name) for row in rows] for name in names}
+        return pd.DataFrame({name: pd.Series(values, dtype=_dtype(values)) for name, values in columns.items()})
 
     def explore(self) -> Any:
         """A widget to search, filter and read the tasks, with their lengths, fields and duplicates at a glance.
@@ -301,6 +315,7 @@ class RowTaskset(Taskset):
         # Whoever holds a DataFrame has imported pandas; nobody else should pay for that.
         if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
             rows = frame_rows(rows)
+        rows = decoding_images(rows)
         if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
             has_splits = type(rows).__name__.endswith("DatasetDict")
             fix = 'Choose a split, as in data["test"]' if has_splits else "Put a dict of columns in a pd.DataFrame"
@@ -354,11 +369,24 @@ def whole_number(value: Any, name: str, *, least: int) -> int:
     raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
-_LEADING_COLUMNS = ["task_idx", "task_key", "prompt"]
+def _dtype(values: list[Any]) -> type | None:
+    """None where pandas' own choice keeps the values as they are. It would make floats of 3 and None, for one."""
+    kinds = set(map(type, values))
+    return None if kinds <= {str, type(None)} or kinds <= {float, type(None)} or kinds in ({int}, {bool}) else object
+
+
+def _message_cell(message: Message) -> dict[str, Any]:
+    """An image stays a part, which shows without its bytes."""
+    cell = message.model_dump(exclude_none=True)
+    if isinstance(message.content, list):
+        cell["content"] = [part.model_dump() if part.type == "text" else part for part in message.content]
+    return cell
 
 
 def _frame_row(task: AnyTask) -> dict[str, Any]:
-    row = dict(zip(_LEADING_COLUMNS, (task.data.idx, task.key, task.data.prompt_text), strict=True))
+    prompt = task.data.prompt
+    cell = [_message_cell(message) for message in prompt] if isinstance(prompt, list) else prompt
+    row = dict(zip(FRAME_COLUMNS, (task.data.idx, task.key, cell), strict=True))
     for name, value in field_values(task.data).items():
         if name not in ("idx", "prompt") and (value is not None or name not in TaskData.model_fields):
             row[f"task_{name}" if name in row else name] = value

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from vfnb.records.errors import ConfigError, describe
+from vfnb.records.messages import UserMessage, as_image_part, is_content_image
+from vfnb.records.task_images import images_in, joined
 from vfnb.support.text import one_line
 
 # A LaTeX command's arguments stay as they are, so that \boxed{answer} never gives the answer away.
@@ -24,11 +26,17 @@ class _Field(NamedTuple):
     quoted: bool = False
     spec: str = ""
 
-    def text(self, row: Mapping[Any, Any]) -> str:
+    def pieces(self, row: Mapping[Any, Any]) -> list[Any]:
+        """The value's text, or its images."""
         value = row[self.column]
         for step in self.path:
             value = _step_into(value, step)
-        return format(repr(value) if self.quoted else value, self.spec)
+        if not images_in(value):
+            return [format(repr(value) if self.quoted else value, self.spec)]
+        items = [item for item in value if item is not None] if isinstance(value, list | tuple) else [value]
+        if not all(map(is_content_image, items)):
+            raise ValueError(f"{self.column!r} holds images among other values; name a part, as in {{column.image}}")
+        return [as_image_part(item) for item in items]
 
 
 class Template:
@@ -43,15 +51,19 @@ class Template:
                 f"prompt={one_line(text)!r} is neither a column nor a template such as 'Q: {{text}}'.{listing(text)}"
             )
 
-    def fill(self, row: Mapping[Any, Any], position: int) -> str:
+    def fill(self, row: Mapping[Any, Any], position: int) -> str | list[UserMessage]:
         for column in self.columns:
             value = row.get(column)
             if value is None or (isinstance(value, float) and value != value):
                 raise ConfigError(f"Row {position} has no {column!r}, which the prompt template needs.")
         try:
-            return "".join(part if isinstance(part, str) else part.text(row) for part in self._parts)
+            pieces: list[Any] = []
+            for part in self._parts:
+                pieces += [part] if isinstance(part, str) else part.pieces(row)
         except (LookupError, AttributeError, TypeError, ValueError) as error:
             raise ConfigError(f"The prompt template does not fit row {position} ({describe(error)}).") from None
+        content = joined(pieces)
+        return content if isinstance(content, str) else [UserMessage(content=content)]
 
     def _parse(self, text: str) -> list[str | _Field]:
         doubled = all(match[0] in ("{{", "}}") or self._field(match) for match in _DOUBLED_STYLE.finditer(text))

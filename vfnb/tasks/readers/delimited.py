@@ -33,9 +33,9 @@ def delimited_rows(text: str, usual_delimiter: str, options: Options) -> list[di
     if declared := _DECLARATION.match(text):
         text, delimiters = text[declared.end() :], options.delimiter or declared[1]
     with _cells_of_any_size():
-        dialect = _detect(text, delimiters, options.header_row)
+        dialect = _detect(text, delimiters, options)
         lines = _parse(text, dialect, options.header_row)
-    position = find_header(lines, options.header_row)
+    position = find_header(lines, options.header_row, options.wanted)
     header, body = lines[position], lines[position + 1 :]
     _check_widths(header, body, dialect.delimiter)
     return table_rows(header, body, "line")
@@ -74,21 +74,21 @@ def _lines(text: str, dialect: _Dialect, header_row: int | None, *, strict: bool
         ) from None
 
 
-def _detect(text: str, delimiters: str, header_row: int | None) -> _Dialect:
+def _detect(text: str, delimiters: str, options: Options) -> _Dialect:
     """The dialect under which the first lines look most like a table. On a tie, the earlier delimiter."""
-    return max((_rate(text, delimiter, header_row) for delimiter in delimiters), key=lambda rated: rated[0])[1]
+    return max((_rate(text, delimiter, options) for delimiter in delimiters), key=lambda rated: rated[0])[1]
 
 
-def _rate(text: str, delimiter: str, header_row: int | None) -> tuple[tuple[float, ...], _Dialect]:
-    dialect = _Dialect(delimiter)
+def _rate(text: str, delimiter: str, options: Options) -> tuple[tuple[float, ...], _Dialect]:
+    dialect, header_row = _Dialect(delimiter), options.header_row
     lines = _sample(text, dialect, header_row)
-    position = find_header(lines, header_row)
+    position = find_header(lines, header_row, options.wanted)
     header = lines[position]
     # `question, answer` shows that the space after a delimiter is layout, not part of the value.
     if header.extent > 1 and all(cell.startswith(" ") for cell in header.cells[1 : header.extent]):
         dialect = _Dialect(delimiter, spaced=True)
         lines = _sample(text, dialect, header_row)
-        position = find_header(lines, header_row)
+        position = find_header(lines, header_row, options.wanted)
     header, body = lines[position], lines[position + 1 :]
     fit = sum(_fits(line, header.extent) for line in body) / len(body) if body else 0
     is_table = header.extent > 1 and (position == 0 or fit > 0.5 or header.names_a_prompt)

@@ -17,12 +17,12 @@ from vfnb.tasks.readers.parquet import parquet_rows
 from vfnb.tasks.readers.workbook import workbook_rows
 
 
-def read_rows(source: str | os.PathLike[str], **options: Any) -> list[dict[str, Any]]:
+def read_rows(source: str | os.PathLike[str], wanted: frozenset[str], options: dict[str, Any]) -> list[dict[str, Any]]:
     """The rows of a file, a saved data set or a hub id. `Taskset.from_file` explains the options."""
     if not isinstance(source, str | os.PathLike) or source == "":
         raise ConfigError(f"Give a file's path, not {type(source).__name__ if source else repr(source)}.")
     try:
-        rows = _read(source, Options.parse(options))
+        rows = _read(source, Options.parse(options, wanted))
         if not rows:
             raise Fault("it has no rows. A table needs a header, such as question,answer, and a row below it.")
     except Fault as fault:

@@ -33,7 +33,8 @@ def hub_rows(name: str, options: Options) -> list[dict[str, Any]]:
         raise Fault("a folder here has that name, and would be read in place of the hub's data set. Name a file in it.")
     with _explained():
         builder = datasets.load_dataset_builder(name, options.subset, revision=options.revision)
-    _check_revision(builder, options.revision)
+    if any(kind.__name__ == "Cache" for kind in type(builder).__mro__):
+        _check_cached_copy(builder, options)
     split = _split(builder, options.split)
     with _explained():
         builder.download_and_prepare()
@@ -53,13 +54,18 @@ def _explained() -> Iterator[None]:
         raise Fault(f"it could not be loaded from the hub ({cause}). {advice}".rstrip()) from error
 
 
-def _check_revision(builder: Any, revision: str | None) -> None:
-    """When the hub does not answer, `datasets` takes its latest copy, whichever revision was asked for."""
-    is_fallback = any(kind.__name__ == "Cache" for kind in type(builder).__mro__)
-    if is_fallback and revision not in (None, "main") and not builder.hash.startswith(revision):
+def _check_cached_copy(builder: Any, options: Options) -> None:
+    """When the hub does not answer, `datasets` takes its latest copy, whichever revision or config that is."""
+    revision, subset = options.revision, builder.config.name
+    if revision not in (None, "main") and not builder.hash.startswith(revision):
         raise Fault(
             f"the hub did not give revision {revision!r}. The latest copy in the cache is that of {builder.hash}. "
             "Check the network, or name that commit with revision=."
+        )
+    if options.subset is None and subset != "default":
+        raise Fault(
+            f"the hub is out of reach, and the cache holds {subset!r}, which may not be the default. "
+            f"Check the network, or pass subset={subset!r}."
         )
 
 

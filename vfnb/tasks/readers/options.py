@@ -65,9 +65,11 @@ class Options:
     subset: str | None = None
     revision: str | None = None
     max_bytes: int = MAX_BYTES
+    wanted: frozenset[str] = frozenset()
+    """The columns that `prompt=` and `answer=` name, which tell a header from a title."""
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any], wanted: frozenset[str]) -> "Options":
         for name, value in given.items():
             if name not in _CHECKS:
                 hint = did_you_mean(name, _CHECKS)
@@ -75,9 +77,10 @@ class Options:
             is_valid, expected = _CHECKS[name]
             if value is not None and not is_valid(value):
                 raise ConfigError(f"{name}= must be {expected}, not {value!r}.")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        return cls(**{name: value for name, value in given.items() if value is not None}, wanted=wanted)
 
     def check_applicable(self, kind: str) -> None:
         for field in dataclasses.fields(self):
-            if field.name not in ("format", *_APPLICABLE[kind]) and getattr(self, field.name) != field.default:
+            applies = field.name in ("format", "wanted", *_APPLICABLE[kind])
+            if not applies and getattr(self, field.name) != field.default:
                 raise Fault(f"{field.name}= does not apply to {kind}, which takes: {', '.join(_APPLICABLE[kind])}.")

@@ -106,7 +106,7 @@ def _uncalculated(sheet: Any, cells: dict[int, Any], never_calculated: bool, max
 
 
 def _rows(lines: list[Line], cells: dict[int, Any], uncalculated: list[Any], options: Options) -> list[dict[str, Any]]:
-    position = find_header(lines, options.header_row)
+    position = find_header(lines, options.header_row, options.wanted)
     header, body = lines[position], lines[position + 1 :]
     for cell in uncalculated:
         if cell.row >= header.number:
