@@ -1,9 +1,7 @@
 """A connection to an MCP server, and its tools as ours."""
 
 import asyncio
-import base64
 import contextlib
-import json
 from typing import Any
 
 import anyio
@@ -11,14 +9,13 @@ from mcp import Client, MCPError, types
 
 from vfnb.models.dialects.call_names import plain_name
 from vfnb.records.errors import ToolError, ToolsetError, describe
-from vfnb.records.messages import Content, ContentPart, TextContentPart, Tool
+from vfnb.records.messages import Content, Tool
 from vfnb.records.trace import Trace
-from vfnb.support.jsonable import clean_text
 from vfnb.support.text import did_you_mean
 from vfnb.tools.live_tool import LiveTool, parse_arguments
 from vfnb.tools.mcp_client import MCPServer
 from vfnb.tools.mcp_transports import Http, Stdio
-from vfnb.tools.results import image_part
+from vfnb.tools.results import mcp_content
 from vfnb.tools.schema import with_items
 from vfnb.tools.service import Service
 
@@ -49,7 +46,7 @@ class MCPSession(Service):
             with contextlib.suppress(ToolsetError):
                 await self.probe()
             raise fault from None
-        return self._content(result)
+        return mcp_content(result, self._server._without_keys)
 
     async def probe(self) -> None:
         """Give up on a server that does not answer, so that later episodes start it again."""
@@ -107,18 +104,6 @@ class MCPSession(Service):
         only_reads = all(tool.annotations and tool.annotations.read_only_hint for tool in chosen)
         return [_RemoteTool(self, tool, self._server._prefix, not only_reads) for tool in chosen]
 
-    def _content(self, result: types.CallToolResult) -> Content:
-        parts = [_part(block) for block in result.content]
-        if not parts and result.structured_content is not None:
-            parts = [TextContentPart(text=json.dumps(result.structured_content, ensure_ascii=False))]
-        texts = [part for part in parts if part.type == "text"]
-        for part in texts:
-            part.text = self._server._without_keys(clean_text(part.text))
-        text = "\n".join(part.text for part in texts)
-        if result.is_error:
-            raise ToolError(text.removeprefix("Error: "))
-        return text if len(texts) == len(parts) else parts
-
     def _exited(self) -> None:
         if self.was_ready:
             self.stop()
@@ -166,20 +151,6 @@ class _RemoteTool(LiveTool):
 
     async def check_after_timeout(self) -> None:
         await self._session.probe()
-
-
-def _part(block: Any) -> ContentPart:
-    item = getattr(block, "resource", block)
-    if isinstance(getattr(item, "text", None), str):
-        return TextContentPart(text=item.text)
-    encoded = getattr(item, "data", None) or getattr(item, "blob", None)
-    if encoded is None:
-        return TextContentPart(text=str(getattr(item, "uri", "")))
-    try:
-        image = image_part(base64.b64decode(encoded))
-    except ValueError:
-        image = None
-    return image or TextContentPart(text=f"[{item.mime_type or 'Binary'} content, which cannot be shown]")
 
 
 def _reason(error: BaseException) -> str:
