@@ -1,5 +1,6 @@
 import asyncio
 import functools
+import hashlib
 import math
 import os
 import sys
@@ -308,3 +309,63 @@ async def test_methods_are_inherited_switched_off_ordered_and_joined_by_the_envs
 
     run = await vf.Env([Child(Data(prompt="q", answer="4"))], rewards={"extra": lambda: 10}).run(says("4"))
     assert run.rewards[["name", "score"]].values.tolist() == [["z", 3], ["a", 1], ["b", 1], ["extra", 10]]
+
+
+def thinks(*turns):
+    return vf.Model.from_function(lambda messages: turns[sum(message.role == "assistant" for message in messages)])
+
+
+async def given_to(signal, model, row=None, **env):
+    """What the signal returns, which need not be a score."""
+    seen = []
+
+    @functools.wraps(signal)
+    def spy(**arguments):
+        seen.append(signal(**arguments))
+        return 1
+
+    await vf.Env([row or "q"], rewards=[spy], **env).run(model, progress=False)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("said", "expected"),
+    [
+        ("4", ""),
+        (vf.AssistantMessage(content="4", reasoning_content="two and two"), "two and two"),
+        (vf.AssistantMessage(content="<think>b</think>4", reasoning_content="a"), "a\n\nb"),
+        ("<THINKING>a</THINKING> so <think>b</think> 4", "a\n\nb"),
+        ("opened by the template</think>4", "opened by the template"),
+        ("<think>cut short", "cut short"),
+    ],
+)
+async def test_a_signal_can_ask_for_the_reasoning(said, expected):
+    assert await given_to(lambda reasoning: reasoning, thinks(said)) == [expected]
+
+
+async def test_reasoning_is_of_every_turn_that_the_policy_wrote():
+    def look():
+        """Look."""
+        return "<think>a tool's</think>"
+
+    @vf.intercept
+    def censor(response):
+        return None if response.message.tool_calls else "censored"
+
+    example = [{"role": "assistant", "content": "<think>an example's</think>"}, {"role": "user", "content": "q"}]
+    call = vf.AssistantMessage(reasoning_content="first", tool_calls=[vf.ToolCall(name="look")])
+    model = thinks(None, call, "<think>second</think>4")
+    seen = await given_to(lambda reasoning: reasoning, model, {"prompt": example}, tools=[look], intercepts=[censor])
+    assert seen == ["first\n\nsecond"]
+
+
+async def test_a_column_called_reasoning_is_never_confused_with_the_policys():
+    row, model = {"prompt": "q", "Reasoning": "the author's"}, thinks("<think>the policy's</think>4")
+    for signal in (lambda reasoning: 1, lambda reasoning=None: 1, vf.Judge(model, "{reasoning}")):
+        with pytest.raises(vf.ConfigError, match="task_reasoning"):
+            await vf.Env([row], rewards=[signal]).run(model, progress=False)
+    assert await given_to(lambda task_reasoning: task_reasoning, model, row) == ["the author's"]
+    assert await given_to(lambda **fields: fields["reasoning"], model, row) == ["the author's"]
+    env = vf.Env([row], rewards=[lambda reply: reply == "the author's"])
+    assert await env.validate(reference=lambda reasoning: reasoning, progress=False)
+    assert env.tasks[0].key == hashlib.sha256(b'{"prompt":"q","reasoning":"the author\'s"}').hexdigest()

@@ -19,7 +19,7 @@ class Writer:
 
     def __init__(self, function: Callable[..., Any], label: str) -> None:
         self._function, self._on_loop = function, is_async(function)
-        self.arguments = Arguments(function, label)
+        self.arguments = Arguments(function, label, before_reply=True)
         if asked := sorted(self.arguments.required & _OF_AN_ATTEMPT):
             raise ConfigError(
                 f"{label} asks for {asked[0]!r}, but it writes the reply, so there is no attempt yet. "

@@ -8,11 +8,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from vfnb.models.model import Model
-from vfnb.records.errors import ConfigError
+from vfnb.records.errors import ConfigError, ContextLengthError
+from vfnb.records.score import Score
 from vfnb.records.trace import Trace
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.scoring.judges import prompts
-from vfnb.scoring.judges.asking import Asker, filled_in
+from vfnb.scoring.judges.asking import Asker, Ruling, filled_in
 from vfnb.scoring.judges.grades import checked_grades, grade_in
 from vfnb.scoring.judges.prompts import Untrusted
 from vfnb.support.jsonable import jsonable
@@ -21,8 +22,9 @@ from vfnb.support.jsonable import jsonable
 class Judge(Asker):
     """A reward that fills in a prompt, asks `model`, and reads a score from its reply. List it in `rewards=`.
 
-    The prompt's placeholders are `{reply}`, `{transcript}`, `{prompt}` and any task field. The first two are fenced
-    in, so that the policy's text cannot pass for yours. A reply with no usable verdict leaves the episode unscored.
+    The prompt's placeholders are `{reply}`, `{reasoning}`, `{transcript}`, `{prompt}` and any task field, each with its
+    images. The first three are fenced in, so that the policy's text cannot pass for yours. The score's `reason` is what
+    the judge said. A reply with no usable verdict leaves the episode unscored.
 
     >>> judge = Judge(vf.Model("gpt-4.1"), "Is this polite?\\n{reply}", grades={"yes": 1, "no": 0})
     >>> await judge(reply="Thank you.")  # try it
@@ -65,21 +67,40 @@ class Judge(Asker):
             raise ConfigError(f"The judge's prompt needs {', '.join(f'{name}=' for name in missing)}.")
         if "reply" in fields:
             fields["reply"] = Untrusted(without_thinking(fields["reply"]) or "")
+        if "reasoning" in fields:
+            fields["reasoning"] = Untrusted(fields["reasoning"] or "")
         if "transcript" in self._fields():
             fields["transcript"] = prompts.transcript(trace.all_messages) if trace else Untrusted(fields["transcript"])
-        if trace and "prompt" in fields:
-            fields["prompt"] = trace.task.data.prompt_text
         if "state" in fields:
-            fields["state"] = Untrusted(prompts.shown(fields["state"]))
+            fields["state"] = prompts.fenced(fields["state"])
         if absent := [name for name in self._fields() if jsonable(fields[name]) is None]:
             raise ValueError(f"The judge needs {absent[0]!r}, which is missing. Fill it in or drop the task.")
-        return await self._score(fields, trace)
+        if "prompt" in fields:
+            fields["prompt"] = prompts.task_prompt(fields["prompt"])
+        try:
+            return await self._score(fields, trace)
+        except ContextLengthError:
+            if not self._is_mostly_the_policys(fields, trace):
+                raise
+            # Unscored, it would pay a policy to write more than its judge can read.
+            return Score(min([0.0, *(self.grades or {}).values()]), "the policy wrote more than the judge can read")
+
+    def _is_mostly_the_policys(self, fields: Mapping[str, Any], trace: Trace | None) -> bool:
+        """Whether the policy's part of the request is longer than the rest, which is the task author's."""
+        whole = len(self.prompt) + sum(len(prompts.fill("{value}", {"value": fields[name]})) for name in self._fields())
+        written = sum(len(value) for value in fields.values() if isinstance(value, Untrusted))
+        if trace and "transcript" in fields:
+            written -= len(trace.task.data.prompt_text)
+        return 2 * written > whole
 
     async def _score(self, fields: dict[str, Any], trace: Trace | None) -> Any:
-        return await self._ask(fields, trace)
+        verdict, said = await self._ask(fields, trace)
+        if isinstance(verdict, Mapping):
+            return {name: _with_reason(value, said) for name, value in verdict.items()}
+        return _with_reason(verdict, said)
 
-    async def _ask(self, fields: Mapping[str, Any], trace: Trace | None) -> Any:
-        return await self._verdict(prompts.fill(self.prompt, fields) + self._instruction(), self._read, trace)
+    async def _ask(self, fields: Mapping[str, Any], trace: Trace | None) -> Ruling:
+        return await self._verdict(prompts.content(self.prompt, fields, self._instruction()), self._read, trace)
 
     def _read(self, text: str) -> Any:
         if self.grades is not None:
@@ -102,8 +123,18 @@ class Judge(Asker):
         return prompts.placeholders(self.prompt)
 
     def _check_prompt(self) -> None:
-        if not {"reply", "transcript"} & set(self._fields()):
-            raise ConfigError("A judge's prompt needs {reply} or {transcript}, or it has nothing to judge.")
+        if not {"reply", "reasoning", "transcript"} & set(self._fields()):
+            raise ConfigError(
+                "A judge's prompt needs {reply} or {transcript} or {reasoning}, or it has nothing to judge."
+            )
+
+
+def _with_reason(verdict: Any, said: str) -> Any:
+    """What is no score, such as `vf.SKIP`, is left for the scorer. A Score from `parse` has its own reason."""
+    try:
+        return verdict if isinstance(verdict, Score) else Score(verdict, said)
+    except (TypeError, ValueError, OverflowError):
+        return verdict
 
 
 def _check_reader(schema: Any, parse: Any) -> None:

@@ -4,11 +4,14 @@ import hashlib
 import json
 import keyword
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic import BaseModel
+
 from vfnb.records.errors import ConfigError
-from vfnb.records.messages import AssistantMessage, Message
+from vfnb.records.messages import AssistantMessage, Content, Message, as_image_part, is_content_image, parse_prompt
+from vfnb.records.task_images import images_as_labels, images_in, joined, prompt_images
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.support.jsonable import jsonable
 
@@ -33,9 +36,13 @@ _CONTROL_TOKEN = re.compile(
 
 
 class Untrusted(str):
-    """Text that the policy wrote."""
+    """Text that the policy wrote, and the images that it refers to by number."""
 
-    __slots__ = ()
+    images: Sequence[Any] = ()
+
+
+class Pieces(list[Any]):
+    """Texts and images that go into a prompt as they are, in order."""
 
 
 def placeholders(template: str) -> list[str]:
@@ -54,25 +61,88 @@ def check(template: object) -> None:
     ]
     if unfilled:
         raise ConfigError(
-            f"A judge's prompt cannot fill {unfilled[0]}. Use {{reply}}, {{transcript}}, {{prompt}}, or the bare name "
-            "of a task field that is no Python keyword, as in {best_answer}. For plain text, use other brackets."
+            f"A judge's prompt cannot fill {unfilled[0]}. Use {{reply}}, {{reasoning}}, {{transcript}}, {{prompt}}, or "
+            "the bare name of a task field that is no Python keyword, as in {best_answer}. For plain text, use other "
+            "brackets."
         )
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:
+    """The filled-in template as text alone, with a label for each image."""
+    return "".join(piece if isinstance(piece, str) else "[image]" for piece in pieces(template, values))
+
+
+def content(template: str, values: Mapping[str, Any], ending: str = "") -> Content:
+    """The filled-in template as a message's content, with each image in its place."""
+    return joined([*pieces(template, values), ending])
+
+
+def pieces(template: str, values: Mapping[str, Any]) -> Pieces:
     """In one pass, so that a placeholder inside a value stays as it is."""
-    return _PLACEHOLDER.sub(lambda match: match[0] if match[1] else shown(values[match[2]]), template)
+    filled, end = Pieces(), 0
+    for match in _PLACEHOLDER.finditer(template):
+        if not match[1]:
+            filled += [template[end : match.start()], *_pieces_of(values[match[2]])]
+            end = match.end()
+    filled.append(template[end:])
+    return filled
+
+
+def fenced(value: Any) -> Untrusted:
+    """A value that the policy may have shaped, such as the state, with the images in it."""
+    values = dict(value) if isinstance(value, BaseModel) else value
+    images = images_in(values)
+    text = Untrusted(shown(images_as_labels(values) if images else value))
+    text.images = [as_image_part(image) for image in images]
+    return text
+
+
+def task_prompt(prompt: Any) -> Any:
+    """A task's prompt as `TaskData.prompt_text` has it, with its images in their places."""
+    messages = parse_prompt(prompt)
+    if not isinstance(messages, list):
+        return "" if messages is None else messages
+    filled = Pieces()
+    for message in messages:
+        if prompt_images([message]):
+            filled += [f"{part.text}\n" if part.type == "text" else part for part in message.content]
+        else:
+            filled.append(message.text)
+        filled.append("\n\n")
+    return Pieces(filled[:-1])
 
 
 def transcript(messages: list[Message]) -> Untrusted:
     """The conversation without the model's reasoning. Each message is a JSON line, so none can pose as another."""
-    lines = []
+    lines: list[str] = []
+    images: list[Any] = []
     for message in messages:
-        calls = message.tool_calls if isinstance(message, AssistantMessage) else None
-        extra = {"tool_calls": [{"name": call.name, "arguments": call.arguments} for call in calls]} if calls else {}
-        text = (without_thinking(message.text) or "") if isinstance(message, AssistantMessage) else message.text
-        lines.append(json.dumps({"role": message.role, "content": text, **extra}, ensure_ascii=False))
-    return Untrusted("\n".join(lines))
+        line: dict[str, Any] = {"role": message.role, "content": message.text}
+        if isinstance(message, AssistantMessage):
+            line["content"] = without_thinking(message.text) or ""
+            if message.tool_calls:
+                line["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
+        for image in prompt_images([message]):
+            images.append(image)
+            line.setdefault("images", []).append(len(images))
+        lines.append(json.dumps(line, ensure_ascii=False))
+    text = Untrusted("\n".join(lines))
+    text.images = images
+    return text
+
+
+def _pieces_of(value: Any) -> list[Any]:
+    if isinstance(value, Pieces):
+        return value
+    if isinstance(value, Untrusted):
+        # The policy may have drawn an image, so images go inside the tag too.
+        text, _, closing_tag = shown(value).rpartition("\n")
+        numbered = [piece for n, image in enumerate(value.images, 1) for piece in (f"\nImage {n}:", image)]
+        return [text, *numbered, f"\n{closing_tag}"]
+    images = [as_image_part(image) for image in images_in(value)]
+    if images and all(map(is_content_image, value if isinstance(value, list | tuple) else [value])):
+        return images
+    return [shown(images_as_labels(value)), *images]
 
 
 def shown(value: Any) -> str:

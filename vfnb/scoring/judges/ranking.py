@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 from vfnb.models.model import Model
 from vfnb.records.errors import ConfigError
+from vfnb.records.score import Score
 from vfnb.records.trace import Trace
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.scoring.judges import prompts
@@ -47,7 +48,7 @@ class RankingJudge(Asker):
         super().__init__(model, sampling, name)
         self.criterion = criterion
 
-    async def rank(self, traces: Sequence[Trace], seed: str) -> list[float]:
+    async def rank(self, traces: Sequence[Trace], seed: str) -> list[Score]:
         """For each trace, the share of its rivals that it beat, a tie counting half.
 
         `seed` sets the order in which they are shown. The call is recorded on the first trace.
@@ -56,10 +57,10 @@ class RankingJudge(Asker):
             raise ConfigError(f"A ranking needs at least two attempts, not {len(traces)}.")
         order = random.Random(seed).sample(range(len(traces)), len(traces))
         attempts = "\n\n".join(_attempt(number, traces[index]) for number, index in enumerate(order, 1))
-        fields = {"count": len(traces), "criterion": self.criterion, "prompt": traces[0].task.data.prompt_text}
-        prompt = prompts.fill(_PROMPT, fields | {"attempts": attempts})
-        shares: list[float] = await self._verdict(prompt, lambda text: _shares(text, order), traces[0])
-        return shares
+        fields = {"count": len(traces), "criterion": self.criterion, "attempts": attempts}
+        prompt = prompts.content(_PROMPT, fields | {"prompt": prompts.task_prompt(traces[0].task.data.prompt)})
+        shares, said = await self._verdict(prompt, lambda text: _shares(text, order), traces[0])
+        return [Score(share, f"As attempt {order.index(index) + 1}: {said}") for index, share in enumerate(shares)]
 
 
 def _attempt(number: int, trace: Trace) -> str:

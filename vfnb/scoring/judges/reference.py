@@ -7,12 +7,16 @@ from typing import Any
 
 from vfnb.models.model import Model
 from vfnb.records.errors import ConfigError
+from vfnb.records.score import Score
 from vfnb.records.task_data import INJECTED_NAMES
+from vfnb.records.task_images import images_in
 from vfnb.records.trace import Trace
 from vfnb.scoring.answers.references import references, unreadable
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.scoring.judges.judge import Judge
 from vfnb.scoring.judges.prompts import Untrusted
+
+_EMPTY = "the reply is empty"
 
 _REFERENCE_PROMPT = """\
 Decide whether a reply gives the right answer to a question.
@@ -60,13 +64,13 @@ class ReferenceJudge(Judge):
         name: str = "reference",
     ) -> None:
         super().__init__(model, _REFERENCE_PROMPT if prompt is None else prompt, sampling=sampling, name=name)
-        if set(self._fields()) <= {"prompt", "reply", "transcript"}:
+        if set(self._fields()) <= {"prompt", "reply", "reasoning", "transcript"}:
             raise ConfigError("A reference judge's prompt needs {answer}, or the judge never sees the reference.")
 
     async def _score(self, fields: dict[str, Any], trace: Trace | None) -> Any:
-        if "answer" in fields:
+        if "answer" in fields and not images_in(fields["answer"]):
             references(fields["answer"])
-        return 0.0 if fields.get("reply") == "" else await self._ask(fields, trace)
+        return Score(0, _EMPTY) if fields.get("reply") == "" else await super()._score(fields, trace)
 
 
 class PairwiseJudge(Judge):
@@ -87,6 +91,8 @@ class PairwiseJudge(Judge):
         sampling: Mapping[str, Any] | None = None,
         name: str = "pairwise",
     ) -> None:
+        if against == "reasoning":
+            raise ConfigError('For the task\'s field called reasoning, pass against="task_reasoning".')
         if not str(against).isidentifier() or keyword.iskeyword(against) or against in {*INJECTED_NAMES, "prompt"}:
             raise ConfigError(f"against must name the task field that holds the other reply, not {against!r}.")
         self.against = against
@@ -98,17 +104,19 @@ class PairwiseJudge(Judge):
         if others:
             raise unreadable(fields[self.against], "holds several replies", "Give the one to compare with")
         if not fields["reply"]:
-            return 0.0
+            return Score(0, _EMPTY)
         # Both are fenced alike, so that the judge cannot tell which is the policy's.
         pair = fields["reply"], Untrusted(without_thinking(str(rival)) or "")
         shared = {"prompt": fields["prompt"], "criterion": self.criterion}
         asks = (self._ask(shared | {"first": first, "second": second}, trace) for first, second in (pair, pair[::-1]))
         # Both calls are paid for, so both are waited for and recorded even if one fails.
-        verdicts: list[Any] = await asyncio.gather(*asks, return_exceptions=True)
-        for verdict in verdicts:
-            if isinstance(verdict, BaseException):
-                raise verdict
-        return (verdicts[0] + 1 - verdicts[1]) / 2
+        rulings: list[Any] = await asyncio.gather(*asks, return_exceptions=True)
+        for ruling in rulings:
+            if isinstance(ruling, BaseException):
+                raise ruling
+        as_a, as_b = rulings
+        reason = f"With the reply as A: {as_a.said}\n\nWith the reply as B: {as_b.said}"
+        return Score((as_a.verdict + 1 - as_b.verdict) / 2, reason)
 
     def _fields(self) -> list[str]:
         return ["prompt", "reply", self.against]

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError
+from vfnb.records.score import Score
 from vfnb.records.trace import Trace
 from vfnb.scoring.judges.asking import NoVerdict
 from vfnb.scoring.judges.grades import checked_grades
@@ -93,13 +94,14 @@ class RubricJudge(Judge):
         super().__init__(model, prompt, schema=Verdicts, parse=self._scores_in, sampling=sampling, name=name)
 
     async def _score(self, fields: dict[str, Any], trace: Trace | None) -> Any:
-        scores = await self._ask(fields, trace)
+        scores = (await self._ask(fields, trace)).verdict
         if trace:
             trace.record_metrics({f"{self.__name__}/{name}": score for name, score in scores.items()})
         total = math.fsum(item.weight for item in self.criteria)
-        return math.fsum(item.weight * scores[item.name] for item in self.criteria) / total
+        earned = math.fsum(item.weight * scores[item.name] for item in self.criteria)
+        return Score(earned / total, "\n".join(f"{name}: {score.reason}" for name, score in scores.items()))
 
-    def _scores_in(self, filled: Verdicts) -> dict[str, float]:
+    def _scores_in(self, filled: Verdicts) -> dict[str, Score]:
         scores = {}
         for item in self.criteria:
             entries = [entry for entry in filled.verdicts if entry.name.casefold() == item.name.casefold()]
@@ -109,7 +111,8 @@ class RubricJudge(Judge):
                 raise NoVerdict(
                     f"the judge gave {given or 'no verdict'} for {item.name!r}, not one of {list(item.choices)}"
                 )
-            scores[item.name] = allowed[given[0]]
+            reason = f"{entries[0].verdict.strip()}. {entries[0].reason}"
+            scores[item.name] = Score(allowed[given[0]], reason.strip())
         return scores
 
 
