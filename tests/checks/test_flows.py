@@ -1,7 +1,7 @@
 import pytest
 
 import vfnb as vf
-from tests.support import cell
+from tests.support import cell, says
 
 SUMS = [{"prompt": f"What is {n} plus 20?", "answer": n + 20} for n in range(2)]
 
@@ -62,3 +62,83 @@ async def test_a_changed_flow_is_checked_again(source, settings):
     assert (await resume(cell(DUEL)["Duel"]())).ok
     assert "2 reused" in (await resume(cell(DUEL)["Duel"]()))._repr_html_()
     assert (await resume(cell(source)["Duel"](**settings))).counts["invalid"] == 2
+
+
+class Shop(vf.Toolset):
+    def setup_task(self, task):
+        self.state.orders = {"O0": "pending"}
+
+    @vf.tool
+    def cancel(self, order: str):
+        """Cancel an order."""
+        self.state.orders[order] = "cancelled"
+
+
+class Cancelling(vf.Task):
+    def solve(self, state):
+        state.orders["O0"] = "cancelled"
+
+    def validate(self, state):
+        return "O0" in state.orders
+
+
+def pending(state):
+    return state.get("orders", None) == {"O0": "pending"}
+
+
+def cancelled(state):
+    return state.orders["O0"] == "cancelled"
+
+
+def conversation(**roles):
+    return vf.SimulatedUser(user={"model": says("###DONE###")}, **roles)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tools": [Shop]},
+        {"tools": [Shop], "flow": conversation()},
+        {"flow": conversation(assistant={"tools": [Shop]})},
+    ],
+)
+async def test_every_check_starts_from_the_state_that_the_toolset_sets_up(settings):
+    tasks = [Cancelling(vf.TaskData(prompt="Cancel O0"))]
+    idle_wins = await vf.Env(tasks, rewards=[pending], **settings).validate(only="noop", progress=False)
+    assert idle_wins.counts["invalid"] == 1
+    sound = await vf.Env(tasks, rewards=[cancelled], **settings).validate(progress=False)
+    assert sound.to_frame().loc[0, ["gold", "noop"]].tolist() == ["valid", "valid"]
+
+
+class Closed(Shop):
+    def setup_task(self, task):
+        raise OSError("no database")
+
+
+class Unprepared(vf.Flow):
+    agent = vf.Role()
+    scores_a_reply = True
+
+    def setup(self, agents):
+        raise OSError("no database")
+
+    async def run(self, task, agents):
+        await agents.agent.run(task)
+
+
+@pytest.mark.parametrize("settings", [{"tools": [Closed]}, {"flow": Unprepared}])
+@pytest.mark.parametrize("only", ["setup", "gold", "noop"])
+async def test_a_setup_that_fails_a_run_fails_every_check(settings, only):
+    env = vf.Env(SUMS, rewards=[vf.graders.number], **settings)
+    validation = await env.validate(only=only, progress=False)
+    assert validation.counts["error"] == 2 and "no database" in repr(validation)
+    assert not await env.audit(n=1, progress=False)
+
+
+async def test_a_changed_toolset_of_one_role_is_checked_again():
+    async def resume(toolset):
+        env = vf.Env(SUMS, rewards=[cancelled], flow=conversation(assistant={"tools": [toolset]}))
+        return await env.validate(only="noop", name="v", resume=True, progress=False)
+
+    assert (await resume(Shop)).ok
+    assert (await resume(Closed)).counts["error"] == 2

@@ -12,7 +12,7 @@ from vfnb.agents.sandboxing import SandboxPlan, plan_sandbox
 from vfnb.agents.seat import Seat
 from vfnb.agents.stages import Loan, run_stage
 from vfnb.agents.tape import Tape
-from vfnb.records.errors import Error, HarnessError, RolloutError, SandboxError, describe, note_user_error
+from vfnb.records.errors import Error, HarnessError, RolloutError, SandboxError, ToolsetError, describe, note_user_error
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TraceTask, opening_messages
 from vfnb.records.trace import Timing, Trace, TraceAgent
@@ -89,6 +89,7 @@ class Attempt:
             (plan is None or await self._setup_step(lambda: self._boot(plan), SandboxError))
             and await self._seat.grading.run_hook("setup", self._kit, self.task, self.trace)
             and (plan is None or await self._setup_step(lambda: self._hand_over(plan), HarnessError))
+            and await self._setup_step(self._open_tools, ToolsetError)
         )
         return not self.has_failed
 
@@ -145,11 +146,15 @@ class Attempt:
         await self._equipment.driver.set_up(self.task, self.trace.deployment.workspace)
         await self.trace.deployment._set_network(plan.network(for_grader=False))
 
+    async def _open_tools(self) -> None:
+        """As part of the setup, so that an attempt that never takes a turn is scored on the same state."""
+        self._bench = await self._seat.host.open(self._equipment.toolbox, self.trace)
+        self.trace.tools = self._bench.definitions
+
     async def _say(self, messages: list[Message]) -> None:
         if self._talk is None:
-            seat, trace = self._seat, self.trace
-            self._bench = bench = await seat.host.open(self._equipment.toolbox, trace)
-            trace.tools = bench.definitions
+            seat, trace, bench = self._seat, self.trace, self._bench
+            assert bench is not None
             if seat.connection is None:
                 trace._record_history(messages, bench.definitions)
                 trace.stop("untouched")

@@ -80,7 +80,8 @@ class Validator:
         if kit not in self._versions:
             parts: list[Any] = [{name: hook.version for name, hook in kit.hooks.items()}]
             parts += [self.recipe.agent.model_dump(include={"runtime", "scoring", "artifacts"}, exclude_unset=True)]
-            parts += [fingerprint(source).digest for source in kit.toolbox.sources]
+            for role in self.recipe.flow.roles or ["agent"]:
+                parts += [(role, fingerprint(source).digest) for source in kit.equipment(role).toolbox.sources]
             if self.mode != "setup":
                 parts += [{key: (bound.version, bound.signal.weight) for key, bound in kit.scorer.signals.items()}]
                 parts += [self.reference.version, self.threshold, *_flow_versions(self.recipe.flow)]

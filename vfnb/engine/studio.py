@@ -11,6 +11,7 @@ from vfnb.agents.cast import Cast
 from vfnb.agents.kits import Hook, Kit
 from vfnb.agents.play import play
 from vfnb.agents.recipe import Recipe
+from vfnb.agents.scene import Scene
 from vfnb.agents.seat import Seat
 from vfnb.agents.stages import run_stage
 from vfnb.agents.tape import Fork
@@ -20,13 +21,13 @@ from vfnb.models.function import FunctionBackend
 from vfnb.models.model import Model
 from vfnb.records.config import RetryConfig
 from vfnb.records.episode import EnvRef, Episode
-from vfnb.records.errors import ConfigError, TaskError, notify
+from vfnb.records.errors import ConfigError, EnvError, TaskError, notify
 from vfnb.records.messages import Message, UserMessage
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import ProgramResult, Runtime
 from vfnb.support.loops import interruptible
 from vfnb.support.text import one_line
-from vfnb.support.threads import in_thread
+from vfnb.support.threads import call_user, in_thread, is_async
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
 
@@ -91,7 +92,7 @@ class Studio:
         """Run a command where the agent would start."""
         attempt = self._attempt(self._cast.seat(self._lead), task, needs_sandbox=True)
         try:
-            if not await attempt.set_up():
+            if not await self._set_up(attempt, task):
                 error = attempt.trace.errors[-1]
                 raise TaskError(
                     "\n\n".join(filter(None, [f"The task's setup failed: {error.message}", error.traceback]))
@@ -116,7 +117,7 @@ class Studio:
             verdict = None if result is None else bool(result)
 
         try:
-            if await attempt.set_up() and hook:
+            if await self._set_up(attempt, task) and hook:
                 seconds = seat.role.timeout._seconds("scoring", task.data)
                 await run_stage(attempt.trace, "scoring", seconds, check, TaskError, hook.label)
         finally:
@@ -146,7 +147,7 @@ class Studio:
         episode.traces.append(attempt.trace)
         seconds = seat.role.timeout._seconds("agent", task.data)
         try:
-            is_ready = await attempt.set_up()
+            is_ready = await self._set_up(attempt, task)
             if is_ready and (
                 not solve or await run_stage(attempt.trace, "agent", seconds, run_solve, TaskError, solve.label)
             ):
@@ -156,6 +157,17 @@ class Studio:
             await attempt.release()
         episode._settle()
         return episode
+
+    async def _set_up(self, attempt: Attempt, task: AnyTask) -> bool:
+        """All that comes before an agent's first turn in a run: the flow's `setup`, then the attempt's own."""
+        flow = self._cast.flow
+
+        async def set_up_flow() -> None:
+            await call_user(flow.setup, is_async(flow.setup), Scene(self._cast, task, self._episode(task)).agents)
+
+        if flow._has("setup") and not await run_stage(attempt.trace, "setup", None, set_up_flow, EnvError, flow._name):
+            return False
+        return await attempt.set_up()
 
     def _attempt(self, seat: Seat, task: AnyTask, *, needs_sandbox: bool) -> Attempt:
         extras = Extras(needs_sandbox=needs_sandbox, is_scripted=True)
