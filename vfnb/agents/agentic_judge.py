@@ -17,6 +17,7 @@ from vfnb.models.model import Model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, SandboxError, describe
 from vfnb.records.task_data import RowData, field_values
+from vfnb.records.task_images import prompt_images
 from vfnb.records.trace import Reward, Trace
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.judges import prompts
@@ -129,7 +130,8 @@ class AgenticJudge(Flow):
         hint, *criteria = self._questions(task)
         places = {"transcript": transcript, "verdicts": verdicts, "criteria": "\n".join(criteria)}
         prompt = _PROMPT.format(request=task.data.prompt_text, hint=hint and f"\n{hint}\n", **places)
-        own = await judge.run(RowData(prompt=prompt), runtime=runtime)
+        images = prompt_images(task.data.prompt)
+        own = await judge.run(RowData(prompt=[*images, prompt] if images else prompt), runtime=runtime)
         if not own.ok:
             # A failed trace would fail the episode, and a resume would then replace the solver's transcript.
             own.drop("the judge failed")
@@ -155,7 +157,7 @@ class AgenticJudge(Flow):
                 f"the judge's reply disagrees with its file, which says {json.dumps(self._scores(written)[1])}"
             )
 
-    def _scores(self, verdicts: Verdicts) -> tuple[float, dict[str, float]]:
+    def _scores(self, verdicts: Verdicts) -> tuple[float, Mapping[str, float]]:
         scores, criteria = self.rubric._scores_in(verdicts), self.rubric.criteria
         earned = math.fsum(item.weight * scores[item.name] for item in criteria)
         return earned / math.fsum(item.weight for item in criteria), scores

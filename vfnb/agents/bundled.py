@@ -10,8 +10,10 @@ from vfnb.agents.role import Role
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
+from vfnb.records.messages import UserMessage
 from vfnb.records.score import as_score
 from vfnb.records.task_data import RowData
+from vfnb.records.task_images import joined, prompt_images
 from vfnb.scoring.judges.ranking import RankingJudge
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import whole_number
@@ -139,7 +141,9 @@ class SimulatedUser(Flow):
         values = {"scenario": task.data.prompt_text, "done": self.done_marker}
         part = RowData(system_prompt=re.sub(r"\{(scenario|done)\}", lambda match: values[match[1]], self.persona))
         async with agents.user.interaction(part) as user, agents.assistant.interaction(task, hide_prompt=True) as chat:
-            heard, turns = self.greeting, 0
+            # A system prompt cannot hold the scenario's images, so the user sees them with the greeting.
+            heard: Any = [UserMessage(content=joined([*prompt_images(task.data.prompt), self.greeting]))]
+            turns = 0
             while not (said := await user.turn(heard)).terminated and said.last_reply != self.done_marker:
                 turns += 1
                 if (answer := await chat.turn(said.last_reply)).terminated:

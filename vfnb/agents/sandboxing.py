@@ -9,6 +9,7 @@ from vfnb.agents.role import Role
 from vfnb.records.errors import ConfigError
 from vfnb.records.sandbox import Artifact, NetworkPolicy, ScoringPolicy
 from vfnb.records.task_data import SANDBOX_FIELDS, SandboxData, TaskData
+from vfnb.records.task_images import images_in
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.runtimes.deployment import Deployment
 from vfnb.support.secrets import remember
@@ -42,7 +43,8 @@ class SandboxPlan:
 
     def ignored_columns(self) -> str | None:
         """A warning, if the task's row has columns that look like settings of the sandbox. They have been renamed."""
-        columns = self.task.data.__pydantic_extra__ or {}
+        extra = self.task.data.__pydantic_extra__ or {}
+        columns = {name: value for name, value in extra.items() if name != "task_image" or not images_in(value)}
         if not (names := sorted(name for name in SANDBOX_FIELDS if columns.get(f"task_{name}") is not None)):
             return None
         return (
