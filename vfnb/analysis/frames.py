@@ -12,6 +12,7 @@ from vfnb.analysis import rows
 from vfnb.analysis.repeats import Score, averaged_with, repeats_of
 from vfnb.analysis.scores import Measure
 from vfnb.records.episode import Slot
+from vfnb.records.task_images import images_as_labels
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 
@@ -262,6 +263,8 @@ def _series(values: list[Any], dtype: str | None) -> "pd.Series[Any]":
 
 def _with_fields(frame: pd.DataFrame, data: list[Row]) -> pd.DataFrame:
     fields = _frame_of_dicts(data, None, skip=("idx", "prompt"))
+    for name in fields.columns[fields.dtypes == "object"]:
+        fields[name] = pd.Series([images_as_labels(value) for value in fields[name]], dtype=object)
     own, taken = set(frame.columns), {*frame.columns, *fields.columns}
     names = {}
     for name in own.intersection(fields.columns):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from vfnb.records.task_data import to_json
+from vfnb.records.task_images import images_as_labels
 from vfnb.tasks.selection import AnyTask
 
 _COMPARISON = re.compile(r"(<=|>=|<|>)\s*(\S+)")
@@ -27,7 +28,9 @@ class TaskSurvey:
 
     def add(self, task: AnyTask) -> None:
         position, saved, prompt = len(self.tasks), to_json(task.data), task.data.prompt_text
-        texts = {name: _as_text(value) for name, value in saved.items() if name not in ("idx", "prompt")}
+        texts = {
+            name: _as_text(value) for name, value in images_as_labels(saved).items() if name not in ("idx", "prompt")
+        }
         for name, text in texts.items():
             self.fields.setdefault(name, {})[position] = text
         self.tasks.append(task)

@@ -13,6 +13,7 @@ from vfnb.analysis.summary import Summary
 from vfnb.models.model import PLACES, Model
 from vfnb.records.episode import Episode
 from vfnb.records.task_data import opening_messages, to_json
+from vfnb.records.task_images import images_as_labels
 from vfnb.records.trace import STATUSES, Trace
 from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.task import Task
@@ -143,7 +144,7 @@ def task_card(task: Task[Any, Any, Any]) -> Markup:
 @_card.register(Taskset)
 def _taskset_card(taskset: Taskset) -> Markup:
     first = list(itertools.islice(taskset, _TASKS_SHOWN + 1))
-    shown = [(task, to_json(task.data)) for task in first[:_TASKS_SHOWN]]
+    shown = [(task, images_as_labels(to_json(task.data))) for task in first[:_TASKS_SHOWN]]
     names = [
         name for name in dict.fromkeys(name for _, data in shown for name in data) if name not in ("idx", "prompt")
     ]

@@ -11,6 +11,7 @@ from vfnb.records.graph import conversations
 from vfnb.records.messages import AssistantMessage, Content, Message, TextContentPart, ToolCall, ToolMessage
 from vfnb.records.state import SavedState, save_state
 from vfnb.records.task_data import TaskData, to_json
+from vfnb.records.task_images import images_as_labels
 from vfnb.records.trace import TIMED_STAGES, Rewrite, Trace
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count, duration, figure, one_line
@@ -72,7 +73,8 @@ def trace_card(trace: Trace, state: str | None = None, position: int | None = No
 
 
 def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
-    fields = {name: _as_text(value) for name, value in to_json(data).items() if name not in ("idx", "prompt")}
+    saved = images_as_labels(to_json(data))
+    fields = {name: _as_text(value) for name, value in saved.items() if name not in ("idx", "prompt")}
     brief = " · ".join(f"{name}: {text}" for name, text in fields.items())
     if not fields or (one_line(brief, 120) == brief and not is_open):
         return tag("div.dim", brief) if fields else None
