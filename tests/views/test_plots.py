@@ -123,3 +123,17 @@ async def test_plots_average_repeats():
     assert bars(run.plot()) == [(0.5, 1), (1, 1)]
     assert run.plot.heatmap().images[0].get_array().tolist() == [[1, 0.5]]
     assert ["2 (100%)" in words(run.plot.stops()), "not run" in words(run.plot())] == [True, False]
+
+
+@pytest.mark.parametrize("spell", [int, str, "step {}".format, lambda n: f"2024-{1 + n // 20:02}-{1 + n % 20:02}"])
+def test_every_value_of_an_ordered_field_is_drawn_in_order(spell):
+    order = list(range(40))[::-1]
+    fields = [*({"step": spell(n)} for n in order), {"step": "unknown"}, {}]
+    ax = scripted([*([n / 40] for n in order), [0.25], [0.75]], fields=fields).plot.by("step")
+    assert ax.lines[0].get_xydata().tolist() == [[n, n / 40] for n in range(40)]
+    assert "unknown 0.250, (none) 0.750" in " ".join(words(ax).split())
+
+
+def test_a_field_with_no_order_says_how_many_values_are_left_out():
+    run = scripted([[1]] * 30, fields=[{"topic": "a" * n} for n in range(1, 31)])
+    assert "the 25 largest of 30 groups" in words(run.plot.by("topic"))

@@ -1,5 +1,7 @@
 """Summaries of a run: whole, clustered, or split by a task field or by role."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable
 from typing import TYPE_CHECKING, Any
@@ -69,12 +71,22 @@ def checked_missing(missing: float | None) -> float | None:
         raise ConfigError(f"missing must be a number, such as 0.0, not {missing!r}.") from None
 
 
-def natural_order(value: Any) -> tuple[int, float, str]:
+def natural_order(value: Any) -> tuple[int, float, list[Any]]:
+    """Numbers, then text with `level 2` before `level 10`, then None."""
+    number = as_number(value)
+    if number is not None:
+        return 0, number, []
+    runs = re.split(r"([0-9]+(?:\.[0-9]+)?)", str(value))
+    return 2 if value is None else 1, 0.0, [float(run) if place % 2 else run for place, run in enumerate(runs)]
+
+
+def as_number(value: Any) -> float | None:
+    """None for anything but a finite number, which may be held as text."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
-        return 2 if value is None else 1, 0.0, str(value)
-    return (0, number, "") if number == number else (1, 0.0, str(value))
+        return None
+    return number if math.isfinite(number) else None
 
 
 def _split(

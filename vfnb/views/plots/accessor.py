@@ -17,7 +17,7 @@ from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.views.plots import effort, rollouts
 from vfnb.views.plots.distribution import coverage, coverage_by_role, draw_distribution, draw_distributions
-from vfnb.views.plots.means import draw_means
+from vfnb.views.plots.means import draw_by, draw_means
 
 T = TypeVar("T")
 By = Literal["agent"] | None
@@ -69,7 +69,7 @@ class Plots:
         """The mean reward for each value of a task field, or for each role with `"agent"`, with its interval."""
         measure = Measure(reward, agent)
         means: dict[Any, Summary] = summaries_by(self._run, field, measure)
-        return draw_means(ax, means, f"Reward by {field}", measure.label)
+        return draw_by(ax, means, field, measure.label)
 
     def heatmap(self, *, reward: str | None = None, agent: str | None = None, ax: Axes | None = None) -> Axes:
         """Every episode's reward, by task and rollout, with the best tasks first."""
