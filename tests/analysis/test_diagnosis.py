@@ -1,12 +1,14 @@
 import itertools
+import json
 import random
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import vfnb as vf
-from tests.endpoint import completion
+from tests.endpoint import completion, tool_call
 from tests.shared import shared_rows
 from tests.support import scripted
 from vfnb.analysis.length_bias import tracking
@@ -165,3 +167,52 @@ async def test_real_solutions_to_gsm8k_are_healthy_until_length_is_paid_for():
     run = await env.run(model, rollouts=2)
     assert (run.diagnose().ok, run.diagnose().not_checked) == (True, [])
     assert found(await env.replay(run, rewards=[wordy])) == [("length", "wordy")]
+
+
+def thinker(where, answer_length):
+    """It thinks at random length, and writes how long in its reply, for a reward to read."""
+    dice = random.Random(0)
+
+    def respond(body):
+        if body["messages"][-1]["role"] == "tool":
+            return completion(body["messages"][-1]["content"])
+        length = dice.randrange(100, 900)
+        reply, thought = f"{length} " + "y" * answer_length(dice), "x" * length
+        usage = {"prompt_tokens": 10, "completion_tokens": length}
+        call = tool_call("note", json.dumps({"text": thought if where == "call" else "", "length": length}))
+        call["choices"][0]["message"]["content"] = thought if where == "turn" else None
+        return {
+            "field": completion(reply, reasoning_content=thought),
+            "tag": completion(f"<think>{thought}</think>{reply}"),
+            "counted": completion(reply, usage=usage | {"completion_tokens_details": {"reasoning_tokens": length - 5}}),
+            "billed": completion(reply, usage=usage),
+        }.get(where, call)
+
+    return respond
+
+
+def note(text: str, length: int):
+    """Take a note."""
+    return length
+
+
+async def effort(reply):
+    return int(re.search(r"\d+", reply)[0]) / 900
+
+
+@pytest.mark.parametrize("where", ["field", "tag", "counted", "billed", "call", "turn"])
+async def test_length_is_all_that_the_policy_wrote(serve, where):
+    model = vf.Model("m", base_url=serve(thinker(where, lambda dice: 0)).url)
+    run = await vf.Env(list("abcdef"), tools=[note], rewards=[effort]).run(model, rollouts=4, progress=False)
+    [finding] = run.diagnose().findings
+    assert (finding.check, finding.figure) == ("length", pytest.approx(1)) and "longer" in finding.message
+
+
+async def test_a_reward_for_one_part_is_found_though_the_other_drowns_it(serve):
+    async def diagnosis(reward, answer_length):
+        model = vf.Model("m", base_url=serve(thinker("field", answer_length)).url)
+        env = vf.Env(list("abcdefgh"), rewards=[reward])
+        return repr((await env.run(model, rollouts=4, concurrency=1, progress=False)).diagnose())
+
+    assert "pays for longer reasoning" in await diagnosis(effort, lambda dice: dice.randrange(20_000))
+    assert "pays for longer replies" in await diagnosis(wordy, lambda dice: dice.randrange(40, 80))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from vfnb.analysis import rows
+from vfnb.analysis.length_bias import Lengths, lengths_of
 from vfnb.analysis.repeats import by_episode, steady_mean
 from vfnb.analysis.scores import Measure
 from vfnb.records.episode import Slot
@@ -25,8 +26,7 @@ class Attempt:
     """NaN where a repeat gave no score."""
     weights: dict[str, float]
     carried_over: set[str]
-    length: int
-    """Characters in the last reply."""
+    lengths: Lengths
     output: int
     """A hash of all that the model wrote."""
 
@@ -71,7 +71,7 @@ def _attempt(slot: Slot, trace: Row, row: Row) -> Attempt:
         scores,
         {name: reward["weight"] for name, reward in given.items()},
         {name for name, reward in given.items() if reward.get("carried_over")},
-        len(rows.last_reply(trace) or ""),
+        lengths_of(trace),
         hash(tuple(_written(node["message"]) for node in trace["nodes"] if node["sampled"])),
     )
 

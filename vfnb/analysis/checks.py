@@ -102,9 +102,23 @@ def _constant(attempts: list[Attempt], name: str | None) -> Result:
 
 
 def _length(attempts: list[Attempt], name: str | None) -> Result:
+    """Against all that the policy wrote, then against its reasoning and its last reply where those are only a part."""
+    whole = _length_of("total", attempts, name)
+    if whole.verdict == "problem":
+        return whole
+    for part in ("reasoning", "reply"):
+        lengths = [(getattr(attempt.lengths, part), attempt.lengths.total) for attempt in attempts]
+        if any(0 < length < total for length, total in lengths):
+            result = _length_of(part, attempts, name)
+            if result.verdict == "problem":
+                return result
+    return whole
+
+
+def _length_of(part: str, attempts: list[Attempt], name: str | None) -> Result:
     """Within tasks where it can be, since hard tasks draw both longer replies and lower rewards."""
     groups = _by_task(attempt for attempt in attempts if attempt.scored(name))
-    points = [[(attempt.length, attempt.mean(name)) for attempt in group] for group in groups]
+    points = [[(getattr(attempt.lengths, part), attempt.mean(name)) for attempt in group] for group in groups]
     every = [point for group in points for point in group]
     if len({reward for _, reward in every}) == 2 and max(length for length, _ in every) <= _BARE_ANSWER:
         return Result("length", "not checked", f"{_subject(name)}: the replies are bare answers.", reward=name)
@@ -121,8 +135,10 @@ def _length(attempts: list[Attempt], name: str | None) -> Result:
         message = f"{_subject(name)}: correlation with length {detail}."
         return Result("length", "passed", message, found.correlation, reward=name)
     favoured = "longer" if found.correlation * _sign(attempts, name) > 0 else "shorter"
-    message = f"{_subject(name)} mostly pays for {favoured} replies: correlation {detail}."
-    advice = f"A policy can earn it by writing {favoured} replies alone. Score the content, or lower this weight."
+    has_more = any(attempt.lengths.total > attempt.lengths.reply for attempt in attempts)
+    what = "reasoning" if part == "reasoning" else "output" if part == "total" and has_more else "replies"
+    message = f"{_subject(name)} mostly pays for {favoured} {what}: correlation {detail}."
+    advice = f"A policy can earn it by writing {favoured} {what} alone. Score the content, or lower this weight."
     advice += "" if is_within else " Harder tasks may also explain it: more rollouts of each would tell."
     compared = groups if is_within else [[attempt for group in groups for attempt in group]]
     return Result("length", "problem", message, found.correlation, advice, _contrasts(compared, name), name)
@@ -153,7 +169,9 @@ def _contrasts(groups: list[list[Attempt]], name: str | None) -> list[Slot]:
         ranked = sorted(group, key=lambda attempt: attempt.mean(name))
         pairs += list(zip(reversed(ranked), ranked, strict=True))[: 1 if groups[1:] else len(ranked) // 2]
     pairs = [(best, worst) for best, worst in pairs if best.mean(name) > worst.mean(name)]
-    pairs.sort(key=lambda pair: (pair[1].mean(name) - pair[0].mean(name), -abs(pair[0].length - pair[1].length)))
+    pairs.sort(
+        key=lambda pair: (pair[1].mean(name) - pair[0].mean(name), -abs(pair[0].lengths.total - pair[1].lengths.total))
+    )
     return [attempt.slot for pair in pairs[:_GROUPS_TO_READ] for attempt in pair]
 
 
@@ -177,7 +195,7 @@ def _identical(attempts: list[Attempt]) -> Result:
     if len(groups) < _LEAST_GROUPS:
         return _too_few_groups("identical_rollouts", len(groups), "rollouts")
     same = [group for group in groups if len({attempt.output for attempt in group}) == 1]
-    are_bare = 2 * sum(group[0].length <= _BARE_ANSWER for group in same) > len(same)
+    are_bare = 2 * sum(group[0].lengths.total <= _BARE_ANSWER for group in same) > len(same)
     advice = "Such rollouts explore nothing. Look for a temperature of 0, a fixed seed, or a cache before the model."
     limit = _FLAT_SHARE if are_bare else _IDENTICAL_SHARE
     return _of_groups("identical_rollouts", same, len(groups), limit, "is the same, word for word", advice)

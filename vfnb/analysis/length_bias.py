@@ -1,4 +1,4 @@
-"""How closely length alone puts rewards in order."""
+"""How much a policy wrote, and how closely length alone puts rewards in order."""
 
 import bisect
 import math
@@ -6,10 +6,53 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from vfnb.analysis import rows
 from vfnb.analysis.groups import is_flat
+from vfnb.scoring.arguments import thinking_in
+from vfnb.store.reader import Row
 
 Point = tuple[float, float]
 """A length and a reward."""
+
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+class Lengths(NamedTuple):
+    """In characters. The parts are kept because a reward may follow one while the other drowns it in the sum."""
+
+    total: int
+    """Reasoning, the text of every turn, and tool calls."""
+    reasoning: int
+    reply: int
+
+
+def lengths_of(trace: Row) -> Lengths:
+    usage_at = {call["node"]: call.get("usage") or {} for call in trace["calls"] if "node" in call}
+    # What the policy wrote counts, not what an intercept put in its place.
+    rewrites = reversed(trace.get("response_rewrites", ()))
+    originals = {rewrite["node"]: rewrite["original"] for rewrite in rewrites if "original" in rewrite}
+    total = reasoning = 0
+    for index, node in enumerate(trace["nodes"]):
+        if node["sampled"] and "copy_of" not in node:
+            said, thought = _message_lengths(originals.get(index, node["message"]), usage_at.get(index, {}))
+            total += said + thought
+            reasoning += thought
+    reply = rows.last_reply(trace) or ""
+    return Lengths(total, reasoning, len(reply) - sum(map(len, thinking_in(reply))))
+
+
+def _message_lengths(message: Row, usage: Row) -> tuple[int, int]:
+    """Of what was said, and of what was thought. Reasoning that is hidden or summarised is known by its tokens."""
+    text = rows.text_of(message.get("content"))
+    inline = sum(map(len, thinking_in(text)))
+    said = (
+        len(text) - inline + sum(len(call["name"]) + len(call["arguments"]) for call in message.get("tool_calls") or ())
+    )
+    shown = inline + len(message.get("reasoning_content") or "")
+    # Where the endpoint does not count reasoning apart, tokens that outnumber the characters can only be that.
+    tokens = usage.get("reasoning_tokens") or usage.get("completion_tokens", 0) - said - shown
+    return said, max(shown, _CHARACTERS_PER_TOKEN * tokens)
 
 
 class Tracking(NamedTuple):
