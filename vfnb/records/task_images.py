@@ -19,6 +19,7 @@ from vfnb.records.messages import (
 from vfnb.support.images import image_url, is_image, load_image, pixel_digest
 
 _MAX_DEPTH = 20
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def images_in(value: Any, depth: int = _MAX_DEPTH) -> list[Any]:
@@ -28,7 +29,12 @@ def images_in(value: Any, depth: int = _MAX_DEPTH) -> list[Any]:
     if type(value) not in (list, tuple, dict) or not depth:
         return []
     items = value.values() if type(value) is dict else value
-    return [image for item in items for image in images_in(item, depth - 1)]
+    return [image for item in items if not _is_plain(item) for image in images_in(item, depth - 1)]
+
+
+def _is_plain(value: Any) -> bool:
+    """A quick way past most values, since every task's data is searched."""
+    return type(value) in _SCALARS and not (type(value) is str and value.startswith("data:"))
 
 
 def prompt_images(prompt: str | list[Message] | None) -> list[ImageUrlContentPart]:
@@ -68,7 +74,7 @@ def save_images(values: dict[str, Any], prompt: str | list[Message] | None) -> d
             return saved | {"held_as": "dict", "path": image.get("path")}
         return saved | {"held_as": "bytes"} if isinstance(image, bytes | bytearray) else saved
 
-    saved = {name: _replace(value, is_image, save) for name, value in values.items()}
+    saved = {name: value if _is_plain(value) else _replace(value, is_image, save) for name, value in values.items()}
     if digests and "prompt" in values:
         saved["prompt"] = [_with_digests(message, digests) for message in values["prompt"]]
     return saved
@@ -137,7 +143,9 @@ def _replace(value: Any, matches: Callable[[Any], bool], replace: Callable[[Any]
     if type(value) not in (list, tuple, dict) or not depth:
         return value
     items = list(value.values() if type(value) is dict else value)
-    replaced = [_replace(item, matches, replace, depth - 1) for item in items]
+    if all(map(_is_plain, items)):
+        return value
+    replaced = [item if _is_plain(item) else _replace(item, matches, replace, depth - 1) for item in items]
     if all(new is old for new, old in zip(replaced, items, strict=True)):
         return value
     return dict(zip(value, replaced, strict=True)) if type(value) is dict else replaced
