@@ -214,11 +214,13 @@ async def test_a_saved_field_comes_back_as_it_was_held():
 
 
 @pytest.mark.slow
-async def test_images_reach_workers_and_an_exported_package():
+async def test_images_reach_workers_a_server_and_an_exported_package():
     env = solved_env()
     keys = [task.key for task in env.tasks]
     run = await env.run(LOOKS, executor=vf.Processes(1), progress=False)
     assert (run.summary().mean, run.episodes.task_key.tolist()) == (2, keys)
+    with env.serve(LOOKS, address="tcp://127.0.0.1:0") as server:
+        assert (await env.run(LOOKS, executor=vf.Remote(server.address), progress=False)).summary().mean == 2
     for name, original in {"placed": env, "attached": vf.Env(ROWS, rewards=[vf.graders.exact])}.items():
         export = original.export(name)
         assert export.ok and "pickle" not in repr(export)
@@ -293,6 +295,18 @@ async def test_a_transcripts_images_are_inside_its_fence():
     [[before, image, after]] = calls
     assert before.startswith("<untrusted-") and '"images": [1]' in before and before.endswith("Image 1:")
     assert image == "red" and after.startswith("</untrusted-")
+
+
+@pytest.mark.parametrize(("canvas", "expected"), [(BLUE, ["blue"]), (RED_URL, [])])
+async def test_a_judge_sees_an_image_in_the_state_but_text_there_stays_text(canvas, expected):
+    def draw(state):
+        """Draw."""
+        state.canvas = canvas
+
+    model, calls = watching("GRADE: C")
+    env = vf.Env(["Q"], tools=[draw], rewards=[vf.Judge(model, "{reply} {state}")])
+    await env.run(calls_tools(("draw", {})), progress=False)
+    assert colours(calls[0]) == expected
 
 
 async def test_a_ranking_judge_and_a_simulated_user_see_the_prompts_images():

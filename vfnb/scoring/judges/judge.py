@@ -71,6 +71,8 @@ class Judge(Asker):
             fields["reasoning"] = Untrusted(fields["reasoning"] or "")
         if "transcript" in self._fields():
             fields["transcript"] = prompts.transcript(trace.all_messages) if trace else Untrusted(fields["transcript"])
+        if trace and "prompt" in fields:
+            fields["prompt"] = trace.task.data.prompt or ""
         if "state" in fields:
             fields["state"] = prompts.fenced(fields["state"])
         if absent := [name for name in self._fields() if jsonable(fields[name]) is None]:

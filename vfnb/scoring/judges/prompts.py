@@ -91,7 +91,8 @@ def pieces(template: str, values: Mapping[str, Any]) -> Pieces:
 def fenced(value: Any) -> Untrusted:
     """A value that the policy may have shaped, such as the state, with the images in it."""
     values = dict(value) if isinstance(value, BaseModel) else value
-    images = images_in(values)
+    # Text stays text, or a policy could write a broken `data:` URL to make the judge's endpoint refuse.
+    images = [image for image in images_in(values) if not isinstance(image, str)]
     text = Untrusted(shown(images_as_labels(values) if images else value))
     text.images = [as_image_part(image) for image in images]
     return text
@@ -101,7 +102,7 @@ def task_prompt(prompt: Any) -> Any:
     """A task's prompt as `TaskData.prompt_text` has it, with its images in their places."""
     messages = parse_prompt(prompt)
     if not isinstance(messages, list):
-        return "" if messages is None else messages
+        return messages
     filled = Pieces()
     for message in messages:
         if prompt_images([message]):
