@@ -14,6 +14,7 @@ from tests.endpoint import refusal
 from tests.support import cell, files_in, read_with_verifiers, rows_in
 
 FOLDER = Path(__file__).with_name("format-1")
+FLOWS = FOLDER.with_name("format-1-flows")
 NAN = math.nan
 STATUSES = ["scored", "scored", "unscored", "failed", "dropped", "scored", "scored", "scored"]
 REWARDS = [1.5, 1, NAN, NAN, NAN, 1, 0, 0]
@@ -235,3 +236,16 @@ class Anything(vf.TaskData):
 )
 def test_a_tasks_hash_never_changes(data, digest):
     assert vf.Task(data).hash == digest
+
+
+@pytest.mark.filterwarnings("ignore:.*has changed; episodes that")
+@pytest.mark.parametrize("name", ["simulated-user", "best-of-n", "guess-number", "tic-tac-toe", "lookup"])
+async def test_a_run_of_a_bundled_flow_opens_replays_and_resumes_with_no_call(name):
+    shutil.copytree(FLOWS, "runs")
+    made = cell((FLOWS / "made_by.py").read_text("utf-8"))
+    env, saved = made["envs"]()[name], vf.open_run(FLOWS / name)
+    replayed = await env.replay(f"runs/{name}", progress=False)
+    resumed = await env.run(made["policy"], n=1, name=name, resume=True, progress=False)
+    for run in (replayed, resumed):
+        assert (run[0].id, run[0].status, run[0].reward) == (saved[0].id, "scored", saved[0].reward)
+    assert made["ASKED"] == []

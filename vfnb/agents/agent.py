@@ -14,6 +14,7 @@ from vfnb.agents.sandboxing import SandboxPlan, scoring_policy
 from vfnb.agents.seat import Seat
 from vfnb.models.model import Model
 from vfnb.records.errors import ConfigError, Error
+from vfnb.records.messages import Message
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.scorer import unfinished
@@ -115,6 +116,10 @@ class Agent:
 
         scene = await lone_scene(self._recipe, self._model, task, stack)
         return scene.agents[self.name], scene.lent_task
+
+    def _first_messages(self, messages: list[Message]) -> list[Message]:
+        """What an interaction opens with. A flow's own class of agent may add to it."""
+        return messages
 
     def _begin(self, scene: "Scene", assignment: Assignment, earlier: list[Error], extras: Extras) -> Attempt:
         record = self._seat.record

@@ -1,16 +1,20 @@
-"""Ready-made flows."""
+"""Ready-made flows.
+
+Saved runs hold a digest of each `run` method here, so an edit to one refuses the resume of every earlier run.
+"""
 
 import asyncio
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from vfnb.agents.agent import Agent
 from vfnb.agents.flow import Flow
 from vfnb.agents.role import Role
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
-from vfnb.records.messages import UserMessage
+from vfnb.records.messages import Message, UserMessage
 from vfnb.records.score import as_score
 from vfnb.records.task_data import RowData
 from vfnb.records.task_images import joined, prompt_images
@@ -105,6 +109,15 @@ class RankedBestOfN(BestOfN):
         self.judge.__vfnb_check__()
 
 
+class _AgentWithImages(Agent):
+    """Shows a simulated user the scenario's images with the greeting, since a system prompt cannot hold them."""
+
+    def _first_messages(self, messages: list[Message]) -> list[Message]:
+        assert self._scene is not None
+        images = prompt_images(self._scene.lent_task.data.prompt) if self.name == "user" else []
+        return [*messages[:-1], UserMessage(content=joined([*images, messages[-1].text]))] if images else messages
+
+
 class SimulatedUser(Flow):
     """A model plays the user, and the `assistant` is scored. The task's prompt is the user's situation.
 
@@ -121,6 +134,7 @@ class SimulatedUser(Flow):
     assistant = Role()
     user = Role(max_turns=8, trainable=False)
     headline = "assistant"
+    _agent_type = _AgentWithImages
 
     def __init__(
         self,
@@ -141,9 +155,7 @@ class SimulatedUser(Flow):
         values = {"scenario": task.data.prompt_text, "done": self.done_marker}
         part = RowData(system_prompt=re.sub(r"\{(scenario|done)\}", lambda match: values[match[1]], self.persona))
         async with agents.user.interaction(part) as user, agents.assistant.interaction(task, hide_prompt=True) as chat:
-            # A system prompt cannot hold the scenario's images, so the user sees them with the greeting.
-            heard: Any = [UserMessage(content=joined([*prompt_images(task.data.prompt), self.greeting]))]
-            turns = 0
+            heard, turns = self.greeting, 0
             while not (said := await user.turn(heard)).terminated and said.last_reply != self.done_marker:
                 turns += 1
                 if (answer := await chat.turn(said.last_reply)).terminated:

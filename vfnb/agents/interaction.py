@@ -68,6 +68,8 @@ class Interaction:
                 why = trace.last_error or "a turn was cancelled" if attempt.has_failed else trace.stop_condition
                 raise ConfigError(f"The conversation is over ({why}). Stop when a turn's `.terminated` is true.")
             messages = self._to_send(attempt, message)
+            if not self._has_begun:
+                messages = self._agent._first_messages(messages)
             self._has_begun, before = True, len(trace.nodes)
             if trace.stop_condition is None:
                 with self._scene.at_work():
