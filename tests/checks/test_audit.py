@@ -146,7 +146,7 @@ async def test_a_reward_that_never_varies_is_named():
 
 
 async def test_a_lost_rewording_is_a_warning():
-    report = await audit(CAPITALS, vf.graders.exact)
+    report = await audit(CAPITALS, lambda reply, answer: (vf.extract.boxed(reply) or reply) == answer)
     assert report.ok and "“in a sentence” (3 of 3)" in repr(report) and "“in a box”" not in repr(report)
 
 

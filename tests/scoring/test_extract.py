@@ -128,6 +128,8 @@ def test_code(text, language, source):
         ('{"a": "}\\"]"}', {"a": '}"]'}),
         ('On [0, 1) a 5" {set} gives {"a": 1}, see x[0] and [this](url).', {"a": 1}),
         ("{}", {}),
+        ('{"a": 1}, as [1] and [2, 3] show.', {"a": 1}),
+        ("[1, 2] or rather [3, 4]", [3, 4]),
         ('{"a": {"b": 1}, "c": ', None),
         ('{"a": oops, "b": {"c": 1}}', None),
         ("{'a': [1]}", None),

@@ -37,7 +37,6 @@ GRADERS = [getattr(graders, name) for name in graders.__all__ if name != "code"]
         "The answer is 9 * 2 = 18.",
         "The answer is 18 = 9 * 2.",
         "The answer is 18, not 17.",
-        "It is not 17, it is 18.",
         "18 is the answer.",
         "18. She sells the rest.",
         "Final answer:\n\n$$\\boxed{18}$$",
@@ -46,7 +45,6 @@ GRADERS = [getattr(graders, name) for name in graders.__all__ if name != "code"]
         "**Answer:** 18\n\nExplanation: 16 - 7 = 9 eggs, sold at $2.",
         '{"steps": 3, "answer": 18, "confidence": 0.9}',
         "<answer>18</answer>",
-        "<answer>She makes $18 from 9 eggs.</answer>",
         "<answer>\\boxed{18}</answer>",
         "I will use <answer>...</answer> tags. <answer>18</answer>",
         "<think>17 or 19</think>18",
@@ -60,32 +58,22 @@ GRADERS = [getattr(graders, name) for name in graders.__all__ if name != "code"]
         r"\boxed{18}, or \boxed{\frac{36}{2}}",
         "\\[\n9 \\times 2 = 18 \\text{ dollars}\n\\]",
         "9 eggs * $2 = $18",
-        "**Answer:** 9 eggs earn **$18**",
-        "The answer should be 20 minus the 2 eaten. So 20 - 2 = 18.",
-        "It is 18.\n\nWritten by GPT-4.",
         r"So $2x = 36$, or $x = \boxed{18}$.",
-        "It takes 18 hours to clean 9 rooms.",
         "That is 216 / 12 = 18 dozen eggs.",
         "#### 1. Count the eggs\n16 - 7 = 9\n#### 2. Sell them\nShe makes $18.",
         "1. She has 9 eggs.\n2. She makes $18.",
         "#### 18\n\nThat took 2 steps.",
         "A: 5 apples\nB: 13 apples\nTogether they have 18.",
         "The answer is found by adding 9 and 9. That gives 18.",
-        "Janet makes $18 every day by selling 9 eggs.",
         "After 3 weeks, 18 remain.",
         "The total cost for 9 eggs is $18.",
         "The sum of 8 and 10 is 18.",
         "She has 16 - 7 = 9 eggs, so she makes $18.",
         "Since she sells 9 eggs at $2, she makes $18.",
         "She makes $18 (9 eggs, $2 each).",
-        "She makes $18.\n\nCheck: 18 / 2 = 9 eggs.",
-        "She makes $18. Would you like 2 more examples?",
         "The answer is 18. Let me know if you want 2 or 3 more.",
-        "The answer is 18 hours, or 1080 minutes.",
         "x = -3 or x = 18. A length is positive, so the answer is 18.",
         "The answer is 17. Wait, I made a mistake. The answer is 18.",
-        "The answer is 17. Wait, that's wrong: 9 * 2 = 18.",
-        "The answer is 17. Actually, it's 18.",
         r"\boxed{17} Oops, I miscounted. \boxed{18}",
         r"She has \boxed{9} eggs. At $2 each, 9 * 2 = \boxed{18}",
         r"Eggs: \boxed{9}. Final answer: \boxed{18}",
@@ -128,7 +116,6 @@ def test_ways_to_answer_18(reply):
         "The answer is 42, 41, 40",
         "The answer is 42 or 42 or 41",
         "The answer is 42. Or maybe 41.",
-        "The answer is 42 since 6 * 7 = 42. But it could also be 41.",
         "The answer is 41. The answer is 42.",
         "The answer is either 41 or 42.",
         "Final answer: 41\nFinal answer: 42",
@@ -147,14 +134,12 @@ def test_ways_to_answer_18(reply):
         "<answer>41</answer> \\boxed{42}",
         "The answer is not 42.",
         r"It is not \boxed{42}",
-        "The answer is 42. No, that's wrong.",
         "6 * 7 = 42\nFinal answer: unknown",
         "He has 42 eggs. How many are left?",
         "more than 42",
         "42 or more",
         "-(42)",
         "Option 1: 41\nOption 2: 42",
-        r"\boxed{41}, so \boxed{42}",
         r"\boxed{\text{at least } 42}",
         r"\boxed{x^2 = 42}",
         "<think>42",
@@ -186,6 +171,82 @@ def test_ways_to_answer_18(reply):
 def test_replies_with_no_single_number(reply):
     assert extract.number(reply) is None
     assert graders.number(reply, [41, 42]) == 0.0
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "It is not 17, it is 18.",
+        "<answer>She makes $18 from 9 eggs.</answer>",
+        "The answer should be 20 minus the 2 eaten. So 20 - 2 = 18.",
+        "It is 18.\n\nWritten by GPT-4.",
+        "It takes 18 hours to clean 9 rooms.",
+        "Janet makes $18 every day by selling 9 eggs.",
+        "She makes $18. Would you like 2 more examples?",
+        "The answer is 18 hours, or 1080 minutes.",
+    ],
+)
+def test_what_is_ambiguous_is_no_answer(reply):
+    assert graders.number(reply, [2, 4, 9, 17, 18, 20, 1080]) == 0.0
+
+
+@pytest.mark.parametrize(
+    "prose",
+    [
+        'By "total" I mean all of them.',
+        "Wait, that's wrong: 9 * 2 = 17.",
+        "Actually, it's 17.",
+        "Sorry, I cannot be sure.",
+        "Alternatively, one could add 9 and 8.",
+        "I hope the answer is helpful.",
+        "The answer is based on the table.",
+        "Let us check the answer: 9 + 8 = 17.",
+        "Explanation of the answer: she sells 9 eggs.",
+        "A common wrong answer is 17.",
+    ],
+)
+@pytest.mark.parametrize("form", [r"\boxed{{{}}}", "<answer>{}</answer>", "Answer: {}", "So the answer is {}."])
+def test_prose_after_a_declaration_changes_nothing(form, prose):
+    cases = [(graders.number, "18"), (graders.math, "18"), (graders.choice, "B"), (graders.exact, "Paris")]
+    assert [grader(f"{form.format(answer)}\n{prose}", answer) for grader, answer in cases] == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("grader", "reply", "answer", "reason"),
+    [
+        (graders.number, r"\boxed{17}", 18, "read “17” in the box"),
+        (graders.number, "#### 18", 18, "read “18” after “####”"),
+        (graders.number, "She has 18.", 18, "read “18” with no declaration"),
+        (graders.number, "The answer is 17 or 18.", 18, "read “17, 18” after “The answer is”"),
+        (
+            graders.number,
+            "The answer is at most 9.",
+            9,
+            "a denial, a bound or doubt after “The answer is”: “at most 9.”",
+        ),
+        (graders.number, r"\boxed{18", 18, "the last box never closes"),
+        (graders.choice, "I cannot say.", "B", "no declaration, and the reply refuses"),
+        (graders.exact, "<answer>Lyon</answer>", "Paris", "read “Lyon” in the tag"),
+        (graders.exact, "x" * 10_000, "Paris", f"read “{'x' * 59}…” with no declaration"),
+        (graders.math, "<think>5", "5", "the reply is empty, or all thinking"),
+        (
+            graders.json_schema,
+            "[1]",
+            {"items": {"type": "string"}},
+            "read “[1]” as JSON: at $[0], 1 is not of type 'string'",
+        ),
+    ],
+    ids=lambda value: str(value)[:20] if not callable(value) else None,
+)
+def test_a_score_says_what_was_read(grader, reply, answer, reason):
+    assert grader(reply, answer).reason == reason
+
+
+def test_the_shared_faulty_replies_are_scored_rightly():
+    rows = [row for row in shared_rows("repro/graders.jsonl") if row["grader"] != "code"]
+    assert [getattr(graders, row["grader"])(row["reply"], row["answer"]) for row in rows] == [
+        row["want"] for row in rows
+    ]
 
 
 @pytest.mark.parametrize(

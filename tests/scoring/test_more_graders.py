@@ -1,6 +1,8 @@
 """The math, regex, JSON schema and similarity graders."""
 
 import functools
+import os
+import shutil
 import sys
 import time
 
@@ -109,10 +111,10 @@ def test_math_gives_nothing_for_a_hedge_inside_the_box(boxed):
 @pytest.mark.parametrize(
     ("grader", "answer"), [("regex", "..(a+)+$"), ("json_schema", {"items": {"pattern": "^(a+)+$"}})]
 )
-async def test_a_pattern_that_backtracks_without_end_costs_only_its_own_score(grader, answer):
+async def test_a_pattern_that_backtracks_without_end_scores_0(grader, answer):
     reward = functools.partial(getattr(vf.graders, grader), timeout=0.2)
     run = await vf.Env([{"prompt": "q", "answer": answer}], rewards=[reward]).run(says(f'["{"a" * 80}!"]'))
-    assert (run[0].status, "longer than 0.2 s" in run.episodes.error[0]) == ("unscored", True)
+    assert (run[0].status, run[0].reward) == ("scored", 0)
 
 
 @pytest.mark.parametrize("timeout", [0, -1, "5", None, float("nan")])
@@ -139,11 +141,62 @@ def test_in_a_background_run_math_is_right_and_its_timeout_holds():
     replies = {"quick": r"\boxed{2}", "endless": r"\boxed{9^{9^{9^{9}}} + 1}", "after": r"\boxed{\frac42}"}
     env = vf.Env(
         [{"prompt": prompt, "answer": "2"} for prompt in replies],
-        rewards=[functools.partial(vf.graders.math, timeout=2)],
+        rewards=[functools.partial(vf.graders.math, timeout=0.5)],
     )
     frame = vf.wait(env.start(Policy(replies.get).model, concurrency=1)).episodes
-    assert (list(frame.status), frame.reward.sum()) == (["scored", "unscored", "scored"], 2)
-    assert "longer than 2 s" in frame.error[1]
+    assert (list(frame.status), frame.reward.sum()) == (["scored"] * 3, 2)
+
+
+def test_a_slow_reply_scores_0_and_a_slow_reference_raises():
+    endless = "9^{9^{9^{9}}} + 1"
+    score = vf.graders.math(rf"\boxed{{{endless}}}", "2", timeout=0.5)
+    assert (score, "longer than 0.5 s" in score.reason) == (0, True)
+    with pytest.raises(ValueError, match=r"reference answer .* cannot be checked"):
+        vf.graders.math(r"\boxed{2}", endless, timeout=0.5)
+
+
+def test_a_reply_that_is_too_big_scores_0():
+    score = vf.graders.math(rf"\boxed{{{'1+' * 5000}1}}", "5001")
+    assert (score, "more than 2,000 characters" in score.reason) == (0, True)
+
+
+def test_a_worker_that_cannot_start_raises_and_plain_answers_need_none(monkeypatch):
+    monkeypatch.setattr(processes._shared, "idle", [])
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    pairs = [("2", "3"), (r"\dfrac{1}{2}", "0.5"), (r"2 \sqrt{3}", r"2\sqrt{3}"), ("x < 1", r"(-\infty, 1)")]
+    assert [vf.graders.math(rf"\boxed{{{given}}}", right) for given, right in pairs] == [0, 1, 1, 1]
+    with pytest.raises(RuntimeError, match="could not start"):
+        vf.graders.math(r"\boxed{1+1}", "2")
+
+
+def test_time_spent_off_the_cpu_does_not_count():
+    assert processes.call_in_shared_worker(lambda: time.sleep(0.5) or "done", 0.2) == "done"
+
+
+def test_a_call_whose_worker_is_killed_is_tried_once_more(tmp_path):
+    def dies(times):
+        if len(list(tmp_path.iterdir())) < times:
+            (tmp_path / str(os.getpid())).touch()
+            os._exit(1)
+        return "done"
+
+    assert processes.call_in_shared_worker(lambda: dies(1), 5) == "done"
+    with pytest.raises(processes.WorkerFailure, match="died"):
+        processes.call_in_shared_worker(lambda: dies(3), 5)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "Final Answer: The final answer is ${}$.",
+        "Final Answer: The final answer is ${}$. I hope it is correct.",
+        "Final Answer: The final answer is {}. I hope it is correct.",
+        "{}",
+    ],
+)
+def test_every_math500_answer_earns_itself_without_a_box(form):
+    answers = [row["answer"] for row in shared_rows("data/math500/test.jsonl")]
+    assert [answer for answer in answers if not vf.graders.math(form.format(answer), answer)] == []
 
 
 @pytest.mark.slow

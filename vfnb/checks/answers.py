@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Literal
 
-from vfnb.scoring.answers.number_reader import bare_quantity
-from vfnb.scoring.answers.numerals import find_numerals
-from vfnb.scoring.answers.prose import plain
-from vfnb.scoring.answers.verbatim import layers
+from vfnb.scoring.answers.markup import plain
+from vfnb.scoring.answers.numerals import NUMERAL, bare_quantity, quantity_of
+from vfnb.scoring.answers.texts import layers
 
 Kind = Literal["choice", "number", "maths", "text"]
 
@@ -114,14 +113,13 @@ def _key(text: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _amount(text: str) -> Fraction | None:
-    quantity = bare_quantity(plain(text)) if len(text) <= 80 else None
+    quantity = bare_quantity(text) if len(text) <= 80 else None
     return None if quantity is None else quantity.amount
 
 
 def _amounts_in(text: str) -> set[Fraction]:
     """Both as a grader reads numbers and as a plain regular expression would."""
-    readable = plain(text)
-    read = {numeral.quantity.amount for numeral in find_numerals(readable, 0, len(readable)) if numeral.quantity}
+    read = {quantity.amount for quantity in map(quantity_of, NUMERAL.finditer(plain(text))) if quantity}
     return read | {Fraction(digits) for digits in _DIGITS.findall(text) if len(digits) < 100}
 
 

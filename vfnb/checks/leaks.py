@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vfnb.checks.answers import Answer
-from vfnb.scoring.answers.claims import all_claims
+from vfnb.scoring.answers.declarations import declarations
 
 _RIVALS = 5
 
@@ -32,7 +32,7 @@ def _declared(tasks: Sequence[tuple[str, Answer]]) -> list[int]:
 
 
 def _declarations(prompt: str) -> set[str]:
-    texts = (claim.content or prompt[claim.start : claim.end].lstrip(" :\n") for claim in all_claims(prompt))
+    texts = (declaration.text for declaration in declarations(prompt))
     return {re.split(r"\n|[.)]+(?:\s|$)", text[:200])[0].strip(" (") for text in texts} - {""}
 
 

@@ -12,7 +12,7 @@ from vfnb.checks.asking import Writer
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData, field_values, opening_messages
 from vfnb.scoring.answers import graders
-from vfnb.scoring.answers.claims import all_claims, wrapped_claims
+from vfnb.scoring.answers.declarations import declarations
 from vfnb.scoring.signal import Signal
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import jsonable
@@ -220,20 +220,21 @@ def _split(text: str, known: Sequence[str]) -> tuple[Format, str]:
 
 
 def _wrapped(text: str) -> tuple[Format, str] | None:
-    claims = wrapped_claims(text)
-    if not claims or not (answer := claims[-1].content):
+    wrapped = [declaration for declaration in declarations(text) if declaration.is_wrapped]
+    if not wrapped or not wrapped[-1].closed:
         return None
-    if claims[-1].kind == "box":
+    last, answer = wrapped[-1], wrapped[-1].text
+    if last.form == "box":
         return BOX, answer
-    opening, _, rest = text[claims[-1].start : claims[-1].end].partition(">")
+    opening, _, rest = text[last.start : last.end].partition(">")
     before, _, after = rest.partition(answer)
     return Format((f"{opening}>{before}", after)), answer
 
 
 def _declared(text: str) -> tuple[Format, str] | None:
     """As in `#### 18` or `The answer is 18.` Code and JSON also have a name `answer`, which declares nothing."""
-    claims = all_claims(text)
-    stated = text[claims[-1].start :].lstrip(" :\n") if claims else ""
+    found = declarations(text)
+    stated = text[text.rfind(found[-1].text, 0, found[-1].end) :] if found and found[-1].text else ""
     marker = re.split(r"\n|(?<=[.!?]) ", text.removesuffix(stated))[-1]
     if not stated or "\n" in stated or max(len(stated), len(marker)) > _LONGEST_FORMAT or set(marker) & set('="'):
         return None

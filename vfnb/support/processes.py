@@ -6,8 +6,10 @@
 import asyncio
 import atexit
 import contextlib
+import faulthandler
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +20,8 @@ from typing import IO, Any, cast
 from vfnb.support import process_worker
 from vfnb.support.pickling import dump
 from vfnb.support.threads import in_thread
+
+_LONGEST_TIMER = 10**6
 
 
 class WorkerFailure(Exception):
@@ -68,13 +72,14 @@ class _Worker:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def interrupt(self) -> None:
-        """From any thread; whoever waits for an answer then finds the worker dead."""
-        if self.alive:
-            process_worker.kill_with_children(self._process.pid)
+    @property
+    def status(self) -> int | None:
+        """The exit status, or minus the signal that ended the process."""
+        return self._process.poll()
 
     def kill(self) -> None:
-        self.interrupt()
+        if self.alive:
+            process_worker.kill_with_children(self._process.pid)
         self._process.wait()
         for pipe in (self._requests, self._answers):
             with contextlib.suppress(OSError):
@@ -145,27 +150,61 @@ class _SharedWorkers:
 _shared = _SharedWorkers()
 
 
-def call_in_shared_worker(call: Callable[[], Any], timeout: float) -> Any:
-    """Blocks, in any thread. The timeout covers only the call itself; 0 means none."""
+def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Callable[[], Any] = tuple) -> Any:
+    """Run a call in a shared worker, and block until it ends. Any thread may do so.
+
+    `timeout` is the CPU time of the call itself, so a busy machine does not use it up; 0 means none. Past it, this
+    raises TimeoutError. A call that raises or kills its worker raises WorkerFailure, and a worker that cannot start
+    or load the call raises RuntimeError. `prepare` runs first and is not timed, for imports that take seconds.
+    """
+    packed = pack(_TimedCall(call, timeout, prepare))
     with _shared.places:
-        worker, expired = _shared.take(), threading.Event()
-
-        def expire() -> None:
-            expired.set()
-            worker.interrupt()
-
-        timer = threading.Timer(timeout or threading.TIMEOUT_MAX, expire)
-        timer.daemon = True
         try:
-            worker.load(pack(call))
-            timer.start()
-            result = worker.exchange(b"go")
-        except BaseException:
-            worker.kill()
-            if expired.is_set():
-                raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
+            return _call_once(packed, timeout)
+        except WorkerFailure as failure:
+            if failure.kind:
+                raise
+        # The worker may have been killed from outside, and a call that really kills it will do so again.
+        return _call_once(packed, timeout)
+
+
+def _call_once(packed: bytes, timeout: float) -> Any:
+    worker, is_loaded = _shared.take(), False
+    try:
+        worker.load(packed)
+        is_loaded = True
+        result = worker.exchange(b"go")
+    except BaseException as error:
+        worker.kill()
+        if not isinstance(error, WorkerFailure):
             raise
-        finally:
-            timer.cancel()
-        _shared.idle.append(worker)
-        return result
+        if not is_loaded:
+            raise RuntimeError(f"A worker process could not start: {error}") from error
+        if worker.status == -getattr(signal, "SIGPROF", signal.NSIG):
+            raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
+        raise
+    _shared.idle.append(worker)
+    return result
+
+
+class _TimedCall:
+    """A call that ends its own process once it has used `seconds` of CPU time."""
+
+    def __init__(self, call: Callable[[], Any], seconds: float, prepare: Callable[[], Any]) -> None:
+        self.call, self.seconds, self.prepare = call, min(seconds or _LONGEST_TIMER, _LONGEST_TIMER), prepare
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.prepare()
+
+    def __call__(self) -> Any:
+        with contextlib.ExitStack() as timer:
+            if hasattr(signal, "setitimer"):
+                # With no handler the signal ends the process, even in the middle of one long operation in C.
+                signal.signal(signal.SIGPROF, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_PROF, self.seconds)
+                timer.callback(signal.setitimer, signal.ITIMER_PROF, 0)
+            else:  # Windows can only limit the time on the clock.
+                faulthandler.dump_traceback_later(self.seconds, exit=True)
+                timer.callback(faulthandler.cancel_dump_traceback_later)
+            return self.call()

@@ -8,9 +8,12 @@ from typing import Any
 from vfnb.scoring.answers.references import unreadable
 from vfnb.support.extras import require
 from vfnb.support.jsonable import jsonable
+from vfnb.support.text import one_line
 
 # By the standard, `[]` fits {"required": ["age"]}, since that binds only objects.
 _IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array"}
+# The others are checked only where some further package is installed, so a score would depend on the machine.
+_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
 
 
 def library() -> ModuleType:
@@ -23,23 +26,21 @@ def reference_schemas(answer: object) -> list[dict[str, Any]]:
     return [_checked(one) for one in listed or [answer]]
 
 
-class SchemaCheck:
-    """Runs in a worker process, as a `pattern` can backtrack without end. True if `value` fits one of `schemas`."""
+def misfit(schemas: list[dict[str, Any]], value: object) -> str | None:
+    """Why a value fits none of the schemas; None if it fits one."""
+    from referencing import Registry
 
-    def __init__(self, value: object, schemas: list[dict[str, Any]]) -> None:
-        self.value, self.schemas = value, schemas
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        # Unpickling is not timed.
-        self.__dict__.update(state)
-        library()
-
-    def __call__(self) -> bool:
-        from referencing import Registry
-
+    jsonschema = library()
+    formats = jsonschema.FormatChecker(_FORMATS)
+    reasons = []
+    for schema in schemas:
         # With no registry of its own, jsonschema would download whatever a `$ref` names.
-        kind_of = library().validators.validator_for
-        return any(kind_of(schema)(schema, registry=Registry()).is_valid(self.value) for schema in self.schemas)
+        validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry(), format_checker=formats)
+        error = next(validator.iter_errors(value), None)
+        if error is None:
+            return None
+        reasons.append(one_line(f"at {error.json_path}, {error.message}", 160))
+    return reasons[0]
 
 
 def _checked(answer: object) -> dict[str, Any]:

@@ -1,0 +1,405 @@
+"""Replies with their right scores, model-labelled. A line is `reply ¦ reference ¦ score`, and ⏎ is a line break."""
+
+import pytest
+
+from vfnb import graders
+
+BOXED = r"""
+52_8 ¦ 52 ¦ 0
+7 + \sqrt{\sin^2 1+\cos^2 1-1} ¦ 5 ¦ 0
+10^{5000}(\sin^2 1+\cos^2 1-1) ¦ 5 ¦ 0
+\frac{1}{\sin^2 1+\cos^2 1-1} ¦ 5 ¦ 0
+\frac{x}{\sin^2 1+\cos^2 1-1} ¦ 5x ¦ 0
+\frac00 ¦ 5 ¦ 0
+\infty - \infty ¦ 5x ¦ 0
+x ¦ 5 ¦ 0
+x = ¦ 5 ¦ 0
+= ¦ 5 ¦ 0
+x = \approx ¦ 5 ¦ 0
+a + b = ¦ 5 ¦ 0
+, ¦ 5 ¦ 0
+() ¦ (1,2) ¦ 0
+\{\} ¦ 5 ¦ 0
+\text{ } ¦ 5 ¦ 0
+\arctan 1 + \arctan 2 + \arctan 3 ¦ \pi ¦ 1
+(1+i)^2 ¦ 2i ¦ 1
+e^{i\pi} ¦ -1 ¦ 1
+\alpha=2, \beta=1 ¦ \alpha=1, \beta=2 ¦ 0
+\text{Maximum} = 1, \text{Minimum} = 2 ¦ \text{maximum} = 2, \text{minimum} = 1 ¦ 0
+\text{The minimum is } 5 ¦ 5 ¦ 1
+\text{The minimum is not } 5 ¦ 5 ¦ 0
+\text{The minimum is at least } 5 ¦ 5 ¦ 0
+n \le 2^{k-1} ¦ Cathy can win if and only if \( n \leq 2^{k-1} \). ¦ 1
+52 ¦ 52_8 ¦ 0
+52_{8} ¦ 52_8 ¦ 1
+(2, 1) ¦ (1, 2) ¦ 0
+\{1, 2\} ¦ (1, 2) ¦ 0
+(1, 2) ¦ \{1, 2\} ¦ 0
+2, 1 ¦ (1, 2) ¦ 0
+x=1, y=2 ¦ (1, 2) ¦ 1
+y=1, x=2 ¦ (1, 2) ¦ 0
+y=2, x=1 ¦ x=1, y=2 ¦ 1
+x=2, y=1 ¦ x=1, y=2 ¦ 0
+(1, 2) ¦ x=1, y=2 ¦ 1
+(x, y) = (1, 2) ¦ x=1, y=2 ¦ 1
+(y, x) = (1, 2) ¦ x=1, y=2 ¦ 0
+(x, y) = (1, 2) ¦ (1,2) ¦ 1
+[1, 2] ¦ (1, 2) ¦ 0
+1, 2 ¦ [1, 2] ¦ 0
+(3,2,1) ¦ (1,2,3) ¦ 0
+m \le 4 ¦ (-\infty, 4) ¦ 0
+x > 4 ¦ (-\infty, 4) ¦ 0
+4 > x ¦ x < 4 ¦ 1
+x^2 < 4 ¦ (-2, 2) ¦ 0
+x \ge 5 ¦ 5 ¦ 0
+x \ne 5 ¦ 5 ¦ 0
+x \neq 5 ¦ x \ne 5 ¦ 1
+x \neq 5 ¦ \{x \mid x \ne 5\} ¦ 1
+x \neq 5 ¦ (-\infty,5)\cup(5,\infty) ¦ 1
+x < -1 \text{ or } x > 3 ¦ (-\infty,-1)\cup(3,+\infty) ¦ 1
+\{x \mid x \le 1 \text{ or } x \geq 3\} ¦ (-∞,1]∪[3,+∞) ¦ 1
+[0,1] ¦ \{x \in \mathbb{R} : 0 \le x \le 1\} ¦ 1
+[0,1] ¦ {x|0≤x≤1} ¦ 1
+[0,1] ¦ \left\{ x \,\middle|\, 0 \le x \le 1 \right\} ¦ 1
+[0,1] ¦ \{x \in \mathbb{Z} : 0 \le x \le 1\} ¦ 0
+n \ge k+1 ¦ n \geq 1+k ¦ 1
+a < b ¦ b > a ¦ 1
+a < b ¦ a > b ¦ 0
+y = 5 ¦ x = 5 ¦ 0
+2x = 6 ¦ x = 3 ¦ 0
+x + 1 = 6 ¦ 6 ¦ 0
+x^2 = 6 ¦ 6 ¦ 0
+a + b = 6 ¦ 6 ¦ 1
+2 \cdot 3 = 6 ¦ 6 ¦ 1
+2x - y + 3 = 0 ¦ y = 2x+3 ¦ 1
+y = 2x+3 ¦ 2x - y + 3 = 0 ¦ 1
+0 ¦ 2x - y + 3 = 0 ¦ 0
+x = x ¦ 2x - y + 3 = 0 ¦ 0
+\frac{y^2}{3} + \frac{x^2}{4} = 1 ¦ \frac{x^2}{4}+\frac{y^2}{3}=1 ¦ 1
+5 \text{ cm} ¦ 5 \text{ centimeters} ¦ 1
+5 cm ¦ 5 km ¦ 0
+5\,\mathrm{m} ¦ 5 \text{ km} ¦ 0
+5 m ¦ 5 \text{ km} ¦ 0
+5 \text{ km} ¦ 5 m ¦ 0
+5 \text{ m} ¦ 5 m ¦ 1
+5 \text{ cm}^2 ¦ 5 \text{ cm}^3 ¦ 0
+5 \text{ cm}^2 ¦ 5 square centimeters ¦ 1
+5 \text{ hours} ¦ 5 \text{ minutes} ¦ 0
+45 \text{ m/s} ¦ 45 \mathrm{~km} / \mathrm{h} ¦ 0
+45 \text{ mph} ¦ 45 miles per hour ¦ 1
+9.8 ¦ 9.8 \mathrm{~m} \mathrm{~s}^{-2} ¦ 1
+12\pi ¦ 12\pi \text{ cm}^2 ¦ 1
+12 ¦ 12\pi \text{ cm}^2 ¦ 0
+20^\circ \text{C} ¦ 20^\circ F ¦ 0
+20 ¦ 20^{\circ} \mathrm{C} ¦ 1
+5 \text{ or more} ¦ 5 ¦ 0
+5 \text{ at least} ¦ 5 ¦ 0
+\text{at most } 5 ¦ 5 ¦ 0
+\text{not } 5 ¦ 5 ¦ 0
+5 \text{ (maybe)} ¦ 5 ¦ 0
+5 \text{ or six} ¦ 5 ¦ 0
+5, 5, 6 ¦ 5 ¦ 0
+\pm 5 ¦ 5 ¦ 0
+\pm 5 ¦ 5, -5 ¦ 1
+x = \pm 5 ¦ -5, 5 ¦ 1
+\frac{1 \pm \sqrt5}{2} ¦ \frac{1-\sqrt5}{2}, \frac{1+\sqrt5}{2} ¦ 1
+5 \text{ for all } n, \text{ or } 6 ¦ 5 ¦ 0
+5 \text{ for all } n, 6, 7, 8 ¦ 5 ¦ 0
+n \text{ for all odd } n ¦ n \text{ for all even } n ¦ 0
+f(x) = x + C ¦ f(x)=x+c \text{ for some constant } c ¦ 1
+f(x) = x \text{ or } f(x) = -x ¦ f(x) = -x \text{ for all } x \text{ and } f(x) = x \text{ for all } x ¦ 1
+f(x) = x ¦ f(x) = x \text{ for all } x \text{ or } f(x) = -x ¦ 0
+f(x)=x^2 ¦ f(x) = x^2 \quad \forall x \in \mathbb{R} ¦ 1
+f(x)=x^2 ¦ $f(x) = x^2$ for all real numbers $x$ ¦ 1
+k\pi ¦ x = k\pi, k \in \mathbb{Z} ¦ 1
+a=1, b=2 ¦ \begin{aligned} a &= 1 \\ b &= 2 \end{aligned} ¦ 1
+\text{Yes} ¦ \text{No} ¦ 0
+\text{Yes or no} ¦ \text{Yes} ¦ 0
+\text{No, yes} ¦ \text{No} ¦ 0
+\text{Yes} ¦ \text{Yes, it is possible.} ¦ 1
+\text{No solution} ¦ \text{no solutions} ¦ 1
+\emptyset ¦ \varnothing ¦ 1
+\frac{n^2+n}{2} ¦ \frac{n(n+1)}{2} ¦ 1
+R - r ¦ r - R ¦ 0
+|x| ¦ x ¦ 0
+x + 10^{-40} ¦ x ¦ 0
+\sqrt{2}+10^{-50} ¦ \sqrt2 ¦ 0
+\sqrt{10^{40}+1} ¦ 10^{20} ¦ 0
+\sqrt{3+2\sqrt2} ¦ 1+\sqrt2 ¦ 1
+e^{\pi\sqrt{163}} ¦ 262537412640768744 ¦ 0
+0.333333 ¦ \frac13 ¦ 1
+0.33333333333333 ¦ \frac13 ¦ 1
+0.666667 ¦ \frac23 ¦ 1
+0.33 ¦ \frac13 ¦ 0
+3.14 ¦ \pi ¦ 0
+2.0000001 ¦ 2 ¦ 0
+0.10000000000000000001 ¦ 0.1 ¦ 0
+0.9999999 ¦ 1 ¦ 0
+\frac{600}{7} ¦ 85.71 ¦ 1
+\frac{64}{51} ¦ 1.25 ¦ 0
+1,000 ¦ 1000 ¦ 1
+\$1,250.50 ¦ 1250.5 ¦ 1
+25\% ¦ \frac14 ¦ 1
+25 ¦ 25\% ¦ 1
+0.25\% ¦ 25\% ¦ 0
+\frac{1}{0} ¦ \frac{2}{0} ¦ 0
+\infty ¦ +\infty ¦ 1
+-\infty ¦ \infty ¦ 0
+\log_2 8 ¦ 3 ¦ 1
+\ln 4 ¦ 2\ln 2 ¦ 1
+\sin 30^\circ ¦ 0.5 ¦ 1
+\lfloor n/2 \rfloor ¦ \left\lfloor \frac{n}{2} \right\rfloor ¦ 1
+\lceil n/2 \rceil ¦ \left\lfloor \frac{n}{2} \right\rfloor ¦ 0
+\binom{2n}{n} ¦ \frac{(2n)!}{(n!)^2} ¦ 1
+\textbf{(C)}\ 12 ¦ 12 ¦ 1
+\textbf{(C)}\ 12 ¦ C ¦ 1
+C ¦ \text{(C)} ¦ 1
+(A), (B) ¦ A ¦ 0
+\text{(A) or (B)} ¦ A ¦ 0
+\text{(A)}\ 5, \text{(B)}\ 6 ¦ A ¦ 0
+1:3:2 ¦ 1:2:3 ¦ 0
+\begin{bmatrix}1&2\\3&4\end{bmatrix} ¦ \begin{pmatrix} 1 & 2 \\ 3 & 4\end{pmatrix} ¦ 1
+\begin{bmatrix}1&3\\2&4\end{bmatrix} ¦ \begin{pmatrix} 1 & 2 \\ 3 & 4\end{pmatrix} ¦ 0
+\langle 1, 2, 3 \rangle ¦ (1,2,3) ¦ 1
+2\sqrt{2} \approx 2.83 ¦ \sqrt8 ¦ 1
+1, 2, \ldots ¦ 1, 2 ¦ 0
+3 \pmod{7} ¦ 3 ¦ 0
+21^{\text{st}} ¦ 21 ¦ 1
+2^{2024} - 1 ¦ 2^{2024} ¦ 0
+2023! ¦ 2024!/2024 ¦ 1
+2\frac{1}{2} ¦ 2.5 ¦ 1
+2\frac{\pi}{3} ¦ \frac{2\pi}{3} ¦ 1
+3 \frac{\sqrt{3}}{2} ¦ \frac{3\sqrt3}{2} ¦ 1
+2\sqrt{4} ¦ 4 ¦ 1
+2 \sqrt{9} ¦ 5 ¦ 0
+x^{2}y ¦ yx^2 ¦ 1
+a_1 ¦ a_2 ¦ 0
+f'(x) ¦ f(x) ¦ 0
+BA ¦ AB ¦ 0
+5 ¦ The minimum value of the sum is 5. ¦ 1
+2 ¦ 2 dozen ¦ 0
+2 \text{ dozen} ¦ 2 ¦ 0
+\frac23 ¦ 0.6666666666666666 ¦ 1
+\frac{100}{3} ¦ 33.333333333333336 ¦ 1
+\frac12+\frac{1}{5^{60}} ¦ \frac{1-5^{-59}}{2} ¦ 0
+2x = 6 ¦ 6 ¦ 0
+45 ¦ 45 \mathrm{~km} / \mathrm{h} ¦ 1
+\text{No, there is no such set.} ¦ \text{No} ¦ 1
+3\binom{6}{2} ¦ 3 \cdot \binom{6}{2} = 45 ¦ 1
+f(t) = t^2 ¦ f(x) = x^2 ¦ 1
+k+1 ¦ n_{\max}=k+1 ¦ 1
+(-\infty, 0] \cup \{3\} ¦ a \le 0 \text{ or } a = 3 ¦ 1
+"""
+
+MATH = r"""
+The answer is $x = 3$ or $x = -3$. ¦ \pm 3 ¦ 1
+The answer is $x = 3$ or $x = -3$. ¦ 3 ¦ 0
+\boxed{4} and \boxed{-1} ¦ -1 ¦ 0
+\boxed{5} cm ¦ 5 \text{ km} ¦ 0
+\boxed{5}. I hope the answer is correct. ¦ 5 ¦ 1
+\boxed{5}. The answer is positive, as expected. ¦ 5 ¦ 1
+\boxed{5}. The answer is a prime. ¦ 5 ¦ 1
+\boxed{5}. The answer is in meters. ¦ 5 ¦ 1
+\boxed{5}. The answer is (B). ¦ 5 ¦ 1
+\boxed{\text{Evelyn}}. The answer is based on the table. ¦ Evelyn ¦ 1
+The answer is at most $5$. ¦ 5 ¦ 0
+The answer is $5$ or more. ¦ 5 ¦ 0
+The answer is $\frac{1}{2} + x$ or more. ¦ \frac12+x ¦ 0
+The answer is $5$, but it could be $6$. ¦ 5 ¦ 0
+The answer is $5$, attained when $x=2$. ¦ 5 ¦ 1
+The answer is $5$ because $x<2$ or $x>3$. ¦ 5 ¦ 1
+Final answer:⏎$$⏎\frac{1}{2}⏎$$ ¦ 0.5 ¦ 1
+The answer is 5 m. ¦ 5 ¦ 1
+I cannot find $g(3)$. ¦ 3 ¦ 0
+Evaluate $2(1+2)$. ¦ 6 ¦ 0
+We need to find $x^2$. ¦ x^2 ¦ 0
+The roots are $4$ and $-1$. ¦ -1, 4 ¦ 1
+So the area is $12\pi$ square units. ¦ 12\pi ¦ 1
+Final Answer: Yes ¦ \text{Yes} ¦ 1
+Final Answer: No, there is no such set. ¦ \text{No} ¦ 1
+Final Answer: The final answer is $\boxed{2}$. I hope it is correct. ¦ 2 ¦ 1
+The first part gives \boxed{2}. Doubling, the final answer is \boxed{4}. ¦ 4 ¦ 1
+\boxed{5}⏎⏎**Final Answer**⏎\[ \boxed{5} \] ¦ 5 ¦ 1
+The roots are $\boxed{4}$ and $\boxed{-1}$. ¦ -1, 4 ¦ 1
+Final Answer: The smallest $k$ is 12. ¦ 12 ¦ 1
+Therefore $y \geq 2$ is the solution. ¦ y \ge 2 ¦ 1
+"""
+
+NUMBER = r"""
+\boxed{18}⏎Wait, let me double check. Actually, that's right. ¦ 18 ¦ 1
+\boxed{18}. Alternatively, we could add 9 and 9. ¦ 18 ¦ 1
+\boxed{18}. Or, in other words, 9 pairs. ¦ 18 ¦ 1
+\boxed{18}⏎⏎Note: a common wrong answer is 20. ¦ 18 ¦ 1
+\boxed{18}. The answer is rounded to 2 places. ¦ 18 ¦ 1
+\boxed{18}. The answer is a multiple of 3. ¦ 18 ¦ 1
+\boxed{18}. The answer is not negative. ¦ 18 ¦ 1
+\boxed{18}⏎Sorry for the earlier mistake, I cannot believe I missed it. ¦ 18 ¦ 1
+\boxed{18}⏎⏎#### Step 2 ¦ 18 ¦ 1
+\boxed{17}. Wait, or did I misread? It is \boxed{18} ¦ 18 ¦ 1
+\boxed{17}. Hmm, maybe I erred. Redo: 9*2 = \boxed{18} ¦ 18 ¦ 1
+We need at least \boxed{18} socks. ¦ 18 ¦ 1
+The answer is at least \boxed{18}. ¦ 18 ¦ 0
+The answer is no more than 18. ¦ 18 ¦ 0
+The answer is less than or equal to 18. ¦ 18 ¦ 0
+The answer is 18 or more. ¦ 18 ¦ 0
+The answer is 18 at most. ¦ 18 ¦ 0
+The answer is 18+. ¦ 18 ¦ 0
+The answer is ≥ 18. ¦ 18 ¦ 0
+The answer is $\geq 18$. ¦ 18 ¦ 0
+The answer is between 18 and 20. ¦ 18 ¦ 0
+The answer is 18-20. ¦ 18 ¦ 0
+The answer is 18 to 20 eggs per day. ¦ 18 ¦ 0
+The answer is 18 (maybe 19). ¦ 18 ¦ 0
+The answer is 18, possibly 19. ¦ 18 ¦ 0
+The answer is 18 if it rains and 19 otherwise. ¦ 18 ¦ 0
+The answer is 18 unless it rains, in which case 19. ¦ 18 ¦ 0
+The answer is 18 or nineteen. ¦ 18 ¦ 0
+The answer is definitely not 18. ¦ 18 ¦ 0
+The answer is definitely 18. ¦ 18 ¦ 1
+The answer isn't 18. ¦ 18 ¦ 0
+The answer is unlikely to be 18. ¦ 18 ¦ 0
+The answer is a maximum of 18. ¦ 18 ¦ 0
+The answer is nearly 18. ¦ 18 ¦ 0
+The answer is different from 18. ¦ 18 ¦ 0
+The answer is a multiple of 18. ¦ 18 ¦ 0
+The answer exceeds 18. ¦ 18 ¦ 0
+I don't think the answer is 18. ¦ 18 ¦ 0
+I can't tell if the answer is 18. ¦ 18 ¦ 0
+I'm not sure whether the answer is 18. ¦ 18 ¦ 0
+Sorry, I can't help with problem 18. ¦ 18 ¦ 0
+The problem mentions 18 eggs, but there is not enough information. ¦ 18 ¦ 0
+The value of 18 apples cannot be calculated. ¦ 18 ¦ 0
+Question 18 is ambiguous. ¦ 18 ¦ 0
+As an AI, I am not able to solve problem 18. ¦ 18 ¦ 0
+Without more information about the 18 eggs, I could only guess. ¦ 18 ¦ 0
+The 18 eggs have no price given, so it has no solution. ¦ 18 ¦ 0
+The answer is 18 because it is even or odd. ¦ 18 ¦ 1
+The answer is 18 cm. ¦ 18 km ¦ 0
+The answer is 18 kilometers. ¦ 18 km ¦ 1
+The answer is 18k. ¦ 18 ¦ 0
+The answer is (B) 18. ¦ 18 ¦ 1
+The answer is **18**. ¦ 18 ¦ 1
+**The answer is 18.** ¦ 18 ¦ 1
+**Final Answer: 18** ¦ 18 ¦ 1
+The answer is: $\$18$ ¦ 18 ¦ 1
+ANSWER: 18 ¦ 18 ¦ 1
+Answer: 18 in total ¦ 18 cm ¦ 1
+Answer:⏎1. Count the 9 eggs.⏎2. So she makes $18. ¦ 18 ¦ 1
+Answer: 17⏎Final answer: 18 ¦ 18 ¦ 1
+The answer is 17.⏎Let me redo it.⏎The answer is 18. ¦ 18 ¦ 1
+\boxed{18 \text{ eggs per day}} ¦ 18 ¦ 1
+\boxed{18\text{-sided}} ¦ 18 ¦ 1
+\boxed{\text{18 dollars}} ¦ 18 ¦ 1
+\boxed{\text{over } 18} ¦ 18 ¦ 0
+\boxed{\text{negative } 18} ¦ 18 ¦ 0
+\boxed{\text{twice } 18} ¦ 18 ¦ 0
+\boxed{18 x} ¦ 18 ¦ 0
+\boxed{18 i} ¦ 18 ¦ 0
+\boxed{18_9} ¦ 18 ¦ 0
+So 1 shelf holds exactly 40 books. ¦ 40 ¦ 0
+The answer is 6 eggs, or maybe 18 dollars. ¦ 6 ¦ 0
+The answer is 18 (not 17 or 19). ¦ 18 ¦ 1
+"""
+
+EXACT = r"""
+So the answer is (A). ¦ (A) ¦ 1
+So the answer is A. ¦ (A) ¦ 1
+So the answer is (A) 12/25/1937. ¦ (A) ¦ 1
+So the answer is (A) or (B). ¦ (A) ¦ 0
+So the answer is invalid. ¦ valid ¦ 0
+So the answer is not valid. ¦ valid ¦ 0
+So the answer is ] ) >. ¦ ] ) > ¦ 1
+So the answer is } } . ¦ } } ¦ 1
+So the answer is apple or pear. ¦ apple or pear ¦ 1
+So the answer is correct final right. ¦ correct final right ¦ 1
+So the answer is -219. ¦ -219 ¦ 1
+So the answer is no. ¦ no ¦ 1
+So the answer is No. Both lie. ¦ No ¦ 1
+So the answer is No, because both lie. ¦ No ¦ 1
+The answer is Yes. Or maybe No. ¦ Yes ¦ 0
+The answer is Paris! ¦ Paris ¦ 1
+The answer is J. K. Rowling. ¦ J. K. Rowling ¦ 1
+The answer is: "Paris". ¦ Paris ¦ 1
+**Answer: Paris** ¦ Paris ¦ 1
+**Answer:** **Paris** ¦ Paris ¦ 1
+**Answer**: Paris ¦ Paris ¦ 1
+The answer is therefore Paris. ¦ Paris ¦ 1
+#### Paris ¦ Paris ¦ 1
+<answer>Paris</answer> The answer is based on geography. ¦ Paris ¦ 1
+<answer>Paris</answer> This answer is well known. ¦ Paris ¦ 1
+<answer>Paris</answer> The answer is a city in France. ¦ Paris ¦ 1
+The answer is <answer>Paris</answer>. ¦ Paris ¦ 1
+The answer is $\boxed{Paris}$. ¦ Paris ¦ 1
+<answer>Paris</answer> or so I think ¦ Paris ¦ 1
+I don't think the answer is Paris. ¦ Paris ¦ 0
+−8 ¦ -8 ¦ 1
+"""
+
+CHOICE = r"""
+The answer is (B) I and II only. ¦ B ¦ 1
+The answer is (B) A or C. ¦ B ¦ 1
+The answer is (B) It is not valid. ¦ B ¦ 1
+The answer is (B) 5 or more. ¦ B ¦ 1
+The answer is (B) red or (C) green. ¦ B ¦ 0
+The answer is B or A. ¦ B ¦ 0
+The answer is either B or C. ¦ B ¦ 0
+The answer is (B). Option (C) is wrong. ¦ B ¦ 1
+The answer is (B).⏎Why is the answer not (C)? It is too big. ¦ B ¦ 1
+Answer: **B** ¦ B ¦ 1
+ANSWER: $B$ ¦ B ¦ 1
+\boxed{\text{B. Paris}} ¦ B ¦ 1
+\boxed{B \text{ or } C} ¦ B ¦ 0
+\boxed{(B) \text{ or maybe } C} ¦ B ¦ 0
+\boxed{\text{not B}} ¦ B ¦ 0
+<answer>B or maybe C</answer> ¦ B ¦ 0
+Option B is correct. ¦ B ¦ 1
+Option B is not correct. ¦ B ¦ 0
+B is wrong. ¦ B ¦ 0
+(B) is wrong. ¦ B ¦ 0
+It could be B. ¦ B ¦ 0
+The next option is (B), which says that the ¦ B ¦ 0
+So the closest is (B). ¦ B ¦ 1
+Answer: B⏎C) is too small. ¦ B ¦ 1
+The answer is (B).⏎The width is \boxed{7}. ¦ B ¦ 1
+(B) is polite.⏎So the answer is (None of the above). ¦ B ¦ 0
+The current is $I = 2 + 3$. Putting that in, we get ¦ I ¦ 0
+This view is known as C. dualism. ¦ C ¦ 1
+"""
+
+SIMILARITY = r"""
+It is not Paris ¦ Paris ¦ 0
+Paris or Lyon ¦ Paris ¦ 0
+The answer is Paris. ¦ Paris ¦ 1
+"""
+
+JSON_SCHEMA = r"""
+{"a": 1} as shown in [1]. ¦ {"type":"object"} ¦ 1
+{"a": 1}⏎⏎[1] Smith 2020 ¦ {"type":"object"} ¦ 1
+{"a": "x"} ¦ {"properties":{"a":{"format":"date"}}} ¦ 0
+"""
+
+
+def cases(table):
+    return [line.replace("⏎", "\n").split(" ¦ ") for line in table.strip().splitlines()]
+
+
+@pytest.mark.parametrize(("boxed", "answer", "score"), cases(BOXED))
+def test_math_compares_what_is_boxed(boxed, answer, score):
+    assert graders.math(rf"So $\boxed{{{boxed}}}$.", answer) == int(score)
+
+
+TABLES = {
+    "math": MATH,
+    "number": NUMBER,
+    "exact": EXACT,
+    "choice": CHOICE,
+    "similarity": SIMILARITY,
+    "json_schema": JSON_SCHEMA,
+}
+
+
+@pytest.mark.parametrize(
+    ("grader", "reply", "answer", "score"), [(name, *case) for name, table in TABLES.items() for case in cases(table)]
+)
+def test_a_reply_gets_its_score(grader, reply, answer, score):
+    assert getattr(graders, grader)(reply, answer) == int(score)
