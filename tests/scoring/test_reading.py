@@ -215,6 +215,7 @@ Evaluate $2(1+2)$. ¦ 6 ¦ 0
 We need to find $x^2$. ¦ x^2 ¦ 0
 The roots are $4$ and $-1$. ¦ -1, 4 ¦ 1
 So the area is $12\pi$ square units. ¦ 12\pi ¦ 1
+Final answer:⏎- $x = 1$⏎- $y = 2$ ¦ (1, 2) ¦ 1
 Final Answer: Yes ¦ \text{Yes} ¦ 1
 Final Answer: No, there is no such set. ¦ \text{No} ¦ 1
 Final Answer: The final answer is $\boxed{2}$. I hope it is correct. ¦ 2 ¦ 1
@@ -282,6 +283,8 @@ The answer is **18**. ¦ 18 ¦ 1
 **The answer is 18.** ¦ 18 ¦ 1
 **Final Answer: 18** ¦ 18 ¦ 1
 The answer is: $\$18$ ¦ 18 ¦ 1
+Final answer:⏎- 18 ¦ 18 ¦ 1
+Final answer:⏎- 18⏎- 19 ¦ 18 ¦ 0
 ANSWER: 18 ¦ 18 ¦ 1
 Answer: 18 in total ¦ 18 cm ¦ 1
 Answer:⏎1. Count the 9 eggs.⏎2. So she makes $18. ¦ 18 ¦ 1

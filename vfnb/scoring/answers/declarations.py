@@ -29,7 +29,7 @@ _NOT_DECLARED = re.compile(
     r"|\b(?:wrong|incorrect|previous|original|another|possible) |\w)\Z",
     re.I,
 )
-_BEFORE_STATEMENT = re.compile(r"(?:[\s:]|(?<!\s)[*_]{2}(?=[\s:]))*+")
+_BEFORE_STATEMENT = re.compile(r"(?:\n[-*•] |[\s:]|(?<!\s)[*_]{2}(?=[\s:]))*+")
 # A full stop inside mathematics ends no sentence. A dollar sign before a digit is money, and closes nothing.
 SENTENCE = re.compile(
     r"(?:\$\$[^$]{1,500}\$\$|\$[^$\n]{1,500}\$(?!\d)|\\\[.{1,500}?\\\]|\\\(.{1,500}?\\\)|\{[^{}\n]{0,99}\}|\\right\."

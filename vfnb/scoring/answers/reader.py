@@ -50,6 +50,8 @@ _LEFT_OPEN = re.compile(
     rf"{DOUBT}|\b(?:how|what)\b[^.]*\?|\b(?:answer (?!is that)\w+[^=.]*\d|need to (?:find|calc|determ|comp))[^=]*\Z",
     re.I,
 )
+_LONE_VALUE = re.compile(r"\n(?:[-*•] )?((?:[$\\( ]*[a-z] ?= ?)?[-$]*\d\S*)(?: \\\))?(?![^\n])")
+_LONE_VALUES = re.compile(f"(?:{_LONE_VALUE.pattern})*")
 _LIST_GAP = re.compile(r"(?:the answer is|\\[a-z]+|\b(?:and|[a-z](?:_\d)?)\b|\d[.)]|[\W_])*+", re.I)
 
 
@@ -143,7 +145,7 @@ def _held(declaration: Declaration, kind: Kind[T]) -> list[T]:
 
 
 def _claimed(declaration: Declaration, kind: Kind[T]) -> list[T | None]:
-    """What a statement opens with, and what follows each "or" in it. A reason, or an option's text, is no claim."""
+    """What a statement opens with, what follows each "or" before its reason, and any values listed under it."""
     text = declaration.text[skip(_FILLER, declaration.text) :]
     first, *others = _OR.split(_REASON.sub("", text))
     answer = kind.declared(declaration._replace(text=first if others else text))
@@ -154,7 +156,8 @@ def _claimed(declaration: Declaration, kind: Kind[T]) -> list[T | None]:
         is_denied = bool(_QUALIFIED_AFTER.match(text, len(text.partition(" ")[0].rstrip(",?"))))
     if is_denied:
         raise NoAnswer(f"a denial, a bound or doubt {declaration.where}: {quoted(text)}")
-    return [answer, *(stated(other, kind) for other in others)]
+    lines = _LONE_VALUE.findall(declaration.after[: skip(_LONE_VALUES, declaration.after)])
+    return [answer, *(stated(other, kind) for other in others), *filter(None, (stated(line, kind) for line in lines))]
 
 
 def _joined_by_or(declaration: Declaration) -> Iterator[str]:
