@@ -234,7 +234,7 @@ def _wrapped(text: str) -> tuple[Format, str] | None:
 def _declared(text: str) -> tuple[Format, str] | None:
     """As in `#### 18` or `The answer is 18.` Code and JSON also have a name `answer`, which declares nothing."""
     found = declarations(text)
-    stated = text[text.rfind(found[-1].text, 0, found[-1].end) :] if found and found[-1].text else ""
+    stated = text[found[-1].end - len(found[-1].text) :] if found and not found[-1].is_wrapped else ""
     marker = re.split(r"\n|(?<=[.!?]) ", text.removesuffix(stated))[-1]
     if not stated or "\n" in stated or max(len(stated), len(marker)) > _LONGEST_FORMAT or set(marker) & set('="'):
         return None

@@ -80,9 +80,8 @@ class Expressions:
 
     def undeclared(self, text: str) -> str | None:
         """What the closing sentence is, or ends on after "is", or else its one formula or number."""
-        sentence = closing_sentence(
-            text, _MATHS if _MATHS.search(text) or not self.words else re.compile(r"\w")
-        ).rstrip(".")
+        holds = re.compile(r"\w") if self.words and not _MATHS.search(text) else _MATHS
+        sentence = closing_sentence(text, holds).rstrip(".")
         masked = _masked(sentence)
         # A line of mathematics may finish the sentence that the line before it began.
         lead_in = re.split(r"[.\n]", text[: text.rfind(sentence)][-40:].rstrip())[-1]

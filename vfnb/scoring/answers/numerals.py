@@ -72,7 +72,8 @@ class Quantity(NamedTuple):
             amounts.append(self.amount / 100)
         if right.unit == "%" and not self.unit and abs(self.amount) <= 1:
             amounts.append(self.amount * 100)
-        return any(abs(amount - right.amount) <= max(absolute, relative * abs(right.amount)) for amount in amounts)
+        limit = max(absolute, relative and relative * abs(right.amount))
+        return any(abs(amount - right.amount) <= limit for amount in amounts) if limit else right.amount in amounts
 
 
 class Numbers:
@@ -85,24 +86,12 @@ class Numbers:
         is_first_step = declaration.text == "1." and declaration.after.startswith(" ") and declaration.form == "label"
         if is_first_step or not _DIGIT.search(declaration.text):
             return None
-        if declaration.is_wrapped:
-            quantity = bare_quantity(with_unit(declaration.text, declaration.after))
-            if quantity or declaration.form == "tag":
-                return quantity
-        else:
-            text = re.sub(r'\A(?:\([A-J]\)|\\approx|[(*"= ])+', "", plain(declaration.text))
-            if re.match(r"[A-Za-z]{2,}\b(?! ?=)", text) and not NUMERAL.match(text):
-                return None
-            clause = re.split(r"[,;] | \(|\b(?:and|since|because|as|which|when|if|for)\b", text, maxsplit=1)[0]
-            found = NUMERAL.match(text)
-            if found is None or quantity_of(found) is None or re.match(" ?=", text[found.end() :]):
-                result = NUMERAL.search(text, skip(_LEFT_SIDE, clause)) if _LEFT_SIDE.match(clause) else None
-                found = result if result and quantity_of(result) else found
-            if found and quantity_of(found) and not _LIST_GOES_ON.match(text, found.end()):
-                return quantity_of(found)
-            if re.match(r"[aI] [a-z]{2}", text):
-                return None
-        raise NoAnswer(f"not one plain number: {quoted(declaration.text)}")
+        if not declaration.is_wrapped:
+            return _opening(declaration.text)
+        quantity = bare_quantity(with_unit(declaration.text, declaration.after))
+        if quantity is None and declaration.form == "box":
+            raise NoAnswer(f"not one plain number: {quoted(declaration.text)}")
+        return quantity
 
     def undeclared(self, text: str) -> Quantity | None:
         """The closing sentence's only number, its only bold one, or its last if that comes after "is" or "="."""
@@ -189,6 +178,27 @@ def exact_value(value: object) -> Fraction | None:
         return Fraction(int(value.numerator), int(value.denominator))
     decimal = Decimal(str(value))
     return Fraction(decimal) if decimal.is_finite() and abs(decimal.adjusted()) <= _MAX_DIGITS else None
+
+
+def _opening(statement: str) -> Quantity | None:
+    """The number that a statement opens with, or the result of its opening sum. None if it opens with words."""
+    if statement.isascii() and statement.isdecimal() and len(statement) <= _MAX_DIGITS:
+        return Quantity(Fraction(int(statement)), "", statement)  # the usual case, spared every pattern
+    text = re.sub(r'\A(?:\([A-J]\)|\\approx|[(*"= ])+', "", plain(statement))
+    first = NUMERAL.match(text)
+    if first is None and re.match(r"[A-Za-z]{2,}\b(?! ?=)", text):
+        return None
+    clause = re.split(r"[,;] | \(|\b(?:and|since|because|as|which|when|if|for)\b", text, maxsplit=1)[0]
+    result = NUMERAL.search(text, skip(_LEFT_SIDE, clause)) if _LEFT_SIDE.match(clause) else None
+    is_left_side = first and re.match(" ?=", text[first.end() :])
+    for found in (result, first) if is_left_side else (first, result):
+        if found and (quantity := quantity_of(found)):
+            if not _LIST_GOES_ON.match(text, found.end()):
+                return quantity
+            break
+    if re.match(r"[aI] [a-z]{2}", text):
+        return None
+    raise NoAnswer(f"not one plain number: {quoted(statement)}")
 
 
 @functools.lru_cache(maxsize=4096)
