@@ -10,6 +10,7 @@ from tests.support import Policy, files_in, says
 from tests.v1.conftest import forget_loaded_packages  # noqa: F401
 from vfnb.envs import BUNDLED
 from vfnb.loading import load_config
+from vfnb.models.model import describe_model
 
 SOURCE = """
 from __future__ import annotations
@@ -221,7 +222,7 @@ async def test_a_role_names_a_model_at_the_runs_endpoint_or_at_its_own(adding, s
 def test_a_roles_train_client_keeps_tokens():
     client = CLIENT | {"type": "train", "renderer_model_name": "base"}
     model = vf.load("trivia", env={"agent": {"model": "m", "client": client}}).flow.agent.model
-    assert model._describe().items() >= {"dialect": "vllm_tokens", "tokenizer": "base"}.items()
+    assert describe_model(model).items() >= {"dialect": "vllm_tokens", "tokenizer": "base"}.items()
 
 
 WITH_VARIABLES = {"env": {"agent": {"harness": {"id": "bash", "env": {"A": "b"}}}}}

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from vfnb.agents.config import AgentConfig
+from vfnb.agents.flow import flow_name
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
 from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import as_signals
@@ -16,7 +18,7 @@ from vfnb.support.attributes import missing_attribute
 from vfnb.support.text import printable
 from vfnb.tasks.rows import PromptSource
 from vfnb.tasks.sources import as_taskset
-from vfnb.tasks.taskset import Taskset
+from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views.mistakes import guided
 
 # The engine and the views are imported where they are used, which halves the time to a first Env.
@@ -107,7 +109,7 @@ class Env:
         self.system_prompt = system_prompt
         self.flow = flow
         self.config = config
-        self.agent = AgentConfig._coerce(agent, "agent")
+        self.agent = as_config(AgentConfig, agent, "agent")
         self.name = name or self.tasks.name
         self._origin: dict[str, Any] | None = None
         self.last_run: Run | None = None
@@ -507,7 +509,7 @@ class Env:
         if isinstance(self.agent, AgentConfig) and type(self.agent) is not AgentConfig:
             raise ConfigError("agent= takes the limits for every role. A vf.Role goes in a flow.")
         rewards, metrics = as_signals(self.rewards, "reward"), as_signals(self.metrics, "metric")
-        agent = AgentConfig._coerce(self.agent, "agent").model_copy(deep=True)
+        agent = as_config(AgentConfig, self.agent, "agent").model_copy(deep=True)
         controls = [*as_signals(self.stops, "stop"), *as_signals(self.intercepts, "intercept")]
         tools, flow, settings = _listed(self.tools), as_flow(self.flow), SignalSettings._read(self.config)
         return Recipe(
@@ -533,8 +535,8 @@ class Env:
             "tools": recipe.toolbox.definitions,
         }
         listed = "".join(f"; {kind} {', '.join(item.name for item in items)}" for kind, items in parts.items() if items)
-        listed += "" if self.flow is None else f"; flow {recipe.flow._name}"
-        return printable(f"<Env {self.name}: {self._taskset()._size_in_words()}{listed}>")
+        listed += "" if self.flow is None else f"; flow {flow_name(recipe.flow)}"
+        return printable(f"<Env {self.name}: {size_in_words(self._taskset())}{listed}>")
 
     def _repr_html_(self) -> str:
         from vfnb.views.env_card import env_page

@@ -9,6 +9,7 @@ import vfnb as vf
 from tests.endpoint import question_in, refusal, solve
 from tests.kernel import Kernel
 from tests.support import Policy, files_in
+from vfnb.records.episode import slot_of
 from vfnb.tasks.select_config import SelectConfig, select_table
 
 SAVED = "runs/a/configs/resolved/eval.json"
@@ -46,11 +47,11 @@ def cut_to(rows):
 )
 def test_a_run_from_python_resumes_with_no_episode_made_twice(vfnb, env, start, endpoint, select, options, command):
     env.tasks = select(env.tasks)
-    slots = [episode._slot for episode in start(env, **options)]
+    slots = [slot_of(episode) for episode in start(env, **options)]
     cut_to(3)
     endpoint.bodies.clear()
     vfnb("eval", command)
-    assert ([episode._slot for episode in vf.open_run("runs/a")], len(endpoint.bodies)) == (slots, len(slots) - 3)
+    assert ([slot_of(episode) for episode in vf.open_run("runs/a")], len(endpoint.bodies)) == (slots, len(slots) - 3)
     assert {body["temperature"] for body in endpoint.bodies} == {0.3}
 
 

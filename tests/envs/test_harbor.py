@@ -5,6 +5,7 @@ import pytest
 
 import vfnb as vf
 from tests.support import calls_tools
+from vfnb.records.episode import to_row
 
 GRADE = 'if [ "$(cat greeting)" = hello ]; then echo 1; else echo 0; fi > /logs/verifier/reward.txt'
 FULL = """
@@ -143,7 +144,7 @@ async def test_files_variables_hooks_and_reward_json(bubblewrap, monkeypatch):
     episode = await attempt(command, reward_key="score", forward_env=["GRADER_KEY"])
     [trace] = episode.traces
     assert (episode.reward, trace.metrics, trace.tool_messages[0].text.count("No such file")) == (0.5, {"n": 17}, 2)
-    assert b"sk-for-the-grader" not in episode._to_row()
+    assert b"sk-for-the-grader" not in to_row(episode)
 
 
 @pytest.mark.slow

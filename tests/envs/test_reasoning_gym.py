@@ -9,6 +9,7 @@ import vfnb as vf
 from tests.envs.playing import assert_sound, assert_valid, play, policy, rewards
 from tests.support import needs_package, resume, says
 from vfnb.envs import reasoning_gym
+from vfnb.records.episode import to_row
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::SyntaxWarning")]
 load = partial(reasoning_gym.load, size=5)
@@ -61,7 +62,7 @@ def test_a_generator_that_uses_the_global_random_is_seeded_and_leaves_it_alone()
 async def test_a_resume_reuses_everything():
     first = await resume(load(), adds_up())
     again = await resume(load(), policy(lambda messages: 1 / 0))
-    assert [episode._to_row() for episode in again] == [episode._to_row() for episode in first]
+    assert [to_row(episode) for episode in again] == [to_row(episode) for episode in first]
 
 
 async def test_a_replay_is_never_scored_against_what_json_made_of_an_entry():

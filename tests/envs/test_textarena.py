@@ -12,6 +12,7 @@ import vfnb as vf
 from tests.envs.playing import assert_valid_and_beyond_audit, halving, play, policy, rewards
 from tests.support import resume, says
 from vfnb.envs import textarena
+from vfnb.records.episode import to_row
 
 guessing = partial(textarena.load, size=6)
 noughts = partial(textarena.load, game="TicTacToe-v0", players=2, size=1)
@@ -104,7 +105,7 @@ async def test_a_game_that_never_ends_is_unscored(dice):
 async def test_a_resume_reuses_everything():
     first = await resume(guessing(), halving(20))
     again = await resume(guessing(), policy(lambda messages: 1 / 0))
-    assert [episode._to_row() for episode in again] == [episode._to_row() for episode in first]
+    assert [to_row(episode) for episode in again] == [to_row(episode) for episode in first]
 
 
 @pytest.mark.parametrize("load", [guessing, noughts])

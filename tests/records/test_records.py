@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import vfnb as vf
 from tests.endpoint import completion, in_turn, refusal, tool_call
 from tests.support import calls_tools, read_with_verifiers, rows_in, says
+from vfnb.records.episode import settle_episode, to_row
+from vfnb.records.trace import add_history, add_message
 
 TASK = {"type": "Task", "data": {"idx": 0, "prompt": "q"}, "hash": "h"}
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -23,12 +25,12 @@ def ping():
 def test_editing_history_forks_the_graph_and_equal_history_does_not():
     trace = vf.Trace(task=TASK)
     user, call = vf.UserMessage(content="q"), vf.ToolCall(id="1", name="f", arguments='{"a": 1, "b": 2}')
-    trace._record_history([user])
-    trace._record_message(vf.AssistantMessage(tool_calls=[call]), sampled=True)
+    add_history(trace, [user])
+    add_message(trace, vf.AssistantMessage(tool_calls=[call]), sampled=True)
     resent = vf.AssistantMessage(content="", tool_calls=[call.model_copy(update={"arguments": '{"b":2,"a":1}'})])
-    trace._record_history([vf.UserMessage(content="q"), resent, vf.ToolMessage(tool_call_id="1", content="r")])
+    add_history(trace, [vf.UserMessage(content="q"), resent, vf.ToolMessage(tool_call_id="1", content="r")])
     assert [node.parent for node in trace.nodes] == [None, 0, 1]
-    trace._record_history([user, vf.AssistantMessage(content="summary")])
+    add_history(trace, [user, vf.AssistantMessage(content="summary")])
     assert [len(branch.nodes) for branch in trace.branches] == [3, 2]
     assert ([message.text for message in trace.messages], trace.num_turns, trace.last_reply) == (
         ["q", "summary"],
@@ -41,7 +43,7 @@ def test_editing_history_forks_the_graph_and_equal_history_does_not():
 def test_the_branches_are_the_conversations_that_no_other_extends(conversations):
     trace = vf.Trace(task=TASK)
     for conversation in conversations:
-        trace._record_history([vf.UserMessage(content=text) for text in conversation])
+        add_history(trace, [vf.UserMessage(content=text) for text in conversation])
     texts = {"".join(conversation) for conversation in conversations}
     longest = [text for text in texts if not any(other != text and other.startswith(text) for other in texts)]
     assert sorted("".join(message.text for message in branch.messages) for branch in trace.branches) == sorted(longest)
@@ -69,9 +71,9 @@ def trace_of(score, name="agent", trainable=True, **fields):
 )
 def test_an_episode_of_several_traces(traces, headline, status, reward):
     episode = vf.Episode(task=TASK, traces=traces, headline=headline)
-    episode._settle()
+    settle_episode(episode)
     assert (episode.status, episode.reward) == (status, pytest.approx(reward, nan_ok=True))
-    assert vf.Episode.model_validate_json(episode._to_row())._to_row() == episode._to_row()
+    assert to_row(vf.Episode.model_validate_json(to_row(episode))) == to_row(episode)
 
 
 async def test_verifiers_reads_what_we_write_and_agrees(serve):

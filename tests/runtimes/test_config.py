@@ -4,6 +4,7 @@ import pytest
 
 from tests.runtimes.parts import Folder, config_for
 from tests.support import run_python
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.sandbox import NetworkPolicy, Resources
 from vfnb.runtimes.base import Runtime
@@ -11,7 +12,7 @@ from vfnb.runtimes.config import RuntimeConfig
 
 
 def config(value):
-    return RuntimeConfig._coerce(value, "runtime")
+    return as_config(RuntimeConfig, value, "runtime")
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 import vfnb as vf
 from tests.support import soon
 from vfnb.records.calls import ModelCall
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, to_row
 from vfnb.records.errors import Error
 from vfnb.records.task_data import RowData, TraceTask
-from vfnb.records.trace import Trace
+from vfnb.records.trace import Trace, add_message
 from vfnb.serving.deltas import Assembly, BrokenStream, DeltaSender
 from vfnb.serving.protocol import pack_delta, unpack, unpack_delta
 
@@ -74,11 +74,11 @@ class Stream:
         return self.episode.traces[-1]
 
     def ask(self, text="question"):
-        self.trace._record_message(vf.UserMessage(content=text))
+        add_message(self.trace, vf.UserMessage(content=text))
         self.trace.calls.append(ModelCall())
 
     def answer(self, text="answer"):
-        self.trace.calls[-1].node = self.trace._record_message(vf.AssistantMessage(content=text), sampled=True)
+        self.trace.calls[-1].node = add_message(self.trace, vf.AssistantMessage(content=text), sampled=True)
 
     def flush(self):
         count = len(self.sent)
@@ -87,7 +87,7 @@ class Stream:
 
     def check_whole(self):
         row = self.assembly.finish(self.sender.finish())
-        assert Episode.model_validate(row)._to_row() == self.episode._to_row()
+        assert to_row(Episode.model_validate(row)) == to_row(self.episode)
 
 
 @pytest.mark.parametrize("is_live", [True, False])
@@ -99,7 +99,7 @@ def test_every_field_of_a_trace_is_routed(is_live):
     if is_live:
         stream.flush()
     [arrived] = stream.assembly.finish(stream.sender.finish())["traces"]
-    [expected] = json.loads(stream.episode._to_row())["traces"]
+    [expected] = json.loads(to_row(stream.episode))["traces"]
     assert {name: arrived[name] for name in saved} == {name: expected[name] for name in saved}
 
 
@@ -243,4 +243,4 @@ def test_any_history_arrives_exactly(steps):
         STEPS[step](stream)
         stream.flush()
     row = stream.assembly.finish(stream.sender.finish())
-    assert json.loads(Episode.model_validate(row)._to_row()) == json.loads(stream.episode._to_row())
+    assert json.loads(to_row(Episode.model_validate(row))) == json.loads(to_row(stream.episode))

@@ -15,6 +15,7 @@ from tests.endpoint import sums
 from tests.store import foreign
 from tests.store.foreign import append, episode, error, folder, legacy, legacy_folder, single, task, trace
 from tests.support import Policy, correct, files_in, says
+from vfnb.records.episode import slot_of, to_row
 
 FRAMES = ("episodes", "traces", "rewards", "tasks", "messages", "calls", "errors")
 TOML = 'model = "stub"\nnum_rollouts = 1\n[env]\nid = ""\n[env.taskset]\nid = "sums"\n'
@@ -141,13 +142,13 @@ def test_a_task_is_known_by_what_its_author_set():
     ]
     others[3]["data"]["idx"] = 9
     run = vf.open_run(folder([episode(item, trace(item)) for item in [*same, *others]]))
-    slots = Counter(item._slot.hash for item in run)
+    slots = Counter(slot_of(item).hash for item in run)
     assert sorted(slots.values()) == [1, 1, 2, 2]
     assert {(item.task.data.idx, item.occurrence) for item in run} == {(0, 0), (5, 1), (9, 1)}
     boxed = {"network": {"allow": hosts}, "artifacts": [{"source": "/out"}], "timeout": {"agent": 5}}
     assert slots[vf.Task(Boxed(**sums(1)[0], **boxed, id="7")).hash] == 2
     assert run[-1].task.key == "mine"
-    assert run[-1]._slot.hash == vf.Env(sums(1)).tasks[0].hash
+    assert slot_of(run[-1]).hash == vf.Env(sums(1)).tasks[0].hash
     assert run.episodes.task_skills.dropna().tolist() == ["algebra"]
 
 
@@ -167,13 +168,13 @@ def test_slots_never_change_as_the_file_grows_by_any_steps(plan, cuts):
     live = vf.open_run(path)
     for end in [*sorted(round(cut * len(whole)) for cut in cuts), len(whole)]:
         append(path, whole[written:end])
-        written, now = end, {item.id: item._slot for item in live}
+        written, now = end, {item.id: slot_of(item) for item in live}
         assert slots.items() <= now.items()
         slots = now
     last = {f"{idx}-{number}": score for idx, number, score in (item for item in plan if isinstance(item, tuple))}
     found = [item for item in vf.open_run(path) if item.task.data.idx != 9]
     assert {item.id: None if item.status == "unscored" else item.reward for item in found} == last
-    assert all(slots[item.id] == item._slot for item in found)
+    assert all(slots[item.id] == slot_of(item) for item in found)
     for idx in range(4):
         rollouts = [item.rollout for item in found if item.task.data.idx == idx]
         assert rollouts == list(range(len(rollouts)))
@@ -319,7 +320,7 @@ async def test_no_header_or_variable_is_shown_exported_or_replayed():
     run = vf.open_run(folder([row | {"errors": [refused]}, single(1)], env=env))
     old = vf.open_run(legacy_folder([legacy(0, "1", 1)], "old", env_args={"judge_api_key": "s3cret-argument"}))
     replayed = await vf.Env(sums(2)).replay(run, rewards=[correct])
-    shown = [run.config, old.config, run.export("report.html").read_text(), [item._to_row() for item in run]]
+    shown = [run.config, old.config, run.export("report.html").read_text(), [to_row(item) for item in run]]
     assert "s3cret" not in str([*shown, files_in(replayed.path), *(getattr(run, name).to_json() for name in FRAMES)])
     assert run.config["client"]["headers"] == {"Authorization": None}
     assert "401 for [redacted]" in run.episodes.error[0]

@@ -8,6 +8,7 @@ import pytest
 
 import vfnb as vf
 from tests.support import Policy, calls_tools, says, scripted, until
+from vfnb.records.trace import add_history
 
 HOSTILE = '<script>alert(1)</script><img src="http://127.0.0.1:9/x" onerror=alert(1)></pre>$x$\x1b[31m'
 
@@ -106,7 +107,7 @@ def test_a_transcript_shows_each_agent_and_branch():
         vf.Trace(task=task, agent={"name": name, "trainable": name == "solver"}) for name in ("solver", "judge")
     )
     for text in ("before", "after"):
-        solver._record_history([vf.UserMessage(content="q"), vf.AssistantMessage(content=text)])
+        add_history(solver, [vf.UserMessage(content="q"), vf.AssistantMessage(content=text)])
     text = text_of(vf.Episode(task=task, traces=[solver, judge]))
     assert all(part in text for part in ("Branch 1 of 2", "before", "Branch 2 of 2", "after", "judge", "not trained"))
 

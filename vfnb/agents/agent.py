@@ -12,10 +12,10 @@ from vfnb.agents.recipe import Recipe
 from vfnb.agents.retrying import Retries, abandon
 from vfnb.agents.sandboxing import SandboxPlan, scoring_policy
 from vfnb.agents.seat import Seat
-from vfnb.models.model import Model
+from vfnb.models.model import Model, checked_model
 from vfnb.records.errors import ConfigError, Error
 from vfnb.records.messages import Message
-from vfnb.records.trace import Trace
+from vfnb.records.trace import Trace, has_whole_transcript, policy_fault
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.scorer import unfinished
 from vfnb.scoring.signal import as_signals
@@ -47,7 +47,7 @@ class Agent:
     _seat: Seat
 
     def __init__(self, model: Model, *, rewards: Any = (), **settings: Any) -> None:
-        self._model = Model._checked(model)
+        self._model = checked_model(model)
         role = as_role(settings, self.name)
         self._recipe = Recipe(self.name, as_signals(rewards, "reward"), flow=SingleAgent(agent=role))
         self._recipe.kits(None)  # Raises for a bad tool in the cell that has it.
@@ -143,11 +143,11 @@ class Agent:
 
     async def _retry(self, scene: "Scene", assignment: Assignment, trace: Trace, extras: Extras) -> Trace:
         retries = Retries(self._seat.role.retries)
-        while not (trace.ok or trace._policy_fault or scene.cast.fatal):
+        while not (trace.ok or policy_fault(trace) or scene.cast.fatal):
             failed_signals, can_rescore = unfinished(trace), not extras.on_score and assignment.kit.can_finish(trace)
             if not await retries.allow_another(trace.errors):
                 break
-            if trace._transcript_is_whole and can_rescore:
+            if has_whole_transcript(trace) and can_rescore:
                 await self._seat.grading.regrade(assignment.kit, assignment.task, trace, failed_signals)
             else:
                 abandon(scene.episode, [trace])

@@ -15,11 +15,11 @@ from vfnb.agents.flow import Flow
 from vfnb.agents.role import Role
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, Error, SandboxError, TaskError, owned_by
+from vfnb.records.errors import ConfigError, SandboxError, TaskError, capture_error, owned_by
 from vfnb.records.score import Score
 from vfnb.records.task_data import RowData, field_values
 from vfnb.records.task_images import prompt_images
-from vfnb.records.trace import Reward, Trace
+from vfnb.records.trace import Reward, Trace, policy_fault
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.asking import NoVerdict
@@ -99,7 +99,7 @@ class AgenticJudge(Flow):
                 verdicts = await self._inspect(agents.judge, task, trace, runtime)
                 found = {"verdicts": verdicts.model_dump()["verdicts"], "score": self._scores(verdicts)[0]}
             except (NoVerdict, SandboxError, OSError) as error:
-                failure = Error._capture(error, TaskError, stage="scoring")
+                failure = capture_error(error, TaskError, stage="scoring")
                 found = {"failure": failure.message, "owner": failure.owner}
             trace.info["judge"] = {"questions": questions} | found
 
@@ -109,7 +109,7 @@ class AgenticJudge(Flow):
         [trace] = episode.counted_traces
         if trace.dropped is not None or "scoring_skipped" in trace.info:
             return
-        if fault := trace._policy_fault:
+        if fault := policy_fault(trace):
             self._weigh_own_rewards(trace)
             trace.record_reward("judge", Score(0, fault.message), self.judge_weight)
             return

@@ -4,6 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from vfnb.agents.config import stage_seconds
 from vfnb.agents.drivers import Setting, Talk
 from vfnb.agents.grading_box import OnScore, blame_full_disk
 from vfnb.agents.harness import Conversation
@@ -17,7 +18,7 @@ from vfnb.models.backend import ReplyTooLong
 from vfnb.records.errors import Error, HarnessError, RolloutError, SandboxError, ToolsetError, describe, note_user_error
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TraceTask, opening_messages
-from vfnb.records.trace import Timing, Trace, TraceAgent
+from vfnb.records.trace import Timing, Trace, TraceAgent, add_history
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import Deployment
 from vfnb.tasks.selection import AnyTask
@@ -99,7 +100,7 @@ class Attempt:
     async def advance(self, messages: list[Message]) -> None:
         """Let the agent work until it has replied. The clock runs only meanwhile."""
         trace, began = self.trace, time.perf_counter()
-        seconds = self._seat.role.timeout._seconds("agent", self._data)
+        seconds = stage_seconds(self._seat.role.timeout, "agent", self._data)
         if not await run_stage(trace, "agent", seconds, lambda: self._say(messages), HarnessError, spent=self._spent):
             await self._take_failure(trace.errors[-1], seconds)
         self._spent += time.perf_counter() - began
@@ -151,7 +152,7 @@ class Attempt:
 
     async def _setup_step(self, work: Callable[[], Awaitable[None]], boundary: type[RolloutError]) -> bool:
         return await run_stage(
-            self.trace, "setup", self._seat.role.timeout._seconds("setup", self._data), work, boundary
+            self.trace, "setup", stage_seconds(self._seat.role.timeout, "setup", self._data), work, boundary
         )
 
     async def _boot(self, plan: SandboxPlan) -> None:
@@ -179,7 +180,7 @@ class Attempt:
             seat, trace, bench = self._seat, self.trace, self._bench
             assert bench is not None
             if seat.connection is None:
-                trace._record_history(messages, bench.definitions)
+                add_history(trace, messages, bench.definitions)
                 trace.stop("untouched")
                 return
             setting = Setting(seat, seat.connection, trace, self.task, self._kit.controls, bench, self.tape)

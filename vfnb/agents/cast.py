@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from vfnb.agents.config import capped_sampling, saved_settings
 from vfnb.agents.finale import Finale
+from vfnb.agents.flow import flow_name, has_hook
 from vfnb.agents.grading import Grading
 from vfnb.agents.kits import Kits
 from vfnb.agents.recipe import Recipe
@@ -14,7 +16,7 @@ from vfnb.agents.role import Role
 from vfnb.agents.sandboxing import plan_sandbox
 from vfnb.agents.seat import Seat
 from vfnb.models.connection import Connection
-from vfnb.models.model import Model
+from vfnb.models.model import Model, check_keys, open_connection, renamed_model
 from vfnb.records.config import merge_sampling
 from vfnb.records.errors import EndpointError, describe, note_user_error
 from vfnb.records.trace import TraceAgent
@@ -50,7 +52,7 @@ class Cast:
     @functools.cached_property
     def flow_words(self) -> frozenset[str]:
         """The names in the code that plays an episode."""
-        hooks = filter(self.flow._has, ("setup", "run"))
+        hooks = (hook for hook in ("setup", "run") if has_hook(self.flow, hook))
         return frozenset().union(*(self.flow._fingerprint(hook, Depth.CODE).words for hook in hooks))
 
     def flow_reads(self, key: str) -> bool:
@@ -62,16 +64,16 @@ class Cast:
         role = self.kits.role(name)
         model = self._model and (role.model or self._model)
         if model and role.model_name:
-            model = self._renamed.setdefault((model, role.model_name), model._renamed(role.model_name))
+            model = self._renamed.setdefault((model, role.model_name), renamed_model(model, role.model_name))
         layers = [model.sampling if model else None, None if role.model else self._sampling, role.sampling]
-        return role, model, role._capped(merge_sampling(*layers))
+        return role, model, capped_sampling(role, merge_sampling(*layers))
 
     def check(self) -> None:
         """Raise ConfigError for a missing key, before a run's folder is made."""
         self.flow._check_keys()
         for name in self.role_names or ["agent"]:
             if model := self.casting(name)[1]:
-                model._check()
+                check_keys(model)
 
     def check_task(self, task: AnyTask) -> None:
         """Raise ConfigError if no episode can be made of one of the Env's tasks."""
@@ -87,9 +89,9 @@ class Cast:
         """Get ready to score and, if `to_play`, to make episodes, for as long as `stack` lasts."""
         self.warn = warn
         stack.callback(self._pool.close)
-        if self.flow._has("start"):
+        if has_hook(self.flow, "start"):
             await call_user(self.flow.start, is_async(self.flow.start))
-        if self.flow._has("stop"):
+        if has_hook(self.flow, "stop"):
             stack.push_async_callback(self._stop_flow)
         if not to_play:
             return
@@ -105,7 +107,7 @@ class Cast:
             _, model, sampling = self.casting(name)
             if model and model not in self.connections:
                 tools = [tool for kit in self.kits.all() for tool in kit.equipment(name).toolbox.definitions]
-                self.connections[model] = await stack.enter_async_context(model._connect(tools, sampling))
+                self.connections[model] = await stack.enter_async_context(open_connection(model, tools, sampling))
 
     def recast(self, model: Model, sampling: Mapping[str, Any]) -> "Cast":
         """The same tools and flow with other settings. It shares its connections only if the model is the same."""
@@ -121,7 +123,7 @@ class Cast:
         if name not in self._seats:
             role, model, sampling = self.casting(name)
             config = {"model": model.name, "sampling": sampling} if model else {}
-            record = TraceAgent(config=config | role._to_record(), name=name, trainable=role.trainable)
+            record = TraceAgent(config=config | saved_settings(role), name=name, trainable=role.trainable)
             connection = self.connections.get(model) if model else None
             grading = self.grading_type(role, self.kits, self._pool, keeps_weights="weight" in self.flow_words)
             self._seats[name] = Seat(role, connection, sampling, record, grading, self._host, self.warn)
@@ -132,4 +134,4 @@ class Cast:
             await call_user(self.flow.stop, is_async(self.flow.stop))
         except Exception as error:
             note_user_error(error)
-            self.warn(f"{self.flow._name}.stop failed: {describe(error)}")
+            self.warn(f"{flow_name(self.flow)}.stop failed: {describe(error)}")

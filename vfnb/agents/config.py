@@ -3,7 +3,7 @@
 import hashlib
 import os
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any
 
 from pydantic import Field, field_validator, model_serializer, model_validator
 
@@ -124,19 +124,20 @@ class HarnessConfig(BaseConfig):
         digest = _digest(repr(getattr(self, name)))
         return [self.command[0], digest] if name == "command" and self.command else digest
 
-    def _variables(self) -> dict[str, str]:
-        """`env`, laid over the values of `forward_env`."""
-        if missing := [name for name in self.forward_env if name not in os.environ]:
-            raise ConfigError(f"The harness's forward_env names {', '.join(missing)}, which is not set.")
-        forwarded = {name: os.environ[name] for name in self.forward_env}
-        remember(*forwarded.values())
-        return forwarded | self.env
-
-    def _overlaid(self, other: BaseConfig) -> Self:
+    def _gives_way_to(self, other: BaseConfig) -> bool:
         """Another harness takes none of this one's settings."""
         if isinstance(other, HarnessConfig) and "id" in other.model_fields_set and self.id not in ("chat", other.id):
-            return cast(Self, other)
-        return cast(Self, other) if getattr(other, "program", None) else super()._overlaid(other)
+            return True
+        return bool(getattr(other, "program", None))
+
+
+def harness_variables(config: HarnessConfig) -> dict[str, str]:
+    """`env`, laid over the values of `forward_env`."""
+    if missing := [name for name in config.forward_env if name not in os.environ]:
+        raise ConfigError(f"The harness's forward_env names {', '.join(missing)}, which is not set.")
+    forwarded = {name: os.environ[name] for name in config.forward_env}
+    remember(*forwarded.values())
+    return forwarded | config.env
 
 
 def _digest(text: str) -> str:
@@ -152,11 +153,12 @@ class TimeoutConfig(BaseConfig):
     finalize: float | None = Field(default=None, ge=0)
     scoring: float | None = Field(default=None, ge=0)
 
-    def _seconds(self, stage: str, data: TaskData) -> float | None:
-        own: float | None = self.rollout if stage == "agent" else getattr(self, stage)
-        if own is None and data.timeout:
-            own = getattr(data.timeout, stage)
-        return DEFAULT_AGENT_SECONDS if own is None and stage == "agent" else own or None
+
+def stage_seconds(timeout: TimeoutConfig, stage: str, data: TaskData) -> float | None:
+    own: float | None = timeout.rollout if stage == "agent" else getattr(timeout, stage)
+    if own is None and data.timeout:
+        own = getattr(data.timeout, stage)
+    return DEFAULT_AGENT_SECONDS if own is None and stage == "agent" else own or None
 
 
 class AgentConfig(BaseConfig):
@@ -188,13 +190,15 @@ class AgentConfig(BaseConfig):
     trust_compose: bool = False
     """Let a task's Compose file use privileged options and mount this machine's folders."""
 
-    def _capped(self, sampling: dict[str, Any]) -> dict[str, Any]:
-        """The sampling settings, with `max_tokens` lowered to `max_turn_tokens`."""
-        cap = self.max_turn_tokens
-        return sampling | {"max_tokens": min(cap, sampling.get("max_tokens", cap))} if cap else sampling
 
-    def _to_record(self) -> dict[str, Any]:
-        """What differs from the defaults, in a form that verifiers' reader takes: it refuses a timeout of 0."""
-        record = self.model_dump(exclude_defaults=True, include=_RECORDED)
-        timeouts = {stage: seconds for stage, seconds in self.timeout if seconds}
-        return record | {"harness": {"id": self.harness.id, **record.get("harness", {})}, "timeout": timeouts}
+def saved_settings(config: AgentConfig) -> dict[str, Any]:
+    """What differs from the defaults, in a form that verifiers' reader takes: it refuses a timeout of 0."""
+    record = config.model_dump(exclude_defaults=True, include=_RECORDED)
+    timeouts = {stage: seconds for stage, seconds in config.timeout if seconds}
+    return record | {"harness": {"id": config.harness.id, **record.get("harness", {})}, "timeout": timeouts}
+
+
+def capped_sampling(config: AgentConfig, sampling: dict[str, Any]) -> dict[str, Any]:
+    """The sampling settings, with `max_tokens` lowered to `max_turn_tokens`."""
+    cap = config.max_turn_tokens
+    return sampling | {"max_tokens": min(cap, sampling.get("max_tokens", cap))} if cap else sampling

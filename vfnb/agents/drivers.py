@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-from vfnb.agents.config import HarnessConfig
+from vfnb.agents.config import HarnessConfig, harness_variables
 from vfnb.agents.skills import skills_of
 from vfnb.records.errors import ConfigError
 
@@ -64,7 +64,7 @@ class Driver:
             raise ConfigError(f'The task has skills, which the {self.config.id} harness cannot use. Try "bash".')
         for skill in skills:
             skill.files()
-        self.config._variables()
+        harness_variables(self.config)
 
     def check_tools(self) -> None:
         """Called if the agent has tools. Raise ConfigError if they could not reach it."""

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable
 from typing import Any
 
-from vfnb.agents.flow import Flow
+from vfnb.agents.flow import Flow, flow_name
 from vfnb.agents.stalls import endpoint_stall
-from vfnb.records.episode import Episode
-from vfnb.records.errors import EnvError, Error, owned_by
+from vfnb.records.episode import Episode, settle_episode
+from vfnb.records.errors import EnvError, capture_error, owned_by
 from vfnb.records.score import as_score
 from vfnb.records.state import StateNotSaved
 from vfnb.records.task_data import own_copy
@@ -49,7 +49,7 @@ class Finale:
             if isinstance(error, StateNotSaved):
                 cause = EnvError(f"it reads state.{error}, which was not saved with the episode")
             episode.errors.append(
-                Error._capture(cause, EnvError, where=f"{self._flow._name}.finalize", stage="finalize")
+                capture_error(cause, EnvError, where=f"{flow_name(self._flow)}.finalize", stage="finalize")
             )
             if is_stopped:
                 raise
@@ -61,7 +61,7 @@ class Finale:
             _give(trace, scores)
             _take_info(trace, scratch.info)
         episode.finalized = self.version
-        episode._settle()
+        settle_episode(episode)
 
     def withhold(self, episode: Episode) -> None:
         """Leave the episode unscored until `run`."""
@@ -69,7 +69,7 @@ class Finale:
             for trace in episode.traces:
                 trace.own_scores = _scores(trace)
                 trace.rewards, trace.ok = trace.rewards | {_OWED: None}, False
-        episode._settle()
+        settle_episode(episode)
 
     def undo(self, episode: Episode) -> None:
         """Give each trace its own scores back."""

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from vfnb.agents.config import AgentConfig
 from vfnb.agents.role import Role
-from vfnb.records.config import RetryConfig
-from vfnb.records.episode import Episode
+from vfnb.records.config import RetryConfig, as_config, overlaid
+from vfnb.records.episode import Episode, fault_owner
 from vfnb.records.errors import ConfigError
 from vfnb.scoring.signal import Signal
 from vfnb.support.code_use import use_of
@@ -67,7 +67,7 @@ class Flow:
                 raise ConfigError(f"{type(self).__name__} has no role or setting {name!r}.{hint}")
             old = getattr(self, name)
             is_role = isinstance(old, AgentConfig)
-            setattr(self, name, as_role(old, name)._overlaid(as_role(value, name)) if is_role else value)
+            setattr(self, name, overlaid(as_role(old, name), as_role(value, name)) if is_role else value)
 
     @staticmethod
     def from_function(
@@ -100,7 +100,7 @@ class Flow:
 
         By default that is one that the outside made fail. Any other failure may be the policy's doing.
         """
-        return episode.status != "failed" or episode._fault_owner == "unknown"
+        return episode.status != "failed" or fault_owner(episode) == "unknown"
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -112,40 +112,30 @@ class Flow:
     @property
     def _judges_attempts(self) -> bool:
         """Whether `finalize` may add rewards."""
-        return self._has("finalize")
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
-
-    def _has(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(Flow, hook)
-
-    def _code(self, hook: str) -> Any:
-        return getattr(type(self), hook)
+        return has_hook(self, "finalize")
 
     def _version(self, hook: str, depth: Depth) -> str | None:
-        return self._fingerprint(hook, depth).digest if self._has(hook) else None
+        return self._fingerprint(hook, depth).digest if has_hook(self, hook) else None
 
     def _fingerprint(self, hook: str, depth: Depth) -> Fingerprint:
         # What `start` assigns, such as a client or a port, differs from run to run, so its code stands in for that.
         owner, assigned = copy.copy(self), set()
-        for name in filter(self._has, ("start", "stop")):
+        for name in (hook for hook in ("start", "stop") if has_hook(self, hook)):
             paths = use_of(inspect.unwrap(getattr(type(self), name)).__code__).assigned
             assigned |= {str(path[1]) for path in paths if path[0] == "self" and len(path) == 2}
         for name in assigned:
             vars(owner).pop(name, None)
-        own = fingerprint(self._code(hook), depth, owner=owner)
+        own = fingerprint(hook_code(self, hook), depth, owner=owner)
         if not own.words & assigned:
             return own
         return Fingerprint(own.digest + fingerprint(type(self).start, depth, owner=owner).digest, own.words)
 
     def _check(self) -> None:
         """Raise ConfigError for what would fail in every episode."""
-        if not self._has("run") or not is_async(self._code("run")):
-            raise ConfigError(f"The flow {self._name} needs `async def run(self, task, agents)`.")
+        if not has_hook(self, "run") or not is_async(hook_code(self, "run")):
+            raise ConfigError(f"The flow {flow_name(self)} needs `async def run(self, task, agents)`.")
         for hook, names in {"run": ("task", "agents"), "setup": ("agents",), "finalize": ("task", "episode")}.items():
-            check_takes(getattr(self, hook), f"{self._name}.{hook}", *names)
+            check_takes(getattr(self, hook), f"{flow_name(self)}.{hook}", *names)
         self._check_members()
         if self.headline is not None and self.roles and self.headline not in self.roles:
             raise ConfigError(f"headline must be one of the roles ({', '.join(self.roles)}), not {self.headline!r}.")
@@ -159,19 +149,33 @@ class Flow:
     def _check_members(self) -> None:
         """These would be ignored, and the run scored without them."""
         for name, member in inspect.getmembers_static(self):
-            where = f"{self._name}.{name}"
+            where = f"{flow_name(self)}.{name}"
             if isinstance(member, Signal):
                 raise ConfigError(f"{where}: a {member.kind} goes on a Task, or in vf.Env({member.kind}s=[...]).")
             if isinstance(member, tuple) and len(member) == 1 and isinstance(member[0], AgentConfig):
                 raise ConfigError(f"{where} is a tuple. Remove the comma after the role.")
-            if (meant := _MEANT.get(name)) and not self._has(meant):
+            if (meant := _MEANT.get(name)) and not has_hook(self, meant):
                 raise ConfigError(f"{where} would never be called. Did you mean {meant!r}?")
 
     def _check_keys(self) -> None:
         """Raise ConfigError if a model that `finalize` asks has no key."""
 
     def __repr__(self) -> str:
-        return f"<Flow {self._name}{': ' if self.roles else ''}{', '.join(self.roles)}>"
+        return f"<Flow {flow_name(self)}{': ' if self.roles else ''}{', '.join(self.roles)}>"
+
+
+def hook_code(flow: Flow, hook: str) -> Any:
+    return flow._function if isinstance(flow, FunctionFlow) else getattr(type(flow), hook)
+
+
+def has_hook(flow: Flow, hook: str) -> bool:
+    return getattr(type(flow), hook) is not getattr(Flow, hook)
+
+
+def flow_name(flow: Flow) -> str:
+    if isinstance(flow, FunctionFlow):
+        return str(getattr(getattr(flow._function, "func", flow._function), "__name__", "flow"))
+    return type(flow).__name__
 
 
 class FunctionFlow(Flow):
@@ -182,7 +186,7 @@ class FunctionFlow(Flow):
             raise ConfigError(f"A flow is a vf.Flow or an `async def flow(task, agents)`, not {function!r}.")
         self._function, self.headline = function, headline
         self._roles = {name: as_role(role, name) for name, role in roles.items()}
-        check_takes(function, f"The flow {self._name}", "task", "agents")
+        check_takes(function, f"The flow {flow_name(self)}", "task", "agents")
 
     async def run(self, task: AnyTask, agents: "Agents") -> Any:
         return await self._function(task, agents)
@@ -190,13 +194,6 @@ class FunctionFlow(Flow):
     @property
     def roles(self) -> dict[str, Role]:
         return self._roles
-
-    @property
-    def _name(self) -> str:
-        return str(getattr(getattr(self._function, "func", self._function), "__name__", "flow"))
-
-    def _code(self, hook: str) -> Any:
-        return self._function
 
 
 class SingleAgent(Flow):
@@ -219,8 +216,8 @@ def as_flow(given: Any) -> Flow:
 
 def as_role(given: Any, name: str) -> Role:
     if isinstance(given, AgentConfig) and not isinstance(given, Role):
-        return Role()._overlaid(given)
-    return Role._coerce({"model": given} if hasattr(given, "_connect") else given, f"role {name}")
+        return overlaid(Role(), given)
+    return as_config(Role, {"model": given} if hasattr(given, "_connect") else given, f"role {name}")
 
 
 def check_takes(function: Callable[..., Any], label: str, *names: str) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from vfnb.agents.config import stage_seconds
 from vfnb.agents.grading_box import GradingBox, OnScore, blame_full_disk
 from vfnb.agents.kits import Kit, Kits
 from vfnb.agents.retrying import Retries
@@ -12,7 +13,7 @@ from vfnb.agents.sandboxing import SandboxPlan, scoring_policy
 from vfnb.agents.stages import Loan, run_stage
 from vfnb.records.errors import SandboxError, Stage, TaskError
 from vfnb.records.state import restore_state, save_state
-from vfnb.records.trace import Trace
+from vfnb.records.trace import Trace, policy_fault
 from vfnb.scoring.scorer import Scorer, forget, unfinished
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks.selection import AnyTask
@@ -31,7 +32,7 @@ class Grading:
         hook = kit.hooks.get(name)
         if hook is None:
             return True
-        seconds = self.role.timeout._seconds(name, task.data)
+        seconds = stage_seconds(self.role.timeout, name, task.data)
         return await run_stage(trace, name, seconds, lambda: hook.call(task, trace), TaskError, hook.label)
 
     async def grade(
@@ -53,10 +54,10 @@ class Grading:
             trace.rewards, trace.ok = {}, True
             return []
         loan.renew()
-        seconds = self.role.timeout._seconds("scoring", task.data)
+        seconds = stage_seconds(self.role.timeout, "scoring", task.data)
         is_due = kit.scores_in_sandbox and kit.scorer.is_sandbox_due(trace)
         wants_sandbox = on_score or is_due or (trace.deployment and kit.scorer.signals)
-        if plan is None or not wants_sandbox or trace._policy_fault:
+        if plan is None or not wants_sandbox or policy_fault(trace):
             return await kit.scorer.score(task, trace, self.pool, seconds)
         return await self._score_in_sandbox(GradingBox(plan, kit, task, trace), plan, kit, task, trace, on_score)
 
@@ -100,7 +101,7 @@ class Grading:
     async def _score_in_sandbox(
         self, box: GradingBox, plan: SandboxPlan, kit: Kit, task: AnyTask, trace: Trace, on_score: OnScore | None
     ) -> list[str]:
-        seconds, retries = self.role.timeout._seconds("scoring", task.data), Retries(plan.scoring.retries)
+        seconds, retries = stage_seconds(self.role.timeout, "scoring", task.data), Retries(plan.scoring.retries)
 
         async def prepare() -> tuple[Scorer, AnyTask]:
             await box.open()
@@ -117,7 +118,7 @@ class Grading:
                 offline = await kit.scorer.score(task, trace, self.pool, seconds, prepare)
                 if not box.is_fresh and await _forfeit_to_full_disk(trace):
                     offline = await kit.scorer.score(task, trace, self.pool, seconds)
-                if on_score and trace.ok and not trace._policy_fault:
+                if on_score and trace.ok and not policy_fault(trace):
                     await on_score(trace, trace.deployment.workspace)
             finally:
                 await box.close()

@@ -8,6 +8,7 @@ from vfnb.records.calls import Request, Response
 from vfnb.records.errors import ContextLengthError
 from vfnb.records.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
 from vfnb.records.tokens import with_past
+from vfnb.records.trace import add_history, add_message
 
 
 class Conversation(Rules):
@@ -45,10 +46,10 @@ class Conversation(Rules):
         if self._tape:
             new = self._tape.inputs(new, len(trace.nodes))
         if self._leaf is None:
-            self._leaf = trace._record_history(new, self._bench.definitions)
+            self._leaf = add_history(trace, new, self._bench.definitions)
         else:
             for message in new:
-                self._leaf = trace._record_message(message, parent=self._leaf)
+                self._leaf = add_message(trace, message, parent=self._leaf)
         self._messages += new
 
     async def _next_reply(self) -> AssistantMessage | None:
@@ -152,7 +153,7 @@ class Conversation(Rules):
 
     def _branch(self, messages: list[Message]) -> None:
         self._messages = messages
-        self._leaf = self._trace._record_history(messages, self._bench.definitions)
+        self._leaf = add_history(self._trace, messages, self._bench.definitions)
 
     def _request(self, *new: Message) -> Request:
         messages = [*self._messages, *new] if new else self._messages

@@ -4,14 +4,14 @@ import asyncio
 
 from vfnb.agents.cast import Cast
 from vfnb.agents.finale import within
-from vfnb.agents.flow import SingleAgent
+from vfnb.agents.flow import SingleAgent, flow_name, has_hook
 from vfnb.agents.interaction import SetupFailed
 from vfnb.agents.retrying import Retries, abandon
 from vfnb.agents.scene import Scene, lend
 from vfnb.agents.tape import Fork
 from vfnb.records.config import RetryConfig
-from vfnb.records.episode import Episode
-from vfnb.records.errors import EnvError, Error
+from vfnb.records.episode import Episode, settle_episode
+from vfnb.records.errors import EnvError, capture_error
 from vfnb.records.state import save_state
 from vfnb.support.loops import is_being_cancelled
 from vfnb.support.threads import call_user, is_async
@@ -56,17 +56,17 @@ async def _run_flow(scene: Scene) -> None:
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
             raise
         if not isinstance(error, SetupFailed):
-            episode.errors.append(Error._capture(error, EnvError, where=flow._name, stage="flow"))
+            episode.errors.append(capture_error(error, EnvError, where=flow_name(flow), stage="flow"))
             if not episode.num_turns:
                 episode.errors[-1].owner = "outside"
     finally:
-        episode._settle()
+        settle_episode(episode)
     episode.flow_is_running = False
 
 
 async def _set_up_and_run(scene: Scene) -> None:
     flow, agents = scene.cast.flow, scene.agents
-    if flow._has("setup"):
+    if has_hook(flow, "setup"):
         await call_user(flow.setup, is_async(flow.setup), agents)
     if isinstance(await flow.run(scene.lent_task, agents), int | float):
         raise EnvError("what it returns is not used; give a score with trace.record_reward(name, value)")

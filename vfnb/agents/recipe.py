@@ -6,9 +6,10 @@ from types import FunctionType
 from typing import Any
 
 from vfnb.agents.config import AgentConfig
-from vfnb.agents.flow import Flow, FunctionFlow, SingleAgent
+from vfnb.agents.flow import Flow, FunctionFlow, SingleAgent, hook_code
 from vfnb.agents.kits import Additions, Kits
 from vfnb.agents.role import Role
+from vfnb.records.config import overlaid
 from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import Signal
 from vfnb.support.fingerprint import Depth, fingerprint
@@ -36,7 +37,7 @@ class Recipe:
 
     def role(self, name: str) -> Role:
         """The flow's own settings for it, over the Env's."""
-        return Role()._overlaid(self.agent)._overlaid(self.flow.roles.get(name) or Role())
+        return overlaid(overlaid(Role(), self.agent), self.flow.roles.get(name) or Role())
 
     def kits(self, taskset: Taskset | None, rewards: Sequence[Signal] | None = None) -> Kits:
         """`rewards`, if given, stand in for all others."""
@@ -58,7 +59,7 @@ class Recipe:
     def redefinitions(self) -> list[str]:
         """Warnings about functions and classes whose cell was edited and run again after the Env took them."""
         signals = (signal.function for signal in (*self.rewards, *self.metrics, *self.controls))
-        flow = self.flow._code("run") if isinstance(self.flow, FunctionFlow) else type(self.flow)
+        flow = hook_code(self.flow, "run") if isinstance(self.flow, FunctionFlow) else type(self.flow)
         return [
             f"{source.__name__} has been defined again since this Env was made, and the Env still has the old one. "
             "Run the cell that makes the Env again."

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from vfnb.agents.attempt import Assignment
 from vfnb.agents.cast import Cast
-from vfnb.agents.flow import SingleAgent
+from vfnb.agents.flow import SingleAgent, hook_code
+from vfnb.records.config import as_config
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import SavedState, restore_state, save_state
@@ -105,11 +106,13 @@ def _data_for(kind: type, saved: TaskData) -> TaskData:
 def _made_by_flow(cast: Cast, trace: Trace) -> AnyTask | None:
     """Its class is looked for only where the flow's own code would find it, never imported by the saved name."""
     record = trace.task
-    scope = getattr(cast.flow._code("run"), "__globals__", {})
+    scope = getattr(hook_code(cast.flow, "run"), "__globals__", {})
     kind: Any = Task if record.type == Task.__name__ else scope.get(record.type)
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         return None
     try:
-        return kind(_data_for(kind, record.data), generic_argument(kind, TaskConfig)._coerce(record.config, "config"))
+        return kind(
+            _data_for(kind, record.data), as_config(generic_argument(kind, TaskConfig), record.config, "config")
+        )
     except (ValidationError, ConfigError, TypeError):
         return None

@@ -4,7 +4,7 @@ import asyncio
 
 from vfnb.models.retries import back_off
 from vfnb.records.calls import sum_usage
-from vfnb.records.config import RetryConfig
+from vfnb.records.config import RetryConfig, grant_retry
 from vfnb.records.episode import Episode
 from vfnb.records.errors import Error
 from vfnb.records.trace import Trace
@@ -18,7 +18,7 @@ class Retries:
     async def allow_another(self, errors: list[Error]) -> bool:
         """If any of the errors may be retried, wait, mark them all as retried and return True."""
         standing = [error for error in errors if not error.retried]
-        if not any(self._config._grant(error, self._used) for error in standing):
+        if not any(grant_retry(self._config, error, self._used) for error in standing):
             return False
         await asyncio.sleep(back_off(sum(self._used.values()), first=0.5, longest=30.0))
         for error in standing:

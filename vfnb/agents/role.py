@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import field_validator
 
 from vfnb.agents.config import AgentConfig
-from vfnb.models.model import Model
+from vfnb.models.model import Model, checked_model
 from vfnb.records.config import merge_sampling
 
 
@@ -33,7 +33,7 @@ class Role(AgentConfig):
     @field_validator("model", mode="before")
     @classmethod
     def _check_model(cls, value: Any) -> Any:
-        return value if value is None else Model._checked(value)
+        return value if value is None else checked_model(value)
 
     @field_validator("sampling")
     @classmethod

@@ -6,6 +6,7 @@ from vfnb.records.calls import Response, Usage
 from vfnb.records.errors import ContextLengthError
 from vfnb.records.messages import AssistantMessage
 from vfnb.records.tokens import TokenResponse, record_sampled
+from vfnb.records.trace import add_message
 
 
 class Rules:
@@ -29,7 +30,7 @@ class Rules:
             if response.tokens:
                 return record_sampled(self._trace.nodes, response.message, response.tokens, parent)
             self._seat.warn("The server did not report every token of some replies, so those are saved without tokens.")
-        return self._trace._record_message(response.message, sampled=True, parent=parent)
+        return add_message(self._trace, response.message, sampled=True, parent=parent)
 
     def _stop_if_capped(self, response: Response, cap: int) -> None:
         cut_at_cap = response.finish_reason == "length" and cap == self._seat.sampling.get("max_tokens")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vfnb.agents.kits import Kit
 from vfnb.agents.role import Role
+from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.records.sandbox import Artifact, NetworkPolicy, ScoringPolicy
 from vfnb.records.task_data import SANDBOX_FIELDS, SandboxData, TaskData
@@ -83,7 +84,7 @@ class SandboxPlan:
         user = None if for_grader else needs.agent_user
         config = config._for_task(image=needs.image, workdir=needs.workdir, resources=needs.resources, user=user)
         if for_grader and self.scoring.runtime:
-            return config._overlaid(RuntimeConfig._coerce(self.scoring.runtime, "scoring.runtime"))
+            return overlaid(config, as_config(RuntimeConfig, self.scoring.runtime, "scoring.runtime"))
         return config
 
 
@@ -99,7 +100,7 @@ def plan_sandbox(
 
 def scoring_policy(data: TaskData, role: Role) -> ScoringPolicy:
     own = (data.scoring if isinstance(data, SandboxData) else None) or _USUAL_SCORING
-    return own if role.scoring is None else own._overlaid(role.scoring)
+    return own if role.scoring is None else overlaid(own, role.scoring)
 
 
 def _expanded(name: str, value: str) -> str:

@@ -20,7 +20,7 @@ from vfnb.records.task_data import RowData, TaskData, private_copy
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task
+from vfnb.tasks.task import Task, task_record
 from vfnb.tasks.taskset import Taskset
 
 _UNLIMITED = contextlib.nullcontext()
@@ -77,7 +77,7 @@ class Scene:
         if task is self.lent_task and task.data is self._task.data:
             return Assignment(self._task, kits.of(self._task), self.episode.task)
         task = task.with_data()
-        record = task._record()
+        record = task_record(task)
         if task._is_from_env:
             kit = kits.of(task)
             record.origin = None if record.hash == self.episode.task.hash else "derived"
@@ -144,4 +144,4 @@ async def lone_scene(recipe: Recipe, model: Model, given: Any, stack: contextlib
     cast.check_task(task)
     cast.check()
     await cast.open(stack, notify, to_play=True)
-    return Scene(cast, task, Episode(task=task._record()))
+    return Scene(cast, task, Episode(task=task_record(task)))

@@ -5,7 +5,7 @@ import copy
 import time
 from collections.abc import Awaitable, Callable
 
-from vfnb.records.errors import Error, RolloutError, Stage
+from vfnb.records.errors import RolloutError, Stage, capture_error
 from vfnb.records.state import StateNotSaved
 from vfnb.records.task_data import TaskData, private_copy
 from vfnb.records.trace import Trace
@@ -43,7 +43,7 @@ async def run_stage(
         timed_out = deadline is not None and deadline.expired()
         cause = boundary(f"timed out after {seconds:g} s") if timed_out else error
         kind = cause if isinstance(cause, RolloutError) else boundary
-        trace.errors.append(Error._capture(cause, boundary, where=where or (stage if timed_out else ""), stage=stage))
+        trace.errors.append(capture_error(cause, boundary, where=where or (stage if timed_out else ""), stage=stage))
         trace.is_timeout |= timed_out
         trace.stop(f"{stage}_timeout" if timed_out else kind.stop_condition)
         return False

@@ -12,7 +12,7 @@ from vfnb.analysis.breakdown import summarise
 from vfnb.analysis.repeats import Score, average, repeats_of
 from vfnb.analysis.scores import Measure, by_role
 from vfnb.analysis.summary import Summary, Tally
-from vfnb.records.episode import Episode, Slot
+from vfnb.records.episode import Episode, Slot, slot_of
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 
@@ -78,9 +78,9 @@ class Overview:
             self._add_transcript(episode)
             self._count((episode.task.hash or "", episode.occurrence), status, reward, cause)
             return
-        if episode._slot[:3] not in self._waiting:
+        if slot_of(episode)[:3] not in self._waiting:
             self._add_transcript(episode)
-        self._take(episode._slot, status, reward, cause)
+        self._take(slot_of(episode), status, reward, cause)
 
     @property
     def causes(self) -> list[tuple[str, str, int]]:

@@ -13,7 +13,7 @@ from vfnb.checks.reference import NO_REFERENCE, Reference, ReferenceSource, Righ
 from vfnb.checks.sweep import load_tasks, sweep
 from vfnb.checks.trial import Attempt, Examiner, Trial, settle_luck
 from vfnb.engine.studio import Studio
-from vfnb.records.errors import Error, TaskError
+from vfnb.records.errors import TaskError, capture_error
 from vfnb.support.text import count, figure, one_line, printable
 from vfnb.tasks.taskset import Taskset, whole_number
 from vfnb.views.check_progress import CheckProgress
@@ -151,7 +151,7 @@ class _Sitting:
         try:
             trial.right = await self._reference.of(trial.task.data, self._studio.kit(trial.task))
         except Exception as error:
-            failed = Marks(error=Error._capture(error, TaskError, where="reference"))
+            failed = Marks(error=capture_error(error, TaskError, where="reference"))
             return trial.attempts.append(Attempt(RIGHT, "right", "", failed, "unscored"))
         return None if trial.right else trial.skip(NO_REFERENCE)
 

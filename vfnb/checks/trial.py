@@ -11,7 +11,7 @@ from vfnb.checks.marks import TOLERANCE, Marks
 from vfnb.checks.probes import RIGHT, WRONG, Probe, Subject, Try, rewordings, wrong_answer
 from vfnb.checks.reference import Format, RightReply
 from vfnb.engine.studio import Studio
-from vfnb.records.errors import Error, TaskError
+from vfnb.records.errors import TaskError, capture_error
 from vfnb.scoring.judges.judge import Judge
 from vfnb.tasks.selection import AnyTask
 
@@ -118,7 +118,7 @@ class Examiner:
         try:
             tries = await probe.tries(subject)
         except Exception as error:
-            failed = Marks(error=Error._capture(error, TaskError, where=f"probe {probe.name}"))
+            failed = Marks(error=capture_error(error, TaskError, where=f"probe {probe.name}"))
             return Attempt(probe.name, "worthless", "", failed, "unscored")
         if not tries:
             return None

@@ -14,7 +14,7 @@ from vfnb.agents.recipe import Recipe
 from vfnb.checks.marks import NEEDS_TOOLS, NO_REPLY_IS_SCORED, TOLERANCE, Marks, rewards_tool_use
 from vfnb.checks.reference import NO_REFERENCE, Reference, RightReply
 from vfnb.engine.studio import Studio
-from vfnb.records.errors import Error, TaskError
+from vfnb.records.errors import Error, TaskError, capture_error
 from vfnb.records.trace import Trace
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.text import figure, one_line
@@ -192,7 +192,7 @@ class _Checks:
         try:
             right = await self._reference.of(self._task.data, self._kit)
         except Exception as error:
-            return _failure(Error._capture(error, TaskError, where="reference"), is_timeout=False)
+            return _failure(capture_error(error, TaskError, where="reference"), is_timeout=False)
         if right is None:
             return Check(reason="unchecked", detail=NO_REFERENCE)
         first = await self._score_reply(right)

@@ -6,6 +6,7 @@ from vfnb.cli.sources import SavedConfig, Sources
 from vfnb.cli.tables import Table, has, merged
 from vfnb.engine.saved_config import digest_of
 from vfnb.engine.settings import env_differences
+from vfnb.records.config import as_config
 from vfnb.records.errors import ResumeError
 from vfnb.support.text import count
 from vfnb.tasks.select_config import SelectConfig
@@ -28,7 +29,7 @@ def is_selected_already(saved: SavedConfig, loaded: Taskset) -> bool:
     table, digest, size = saved.table.get("select"), saved.record.get("tasks"), saved.record.get("num_tasks")
     if not table or not size or digest_of(loaded.take(size)) != digest:
         return False
-    again = SelectConfig._coerce(table, "select").apply(loaded)
+    again = as_config(SelectConfig, table, "select").apply(loaded)
     return again.bounded and digest_of(again) != digest
 
 
@@ -68,5 +69,5 @@ def _has_other_tasks(saved: SavedConfig, now: Table, loaded: Taskset, given: Tab
     if saved.table.get("select") is None:
         return resumes
     # Another selection is asked for, which is sound if the old one still gives the old tasks.
-    before = SelectConfig._coerce(saved.table["select"], "select").apply(loaded)
+    before = as_config(SelectConfig, saved.table["select"], "select").apply(loaded)
     return not before.bounded or digest_of(before) != saved.record["tasks"]

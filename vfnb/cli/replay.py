@@ -15,6 +15,7 @@ from vfnb.cli.tables import Table, get, has
 from vfnb.engine.replay import ReplayRequest
 from vfnb.engine.settings import describe_scoring, scoring_differences
 from vfnb.env import Env
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
 from vfnb.store.saved_run import SavedRun
 from vfnb.tasks.select_config import SelectConfig
@@ -106,7 +107,7 @@ def _scoring_of(env: Env, saved: SavedConfig) -> Table:
     """Signals belong to classes of task, so only the run's own tasks count."""
     recipe, tasks = env._recipe(), env.tasks
     if not is_selected_already(saved, tasks):
-        tasks = SelectConfig._coerce(saved.table.get("select"), "select").apply(tasks)
+        tasks = as_config(SelectConfig, saved.table.get("select"), "select").apply(tasks)
     kits = recipe.kits(tasks)
     for task in tasks if tasks.bounded else tasks.take(saved.record.get("num_tasks", 1)):
         kits.of(task)

@@ -13,7 +13,7 @@ from vfnb.cli.headers import fill_in_headers
 from vfnb.cli.keys import checked, only_for_eval
 from vfnb.cli.sources import Sources
 from vfnb.cli.tables import Table
-from vfnb.models.model import Model
+from vfnb.models.model import Model, describe_model
 from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError
 from vfnb.serving.pool import log
@@ -61,7 +61,7 @@ def main(arguments: Sequence[str]) -> int:
         multiplex=keys.multiplex,
         concurrency=keys.max_concurrent,
     ) as server:
-        allowed = ", ".join(model._describe().get("base_url") or model.name for model in models)
+        allowed = ", ".join(describe_model(model).get("base_url") or model.name for model in models)
         say(f"Requests may use {allowed or 'endpoints on loopback, with no key'}. Ctrl-C stops the server.")
         print(f"Serving {env.name} at {server.address}", flush=True)
         while server._thread.is_alive():

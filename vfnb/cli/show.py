@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vfnb.cli.console import print_json, reworded
+from vfnb.records.episode import to_row
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -37,7 +38,7 @@ def show(options: argparse.Namespace) -> int:
         if not -len(run) <= options.episode < len(run):
             raise ConfigError(f"There is no episode {options.episode}: there are {len(run):,}, counted from 0.")
         episode = run[options.episode]
-        print_json(json.loads(episode._to_row())) if options.json else print(run_text.transcript(episode))
+        print_json(json.loads(to_row(episode))) if options.json else print(run_text.transcript(episode))
     elif options.episodes and options.json:
         print_json(json.loads(run.episodes.to_json(orient="records", double_precision=15, default_handler=str)))
     elif options.episodes:

@@ -8,8 +8,8 @@ from vfnb.agents.recipe import Recipe
 from vfnb.agents.tape import Fork
 from vfnb.engine.matching import match_tasks
 from vfnb.engine.studio import Studio
-from vfnb.models.model import Model
-from vfnb.records.episode import Episode
+from vfnb.models.model import Model, checked_model
+from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import AssistantMessage, Message, parse_messages
 from vfnb.records.task_data import to_json
@@ -35,10 +35,10 @@ async def fork_episode(
     if not isinstance(source, Episode):
         raise ConfigError(f"fork takes an episode, such as run[0], not a {type(source).__name__}.")
     fork = _plan(source, _choose(source, trace), turn, edits or {})
-    saved = {source._slot.hash: to_json(source.task.data)}
+    saved = {slot_of(source).hash: to_json(source.task.data)}
     tasks, _ = await in_thread(lambda: match_tasks(saved, taskset, threading.Event(), use_edited=False))
-    task = tasks[source._slot.hash]
-    async with Studio.open(recipe, taskset, Model._checked(model), sampling, task) as studio:
+    task = tasks[slot_of(source).hash]
+    async with Studio.open(recipe, taskset, checked_model(model), sampling, task) as studio:
         episode, work = studio.begin(task, fork)
         with interruptible():
             await work

@@ -14,7 +14,7 @@ from vfnb.agents.role import Role
 from vfnb.engine.studio import Studio
 from vfnb.models.connection import Connection
 from vfnb.models.function import FunctionBackend
-from vfnb.models.model import Model
+from vfnb.models.model import Model, checked_model, open_connection
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import RetryConfig
 from vfnb.records.episode import Episode
@@ -159,7 +159,7 @@ def _role_to_take(recipe: Recipe, role: str | None, model: Model | None) -> str 
             f"Nobody plays {', '.join(others) or 'the other roles'}. Pass model=, or leave role= out to play them all."
         )
     if model is not None:
-        Model._checked(model)
+        checked_model(model)
         if roles and not others:
             raise ConfigError(
                 f"You play {role}, and no role is left for model=. To watch a model play, use env.debug(model)."
@@ -191,7 +191,7 @@ class _CastWithPerson(Cast):
         self.connections[self._stand_in] = self._person
         # A flow that names no roles has only `agent` connected, and here that may be the person.
         if not self.role_names and self._model and self._model not in self.connections:
-            self.connections[self._model] = await stack.enter_async_context(self._model._connect((), {}))
+            self.connections[self._model] = await stack.enter_async_context(open_connection(self._model, (), {}))
 
     def _is_person(self, name: str) -> bool:
         return name == self._role if self._role else self.recipe.role(name).model is None

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from vfnb.agents.attempt import Assignment
 from vfnb.agents.cast import Cast
+from vfnb.agents.flow import hook_code
 from vfnb.agents.stages import Loan
 from vfnb.records.state import State, StateNotSaved
 from vfnb.records.trace import INHERITED, Reward, SignalRun, Trace
@@ -129,7 +130,7 @@ class Inheritance:
     def _hooks_record_rewards(self, assignment: Assignment) -> bool:
         kind = type(assignment.task)
         if kind not in self._records_rewards:
-            code = [*(getattr(kind, hook) for hook in assignment.kit.hooks), self.cast.flow._code("run")]
+            code = [*(getattr(kind, hook) for hook in assignment.kit.hooks), hook_code(self.cast.flow, "run")]
             self._records_rewards[kind] = any("record_reward" in fingerprint(item).words for item in code)
         return self._records_rewards[kind]
 

@@ -20,7 +20,7 @@ from vfnb.engine.events import (
     Subscriber,
     Tick,
 )
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, awaits_only_scoring
 from vfnb.store.layout import RunState
 from vfnb.store.reader import Entry
 from vfnb.support.collector import collecting_less_often
@@ -171,7 +171,7 @@ class Job:
         if self._driver and not self._driver.cancelling() and not self._idle.is_set():
             self._driver.cancel()
             for task, episode in self._in_flight.items():
-                if not episode._is_whole:
+                if not awaits_only_scoring(episode):
                     task.cancel()
 
     async def _drive(self) -> None:
@@ -230,7 +230,7 @@ class Job:
 
     def _conclude(self, episode: Episode, *, ran_to_end: bool, row: bytes | None = None) -> None:
         # A whole transcript is paid for, so it is kept even if its scoring was cut short.
-        if (ran_to_end or episode._is_whole) and self._executor.review(episode):
+        if (ran_to_end or awaits_only_scoring(episode)) and self._executor.review(episode):
             self._recorded += 1
             self._publish(EpisodeEnded(episode, row))
         else:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from vfnb.agents.cast import Cast
+from vfnb.agents.config import capped_sampling
 from vfnb.agents.recipe import Recipe
 from vfnb.engine.budget import Budget
 from vfnb.engine.crew import Crew, Order, Venue
@@ -21,8 +22,8 @@ from vfnb.engine.resume import SavedEpisodes
 from vfnb.engine.rollouts import Rollouts
 from vfnb.engine.saved_config import RECORD, model_keys, task_keys
 from vfnb.engine.settings import MOVED, Settings, cautions, differences, resolve_settings
-from vfnb.models.model import Model
-from vfnb.records.config import RetryConfig, merge_sampling
+from vfnb.models.model import Model, checked_model
+from vfnb.records.config import RetryConfig, as_config, merge_sampling
 from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun
@@ -102,7 +103,7 @@ class RunRequest:
     """Whether the Env is just what its config makes. In Python it may have been changed after it was loaded."""
 
     def __post_init__(self) -> None:
-        Model._checked(self.model)
+        checked_model(self.model)
         if self.resume not in (True, False, "force"):
             raise ConfigError(f'resume must be True, False or "force", not {self.resume!r}. The run goes in name=.')
         if self.resume and self.name is None:
@@ -118,8 +119,8 @@ class RunRequest:
         self.n = None if self.n is None else whole_number(self.n, "n", least=1)
         self.rollouts = whole_number(self.rollouts, "rollouts", least=1)
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
-        self.retries = RetryConfig._coerce(self.retries, "retries")
-        self.budget = None if self.budget is None else Budget._coerce(self.budget, "budget")
+        self.retries = as_config(RetryConfig, self.retries, "retries")
+        self.budget = None if self.budget is None else as_config(Budget, self.budget, "budget")
 
     def prepare(self, recipe: Recipe, taskset: Taskset, abandoned: threading.Event) -> Launch:
         """Check everything, then take the run's directory. No model is called."""
@@ -134,7 +135,7 @@ class RunRequest:
         sampling = merge_sampling(self.model.sampling, self.sampling)
         about_model, model_gaps = model_keys(self.model)
         about_tasks, task_record, task_gaps = task_keys(recipe, taskset, self.n, plan.tasks)
-        record = resolve_settings(cast, self.model, recipe.agent._capped(sampling)) | task_record
+        record = resolve_settings(cast, self.model, capped_sampling(recipe.agent, sampling)) | task_record
         config = {
             **about_tasks,
             **about_model,

@@ -5,6 +5,7 @@ import contextlib
 import time
 
 from vfnb.engine.events import EpisodeEnded, Event, Notice, RunEnded, Tick
+from vfnb.records.episode import to_row
 from vfnb.records.errors import VfnbError, VfnbWarning, describe, notify
 from vfnb.store.writer import RunWriter
 from vfnb.support.secrets import redact
@@ -27,7 +28,7 @@ class Recorder:
     def __call__(self, event: Event) -> None:
         if type(event) is EpisodeEnded:
             self._appended = self._unsynced = True
-            self._writer.append(event.row or event.episode._to_row())
+            self._writer.append(event.row or to_row(event.episode))
         elif type(event) is Tick:
             self._sync_now_and_then()
         elif type(event) is Notice and event.text not in self._writer.manifest.notes:

@@ -21,10 +21,10 @@ from vfnb.engine.matching import match_tasks, with_omitted_nulls
 from vfnb.engine.resume import SavedEpisodes
 from vfnb.engine.saved_config import replayed_config
 from vfnb.models.connections import sharing_connections
-from vfnb.records.episode import Episode, RunRef
+from vfnb.records.episode import Episode, RunRef, settle_episode, slot_of
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import restore_state
-from vfnb.records.trace import INHERITED, Trace, new_id
+from vfnb.records.trace import INHERITED, Trace, has_whole_transcript, new_id
 from vfnb.scoring.scorer import put_back, scores_of, unfinished
 from vfnb.scoring.signal import as_signals
 from vfnb.store import layout
@@ -35,6 +35,7 @@ from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset, whole_number
 
 Only = Literal["all", "unscored"]
@@ -140,15 +141,15 @@ def _note_task(row: Row, entry: Entry, tasks: dict[str, Row]) -> Entry:
 
 def _give_task(episode: Episode, task: AnyTask, assigned: Assigned) -> None:
     """The Env's task holds values that JSON changed, and may be a corrected one."""
-    is_corrected = task.hash != episode._slot.hash
+    is_corrected = task.hash != slot_of(episode).hash
     if is_corrected:
-        episode.task = task._record()
+        episode.task = task_record(task)
     episode.task.data = task.data
     for trace, assignment in assigned:
         if trace.task.origin is None:
             trace.task = episode.task
         elif assignment and is_corrected and trace.task.origin == "derived":
-            trace.task = assignment.task._record().model_copy(update={"origin": "derived"})
+            trace.task = task_record(assignment.task).model_copy(update={"origin": "derived"})
 
 
 @dataclass
@@ -200,13 +201,13 @@ class Replay(Executor):
         return episode, self._rescore(episode)
 
     async def _rescore(self, episode: Episode) -> None:
-        if episode._slot.hash in self.tasks:
-            await self._rescore_episode(self.tasks[episode._slot.hash], episode)
+        if slot_of(episode).hash in self.tasks:
+            await self._rescore_episode(self.tasks[slot_of(episode).hash], episode)
         self._unfinished.discard(episode.id)
 
     async def _rescore_episode(self, task: AnyTask, episode: Episode) -> None:
         finale = self.cast.finale
-        if task.hash == episode._slot.hash and task.data.idx != episode.task.data.idx:
+        if task.hash == slot_of(episode).hash and task.data.idx != episode.task.data.idx:
             task = task.with_data(idx=episode.task.data.idx)
         assigned = list(assignments(self.cast, task, episode))
         _give_task(episode, task, assigned)
@@ -228,11 +229,11 @@ class Replay(Executor):
             if assignment is None:
                 self.cast.warn(cannot_rebuild(trace))
                 self._mark_carried(trace, list(trace.rewards))
-            elif trace._transcript_is_whole and INHERITED in trace.signals:
+            elif has_whole_transcript(trace) and INHERITED in trace.signals:
                 await self._rescore_inherited(assignment, trace)
-            elif trace._transcript_is_whole:
+            elif has_whole_transcript(trace):
                 await self._rescore_trace(assignment, trace)
-        episode._settle()
+        settle_episode(episode)
         if finale.version:
             restore_final_states(episode)
             await finale.run(lend(task), episode)

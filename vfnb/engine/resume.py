@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from vfnb.agents.cast import Cast
+from vfnb.agents.flow import flow_name
 from vfnb.agents.rescoring import assignments, recast
 from vfnb.engine.budget import Spending
 from vfnb.engine.plan import Abandoned, Plan
-from vfnb.records.episode import Episode, Slot
+from vfnb.records.episode import Episode, Slot, fault_owner, to_row
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.task_data import prompt_identity, to_json
 from vfnb.records.trace import Trace
@@ -144,7 +145,7 @@ class _Survey:
         is_kept = self._cast.flow.complete(episode)
         if type(is_kept).__name__ not in ("bool", "bool_"):
             raise ConfigError(
-                f"{self._cast.flow._name}.complete must be sync and return True or False, not {is_kept!r}."
+                f"{flow_name(self._cast.flow)}.complete must be sync and return True or False, not {is_kept!r}."
             )
         is_stuck = is_kept and not self._can_be_finished(task, episode)
         if is_stuck and self._is_suspect(task, episode):
@@ -171,7 +172,7 @@ class _Survey:
         for task, entry, line_of, is_kept in self._added:
             line = line_of(entry)
             episode = parse_episode(line)
-            yield episode._to_row() if self._revise(task, episode, is_kept) else line.rstrip(b"\r\n") + b"\n"
+            yield to_row(episode) if self._revise(task, episode, is_kept) else line.rstrip(b"\r\n") + b"\n"
 
     def _revise(self, task: AnyTask, episode: Episode, is_kept: bool) -> bool:
         """Bring the task's position up to date, and take out the scores of changed signals."""
@@ -216,7 +217,7 @@ class _Survey:
 
     def _is_suspect(self, task: AnyTask, episode: Episode) -> bool:
         """Whether the policy may have caused its fault. An edit to the signal that failed says that it did not."""
-        if episode._fault_owner != "unknown":
+        if fault_owner(episode) != "unknown":
             return False
         return episode.status == "failed" or not any(
             assignment and set(unfinished(trace)) & set(assignment.kit.scorer.outdated(trace))

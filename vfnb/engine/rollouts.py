@@ -20,7 +20,7 @@ from vfnb.engine.resume import Found, owes_scores
 from vfnb.models.connections import sharing_connections
 from vfnb.models.model import Model
 from vfnb.records.config import RetryConfig
-from vfnb.records.episode import EnvRef, Episode, RunRef, Slot
+from vfnb.records.episode import EnvRef, Episode, RunRef, Slot, settle_episode, slot_of
 from vfnb.records.errors import ConfigError, EndpointError
 from vfnb.records.trace import Trace
 from vfnb.scoring.scorer import unfinished
@@ -29,6 +29,7 @@ from vfnb.store.saved_run import SavedRun
 from vfnb.support.fingerprint import Depth
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 
 # An endpoint that is down will answer nothing more; one that refuses new calls still owes the ones in flight.
 _PATIENCE_WITH_A_DEAD_ENDPOINT = 2.0
@@ -80,7 +81,7 @@ class Rollouts(Executor):
         return Halt()
 
     def review(self, episode: Episode) -> bool:
-        if episode._slot in self.found.to_rescore:
+        if slot_of(episode) in self.found.to_rescore:
             return True
         if self.budget:
             self._count_spending(episode, self.budget)
@@ -95,7 +96,7 @@ class Rollouts(Executor):
         self._last_failure = episode.last_error
         for trace in episode.traces if self._job.has_unstarted else ():
             if trace.status == "failed":
-                self._check_endpoint(episode._slot, trace)
+                self._check_endpoint(slot_of(episode), trace)
         if (fatal := (self.crew or self.cast).fatal) is None:
             return True
         self._halt_for(fatal)
@@ -171,7 +172,9 @@ class Rollouts(Executor):
                 yield from self._rescores({entry.slot: entry for entry in entries}, load)
         env, run = EnvRef(id=self.cast.recipe.name), RunRef(id=self.manifest.id, name=self.manifest.name)
         for task, slot in self._owed_slots():
-            episode = Episode(env=env, run=run, task=task._record(), occurrence=slot.occurrence, rollout=slot.rollout)
+            episode = Episode(
+                env=env, run=run, task=task_record(task), occurrence=slot.occurrence, rollout=slot.rollout
+            )
             yield episode, self.crew.play(task, episode) if self.crew else play(self.cast, task, episode, self.retries)
 
     def _rescores(self, entries: dict[Slot, Any], load: Callable[[Any], Episode]) -> Iterator[Work]:
@@ -218,6 +221,6 @@ async def rescore(cast: Cast, task: AnyTask, episode: Episode) -> None:
     except BaseException:
         cast.finale.withhold(episode)
         raise
-    episode._settle()
+    settle_episode(episode)
     restore_final_states(episode)
     await cast.finale.run(lend(task), episode)

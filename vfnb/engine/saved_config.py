@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from vfnb.agents.cast import Cast
 from vfnb.agents.recipe import Recipe
 from vfnb.engine.settings import Settings, describe_scoring
-from vfnb.models.model import Model
+from vfnb.models.model import Model, describe_model
 from vfnb.tasks.select_config import inexpressible, select_table
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
@@ -47,7 +47,7 @@ def model_keys(model: Model) -> tuple[Settings, Gaps]:
         return {"model": None, "client": None}, {"model": f"its model, {model.name}, was {made_of}"}
     if model._kind == "local":
         return {"model": model.name, "client": {"type": "local"} | ({} if model._tokens else {"tokens": False})}, {}
-    described, retries = model._describe(), model._retries
+    described, retries = describe_model(model), model._retries
     client: Settings = {
         "type": "eval",
         **{key: described[key] for key in ("base_url", "api_key_var", "headers_from_env", "dialect")},

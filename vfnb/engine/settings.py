@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from vfnb.agents.cast import Cast
-from vfnb.agents.flow import SingleAgent
+from vfnb.agents.flow import SingleAgent, flow_name, has_hook
 from vfnb.agents.kits import Kits
 from vfnb.agents.role import Role
-from vfnb.models.model import Model
+from vfnb.models.model import Model, describe_model
 from vfnb.records.trace import LIMITS
 from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
@@ -25,7 +25,7 @@ _OF_A_MODEL = ("dialect", "tokens", "tokenizer", "weights")
 
 def resolve_settings(cast: Cast, model: Model, sampling: dict[str, Any]) -> Settings:
     recipe, flow, kits = cast.recipe, cast.flow, cast.kits.all()
-    client = model._describe()
+    client = describe_model(model)
     tools = {name: tool for kit in kits for name, tool in kit.toolbox.describe().items()}
     for role, toolbox in cast.kits.role_tools.items():
         tools |= {f"{role}/{name}": tool for name, tool in toolbox.describe().items()}
@@ -34,12 +34,13 @@ def resolve_settings(cast: Cast, model: Model, sampling: dict[str, Any]) -> Sett
     used = (hook for kit in kits for hook in kit.hooks.values() if hook.name not in ("validate", "solve"))
     hooks: dict[str, str | None] = {f"hook/{hook.label}": hook.version for hook in used}
     hooks |= {key: item.version_with_data for key, item in controls.items()}
-    for name in filter(flow._has, () if type(flow) is SingleAgent else ("setup", "run")):
+    flow_hooks = [] if type(flow) is SingleAgent else [name for name in ("setup", "run") if has_hook(flow, name)]
+    for name in flow_hooks:
         code[f"flow/{name}"] = flow._version(name, Depth.CONSTANTS)
         hooks[f"flow/{name}"] = flow._version(name, Depth.EVERYTHING)
     env = {
         "id": recipe.name,
-        "flow": flow._name,
+        "flow": flow_name(flow),
         "headline": flow.headline,
         "system_prompt": recipe.system_prompt,
         "agent": recipe.agent.model_dump(),
@@ -57,7 +58,7 @@ def resolve_settings(cast: Cast, model: Model, sampling: dict[str, Any]) -> Sett
 def _describe_role(role: Role) -> dict[str, Any]:
     """Only what it sets itself."""
     described = role.model_dump(exclude_unset=True, exclude={"model", "tools"})
-    own_model = {"client": role.model._describe(), "model_sampling": role.model.sampling} if role.model else {}
+    own_model = {"client": describe_model(role.model), "model_sampling": role.model.sampling} if role.model else {}
     return described | own_model | ({} if role.tools is None else {"has_own_tools": True})
 
 

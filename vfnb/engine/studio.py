@@ -8,6 +8,8 @@ from typing import Any, Self
 
 from vfnb.agents.attempt import Assignment, Attempt, Extras
 from vfnb.agents.cast import Cast
+from vfnb.agents.config import stage_seconds
+from vfnb.agents.flow import flow_name, has_hook
 from vfnb.agents.kits import Hook, Kit
 from vfnb.agents.play import play
 from vfnb.agents.recipe import Recipe
@@ -20,7 +22,7 @@ from vfnb.models.connections import sharing_connections
 from vfnb.models.function import FunctionBackend
 from vfnb.models.model import Model
 from vfnb.records.config import RetryConfig
-from vfnb.records.episode import EnvRef, Episode
+from vfnb.records.episode import EnvRef, Episode, settle_episode
 from vfnb.records.errors import ConfigError, EnvError, TaskError, notify
 from vfnb.records.messages import Message, UserMessage
 from vfnb.records.trace import Trace
@@ -29,6 +31,7 @@ from vfnb.support.loops import interruptible
 from vfnb.support.text import one_line
 from vfnb.support.threads import call_user, in_thread, is_async
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset
 
 
@@ -118,7 +121,7 @@ class Studio:
 
         try:
             if await self._set_up(attempt, task) and hook:
-                seconds = seat.role.timeout._seconds("scoring", task.data)
+                seconds = stage_seconds(seat.role.timeout, "scoring", task.data)
                 await run_stage(attempt.trace, "scoring", seconds, check, TaskError, hook.label)
         finally:
             await attempt.release()
@@ -145,7 +148,7 @@ class Studio:
         episode = self._episode(task)
         attempt = self._attempt(seat, task, needs_sandbox=bool(solve and solve.arguments.needs_sandbox))
         episode.traces.append(attempt.trace)
-        seconds = seat.role.timeout._seconds("agent", task.data)
+        seconds = stage_seconds(seat.role.timeout, "agent", task.data)
         try:
             is_ready = await self._set_up(attempt, task)
             if is_ready and (
@@ -155,7 +158,7 @@ class Studio:
                 await attempt.finish("agent_completed")
         finally:
             await attempt.release()
-        episode._settle()
+        settle_episode(episode)
         return episode
 
     async def _set_up(self, attempt: Attempt, task: AnyTask) -> bool:
@@ -165,17 +168,19 @@ class Studio:
         async def set_up_flow() -> None:
             await call_user(flow.setup, is_async(flow.setup), Scene(self._cast, task, self._episode(task)).agents)
 
-        if flow._has("setup") and not await run_stage(attempt.trace, "setup", None, set_up_flow, EnvError, flow._name):
+        if has_hook(flow, "setup") and not await run_stage(
+            attempt.trace, "setup", None, set_up_flow, EnvError, flow_name(flow)
+        ):
             return False
         return await attempt.set_up()
 
     def _attempt(self, seat: Seat, task: AnyTask, *, needs_sandbox: bool) -> Attempt:
         extras = Extras(needs_sandbox=needs_sandbox, is_scripted=True)
-        return Attempt(seat, Assignment(task, self.kit(task), task._record()), seat.record, [], extras)
+        return Attempt(seat, Assignment(task, self.kit(task), task_record(task)), seat.record, [], extras)
 
     def _episode(self, task: AnyTask) -> Episode:
         self.kit(task)
-        return Episode(env=EnvRef(id=self._cast.recipe.name), task=task._record())
+        return Episode(env=EnvRef(id=self._cast.recipe.name), task=task_record(task))
 
 
 async def run_in_task(

@@ -6,13 +6,14 @@ from typing import Any
 
 from vfnb.agents.agentic_judge import AgenticJudge
 from vfnb.agents.bundled import BestOfN, SimulatedUser
-from vfnb.agents.flow import Flow, FunctionFlow, SingleAgent, as_flow
+from vfnb.agents.flow import Flow, FunctionFlow, SingleAgent, as_flow, flow_name
 from vfnb.agents.role import Role
 from vfnb.env import Env
 from vfnb.loading.agentic_judge import JudgeTaskConfig, ScoreConfig, agentic_judge
 from vfnb.loading.common import COMMON_KEYS, apply_common
 from vfnb.loading.roles import EVERY_ROLE, role_from
 from vfnb.loading.tables import as_table, converted, from_text, refuse_unknown, without_nulls
+from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.support.text import did_you_mean
 
@@ -43,7 +44,7 @@ def apply_env_table(env: Env, table: dict[str, Any]) -> None:
     for name in own.keys() - settings:
         _set_role(flow, name, role_from(own[name], f"env.{name}"))
     if for_all and not flow.roles:
-        env.agent = env._recipe().agent._overlaid(role_from(for_all, "env.agent"))
+        env.agent = overlaid(env._recipe().agent, role_from(for_all, "env.agent"))
     for name in flow.roles if for_all else ():
         _set_role(flow, name, role_from(for_all, f"env.{name}"))
     apply_common(flow, table)
@@ -54,9 +55,9 @@ def apply_env_table(env: Env, table: dict[str, Any]) -> None:
 def _judged(before: Flow, own: dict[str, Any]) -> Flow:
     refuse_unknown(own, ["solver", "judge", "task", "score", *COMMON_KEYS], "env")
     solver, judge = (role_from(own.get(name), f"env.{name}") for name in ("solver", "judge"))
-    task = JudgeTaskConfig._coerce(from_text(JudgeTaskConfig, as_table(own.get("task"), "env.task")), "env.task")
-    score = ScoreConfig._coerce(without_nulls(own.get("score"), "env.score"), "env.score")
-    return agentic_judge(before.roles["agent"]._overlaid(solver), judge, task, score)
+    task = as_config(JudgeTaskConfig, from_text(JudgeTaskConfig, as_table(own.get("task"), "env.task")), "env.task")
+    score = as_config(ScoreConfig, without_nulls(own.get("score"), "env.score"), "env.score")
+    return agentic_judge(overlaid(before.roles["agent"], solver), judge, task, score)
 
 
 def _named_flow(flow_id: Any, own: Flow) -> type[Flow] | None:
@@ -68,7 +69,9 @@ def _named_flow(flow_id: Any, own: Flow) -> type[Flow] | None:
     if type(own) is _FLOWS[flow_id]:
         return None
     if type(own) is not SingleAgent:
-        raise ConfigError(f"env.id={flow_id} would replace this environment's own flow, {own._name}. Leave it unset.")
+        raise ConfigError(
+            f"env.id={flow_id} would replace this environment's own flow, {flow_name(own)}. Leave it unset."
+        )
     return _FLOWS[flow_id]
 
 
@@ -82,7 +85,7 @@ def _set_role(flow: Flow, name: str, changes: Role) -> None:
     role = flow.roles[name]
     if changes.model or changes.model_name:
         role = role.model_copy(update={"model": None, "model_name": None})
-    role = role._overlaid(changes)
+    role = overlaid(role, changes)
     if isinstance(flow, FunctionFlow):
         flow._roles = flow._roles | {name: role}
     else:

@@ -10,6 +10,7 @@ from vfnb.env import Env
 from vfnb.loading.flows import apply_env_table
 from vfnb.loading.origin import origin_of
 from vfnb.loading.tables import as_table, converted, read_file, refuse_unknown
+from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.scoring.plugged import SignalSettings
 
@@ -77,11 +78,11 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
 
 
 def _add_signals(env: Env, task: Any) -> None:
-    added = SignalSettings._coerce(as_table(task, "task"), "task")
+    added = as_config(SignalSettings, as_table(task, "task"), "task")
     if added._changes_signals:
         own = SignalSettings._read(env.config)
         merged: dict[str, Any] = {"judges": [*own.judges, *added.judges]}
         for kind in ("rewards", "metrics", "stops"):
             under, over = getattr(own, kind), getattr(added, kind)
-            merged[kind] = under | over | {name: under[name]._overlaid(over[name]) for name in under.keys() & over}
+            merged[kind] = under | over | {name: overlaid(under[name], over[name]) for name in under.keys() & over}
         env.config = merged

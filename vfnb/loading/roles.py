@@ -8,7 +8,7 @@ from typing import Any
 from vfnb.agents.role import Role
 from vfnb.loading.tables import as_table, converted, from_text, refuse_unknown, without_nulls
 from vfnb.models.model import Model
-from vfnb.records.config import RetryConfig
+from vfnb.records.config import RetryConfig, as_config
 from vfnb.records.errors import ConfigError
 from vfnb.runtimes.config import RuntimeConfig
 
@@ -45,7 +45,7 @@ def role_from(value: Any, label: str) -> Role:
         table["timeout"] = without_nulls(table["timeout"], f"{label}.timeout")
     if "sampling" in table:
         table["sampling"] = sampling_from(table["sampling"], f"{label}.sampling")
-    return Role._coerce(from_text(Role, table), label)
+    return as_config(Role, from_text(Role, table), label)
 
 
 def _sandbox(table: dict[str, Any], label: str) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def runtime_from(value: Any, label: str) -> dict[str, Any]:
         # A run records it, and a resume must find the same from its saved config.
         table["type"] = f"{Path(file).expanduser().resolve()}:{name}"
     # First by itself, since a hosted runtime has keys of its own, and its name is the thing to report.
-    RuntimeConfig._coerce({"type": table.get("type")}, label)
+    as_config(RuntimeConfig, {"type": table.get("type")}, label)
     if isinstance(mounts := table.get("mounts"), Mapping):
         table["mounts"] = [as_table(mount, f"{label}.mounts") | {"target": at} for at, mount in mounts.items()]
     return table
@@ -110,7 +110,7 @@ def retries_from(value: Any, label: str) -> RetryConfig:
         # Older releases saved these two, and empty they select nothing.
         value = {key: item for key, item in value.items() if item or key not in ("include", "exclude")}
         value = from_text(RetryConfig, without_nulls(value, label))
-    return RetryConfig._coerce(converted(value, int, label) if isinstance(value, str) else value, label)
+    return as_config(RetryConfig, converted(value, int, label) if isinstance(value, str) else value, label)
 
 
 def model_from(name: Any, client: Any, label: str, dialect: Any = "auto") -> Model:

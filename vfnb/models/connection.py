@@ -9,7 +9,7 @@ from vfnb.models.retries import CallRetries
 from vfnb.models.throttle import Pace, Throttle
 from vfnb.records.calls import ModelCall, Request, Response, Span
 from vfnb.records.config import RetryConfig
-from vfnb.records.errors import EndpointError, Error, ProviderError, describe
+from vfnb.records.errors import EndpointError, ProviderError, capture_error, describe
 
 MAX_REPLY_CHARACTERS = 16_000_000
 
@@ -39,9 +39,7 @@ class Connection:
                 if self.fatal:
                     raise
                 retries = retries or CallRetries(self._retries)
-                wait = retries.wait_after(
-                    error, calls[-1].error or Error._capture(error, ProviderError), self.successes
-                )
+                wait = retries.wait_after(error, calls[-1].error or capture_error(error, ProviderError), self.successes)
                 if wait is None:
                     raise self._given_up(error) from error.__cause__
             finally:
@@ -57,7 +55,7 @@ class Connection:
         try:
             response = await self._ask(request, call)
         except ProviderError as error:
-            call.error = Error._capture(error, ProviderError, stage="agent")
+            call.error = capture_error(error, ProviderError, stage="agent")
             if error.status_code == 429 or isinstance(error, Crowded):
                 self._throttle.note_rate_limit()
             raise

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from vfnb.models.connection import Connection
-from vfnb.models.model import Model
+from vfnb.models.model import Model, open_connection
 
 
 class _Shared:
@@ -20,7 +20,7 @@ class _Shared:
     async def get(self, model: Model, sampling: dict[str, Any]) -> Connection:
         async with self._opening:
             if model not in self.open:
-                self.open[model] = await self._stack.enter_async_context(model._connect((), sampling))
+                self.open[model] = await self._stack.enter_async_context(open_connection(model, (), sampling))
             return self.open[model]
 
 
@@ -49,5 +49,5 @@ async def connect(model: Model, sampling: dict[str, Any]) -> AsyncIterator[Conne
     if shared and shared.loop is asyncio.get_running_loop():
         yield await shared.get(model, sampling)
     else:
-        async with model._connect((), sampling) as connection:
+        async with open_connection(model, (), sampling) as connection:
             yield connection

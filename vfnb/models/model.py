@@ -14,7 +14,7 @@ from vfnb.models.function import FunctionBackend, parameter_names
 from vfnb.models.http.address import Address, public_url
 from vfnb.models.prices import Prices
 from vfnb.models.throttle import Pace
-from vfnb.records.config import RetryConfig, merge_sampling
+from vfnb.records.config import RetryConfig, as_config, merge_sampling
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Tool
 from vfnb.support.fingerprint import Depth, fingerprint
@@ -98,9 +98,9 @@ class Model(Shown):
         self._named = True
         self._stream = stream
         self._timeout = timeout
-        self._retries = RetryConfig._coerce(retries, "retries")
+        self._retries = as_config(RetryConfig, retries, "retries")
         self._pace = Pace(requests_per_minute) if requests_per_minute else None
-        self._prices = None if prices is None else Prices._coerce(prices, "prices")
+        self._prices = None if prices is None else as_config(Prices, prices, "prices")
 
     @classmethod
     def local(
@@ -161,41 +161,6 @@ class Model(Shown):
         model._kind, model._function, model._named = "function", fn, name is not None
         return model
 
-    @staticmethod
-    def _checked(model: object) -> "Model":
-        if model is Model or getattr(model, "__self__", None) is Model:
-            raise ConfigError(f"model must be a vf.Model. Call it: vf.{model.__qualname__}(...).")  # type: ignore[attr-defined]
-        if not isinstance(model, Model):
-            wrap = f"vf.Model({model!r})" if isinstance(model, str) else "vf.Model.from_function(fn)"
-            wrap = "vf.Model(name, client=client)" if hasattr(model, "chat") else wrap
-            raise ConfigError(f"model must be a vf.Model, not a {type(model).__name__}. Use {wrap}.")
-        return model
-
-    @contextlib.asynccontextmanager
-    async def _connect(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> AsyncIterator[Connection]:
-        """Connections belong to a loop, so each run opens its own."""
-        backend = self._backend()
-        try:
-            await backend.open(tools, sampling)
-            yield Connection(self.name, backend, self._retries, self._prices, self._pace)
-        finally:
-            await backend.aclose()
-
-    def _renamed(self, name: str) -> "Model":
-        """Another model at the same endpoint."""
-        if self._kind != "endpoint" and name != self.name:
-            raise ConfigError(f"A role asks for {name!r} at the run's endpoint, but {self.name} has no endpoint.")
-        other = copy.copy(self)
-        other.name, other._prices = name, self._prices if name == self.name else None
-        return other
-
-    def _check(self) -> None:
-        """Raise ConfigError now for a missing key or variable, before a run's folder is made."""
-        if self._kind == "endpoint":
-            self._address.own_headers()
-            if self._client is None:
-                self._address.key()
-
     def _backend(self) -> Backend:
         if self._function is not None:
             return FunctionBackend(self._function)
@@ -215,36 +180,75 @@ class Model(Shown):
 
         return HttpBackend(self.name, self._address, self._client, self._stream, self._timeout or None)
 
-    def _describe(self) -> dict[str, Any]:
-        """What may be saved and shown: never a key or a header's value."""
-        described: dict[str, Any] = {"name": self.name, "kind": self._kind}
-        if self._function is not None and not self._named:
-            described["code"] = fingerprint(self._function, Depth.CODE).digest
-        described |= {key: value for key, value in (("tokens", self._tokens), ("tokenizer", self._tokenizer)) if value}
-        if self._weights is not None:
-            described["weights"] = self._weights.digest()
-        if self._kind != "endpoint":
-            return described
-        address = self._address
-        client = None if callable(self._client) else self._client
-        url = address.url() if self._client is None else getattr(client, "base_url", None)
-        return described | {
-            "base_url": public_url(str(url)) if url else None,
-            "dialect": address.dialect,
-            "api_key_var": address.api_key_var,
-            "header_names": sorted(address.headers),
-            "headers_from_env": dict(address.headers_from_env),
-        }
-
     def __vfnb_fingerprint__(self) -> object:
-        described = self._describe()
+        described = describe_model(self)
         return self.name, self.sampling, described.get("base_url") or described.get("weights"), self._function
 
     def __repr__(self) -> str:
         place = PLACES.get(self._kind)
         settings = "".join(f", {key}={value!r}" for key, value in self.sampling.items())
-        place = place or f"at {self._describe()['base_url'] or 'your client'}"
+        place = place or f"at {describe_model(self)['base_url'] or 'your client'}"
         return printable(f"<Model {self.name} {place}{settings}>")
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    """What may be saved and shown: never a key or a header's value."""
+    described: dict[str, Any] = {"name": model.name, "kind": model._kind}
+    if model._function is not None and not model._named:
+        described["code"] = fingerprint(model._function, Depth.CODE).digest
+    described |= {key: value for key, value in (("tokens", model._tokens), ("tokenizer", model._tokenizer)) if value}
+    if model._weights is not None:
+        described["weights"] = model._weights.digest()
+    if model._kind != "endpoint":
+        return described
+    address = model._address
+    client = None if callable(model._client) else model._client
+    url = address.url() if model._client is None else getattr(client, "base_url", None)
+    return described | {
+        "base_url": public_url(str(url)) if url else None,
+        "dialect": address.dialect,
+        "api_key_var": address.api_key_var,
+        "header_names": sorted(address.headers),
+        "headers_from_env": dict(address.headers_from_env),
+    }
+
+
+def check_keys(model: Model) -> None:
+    """Raise ConfigError now for a missing key or variable, before a run's folder is made."""
+    if model._kind == "endpoint":
+        model._address.own_headers()
+        if model._client is None:
+            model._address.key()
+
+
+def renamed_model(model: Model, name: str) -> "Model":
+    """Another model at the same endpoint."""
+    if model._kind != "endpoint" and name != model.name:
+        raise ConfigError(f"A role asks for {name!r} at the run's endpoint, but {model.name} has no endpoint.")
+    other = copy.copy(model)
+    other.name, other._prices = name, model._prices if name == model.name else None
+    return other
+
+
+@contextlib.asynccontextmanager
+async def open_connection(model: Model, tools: Sequence[Tool], sampling: dict[str, Any]) -> AsyncIterator[Connection]:
+    """Connections belong to a loop, so each run opens its own."""
+    backend = model._backend()
+    try:
+        await backend.open(tools, sampling)
+        yield Connection(model.name, backend, model._retries, model._prices, model._pace)
+    finally:
+        await backend.aclose()
+
+
+def checked_model(model: object) -> "Model":
+    if model is Model or getattr(model, "__self__", None) is Model:
+        raise ConfigError(f"model must be a vf.Model. Call it: vf.{model.__qualname__}(...).")  # type: ignore[attr-defined]
+    if not isinstance(model, Model):
+        wrap = f"vf.Model({model!r})" if isinstance(model, str) else "vf.Model.from_function(fn)"
+        wrap = "vf.Model(name, client=client)" if hasattr(model, "chat") else wrap
+        raise ConfigError(f"model must be a vf.Model, not a {type(model).__name__}. Use {wrap}.")
+    return model
 
 
 def _is_number(value: object) -> bool:

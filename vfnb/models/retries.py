@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from vfnb.models.backend import StaleConnection, Unreachable
-from vfnb.records.config import RetryConfig
+from vfnb.records.config import RetryConfig, grant_retry, rule_for
 from vfnb.records.errors import ContextLengthError, EndpointError, Error, ProviderError
 
 # A call is retried more patiently while others succeed: the endpoint is then flaky, not down.
@@ -64,12 +64,12 @@ class CallRetries:
         return (error.retry_after or 0.0) + back_off(self._in_a_row)
 
     def _allowed(self, error: ProviderError, record: Error, successes: int) -> bool:
-        if self.config._rule_for(record) is not None:
-            return self.config._grant(record, self._used)
+        if rule_for(self.config, record) is not None:
+            return grant_retry(self.config, record, self._used)
         if isinstance(error, EndpointError) or not is_transient(error):
             return False
         if "max_retries" in self.config.model_fields_set:
-            return self.config._grant(record, self._used)
+            return grant_retry(self.config, record, self._used)
         if error.status_code == 429:
             return self._in_a_row <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
         never_reached = isinstance(error, Unreachable) and successes == 0

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
@@ -27,27 +27,37 @@ class BaseConfig(BaseModel):
                     raise ValueError(f"{cls.__name__} has no setting {key!r}.{hint}")
         return values
 
-    @classmethod
-    def _coerce(cls, value: Any, argument: str) -> Self:
-        """An instance from an instance, a dict or None; `argument` names it in the error."""
-        try:
-            return value if isinstance(value, cls) else cls.model_validate({} if value is None else value)
-        except ValidationError as error:
-            raise ConfigError(f"{argument}: {explain(error)}") from None
-
-    def _overlaid(self, other: "BaseConfig") -> Self:
-        """A copy with whatever `other` sets, nested settings and dicts merged key by key."""
-        changes = {name: _overlay(getattr(self, name, None), getattr(other, name)) for name in other.model_fields_set}
-        return self.model_copy(update=changes)
+    def _gives_way_to(self, other: "BaseConfig") -> bool:
+        """Whether `other` replaces this config whole, as another harness does."""
+        return False
 
     def __repr__(self) -> str:
         chosen = (f"{name}={value!r}" for name, value in self if name in self.model_fields_set)
         return f"{type(self).__name__}({', '.join(chosen)})"
 
 
+Config = TypeVar("Config", bound=BaseConfig)
+
+
+def as_config(kind: type[Config], value: Any, argument: str) -> Config:
+    """A config of this class from one, from a dict or from None. `argument` names it in errors."""
+    try:
+        return value if isinstance(value, kind) else kind.model_validate({} if value is None else value)
+    except ValidationError as error:
+        raise ConfigError(f"{argument}: {explain(error)}") from None
+
+
+def overlaid(under: Config, over: BaseConfig) -> Config:
+    """`under`, with whatever was set on `over` laid over it."""
+    if under._gives_way_to(over):
+        return cast(Config, over)
+    changes = {name: _overlay(getattr(under, name, None), getattr(over, name)) for name in over.model_fields_set}
+    return under.model_copy(update=changes)
+
+
 def _overlay(under: Any, over: Any) -> Any:
     if isinstance(under, BaseConfig) and isinstance(over, BaseConfig):
-        return under._overlaid(over)
+        return overlaid(under, over)
     return under | over if isinstance(under, dict) and isinstance(over, dict) else over
 
 
@@ -91,13 +101,14 @@ class RetryRule(BaseConfig):
             raise ValueError(f"not a regular expression: {error}") from None
         return value
 
-    def _matches(self, error: Error) -> bool:
-        status = str(error.status_code)
-        return (
-            self.type in (None, error.type)
-            and (self.status_code is None or any(str(code) in (status, f"{status[0]}xx") for code in self.status_code))
-            and (self.message is None or re.search(self.message, error.message) is not None)
-        )
+
+def _matches(rule: RetryRule, error: Error) -> bool:
+    status = str(error.status_code)
+    return (
+        rule.type in (None, error.type)
+        and (rule.status_code is None or any(str(code) in (status, f"{status[0]}xx") for code in rule.status_code))
+        and (rule.message is None or re.search(rule.message, error.message) is not None)
+    )
 
 
 class RetryConfig(BaseConfig):
@@ -114,17 +125,19 @@ class RetryConfig(BaseConfig):
     def _accept_number(cls, value: Any) -> Any:
         return {"max_retries": value} if isinstance(value, int) else value
 
-    def _rule_for(self, error: Error) -> int | None:
-        """The position of the first rule that matches."""
-        return next((position for position, rule in enumerate(self.rules) if rule._matches(error)), None)
 
-    def _grant(self, error: Error, used: dict[int | None, int]) -> bool:
-        """Whether the error may be retried; if so, count the retry in `used`. A spent rule does not fall through."""
-        rule = self._rule_for(error)
-        if used.get(rule, 0) >= (self.max_retries if rule is None else self.rules[rule].max_retries):
-            return False
-        used[rule] = used.get(rule, 0) + 1
-        return True
+def grant_retry(config: RetryConfig, error: Error, used: dict[int | None, int]) -> bool:
+    """Whether the error may be retried; if so, count the retry in `used`. A spent rule does not fall through."""
+    rule = rule_for(config, error)
+    if used.get(rule, 0) >= (config.max_retries if rule is None else config.rules[rule].max_retries):
+        return False
+    used[rule] = used.get(rule, 0) + 1
+    return True
+
+
+def rule_for(config: RetryConfig, error: Error) -> int | None:
+    """The position of the first rule that matches."""
+    return next((position for position, rule in enumerate(config.rules) if _matches(rule, error)), None)
 
 
 _NOT_SAMPLING = {

@@ -10,7 +10,7 @@ from vfnb.records.calls import Usage, sum_usage
 from vfnb.records.errors import Error
 from vfnb.records.owners import Owner, owner_of_missing_score
 from vfnb.records.task_data import TraceTask
-from vfnb.records.trace import Status, Trace, new_id
+from vfnb.records.trace import Status, Trace, has_whole_transcript, new_id
 from vfnb.support.jsonable import jsonable
 from vfnb.support.shown import Shown
 from vfnb.support.text import one_line
@@ -110,15 +110,6 @@ class Episode(Shown, BaseModel):
         return roles
 
     @property
-    def _is_whole(self) -> bool:
-        """Whether all that is left to do is scoring."""
-        return not self.flow_is_running and bool(self.traces) and all(item._transcript_is_whole for item in self.traces)
-
-    @property
-    def _slot(self) -> Slot:
-        return Slot(self.task.hash or "", self.occurrence, self.rollout, self.repeat or 0)
-
-    @property
     def usage(self) -> Usage | None:
         """Everything that was billed for this episode, scoring and abandoned attempts included."""
         calls = [call.usage for trace in self.traces for call in trace.calls]
@@ -155,27 +146,8 @@ class Episode(Shown, BaseModel):
         return not self.traces or self._flow_failed or any(trace.status == "failed" for trace in self.traces)
 
     @property
-    def _fault_owner(self) -> Owner | None:
-        """Whose fault it is that a transcript or a score is missing; None if none is, or nothing went wrong."""
-        errors = [*self.errors, *(error for trace in self.traces if trace.dropped is None for error in trace.errors)]
-        return owner_of_missing_score(map(vars, errors), has_failed=self.status == "failed")
-
-    @property
     def _flow_failed(self) -> bool:
         return any(not error.retried and error.stage != "finalize" for error in self.errors)
-
-    def _settle(self) -> None:
-        """Set `ok` from the flow's errors and the traces."""
-        self.ok = bool(self.traces) and all(trace.ok for trace in self.traces) and not self._flow_failed
-
-    def _to_row(self) -> bytes:
-        """One line of `traces.jsonl`."""
-        try:
-            return self.__pydantic_serializer__.to_json(self, exclude_none=True, warnings=False) + b"\n"
-        except ValueError:
-            # Lone surrogates, or an object that user code put where text belongs.
-            plain = jsonable(self.model_dump(exclude_none=True, warnings=False))
-            return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
 
     def __class_getitem__(cls, _: Any) -> Any:
         """verifiers' authors annotate with `Episode[Data, State]`."""
@@ -187,3 +159,37 @@ class Episode(Shown, BaseModel):
         detail = str(error) if error else counted[-1].last_reply if counted else ""
         repeat = "" if self.repeat is None else f" repeat {self.repeat}"
         return f"<Episode task {self.task.data.idx} rollout {self.rollout}{repeat}: {outcome}, '{one_line(detail)}'>"
+
+
+def settle_episode(episode: Episode) -> None:
+    """Set `ok` from the flow's errors and the traces."""
+    episode.ok = bool(episode.traces) and all(trace.ok for trace in episode.traces) and not episode._flow_failed
+
+
+def fault_owner(episode: Episode) -> Owner | None:
+    """Whose fault it is that a transcript or a score is missing; None if none is, or nothing went wrong."""
+    errors = [*episode.errors, *(error for trace in episode.traces if trace.dropped is None for error in trace.errors)]
+    return owner_of_missing_score(map(vars, errors), has_failed=episode.status == "failed")
+
+
+def awaits_only_scoring(episode: Episode) -> bool:
+    """Whether all that is left to do is scoring."""
+    return (
+        not episode.flow_is_running
+        and bool(episode.traces)
+        and all(has_whole_transcript(item) for item in episode.traces)
+    )
+
+
+def to_row(episode: Episode) -> bytes:
+    """One line of `traces.jsonl`."""
+    try:
+        return episode.__pydantic_serializer__.to_json(episode, exclude_none=True, warnings=False) + b"\n"
+    except ValueError:
+        # Lone surrogates, or an object that user code put where text belongs.
+        plain = jsonable(episode.model_dump(exclude_none=True, warnings=False))
+        return json.dumps(plain, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+
+
+def slot_of(episode: Episode) -> Slot:
+    return Slot(episode.task.hash or "", episode.occurrence, episode.rollout, episode.repeat or 0)

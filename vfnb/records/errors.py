@@ -21,7 +21,7 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Literal, Self, TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -156,38 +156,37 @@ class Error(BaseModel):
     retried: bool | None = None
     """True when the attempt that this ended was made again."""
 
-    @classmethod
-    def _capture(
-        cls,
-        error: BaseException,
-        boundary: builtins.type[RolloutError],
-        *,
-        where: str = "",
-        stage: Stage | None = None,
-        signal: str | None = None,
-    ) -> Self:
-        """Record an exception. One that is not yet a RolloutError is labelled with the boundary that it crossed."""
-        typed = isinstance(error, RolloutError)
-        text = str(error) if typed else describe(error)
-        origin = error.__cause__ if typed else error
-        if origin and not isinstance(error, ProviderError):
-            note_user_error(origin)
-        record = cls(
-            type=_recorded_name(type(error)) if typed else boundary.__name__,
-            message=savable(f"{where}: {text}" if where else text),
-            status_code=error.status_code if isinstance(error, ProviderError) else None,
-            traceback=savable(user_traceback(origin), _MAX_TRACEBACK) if origin else None,
-            stage=stage,
-            signal=signal,
-        )
-        if isinstance(error, RolloutError) and error.owner and stage != "setup":
-            record.owner = error.owner
-        else:
-            record.owner = "outside" if origin and is_connection_error(origin) else owner_of(vars(record))
-        return record
-
     def __str__(self) -> str:
         return f"{self.type}: {self.message}"
+
+
+def capture_error(
+    error: BaseException,
+    boundary: builtins.type[RolloutError],
+    *,
+    where: str = "",
+    stage: Stage | None = None,
+    signal: str | None = None,
+) -> Error:
+    """Record an exception. One that is not yet a RolloutError is labelled with the boundary that it crossed."""
+    typed = isinstance(error, RolloutError)
+    text = str(error) if typed else describe(error)
+    origin = error.__cause__ if typed else error
+    if origin and not isinstance(error, ProviderError):
+        note_user_error(origin)
+    record = Error(
+        type=_recorded_name(type(error)) if typed else boundary.__name__,
+        message=savable(f"{where}: {text}" if where else text),
+        status_code=error.status_code if isinstance(error, ProviderError) else None,
+        traceback=savable(user_traceback(origin), _MAX_TRACEBACK) if origin else None,
+        stage=stage,
+        signal=signal,
+    )
+    if isinstance(error, RolloutError) and error.owner and stage != "setup":
+        record.owner = error.owner
+    else:
+        record.owner = "outside" if origin and is_connection_error(origin) else owner_of(vars(record))
+    return record
 
 
 def describe(error: BaseException) -> str:

@@ -191,7 +191,7 @@ class Trace(Shown, BaseModel):
         if self.ok:
             is_whole = self.rewards and all(self.rewards.values()) and "scoring_skipped" not in self.info
             return "scored" if is_whole else "unscored"
-        return "unscored" if self._transcript_is_whole else "failed"
+        return "unscored" if has_whole_transcript(self) else "failed"
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -211,15 +211,6 @@ class Trace(Shown, BaseModel):
             if call.node is not None:
                 return call.finish_reason == "length"
         return False
-
-    @property
-    def _transcript_is_whole(self) -> bool:
-        return self.ok or bool(self.timing.finalize.start or self.timing.scoring.start)
-
-    @property
-    def _policy_fault(self) -> Error | None:
-        """What the policy did that keeps rewards from being worked out."""
-        return next((error for error in self.errors if error.owner == "policy" and not error.retried), None)
 
     @property
     def messages(self) -> list[Message]:
@@ -326,17 +317,6 @@ class Trace(Shown, BaseModel):
         """The last branch as plain text, without reasoning."""
         return "\n\n".join(map(_as_block, self.messages))
 
-    def _record_history(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int | None:
-        """Put a conversation in the graph, forking where it differs from what is there. Returns its last node."""
-        return record_history(self.nodes, messages, tools)
-
-    def _record_message(self, message: Message, *, sampled: bool = False, parent: int | None = None) -> int:
-        """Add a message after `parent`, or else to the end of the last branch. Returns its node."""
-        if parent is None and self.nodes:
-            parent = len(self.nodes) - 1
-        self.nodes.append(MessageNode(parent=parent, message=message, sampled=sampled, timestamp=time.time()))
-        return len(self.nodes) - 1
-
     def record_reward(self, name: str, value: float, weight: float = 1.0) -> None:
         """Add a reward from a hook or a flow, or replace one that they added. `value` is a finite number or a bool."""
         signal = running_signal.get()
@@ -376,6 +356,28 @@ class Trace(Shown, BaseModel):
     def __repr__(self) -> str:
         outcome = f"reward {self.reward:.4g}" if self.status == "scored" else self.status
         return f"<Trace {self.agent.name}: {outcome}, {count(self.num_turns, 'turn')}, '{one_line(self.last_reply)}'>"
+
+
+def add_message(trace: Trace, message: Message, *, sampled: bool = False, parent: int | None = None) -> int:
+    """Add a message after `parent`, or else to the end of the last branch. Returns its node."""
+    if parent is None and trace.nodes:
+        parent = len(trace.nodes) - 1
+    trace.nodes.append(MessageNode(parent=parent, message=message, sampled=sampled, timestamp=time.time()))
+    return len(trace.nodes) - 1
+
+
+def add_history(trace: Trace, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int | None:
+    """Put a conversation in the graph, forking where it differs from what is there. Returns its last node."""
+    return record_history(trace.nodes, messages, tools)
+
+
+def policy_fault(trace: Trace) -> Error | None:
+    """What the policy did that keeps rewards from being worked out."""
+    return next((error for error in trace.errors if error.owner == "policy" and not error.retried), None)
+
+
+def has_whole_transcript(trace: Trace) -> bool:
+    return trace.ok or bool(trace.timing.finalize.start or trace.timing.scoring.start)
 
 
 def _as_block(message: Message) -> str:

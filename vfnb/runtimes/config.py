@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from vfnb.records.config import BaseConfig
+from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, describe
 from vfnb.records.sandbox import NetworkPolicy, Resources
 from vfnb.runtimes.base import Runtime
@@ -150,8 +150,8 @@ class RuntimeConfig(BaseConfig):
         changes = {name: value for name, value in (changes | {"image": image, "user": user}).items() if value}
         if not changes:
             return self
-        return self._coerce(
-            {name: getattr(self, name) for name in self.model_fields_set} | changes, "The task's sandbox"
+        return as_config(
+            type(self), {name: getattr(self, name) for name in self.model_fields_set} | changes, "The task's sandbox"
         )
 
     def _check(self, task_policy: NetworkPolicy | None = None) -> None:

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError, owned_by
 from vfnb.records.sandbox import NetworkPolicy
 from vfnb.runtimes.base import Runtime, see_through
@@ -117,5 +118,5 @@ def _group_for(config: RuntimeConfig, spec: Any, trust_compose: bool) -> "Servic
             f"not a {type(spec).__name__}."
         )
     return ServiceGroup(
-        config, {name: Service._coerce(it, f"The service {name!r}") for name, it in (spec or {}).items()}
+        config, {name: as_config(Service, it, f"The service {name!r}") for name, it in (spec or {}).items()}
     )

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field
 
-from vfnb.records.config import BaseConfig
+from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, describe
 from vfnb.scoring.signal import Kind, Signal
 from vfnb.support.text import did_you_mean
@@ -89,7 +89,7 @@ class SignalSettings(BaseConfig):
                 given = tomllib.loads(text) if file.suffix.lower() == ".toml" else json.loads(text)
             except (OSError, ValueError) as error:
                 raise ConfigError(f"The config {file} cannot be read as TOML or JSON: {error}") from None
-        return cls._coerce(given, "config")
+        return as_config(cls, given, "config")
 
     @property
     def _changes_signals(self) -> bool:

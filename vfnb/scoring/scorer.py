@@ -7,11 +7,11 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from vfnb.records.errors import ConfigError, Error, RolloutError, TaskError, owned_by
+from vfnb.records.errors import ConfigError, Error, RolloutError, TaskError, capture_error, owned_by
 from vfnb.records.score import Score, as_score, reason_of
 from vfnb.records.state import StateNotSaved
 from vfnb.records.task_data import TaskData
-from vfnb.records.trace import INHERITED, EarlierScores, Reward, SignalRun, Trace, running_signal
+from vfnb.records.trace import INHERITED, EarlierScores, Reward, SignalRun, Trace, policy_fault, running_signal
 from vfnb.scoring.bound import BoundSignal, SignalTimeout
 from vfnb.scoring.signal import SKIP, Signal
 from vfnb.support.loops import is_being_cancelled
@@ -85,7 +85,7 @@ class Scorer:
             trace.is_timeout |= is_late
             scorer._fail_the_rest(trace, TaskError(f"scoring timed out after {timeout:g} s") if is_late else error)
         finally:
-            if trace.errors and not scorer.rewards and (fault := trace._policy_fault):
+            if trace.errors and not scorer.rewards and (fault := policy_fault(trace)):
                 # The reward was to come from a grader or a flow that the policy kept from running.
                 trace.rewards.setdefault("reward", Reward(score=0, reason=fault.message))
             trace.timing.scoring.end = time.time()
@@ -98,7 +98,7 @@ class Scorer:
         except RolloutError as error:
             if error.owner != "policy":
                 raise
-            trace.errors.append(Error._capture(error, TaskError, stage="scoring"))
+            trace.errors.append(capture_error(error, TaskError, stage="scoring"))
             return self, task
 
     def _due(self, trace: Trace) -> list[list[BoundSignal]]:
@@ -111,7 +111,7 @@ class Scorer:
         if trace.deployment and not self.rewards and not any(run.rewards for run in trace.signals.values()):
             # The reward was to come from the sandbox that did not start, and something must show that it is missing.
             trace.signals[_UNKNOWN], trace.rewards["reward"] = SignalRun("", rewards=["reward"]), None
-            trace.errors.append(Error._capture(error, TaskError, stage="scoring", signal=_UNKNOWN))
+            trace.errors.append(capture_error(error, TaskError, stage="scoring", signal=_UNKNOWN))
 
     def settle(self, trace: Trace) -> None:
         """Set `ok`, and list the scores in the signals' order whichever finished first."""
@@ -225,7 +225,7 @@ async def _run(bound: BoundSignal, task: object, trace: Trace, pool: ProcessPool
     run = trace.signals[bound.key] = SignalRun(bound.version, bound.signal.weight)
     token = running_signal.set(run)
     try:
-        fault = trace._policy_fault if trace.errors else None
+        fault = policy_fault(trace) if trace.errors else None
         if fault and (fault.stage != "scoring" or bound.arguments.uses_sandbox):
             _forfeit(bound, trace, fault)
             return
@@ -317,7 +317,7 @@ def _fail(bound: BoundSignal, trace: Trace, error: BaseException) -> None:
 def _error(bound: BoundSignal, error: BaseException) -> Error:
     remote = error if isinstance(error, WorkerFailure) else None
     cause = TaskError(str(remote)) if remote else error
-    record = Error._capture(cause, TaskError, where=bound.label, stage="scoring", signal=bound.key)
+    record = capture_error(cause, TaskError, where=bound.label, stage="scoring", signal=bound.key)
     if bound.arguments.uses_sandbox and not isinstance(cause, RolloutError):
         # What it could not reach may be a server that the policy was to start.
         record.owner = "unknown"

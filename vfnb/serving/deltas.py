@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, to_row
 from vfnb.records.graph import MessageNode
 from vfnb.records.trace import Trace
 from vfnb.store.reader import parse_row
@@ -130,7 +130,7 @@ class DeltaSender:
 
     def finish(self) -> Row:
         """Send all that is left. Returns the ending: `head`, the episode without its traces, and their sizes."""
-        head = parse_row(self._episode._to_row())
+        head = parse_row(to_row(self._episode))
         rows = head.pop("traces")
         # A piece that changed after it had left cannot be mended, so its trace goes again from the start.
         self._discard_all_but({row["id"] for row in rows if _extends(row, self._sent.traces.get(row["id"]))})

@@ -23,15 +23,25 @@ from vfnb.engine.job import SCORING_GRACE_SECONDS
 from vfnb.engine.rollouts import rescore
 from vfnb.models.connections import sharing_connections
 from vfnb.models.throttle import Pace
-from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, EndpointError, Error, TaskError, VfnbError, describe, owned_by
+from vfnb.records.episode import Episode, awaits_only_scoring, to_row
+from vfnb.records.errors import (
+    ConfigError,
+    EndpointError,
+    TaskError,
+    VfnbError,
+    capture_error,
+    describe,
+    owned_by,
+)
 from vfnb.records.state import save_state
+from vfnb.records.trace import has_whole_transcript
 from vfnb.serving.deltas import DeltaSender
 from vfnb.serving.shipping import unpack, unpack_task
 from vfnb.store.reader import parse_episode
 from vfnb.support.secrets import redact
 from vfnb.support.version import __version__
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 
 _CLEAN_UP_SECONDS = 3.0
 # Each live update costs the run's one process about as much as a whole short episode.
@@ -69,17 +79,17 @@ _current: ContextVar[tuple[Line, int, Episode] | None] = ContextVar("current_epi
 
 async def _deposit(line: Line, number: int, episode: Episode) -> None:
     """Scoring may hold the interpreter's lock through a stop, so the run gets a whole transcript before it begins."""
-    line.send(frame("whole", number, body=episode._to_row()))
+    line.send(frame("whole", number, body=to_row(episode)))
     await line.drain()
 
 
 class _DepositingGrading(Grading):
     async def grade(self, kit: Any, loan: Any, trace: Any, plan: Any, on_score: Any = None) -> list[str]:
-        if (current := _current.get()) and not current[2].flow_is_running and not trace._transcript_is_whole:
+        if (current := _current.get()) and not current[2].flow_is_running and not has_whole_transcript(trace):
             line, number, episode = current
             copy = trace.model_copy(update={"saved_state": save_state(trace.state), "is_completed": True})
             cause = owned_by("outside", TaskError("the run stopped before it was scored"))
-            stopped = Error._capture(cause, TaskError, stage="finalize")
+            stopped = capture_error(cause, TaskError, stage="finalize")
             copy.errors, timing = [*trace.errors, stopped], trace.timing
             copy.timing = type(timing)(timing.start, timing.setup, timing.agent)
             copy.timing.finalize.start = copy.timing.finalize.end = time.time()
@@ -93,7 +103,7 @@ class _DepositingFinale(Finale):
         self._flow, self.version = flow, version
 
     async def run(self, task: AnyTask, episode: Episode) -> None:
-        if (current := _current.get()) and current[2] is episode and episode._is_whole:
+        if (current := _current.get()) and current[2] is episode and awaits_only_scoring(episode):
             copy = episode.model_copy(update={"traces": [trace.model_copy() for trace in episode.traces]})
             self.withhold(copy)
             try:
@@ -175,14 +185,14 @@ class _Worker:
     def _obey(self, kind: str, number: int, detail: Any, body: bytes) -> None:
         if kind in ("play", "rescore"):
             task = unpack_task(body, self._cargo)
-            episode = Episode(task=task._record(), **detail) if kind == "play" else parse_episode(detail.encode())
+            episode = Episode(task=task_record(task), **detail) if kind == "play" else parse_episode(detail.encode())
             making = self._play(number, task, episode) if kind == "play" else rescore(self._cast, task, episode)
             work = asyncio.create_task(making)
             self._in_flight[number] = work, episode
             work.add_done_callback(lambda _: self._report(number))
         elif kind == "cancel" and number in self._in_flight:
             work, episode = self._in_flight[number]
-            self._loop.call_later(SCORING_GRACE_SECONDS if episode._is_whole else 0, work.cancel)
+            self._loop.call_later(SCORING_GRACE_SECONDS if awaits_only_scoring(episode) else 0, work.cancel)
         elif kind == "turn":
             with contextlib.suppress(concurrent.futures.InvalidStateError):
                 self._turns.pop(number).set_result(None)
@@ -205,7 +215,7 @@ class _Worker:
         try:
             if not work.cancelled():
                 work.result()
-            row = episode._to_row() if episode._is_whole or not work.cancelled() else b""
+            row = to_row(episode) if awaits_only_scoring(episode) or not work.cancelled() else b""
             self._line.send(frame("ended", number, not work.cancelled(), row))
         except Exception as error:
             self._line.send(_fault(error))

@@ -11,7 +11,7 @@ from vfnb.engine.settings import env_differences
 from vfnb.models.http.address import public_url
 from vfnb.records.config import merge_sampling
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, EndpointError, EnvError, Error, VfnbError
+from vfnb.records.errors import ConfigError, EndpointError, EnvError, VfnbError, capture_error
 from vfnb.records.task_data import to_json
 from vfnb.serving.client import Connection, ServerLost
 from vfnb.serving.deltas import Assembly, BrokenStream, Delta, Row
@@ -171,4 +171,4 @@ def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 def _fail(episode: Episode, reason: str) -> None:
     episode.traces, episode.flow_is_running = [], False
-    episode.errors.append(Error._capture(EnvError(reason), EnvError, stage="flow"))
+    episode.errors.append(capture_error(EnvError(reason), EnvError, stage="flow"))

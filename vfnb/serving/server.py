@@ -12,7 +12,7 @@ from vfnb.agents.cast import Cast
 from vfnb.agents.recipe import Recipe
 from vfnb.engine.crew import Order
 from vfnb.engine.plan import Plan
-from vfnb.models.model import Model
+from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.models.throttle import Pace
 from vfnb.records.config import RetryConfig
 from vfnb.records.errors import ConfigError
@@ -49,7 +49,7 @@ class Server:
         address, is_private = checked_address(address)
         keys = keys_for(address, secret_var)
         for model in models:
-            Model._checked(model)._check()
+            check_keys(checked_model(model))
         if not (models or is_private):
             raise ConfigError("A server that other machines can reach must be told which endpoints they may use.")
         self._name, self._catalogue = recipe.name, Catalogue(taskset)

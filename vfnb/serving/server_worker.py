@@ -15,10 +15,10 @@ from vfnb.agents.play import play
 from vfnb.agents.recipe import Recipe
 from vfnb.engine.settings import Settings, resolve_settings
 from vfnb.models.connections import revive_shared, sharing_connections
-from vfnb.models.model import Model
+from vfnb.models.model import Model, describe_model
 from vfnb.models.throttle import Pace
 from vfnb.records.config import RetryConfig
-from vfnb.records.episode import EnvRef, Episode
+from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
 from vfnb.records.errors import VfnbError, describe
 from vfnb.serving.deltas import Delta, DeltaSender
 from vfnb.serving.episode_worker import wind_down
@@ -31,6 +31,7 @@ from vfnb.support.jsonable import clean_text
 from vfnb.support.pickling import load
 from vfnb.support.secrets import redact
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 
 _IDLE_LINES = 4
 _UNSCORED = "unscored: a reward gave no score"
@@ -121,7 +122,7 @@ class _Worker:
             cast.check_task(task)
             if method == "describe":
                 cast.check()
-                client = line.model._describe()
+                client = describe_model(line.model)
                 name = client.pop("name")
                 function = self._functions.get(name) if line.model._function else None
                 return reply(settings=description | {"model": name, "client": client, "function": function})
@@ -134,13 +135,13 @@ class _Worker:
             self._channel.send(pickle.dumps((number, delta["trace"], "discard" in delta, pack_delta(delta))))
 
         revive_shared()
-        episode = Episode(env=EnvRef(id=cast.recipe.name), task=task._record())
+        episode = Episode(env=EnvRef(id=cast.recipe.name), task=task_record(task))
         sender, outcome = DeltaSender(episode, send), {}
         try:
             with sender.ticking():
                 await play(cast, task, episode, request.vfnb.retries if request.vfnb else RetryConfig())
         except asyncio.CancelledError:
-            if not (request.vfnb and episode._is_whole):
+            if not (request.vfnb and awaits_only_scoring(episode)):
                 raise
             outcome = {"success": False, "error": CANCELLED}
         if request.vfnb is None:

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from vfnb.agents.cast import Cast
+from vfnb.agents.flow import flow_name
 from vfnb.agents.kits import Additions
 from vfnb.agents.recipe import Recipe
 from vfnb.engine.crew import Order
@@ -164,7 +165,7 @@ def explain(order: Order, error: Exception) -> str:
     parts: list[tuple[str, Any]] = [
         *((f"the {signal.kind} {signal.name}", signal.function) for signal in signals),
         *((f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool) for tool in order.cast.kits.added.tools),
-        (f"the flow {recipe.flow._name}", recipe.flow),
+        (f"the flow {flow_name(recipe.flow)}", recipe.flow),
         (f"the model {order.model.name}", order.model),
         ("the agent's settings", recipe.agent),
     ]

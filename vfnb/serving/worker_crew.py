@@ -14,8 +14,8 @@ from typing import Any, Protocol
 from vfnb.engine.crew import Crew, Notify, Order, fill
 from vfnb.records import errors
 from vfnb.records.calls import Usage, sum_usage
-from vfnb.records.episode import Episode
-from vfnb.records.errors import EndpointError, EnvError, Error, StorageError, VfnbError
+from vfnb.records.episode import Episode, to_row
+from vfnb.records.errors import EndpointError, EnvError, StorageError, VfnbError, capture_error
 from vfnb.serving.deltas import Assembly
 from vfnb.serving.episode_worker import Line, frame, unframe
 from vfnb.serving.shipping import Shipment
@@ -114,7 +114,7 @@ class WorkerCrew(Crew):
         return await self._see_through("play", task, episode, episode.model_dump(include=_PLACE))
 
     async def rescore(self, task: AnyTask, episode: Episode) -> None:
-        await self._see_through("rescore", task, episode, episode._to_row().decode())
+        await self._see_through("rescore", task, episode, to_row(episode).decode())
 
     def give_up(self, role: str, error: EndpointError) -> None:
         super().give_up(role, error)
@@ -331,7 +331,7 @@ class WorkerCrew(Crew):
 def _fail(episode: Episode, why: str) -> None:
     for trace in episode.traces:
         trace.errors = [error for error in trace.errors if error.retried or error.stage != "finalize"]
-    episode.errors.append(Error._capture(EnvError(why), EnvError, stage="flow"))
+    episode.errors.append(capture_error(EnvError(why), EnvError, stage="flow"))
     episode.ok = episode.flow_is_running = False
 
 

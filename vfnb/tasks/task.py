@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
 
 from typing_extensions import TypeVar
 
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
 from vfnb.records.sandbox import ScoringPolicy
 from vfnb.records.state import State
@@ -33,7 +34,7 @@ TaskConfigT = TypeVar("TaskConfigT", bound=TaskConfig, default=TaskConfig)
 
 @functools.lru_cache(maxsize=1024)
 def _default_config(task_type: Any) -> Any:
-    return generic_argument(task_type, TaskConfig)._coerce(None, "config")
+    return as_config(generic_argument(task_type, TaskConfig), None, "config")
 
 
 def _config_for(task_type: Any, config: Any) -> Any:
@@ -44,7 +45,7 @@ def _config_for(task_type: Any, config: Any) -> Any:
     if not (is_plain or isinstance(config, Mapping)):
         return config
     kind = generic_argument(task_type, TaskConfig)
-    return config if isinstance(config, kind) else kind._coerce(dict(config), "config")
+    return config if isinstance(config, kind) else as_config(kind, dict(config), "config")
 
 
 class Task(Shown, Generic[DataT, StateT, TaskConfigT]):
@@ -133,9 +134,6 @@ class Task(Shown, Generic[DataT, StateT, TaskConfigT]):
     def _check_playable(self) -> None:
         """Raise ConfigError if no new episode can be made of this task. A replay does not ask."""
 
-    def _record(self) -> TraceTask:
-        return TraceTask(type=type(self).__name__, data=self.data, key=str(self.key), hash=self.hash)
-
     def __getitem__(self, name: str) -> Any:
         return self.data[name]
 
@@ -150,3 +148,7 @@ class Task(Shown, Generic[DataT, StateT, TaskConfigT]):
     def __repr__(self) -> str:
         position = "" if self.data.idx is None else f" {self.data.idx}"
         return f"<{type(self).__name__}{position}: '{one_line(self.data.prompt_text)}'>"
+
+
+def task_record(task: Task[Any, Any, Any]) -> TraceTask:
+    return TraceTask(type=type(task).__name__, data=task.data, key=str(task.key), hash=task.hash)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast, overload
 
 from typing_extensions import TypeVar
 
-from vfnb.records.config import BaseConfig
+from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
@@ -65,7 +65,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     """The views that were taken of it since it was loaded, which a run saves as its `select` table."""
 
     def __init__(self, config: ConfigT | Mapping[str, Any] | None = None) -> None:
-        self.config: ConfigT = generic_argument(type(self), TasksetConfig)._coerce(config, "config")  # type: ignore[assignment]
+        self.config: ConfigT = as_config(generic_argument(type(self), TasksetConfig), config, "config")  # type: ignore[assignment]
 
     def load(self) -> Iterable[TaskT]:
         """Return or yield the tasks."""
@@ -233,13 +233,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
             return missing_attribute(self, name, {"head": "take(n)", "columns": "to_frame().columns"})
 
     def __repr__(self) -> str:
-        return f"<Taskset {printable(self.name)}: {self._size_in_words()}>"
-
-    def _size_in_words(self) -> str:
-        """Loads nothing, since a repr must be quick."""
-        if not self.bounded:
-            return "infinite"
-        return count(len(self), "task") if self._memo.complete or self._is_cheap() else "loaded on demand"
+        return f"<Taskset {printable(self.name)}: {size_in_words(self)}>"
 
     def _tools(self) -> Iterable[Any]:
         return type(self).toolsets(self.config)
@@ -295,6 +289,13 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     def _require_end(self, action: str) -> None:
         if not self.bounded:
             raise ConfigError(_needs_end(action))
+
+
+def size_in_words(taskset: Taskset[Any, Any]) -> str:
+    """Loads nothing, since a repr must be quick."""
+    if not taskset.bounded:
+        return "infinite"
+    return count(len(taskset), "task") if taskset._memo.complete or taskset._is_cheap() else "loaded on demand"
 
 
 class _InfiniteError(ConfigError, TypeError):

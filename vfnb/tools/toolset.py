@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, cast, overload
 
 from typing_extensions import TypeVar
 
-from vfnb.records.config import BaseConfig
+from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, ToolsetError
 from vfnb.records.state import State
 from vfnb.support.generics import generic_argument
@@ -100,7 +100,7 @@ class Toolset(Generic[ConfigT, StateT]):
     @classmethod
     def _checked_config(cls, config: Any) -> ConfigT:
         given = None if type(config) is ToolsetConfig else config
-        return cast(ConfigT, generic_argument(cls, ToolsetConfig)._coerce(given, f"{cls.__name__}'s config"))
+        return cast(ConfigT, as_config(generic_argument(cls, ToolsetConfig), given, f"{cls.__name__}'s config"))
 
 
 @dataclass(frozen=True)

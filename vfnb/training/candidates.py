@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vfnb.analysis.repeats import Score, average, by_episode
 from vfnb.analysis.rows import scores_row
 from vfnb.analysis.scores import Measure, training_rewards
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, slot_of
 from vfnb.records.trace import Trace
 from vfnb.store.reader import Entry
 from vfnb.store.saved_run import SavedRun
@@ -71,7 +71,7 @@ def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterat
 def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]) -> Iterator[Candidate]:
     episode, rows = repeats[0], [scores_row(repeat) for repeat in repeats]
     for position, trace in enumerate(episode.traces):
-        score = average([measure.score(row, episode._slot, 0, [row["traces"][position]]) for row in rows])
+        score = average([measure.score(row, slot_of(episode), 0, [row["traces"][position]]) for row in rows])
         if measure.agent not in (None, trace.agent.name):
             left_out["of another role"] += 1
         elif not trace.agent.trainable:

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from vfnb.agents.cast import Cast
-from vfnb.agents.flow import SingleAgent
+from vfnb.agents.flow import SingleAgent, flow_name
 from vfnb.agents.recipe import Recipe
 from vfnb.analysis.rows import scores_row
 from vfnb.analysis.scores import Measure, training_rewards
@@ -23,7 +23,7 @@ from vfnb.models.backend import Backend
 from vfnb.models.model import Model
 from vfnb.records.calls import Request, Response, Usage
 from vfnb.records.config import merge_sampling
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, fault_owner, slot_of
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.task_data import opening_messages
@@ -215,7 +215,7 @@ class GRPOReward:
         marks = Marks.of(episode)
         stop = next((trace.info["scoring_skipped"] for trace in episode.traces if "scoring_skipped" in trace.info), "")
         cause = f"{stop} skips scoring" if stop else one_line(marks.why_unscored, 300)
-        result = "its group's lowest reward" if episode._fault_owner == "unknown" else "no advantage"
+        result = "its group's lowest reward" if fault_owner(episode) == "unknown" else "no advantage"
         self._warn(
             (marks.error.signal, marks.error.type) if marks.error else cause,
             f"A completion of task {episode.task.data.idx} has no score, and so gets {result}: {cause}. The "
@@ -237,7 +237,7 @@ def to_grpo(
 
 def _rewards(episodes: Sequence[Episode], accelerator: Any) -> list[float | None]:
     """What each completion of this process is trained on. Its group is all those of its task in the batch."""
-    own = [Measure().score(scores_row(episode), episode._slot, episode.task.data.idx or 0) for episode in episodes]
+    own = [Measure().score(scores_row(episode), slot_of(episode), episode.task.data.idx or 0) for episode in episodes]
     everyones, start = own, 0
     if getattr(accelerator, "num_processes", 1) > 1:
         # A group may be spread over several processes, each of which has an equal part of the batch.
@@ -301,7 +301,7 @@ def _trl_is_before(release: tuple[int, int]) -> bool:
 
 def _check_agent(recipe: Recipe) -> None:
     if type(recipe.flow) is not SingleAgent:
-        raise _refusal(f"it has the flow {recipe.flow._name}")
+        raise _refusal(f"it has the flow {flow_name(recipe.flow)}")
     role = recipe.role("agent")
     if role.harness.id != "chat" or role.harness.program:
         raise _refusal(f"it has the {role.harness.id} harness")

@@ -8,6 +8,7 @@ from vfnb.agents.attempt import Attempt
 from vfnb.agents.grading_box import OnScore
 from vfnb.agents.interaction import Interaction
 from vfnb.models.model import Model
+from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import Runtime
@@ -28,7 +29,7 @@ class Agent(agent.Agent):
     _on_trace: OnTrace | None = None
 
     def __init__(self, config: AgentConfig) -> None:
-        self._config = AgentConfig._coerce(config, "config")
+        self._config = as_config(AgentConfig, config, "config")
         role = self._config._role("config")
         if not isinstance(role.model, Model):
             raise ConfigError("An Agent of your own needs a `model` in its config, and a `client` with its base_url.")
@@ -99,7 +100,7 @@ class Agent(agent.Agent):
     async def _on_its_own(self, task: Any, stack: Any) -> tuple[agent.Agent, Any]:
         own, config = self, self._config
         if not config._names_harness and isinstance(task, Task) and task_uses_runtime(task):
-            own = Agent(config._overlaid(AgentConfig(harness=HarnessConfig(id="bash"))))
+            own = Agent(overlaid(config, AgentConfig(harness=HarnessConfig(id="bash"))))
         seated, task = await agent.Agent._on_its_own(own, task, stack)
         twin = object.__new__(type(self))
         vars(twin).update(vars(self) | vars(seated))

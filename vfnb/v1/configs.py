@@ -1,7 +1,7 @@
 """Settings under verifiers' keys. One that cannot be honoured is refused only when the Env is made, after overrides."""
 
 import os
-from typing import Any, Self, cast
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_serializer, field_validator, model_validator
 
@@ -87,10 +87,10 @@ class HarnessConfig(BaseConfig):
         shown = self.model_fields_set - {"env"}
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self if name in shown)})"
 
-    def _overlaid(self, other: BaseConfig) -> Self:
+    def _gives_way_to(self, other: BaseConfig) -> bool:
         """Another harness takes none of this one's settings."""
         name = getattr(other, "id", "")
-        return cast(Self, other) if name and self.id not in ("", name) else super()._overlaid(other)
+        return bool(name and self.id not in ("", name))
 
 
 class AgentConfig(BaseConfig):

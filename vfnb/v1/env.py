@@ -7,12 +7,12 @@ from typing import Any, Generic, cast
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from typing_extensions import TypeVar
 
-from vfnb.agents.flow import Flow
+from vfnb.agents.flow import Flow, flow_name
 from vfnb.agents.role import Role
 from vfnb.loading.common import COMMON_KEYS, apply_common
 from vfnb.loading.roles import EVERY_ROLE, retries_from
 from vfnb.loading.tables import from_text
-from vfnb.records.config import BaseConfig, RetryConfig
+from vfnb.records.config import BaseConfig, RetryConfig, as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.generics import generic_argument
@@ -62,7 +62,7 @@ class EnvConfig(BaseConfig):
             if isinstance(role := field.default, AgentConfig):
                 for table in (values.get(name), for_all):
                     if isinstance(table, Mapping):
-                        values[name] = role = role._overlaid(role._coerce(from_text(type(role), table), name))
+                        values[name] = role = overlaid(role, as_config(type(role), from_text(type(role), table), name))
         return values
 
     @field_validator("taskset", mode="before")
@@ -97,7 +97,7 @@ class Env(Flow, Generic[ConfigT]):
     _agent_type = Agent
 
     def __init__(self, config: ConfigT | Mapping[str, Any] | None = None) -> None:
-        self.config: ConfigT = self.config_type()._coerce(config, "env")  # type: ignore[assignment]
+        self.config: ConfigT = as_config(self.config_type(), config, "env")  # type: ignore[assignment]
         listed = {name: value for name, value in self.config if isinstance(value, AgentConfig)}
         if not listed:
             raise ConfigError(
@@ -153,7 +153,7 @@ class Env(Flow, Generic[ConfigT]):
     def _check_keys(self) -> None:
         functions = list(needs.own_functions(type(self)))
         for word in sorted(needs.words_in(functions) & _MISSING.keys()):
-            raise refusal(f"`{word}`, which {self._name} uses,", _MISSING[word])
+            raise refusal(f"`{word}`, which {flow_name(self)} uses,", _MISSING[word])
         named = needs.globals_read(functions)
         for kind in (item for item in named if isinstance(item, type) and issubclass(item, Task)):
             check_class(cast(Any, kind))

@@ -8,6 +8,7 @@ from typing_extensions import TypeVar
 from vfnb.agents import config as native
 from vfnb.agents.programs import base
 from vfnb.loading.tables import from_text, refuse_unknown
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.task_data import TaskData
 from vfnb.scoring.signal import signals_of
@@ -41,7 +42,7 @@ class Harness(base.Harness[Any], Generic[ConfigT]):
         if isinstance(config, HarnessConfig) and not isinstance(config, kind):
             table = {name: table[name] for name in config.model_fields_set}
         refuse_unknown(table, kind.model_fields, label)
-        return kind._coerce(from_text(kind, table), label)
+        return as_config(kind, from_text(kind, table), label)
 
     def _as_config(self) -> native.HarnessConfig:
         kind, own = type(self), self.config
@@ -53,7 +54,7 @@ class Harness(base.Harness[Any], Generic[ConfigT]):
         if names := [signal.name for signal in signals_of(kind)]:
             warnings.warn(f"A harness's metrics are not run: {', '.join(names)}.", VfnbWarning, stacklevel=1)
         shared = {name: getattr(own, name) for name in ("env", "forward_env", "tool_timeout", "skills")}
-        checked = native.HarnessConfig._coerce(shared, f"{kind.__name__}'s config")
+        checked = as_config(native.HarnessConfig, shared, f"{kind.__name__}'s config")
         return checked.model_copy(update={"id": kind.__name__, "program": self})
 
     def _version(self) -> str:

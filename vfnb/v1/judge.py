@@ -14,9 +14,9 @@ from typing_extensions import TypeVar
 from vfnb.loading.roles import model_from
 from vfnb.loading.tables import read_file
 from vfnb.models.connections import connect
-from vfnb.models.model import Model
+from vfnb.models.model import Model, check_keys
 from vfnb.records.calls import ModelCall, Request, Response, Usage
-from vfnb.records.config import merge_sampling
+from vfnb.records.config import as_config, merge_sampling
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import UserMessage, parse_messages
 from vfnb.records.task_data import TaskData
@@ -58,7 +58,7 @@ class JudgeConfig(BaseClientConfig):
         return _shared_model(json.dumps([self.model, client, f"The judge's {type(self).__name__}"], default=str))
 
     def __vfnb_check__(self) -> None:
-        self._model()._check()
+        check_keys(self._model())
 
 
 @functools.lru_cache(maxsize=64)
@@ -90,7 +90,7 @@ class Judge(Generic[ParsedT, ConfigT]):
     schema: type[BaseModel] | None = None
 
     def __init__(self, config: ConfigT | None = None) -> None:
-        self.config: ConfigT = config or generic_argument(type(self), JudgeConfig)._coerce(None, "config")  # type: ignore[assignment]
+        self.config: ConfigT = config or as_config(generic_argument(type(self), JudgeConfig), None, "config")  # type: ignore[assignment]
         if self.config.prompt is not None:
             self.prompt = read_file(self.config.prompt, "A judge's prompt")
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from vfnb.records.config import BaseConfig
+from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
@@ -167,7 +167,7 @@ class RubricJudge(Judge[Verdicts, RubricJudgeConfig]):
     def __init__(self, config: RubricJudgeConfig | None = None) -> None:
         super().__init__(config)
         path, weights = self.config.path, self.config.weights
-        listed = [Criterion._coerce(item, f"A criterion in {path}") for item in rubric._read(path)]
+        listed = [as_config(Criterion, item, f"A criterion in {path}") for item in rubric._read(path)]
         self.criteria = [item.model_copy(update={"weight": weights.get(item.name, item.weight)}) for item in listed]
         names = {item.name for item in listed}
         if unknown := weights.keys() - names:

@@ -12,6 +12,7 @@ from vfnb.agents.config import HARNESSES
 from vfnb.loading.importer import import_installed, import_loaded
 from vfnb.loading.lookup import find_module, module_name
 from vfnb.loading.tables import as_table, from_text
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
 from vfnb.support.generics import generic_argument
 from vfnb.support.text import did_you_mean
@@ -172,14 +173,14 @@ def configured_env(module: ModuleType, taskset: Mapping[str, Any], table: dict[s
     kind = env_class(module, table.get("id") or "")
     values = {key: value for key, value in table.items() if key != "taskset" and (key != "id" or value)}
     values = from_text(kind.config_type(), values) | {"taskset": resolve_taskset_config(taskset, module)}
-    return kind, kind.config_type()._coerce(values, "env")
+    return kind, as_config(kind.config_type(), values, "env")
 
 
 def resolve_taskset_config(table: Mapping[str, Any], module: ModuleType | None = None) -> TasksetConfig:
     module = module or import_taskset(table["id"])
     kind = _the_one(module, Taskset)
     name = Path(table["id"]).stem if Path(table["id"]).is_absolute() else table["id"]
-    config = kind.config_type()._coerce(from_text(kind.config_type(), {**table, "id": name}), name)
+    config = as_config(kind.config_type(), from_text(kind.config_type(), {**table, "id": name}), name)
     config._taskset_type, config._module_name = kind, module.__name__
     return config
 
@@ -189,7 +190,9 @@ def resolve_judge_config(entry: Any) -> JudgeConfig:
     if not judge_id:
         raise ConfigError(f"Each of the judges needs an id: {', '.join(_JUDGES)}, or a package that exports a Judge.")
     kind = judge_config_type(judge_id)
-    return _narrowed(entry, kind) if isinstance(entry, JudgeConfig) else kind._coerce(from_text(kind, entry), judge_id)
+    return (
+        _narrowed(entry, kind) if isinstance(entry, JudgeConfig) else as_config(kind, from_text(kind, entry), judge_id)
+    )
 
 
 def env_class(module: ModuleType, env_id: str) -> type[Env[Any]]:
@@ -233,4 +236,4 @@ def _narrowed(config: BaseModel, kind: Any) -> Any:
     """A config of the base class, as the plugin's own."""
     if isinstance(config, kind):
         return config
-    return kind._coerce({name: getattr(config, name) for name in config.model_fields_set}, kind.__name__)
+    return as_config(kind, {name: getattr(config, name) for name in config.model_fields_set}, kind.__name__)

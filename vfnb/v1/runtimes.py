@@ -1,11 +1,11 @@
 """verifiers' settings for a sandbox."""
 
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from vfnb.loading.roles import runtime_from
-from vfnb.records.config import BaseConfig
+from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.sandbox import NetworkPolicy, ScoringPolicy
 
 ARTIFACTS_DIR = "/logs/artifacts"
@@ -25,10 +25,10 @@ class RuntimeConfig(BaseConfig):
     def _accept_type(cls, value: Any) -> Any:
         return {"type": value} if isinstance(value, str | type) else value
 
-    def _overlaid(self, other: BaseConfig) -> Self:
+    def _gives_way_to(self, other: BaseConfig) -> bool:
         """Another type takes none of this one's settings."""
         kind = getattr(other, "type", None)
-        return cast(Self, other) if kind and self.type not in (None, kind) else super()._overlaid(other)
+        return bool(kind and self.type not in (None, kind))
 
     def _table(self, label: str) -> dict[str, Any]:
         """In vfnb's keys, with verifiers' defaults."""
@@ -88,4 +88,4 @@ class ScoringConfig(ScoringPolicy):
     @field_validator("runtime", mode="before")
     @classmethod
     def _read_runtime(cls, value: Any) -> Any:
-        return value and RuntimeConfig._coerce(value, "scoring.runtime")._table("scoring.runtime")
+        return value and as_config(RuntimeConfig, value, "scoring.runtime")._table("scoring.runtime")

@@ -9,16 +9,18 @@ from typing_extensions import TypeVar
 
 from vfnb.agents.kits import Additions
 from vfnb.records import task_data
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, TaskError
 from vfnb.records.sandbox import Artifact, NetworkPolicy, Resources
 from vfnb.records.state import State
-from vfnb.records.trace import Trace
+from vfnb.records.trace import Trace, has_whole_transcript
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import Deployment
 from vfnb.scoring.scorer import Scorer, forget
 from vfnb.support.generics import generic_argument
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks import task
+from vfnb.tasks.task import task_record
 from vfnb.v1 import needs, sandbox_use
 from vfnb.v1.decorators import declare_needs
 from vfnb.v1.judge import JudgeConfig, check_judges_of
@@ -111,7 +113,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
         """Run this task's signals on the trace, in that sandbox. A failure is recorded, and raised as TaskError."""
         scorer, pool, record = self._scorer(), ProcessPool(), trace.task
         forget(trace, list(scorer.signals))
-        before, trace.task = len(trace.errors), self._record()
+        before, trace.task = len(trace.errors), task_record(self)
         own = trace.deployment
         if deployment or runtime:
             trace.deployment = deployment or Deployment._borrowing(cast(Runtime, runtime))
@@ -125,7 +127,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
 
     async def rescore(self, trace: Trace) -> None:
         """Clear the trace's scores, and `score` it. To score a whole run again, use `vfnb.Env.replay`."""
-        if not trace._transcript_is_whole:
+        if not has_whole_transcript(trace):
             raise ConfigError(f"This trace has no whole transcript to score: {trace.last_error}")
         forget(trace, list(trace.signals))
         trace.rewards, trace.metrics, trace.extra_usage, trace.dropped = {}, {}, [], None
@@ -152,7 +154,7 @@ DEFER_ADVICE = "Give the agent a Task with no rewards, and record them in the En
 
 @functools.lru_cache(maxsize=1024)
 def _default_config(kind: Any) -> Any:
-    return kind.config_type()._coerce(None, f"{kind.__name__}'s config")
+    return as_config(kind.config_type(), None, f"{kind.__name__}'s config")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,7 +8,7 @@ from pydantic import PrivateAttr, SerializeAsAny, ValidationError
 from typing_extensions import TypeVar
 
 from vfnb.loading.tables import read_file
-from vfnb.records.config import explain
+from vfnb.records.config import as_config, explain
 from vfnb.records.errors import ConfigError
 from vfnb.support.generics import generic_argument
 from vfnb.tasks import taskset
@@ -47,7 +47,7 @@ class Taskset(taskset.Taskset[TaskT, ConfigT]):
     """A role that got `null` because the code showed no use of a runtime."""
 
     def __init__(self, config: ConfigT | Mapping[str, Any] | None = None) -> None:
-        self.config = self.config_type()._coerce(config, "config")  # type: ignore[assignment]
+        self.config = as_config(self.config_type(), config, "config")  # type: ignore[assignment]
         if self.config.system_prompt is not None:
             self.system_prompt = read_file(self.config.system_prompt, "system_prompt")
 
@@ -63,7 +63,7 @@ class Taskset(taskset.Taskset[TaskT, ConfigT]):
 
     def select(self, config: SelectConfig | Mapping[str, Any]) -> Self:
         """Include, exclude, shuffle, skip and limit, in that order."""
-        chosen, view = SelectConfig._coerce(config, "select"), self
+        chosen, view = as_config(SelectConfig, config, "select"), self
         view = view if chosen.include.empty else view.include(**vars(chosen.include))
         view = view if chosen.exclude.empty else view.exclude(**vars(chosen.exclude))
         view = (view.shuffle(chosen.seed) if chosen.shuffle else view).skip(chosen.skip)

@@ -10,7 +10,7 @@ from typing import Any
 
 from vfnb.agents.recipe import Recipe
 from vfnb.engine.studio import Studio, task_at
-from vfnb.models.model import Model
+from vfnb.models.model import Model, checked_model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import (
     ConfigError,
@@ -41,7 +41,7 @@ async def debug(recipe: Recipe, taskset: Taskset, model: Model, i: int, sampling
         raise ConfigError("debug takes the model first, and then the task's position: env.debug(model, 3).")
     session, guard = _Session(), Guard("episode")
     screen = _CellTranscript() if kernel_version() else PlainTranscript()
-    work = asyncio.create_task(session.run(recipe, taskset, Model._checked(model), i, sampling))
+    work = asyncio.create_task(session.run(recipe, taskset, checked_model(model), i, sampling))
     try:
         while not work.done():
             await asyncio.wait([work], timeout=HEARTBEAT_SECONDS)

@@ -2,12 +2,12 @@
 
 import inspect
 
-from vfnb.agents.flow import SingleAgent
+from vfnb.agents.flow import SingleAgent, flow_name
 from vfnb.agents.recipe import Recipe
 from vfnb.agents.role import Role
 from vfnb.scoring.signal import Signal
 from vfnb.support.text import one_line
-from vfnb.tasks.taskset import Taskset
+from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views import html
 from vfnb.views.html import Markup, tag
 
@@ -28,10 +28,10 @@ def env_page(recipe: Recipe, taskset: Taskset) -> str:
         ("tools", html.join(_described(tool.name, tool.description) for tool in recipe.toolbox.definitions)),
         ("stops", html.join(_signal(item) for item in signals if item.kind == "stop")),
         ("intercepts", html.join(_signal(item) for item in signals if item.kind == "intercept")),
-        ("flow", None if type(flow) is SingleAgent else html.join([tag("div", flow._name), *roles])),
+        ("flow", None if type(flow) is SingleAgent else html.join([tag("div", flow_name(flow)), *roles])),
         ("agent", ", ".join(f"{key}={value!r}" for key, value in settings.items())),
     ]
-    head = html.head(recipe.name, tag("span.dim", f"Env, {taskset._size_in_words()}"))
+    head = html.head(recipe.name, tag("span.dim", f"Env, {size_in_words(taskset)}"))
     return html.page(html.card(head, html.facts(rows)))
 
 

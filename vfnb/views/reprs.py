@@ -10,14 +10,14 @@ from vfnb.analysis.comparison import Comparison, signed
 from vfnb.analysis.diagnosis import Diagnosis
 from vfnb.analysis.groups import Groups
 from vfnb.analysis.summary import Summary
-from vfnb.models.model import PLACES, Model
+from vfnb.models.model import PLACES, Model, describe_model
 from vfnb.records.episode import Episode
 from vfnb.records.task_data import opening_messages, to_json
 from vfnb.records.task_images import images_as_labels
 from vfnb.records.trace import STATUSES, Trace
 from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.task import Task
-from vfnb.tasks.taskset import Taskset
+from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views import html, run_card, transcript, trust_cards
 from vfnb.views.html import Markup, tag
 
@@ -118,7 +118,7 @@ def _groups_card(groups: Groups) -> Markup:
 
 @_card.register
 def _model_card(model: Model) -> Markup:
-    described = model._describe()
+    described = describe_model(model)
     kind = PLACES.get(described["kind"])
     rows = [
         ("endpoint", described.get("base_url")),
@@ -155,7 +155,7 @@ def _taskset_card(taskset: Taskset) -> Markup:
     more_fields = f" Also: {one_line(', '.join(names[_FIELDS_SHOWN:]), 200)}." if names[_FIELDS_SHOWN:] else ""
     more = f"The first {_TASKS_SHOWN}.{more_fields}" if first[_TASKS_SHOWN:] else more_fields
     return html.card(
-        html.head(taskset.name, tag("span.dim", f"Taskset, {taskset._size_in_words()}")),
+        html.head(taskset.name, tag("span.dim", f"Taskset, {size_in_words(taskset)}")),
         html.table(["idx", "prompt", *names[:_FIELDS_SHOWN]], rows),
         tag("div.dim", more) if more else None,
     )

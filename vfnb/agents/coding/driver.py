@@ -4,7 +4,7 @@ from typing import Any
 
 from vfnb.agents.coding.interpreter import Interpreter
 from vfnb.agents.coding.shell import bash_tool, edit
-from vfnb.agents.config import HarnessConfig
+from vfnb.agents.config import HarnessConfig, harness_variables
 from vfnb.agents.drivers import Driver, Setting, Talk
 from vfnb.agents.harness import Conversation
 from vfnb.agents.skills import own_folder, skills_of
@@ -60,7 +60,7 @@ class PythonDriver(_CodingDriver):
     unused = ("command", "install", "edit")
 
     async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
-        if (await runtime.run(["sh", "-c", "command -v python3"], self.config._variables())).exit_code:
+        if (await runtime.run(["sh", "-c", "command -v python3"], harness_variables(self.config))).exit_code:
             raise HarnessError("The python harness needs python3 on the sandbox's PATH.")
         await super().set_up(task, runtime)
 

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import AsyncIterator
 
 from vfnb.agents.coding.shell import noted, require_alive, room_for_output
-from vfnb.agents.config import HarnessConfig
+from vfnb.agents.config import HarnessConfig, harness_variables
 from vfnb.runtimes.base import Runtime, RuntimeProcess
 from vfnb.runtimes.process import Capture
 from vfnb.tools.toolset import Toolset, tool
@@ -83,7 +83,7 @@ class Interpreter(Toolset):
 
     async def _run(self, code: str, runtime: Runtime) -> AsyncIterator[bytes]:
         if self._process is None:
-            self._process = await runtime.exec(["python3", "-u", "-c", _SERVER], self._harness._variables())
+            self._process = await runtime.exec(["python3", "-u", "-c", _SERVER], harness_variables(self._harness))
         process, mark = self._process, "\0" + secrets.token_hex(8)
         await process.write(json.dumps([code, mark]).encode() + b"\n")
         held, self._unread = self._unread, b""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from vfnb.agents.config import HarnessConfig
+from vfnb.agents.config import HarnessConfig, harness_variables
 from vfnb.records.errors import SandboxError, ToolError, owned_by
 from vfnb.runtimes.base import Runtime
 from vfnb.tools.toolset import tool
@@ -31,7 +31,7 @@ def bash_tool(config: HarnessConfig) -> Callable[..., Any]:
             command: The command line.
         """
         result = await runtime.run(
-            ["sh", "-c", _RUN], config._variables(), stdin=command, timeout=seconds, max_output=keep
+            ["sh", "-c", _RUN], harness_variables(config), stdin=command, timeout=seconds, max_output=keep
         )
         output = result.stdout + result.stderr
         if not result.exit_code:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, cast
 from typing_extensions import TypeVar
 
 from vfnb.agents.config import HarnessConfig
+from vfnb.records.config import as_config
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData
 from vfnb.support.fingerprint import Depth, fingerprint
@@ -91,7 +92,7 @@ class Harness(Generic[ConfigT]):
 
     @classmethod
     def _checked_config(cls, config: Any) -> ConfigT:
-        return cast(ConfigT, generic_argument(cls, HarnessConfig)._coerce(config, f"{cls.__name__}'s config"))
+        return cast(ConfigT, as_config(generic_argument(cls, HarnessConfig), config, f"{cls.__name__}'s config"))
 
     def _has(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Harness, method)

@@ -4,7 +4,7 @@ import json
 import math
 import re
 
-from vfnb.agents.config import HarnessConfig
+from vfnb.agents.config import HarnessConfig, harness_variables
 from vfnb.agents.programs.base import Harness, ModelContext
 from vfnb.agents.skills import own_folder
 from vfnb.models.dialects.chat_history import ChatHistory
@@ -69,7 +69,7 @@ class Command(Harness):
             messages = ChatHistory().encode(Request(messages=opening_messages(data, None)))
             await runtime.write(values["messages_file"], json.dumps(messages))
         argv = [_filled(word, values) for word in self.config.command or ()]
-        env = {name: _filled(text, values) for name, text in _USUAL_VARIABLES.items()} | self.config._variables()
+        env = {name: _filled(text, values) for name, text in _USUAL_VARIABLES.items()} | harness_variables(self.config)
         env |= {name: _filled(text, values) for name, text in self.config.env.items()}
         stdin = None if self._used & {"prompt", "prompt_file", "messages_file"} else values["prompt"]
         return await runtime.run(argv, env, stdin=stdin, timeout=math.inf, max_output=KEPT_OUTPUT)

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from vfnb.agents.config import HarnessConfig
+from vfnb.agents.config import HarnessConfig, harness_variables
 from vfnb.agents.drivers import Driver, Setting, Talk
 from vfnb.agents.programs.base import METHODS, Harness
 from vfnb.agents.programs.command import Command
@@ -47,7 +47,7 @@ class ProgramDriver(Driver):
         if self._harness.NEEDS_CONTAINER and not runtime.isolates:
             raise HarnessError(f"The {self.config.id} harness needs a runtime that isolates, such as bubblewrap.")
         if self.config.install:
-            result = await runtime.run(["sh", "-ec", self.config.install], self.config._variables())
+            result = await runtime.run(["sh", "-ec", self.config.install], harness_variables(self.config))
             if result.exit_code:
                 raise HarnessError(failure_of("The harness's install command", result))
         for skill in skills_of(self.config.skills, task.data):

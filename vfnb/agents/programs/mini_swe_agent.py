@@ -5,6 +5,7 @@ from pathlib import Path
 
 import yaml
 
+from vfnb.agents.config import harness_variables
 from vfnb.agents.programs.base import Harness
 from vfnb.agents.programs.command import KEPT_OUTPUT, text_of
 from vfnb.agents.skills import own_folder
@@ -49,7 +50,7 @@ class MiniSweAgent(Harness):
         argv = [*await self._program(runtime), "-y", "--exit-immediately", "--cost-limit", "0"]
         argv += [] if {"-c", "--config"} & set(argv[1:]) else ["-c", "mini.yaml"]
         argv += ["-c", f"{folder}/run.yaml", "-o", f"{folder}/trajectory.json"]
-        env = _VARIABLES | {"MSWEA_GLOBAL_CONFIG_DIR": folder} | self.config._variables()
+        env = _VARIABLES | {"MSWEA_GLOBAL_CONFIG_DIR": folder} | harness_variables(self.config)
         return await runtime.run(argv, env, timeout=math.inf, max_output=KEPT_OUTPUT)
 
     async def _program(self, runtime: Runtime) -> list[str]:
@@ -59,6 +60,6 @@ class MiniSweAgent(Harness):
             if Path(mount.source, "bin", "mini").is_file():
                 # Not bin/mini itself, which names the folder that the venv was made in.
                 return [f"{mount.target}/bin/python", "-I", "-m", _MODULE]
-        if not (await runtime.run(["sh", "-c", "command -v mini"], self.config._variables())).exit_code:
+        if not (await runtime.run(["sh", "-c", "command -v mini"], harness_variables(self.config))).exit_code:
             return ["mini"]
-        return await runtime.prepare_uv_script(_SCRIPT, self.config._variables(), activate=False)
+        return await runtime.prepare_uv_script(_SCRIPT, harness_variables(self.config), activate=False)

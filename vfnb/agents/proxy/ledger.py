@@ -16,6 +16,7 @@ from vfnb.records.calls import ModelCall, Request, Response, Usage
 from vfnb.records.graph import path_to
 from vfnb.records.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage
 from vfnb.records.tokens import with_past
+from vfnb.records.trace import add_history, add_message
 from vfnb.tools.bench import Mistake
 
 _NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
@@ -113,7 +114,7 @@ class Ledger(Rules):
             request = Request(messages=[*known, *new], tools=tools, sampling=sampling)
             new = await self._intercepted(self._controls, request, len(new))
         rewrites = trace.request_rewrites[first_rewrite:]
-        leaf = trace._record_history([*known, *new], tools)
+        leaf = add_history(trace, [*known, *new], tools)
         assert leaf is not None
         # A changed message may have turned out the same as one that was already there.
         nodes = dict(enumerate(path_to(trace.nodes, leaf)[len(known) :], first_node))
@@ -180,7 +181,7 @@ class Ledger(Rules):
             gated = await controls.gate(self._task, trace, request, call, position)
             if isinstance(gated, ToolMessage):
                 block = trace.request_rewrites[-1]
-                block.node = trace._record_message(gated, parent=node)
+                block.node = add_message(trace, gated, parent=node)
                 trace.stop(block.handler)
                 return reply
             calls.append(gated)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from vfnb.models.connections import connect
-from vfnb.models.model import Model
+from vfnb.models.model import Model, check_keys
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import explain, merge_sampling
 from vfnb.records.errors import ConfigError, TaskError
@@ -58,7 +58,7 @@ class Asker:
                 trace.extra_usage += [call.usage for call in calls if call.usage]
 
     def __vfnb_check__(self) -> None:
-        self.model._check()
+        check_keys(self.model)
 
     def __vfnb_fingerprint__(self) -> object:
         return {name: value for name, value in vars(self).items() if name != "__signature__"}

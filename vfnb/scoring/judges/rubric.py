@@ -11,7 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from vfnb.models.model import Model
-from vfnb.records.config import BaseConfig
+from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError
 from vfnb.records.score import Score
 from vfnb.records.trace import Trace
@@ -82,7 +82,7 @@ class RubricJudge(Judge):
         listed = _read(Path(criteria).expanduser()) if isinstance(criteria, str | os.PathLike) else criteria
         if not isinstance(listed, Sequence) or not all(isinstance(item, Mapping | Criterion) for item in listed):
             raise ConfigError('criteria must be a file, or a list such as [{"name": "true", "text": "It is true."}].')
-        self.criteria = [Criterion._coerce(item, f"criterion {position}") for position, item in enumerate(listed)]
+        self.criteria = [as_config(Criterion, item, f"criterion {position}") for position, item in enumerate(listed)]
         if len({item.name.casefold() for item in self.criteria}) < len(self.criteria) or not any(
             item.weight for item in self.criteria
         ):

@@ -1,6 +1,6 @@
 """A line of verifiers' results, in any of its shapes, as an Episode that has yet to be given its slot."""
 
-from vfnb.records.episode import EnvRef, Episode, RunRef
+from vfnb.records.episode import EnvRef, Episode, RunRef, settle_episode
 from vfnb.records.errors import Error
 from vfnb.records.task_data import TraceTask
 from vfnb.records.trace import OwnScores, Trace
@@ -68,7 +68,7 @@ def _settle(episode: Episode, *, was_ok: bool, traces_were_ok: bool) -> None:
             last.retried, last.stage = None, "finalize" if _in_finalize(last) else "flow"
             for trace in episode.traces if last.stage == "finalize" else ():
                 _withhold(trace)
-    episode._settle()
+    settle_episode(episode)
 
 
 def _in_finalize(error: Error) -> bool:

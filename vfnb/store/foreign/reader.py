@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from vfnb.records.episode import Episode, Slot
+from vfnb.records.episode import Episode, Slot, slot_of, to_row
 from vfnb.records.errors import StorageError
 from vfnb.store.foreign.episodes import read_episode
 from vfnb.store.foreign.folder import Folder, env_name
@@ -34,7 +34,7 @@ class ForeignReader(RowReader):
                 except BAD_SHAPE:
                     raise StorageError(f"{self.file} was rewritten while it was being read. Try again.") from None
                 _place(episode, entry.slot, entry.task_idx)
-                return episode._to_row()
+                return to_row(episode)
 
             yield entries, converted
 
@@ -76,7 +76,7 @@ class _Slots:
 
     def assign(self, episode: Episode) -> tuple[Slot, int]:
         """The slot, and the task's position."""
-        digest, idx = sys.intern(episode._slot.hash), episode.task.data.idx
+        digest, idx = sys.intern(slot_of(episode).hash), episode.task.data.idx
         if (digest, idx) not in self._tasks:
             self._tasks[digest, idx] = (digest, self._occurrences[digest]), len(self._tasks) if idx is None else idx
             self._occurrences[digest] += 1

@@ -14,7 +14,7 @@ from vfnb.engine.launch import Resume, RunRequest
 from vfnb.engine.saved_config import RECORD
 from vfnb.engine.settings import Settings
 from vfnb.env import Env
-from vfnb.models.model import Model
+from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.records.errors import ConfigError
 from vfnb.store import layout
 from vfnb.support.extras import require
@@ -56,7 +56,7 @@ class SearchRequest:
             self.model, None, 1, self.concurrency, self.sampling, self.name, self.output_dir, self.resume, None, None
         )
         try:
-            Model._checked(self.reflection_model)
+            checked_model(self.reflection_model)
         except ConfigError as error:
             raise ConfigError(f"reflection_{error}") from None
         self.max_rollouts = whole_number(self.max_rollouts, "max_rollouts", least=1)
@@ -75,7 +75,7 @@ class SearchRequest:
 
     def prepare(self, env: Env, abandoned: threading.Event) -> Prepared:
         require("gepa", extra="optimize", purpose="A prompt search")
-        self.reflection_model._check()
+        check_keys(self.reflection_model)
         recipe, taskset = env._recipe(), env._taskset()
         splits = split(taskset, recipe, self._sizes, self.seed, abandoned)
         prompt = starting_prompt(recipe, splits.all)

@@ -18,7 +18,7 @@ from typing import Any
 
 from vfnb.analysis.scores import is_right
 from vfnb.env import Env
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, fault_owner, slot_of
 from vfnb.records.errors import EndpointError, ResumeError, StorageError, TaskError, VfnbWarning
 from vfnb.run import Run, compare, open_run
 from vfnb.support.loops import interruptible, show_briefly
@@ -294,12 +294,12 @@ class _Searcher:
 
 
 def _met_outage(episode: Episode) -> bool:
-    return episode.status != "scored" and episode._fault_owner == "outside"
+    return episode.status != "scored" and fault_owner(episode) == "outside"
 
 
 def _in_order_of(tasks: list[AnyTask], run: Run) -> list[Episode]:
     """gepa pads a batch, so a task may come twice."""
     episodes: dict[str, list[Episode]] = {}
     for episode in run:
-        episodes.setdefault(episode._slot.hash, []).append(episode)
+        episodes.setdefault(slot_of(episode).hash, []).append(episode)
     return [episodes[task.hash].pop(0) for task in tasks]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import Runtime
@@ -82,7 +83,7 @@ async def code(
     job: dict[str, Any] = {"readings": found, "seconds": float(timeout)}
     async with turn(), contextlib.AsyncExitStack() as stack:
         if not isinstance(runtime, Runtime):
-            runtime = await stack.enter_async_context(RuntimeConfig._coerce(runtime, "runtime").make())
+            runtime = await stack.enter_async_context(as_config(RuntimeConfig, runtime, "runtime").make())
             await runtime.set_network()
         if isinstance(suite, str):
             job |= {"tests": suite, "entry_point": entry_point, "starter": completed(starter) if starter else ""}
