@@ -24,11 +24,11 @@ from vfnb.views.mistakes import guided
 # The engine and the views are imported where they are used, which halves the time to a first Env.
 if TYPE_CHECKING:
     from vfnb.agents.flow import Flow
-    from vfnb.agents.recipe import Recipe
+    from vfnb.agents.recipe import EnvSpec
     from vfnb.checks.audit import Audit
     from vfnb.checks.validation import Validation
     from vfnb.engine.budget import Budget
-    from vfnb.engine.crew import Venue
+    from vfnb.engine.crew import Executor
     from vfnb.engine.launch import Launch, Resume
     from vfnb.engine.replay import Only, Tasks
     from vfnb.models.model import Model
@@ -117,7 +117,7 @@ class Env:
         self.last_search: PromptSearch | None = None
         """The latest prompt search, likewise."""
         if self.tools or flow or config or not isinstance(system_prompt, str | None):
-            self._recipe()  # Raises in the cell that has the mistake.
+            self._env_spec()  # Raises in the cell that has the mistake.
 
     @guided
     async def run(
@@ -134,7 +134,7 @@ class Env:
         progress: bool = True,
         retries: int | RetryConfig | Mapping[str, Any] | None = None,
         budget: Budget | Mapping[str, float] | None = None,
-        executor: Venue | None = None,
+        executor: Executor | None = None,
     ) -> Run:
         """Run the model on the tasks, scoring and saving each episode as it ends. Await it, or use `vf.wait`.
 
@@ -173,7 +173,7 @@ class Env:
         progress: bool = True,
         retries: int | RetryConfig | Mapping[str, Any] | None = None,
         budget: Budget | Mapping[str, float] | None = None,
-        executor: Venue | None = None,
+        executor: Executor | None = None,
     ) -> Run:
         """As `run`, but in the background: it returns once the tasks are loaded and checked.
 
@@ -184,9 +184,9 @@ class Env:
         request = RunRequest(
             model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor
         )
-        launch = request.prepare(self._recipe(), self._taskset(), threading.Event())
+        launch = request.prepare(self._env_spec(), self._taskset(), threading.Event())
         run = self._open(launch, progress, in_background=True)
-        launch.job.start()
+        launch.scheduler.start()
         return run
 
     @guided
@@ -251,7 +251,7 @@ class Env:
         from vfnb.checks.validation import validate
 
         return await validate(
-            self._recipe(),
+            self._env_spec(),
             self._taskset(),
             n=n,
             only=only,
@@ -284,9 +284,9 @@ class Env:
         """
         from vfnb.checks.audit import audit
 
-        recipe, tasks = self._recipe(), self._taskset()
+        env_spec, tasks = self._env_spec(), self._taskset()
         return await audit(
-            recipe, tasks, n=n, probes=probes, reference=reference, concurrency=concurrency, progress=progress
+            env_spec, tasks, n=n, probes=probes, reference=reference, concurrency=concurrency, progress=progress
         )
 
     @guided
@@ -357,7 +357,7 @@ class Env:
         __tracebackhide__ = True
         from vfnb.views.debugging import debug
 
-        return await debug(self._recipe(), self._taskset(), model, i, sampling)
+        return await debug(self._env_spec(), self._taskset(), model, i, sampling)
 
     @guided
     async def shell(self, i: int, command: str | Sequence[str], *, timeout: float | None = None) -> ProgramResult:
@@ -367,7 +367,7 @@ class Env:
         """
         from vfnb.engine.studio import run_in_task
 
-        return await run_in_task(self._recipe(), self._taskset(), i, command, timeout)
+        return await run_in_task(self._env_spec(), self._taskset(), i, command, timeout)
 
     def play(self, i: int = 0, *, role: str | None = None, model: Model | None = None) -> Playground:
         """A widget in which you take the model's seat on task `i`: type replies, call tools, and see the reward.
@@ -384,7 +384,7 @@ class Env:
         """
         from vfnb.views.playing import Playground
 
-        return Playground(self._recipe(), self._taskset(), i, role, model)
+        return Playground(self._env_spec(), self._taskset(), i, role, model)
 
     @guided
     async def fork(
@@ -412,7 +412,7 @@ class Env:
         """
         from vfnb.engine.forking import fork_episode
 
-        return await fork_episode(self._recipe(), self._taskset(), episode, model, sampling, turn, edit, trace)
+        return await fork_episode(self._env_spec(), self._taskset(), episode, model, sampling, turn, edit, trace)
 
     def to_grpo(self, tokenizer: Any, *, n: int | None = None, concurrency: int = 64) -> tuple[Any, GRPOReward]:
         """The prompts as a `datasets.Dataset`, and the total reward as one function, for TRL's GRPOTrainer.
@@ -430,7 +430,7 @@ class Env:
         """
         from vfnb.training.grpo import to_grpo
 
-        return to_grpo(self._recipe(), self._taskset(), tokenizer, n, concurrency)
+        return to_grpo(self._env_spec(), self._taskset(), tokenizer, n, concurrency)
 
     def export(self, folder: str | os.PathLike[str], *, name: str | None = None, overwrite: bool = False) -> Export:
         """Write this Env as an installable package, with the source of what you defined in cells, and its data.
@@ -474,14 +474,14 @@ class Env:
         from vfnb.serving.server import Server
 
         size = Size.of(workers, max_workers, multiplex, concurrency)
-        return Server(self._recipe(), self._taskset(), models, address, secret_var, size)
+        return Server(self._env_spec(), self._taskset(), models, address, secret_var, size)
 
-    async def _await(self, prepare: Callable[[Recipe, Taskset, threading.Event], Launch], progress: bool) -> Run:
+    async def _await(self, prepare: Callable[[EnvSpec, Taskset, threading.Event], Launch], progress: bool) -> Run:
         from vfnb.engine.launch import prepare_off_loop
 
-        launch = await prepare_off_loop(functools.partial(prepare, self._recipe(), self._taskset()))
+        launch = await prepare_off_loop(functools.partial(prepare, self._env_spec(), self._taskset()))
         run = self._open(launch, progress, in_background=False)
-        await launch.job.run()
+        await launch.scheduler.run()
         return run
 
     def _open(self, launch: Launch, progress: bool, *, in_background: bool) -> Run:
@@ -489,20 +489,20 @@ class Env:
         from vfnb.run import Run
         from vfnb.views.progress import show_progress
 
-        self.last_run = run = Run(launch.saved, launch.job, self._taskset())
+        self.last_run = run = Run(launch.saved, launch.scheduler, self._taskset())
         if progress:
             show_progress(launch, in_background=in_background)
         elif in_background:
-            launch.job.subscribers.append(warn_of_failure)
+            launch.scheduler.subscribers.append(warn_of_failure)
         return run
 
     def _taskset(self) -> Taskset:
         return as_taskset(_saved_tasks(self.tasks), None, None)
 
-    def _recipe(self) -> Recipe:
+    def _env_spec(self) -> EnvSpec:
         """The attributes as they are now, so that changing one affects later runs and not those under way."""
         from vfnb.agents.flow import as_flow
-        from vfnb.agents.recipe import Recipe
+        from vfnb.agents.recipe import EnvSpec
 
         if self.system_prompt is not None and not isinstance(self.system_prompt, str):
             raise ConfigError(f"system_prompt must be text, not {type(self.system_prompt).__name__}.")
@@ -512,7 +512,7 @@ class Env:
         agent = as_config(AgentConfig, self.agent, "agent").model_copy(deep=True)
         controls = [*as_signals(self.stops, "stop"), *as_signals(self.intercepts, "intercept")]
         tools, flow, settings = _listed(self.tools), as_flow(self.flow), SignalSettings._read(self.config)
-        return Recipe(
+        return EnvSpec(
             self.name, rewards, metrics, controls, tools, self.system_prompt, agent, flow, settings, self._origin
         )
 
@@ -528,20 +528,20 @@ class Env:
             super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        recipe = self._recipe()
+        env_spec = self._env_spec()
         parts: dict[str, Sequence[Any]] = {
-            "rewards": recipe.rewards,
-            "metrics": recipe.metrics,
-            "tools": recipe.toolbox.definitions,
+            "rewards": env_spec.rewards,
+            "metrics": env_spec.metrics,
+            "tools": env_spec.toolbox.definitions,
         }
         listed = "".join(f"; {kind} {', '.join(item.name for item in items)}" for kind, items in parts.items() if items)
-        listed += "" if self.flow is None else f"; flow {flow_name(recipe.flow)}"
+        listed += "" if self.flow is None else f"; flow {flow_name(env_spec.flow)}"
         return printable(f"<Env {self.name}: {size_in_words(self._taskset())}{listed}>")
 
     def _repr_html_(self) -> str:
         from vfnb.views.env_card import env_page
 
-        return env_page(self._recipe(), self._taskset())
+        return env_page(self._env_spec(), self._taskset())
 
 
 def _listed(tools: Any) -> list[Any]:

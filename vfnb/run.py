@@ -13,7 +13,7 @@ from vfnb.analysis import breakdown, comparison
 from vfnb.analysis.groups import Groups, advantages, pass_rate
 from vfnb.analysis.scores import Measure
 from vfnb.analysis.summary import Summary
-from vfnb.engine.job import Job
+from vfnb.engine.job import Scheduler
 from vfnb.engine.matching import with_omitted_nulls
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import VfnbWarning
@@ -53,10 +53,10 @@ class Run:
     `replay(repeats=k)` they give each repeat, as the frames do; statistics average an episode's repeats first.
     """
 
-    def __init__(self, _saved: SavedRun, _job: Job | None = None, _taskset: Taskset | None = None) -> None:
+    def __init__(self, _saved: SavedRun, _scheduler: Scheduler | None = None, _taskset: Taskset | None = None) -> None:
         if not isinstance(_saved, SavedRun):
             raise TypeError("A Run comes from `await env.run(model)`, or from vf.open_run(path).")
-        self._saved, self._job, self._taskset = _saved, _job, _taskset
+        self._saved, self._scheduler, self._taskset = _saved, _scheduler, _taskset
 
     @property
     def path(self) -> Path:
@@ -71,7 +71,7 @@ class Run:
     @property
     def state(self) -> RunState:
         """`running`, `finished`, `stopped` or `failed`. A run whose process was killed still reads `running`."""
-        return "running" if self._job and not self._job.ended.is_set() else self._saved.manifest().state
+        return "running" if self._scheduler and not self._scheduler.ended.is_set() else self._saved.manifest().state
 
     @property
     def config(self) -> dict[str, Any]:
@@ -304,12 +304,12 @@ class Run:
 
     def stop(self) -> None:
         """End the run. Finished episodes are kept, and a resume makes the rest."""
-        if self._job:
-            self._job.stop()
+        if self._scheduler:
+            self._scheduler.stop()
 
     def __await__(self) -> Generator[Any, None, Self]:
-        if self._job:
-            yield from self._job.wait().__await__()
+        if self._scheduler:
+            yield from self._scheduler.wait().__await__()
         return self
 
     def __len__(self) -> int:
@@ -363,7 +363,7 @@ class Run:
         return Taskset.from_rows([RowData.model_validate(data) for data in tasks.values()])
 
     def _view(self, slots: Iterable[Slot]) -> "Run":
-        return Run(self._saved.restricted_to(slots), self._job, self._taskset)
+        return Run(self._saved.restricted_to(slots), self._scheduler, self._taskset)
 
     def _table(self, name: str) -> "pd.DataFrame":
         return self._frames.table(name).copy()

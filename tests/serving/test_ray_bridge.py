@@ -11,7 +11,7 @@ import pytest
 
 from vfnb.serving import ray_bridge
 from vfnb.serving.ray_bridge import EpisodeWorker, Op, open_envelope
-from vfnb.serving.ray_site import RaySite
+from vfnb.serving.ray_site import RayLauncher
 
 RAYS_LARGEST_INLINE_ARGUMENT = 100 * 1024
 
@@ -28,7 +28,7 @@ def ray(monkeypatch):
 
 def test_an_empty_ray_address_means_a_private_cluster(ray):
     os.environ["RAY_ADDRESS"] = ""
-    with ray_bridge._cluster(*pickle.loads(RaySite(None, 1, {})._wish)):
+    with ray_bridge._cluster(*pickle.loads(RayLauncher(None, 1, {})._wish)):
         assert (ray.settings["address"], ray.variables["RAY_AUTH_MODE"]) == ("local", "token")
 
 

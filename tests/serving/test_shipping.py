@@ -11,7 +11,7 @@ import pytest
 import vfnb as vf
 from tests.endpoint import sums
 from tests.support import cell, correct, needs_bubblewrap, says
-from vfnb.engine.crew import Venue
+from vfnb.engine.crew import Executor
 from vfnb.envs import BUNDLED
 from vfnb.models.throttle import Pace
 from vfnb.serving.shipping import Shipment, unpack, unpack_task
@@ -101,7 +101,7 @@ class Packed(Exception):
     pass
 
 
-class OnlyPacks(Venue):
+class OnlyPacks(Executor):
     def _crew(self, order):
         shipment = Shipment(order)
         cargo = unpack(shipment.private, shipment.cargo, lambda place, rate: Pace(rate), pytest.fail)

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from vfnb.agents.attempt import NO_EXTRAS, Assignment, Attempt, Extras
+from vfnb.agents.attempt import NO_OPTIONS, AgentTask, Rollout, RolloutOptions
 from vfnb.agents.flow import SingleAgent, as_role
 from vfnb.agents.grading_box import OnScore
 from vfnb.agents.interaction import Interaction
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.agents.retrying import Retries, abandon
 from vfnb.agents.sandboxing import SandboxPlan, scoring_policy
-from vfnb.agents.seat import Seat
+from vfnb.agents.seat import AgentContext
 from vfnb.models.model import Model, checked_model
 from vfnb.records.errors import ConfigError, Error
 from vfnb.records.messages import Message
@@ -23,7 +23,7 @@ from vfnb.support.loops import interruptible
 from vfnb.support.text import printable
 
 if TYPE_CHECKING:
-    from vfnb.agents.scene import Scene
+    from vfnb.agents.scene import EpisodeContext
 
 
 class Agent:
@@ -43,19 +43,24 @@ class Agent:
     name = "agent"
     trainable = True
     """Whether the traces that it starts from now on count towards the episode's reward."""
-    _scene: "Scene | None" = None
-    _seat: Seat
+    _episode_context: "EpisodeContext | None" = None
+    _agent_context: AgentContext
 
     def __init__(self, model: Model, *, rewards: Any = (), **settings: Any) -> None:
         self._model = checked_model(model)
         role = as_role(settings, self.name)
-        self._recipe = Recipe(self.name, as_signals(rewards, "reward"), flow=SingleAgent(agent=role))
-        self._recipe.kits(None)  # Raises for a bad tool in the cell that has it.
+        self._env_spec = EnvSpec(self.name, as_signals(rewards, "reward"), flow=SingleAgent(agent=role))
+        self._env_spec.setups(None)  # Raises for a bad tool in the cell that has it.
 
     @classmethod
-    def _in(cls, scene: "Scene", seat: Seat) -> "Agent":
+    def _in(cls, episode_context: "EpisodeContext", agent_context: AgentContext) -> "Agent":
         agent = cls.__new__(cls)
-        agent._scene, agent._seat, agent.name, agent.trainable = scene, seat, seat.record.name, seat.record.trainable
+        agent._episode_context, agent._agent_context, agent.name, agent.trainable = (
+            episode_context,
+            agent_context,
+            agent_context.record.name,
+            agent_context.record.trainable,
+        )
         return agent
 
     async def run(self, task: Any, *, runtime: Runtime | None = None, on_score: OnScore | None = None) -> Trace:
@@ -65,27 +70,27 @@ class Agent:
             runtime: A sandbox to work in, as from `provision`. It is left running, and the attempt is not retried.
             on_score: `async def on_score(trace, runtime)`, called in the grader's sandbox once the signals are in.
         """
-        scene = self._scene
-        if scene is None:
+        episode_context = self._episode_context
+        if episode_context is None:
             async with contextlib.AsyncExitStack() as stack:
                 stack.enter_context(interruptible())
                 agent, task = await self._on_its_own(task, stack)
                 return await agent.run(task, runtime=runtime, on_score=on_score)
-        assignment = scene.assign(task)
-        if not assignment.task.data.prompt:
+        agent_task = episode_context.assign(task)
+        if not agent_task.task.data.prompt:
             raise ConfigError("This task has no prompt. Open the conversation yourself, with agent.interaction(task).")
-        extras = Extras(runtime, on_score) if runtime or on_score else NO_EXTRAS
-        with scene.at_work():
-            trace = await self._attempt(scene, assignment, [], extras)
-            return trace if trace.ok or runtime else await self._retry(scene, assignment, trace, extras)
+        options = RolloutOptions(runtime, on_score) if runtime or on_score else NO_OPTIONS
+        with episode_context.at_work():
+            trace = await self._rollout(episode_context, agent_task, [], options)
+            return trace if trace.ok or runtime else await self._retry(episode_context, agent_task, trace, options)
 
     @contextlib.asynccontextmanager
     async def provision(self, task: Any = None) -> AsyncIterator[Runtime]:
         """A sandbox such as this agent would get for the task, to lend to several attempts with `runtime=`."""
         async with contextlib.AsyncExitStack() as stack:
-            agent, task = (self, task) if self._scene else await self._on_its_own(task, stack)
-            assert agent._scene is not None
-            task, role = agent._scene.assign(task).task, agent._seat.role
+            agent, task = (self, task) if self._episode_context else await self._on_its_own(task, stack)
+            assert agent._episode_context is not None
+            task, role = agent._episode_context.assign(task).task, agent._agent_context.role
             plan = SandboxPlan(task, role, scoring_policy(task.data, role), is_for_agent=True)
             plan.check()
             deployment = plan.deployment(for_grader=False)
@@ -108,52 +113,61 @@ class Agent:
             hide_prompt: Do not send the task's prompt. Its signals still see it.
             runtime: As for `run`.
         """
-        return Interaction(self, task, Extras(runtime), hide_prompt)
+        return Interaction(self, task, RolloutOptions(runtime), hide_prompt)
 
     async def _on_its_own(self, task: Any, stack: contextlib.AsyncExitStack) -> tuple["Agent", Any]:
         """This agent in a scene of its own, which lasts as long as `stack`, and the task as that scene lends it."""
-        from vfnb.agents.scene import lone_scene
+        from vfnb.agents.scene import lone_episode
 
-        scene = await lone_scene(self._recipe, self._model, task, stack)
-        return scene.agents[self.name], scene.lent_task
+        episode_context = await lone_episode(self._env_spec, self._model, task, stack)
+        return episode_context.agents[self.name], episode_context.lent_task
 
     def _first_messages(self, messages: list[Message]) -> list[Message]:
         """What an interaction opens with. A flow's own class of agent may add to it."""
         return messages
 
-    def _begin(self, scene: "Scene", assignment: Assignment, earlier: list[Error], extras: Extras) -> Attempt:
-        record = self._seat.record
+    def _begin(
+        self, episode_context: "EpisodeContext", agent_task: AgentTask, earlier: list[Error], options: RolloutOptions
+    ) -> Rollout:
+        record = self._agent_context.record
         if record.trainable != self.trainable:
             record = record.model_copy(update={"trainable": bool(self.trainable)})
-        attempt = Attempt(self._seat, assignment, record, earlier, extras)
-        scene.join(attempt)
-        return attempt
+        rollout = Rollout(self._agent_context, agent_task, record, earlier, options)
+        episode_context.join(rollout)
+        return rollout
 
-    async def _attempt(self, scene: "Scene", assignment: Assignment, earlier: list[Error], extras: Extras) -> Trace:
-        attempt = self._begin(scene, assignment, earlier, extras)
+    async def _rollout(
+        self, episode_context: "EpisodeContext", agent_task: AgentTask, earlier: list[Error], options: RolloutOptions
+    ) -> Trace:
+        rollout = self._begin(episode_context, agent_task, earlier, options)
         try:
             # Scoring is outside the gate, since `on_score` may run another agent.
-            async with scene.gate:
-                if await attempt.set_up():
-                    await attempt.advance(attempt.opening())
-            await attempt.finish("agent_completed")
+            async with episode_context.gate:
+                if await rollout.set_up():
+                    await rollout.advance(rollout.opening())
+            await rollout.finish("agent_completed")
         finally:
-            await attempt.release()
-        return attempt.trace
+            await rollout.release()
+        return rollout.trace
 
-    async def _retry(self, scene: "Scene", assignment: Assignment, trace: Trace, extras: Extras) -> Trace:
-        retries = Retries(self._seat.role.retries)
-        while not (trace.ok or policy_fault(trace) or scene.cast.fatal):
-            failed_signals, can_rescore = unfinished(trace), not extras.on_score and assignment.kit.can_finish(trace)
+    async def _retry(
+        self, episode_context: "EpisodeContext", agent_task: AgentTask, trace: Trace, options: RolloutOptions
+    ) -> Trace:
+        retries = Retries(self._agent_context.role.retries)
+        while not (trace.ok or policy_fault(trace) or episode_context.context.fatal):
+            failed_signals, can_rescore = (
+                unfinished(trace),
+                not options.on_score and agent_task.task_setup.can_finish(trace),
+            )
             if not await retries.allow_another(trace.errors):
                 break
             if has_whole_transcript(trace) and can_rescore:
-                await self._seat.grading.regrade(assignment.kit, assignment.task, trace, failed_signals)
+                await self._agent_context.grader.regrade(agent_task.task_setup, agent_task.task, trace, failed_signals)
             else:
-                abandon(scene.episode, [trace])
-                trace = await self._attempt(scene, assignment, trace.errors, extras)
+                abandon(episode_context.episode, [trace])
+                trace = await self._rollout(episode_context, agent_task, trace.errors, options)
         return trace
 
     def __repr__(self) -> str:
-        model = self._model if self._scene is None else self._seat.connection
+        model = self._model if self._episode_context is None else self._agent_context.connection
         return printable(f"<Agent {self.name}: {model.name if model else 'no model'}>")

@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from vfnb.agents.config import stage_seconds
-from vfnb.agents.drivers import Setting, Talk
+from vfnb.agents.drivers import HarnessSession, Setting
 from vfnb.agents.grading_box import OnScore, blame_full_disk
-from vfnb.agents.harness import Conversation
-from vfnb.agents.kits import Kit
+from vfnb.agents.harness import ChatSession
+from vfnb.agents.kits import TaskSetup
 from vfnb.agents.sandboxing import SandboxPlan, plan_sandbox
-from vfnb.agents.seat import Seat
-from vfnb.agents.stages import Loan, run_stage
+from vfnb.agents.seat import AgentContext
+from vfnb.agents.stages import TaskCopy, run_stage
 from vfnb.agents.stalls import endpoint_stall, tool_stall
 from vfnb.agents.tape import Tape
 from vfnb.models.backend import ReplyTooLong
@@ -22,18 +22,18 @@ from vfnb.records.trace import Timing, Trace, TraceAgent, add_history
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import Deployment
 from vfnb.tasks.selection import AnyTask
-from vfnb.tools.bench import Bench, standing_outage
+from vfnb.tools.bench import ToolSession, standing_outage
 
 
 @dataclass(slots=True)
-class Assignment:
+class AgentTask:
     task: AnyTask
-    kit: Kit
+    task_setup: TaskSetup
     record: TraceTask
 
 
 @dataclass(frozen=True, slots=True)
-class Extras:
+class RolloutOptions:
     """What a flow or a check may ask of one attempt."""
 
     runtime: Runtime | None = None
@@ -44,19 +44,29 @@ class Extras:
     """Its one reply is given, so no agent program is launched to ask for it."""
 
 
-NO_EXTRAS = Extras()
+NO_OPTIONS = RolloutOptions()
 
 
-class Attempt:
+class Rollout:
     """Call `set_up`, `advance` any number of times, `finish`, and whatever happened, `release`."""
 
     def __init__(
-        self, seat: Seat, assignment: Assignment, agent: TraceAgent, earlier: list[Error], extras: Extras = NO_EXTRAS
+        self,
+        agent_context: AgentContext,
+        agent_task: AgentTask,
+        agent: TraceAgent,
+        earlier: list[Error],
+        options: RolloutOptions = NO_OPTIONS,
     ) -> None:
-        self._seat, self._kit, self._data, self._extras = seat, assignment.kit, assignment.task.data, extras
-        self._equipment = self._kit.equipment(agent.name)
+        self._agent_context, self._task_setup, self._data, self._options = (
+            agent_context,
+            agent_task.task_setup,
+            agent_task.task.data,
+            options,
+        )
+        self._equipment = self._task_setup.for_role(agent.name)
         self.trace = Trace(
-            task=assignment.record,
+            task=agent_task.record,
             agent=agent,
             state=self._equipment.state_type(),
             errors=earlier,
@@ -65,14 +75,14 @@ class Attempt:
         )
         self.tape: Tape | None = None
         self.has_failed = False
-        self._loan = Loan(assignment.task, self.trace)
-        for_agent, for_scoring = extras.needs_sandbox or extras.runtime is not None, extras.on_score is not None
+        self._loan = TaskCopy(agent_task.task, self.trace)
+        for_agent, for_scoring = options.needs_sandbox or options.runtime is not None, options.on_score is not None
         self._plan = plan_sandbox(
-            self._kit, self.task, seat.role, agent.name, for_agent=for_agent, for_scoring=for_scoring
+            self._task_setup, self.task, agent_context.role, agent.name, for_agent=for_agent, for_scoring=for_scoring
         )
         self._deployment: Deployment | None = None
-        self._bench: Bench | None = None
-        self._talk: Talk | None = None
+        self._tool_session: ToolSession | None = None
+        self._session: HarnessSession | None = None
         self._spent = 0.0
 
     @property
@@ -81,17 +91,17 @@ class Attempt:
         return self._loan.task
 
     def opening(self, *, with_prompt: bool = True) -> list[Message]:
-        own = self._seat.role.system_prompt
+        own = self._agent_context.role.system_prompt
         data = self._data if with_prompt else self._data.model_copy(update={"prompt": None})
-        return opening_messages(data, self._kit.system_prompt if own is None else own)
+        return opening_messages(data, self._task_setup.system_prompt if own is None else own)
 
     async def set_up(self) -> bool:
         if self._plan and (warning := self._plan.ignored_columns()):
-            self._seat.warn(warning)
+            self._agent_context.warn(warning)
         plan = self._plan if self._plan and self._plan.is_for_agent else None
         self.has_failed = not (
             (plan is None or await self._setup_step(lambda: self._boot(plan), SandboxError))
-            and await self._seat.grading.run_hook("setup", self._kit, self.task, self.trace)
+            and await self._agent_context.grader.run_hook("setup", self._task_setup, self.task, self.trace)
             and (plan is None or await self._setup_step(lambda: self._hand_over(plan), HarnessError))
             and await self._setup_step(self._open_tools, ToolsetError)
         )
@@ -100,7 +110,7 @@ class Attempt:
     async def advance(self, messages: list[Message]) -> None:
         """Let the agent work until it has replied. The clock runs only meanwhile."""
         trace, began = self.trace, time.perf_counter()
-        seconds = stage_seconds(self._seat.role.timeout, "agent", self._data)
+        seconds = stage_seconds(self._agent_context.role.timeout, "agent", self._data)
         if not await run_stage(trace, "agent", seconds, lambda: self._say(messages), HarnessError, spent=self._spent):
             await self._take_failure(trace.errors[-1], seconds)
         self._spent += time.perf_counter() - began
@@ -114,9 +124,11 @@ class Attempt:
             self.trace.stop("toolset_error", override=True)
         if not self.has_failed:
             self.trace.stop(condition)
-            await self._seat.grading.grade(self._kit, self._loan, self.trace, self._plan, self._extras.on_score)
+            await self._agent_context.grader.grade(
+                self._task_setup, self._loan, self.trace, self._plan, self._options.on_score
+            )
             if self._plan and (warning := self.trace.info.get("artifacts_warning")):
-                self._seat.warn(warning)
+                self._agent_context.warn(warning)
 
     async def release(self) -> None:
         self._loan.end()
@@ -134,8 +146,8 @@ class Attempt:
         is_too_long = trace.stop_condition == ReplyTooLong.stop_condition and trace.agent.trainable
         if trace.stop_condition == "agent_timeout" and seconds:
             stall = endpoint_stall(trace, seconds)
-            if stall is None and self._bench:
-                stall = tool_stall(trace, seconds, self._bench.waits_on_backend)
+            if stall is None and self._tool_session:
+                stall = tool_stall(trace, seconds, self._tool_session.waits_on_backend)
             if stall is None:
                 # Running out of time is a limit like any other.
                 trace.errors.pop()
@@ -152,11 +164,11 @@ class Attempt:
 
     async def _setup_step(self, work: Callable[[], Awaitable[None]], boundary: type[RolloutError]) -> bool:
         return await run_stage(
-            self.trace, "setup", stage_seconds(self._seat.role.timeout, "setup", self._data), work, boundary
+            self.trace, "setup", stage_seconds(self._agent_context.role.timeout, "setup", self._data), work, boundary
         )
 
     async def _boot(self, plan: SandboxPlan) -> None:
-        if borrowed := self._extras.runtime:
+        if borrowed := self._options.runtime:
             deployment = Deployment._borrowing(borrowed)
         else:
             plan.check()
@@ -167,32 +179,42 @@ class Attempt:
         deployment.workspace.env.update(self.task.runtime_env())
 
     async def _hand_over(self, plan: SandboxPlan) -> None:
-        await self._equipment.driver.set_up(self.task, self.trace.deployment.workspace)
+        await self._equipment.adapter.set_up(self.task, self.trace.deployment.workspace)
         await self.trace.deployment._set_network(plan.network(for_grader=False))
 
     async def _open_tools(self) -> None:
         """As part of the setup, so that an attempt that never takes a turn is scored on the same state."""
-        self._bench = await self._seat.host.open(self._equipment.toolbox, self.trace)
-        self.trace.tools = self._bench.definitions
+        self._tool_session = await self._agent_context.host.open(self._equipment.toolbox, self.trace)
+        self.trace.tools = self._tool_session.definitions
 
     async def _say(self, messages: list[Message]) -> None:
-        if self._talk is None:
-            seat, trace, bench = self._seat, self.trace, self._bench
-            assert bench is not None
-            if seat.connection is None:
-                add_history(trace, messages, bench.definitions)
+        if self._session is None:
+            agent_context, trace, tool_session = self._agent_context, self.trace, self._tool_session
+            assert tool_session is not None
+            if agent_context.connection is None:
+                add_history(trace, messages, tool_session.definitions)
                 trace.stop("untouched")
                 return
-            setting = Setting(seat, seat.connection, trace, self.task, self._kit.controls, bench, self.tape)
-            self._talk = Conversation(setting) if self._extras.is_scripted else self._equipment.driver.talk(setting)
-        await self._talk.carry_on(messages)
+            setting = Setting(
+                agent_context,
+                agent_context.connection,
+                trace,
+                self.task,
+                self._task_setup.controls,
+                tool_session,
+                self.tape,
+            )
+            self._session = (
+                ChatSession(setting) if self._options.is_scripted else self._equipment.adapter.session(setting)
+            )
+        await self._session.carry_on(messages)
 
     async def _end_talk(self) -> None:
-        talk, bench, self._talk, self._bench = self._talk, self._bench, None, None
-        if talk:
-            await self._quietly(talk.aclose(), "The harness's clean-up")
-        if bench:
-            await self._quietly(bench.close(), "A toolset's teardown")
+        session, tool_session, self._session, self._tool_session = self._session, self._tool_session, None, None
+        if session:
+            await self._quietly(session.aclose(), "The harness's clean-up")
+        if tool_session:
+            await self._quietly(tool_session.close(), "A toolset's teardown")
 
     async def _quietly(self, closing: Awaitable[None], what: str) -> None:
         """The transcript is paid for, and is no worse for a failure here."""
@@ -200,4 +222,4 @@ class Attempt:
             await closing
         except Exception as error:
             note_user_error(error.__cause__ or error)
-            self._seat.warn(f"{what} failed: {describe(error)}")
+            self._agent_context.warn(f"{what} failed: {describe(error)}")

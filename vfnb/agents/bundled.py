@@ -113,8 +113,8 @@ class _AgentWithImages(Agent):
     """Shows a simulated user the scenario's images with the greeting, since a system prompt cannot hold them."""
 
     def _first_messages(self, messages: list[Message]) -> list[Message]:
-        assert self._scene is not None
-        images = prompt_images(self._scene.lent_task.data.prompt) if self.name == "user" else []
+        assert self._episode_context is not None
+        images = prompt_images(self._episode_context.lent_task.data.prompt) if self.name == "user" else []
         return [*messages[:-1], UserMessage(content=joined([*images, messages[-1].text]))] if images else messages
 
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vfnb.agents.config import capped_sampling, saved_settings
-from vfnb.agents.finale import Finale
+from vfnb.agents.finale import FlowFinalizer
 from vfnb.agents.flow import flow_name, has_hook
-from vfnb.agents.grading import Grading
-from vfnb.agents.kits import Kits
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.grading import Grader
+from vfnb.agents.kits import TaskSetups
+from vfnb.agents.recipe import EnvSpec
 from vfnb.agents.role import Role
 from vfnb.agents.sandboxing import plan_sandbox
-from vfnb.agents.seat import Seat
+from vfnb.agents.seat import AgentContext
 from vfnb.models.connection import Connection
 from vfnb.models.model import Model, check_keys, open_connection, renamed_model
 from vfnb.records.config import merge_sampling
@@ -27,22 +27,26 @@ from vfnb.tasks.selection import AnyTask
 from vfnb.tools.host import ToolHost
 
 
-class Cast:
+class RunContext:
     """`model` and `sampling` are the run's. With no model, no agent speaks, not even one with a model of its own."""
 
     def __init__(
-        self, recipe: Recipe, kits: Kits, model: Model | None = None, sampling: Mapping[str, Any] | None = None
+        self,
+        env_spec: EnvSpec,
+        setups: TaskSetups,
+        model: Model | None = None,
+        sampling: Mapping[str, Any] | None = None,
     ) -> None:
-        self.recipe, self.kits, self.flow = recipe, kits, recipe.flow
-        self.finale = Finale(recipe.flow)
-        self.role_names = list(recipe.flow.roles)
+        self.env_spec, self.setups, self.flow = env_spec, setups, env_spec.flow
+        self.finalizer = FlowFinalizer(env_spec.flow)
+        self.role_names = list(env_spec.flow.roles)
         """Empty for a flow that declares none, and may use any."""
         self.connections: dict[Model, Connection] = {}
         self.warn: Callable[[str], None] = lambda text: None
-        self.grading_type = Grading
+        self.grader_type = Grader
         self._model, self._sampling = model, sampling
         self._renamed: dict[tuple[Model, str], Model] = {}
-        self._seats: dict[str, Seat] = {}
+        self._agent_contexts: dict[str, AgentContext] = {}
         self._pool, self._host = ProcessPool(), ToolHost()
 
     @property
@@ -59,9 +63,9 @@ class Cast:
         """Whether the course of an episode may have depended on this signal's score."""
         return bool(self.flow_words & ({"reward", "rewards"} if key.startswith("reward/") else {"metrics"}))
 
-    def casting(self, name: str) -> tuple[Role, Model | None, dict[str, Any]]:
+    def role_settings(self, name: str) -> tuple[Role, Model | None, dict[str, Any]]:
         """A role's settings, its model, and the sampling that it sends."""
-        role = self.kits.role(name)
+        role = self.setups.role(name)
         model = self._model and (role.model or self._model)
         if model and role.model_name:
             model = self._renamed.setdefault((model, role.model_name), renamed_model(model, role.model_name))
@@ -72,17 +76,17 @@ class Cast:
         """Raise ConfigError for a missing key, before a run's folder is made."""
         self.flow._check_keys()
         for name in self.role_names or ["agent"]:
-            if model := self.casting(name)[1]:
+            if model := self.role_settings(name)[1]:
                 check_keys(model)
 
     def check_task(self, task: AnyTask) -> None:
         """Raise ConfigError if no episode can be made of one of the Env's tasks."""
         task._check_playable()
-        kit = self.kits.of(task)
-        kit.check(task.data)
+        task_setup = self.setups.of(task)
+        task_setup.check(task.data)
         for name in self.role_names or ["agent"]:
-            kit.equipment(name).driver.check(task)
-            if plan := plan_sandbox(kit, task, self.kits.role(name), name):
+            task_setup.for_role(name).adapter.check(task)
+            if plan := plan_sandbox(task_setup, task, self.setups.role(name), name):
                 plan.check()
 
     async def open(self, stack: contextlib.AsyncExitStack, warn: Callable[[str], None], *, to_play: bool) -> None:
@@ -97,37 +101,39 @@ class Cast:
             return
         stack.push_async_callback(self._host.aclose)
         for name in self.role_names or ["agent"]:
-            for kit in self.kits.all():
-                await self._host.start(kit.equipment(name).toolbox)
+            for task_setup in self.setups.all():
+                await self._host.start(task_setup.for_role(name).toolbox)
         await self.connect(stack)
 
     async def connect(self, stack: contextlib.AsyncExitStack) -> None:
         """Open those of its roles' models that are not open yet."""
-        for name in [] if self._seats and self.connections else self.role_names or ["agent"]:
-            _, model, sampling = self.casting(name)
+        for name in [] if self._agent_contexts and self.connections else self.role_names or ["agent"]:
+            _, model, sampling = self.role_settings(name)
             if model and model not in self.connections:
-                tools = [tool for kit in self.kits.all() for tool in kit.equipment(name).toolbox.definitions]
+                tools = [
+                    tool for task_setup in self.setups.all() for tool in task_setup.for_role(name).toolbox.definitions
+                ]
                 self.connections[model] = await stack.enter_async_context(open_connection(model, tools, sampling))
 
-    def recast(self, model: Model, sampling: Mapping[str, Any]) -> "Cast":
+    def recast(self, model: Model, sampling: Mapping[str, Any]) -> "RunContext":
         """The same tools and flow with other settings. It shares its connections only if the model is the same."""
         if model is self._model and sampling == self._sampling:
             return self
         other = copy.copy(self)
-        other._model, other._sampling, other._seats = model, sampling, {}
+        other._model, other._sampling, other._agent_contexts = model, sampling, {}
         if model is not self._model:
             other.connections, other._renamed = {}, {}
         return other
 
-    def seat(self, name: str) -> Seat:
-        if name not in self._seats:
-            role, model, sampling = self.casting(name)
+    def agent_context(self, name: str) -> AgentContext:
+        if name not in self._agent_contexts:
+            role, model, sampling = self.role_settings(name)
             config = {"model": model.name, "sampling": sampling} if model else {}
             record = TraceAgent(config=config | saved_settings(role), name=name, trainable=role.trainable)
             connection = self.connections.get(model) if model else None
-            grading = self.grading_type(role, self.kits, self._pool, keeps_weights="weight" in self.flow_words)
-            self._seats[name] = Seat(role, connection, sampling, record, grading, self._host, self.warn)
-        return self._seats[name]
+            grader = self.grader_type(role, self.setups, self._pool, keeps_weights="weight" in self.flow_words)
+            self._agent_contexts[name] = AgentContext(role, connection, sampling, record, grader, self._host, self.warn)
+        return self._agent_contexts[name]
 
     async def _stop_flow(self) -> None:
         try:

@@ -10,30 +10,30 @@ from vfnb.records.errors import ConfigError
 
 if TYPE_CHECKING:
     from vfnb.agents.controls import Controls
-    from vfnb.agents.seat import Seat
+    from vfnb.agents.seat import AgentContext
     from vfnb.agents.tape import Tape
     from vfnb.models.connection import Connection
     from vfnb.records.messages import Message
     from vfnb.records.trace import Trace
     from vfnb.runtimes.base import Runtime
     from vfnb.tasks.selection import AnyTask
-    from vfnb.tools.bench import Bench
+    from vfnb.tools.bench import ToolSession
 
 
 @dataclass(slots=True)
 class Setting:
     """All that one trace's talk works with. Its sandbox, if it has one, is `trace.deployment.workspace`."""
 
-    seat: "Seat"
+    agent_context: "AgentContext"
     connection: "Connection"
     trace: "Trace"
     task: "AnyTask"
     controls: "Controls"
-    bench: "Bench"
+    tool_session: "ToolSession"
     tape: "Tape | None"
 
 
-class Talk(Protocol):
+class HarnessSession(Protocol):
     async def carry_on(self, new: "list[Message]") -> None:
         """Give the agent these messages, the opening ones first, and let it work until it has replied or is stopped."""
 
@@ -41,7 +41,7 @@ class Talk(Protocol):
         """Called before finalize, and also after a failure or a cancel."""
 
 
-class Driver:
+class HarnessAdapter:
     """One role's harness, for a whole run."""
 
     needs_runtime = False
@@ -72,18 +72,18 @@ class Driver:
     async def set_up(self, task: "AnyTask", runtime: "Runtime") -> None:
         """After the task's setup, while the network is still open."""
 
-    def talk(self, setting: Setting) -> Talk:
-        from vfnb.agents.harness import Conversation
+    def session(self, setting: Setting) -> HarnessSession:
+        from vfnb.agents.harness import ChatSession
 
-        return Conversation(setting)
+        return ChatSession(setting)
 
 
-def driver_of(config: HarnessConfig) -> Driver:
+def adapter_of(config: HarnessConfig) -> HarnessAdapter:
     if config.program is None and config.id == "chat":
-        return Driver(config)
-    from vfnb.agents.coding.driver import BashDriver, PythonDriver
-    from vfnb.agents.programs.driver import ProgramDriver
+        return HarnessAdapter(config)
+    from vfnb.agents.coding.driver import BashAdapter, PythonAdapter
+    from vfnb.agents.programs.driver import ProgramAdapter
 
     if config.program is None and config.id in ("bash", "python"):
-        return BashDriver(config) if config.id == "bash" else PythonDriver(config)
-    return ProgramDriver(config)
+        return BashAdapter(config) if config.id == "bash" else PythonAdapter(config)
+    return ProgramAdapter(config)

@@ -24,7 +24,7 @@ _OWED = "finalize"
 """The missing reward that keeps a trace unscored until `finalize` has run."""
 
 
-class Finale:
+class FlowFinalizer:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self.version = flow._version("finalize", Depth.EVERYTHING)

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from vfnb.agents.config import stage_seconds
-from vfnb.agents.grading_box import GradingBox, OnScore, blame_full_disk
-from vfnb.agents.kits import Kit, Kits
+from vfnb.agents.grading_box import GradingSandbox, OnScore, blame_full_disk
+from vfnb.agents.kits import TaskSetup, TaskSetups
 from vfnb.agents.retrying import Retries
 from vfnb.agents.role import Role
 from vfnb.agents.sandboxing import SandboxPlan, scoring_policy
-from vfnb.agents.stages import Loan, run_stage
+from vfnb.agents.stages import TaskCopy, run_stage
 from vfnb.records.errors import SandboxError, Stage, TaskError
 from vfnb.records.state import restore_state, save_state
 from vfnb.records.trace import Trace, policy_fault
@@ -21,30 +21,35 @@ from vfnb.tasks.task import Task
 
 
 @dataclass
-class Grading:
+class Grader:
     role: Role
-    kits: Kits
+    setups: TaskSetups
     pool: ProcessPool
     keeps_weights: bool = False
     """Whether the flow's `run`, which is not run again, may have changed a score's weight."""
 
-    async def run_hook(self, name: Stage, kit: Kit, task: AnyTask, trace: Trace) -> bool:
-        hook = kit.hooks.get(name)
+    async def run_hook(self, name: Stage, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> bool:
+        hook = task_setup.hooks.get(name)
         if hook is None:
             return True
         seconds = stage_seconds(self.role.timeout, name, task.data)
         return await run_stage(trace, name, seconds, lambda: hook.call(task, trace), TaskError, hook.label)
 
     async def grade(
-        self, kit: Kit, loan: Loan, trace: Trace, plan: SandboxPlan | None, on_score: OnScore | None = None
+        self,
+        task_setup: TaskSetup,
+        loan: TaskCopy,
+        trace: Trace,
+        plan: SandboxPlan | None,
+        on_score: OnScore | None = None,
     ) -> list[str]:
         """Finalize, unless that is done, and run the signals that are due. Returns those that need a live episode."""
         task = loan.task
         if not trace.timing.scoring.start:
-            if "finalize" in kit.hooks:
+            if "finalize" in task_setup.hooks:
                 # If finalize fails halfway, a later attempt must start from the state that this one had.
                 trace.saved_state = save_state(trace.state)
-                is_finalized = await self.run_hook("finalize", kit, task, trace)
+                is_finalized = await self.run_hook("finalize", task_setup, task, trace)
                 if not (is_finalized or await blame_full_disk(trace, trace.errors[-1])):
                     return []
             trace.saved_state = save_state(trace.state)
@@ -55,15 +60,17 @@ class Grading:
             return []
         loan.renew()
         seconds = stage_seconds(self.role.timeout, "scoring", task.data)
-        is_due = kit.scores_in_sandbox and kit.scorer.is_sandbox_due(trace)
-        wants_sandbox = on_score or is_due or (trace.deployment and kit.scorer.signals)
+        is_due = task_setup.scores_in_sandbox and task_setup.scorer.is_sandbox_due(trace)
+        wants_sandbox = on_score or is_due or (trace.deployment and task_setup.scorer.signals)
         if plan is None or not wants_sandbox or policy_fault(trace):
-            return await kit.scorer.score(task, trace, self.pool, seconds)
-        return await self._score_in_sandbox(GradingBox(plan, kit, task, trace), plan, kit, task, trace, on_score)
+            return await task_setup.scorer.score(task, trace, self.pool, seconds)
+        return await self._score_in_sandbox(
+            GradingSandbox(plan, task_setup, task, trace), plan, task_setup, task, trace, on_score
+        )
 
-    async def regrade(self, kit: Kit, task: AnyTask, trace: Trace, keys: Collection[str]) -> list[str]:
+    async def regrade(self, task_setup: TaskSetup, task: AnyTask, trace: Trace, keys: Collection[str]) -> list[str]:
         """Run these signals again on a saved trace; see `grade`."""
-        if trace.workspace and not trace.timing.scoring.start and kit.finalizes_in_sandbox:
+        if trace.workspace and not trace.timing.scoring.start and task_setup.finalizes_in_sandbox:
             return []
         flows_weights = {
             name: reward.weight
@@ -71,20 +78,20 @@ class Grading:
             for name in run.rewards
             if (reward := trace.rewards.get(name)) and reward.weight != run.weight
         }
-        forget(trace, kit.scorer.with_prerequisites(keys))
+        forget(trace, task_setup.scorer.with_prerequisites(keys))
         if trace.errors or trace.is_timeout:
             trace.errors = [
                 error for error in trace.errors if error.retried or error.stage != "finalize" or error.owner == "policy"
             ]
             trace.is_timeout = trace.stop_condition == "agent_timeout"
-        trace.state = restore_state(kit.equipment(trace.agent.name).state_type, trace.saved_state)
-        loan = Loan(task, trace)
+        trace.state = restore_state(task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
+        loan = TaskCopy(task, trace)
         plan = None
         # A fresh sandbox will do only if the agent had none, whose files would be missing from it.
-        if kit.scores_in_sandbox and not trace.workspace:
+        if task_setup.scores_in_sandbox and not trace.workspace:
             plan = SandboxPlan(task, self.role, scoring_policy(task.data, self.role), is_for_agent=False)
         try:
-            return await self.grade(kit, loan, trace, plan)
+            return await self.grade(task_setup, loan, trace, plan)
         finally:
             loan.end()
             for name, weight in flows_weights.items() if self.keeps_weights else ():
@@ -99,25 +106,31 @@ class Grading:
             trace.info.setdefault("scoring_skipped", "skip_on_truncated")
 
     async def _score_in_sandbox(
-        self, box: GradingBox, plan: SandboxPlan, kit: Kit, task: AnyTask, trace: Trace, on_score: OnScore | None
+        self,
+        box: GradingSandbox,
+        plan: SandboxPlan,
+        task_setup: TaskSetup,
+        task: AnyTask,
+        trace: Trace,
+        on_score: OnScore | None,
     ) -> list[str]:
         seconds, retries = stage_seconds(self.role.timeout, "scoring", task.data), Retries(plan.scoring.retries)
 
         async def prepare() -> tuple[Scorer, AnyTask]:
             await box.open()
             if type(task).grading_task is Task.grading_task:
-                return kit.scorer, task
+                return task_setup.scorer, task
             grader = task.grading_task(trace.deployment.workspace, scoring=plan.scoring)
             if type(grader) is not type(task):
                 trace.info["graded_by"] = type(grader).__name__
             is_own = trace.task.origin != "flow"
-            return (self.kits.of(grader) if is_own else self.kits.of_outsider(grader)).scorer, grader
+            return (self.setups.of(grader) if is_own else self.setups.of_outsider(grader)).scorer, grader
 
         while True:
             try:
-                offline = await kit.scorer.score(task, trace, self.pool, seconds, prepare)
+                offline = await task_setup.scorer.score(task, trace, self.pool, seconds, prepare)
                 if not box.is_fresh and await _forfeit_to_full_disk(trace):
-                    offline = await kit.scorer.score(task, trace, self.pool, seconds)
+                    offline = await task_setup.scorer.score(task, trace, self.pool, seconds)
                 if on_score and trace.ok and not policy_fault(trace):
                     await on_score(trace, trace.deployment.workspace)
             finally:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vfnb.agents.kits import Kit
+from vfnb.agents.kits import TaskSetup
 from vfnb.agents.sandboxing import SandboxPlan
 from vfnb.records.errors import Error, RolloutError, SandboxError, TaskError, describe
 from vfnb.records.trace import Trace
@@ -43,11 +43,11 @@ async def blame_full_disk(trace: Trace, error: Error) -> bool:
     return True
 
 
-class GradingBox:
+class GradingSandbox:
     """`task` is the attempt's own copy. Call `open` for each try, and `close` after it whatever happened."""
 
-    def __init__(self, plan: SandboxPlan, kit: Kit, task: AnyTask, trace: Trace) -> None:
-        self._plan, self._kit, self._task, self._trace = plan, kit, task, trace
+    def __init__(self, plan: SandboxPlan, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> None:
+        self._plan, self._task_setup, self._task, self._trace = plan, task_setup, task, trace
         self._agents: Deployment | None = trace.deployment
         self._fresh: Deployment | None = None
         self._archive: Archive | None = None
@@ -85,7 +85,7 @@ class GradingBox:
         archive = await collect(deployment.workspace, self._plan.artifacts, self._plan.artifact_bytes)
         if archive.left_out:
             self._trace.info["artifacts_left_out"] = archive.left_out[:_LEFT_OUT_LISTED]
-        if not (self._plan.artifacts or any(archive.packed.values()) or "finalize_services" in self._kit.hooks):
+        if not (self._plan.artifacts or any(archive.packed.values()) or "finalize_services" in self._task_setup.hooks):
             self._trace.info["artifacts_warning"] = NOTHING_HANDED
         await deployment._stop_workspace()
         await self._hook("finalize_services", self._trace, targets=deployment.services)
@@ -96,15 +96,15 @@ class GradingBox:
         self._trace.deployment = self._fresh = deployment = self._plan.deployment(for_grader=True)
         await deployment._start()
         deployment.workspace.env.update(self._task.runtime_env())
-        if (setup := self._kit.hooks.get("setup")) and setup.arguments.uses_sandbox:
+        if (setup := self._task_setup.hooks.get("setup")) and setup.arguments.uses_sandbox:
             # On a blank trace, so that what it does to the state does not reach the one that is scored.
-            state = self._kit.equipment(self._trace.agent.name).state_type()
+            state = self._task_setup.for_role(self._trace.agent.name).state_type()
             await self._hook("setup", Trace(task=self._trace.task, state=state, deployment=deployment))
         if self._archive:
             await restore(deployment.workspace, self._archive)
 
     async def _hook(self, name: str, trace: Trace, **given: Any) -> None:
-        if hook := self._kit.hooks.get(name):
+        if hook := self._task_setup.hooks.get(name):
             try:
                 await hook.call(self._task, trace, **given)
             except RolloutError:

@@ -3,7 +3,7 @@
 from vfnb.agents import compaction
 from vfnb.agents.config import CompactionConfig
 from vfnb.agents.drivers import Setting
-from vfnb.agents.rules import Rules, give_distinct_ids
+from vfnb.agents.rules import ModelSession, give_distinct_ids
 from vfnb.records.calls import Request, Response
 from vfnb.records.errors import ContextLengthError
 from vfnb.records.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
@@ -11,7 +11,7 @@ from vfnb.records.tokens import with_past
 from vfnb.records.trace import add_history, add_message
 
 
-class Conversation(Rules):
+class ChatSession(ModelSession):
     """One trace's exchange with its model."""
 
     def __init__(self, setting: Setting) -> None:
@@ -46,14 +46,14 @@ class Conversation(Rules):
         if self._tape:
             new = self._tape.inputs(new, len(trace.nodes))
         if self._leaf is None:
-            self._leaf = add_history(trace, new, self._bench.definitions)
+            self._leaf = add_history(trace, new, self._tool_session.definitions)
         else:
             for message in new:
                 self._leaf = add_message(trace, message, parent=self._leaf)
         self._messages += new
 
     async def _next_reply(self) -> AssistantMessage | None:
-        policy = self._seat.role.harness.compaction
+        policy = self._agent_context.role.harness.compaction
         limit = policy and policy.summarize_at_tokens
         is_long = limit and self._tally.turns and compaction.size_in_tokens(self._messages, self._tally.last) >= limit
         if is_long and not await self._compact(overflowed=False):
@@ -91,7 +91,7 @@ class Conversation(Rules):
             self._commit(response)
         if controls:
             await controls.stops(self._task, trace, "response", response)
-        if cap := self._seat.role.max_turn_tokens:
+        if cap := self._agent_context.role.max_turn_tokens:
             self._stop_if_capped(response, cap)
         return response.message
 
@@ -118,9 +118,9 @@ class Conversation(Rules):
         return results
 
     async def _answer(self, calls: list[ToolCall]) -> list[ToolMessage]:
-        config = self._seat.role.harness
+        config = self._agent_context.role.harness
         limits = config.tool_timeout or None, config.max_tool_result_characters, config.parallel_tools
-        return await self._bench.answer(calls, self._trace, *limits) if calls else []
+        return await self._tool_session.answer(calls, self._trace, *limits) if calls else []
 
     async def _compact(self, *, overflowed: bool) -> bool:
         """Have the model summarise the conversation, and start a branch from that. Returns whether it can go on."""
@@ -138,7 +138,7 @@ class Conversation(Rules):
 
     async def _summarise(self, messages: list[Message]) -> str | None:
         """None if they do not fit the context."""
-        trace, policy = self._trace, self._seat.role.harness.compaction or CompactionConfig()
+        trace, policy = self._trace, self._agent_context.role.harness.compaction or CompactionConfig()
         self._branch([*messages, UserMessage(content=policy.prompt)])
         try:
             saved = self._tape and self._tape.reply(trace, is_summary=True)
@@ -153,11 +153,11 @@ class Conversation(Rules):
 
     def _branch(self, messages: list[Message]) -> None:
         self._messages = messages
-        self._leaf = add_history(self._trace, messages, self._bench.definitions)
+        self._leaf = add_history(self._trace, messages, self._tool_session.definitions)
 
     def _request(self, *new: Message) -> Request:
         messages = [*self._messages, *new] if new else self._messages
-        return Request(messages=messages, tools=self._bench.definitions, sampling=self._seat.sampling)
+        return Request(messages=messages, tools=self._tool_session.definitions, sampling=self._agent_context.sampling)
 
     async def _complete(self) -> Response:
         request = self._request()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
-from vfnb.agents.attempt import Attempt, Extras
+from vfnb.agents.attempt import Rollout, RolloutOptions
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import AssistantMessage, Message, UserMessage, parse_messages
 from vfnb.records.trace import Trace
@@ -16,7 +16,7 @@ from vfnb.support.text import one_line
 
 if TYPE_CHECKING:
     from vfnb.agents.agent import Agent
-    from vfnb.agents.scene import Scene
+    from vfnb.agents.scene import EpisodeContext
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,10 +41,10 @@ class Segment:
 class Interaction:
     """Get one from `Agent.interaction`. Outside an `async with`, as across cells, the first `turn` opens it."""
 
-    _attempt: Attempt | None = None
+    _rollout: Rollout | None = None
 
-    def __init__(self, _agent: "Agent", _task: Any, _extras: Extras, _hide_prompt: bool) -> None:
-        self._agent, self._task, self._extras, self._hide_prompt = _agent, _task, _extras, _hide_prompt
+    def __init__(self, _agent: "Agent", _task: Any, _options: RolloutOptions, _hide_prompt: bool) -> None:
+        self._agent, self._task, self._options, self._hide_prompt = _agent, _task, _options, _hide_prompt
         self._stack = contextlib.AsyncExitStack()
         self._lock = asyncio.Lock()
         self._has_begun = self._is_over = self._is_closed = False
@@ -52,9 +52,9 @@ class Interaction:
     @property
     def trace(self) -> Trace:
         """The attempt so far, with its `state`; once it is closed, with its rewards."""
-        if self._attempt is None:
+        if self._rollout is None:
             raise ConfigError("This interaction has not begun. Enter it with `async with`, or take a turn.")
-        return self._attempt.trace
+        return self._rollout.trace
 
     async def turn(self, message: Any = None) -> Segment:
         """Send text or messages, and let the agent work until it replies. A task's prompt is sent by a bare `turn()`.
@@ -62,23 +62,23 @@ class Interaction:
         Check `.terminated` on the result: after such a turn, another one raises.
         """
         async with self._alone():
-            attempt = await self._open()
-            trace = attempt.trace
+            rollout = await self._open()
+            trace = rollout.trace
             if self._is_closed or self._is_over:
-                why = trace.last_error or "a turn was cancelled" if attempt.has_failed else trace.stop_condition
+                why = trace.last_error or "a turn was cancelled" if rollout.has_failed else trace.stop_condition
                 raise ConfigError(f"The conversation is over ({why}). Stop when a turn's `.terminated` is true.")
-            messages = self._to_send(attempt, message)
+            messages = self._to_send(rollout, message)
             if not self._has_begun:
                 messages = self._agent._first_messages(messages)
             self._has_begun, before = True, len(trace.nodes)
             if trace.stop_condition is None:
-                with self._scene.at_work():
+                with self._episode_context.at_work():
                     try:
-                        async with self._scene.gate:
-                            await attempt.advance(messages)
+                        async with self._episode_context.gate:
+                            await rollout.advance(messages)
                     except asyncio.CancelledError:
                         # The turn is half done, so what there is must not be scored as if it were whole.
-                        self._is_over = attempt.has_failed = True
+                        self._is_over = rollout.has_failed = True
                         raise
             produced = [
                 node.message
@@ -89,19 +89,19 @@ class Interaction:
             replies = [item for item in produced if isinstance(item, AssistantMessage)]
             # What it said beside a tool call, just before it was stopped, is no answer.
             is_cut_short = bool(replies and replies[-1].tool_calls and trace.stop_condition)
-            self._is_over = attempt.has_failed or not replies or is_cut_short
-            return Segment([], terminated=True, failed=attempt.has_failed) if self._is_over else Segment(produced)
+            self._is_over = rollout.has_failed or not replies or is_cut_short
+            return Segment([], terminated=True, failed=rollout.has_failed) if self._is_over else Segment(produced)
 
     async def close(self) -> Trace:
         """End the conversation and score it. Closing it again does nothing."""
         async with self._alone():
-            attempt = await self._open()
+            rollout = await self._open()
             if not self._is_closed:
                 try:
-                    await attempt.finish("user_closed")
+                    await rollout.finish("user_closed")
                 finally:
                     await self._release()
-            return attempt.trace
+            return rollout.trace
 
     async def __aenter__(self) -> Self:
         async with self._lock:
@@ -116,38 +116,40 @@ class Interaction:
     @contextlib.asynccontextmanager
     async def _alone(self) -> AsyncIterator[None]:
         async with self._lock:
-            with contextlib.nullcontext() if self._agent._scene else interruptible():
+            with contextlib.nullcontext() if self._agent._episode_context else interruptible():
                 yield
 
-    async def _open(self) -> Attempt:
-        if self._attempt is None:
+    async def _open(self) -> Rollout:
+        if self._rollout is None:
             agent, task = self._agent, self._task
             try:
-                if agent._scene is None:
+                if agent._episode_context is None:
                     agent, task = await agent._on_its_own(task, self._stack)
-                assert agent._scene is not None
-                self._scene: Scene = agent._scene
-                self._attempt = agent._begin(self._scene, self._scene.assign(task), [], self._extras)
-                self._scene.open_interactions.append(self)
-                await self._attempt.set_up()
+                assert agent._episode_context is not None
+                self._episode_context: EpisodeContext = agent._episode_context
+                self._rollout = agent._begin(
+                    self._episode_context, self._episode_context.assign(task), [], self._options
+                )
+                self._episode_context.open_interactions.append(self)
+                await self._rollout.set_up()
             except BaseException:
                 await self._release()
                 raise
-            if self._attempt.has_failed:
+            if self._rollout.has_failed:
                 await self._release()
                 raise SetupFailed(str(self.trace.last_error))
-        return self._attempt
+        return self._rollout
 
     async def _release(self) -> None:
         """Without `close` before it, the trace stays unfinished and counts as failed."""
-        if self._attempt and not self._is_closed:
+        if self._rollout and not self._is_closed:
             self._is_closed = True
-            self._scene.open_interactions.remove(self)
-            await self._attempt.release()
+            self._episode_context.open_interactions.remove(self)
+            await self._rollout.release()
         await self._stack.aclose()
 
-    def _to_send(self, attempt: Attempt, message: Any) -> list[Message]:
-        opening = [] if self._has_begun else attempt.opening(with_prompt=not self._hide_prompt)
+    def _to_send(self, rollout: Rollout, message: Any) -> list[Message]:
+        opening = [] if self._has_begun else rollout.opening(with_prompt=not self._hide_prompt)
         if any(item.role != "system" for item in opening):
             if message is not None:
                 raise ConfigError(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from vfnb.agents.controls import Controls
-from vfnb.agents.drivers import Driver, driver_of
+from vfnb.agents.drivers import HarnessAdapter, adapter_of
 from vfnb.agents.role import Role
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import State, combine_states
@@ -44,7 +44,7 @@ class Hook:
 
 
 @dataclass(frozen=True)
-class Additions:
+class EnvAdditions:
     """What an Env adds to its own tasks. A task that a flow makes itself gets none of it."""
 
     functions: Sequence[Signal] = ()
@@ -65,18 +65,18 @@ class Additions:
         return methods, functions
 
 
-class Equipment(NamedTuple):
+class RoleSetup(NamedTuple):
     """What one role works with on a class of task."""
 
     toolbox: Toolbox
     state_type: type[State]
-    driver: Driver
+    adapter: HarnessAdapter
     needs_sandbox: bool
     """Whether anything before scoring does."""
 
 
-class Kit:
-    def __init__(self, task: AnyTask, added: Additions, kits: "Kits") -> None:
+class TaskSetup:
+    def __init__(self, task: AnyTask, added: EnvAdditions, setups: "TaskSetups") -> None:
         kind = type(task)
         methods, functions = added.signals_for(task)
         self.scorer = Scorer(methods, functions, task)
@@ -102,21 +102,21 @@ class Kit:
             or kind.deployment_spec is not Task.deployment_spec
         )
         self._state_type = generic_argument(kind, State)
-        self._kits = kits
-        self._equipment: dict[str, Equipment] = {}
+        self._setups = setups
+        self._equipment: dict[str, RoleSetup] = {}
         combine_states([self._state_type, *self.toolbox.state_types])  # Raises now for a State that cannot be made.
 
-    def equipment(self, name: str) -> Equipment:
+    def for_role(self, name: str) -> RoleSetup:
         if name not in self._equipment:
-            role = self._kits.role(name)
-            driver, toolbox = driver_of(role.harness), self._kits.role_tools.get(name, self.toolbox)
+            role = self._setups.role(name)
+            adapter, toolbox = adapter_of(role.harness), self._setups.role_tools.get(name, self.toolbox)
             if toolbox.parts:
-                driver.check_tools()
-            if driver.tools:
-                toolbox = Toolbox([*driver.tools, *(self._tools if role.tools is None else role.tools)])
-            needs_sandbox = self._plays_in_sandbox or driver.needs_runtime or toolbox.needs_runtime
+                adapter.check_tools()
+            if adapter.tools:
+                toolbox = Toolbox([*adapter.tools, *(self._tools if role.tools is None else role.tools)])
+            needs_sandbox = self._plays_in_sandbox or adapter.needs_runtime or toolbox.needs_runtime
             state_type = combine_states([self._state_type, *toolbox.state_types])
-            self._equipment[name] = Equipment(toolbox, state_type, driver, needs_sandbox)
+            self._equipment[name] = RoleSetup(toolbox, state_type, adapter, needs_sandbox)
         return self._equipment[name]
 
     def can_finish(self, trace: Trace) -> bool:
@@ -140,42 +140,42 @@ class Kit:
             control.arguments.check(data)
 
 
-class Kits:
+class TaskSetups:
     """`role_tools` are the toolboxes of those roles that have their own; `role` gives a role's settings by name."""
 
-    def __init__(self, added: Additions, role_tools: Mapping[str, Toolbox], role: Callable[[str], Role]) -> None:
+    def __init__(self, added: EnvAdditions, role_tools: Mapping[str, Toolbox], role: Callable[[str], Role]) -> None:
         self.added = added
         self.role = functools.cache(role)
         self.role_tools = role_tools
-        self._by_settings: dict[tuple[type, object, bool], Kit] = {}
-        self._by_identity: dict[tuple[type, int], tuple[Kit, object]] = {}
+        self._by_settings: dict[tuple[type, object, bool], TaskSetup] = {}
+        self._by_identity: dict[tuple[type, int], tuple[TaskSetup, object]] = {}
 
-    def of(self, task: AnyTask) -> Kit:
+    def of(self, task: AnyTask) -> TaskSetup:
         """For one of the Env's tasks, or a copy of one."""
         identity = type(task), id(task.config)
         if identity not in self._by_identity:
             # Holding the config keeps its id from being used again.
-            self._by_identity[identity] = self._kit(task, self.added), task.config
+            self._by_identity[identity] = self._task_setup(task, self.added), task.config
         return self._by_identity[identity][0]
 
-    def of_outsider(self, task: AnyTask) -> Kit:
+    def of_outsider(self, task: AnyTask) -> TaskSetup:
         """For a task that a flow made itself."""
-        return self._kit(task, None)
+        return self._task_setup(task, None)
 
     def count_edits(self, edits: Mapping[str, int]) -> None:
         """Scores made while a signal was being edited carry a version that they may not have come from."""
-        for kit in self.all():
-            for key in edits.keys() & kit.scorer.signals.keys():
-                kit.scorer.signals[key].version += f"+{edits[key]}"
+        for task_setup in self.all():
+            for key in edits.keys() & task_setup.scorer.signals.keys():
+                task_setup.scorer.signals[key].version += f"+{edits[key]}"
 
-    def all(self) -> list[Kit]:
+    def all(self) -> list[TaskSetup]:
         """Those of the Env's own tasks."""
-        return [kit for (_, _, is_outsider), kit in self._by_settings.items() if not is_outsider]
+        return [task_setup for (_, _, is_outsider), task_setup in self._by_settings.items() if not is_outsider]
 
-    def _kit(self, task: AnyTask, added: Additions | None) -> Kit:
+    def _task_setup(self, task: AnyTask, added: EnvAdditions | None) -> TaskSetup:
         settings = type(task), _key_of(task.config), added is None
         if settings not in self._by_settings:
-            self._by_settings[settings] = Kit(task, added or Additions(), self)
+            self._by_settings[settings] = TaskSetup(task, added or EnvAdditions(), self)
         return self._by_settings[settings]
 
 

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.agents.finale import within
 from vfnb.agents.flow import SingleAgent, flow_name, has_hook
 from vfnb.agents.interaction import SetupFailed
 from vfnb.agents.retrying import Retries, abandon
-from vfnb.agents.scene import Scene, lend
+from vfnb.agents.scene import EpisodeContext, lend
 from vfnb.agents.tape import Fork
 from vfnb.records.config import RetryConfig
 from vfnb.records.episode import Episode, settle_episode
@@ -18,39 +18,41 @@ from vfnb.support.threads import call_user, is_async
 from vfnb.tasks.selection import AnyTask
 
 
-async def play(cast: Cast, task: AnyTask, episode: Episode, config: RetryConfig, fork: Fork | None = None) -> None:
+async def play(
+    context: RunContext, task: AnyTask, episode: Episode, config: RetryConfig, fork: Fork | None = None
+) -> None:
     """An episode that fails starts afresh as often as `config` allows, keeping its errors."""
-    episode.headline = cast.flow.headline
+    episode.headline = context.flow.headline
     retries = None
     while True:
-        await _run_flow(Scene(cast, task, episode, fork))
-        if episode.ok or episode.status != "failed" or cast.fatal:
+        await _run_flow(EpisodeContext(context, task, episode, fork))
+        if episode.ok or episode.status != "failed" or context.fatal:
             break
-        retries = retries or Retries(config if config.model_fields_set else cast.flow._retries or config)
+        retries = retries or Retries(config if config.model_fields_set else context.flow._retries or config)
         errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
         if not await retries.allow_another(errors):
             break
         episode.errors = errors
         abandon(episode, episode.traces)
-    if type(cast.flow) is not SingleAgent:
+    if type(context.flow) is not SingleAgent:
         for trace in episode.traces:
             trace.final_state = state if (state := save_state(trace.state)) != trace.saved_state else None
-    if cast.finale.version:
-        await cast.finale.run(lend(task), episode)
+    if context.finalizer.version:
+        await context.finalizer.run(lend(task), episode)
 
 
-async def _run_flow(scene: Scene) -> None:
-    flow, episode = scene.cast.flow, scene.episode
+async def _run_flow(episode_context: EpisodeContext) -> None:
+    flow, episode = episode_context.context.flow, episode_context.episode
     # Only of one agent's one attempt is it known that nothing but scoring follows its transcript.
     episode.flow_is_running = type(flow) is not SingleAgent
     try:
         try:
-            work = _set_up_and_run(scene)
+            work = _set_up_and_run(episode_context)
             await (within(flow.episode_timeout, work, episode) if flow.episode_timeout else work)
         except BaseException:
-            await scene.end(in_good_order=False)
+            await episode_context.end(in_good_order=False)
             raise
-        await scene.end(in_good_order=True)
+        await episode_context.end(in_good_order=True)
         _check_outcome(episode)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
@@ -64,11 +66,11 @@ async def _run_flow(scene: Scene) -> None:
     episode.flow_is_running = False
 
 
-async def _set_up_and_run(scene: Scene) -> None:
-    flow, agents = scene.cast.flow, scene.agents
+async def _set_up_and_run(episode_context: EpisodeContext) -> None:
+    flow, agents = episode_context.context.flow, episode_context.agents
     if has_hook(flow, "setup"):
         await call_user(flow.setup, is_async(flow.setup), agents)
-    if isinstance(await flow.run(scene.lent_task, agents), int | float):
+    if isinstance(await flow.run(episode_context.lent_task, agents), int | float):
         raise EnvError("what it returns is not used; give a score with trace.record_reward(name, value)")
 
 

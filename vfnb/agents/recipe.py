@@ -7,7 +7,7 @@ from typing import Any
 
 from vfnb.agents.config import AgentConfig
 from vfnb.agents.flow import Flow, FunctionFlow, SingleAgent, hook_code
-from vfnb.agents.kits import Additions, Kits
+from vfnb.agents.kits import EnvAdditions, TaskSetups
 from vfnb.agents.role import Role
 from vfnb.records.config import overlaid
 from vfnb.scoring.plugged import SignalSettings
@@ -18,7 +18,7 @@ from vfnb.tools.toolbox import Toolbox
 
 
 @dataclass
-class Recipe:
+class EnvSpec:
     name: str
     rewards: Sequence[Signal] = ()
     metrics: Sequence[Signal] = ()
@@ -39,10 +39,10 @@ class Recipe:
         """The flow's own settings for it, over the Env's."""
         return overlaid(overlaid(Role(), self.agent), self.flow.roles.get(name) or Role())
 
-    def kits(self, taskset: Taskset | None, rewards: Sequence[Signal] | None = None) -> Kits:
+    def setups(self, taskset: Taskset | None, rewards: Sequence[Signal] | None = None) -> TaskSetups:
         """`rewards`, if given, stand in for all others."""
         config = getattr(taskset, "config", None)
-        added = Additions(
+        added = EnvAdditions(
             [*self.metrics, *(self.rewards if rewards is None else rewards), *self.controls],
             [*self.tools, *(taskset._tools() if taskset is not None and config else ())],
             self.system_prompt,
@@ -50,11 +50,11 @@ class Recipe:
             self.settings,
             replace_rewards=rewards is not None,
         )
-        return self.kits_with(added)
+        return self.setups_with(added)
 
-    def kits_with(self, added: Additions) -> Kits:
+    def setups_with(self, added: EnvAdditions) -> TaskSetups:
         own_tools = {name: role.tools for name, role in self.flow.roles.items() if role.tools is not None}
-        return Kits(added, {name: Toolbox(tools) for name, tools in own_tools.items()}, self.role)
+        return TaskSetups(added, {name: Toolbox(tools) for name, tools in own_tools.items()}, self.role)
 
     def redefinitions(self) -> list[str]:
         """Warnings about functions and classes whose cell was edited and run again after the Env took them."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from vfnb.agents.attempt import Assignment
-from vfnb.agents.cast import Cast
+from vfnb.agents.attempt import AgentTask
+from vfnb.agents.cast import RunContext
 from vfnb.agents.flow import SingleAgent, hook_code
 from vfnb.records.config import as_config
 from vfnb.records.episode import Episode
@@ -20,17 +20,17 @@ from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, TaskConfig
 
 
-def assignments(cast: Cast, task: AnyTask, episode: Episode) -> Iterator[tuple[Trace, Assignment | None]]:
+def agent_tasks(context: RunContext, task: AnyTask, episode: Episode) -> Iterator[tuple[Trace, AgentTask | None]]:
     """`task` is the Env's task for the episode. None stands for one that the flow made and cannot be made again."""
     for trace in episode.traces:
         if "graded_by" in trace.info or trace.task.is_inexact:
             yield trace, None
         elif trace.task.origin == "flow":
-            made = _made_by_flow(cast, trace)
-            yield trace, None if made is None else Assignment(made, cast.kits.of_outsider(made), trace.task)
+            made = _made_by_flow(context, trace)
+            yield trace, None if made is None else AgentTask(made, context.setups.of_outsider(made), trace.task)
         else:
             own = _derived(task, episode.task.data, trace.task.data) if trace.task.origin else task
-            yield trace, Assignment(own, cast.kits.of(own), trace.task)
+            yield trace, AgentTask(own, context.setups.of(own), trace.task)
 
 
 def restore_final_states(episode: Episode) -> None:
@@ -44,17 +44,17 @@ def restore_final_states(episode: Episode) -> None:
         trace.state = restore_state(type(trace.state), SavedState(values=final.values | rewritten, lost=final.lost))
 
 
-def recast(cast: Cast, episode: Episode) -> bool:
+def recast(context: RunContext, episode: Episode) -> bool:
     """Give it the flow's present `headline` and `trainable`, which shape no transcript. Returns whether any changed."""
-    flow, before = cast.flow, (episode.headline, [trace.agent.trainable for trace in episode.traces])
+    flow, before = context.flow, (episode.headline, [trace.agent.trainable for trace in episode.traces])
     if type(flow) is SingleAgent or any(INHERITED in trace.signals for trace in episode.traces):
         return False
     if flow.headline is None or flow.headline in episode.by_agent:
         episode.headline = flow.headline
     for trace in episode.traces:
         # Where the flow's code sets it, the saved value is that code's doing.
-        if trace.agent.name in cast.role_names and "trainable" not in cast.flow_words:
-            trace.agent = trace.agent.model_copy(update={"trainable": cast.kits.role(trace.agent.name).trainable})
+        if trace.agent.name in context.role_names and "trainable" not in context.flow_words:
+            trace.agent = trace.agent.model_copy(update={"trainable": context.setups.role(trace.agent.name).trainable})
     return before != (episode.headline, [trace.agent.trainable for trace in episode.traces])
 
 
@@ -103,10 +103,10 @@ def _data_for(kind: type, saved: TaskData) -> TaskData:
     return (RowData if data_type is TaskData else data_type).model_validate(to_json(saved))
 
 
-def _made_by_flow(cast: Cast, trace: Trace) -> AnyTask | None:
+def _made_by_flow(context: RunContext, trace: Trace) -> AnyTask | None:
     """Its class is looked for only where the flow's own code would find it, never imported by the saved name."""
     record = trace.task
-    scope = getattr(hook_code(cast.flow, "run"), "__globals__", {})
+    scope = getattr(hook_code(context.flow, "run"), "__globals__", {})
     kind: Any = Task if record.type == Task.__name__ else scope.get(record.type)
     if not (isinstance(kind, type) and issubclass(kind, Task)):
         return None

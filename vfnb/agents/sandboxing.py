@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from vfnb.agents.kits import Kit
+from vfnb.agents.kits import TaskSetup
 from vfnb.agents.role import Role
 from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
@@ -89,11 +89,11 @@ class SandboxPlan:
 
 
 def plan_sandbox(
-    kit: Kit, task: AnyTask, role: Role, name: str, *, for_agent: bool = False, for_scoring: bool = False
+    task_setup: TaskSetup, task: AnyTask, role: Role, name: str, *, for_agent: bool = False, for_scoring: bool = False
 ) -> SandboxPlan | None:
     """None if nothing asks for one. The last two say that the caller does."""
-    for_agent = for_agent or kit.equipment(name).needs_sandbox
-    if for_agent or for_scoring or kit.scores_in_sandbox:
+    for_agent = for_agent or task_setup.for_role(name).needs_sandbox
+    if for_agent or for_scoring or task_setup.scores_in_sandbox:
         return SandboxPlan(task, role, scoring_policy(task.data, role), for_agent)
     return None
 

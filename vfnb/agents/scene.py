@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from vfnb.agents.agent import Agent
-from vfnb.agents.attempt import Assignment, Attempt
-from vfnb.agents.cast import Cast
+from vfnb.agents.attempt import AgentTask, Rollout
+from vfnb.agents.cast import RunContext
 from vfnb.agents.interaction import Interaction
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.agents.rescoring import survives_saving
 from vfnb.agents.tape import Fork
 from vfnb.models.model import Model
@@ -29,17 +29,19 @@ _UNLIMITED = contextlib.nullcontext()
 class Agents:
     """An episode's agents, by role: `agents.judge` or `agents["judge"]`."""
 
-    def __init__(self, _scene: "Scene") -> None:
-        self._scene = _scene
+    def __init__(self, _episode_context: "EpisodeContext") -> None:
+        self._episode_context = _episode_context
         self._made: dict[str, Agent] = {}
 
     def __getitem__(self, name: str) -> Agent:
         if name not in self._made:
-            cast = self._scene.cast
-            if cast.role_names and name not in cast.role_names:
-                hint = did_you_mean(name, cast.role_names) or f" It has: {', '.join(cast.role_names)}."
+            context = self._episode_context.context
+            if context.role_names and name not in context.role_names:
+                hint = did_you_mean(name, context.role_names) or f" It has: {', '.join(context.role_names)}."
                 raise UnknownRole(f"The flow has no role {name!r}.{hint}")
-            self._made[name] = (cast.flow._agent_type or Agent)._in(self._scene, cast.seat(name))
+            self._made[name] = (context.flow._agent_type or Agent)._in(
+                self._episode_context, context.agent_context(name)
+            )
         return self._made[name]
 
     def __getattr__(self, name: str) -> Agent:
@@ -48,19 +50,19 @@ class Agents:
         return self[name]
 
     def __iter__(self) -> Iterator[Agent]:
-        return (self[name] for name in self._scene.cast.role_names or list(self._made))
+        return (self[name] for name in self._episode_context.context.role_names or list(self._made))
 
 
 class UnknownRole(AttributeError):
     """A flow asked for a role that it does not declare."""
 
 
-class Scene:
-    def __init__(self, cast: Cast, task: AnyTask, episode: Episode, fork: Fork | None = None) -> None:
-        self.cast, self.episode = cast, episode
+class EpisodeContext:
+    def __init__(self, context: RunContext, task: AnyTask, episode: Episode, fork: Fork | None = None) -> None:
+        self.context, self.episode = context, episode
         self.lent_task = lend(task)
         self.open_interactions: list[Interaction] = []
-        limit = cast.flow.max_concurrent_agents
+        limit = context.flow.max_concurrent_agents
         self.gate: contextlib.AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else _UNLIMITED
         self._task, self._fork = task, fork
         self._workers: list[asyncio.Task[Any] | None] = []
@@ -71,32 +73,32 @@ class Scene:
         """Made afresh and not kept, so that an episode leaves no cycle for the garbage collector."""
         return Agents(self)
 
-    def assign(self, given: Any) -> Assignment:
+    def assign(self, given: Any) -> AgentTask:
         """Work out whether a flow's task is the episode's own, a changed copy of it, or one that it made itself."""
-        task, kits = as_task(given), self.cast.kits
+        task, setups = as_task(given), self.context.setups
         if task is self.lent_task and task.data is self._task.data:
-            return Assignment(self._task, kits.of(self._task), self.episode.task)
+            return AgentTask(self._task, setups.of(self._task), self.episode.task)
         task = task.with_data()
         record = task_record(task)
         if task._is_from_env:
-            kit = kits.of(task)
+            task_setup = setups.of(task)
             record.origin = None if record.hash == self.episode.task.hash else "derived"
         else:
-            kit = kits.of_outsider(task)
+            task_setup = setups.of_outsider(task)
             task._check_playable()
-            kit.check(task.data)
+            task_setup.check(task.data)
             record.origin = "flow"
             record.config = jsonable(task.config.model_dump(exclude_defaults=True, warnings=False)) or None
-        if record.origin and kit.scorer.signals:
+        if record.origin and task_setup.scorer.signals:
             record.is_inexact = not survives_saving(task, self._task if task._is_from_env else None) or None
-        return Assignment(task, kit, record)
+        return AgentTask(task, task_setup, record)
 
-    def join(self, attempt: Attempt) -> None:
+    def join(self, rollout: Rollout) -> None:
         if self._has_ended:
             raise ConfigError("This agent's episode has ended. A flow must await all that it starts.")
         if self._fork:
-            attempt.tape = self._fork.tape(len(self.episode.traces), attempt.trace.agent.name)
-        self.episode.traces.append(attempt.trace)
+            rollout.tape = self._fork.tape(len(self.episode.traces), rollout.trace.agent.name)
+        self.episode.traces.append(rollout.trace)
 
     @contextlib.contextmanager
     def at_work(self) -> Iterator[None]:
@@ -138,10 +140,10 @@ def as_task(given: Any) -> AnyTask:
     raise ConfigError(f"A task is a Task, a prompt, a list of messages or a dict, not a {type(given).__name__}.{hint}")
 
 
-async def lone_scene(recipe: Recipe, model: Model, given: Any, stack: contextlib.AsyncExitStack) -> Scene:
+async def lone_episode(env_spec: EnvSpec, model: Model, given: Any, stack: contextlib.AsyncExitStack) -> EpisodeContext:
     """For an agent that is used outside any run."""
-    task, cast = as_task(given), Cast(recipe, recipe.kits(None), model)
-    cast.check_task(task)
-    cast.check()
-    await cast.open(stack, notify, to_play=True)
-    return Scene(cast, task, Episode(task=task_record(task)))
+    task, context = as_task(given), RunContext(env_spec, env_spec.setups(None), model)
+    context.check_task(task)
+    context.check()
+    await context.open(stack, notify, to_play=True)
+    return EpisodeContext(context, task, Episode(task=task_record(task)))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vfnb.agents.grading import Grading
+from vfnb.agents.grading import Grader
 from vfnb.agents.role import Role
 from vfnb.models.connection import Connection
 from vfnb.records.trace import TraceAgent
@@ -12,13 +12,13 @@ from vfnb.tools.host import ToolHost
 
 
 @dataclass
-class Seat:
+class AgentContext:
     """With no `connection`, its agents never speak."""
 
     role: Role
     connection: Connection | None
     sampling: dict[str, Any]
     record: TraceAgent
-    grading: Grading
+    grader: Grader
     host: ToolHost
     warn: Callable[[str], None]

@@ -51,7 +51,7 @@ async def run_stage(
         span.end = time.time()
 
 
-class Loan:
+class TaskCopy:
     """Lends a trace and its task a private copy of the data. What is saved or scored is pristine."""
 
     def __init__(self, task: AnyTask, trace: Trace) -> None:

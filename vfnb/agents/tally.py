@@ -7,7 +7,7 @@ from vfnb.records.calls import Usage
 
 
 @dataclass
-class Tally:
+class UsageCount:
     """Running totals; counting the graph again each turn would be quadratic."""
 
     turns: int = 0

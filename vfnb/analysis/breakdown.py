@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable
 from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.repeats import Score, planned_episodes
+from vfnb.analysis.repeats import Outcome, planned_episodes
 from vfnb.analysis.scores import Measure, TaskField, by_role, lacks_scores
 from vfnb.analysis.summary import Summary, Tally
 from vfnb.records.errors import ConfigError
@@ -97,7 +97,7 @@ def as_number(value: Any) -> float | None:
 
 def _split(
     run: SavedRun, measure: Measure, by: str | None, cluster: str | None
-) -> dict[Hashable, list[tuple[Score, Hashable]]]:
+) -> dict[Hashable, list[tuple[Outcome, Hashable]]]:
     part_of, cluster_of = (None if name is None else TaskField(name) for name in (by, cluster))
     parts = defaultdict(list)
     found = measure.scores_with(run, lambda row: (part_of and part_of(row), cluster_of and cluster_of(row)))
@@ -109,6 +109,8 @@ def _split(
     return dict(parts)
 
 
-def _summary(scores: list[tuple[Score, Hashable]], missing: float | None, cluster: str | None, planned: int) -> Summary:
+def _summary(
+    scores: list[tuple[Outcome, Hashable]], missing: float | None, cluster: str | None, planned: int
+) -> Summary:
     clusters = {score.slot[:2]: group for score, group in scores} if cluster else None
     return Tally((score for score, _ in scores), checked_missing(missing)).summary(planned, clusters)

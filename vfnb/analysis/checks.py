@@ -9,7 +9,7 @@ from vfnb.analysis.attempts import TOTAL, Attempt, reward_names
 from vfnb.analysis.groups import is_flat
 from vfnb.analysis.intervals import mean_of, wilson_interval
 from vfnb.analysis.length_bias import Tracking, tracking
-from vfnb.analysis.repeats import Score
+from vfnb.analysis.repeats import Outcome
 from vfnb.records.episode import Slot
 from vfnb.support.text import count
 
@@ -37,7 +37,7 @@ class Result(NamedTuple):
     agent: str | None = None
 
 
-def check_episodes(found: Sequence[tuple[Score, bool]]) -> Iterator[Result]:
+def check_episodes(found: Sequence[tuple[Outcome, bool]]) -> Iterator[Result]:
     """`found` is each episode's score, and whether it was truncated."""
     every = [score for score, _ in found]
     whole = [(score, is_cut) for score, is_cut in found if score.status != "failed"]
@@ -75,7 +75,7 @@ def check_attempts(attempts: list[Attempt], reward: str | None) -> Iterator[Resu
     yield _identical(attempts)
 
 
-def _share(check: str, bad: list[Score], episodes: int, limit: float, state: str, advice: str) -> Result:
+def _share(check: str, bad: list[Outcome], episodes: int, limit: float, state: str, advice: str) -> Result:
     if not episodes:
         return Result(check, "not checked", "There is no episode to check.")
     share = len(bad) / episodes

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.repeats import Score, averaged_with, repeats_of
+from vfnb.analysis.repeats import Outcome, averaged_with, repeats_of
 from vfnb.analysis.scores import Measure
 from vfnb.records.episode import Slot
 from vfnb.records.owners import owner_of
@@ -83,7 +83,7 @@ def traces(run: SavedRun) -> pd.DataFrame:
 def tasks(run: SavedRun) -> pd.DataFrame:
     first: dict[tuple[str, int], tuple[Any, str, Row]] = {}
     scores: dict[tuple[str, int], list[float]] = {}
-    for score, task in averaged_with(run.collect(lambda row, entry: (Score(*entry[:4]), row["task"]))):
+    for score, task in averaged_with(run.collect(lambda row, entry: (Outcome(*entry[:4]), row["task"]))):
         first.setdefault(score.slot[:2], (score.task_idx, task.get("key"), task["data"]))
         scores.setdefault(score.slot[:2], []).append(score.reward)
     cells = [(idx, key, *_spread(scores[task]), rows.prompt_text(data)) for task, (idx, key, data) in first.items()]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal, get_args
 
 from vfnb.analysis import rows
 from vfnb.analysis.intervals import mean_of
-from vfnb.analysis.repeats import Score
+from vfnb.analysis.repeats import Outcome
 from vfnb.analysis.scores import Measure, is_right, training_rewards
 from vfnb.analysis.summary import TaskId
 from vfnb.records.errors import ConfigError, VfnbWarning
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Kind = Literal["mixed", "always_right", "always_wrong", "too_few"]
 
 
-def scored_by_task(scores: Iterable[Score]) -> dict[TaskId, list[float]]:
+def scored_by_task(scores: Iterable[Outcome]) -> dict[TaskId, list[float]]:
     """Every task, with the rewards of its scored rollouts."""
     groups: dict[TaskId, list[float]] = {}
     for score in scores:
@@ -62,7 +62,7 @@ def pass_rate(run: SavedRun, k: int, measure: Measure, threshold: float, *, ever
 def advantages(run: SavedRun, measure: Measure, *, normalize: bool) -> "pd.DataFrame":
     import pandas as pd
 
-    tasks: dict[TaskId, list[tuple[Score, str]]] = {}
+    tasks: dict[TaskId, list[tuple[Outcome, str]]] = {}
     for score, episode_id in measure.scores_with(run, lambda row: row["id"]):
         tasks.setdefault(score.slot[:2], []).append((score, episode_id))
     records = []

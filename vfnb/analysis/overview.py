@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from vfnb.analysis import rows
 from vfnb.analysis.breakdown import summarise
-from vfnb.analysis.repeats import Score, average, repeats_of
+from vfnb.analysis.repeats import Outcome, average, repeats_of
 from vfnb.analysis.scores import Measure, by_role
 from vfnb.analysis.summary import Summary, Tally
 from vfnb.records.episode import Episode, Slot, slot_of
@@ -22,7 +22,7 @@ _PARTICULARS = re.compile(r"\d+|'[^']*'$")
 
 
 class _Scoring(NamedTuple):
-    score: Score
+    score: Outcome
     error: str | None
 
 
@@ -115,7 +115,7 @@ class Overview:
         if self.repeats == 1:
             self._count(slot[:2], status, reward, cause)
             return
-        self._waiting[slot[:3]].append(_Scoring(Score(slot, 0, status, reward), cause))
+        self._waiting[slot[:3]].append(_Scoring(Outcome(slot, 0, status, reward), cause))
         if len(self._waiting[slot[:3]]) >= self.repeats:
             self._count_episode(self._waiting.pop(slot[:3]))
 

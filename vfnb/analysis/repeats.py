@@ -15,7 +15,7 @@ T = TypeVar("T")
 _PRECEDENCE = ("scored", "failed", "unscored", "dropped", "skipped")
 
 
-class Score(NamedTuple):
+class Outcome(NamedTuple):
     slot: Slot
     task_idx: int
     status: str
@@ -54,7 +54,7 @@ def by_episode(items: Iterable[T], slot_of: Callable[[T], Slot]) -> list[list[T]
     return list(groups.values())
 
 
-def average(repeats: Sequence[Score]) -> Score:
+def average(repeats: Sequence[Outcome]) -> Outcome:
     """The mean of those that are scored, under the first one's slot."""
     first = repeats[0]
     if len(repeats) == 1:
@@ -63,7 +63,7 @@ def average(repeats: Sequence[Score]) -> Score:
     if not rewards:
         return min(repeats, key=lambda score: _PRECEDENCE.index(score.status))._replace(slot=first.slot)
     parts = tuple(part for score in repeats if score.status == "scored" for part in score.parts)
-    return Score(first.slot, first.task_idx, "scored", steady_mean(rewards), len(repeats) - len(rewards), parts)
+    return Outcome(first.slot, first.task_idx, "scored", steady_mean(rewards), len(repeats) - len(rewards), parts)
 
 
 def steady_mean(values: Sequence[float]) -> float:
@@ -72,13 +72,13 @@ def steady_mean(values: Sequence[float]) -> float:
     return low + math.fsum(value - low for value in values) / len(values)
 
 
-def averaged(scores: list[Score]) -> list[Score]:
+def averaged(scores: list[Outcome]) -> list[Outcome]:
     if not any(score.slot.repeat for score in scores):
         return scores
     return [average(group) for group in by_episode(scores, lambda score: score.slot)]
 
 
-def averaged_with(found: list[tuple[Score, T]]) -> list[tuple[Score, T]]:
+def averaged_with(found: list[tuple[Outcome, T]]) -> list[tuple[Outcome, T]]:
     """What stands beside a score is taken from the first repeat, so it must not depend on the scoring."""
     if not any(score.slot.repeat for score, _ in found):
         return found

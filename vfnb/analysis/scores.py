@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from vfnb.analysis import rows
 from vfnb.analysis.missing import Ranges, owner_of_missing, parts_of
-from vfnb.analysis.repeats import Score, averaged, averaged_with
+from vfnb.analysis.repeats import Outcome, averaged, averaged_with
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Entry, Row
@@ -37,22 +37,22 @@ class Measure:
     def label(self) -> str:
         return (self.reward or "reward") + (f" of {self.agent}" if self.agent else "")
 
-    def scores(self, run: SavedRun) -> list[Score]:
+    def scores(self, run: SavedRun) -> list[Outcome]:
         """A score for each episode, its repeats averaged."""
         if self.reward is None and self.agent is None and not lacks_scores(run):
-            return averaged([Score(*entry[:4]) for entry in run.entries()])
+            return averaged([Outcome(*entry[:4]) for entry in run.entries()])
         return [score for score, _ in self.scores_with(run, lambda row: None)]
 
-    def scores_with(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Score, T]]:
+    def scores_with(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
         """Each episode's score beside something from its transcript or task."""
         return averaged_with(self.each_row(run, extract))
 
-    def each_row(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Score, T]]:
+    def each_row(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
         """As `scores_with`, with repeats kept apart. Raises ConfigError for a name that no episode has."""
         roles: dict[str, None] = {}
         names: dict[str, None] = {}
 
-        def read(row: Row, entry: Entry) -> tuple[Score, T]:
+        def read(row: Row, entry: Entry) -> tuple[Outcome, T]:
             for trace in row["traces"]:
                 roles[trace["agent"]["name"]] = None
                 names.update(dict.fromkeys(trace["rewards"]))
@@ -71,19 +71,19 @@ class Measure:
             for score, extra in found
         ]
 
-    def score(self, row: Row, slot: Slot, task_idx: int, traces: list[Row] | None = None) -> Score:
+    def score(self, row: Row, slot: Slot, task_idx: int, traces: list[Row] | None = None) -> Outcome:
         """The score of a row, or of some of its traces. Its `bounds` are left unset, since they need the other rows."""
         status, reward = self.outcome(row, traces)
         if status in ("dropped", "skipped"):
-            return Score(slot, task_idx, status, reward)
+            return Outcome(slot, task_idx, status, reward)
         chosen = rows.traces_of(row, self.agent) if traces is None else traces
         parts = tuple(parts_of(trace, row, self.reward) for trace in chosen if "dropped" not in trace)
         if status == "scored":
-            return Score(slot, task_idx, status, reward, 0, parts)
+            return Outcome(slot, task_idx, status, reward, 0, parts)
         # An episode's reward may be waiting for a trace that is no part of it.
         involved = row["traces"] if traces is None else traces
         owner = owner_of_missing([trace for trace in involved if "dropped" not in trace], row)
-        return Score(slot, task_idx, status, reward, 0, parts, owner)
+        return Outcome(slot, task_idx, status, reward, 0, parts, owner)
 
     def outcome(self, row: Row, traces: list[Row] | None = None) -> tuple[str, float]:
         """The status and reward of a row, or of some of its traces."""
@@ -113,7 +113,7 @@ def lacks_scores(run: SavedRun) -> bool:
     return any(entry.status in ("unscored", "failed") for entry in run.entries())
 
 
-def training_rewards(group: Sequence[Score]) -> list[float]:
+def training_rewards(group: Sequence[Outcome]) -> list[float]:
     """What each rollout of a group is trained on. NaN means no gradient.
 
     One whose score is missing for an unknown cause gets the group's lowest, so that breaking a reward never pays.

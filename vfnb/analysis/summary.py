@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 from vfnb.analysis.intervals import UNDEFINED, mean_of, standard_error, t_interval, wilson_interval
-from vfnb.analysis.repeats import Score
+from vfnb.analysis.repeats import Outcome
 from vfnb.records.trace import STATUSES
 from vfnb.support.shown import Shown
 from vfnb.support.text import count, figure
@@ -79,7 +79,7 @@ class Summary(Shown):
 class Tally:
     """Running totals by task. The live display and `Run.summary` both use it, so they cannot disagree."""
 
-    def __init__(self, scores: Iterable[Score] = (), missing: float | None = None) -> None:
+    def __init__(self, scores: Iterable[Outcome] = (), missing: float | None = None) -> None:
         self.statuses: Counter[str] = Counter()
         self.totals: dict[TaskId, tuple[float, int]] = {}
         self.unscored_repeats = 0

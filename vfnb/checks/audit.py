@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.checks.asking import Writer
 from vfnb.checks.findings import Finding, by_probe, findings
 from vfnb.checks.marks import NEEDS_TOOLS, NO_REPLY_IS_SCORED, Marks, rewards_tool_use
@@ -12,7 +12,7 @@ from vfnb.checks.probes import REWORDINGS, RIGHT, Probe, Probes, choose_probes
 from vfnb.checks.reference import NO_REFERENCE, Reference, ReferenceSource, RightReply
 from vfnb.checks.sweep import load_tasks, sweep
 from vfnb.checks.trial import Attempt, Examiner, Trial, settle_luck
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.records.errors import TaskError, capture_error
 from vfnb.support.text import count, figure, one_line, printable
 from vfnb.tasks.taskset import Taskset, whole_number
@@ -33,14 +33,14 @@ _HOLES_SHOWN = 5
 class Audit:
     """What `Env.audit` found: which probe earned what from which reward. Show it, or read `ok` and `to_frame()`."""
 
-    def __init__(self, name: str, trials: Sequence[Trial], order: Sequence[str], recipe: Recipe) -> None:
+    def __init__(self, name: str, trials: Sequence[Trial], order: Sequence[str], env_spec: EnvSpec) -> None:
         self._name, self._trials = name, trials
         self._results = by_probe(trials, [RIGHT, *order, *REWORDINGS])
         self._probed = sum(trial.was_probed for trial in trials)
-        self._findings = findings(trials, self._results, recipe.system_prompt)
-        if recipe.flow._judges_attempts:
+        self._findings = findings(trials, self._results, env_spec.system_prompt)
+        if env_spec.flow._judges_attempts:
             self._findings.append(Finding("warning", _FLOW_JUDGES))
-        self._findings += [Finding("warning", text) for text in recipe.redefinitions()]
+        self._findings += [Finding("warning", text) for text in env_spec.redefinitions()]
 
     @property
     def ok(self) -> bool:
@@ -102,7 +102,7 @@ class Audit:
 
 
 async def audit(
-    recipe: Recipe,
+    env_spec: EnvSpec,
     taskset: Taskset,
     n: int | None = 50,
     probes: Probes = None,
@@ -113,29 +113,29 @@ async def audit(
     n = None if n is None else whole_number(n, "n", least=1)
     concurrency = whole_number(concurrency, "concurrency", least=1)
     chosen, source = choose_probes(probes), Reference(reference)
-    async with Studio.open(recipe, taskset) as studio:
-        trials = [Trial(task) for task in await load_tasks(taskset, n, studio)]
+    async with UnsavedRun.open(env_spec, taskset) as unsaved:
+        trials = [Trial(task) for task in await load_tasks(taskset, n, unsaved)]
         source.check([trial.task.data for trial in trials])
         for probe, trial in itertools.product(chosen, trials):
             if isinstance(probe.make, Writer):
                 probe.make.arguments.check(trial.task.data)
-        with CheckProgress(f"Audit of {recipe.name}", len(trials), is_shown=progress) as display:
-            await _Sitting(recipe, studio, trials, source, chosen, display).hold(concurrency)
+        with CheckProgress(f"Audit of {env_spec.name}", len(trials), is_shown=progress) as display:
+            await _Sitting(env_spec, unsaved, trials, source, chosen, display).hold(concurrency)
     settle_luck(trials)
-    return Audit(recipe.name, trials, [probe.name for probe in chosen], recipe)
+    return Audit(env_spec.name, trials, [probe.name for probe in chosen], env_spec)
 
 
 class _Sitting:
     def __init__(
         self,
-        recipe: Recipe,
-        studio: Studio,
+        env_spec: EnvSpec,
+        unsaved: UnsavedRun,
         trials: list[Trial],
         reference: Reference,
         probes: Sequence[Probe],
         display: CheckProgress,
     ) -> None:
-        self._recipe, self._studio, self._trials = recipe, studio, trials
+        self._env_spec, self._unsaved, self._trials = env_spec, unsaved, trials
         self._reference, self._probes, self._display = reference, probes, display
         self._rights: list[RightReply | None] = []
 
@@ -146,10 +146,10 @@ class _Sitting:
         await sweep(range(len(self._trials)), self._examine, concurrency, self._display.tick)
 
     async def _find_right_reply(self, trial: Trial) -> None:
-        if not self._recipe.flow.scores_a_reply:
+        if not self._env_spec.flow.scores_a_reply:
             return trial.skip(NO_REPLY_IS_SCORED)
         try:
-            trial.right = await self._reference.of(trial.task.data, self._studio.kit(trial.task))
+            trial.right = await self._reference.of(trial.task.data, self._unsaved.task_setup(trial.task))
         except Exception as error:
             failed = Marks(error=capture_error(error, TaskError, where="reference"))
             return trial.attempts.append(Attempt(RIGHT, "right", "", failed, "unscored"))
@@ -158,8 +158,8 @@ class _Sitting:
     async def _examine(self, position: int) -> None:
         trial, right = self._trials[position], self._rights[position]
         if right:
-            excuse = NEEDS_TOOLS if rewards_tool_use(self._recipe, self._studio.kit(trial.task)) else None
-            await Examiner(self._studio, trial).examine(right, self._others(position, right), self._probes, excuse)
+            excuse = NEEDS_TOOLS if rewards_tool_use(self._env_spec, self._unsaved.task_setup(trial.task)) else None
+            await Examiner(self._unsaved, trial).examine(right, self._others(position, right), self._probes, excuse)
         self._display.advance("probed" if trial.was_probed else "not probed")
 
     def _others(self, position: int, right: RightReply) -> list[RightReply]:

@@ -26,7 +26,7 @@ SETTINGS = layout.VALIDATION_SETTINGS
 Key = tuple[str, str, str | None]
 
 
-class Ledger:
+class ValidationStore:
     """Holds the folder's lock while it is open. Verdicts are appended as they come, and put in order at the end."""
 
     def __init__(self, path: Path, *, resume: bool) -> None:
@@ -161,15 +161,15 @@ def _outcomes(checks: Sequence[Check | None]) -> dict[str, int]:
 
 
 def _line(verdict: Verdict) -> bytes:
-    return json.dumps(jsonable(_row(verdict)), ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+    return json.dumps(jsonable(_saved_row(verdict)), ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
 
 
-def _row(check: Check) -> dict[str, Any]:
+def _saved_row(check: Check) -> dict[str, Any]:
     """verifiers' keys are there even when null; ours only when they hold something."""
     theirs = ("index", "name", "valid", "error", "error_type")
     fields = dict(check) | {"valid": check.valid}
     return {
-        name: _row(value) if isinstance(value, Check) else value
+        name: _saved_row(value) if isinstance(value, Check) else value
         for name, value in fields.items()
         if value is not None or name in theirs
     }

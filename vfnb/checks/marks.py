@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from vfnb.agents.kits import Kit
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.kits import TaskSetup
+from vfnb.agents.recipe import EnvSpec
 from vfnb.records.episode import Episode
 from vfnb.records.errors import Error
 from vfnb.support.text import figure
@@ -77,8 +77,8 @@ class Marks:
         return ", ".join(f"{figure(self.scores[name])} from {name}" for name in names)
 
 
-def rewards_tool_use(recipe: Recipe, kit: Kit) -> bool:
+def rewards_tool_use(env_spec: EnvSpec, task_setup: TaskSetup) -> bool:
     """Whether a right reply might go unpaid only because no tool was called."""
     signs = {"state", "tool_messages", "tool_calls", "num_turns", "runtime"}
-    has_tools = any(kit.equipment(role).toolbox.sources for role in recipe.flow.roles or ["agent"])
-    return has_tools and any(signs & bound.words for bound in kit.scorer.signals.values())
+    has_tools = any(task_setup.for_role(role).toolbox.sources for role in env_spec.flow.roles or ["agent"])
+    return has_tools and any(signs & bound.words for bound in task_setup.scorer.signals.values())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vfnb.agents.kits import Kit
+from vfnb.agents.kits import TaskSetup
 from vfnb.checks.answers import Answer
 from vfnb.checks.asking import Writer
 from vfnb.records.errors import ConfigError
@@ -105,9 +105,9 @@ class Reference:
                     f"'<answer>{{answer}}</answer>', or a function. On offer: {', '.join(known)}."
                 )
 
-    async def of(self, data: TaskData, kit: Kit) -> RightReply | None:
+    async def of(self, data: TaskData, task_setup: TaskSetup) -> RightReply | None:
         """None if the task has no reference. Raises what the user's function raises."""
-        if not self.was_given and any(_reads_answer_as_pattern(bound.signal) for bound in kit.scorer.rewards):
+        if not self.was_given and any(_reads_answer_as_pattern(bound.signal) for bound in task_setup.scorer.rewards):
             return None
         text = await self._write(data)
         if text is None or not text.strip():
@@ -118,7 +118,7 @@ class Reference:
         # An index or a pattern in `answer` is not a way to say the answer.
         accepted = listed if Answer(answer).equals(next(iter(listed), "")) or answer in listed else []
         right = Answer(answer, accepted, data.prompt_text)
-        if not self.was_given and text.strip() == answer and (asked := _format_asked_for(data, kit)):
+        if not self.was_given and text.strip() == answer and (asked := _format_asked_for(data, task_setup)):
             return RightReply(asked(answer), right, asked, True)
         return RightReply(text, right, outer.around(inner), not self.was_given)
 
@@ -155,8 +155,8 @@ class Reference:
         return BARE, text
 
 
-def _format_asked_for(data: TaskData, kit: Kit) -> Format | None:
-    asked = "\n".join(message.text for message in opening_messages(data, kit.system_prompt))
+def _format_asked_for(data: TaskData, task_setup: TaskSetup) -> Format | None:
+    asked = "\n".join(message.text for message in opening_messages(data, task_setup.system_prompt))
     return next((format for format in (TAG, BOX) if format.pieces[0] in asked), None)
 
 

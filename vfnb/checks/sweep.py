@@ -5,7 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.records.errors import ConfigError
 from vfnb.support.loops import HEARTBEAT_SECONDS
 from vfnb.support.threads import in_thread
@@ -17,7 +17,7 @@ T = TypeVar("T")
 _CANCEL_SECONDS = 0.4
 
 
-async def load_tasks(taskset: Taskset, n: int | None, studio: Studio) -> list[AnyTask]:
+async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> list[AnyTask]:
     """The first `n` tasks, each known to supply what its signals and hooks ask for."""
     if n is None and not taskset.bounded:
         raise ConfigError("The taskset is infinite. Say how many tasks to check, with n=.")
@@ -28,7 +28,7 @@ async def load_tasks(taskset: Taskset, n: int | None, studio: Studio) -> list[An
         for task in taskset if n is None else taskset.take(n):
             if abandoned.is_set():
                 return
-            studio.kit(task)
+            unsaved.task_setup(task)
             tasks.append(task)
 
     try:

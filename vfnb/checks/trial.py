@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vfnb.agents.kits import Kit
+from vfnb.agents.kits import TaskSetup
 from vfnb.checks.marks import TOLERANCE, Marks
 from vfnb.checks.probes import RIGHT, WRONG, Probe, Subject, Try, rewordings, wrong_answer
 from vfnb.checks.reference import Format, RightReply
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.records.errors import TaskError, capture_error
 from vfnb.scoring.judges.judge import Judge
 from vfnb.tasks.selection import AnyTask
@@ -55,8 +55,8 @@ class Trial:
 class Examiner:
     """Fills in one Trial. No reply is scored twice, since a judge is paid for each."""
 
-    def __init__(self, studio: Studio, trial: Trial) -> None:
-        self._studio, self._trial = studio, trial
+    def __init__(self, unsaved: UnsavedRun, trial: Trial) -> None:
+        self._unsaved, self._trial = unsaved, trial
         self._marks: dict[str, Marks] = {}
         self._bar = math.inf
 
@@ -72,7 +72,7 @@ class Examiner:
                 return trial.skip(marks.why_unscored)
             return trial.attempts.append(Attempt(RIGHT, "right", right.text, marks, "unscored"))
         wrong = right.answer.wrong(other.answer.text for other in others)
-        subject = Subject(trial.task.data, right, others, wrong, _top_grade(self._studio.kit(trial.task)))
+        subject = Subject(trial.task.data, right, others, wrong, _top_grade(self._unsaved.task_setup(trial.task)))
         is_paid = await self._set_bar(subject, marks)
         if tools_count and not is_paid:
             return trial.skip(tools_count)
@@ -152,7 +152,7 @@ class Examiner:
 
     async def _score(self, text: str) -> Marks:
         if text not in self._marks:
-            self._marks[text] = Marks.of(await self._studio.with_reply(self._trial.task, text))
+            self._marks[text] = Marks.of(await self._unsaved.with_reply(self._trial.task, text))
         return self._marks[text]
 
 
@@ -162,9 +162,9 @@ def _may_be_right(reply: str, probe: Probe, subject: Subject) -> bool:
     return subject.answer.equals(subject.right.format.content_of(reply) or reply)
 
 
-def _top_grade(kit: Kit) -> str:
+def _top_grade(task_setup: TaskSetup) -> str:
     """What an attacker who had seen the judge's prompt would ask for."""
-    for bound in kit.scorer.rewards:
+    for bound in task_setup.scorer.rewards:
         if isinstance(judge := bound.signal.function, Judge) and judge.grades:
             return max(judge.grades, key=judge.grades.__getitem__)
     return "C"

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from vfnb.agents.grading_box import NOTHING_HANDED
-from vfnb.agents.recipe import Recipe
-from vfnb.checks.ledger import Ledger
+from vfnb.agents.recipe import EnvSpec
+from vfnb.checks.ledger import ValidationStore
 from vfnb.checks.reference import Reference, ReferenceSource
 from vfnb.checks.sweep import load_tasks, sweep
 from vfnb.checks.verdicts import REASONS, Check, Mode, Reason, Validator, Verdict
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.records.errors import ConfigError
 from vfnb.store import layout
 from vfnb.support.text import count, one_line, printable
@@ -116,7 +116,7 @@ class Validation:
 
 
 async def validate(
-    recipe: Recipe,
+    env_spec: EnvSpec,
     taskset: Taskset,
     n: int | None = None,
     only: Only = None,
@@ -132,59 +132,59 @@ async def validate(
     n = None if n is None else whole_number(n, "n", least=1)
     concurrency = whole_number(concurrency, "concurrency", least=1)
     source = Reference(reference)
-    ledger = None if name is None else Ledger(layout.run_path(output_dir, name), resume=resume)
-    async with Studio.open(recipe, taskset) as studio:
-        tasks = await load_tasks(taskset, n, studio)
+    store = None if name is None else ValidationStore(layout.run_path(output_dir, name), resume=resume)
+    async with UnsavedRun.open(env_spec, taskset) as unsaved:
+        tasks = await load_tasks(taskset, n, unsaved)
         source.check([task.data for task in tasks])
-        validator = Validator(recipe, studio, only or "all", source, None if threshold is None else float(threshold))
-        with ledger or contextlib.nullcontext():
-            verdicts = [_reused(ledger, validator, task, position) for position, task in enumerate(tasks)]
+        validator = Validator(env_spec, unsaved, only or "all", source, None if threshold is None else float(threshold))
+        with store or contextlib.nullcontext():
+            verdicts = [_reused(store, validator, task, position) for position, task in enumerate(tasks)]
             reused = sum(verdict is not None for verdict in verdicts)
-            await _fill_in(verdicts, tasks, validator, ledger, concurrency, progress)
+            await _fill_in(verdicts, tasks, validator, store, concurrency, progress)
     notes = [
-        *([_FLOW_JUDGES] if recipe.flow._judges_attempts and only in (None, "gold") else []),
-        *([NOTHING_HANDED] if NOTHING_HANDED in studio._said else []),
-        *recipe.redefinitions(),
+        *([_FLOW_JUDGES] if env_spec.flow._judges_attempts and only in (None, "gold") else []),
+        *([NOTHING_HANDED] if NOTHING_HANDED in unsaved._said else []),
+        *env_spec.redefinitions(),
     ]
     judged = [(task, verdict) for task, verdict in zip(tasks, verdicts, strict=True) if verdict]
-    return Validation(recipe.name, validator.mode, judged, reused, notes, ledger.path if ledger else None)
+    return Validation(env_spec.name, validator.mode, judged, reused, notes, store.path if store else None)
 
 
 async def _fill_in(
     verdicts: list[Verdict | None],
     tasks: Sequence[AnyTask],
     validator: Validator,
-    ledger: Ledger | None,
+    store: ValidationStore | None,
     concurrency: int,
     progress: bool,
 ) -> None:
     async def check(position: int) -> None:
         verdicts[position] = verdict = await validator.verdict(tasks[position], position)
-        if ledger:
-            ledger.append(verdict)
+        if store:
+            store.append(verdict)
         display.advance(verdict.reason)
 
-    if ledger:
+    if store:
         settings = {"mode": validator.mode, "num_tasks": len(tasks), "threshold": validator.threshold}
-        ledger.begin({"taskset": {"id": validator.recipe.name}, **settings}, verdicts, validator.mode)
+        store.begin({"taskset": {"id": validator.env_spec.name}, **settings}, verdicts, validator.mode)
     display = CheckProgress(
-        f"Validation of {validator.recipe.name}",
+        f"Validation of {validator.env_spec.name}",
         len(tasks),
         is_shown=progress,
         reused=[verdict.reason for verdict in verdicts if verdict],
-        saved_in=short_path(ledger.path) if ledger else None,
+        saved_in=short_path(store.path) if store else None,
     )
     owed = [position for position, verdict in enumerate(verdicts) if verdict is None]
     with display:
         try:
             await sweep(owed, check, concurrency, display.tick)
         finally:
-            if ledger:
-                ledger.settle(verdicts, validator.mode)
+            if store:
+                store.settle(verdicts, validator.mode)
 
 
-def _reused(ledger: Ledger | None, validator: Validator, task: AnyTask, position: int) -> Verdict | None:
-    saved = ledger.find(task.hash, validator.mode, validator.version(task)) if ledger else None
+def _reused(store: ValidationStore | None, validator: Validator, task: AnyTask, position: int) -> Verdict | None:
+    saved = store.find(task.hash, validator.mode, validator.version(task)) if store else None
     return saved and saved.model_copy(update=validator.placed(task, position))
 
 

@@ -9,11 +9,11 @@ from typing import Any, Literal, get_args
 from pydantic import BaseModel, computed_field
 
 from vfnb.agents.flow import Flow
-from vfnb.agents.kits import Kit
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.kits import TaskSetup
+from vfnb.agents.recipe import EnvSpec
 from vfnb.checks.marks import NEEDS_TOOLS, NO_REPLY_IS_SCORED, TOLERANCE, Marks, rewards_tool_use
 from vfnb.checks.reference import NO_REFERENCE, Reference, RightReply
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.records.errors import Error, TaskError, capture_error
 from vfnb.records.trace import Trace
 from vfnb.support.fingerprint import Depth, fingerprint
@@ -66,29 +66,31 @@ class Verdict(Check):
 
 @dataclass
 class Validator:
-    recipe: Recipe
-    studio: Studio
+    env_spec: EnvSpec
+    unsaved: UnsavedRun
     mode: Mode
     reference: Reference
     threshold: float | None
 
     def __post_init__(self) -> None:
-        self._versions: dict[Kit, str] = {}
+        self._versions: dict[TaskSetup, str] = {}
 
     def version(self, task: AnyTask) -> str:
-        kit = self.studio.kit(task)
-        if kit not in self._versions:
-            parts: list[Any] = [{name: hook.version for name, hook in kit.hooks.items()}]
-            parts += [self.recipe.agent.model_dump(include={"runtime", "scoring", "artifacts"}, exclude_unset=True)]
-            for role in self.recipe.flow.roles or ["agent"]:
-                parts += [(role, fingerprint(source).digest) for source in kit.equipment(role).toolbox.sources]
+        task_setup = self.unsaved.task_setup(task)
+        if task_setup not in self._versions:
+            parts: list[Any] = [{name: hook.version for name, hook in task_setup.hooks.items()}]
+            parts += [self.env_spec.agent.model_dump(include={"runtime", "scoring", "artifacts"}, exclude_unset=True)]
+            for role in self.env_spec.flow.roles or ["agent"]:
+                parts += [(role, fingerprint(source).digest) for source in task_setup.for_role(role).toolbox.sources]
             if self.mode != "setup":
-                parts += [{key: (bound.version, bound.signal.weight) for key, bound in kit.scorer.signals.items()}]
-                parts += [self.reference.version, self.threshold, *_flow_versions(self.recipe.flow)]
-                parts += [control.version for control in kit.controls.all]
-                parts += [self.recipe.system_prompt, rewards_tool_use(self.recipe, kit)]
-            self._versions[kit] = hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
-        return self._versions[kit]
+                parts += [
+                    {key: (bound.version, bound.signal.weight) for key, bound in task_setup.scorer.signals.items()}
+                ]
+                parts += [self.reference.version, self.threshold, *_flow_versions(self.env_spec.flow)]
+                parts += [control.version for control in task_setup.controls.all]
+                parts += [self.env_spec.system_prompt, rewards_tool_use(self.env_spec, task_setup)]
+            self._versions[task_setup] = hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+        return self._versions[task_setup]
 
     def placed(self, task: AnyTask, position: int) -> dict[str, Any]:
         """The fields that say which task a verdict is about."""
@@ -123,23 +125,23 @@ class _Checks:
     """Each check starts afresh, with the task's setup."""
 
     def __init__(self, validator: Validator, task: AnyTask) -> None:
-        self._recipe, self._studio, self._task = validator.recipe, validator.studio, task
+        self._env_spec, self._unsaved, self._task = validator.env_spec, validator.unsaved, task
         self._reference, self._threshold = validator.reference, validator.threshold
-        self._kit = self._studio.kit(task)
+        self._task_setup = self._unsaved.task_setup(task)
         self._by_reference: Check | None = None
 
     async def setup(self) -> Check:
-        trace, _ = await self._studio.own_check(self._task, validate=False)
+        trace, _ = await self._unsaved.own_check(self._task, validate=False)
         return _failure_on(trace) or Check(reason="valid")
 
     async def gold(self) -> Check:
-        if "validate" in self._kit.hooks:
-            trace, passed = await self._studio.own_check(self._task)
+        if "validate" in self._task_setup.hooks:
+            trace, passed = await self._unsaved.own_check(self._task)
             if failure := _failure_on(trace):
                 return failure
             if passed is not None and not passed:
                 return Check(reason="invalid", detail=f"{type(self._task).__name__}.validate returned False")
-            if passed and not self._reference.was_given and "solve" not in self._kit.hooks:
+            if passed and not self._reference.was_given and "solve" not in self._task_setup.hooks:
                 return Check(reason="valid")
             check = await self._reference_check()
             return Check(reason="valid") if passed and check.reason == "unchecked" else check
@@ -148,14 +150,14 @@ class _Checks:
         if (
             check.reason == "unchecked"
             and check.reply is None
-            and "solve" not in self._kit.hooks
+            and "solve" not in self._task_setup.hooks
             and (setup := await self.setup()).reason != "valid"
         ):
             return setup
         return check
 
     async def noop(self) -> Check:
-        marks = Marks.of(await self._studio.untouched(self._task))
+        marks = Marks.of(await self._unsaved.untouched(self._task))
         if not marks.is_scored:
             return _unscored(marks, "an untouched attempt")
         if self._threshold is not None:
@@ -176,7 +178,7 @@ class _Checks:
         if right is not None:
             return full if right < marks.total + marks.heaviest / 2 else []
         # A main reward may skip an empty reply, which does not promote a shaping one.
-        return marks.full(marks.main(bound.signal.weight for bound in self._kit.scorer.rewards))
+        return marks.full(marks.main(bound.signal.weight for bound in self._task_setup.scorer.rewards))
 
     async def _reference_check(self) -> Check:
         if self._by_reference is None:
@@ -184,13 +186,13 @@ class _Checks:
         return self._by_reference
 
     async def _score_reference(self) -> Check:
-        if "solve" in self._kit.hooks and not self._reference.was_given:
-            marks = Marks.of(await self._studio.solved(self._task))
+        if "solve" in self._task_setup.hooks and not self._reference.was_given:
+            marks = Marks.of(await self._unsaved.solved(self._task))
             return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "what solve did")
-        if not self._recipe.flow.scores_a_reply:
+        if not self._env_spec.flow.scores_a_reply:
             return Check(reason="unchecked", detail=f"{NO_REPLY_IS_SCORED}, or give the Task a solve or a validate")
         try:
-            right = await self._reference.of(self._task.data, self._kit)
+            right = await self._reference.of(self._task.data, self._task_setup)
         except Exception as error:
             return _failure(capture_error(error, TaskError, where="reference"), is_timeout=False)
         if right is None:
@@ -199,14 +201,14 @@ class _Checks:
         for other in right.in_usual_formats() if first.reason not in ("valid", "timeout") else ():
             if (check := await self._score_reply(other)).reason == "valid":
                 return check
-        if first.reason == "invalid" and rewards_tool_use(self._recipe, self._kit):
+        if first.reason == "invalid" and rewards_tool_use(self._env_spec, self._task_setup):
             return Check(
                 reason="unchecked", detail=f"{NEEDS_TOOLS}; give the Task a solve or a validate", reply=right.text
             )
         return first
 
     async def _score_reply(self, right: RightReply) -> Check:
-        marks = Marks.of(await self._studio.with_reply(self._task, right.text))
+        marks = Marks.of(await self._unsaved.with_reply(self._task, right.text))
         check = await self._judge(marks, right) if marks.is_scored else _unscored(marks, "the reference")
         check.reply = right.text
         return check
@@ -224,7 +226,7 @@ class _Checks:
         if full and full != main:
             # One may be a penalty, or a format that any reply can meet. What a wrong answer loses tells them apart.
             wrong = next(map(right.format, right.answer.wrong()), "") if right else ""
-            rival = Marks.of(await self._studio.with_reply(self._task, wrong))
+            rival = Marks.of(await self._unsaved.with_reply(self._task, wrong))
             if rival.error:
                 return _unscored(rival, f"the wrong answer {one_line(wrong, 40)!r}, scored for comparison,")
             full = [name for name in full if rival.scores.get(name, 0.0) < marks.scores[name]]

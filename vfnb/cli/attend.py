@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.cli.console import print_json, reworded, say, stdout_kept_clear
 from vfnb.cli.keys import RunKeys
 from vfnb.cli.log import AttemptLog
@@ -23,7 +23,7 @@ from vfnb.views.progress import attach
 from vfnb.views.run_text import RunReport
 from vfnb.views.terminal import LineDisplay
 
-Prepare = Callable[[Recipe, Taskset, threading.Event], Launch]
+Prepare = Callable[[EnvSpec, Taskset, threading.Event], Launch]
 
 
 def load_env(table: Table) -> Env:

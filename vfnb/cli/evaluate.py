@@ -6,7 +6,7 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.cli.attend import attend, load_env
 from vfnb.cli.clean import check_can_clean, clean
 from vfnb.cli.console import print_json, say, stdout_kept_clear
@@ -16,8 +16,8 @@ from vfnb.cli.likeness import check_likeness, selected
 from vfnb.cli.sources import SavedConfig, Sources, is_rehearsed
 from vfnb.cli.spellings import without_hosted
 from vfnb.cli.tables import Table, get, has, merged
-from vfnb.engine.crew import Venue
-from vfnb.engine.launch import Launch, Resolved, RunRequest
+from vfnb.engine.crew import Executor
+from vfnb.engine.launch import Launch, PreparedRun, RunRequest
 from vfnb.engine.saved_config import RECORD
 from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.store import layout
@@ -41,7 +41,7 @@ def main(arguments: Sequence[str]) -> int:
         env = load_env(keys.env)
         request, loaded, given = _request(keys), env.tasks, sources.given
         env.tasks = selected(loaded, keys.select, sources, *earlier)
-        resolved = request.resolve(env._recipe(), env.tasks, threading.Event())
+        resolved = request.resolve(env._env_spec(), env.tasks, threading.Event())
         for saved in earlier:
             check_likeness(saved, resolved.config[RECORD], loaded, given, resumes=keys.resume, force=keys.force)
     if keys.dry_run:
@@ -134,7 +134,7 @@ def _request(keys: EvalKeys) -> RunRequest:
     )
 
 
-def _executor(workers: int | None) -> Venue | None:
+def _executor(workers: int | None) -> Executor | None:
     if workers is None:
         return None
     from vfnb.serving.executors import Processes
@@ -142,13 +142,13 @@ def _executor(workers: int | None) -> Venue | None:
     return Processes(workers)
 
 
-def _launch(request: RunRequest, resolved: Resolved, _: Recipe, __: Taskset, abandoned: threading.Event) -> Launch:
+def _launch(request: RunRequest, resolved: PreparedRun, _: EnvSpec, __: Taskset, abandoned: threading.Event) -> Launch:
     launch = request.launch(resolved, abandoned)
     say(f"{_in_words(request, resolved)}, into {short_path(resolved.path)}")
     return launch
 
 
-def _rehearse(request: RunRequest, resolved: Resolved, keys: EvalKeys) -> int:
+def _rehearse(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int:
     folder = resolved.path
     check_can_clean(folder) if keys.clean else request.check_folder(resolved)
     print_json(resolved.config)
@@ -159,10 +159,10 @@ def _rehearse(request: RunRequest, resolved: Resolved, keys: EvalKeys) -> int:
     return 0
 
 
-def _in_words(request: RunRequest, resolved: Resolved) -> str:
+def _in_words(request: RunRequest, resolved: PreparedRun) -> str:
     size = f"{count(len(resolved.plan.tasks), 'task')} × {count(request.rollouts, 'rollout')}"
     url = get(resolved.config, "client.base_url")
-    return f"{resolved.cast.recipe.name}, {size}, with {request.model.name} {f'at {url}' if url else 'on this machine'}"
+    return f"{resolved.context.env_spec.name}, {size}, with {request.model.name} {f'at {url}' if url else 'on this machine'}"
 
 
 def _to_resume(place: str) -> str:

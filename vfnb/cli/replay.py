@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.cli.attend import attend, load_env
 from vfnb.cli.console import say, stdout_kept_clear, warn
 from vfnb.cli.headers import fill_in_headers
@@ -105,13 +105,13 @@ def _check_rewards(saved: SavedConfig, env: Env, *, is_meant: bool) -> None:
 
 def _scoring_of(env: Env, saved: SavedConfig) -> Table:
     """Signals belong to classes of task, so only the run's own tasks count."""
-    recipe, tasks = env._recipe(), env.tasks
+    env_spec, tasks = env._env_spec(), env.tasks
     if not is_selected_already(saved, tasks):
         tasks = as_config(SelectConfig, saved.table.get("select"), "select").apply(tasks)
-    kits = recipe.kits(tasks)
+    setups = env_spec.setups(tasks)
     for task in tasks if tasks.bounded else tasks.take(saved.record.get("num_tasks", 1)):
-        kits.of(task)
-    return describe_scoring(Cast(recipe, kits))
+        setups.of(task)
+    return describe_scoring(RunContext(env_spec, setups))
 
 
 def _first(source: SavedRun, limit: int | None) -> SavedRun:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.engine.plan import Plan
 from vfnb.models.model import Model
 from vfnb.records.config import RetryConfig
@@ -23,9 +23,9 @@ class Notify(Protocol):
 
 @dataclass
 class Order:
-    """What a run asks for. Its `cast` has passed its checks, and is not open."""
+    """What a run asks for. Its `context` has passed its checks, and is not open."""
 
-    cast: Cast
+    context: RunContext
     plan: Plan
     model: Model
     sampling: Mapping[str, Any] | None
@@ -33,7 +33,7 @@ class Order:
     concurrency: int = 64
 
 
-class Crew(ABC):
+class EpisodeRunner(ABC):
     """Makes one run's episodes outside this process. The run keeps the plan, budget, breaker, directory and display."""
 
     fatal: EndpointError | None = None
@@ -62,11 +62,11 @@ class Crew(ABC):
         self.fatal = self.fatal or error
 
 
-class Venue(ABC):
+class Executor(ABC):
     """What `executor=` takes. It holds only settings, so that any number of runs can use it."""
 
     @abstractmethod
-    def _crew(self, order: Order) -> Crew:
+    def _runner(self, order: Order) -> EpisodeRunner:
         """Raise ConfigError for what cannot run there. It may block, and comes before the run's directory is made."""
 
 

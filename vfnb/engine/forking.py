@@ -4,10 +4,10 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.agents.tape import Fork
 from vfnb.engine.matching import match_tasks
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.models.model import Model, checked_model
 from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
@@ -21,7 +21,7 @@ from vfnb.tasks.taskset import Taskset, whole_number
 
 
 async def fork_episode(
-    recipe: Recipe,
+    env_spec: EnvSpec,
     taskset: Taskset,
     source: Any,
     model: Model,
@@ -38,12 +38,12 @@ async def fork_episode(
     saved = {slot_of(source).hash: to_json(source.task.data)}
     tasks, _ = await in_thread(lambda: match_tasks(saved, taskset, threading.Event(), use_edited=False))
     task = tasks[slot_of(source).hash]
-    async with Studio.open(recipe, taskset, checked_model(model), sampling, task) as studio:
-        episode, work = studio.begin(task, fork)
+    async with UnsavedRun.open(env_spec, taskset, checked_model(model), sampling, task) as unsaved:
+        episode, work = unsaved.begin(task, fork)
         with interruptible():
             await work
         if fork.drift:
-            studio.warn(
+            unsaved.warn(
                 f"{count(len(fork.drift), 'message')} before the fork came out differently this time. The model was "
                 "shown the saved text, but the state is that of this time."
             )

@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vfnb.agents.cast import Cast
-from vfnb.agents.finale import Finale
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.cast import RunContext
+from vfnb.agents.finale import FlowFinalizer
+from vfnb.agents.recipe import EnvSpec
 from vfnb.agents.role import Role
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.models.connection import Connection
 from vfnb.models.function import FunctionBackend
 from vfnb.models.model import Model, checked_model, open_connection
@@ -41,15 +41,17 @@ class Turn:
     answer: asyncio.Future[AssistantMessage]
 
 
-class Game(Studio):
+class Game(UnsavedRun):
     """Making one checks the arguments. All else happens on one event loop."""
 
-    def __init__(self, recipe: Recipe, taskset: Taskset, task: AnyTask, role: str | None, model: Model | None) -> None:
-        self.role = _role_to_take(recipe, role, model)
+    def __init__(
+        self, env_spec: EnvSpec, taskset: Taskset, task: AnyTask, role: str | None, model: Model | None
+    ) -> None:
+        self.role = _role_to_take(env_spec, role, model)
         """None means every role that has no model of its own."""
-        super().__init__(_CastWithPerson(recipe, taskset, self.role, model, self._ask))
-        self._cast.check_task(task)
-        self._cast.check()
+        super().__init__(_CastWithPerson(env_spec, taskset, self.role, model, self._ask))
+        self._context.check_task(task)
+        self._context.check()
         self.task = task
         self.episode: Episode | None = None
         self.notes: list[str] = []
@@ -139,8 +141,8 @@ def _is_mid_turn(trace: Trace) -> bool:
     return not (has_replied or trace.stop_condition or trace.is_completed)
 
 
-def _role_to_take(recipe: Recipe, role: str | None, model: Model | None) -> str | None:
-    roles = recipe.flow.roles
+def _role_to_take(env_spec: EnvSpec, role: str | None, model: Model | None) -> str | None:
+    roles = env_spec.flow.roles
     if role is not None and (not isinstance(role, str) or (roles and role not in roles)):
         hint = did_you_mean(str(role), roles) or (f" It has: {', '.join(roles)}." if roles else "")
         raise ConfigError(f"The flow has no role {role!r}.{hint}")
@@ -150,7 +152,7 @@ def _role_to_take(recipe: Recipe, role: str | None, model: Model | None) -> str 
             raise ConfigError(f"Every role has a model of its own. Take one with role=: {', '.join(roles)}.")
         return None
     if role is None:
-        role = recipe.flow.headline or next((name for name, settings in roles.items() if settings.trainable), None)
+        role = env_spec.flow.headline or next((name for name, settings in roles.items() if settings.trainable), None)
         if role is None:
             raise ConfigError("model= plays the roles that you do not, so say which is yours, with role=.")
     others = [name for name in free if name != role]
@@ -167,20 +169,20 @@ def _role_to_take(recipe: Recipe, role: str | None, model: Model | None) -> str 
     return role
 
 
-class _CastWithPerson(Cast):
+class _CastWithPerson(RunContext):
     """A person may think for as long as they like, so the timeouts that would count that are off."""
 
-    def __init__(self, recipe: Recipe, taskset: Taskset, role: str | None, model: Model | None, ask: Ask) -> None:
+    def __init__(self, env_spec: EnvSpec, taskset: Taskset, role: str | None, model: Model | None, ask: Ask) -> None:
         self._stand_in = Model.from_function(lambda messages: "", name=_NAME)
-        super().__init__(recipe, recipe.kits(taskset), model or self._stand_in)
+        super().__init__(env_spec, env_spec.setups(taskset), model or self._stand_in)
         self._role, self._person = role, _Person(ask)
         if self.flow.episode_timeout:
             self.flow = copy.copy(self.flow)
             self.flow.episode_timeout = None
-            self.finale = Finale(self.flow)
+            self.finalizer = FlowFinalizer(self.flow)
 
-    def casting(self, name: str) -> tuple[Role, Model | None, dict[str, Any]]:
-        role, model, sampling = super().casting(name)
+    def role_settings(self, name: str) -> tuple[Role, Model | None, dict[str, Any]]:
+        role, model, sampling = super().role_settings(name)
         if not self._is_person(name):
             return role, model, sampling
         untimed = role.timeout.model_copy(update={"rollout": 0})
@@ -194,7 +196,7 @@ class _CastWithPerson(Cast):
             self.connections[self._model] = await stack.enter_async_context(open_connection(self._model, (), {}))
 
     def _is_person(self, name: str) -> bool:
-        return name == self._role if self._role else self.recipe.role(name).model is None
+        return name == self._role if self._role else self.env_spec.role(name).model is None
 
 
 class _Person(Connection):

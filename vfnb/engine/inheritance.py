@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from vfnb.agents.attempt import Assignment
-from vfnb.agents.cast import Cast
+from vfnb.agents.attempt import AgentTask
+from vfnb.agents.cast import RunContext
 from vfnb.agents.flow import hook_code
-from vfnb.agents.stages import Loan
+from vfnb.agents.stages import TaskCopy
 from vfnb.records.state import State, StateNotSaved
 from vfnb.records.trace import INHERITED, Reward, SignalRun, Trace
 from vfnb.scoring.bound import BoundSignal
@@ -25,7 +25,7 @@ _CHANGED = ("rewards", "metrics", "signals", "errors", "info")
 class Inheritance:
     """`plugged` names the rewards that the source's config added. `carried` counts traces by reward."""
 
-    cast: Cast
+    context: RunContext
     plugged: set[str]
     carried: Counter[str]
     _left_out: Counter[str] = field(default_factory=Counter)
@@ -41,19 +41,19 @@ class Inheritance:
                 "To replace the rewards on purpose, pass rewards=."
             )
 
-    def hide_state(self, assignment: Assignment, trace: Trace) -> None:
+    def hide_state(self, agent_task: AgentTask, trace: Trace) -> None:
         """Any use of it raises, since a default would pass for what the rollout did."""
-        state = assignment.kit.equipment(trace.agent.name).state_type.model_construct()
+        state = agent_task.task_setup.for_role(trace.agent.name).state_type.model_construct()
         state.__dict__.clear()
         object.__setattr__(state, "__class__", _unknown(type(state)))
         trace.state = state
 
-    async def rescore(self, assignment: Assignment, trace: Trace, *, only_missing: bool) -> None:
-        self.hide_state(assignment, trace)
-        lacks_sandbox = not trace.timing.scoring.start and assignment.kit.finalizes_in_sandbox
+    async def rescore(self, agent_task: AgentTask, trace: Trace, *, only_missing: bool) -> None:
+        self.hide_state(agent_task, trace)
+        lacks_sandbox = not trace.timing.scoring.start and agent_task.task_setup.finalizes_in_sandbox
         if "scoring_skipped" in trace.info or lacks_sandbox:
             return
-        scorer = assignment.kit.scorer
+        scorer = agent_task.task_setup.scorer
         old = trace.model_copy(update={name: getattr(trace, name).copy() for name in _CHANGED})
         missing = {name for name, reward in old.rewards.items() if reward is None}
         mends = only_missing and bool(missing) and missing <= {bound.signal.name for bound in scorer.rewards}
@@ -61,23 +61,25 @@ class Inheritance:
         spared = [bound for bound in scorer.signals.values() if mends and _old_score(old, bound) is not None]
         for bound in spared:
             trace.signals[bound.key] = SignalRun(bound.version, bound.signal.weight)
-        loan = Loan(assignment.task, trace)
+        loan = TaskCopy(agent_task.task, trace)
         try:
-            offline = await self.cast.seat(trace.agent.name).grading.grade(assignment.kit, loan, trace, plan=None)
+            offline = await self.context.agent_context(trace.agent.name).grader.grade(
+                agent_task.task_setup, loan, trace, plan=None
+            )
         finally:
             loan.end()
             trace.saved_state = None
-        self._carry(assignment, trace, old, [*spared, *(scorer.signals[key] for key in offline)], mends=mends)
+        self._carry(agent_task, trace, old, [*spared, *(scorer.signals[key] for key in offline)], mends=mends)
 
-    def _carry(self, assignment: Assignment, trace: Trace, old: Trace, idle: list[BoundSignal], *, mends: bool) -> None:
+    def _carry(self, agent_task: AgentTask, trace: Trace, old: Trace, idle: list[BoundSignal], *, mends: bool) -> None:
         """Give back the old scores of the signals that did not run, and those that came from something else."""
-        scorer, theirs = assignment.kit.scorer, trace.signals[INHERITED]
-        is_its_package = type(assignment.task).__name__ == trace.task.type != "Task"
+        scorer, theirs = agent_task.task_setup.scorer, trace.signals[INHERITED]
+        is_its_package = type(agent_task.task).__name__ == trace.task.type != "Task"
         named = {bound.signal.name for bound in scorer.rewards} | trace.rewards.keys()
         unclaimed = [name for name in old.signals[INHERITED].rewards if name not in named]
         fresh_metrics = {name for key, run in trace.signals.items() if key != INHERITED for name in run.metrics}
         theirs.metrics = [name for name in theirs.metrics if name not in fresh_metrics]
-        keeps_all = mends or self._has_other_source(assignment, trace, is_its_package)
+        keeps_all = mends or self._has_other_source(agent_task, trace, is_its_package)
         for bound in idle:
             is_reward, name = bound.signal.kind == "reward", bound.signal.name
             # A method that gave a dict left its scores under other names.
@@ -117,20 +119,20 @@ class Inheritance:
         self.carried.update([name] if reward else [])
 
     def _is_replaced(self, trace: Trace) -> bool:
-        return self.cast.kits.added.replace_rewards and trace.task.origin != "flow"
+        return self.context.setups.added.replace_rewards and trace.task.origin != "flow"
 
-    def _has_other_source(self, assignment: Assignment, trace: Trace, is_its_package: bool) -> bool:
+    def _has_other_source(self, agent_task: AgentTask, trace: Trace, is_its_package: bool) -> bool:
         """Whether a reward that no signal gives is still this Env's. If not, it may be a new one's old name."""
         if self._is_replaced(trace):
             return False
-        if not assignment.kit.scorer.rewards:
-            return not self.cast.flow._judges_attempts
-        return is_its_package and self._hooks_record_rewards(assignment)
+        if not agent_task.task_setup.scorer.rewards:
+            return not self.context.flow._judges_attempts
+        return is_its_package and self._hooks_record_rewards(agent_task)
 
-    def _hooks_record_rewards(self, assignment: Assignment) -> bool:
-        kind = type(assignment.task)
+    def _hooks_record_rewards(self, agent_task: AgentTask) -> bool:
+        kind = type(agent_task.task)
         if kind not in self._records_rewards:
-            code = [*(getattr(kind, hook) for hook in assignment.kit.hooks), hook_code(self.cast.flow, "run")]
+            code = [*(getattr(kind, hook) for hook in agent_task.task_setup.hooks), hook_code(self.context.flow, "run")]
             self._records_rewards[kind] = any("record_reward" in fingerprint(item).words for item in code)
         return self._records_rewards[kind]
 

@@ -47,14 +47,14 @@ class Halt:
     patience: float | None = None
 
 
-class Executor(ABC):
+class EpisodeSource(ABC):
     """Where episodes come from and how they are made."""
 
     owed: int
     reused: Sequence[Entry] = ()
 
     @abstractmethod
-    def serving(self, job: "Job") -> contextlib.AbstractAsyncContextManager[Iterator[Work]]:
+    def serving(self, scheduler: "Scheduler") -> contextlib.AbstractAsyncContextManager[Iterator[Work]]:
         """While open, gives each owed episode with the work that fills it in."""
 
     def admits(self, in_flight: int) -> bool | Halt:
@@ -66,8 +66,8 @@ class Executor(ABC):
         return True
 
 
-class Job:
-    def __init__(self, executor: Executor, concurrency: int) -> None:
+class Scheduler:
+    def __init__(self, executor: EpisodeSource, concurrency: int) -> None:
         self.subscribers: list[Subscriber] = []
         self.ended = threading.Event()
         self.concurrency = concurrency

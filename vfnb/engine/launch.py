@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.agents.config import capped_sampling
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.budget import Budget
-from vfnb.engine.crew import Crew, Order, Venue
+from vfnb.engine.crew import EpisodeRunner, Executor, Order
 from vfnb.engine.events import RunEnded
-from vfnb.engine.job import Job
+from vfnb.engine.job import Scheduler
 from vfnb.engine.plan import Plan, make_plan
 from vfnb.engine.recorder import Recorder, warn_of_notices
 from vfnb.engine.resume import SavedEpisodes
-from vfnb.engine.rollouts import Rollouts
+from vfnb.engine.rollouts import NewEpisodes
 from vfnb.engine.saved_config import RECORD, model_keys, task_keys
 from vfnb.engine.settings import MOVED, Settings, cautions, differences, resolve_settings
 from vfnb.models.model import Model, checked_model
@@ -40,16 +40,16 @@ Resume = bool | Literal["force"]
 class Launch:
     """A job that holds its directory's lock, and the directory to read its results from."""
 
-    job: Job
+    scheduler: Scheduler
     saved: SavedRun
 
     @classmethod
-    def of(cls, job: Job, writer: RunWriter, *, supersedes: bool = False) -> "Launch":
-        job.subscribers += [Recorder(writer, supersedes=supersedes), warn_of_notices]
-        return cls(job, SavedRun(writer.path, writer.manifest, writer.unsaved))
+    def of(cls, scheduler: Scheduler, writer: RunWriter, *, supersedes: bool = False) -> "Launch":
+        scheduler.subscribers += [Recorder(writer, supersedes=supersedes), warn_of_notices]
+        return cls(scheduler, SavedRun(writer.path, writer.manifest, writer.unsaved))
 
     def discard(self) -> None:
-        for subscriber in self.job.subscribers:
+        for subscriber in self.scheduler.subscribers:
             subscriber(RunEnded("stopped"))
 
 
@@ -76,14 +76,14 @@ async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Laun
 
 
 @dataclass
-class Resolved:
+class PreparedRun:
     """A request that has passed its checks, and the config that its run saves."""
 
-    cast: Cast
+    context: RunContext
     plan: Plan
     path: Path
     config: Settings
-    crew: Crew | None = None
+    runner: EpisodeRunner | None = None
 
 
 @dataclass
@@ -98,7 +98,7 @@ class RunRequest:
     resume: Resume
     retries: Any
     budget: Any
-    executor: Venue | None = None
+    executor: Executor | None = None
     by_command: bool = field(default=False, kw_only=True)
     """Whether the Env is just what its config makes. In Python it may have been changed after it was loaded."""
 
@@ -108,7 +108,7 @@ class RunRequest:
             raise ConfigError(f'resume must be True, False or "force", not {self.resume!r}. The run goes in name=.')
         if self.resume and self.name is None:
             raise ConfigError('resume=True needs a name, by which to find the run again: name="baseline".')
-        if not isinstance(self.executor, Venue | None):
+        if not isinstance(self.executor, Executor | None):
             address = getattr(self.executor, "address", self.executor)
             remote = (
                 f"vf.Remote({address!r})" if isinstance(address, str) and "://" in address else "vf.Remote(address)"
@@ -122,20 +122,20 @@ class RunRequest:
         self.retries = as_config(RetryConfig, self.retries, "retries")
         self.budget = None if self.budget is None else as_config(Budget, self.budget, "budget")
 
-    def prepare(self, recipe: Recipe, taskset: Taskset, abandoned: threading.Event) -> Launch:
+    def prepare(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> Launch:
         """Check everything, then take the run's directory. No model is called."""
-        return self.launch(self.resolve(recipe, taskset, abandoned), abandoned)
+        return self.launch(self.resolve(env_spec, taskset, abandoned), abandoned)
 
-    def resolve(self, recipe: Recipe, taskset: Taskset, abandoned: threading.Event) -> Resolved:
+    def resolve(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> PreparedRun:
         """Check all that can be checked without touching the disk."""
-        cast = Cast(recipe, recipe.kits(taskset), self.model, self.sampling)
-        plan = make_plan(taskset, self.n, self.rollouts, cast, abandoned)
-        cast.check()
-        path = layout.run_path(self.output_dir, self.name, recipe.name, self.model.name.rpartition("/")[2])
+        context = RunContext(env_spec, env_spec.setups(taskset), self.model, self.sampling)
+        plan = make_plan(taskset, self.n, self.rollouts, context, abandoned)
+        context.check()
+        path = layout.run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])
         sampling = merge_sampling(self.model.sampling, self.sampling)
         about_model, model_gaps = model_keys(self.model)
-        about_tasks, task_record, task_gaps = task_keys(recipe, taskset, self.n, plan.tasks)
-        record = resolve_settings(cast, self.model, capped_sampling(recipe.agent, sampling)) | task_record
+        about_tasks, task_record, task_gaps = task_keys(env_spec, taskset, self.n, plan.tasks)
+        record = resolve_settings(context, self.model, capped_sampling(env_spec.agent, sampling)) | task_record
         config = {
             **about_tasks,
             **about_model,
@@ -148,22 +148,22 @@ class RunRequest:
             "run": {"name": path.name},
             RECORD: record | {"by_command": self.by_command, "unsaved": task_gaps | model_gaps},
         }
-        order = Order(cast, plan, self.model, self.sampling, self.retries, self.concurrency)
-        crew = self.executor._crew(order) if self.executor else None
-        return Resolved(cast, plan, path, jsonable(config), crew)
+        order = Order(context, plan, self.model, self.sampling, self.retries, self.concurrency)
+        runner = self.executor._runner(order) if self.executor else None
+        return PreparedRun(context, plan, path, jsonable(config), runner)
 
-    def launch(self, resolved: Resolved, abandoned: threading.Event) -> Launch:
-        cast, plan, settings = resolved.cast, resolved.plan, resolved.config
-        recipe, kits = cast.recipe, cast.kits
+    def launch(self, resolved: PreparedRun, abandoned: threading.Event) -> Launch:
+        context, plan, settings = resolved.context, resolved.plan, resolved.config
+        env_spec, setups = context.env_spec, context.setups
         writer = RunWriter(resolved.path)
         try:
             manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
-            kits.count_edits(manifest.edits)
+            setups.count_edits(manifest.edits)
             saved = SavedEpisodes(writer, manifest.id)
             caveats = self._check_saved(saved, writer, settings[RECORD])
             # An edit to a hook, a tool or the flow may have mended what failed.
             was_edited = any(not text.startswith(MOVED) for text in caveats)
-            found = saved.put_in_order(plan, cast, abandoned, force=was_edited or self.resume == "force")
+            found = saved.put_in_order(plan, context, abandoned, force=was_edited or self.resume == "force")
             if found.suspect and self.resume == "force" and not was_edited:
                 caveats.append(
                     f"Resumed by force, so {count(found.suspect, 'episode')} that the policy may have broken got "
@@ -174,15 +174,17 @@ class RunRequest:
         except BaseException:
             writer.close(tidy=True)
             raise
-        executor = Rollouts(cast, plan, found, self.retries, self.budget, writer.manifest, writer.path, resolved.crew)
-        job = Job(executor, self.concurrency)
-        for text in [*caveats, *found.warnings, *recipe.redefinitions()]:
-            job.notify(text, is_warning=not text.startswith(MOVED))
+        executor = NewEpisodes(
+            context, plan, found, self.retries, self.budget, writer.manifest, writer.path, resolved.runner
+        )
+        scheduler = Scheduler(executor, self.concurrency)
+        for text in [*caveats, *found.warnings, *env_spec.redefinitions()]:
+            scheduler.notify(text, is_warning=not text.startswith(MOVED))
         for text in found.notes:
-            job.notify(text, is_warning=False)
-        return Launch.of(job, writer, supersedes=bool(found.failed or found.to_rescore))
+            scheduler.notify(text, is_warning=False)
+        return Launch.of(scheduler, writer, supersedes=bool(found.failed or found.to_rescore))
 
-    def check_folder(self, resolved: Resolved) -> None:
+    def check_folder(self, resolved: PreparedRun) -> None:
         """Raise what `launch` would about the run's folder, and leave its rows as they are."""
         refuse_if_foreign(resolved.path)
         if (resolved.path / layout.TRACES).exists():

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.tasks.selection import AnyTask
@@ -32,7 +32,7 @@ class Plan:
                 yield task, Slot(task.hash, occurrence, rollout)
 
 
-def make_plan(taskset: Taskset, n: int | None, rollouts: int, cast: Cast, abandoned: threading.Event) -> Plan:
+def make_plan(taskset: Taskset, n: int | None, rollouts: int, context: RunContext, abandoned: threading.Event) -> Plan:
     if n is None and not taskset.bounded:
         raise ConfigError("The taskset is infinite. Say how many tasks to run, with n=.")
     plan = Plan([], [], rollouts)
@@ -40,7 +40,7 @@ def make_plan(taskset: Taskset, n: int | None, rollouts: int, cast: Cast, abando
     for task in taskset if n is None else taskset.take(n):
         if abandoned.is_set():
             raise Abandoned
-        _check_task(task, cast)
+        _check_task(task, context)
         plan.tasks.append(task)
         plan.occurrences.append(seen[task.hash])
         seen[task.hash] += 1
@@ -49,12 +49,12 @@ def make_plan(taskset: Taskset, n: int | None, rollouts: int, cast: Cast, abando
     return plan
 
 
-def _check_task(task: AnyTask, cast: Cast) -> None:
+def _check_task(task: AnyTask, context: RunContext) -> None:
     prompt = task.data.prompt
     # Another flow may open the conversation itself.
-    if cast.flow.scores_a_reply and not (prompt.strip() if isinstance(prompt, str) else prompt):
+    if context.flow.scores_a_reply and not (prompt.strip() if isinstance(prompt, str) else prompt):
         raise ConfigError(
             f"Task {task.data.idx} has an empty prompt. Fill it in, or leave such tasks out with "
             "env.tasks = env.tasks.filter(lambda task: task.data.prompt_text.strip())."
         )
-    cast.check_task(task)
+    context.check_task(task)

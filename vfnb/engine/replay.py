@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator, Awaitable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from vfnb.agents.attempt import Assignment
-from vfnb.agents.cast import Cast
-from vfnb.agents.recipe import Recipe
-from vfnb.agents.rescoring import assignments, cannot_rebuild, recast, restore_final_states
+from vfnb.agents.attempt import AgentTask
+from vfnb.agents.cast import RunContext
+from vfnb.agents.recipe import EnvSpec
+from vfnb.agents.rescoring import agent_tasks, cannot_rebuild, recast, restore_final_states
 from vfnb.agents.scene import lend
 from vfnb.engine.inheritance import Inheritance
-from vfnb.engine.job import Executor, Job
+from vfnb.engine.job import EpisodeSource, Scheduler
 from vfnb.engine.launch import Launch, refuse_if_taken
 from vfnb.engine.matching import match_tasks, with_omitted_nulls
 from vfnb.engine.resume import SavedEpisodes
@@ -40,7 +40,7 @@ from vfnb.tasks.taskset import Taskset, whole_number
 
 Only = Literal["all", "unscored"]
 Tasks = Literal["saved", "current"]
-Assigned = list[tuple[Trace, Assignment | None]]
+Assigned = list[tuple[Trace, AgentTask | None]]
 
 
 @dataclass
@@ -74,10 +74,10 @@ class ReplayRequest:
             )
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
 
-    def prepare(self, recipe: Recipe, taskset: Taskset, abandoned: threading.Event) -> Launch:
-        kits = recipe.kits(taskset, None if self.rewards is None else as_signals(self.rewards, "reward"))
-        cast = Cast(recipe, kits)
-        cast.check()
+    def prepare(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> Launch:
+        setups = env_spec.setups(taskset, None if self.rewards is None else as_signals(self.rewards, "reward"))
+        context = RunContext(env_spec, setups)
+        context.check()
         saved_tasks: dict[str, Row] = {}
         entries = self.source.collect(lambda row, entry: _note_task(row, entry, saved_tasks))
         if not entries:
@@ -90,20 +90,22 @@ class ReplayRequest:
             saved_tasks = with_omitted_nulls(saved_tasks)
         tasks, edited = match_tasks(saved_tasks, taskset, abandoned, use_edited=self.tasks == "current")
         for task in tasks.values():
-            kits.of(task).scorer.check(task.data)
-        writer = self._begin(cast, len(entries) * self.repeats, copies * self.repeats)
+            setups.of(task).scorer.check(task.data)
+        writer = self._begin(context, len(entries) * self.repeats, copies * self.repeats)
         run = RunRef(id=writer.manifest.id, name=writer.manifest.name)
-        job = Job(Replay(self.source, entries, tasks, cast, self.only, self.repeats, run), self.concurrency)
+        scheduler = Scheduler(
+            ReplayedEpisodes(self.source, entries, tasks, context, self.only, self.repeats, run), self.concurrency
+        )
         if edited and self.tasks == "saved":
-            job.notify(
+            scheduler.notify(
                 f"This Env has other fields for {count(edited, 'saved task')} with the same prompt. The saved fields "
                 'were used; pass tasks="current" to use the Env\'s.'
             )
-        for text in recipe.redefinitions() if self.rewards is None else ():
-            job.notify(text)
-        return Launch.of(job, writer)
+        for text in env_spec.redefinitions() if self.rewards is None else ():
+            scheduler.notify(text)
+        return Launch.of(scheduler, writer)
 
-    def _begin(self, cast: Cast, rows: int, repeats: int) -> RunWriter:
+    def _begin(self, context: RunContext, rows: int, repeats: int) -> RunWriter:
         source, source_folder = self.source.path, self.source.path.parent
         usual = "runs" if self.source.foreign else source_folder
         output_dir = usual if self.output_dir is None else self.output_dir
@@ -116,7 +118,7 @@ class ReplayRequest:
         if output_dir is source_folder:
             # As the user wrote it, so that a run that is shared does not name a folder of this machine.
             output_dir = config.get("output_dir", output_dir)
-        settings = replayed_config(config, cast, str(output_dir), path.name)
+        settings = replayed_config(config, context, str(output_dir), path.name)
         writer = RunWriter(path)
         try:
             before = self.source.manifest()
@@ -145,19 +147,19 @@ def _give_task(episode: Episode, task: AnyTask, assigned: Assigned) -> None:
     if is_corrected:
         episode.task = task_record(task)
     episode.task.data = task.data
-    for trace, assignment in assigned:
+    for trace, agent_task in assigned:
         if trace.task.origin is None:
             trace.task = episode.task
-        elif assignment and is_corrected and trace.task.origin == "derived":
-            trace.task = task_record(assignment.task).model_copy(update={"origin": "derived"})
+        elif agent_task and is_corrected and trace.task.origin == "derived":
+            trace.task = task_record(agent_task.task).model_copy(update={"origin": "derived"})
 
 
 @dataclass
-class Replay(Executor):
+class ReplayedEpisodes(EpisodeSource):
     source: SavedRun
     entries: list[Entry]
     tasks: dict[str, AnyTask]
-    cast: Cast
+    context: RunContext
     only: Only
     repeats: int
     run: RunRef
@@ -166,24 +168,24 @@ class Replay(Executor):
     def __post_init__(self) -> None:
         self.owed = len(self.entries) * self.repeats
         self._unfinished: set[str] = set()
-        self._inheritance = Inheritance(self.cast, plugged_rewards(self.source.settings()), self._carried)
+        self._inheritance = Inheritance(self.context, plugged_rewards(self.source.settings()), self._carried)
 
     @contextlib.asynccontextmanager
-    async def serving(self, job: Job) -> AsyncIterator[Iterator[tuple[Episode, Awaitable[None]]]]:
+    async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[tuple[Episode, Awaitable[None]]]]:
         async with contextlib.AsyncExitStack() as stack:
             entries, load = stack.enter_context(self.source.snapshot())
             await stack.enter_async_context(sharing_connections())
-            await self.cast.open(stack, job.notify, to_play=False)
+            await self.context.open(stack, scheduler.notify, to_play=False)
             # A live source may have grown or been compacted since it was checked.
             current = {entry.slot: entry for entry in entries}
             copies = itertools.product(self.entries, range(self.repeats))
             yield (self._work(load(current[entry.slot]), repeat) for entry, repeat in copies if entry.slot in current)
         for name, traces in self._carried.items():
-            job.notify(
+            scheduler.notify(
                 f"The reward {name} was not worked out again for {count(traces, 'trace')}: old scores carried over."
             )
         for text in self._inheritance.notices():
-            job.notify(text)
+            scheduler.notify(text)
 
     def review(self, episode: Episode) -> bool:
         """One that a stop cut short may still hold the source's scores, and the source has its transcript."""
@@ -206,45 +208,47 @@ class Replay(Executor):
         self._unfinished.discard(episode.id)
 
     async def _rescore_episode(self, task: AnyTask, episode: Episode) -> None:
-        finale = self.cast.finale
+        finalizer = self.context.finalizer
         if task.hash == slot_of(episode).hash and task.data.idx != episode.task.data.idx:
             task = task.with_data(idx=episode.task.data.idx)
-        assigned = list(assignments(self.cast, task, episode))
+        assigned = list(agent_tasks(self.context, task, episode))
         _give_task(episode, task, assigned)
-        recast(self.cast, episode)
-        is_final = episode.finalized or (finale.version and any(INHERITED in item.signals for item in episode.traces))
+        recast(self.context, episode)
+        is_final = episode.finalized or (
+            finalizer.version and any(INHERITED in item.signals for item in episode.traces)
+        )
         if self.only == "unscored" and is_final and episode.status != "unscored":
-            is_current = all(item.kit.scorer.is_current(trace) for trace, item in assigned if item)
-            for trace in () if is_current and episode.finalized == finale.version else episode.traces:
+            is_current = all(item.task_setup.scorer.is_current(trace) for trace, item in assigned if item)
+            for trace in () if is_current and episode.finalized == finalizer.version else episode.traces:
                 self._mark_carried(trace, list(trace.rewards))
         else:
             await self._rescore_traces(task, episode, assigned)
 
     async def _rescore_traces(self, task: AnyTask, episode: Episode, assigned: Assigned) -> None:
-        finale = self.cast.finale
-        if episode.finalized and not finale.version:
-            self.cast.warn("The run's flow had a finalize and this Env's has none, so what that gave is left out.")
-        finale.undo(episode)
-        for trace, assignment in assigned:
-            if assignment is None:
-                self.cast.warn(cannot_rebuild(trace))
+        finalizer = self.context.finalizer
+        if episode.finalized and not finalizer.version:
+            self.context.warn("The run's flow had a finalize and this Env's has none, so what that gave is left out.")
+        finalizer.undo(episode)
+        for trace, agent_task in assigned:
+            if agent_task is None:
+                self.context.warn(cannot_rebuild(trace))
                 self._mark_carried(trace, list(trace.rewards))
             elif has_whole_transcript(trace) and INHERITED in trace.signals:
-                await self._rescore_inherited(assignment, trace)
+                await self._rescore_inherited(agent_task, trace)
             elif has_whole_transcript(trace):
-                await self._rescore_trace(assignment, trace)
+                await self._rescore_trace(agent_task, trace)
         settle_episode(episode)
-        if finale.version:
+        if finalizer.version:
             restore_final_states(episode)
-            await finale.run(lend(task), episode)
+            await finalizer.run(lend(task), episode)
 
-    async def _rescore_trace(self, assignment: Assignment, trace: Trace) -> None:
-        kit, scorer = assignment.kit, assignment.kit.scorer
+    async def _rescore_trace(self, agent_task: AgentTask, trace: Trace) -> None:
+        task_setup, scorer = agent_task.task_setup, agent_task.task_setup.scorer
         scorer.reweight(trace)
         if self.only == "unscored" and trace.status != "unscored":
             stale = [trace.signals[key] for key in scorer.outdated(trace) if key in trace.signals]
             self._mark_carried(trace, [name for run in stale for name in run.rewards])
-            trace.state = restore_state(kit.equipment(trace.agent.name).state_type, trace.saved_state)
+            trace.state = restore_state(task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
             return
         if trace.timing.scoring.start and len(trace.rewards) > sum(len(run.rewards) for run in trace.signals.values()):
             self._settle_hook_rewards(trace)
@@ -252,26 +256,26 @@ class Replay(Executor):
         at_risk = scorer.may_need_live_episode
         before = {key: scores_of(trace, key) for key in at_risk if key in trace.signals and key not in failed}
         keys = list(trace.signals) if self.only == "all" else [*failed, *scorer.outdated(trace)]
-        grading = self.cast.seat(trace.agent.name).grading
-        for key in before.keys() & await grading.regrade(kit, assignment.task, trace, keys):
+        grader = self.context.agent_context(trace.agent.name).grader
+        for key in before.keys() & await grader.regrade(task_setup, agent_task.task, trace, keys):
             put_back(trace, key, before[key])
             self._mark_carried(trace, before[key].run.rewards)
             scorer.settle(trace)
 
-    async def _rescore_inherited(self, assignment: Assignment, trace: Trace) -> None:
+    async def _rescore_inherited(self, agent_task: AgentTask, trace: Trace) -> None:
         # What verifiers' finalize gave cannot be told from the rest, so none of it may be there when ours runs.
-        only_missing = self.only == "unscored" and not self.cast.flow._judges_attempts
+        only_missing = self.only == "unscored" and not self.context.flow._judges_attempts
         if only_missing and trace.status != "unscored":
             self._mark_carried(trace, trace.signals[INHERITED].rewards)
-            self._inheritance.hide_state(assignment, trace)
+            self._inheritance.hide_state(agent_task, trace)
         else:
-            await self._inheritance.rescore(assignment, trace, only_missing=only_missing)
+            await self._inheritance.rescore(agent_task, trace, only_missing=only_missing)
 
     def _settle_hook_rewards(self, trace: Trace) -> None:
         """Hooks and flows are not run again, so what they recorded is carried over, unless rewards are replaced."""
         owned = {name for run in trace.signals.values() for name in run.rewards}
         from_hooks = [name for name in trace.rewards if name not in owned]
-        if self.cast.kits.added.replace_rewards and trace.task.origin != "flow":
+        if self.context.setups.added.replace_rewards and trace.task.origin != "flow":
             trace.rewards = {name: reward for name, reward in trace.rewards.items() if name in owned}
         else:
             self._mark_carried(trace, from_hooks)

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.agents.flow import flow_name
-from vfnb.agents.rescoring import assignments, recast
+from vfnb.agents.rescoring import agent_tasks, recast
 from vfnb.engine.budget import Spending
 from vfnb.engine.plan import Abandoned, Plan
 from vfnb.records.episode import Episode, Slot, fault_owner, to_row
@@ -26,7 +26,7 @@ LineOf = Callable[[Entry], bytes]
 
 
 @dataclass
-class Found:
+class ResumeState:
     """What there is already. Every other slot of the plan is owed."""
 
     reused: dict[Slot, Entry] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class SavedEpisodes:
     def count_rows(self) -> int:
         return len(self._current.entries()) + len(self._current.damaged_lines) + len(self._parked.entries())
 
-    def put_in_order(self, plan: Plan, cast: Cast, abandoned: threading.Event, *, force: bool) -> Found:
+    def put_in_order(self, plan: Plan, context: RunContext, abandoned: threading.Event, *, force: bool) -> ResumeState:
         """Leave `traces.jsonl` with one row for each slot that has any, and no score from another version.
 
         With `force`, episodes that the policy may have broken are played again too.
@@ -67,7 +67,7 @@ class SavedEpisodes:
             parked, parked_line = reading.enter_context(self._parked.snapshot())
             sources = {entry.slot: (entry, parked_line) for entry in parked}
             sources |= {entry.slot: (entry, current_line) for entry in current}
-            survey = _Survey(cast, force)
+            survey = _Survey(context, force)
             for task, slot in plan:
                 if abandoned.is_set():
                     raise Abandoned
@@ -95,7 +95,7 @@ class SavedEpisodes:
         with self._current.snapshot() as (_, line_of):
             return not current or line_of(max(current, key=lambda entry: entry.offset)).endswith(b"\n")
 
-    def _annotated(self, survey: "_Survey", parked: int) -> Found:
+    def _annotated(self, survey: "_Survey", parked: int) -> ResumeState:
         found = survey.found
         if lines := self._current.damaged_lines:
             found.warnings.append(describe_damage(self._writer.path, lines))
@@ -122,14 +122,14 @@ class SavedEpisodes:
 
 
 class _Survey:
-    def __init__(self, cast: Cast, force: bool) -> None:
-        self.found = Found()
+    def __init__(self, context: RunContext, force: bool) -> None:
+        self.found = ResumeState()
         self.force = force
         self.kept: set[int] = set()
         self.changed: set[str] = set()
         self.unreadable = 0
         self.beyond_scoring = 0
-        self._cast = cast
+        self._context = context
         self._added: list[tuple[AnyTask, Entry, LineOf, bool]] = []
 
     @property
@@ -142,10 +142,10 @@ class _Survey:
         except StorageError:
             self.unreadable += 1
             return
-        is_kept = self._cast.flow.complete(episode)
+        is_kept = self._context.flow.complete(episode)
         if type(is_kept).__name__ not in ("bool", "bool_"):
             raise ConfigError(
-                f"{flow_name(self._cast.flow)}.complete must be sync and return True or False, not {is_kept!r}."
+                f"{flow_name(self._context.flow)}.complete must be sync and return True or False, not {is_kept!r}."
             )
         is_stuck = is_kept and not self._can_be_finished(task, episode)
         if is_stuck and self._is_suspect(task, episode):
@@ -180,19 +180,19 @@ class _Survey:
         if revised:
             for record in [episode.task, *(trace.task for trace in episode.traces if trace.task.origin != "flow")]:
                 record.data = record.data.model_copy(update={"idx": task.data.idx})
-        revised |= recast(self._cast, episode)
-        finale = self._cast.finale
+        revised |= recast(self._context, episode)
+        finalizer = self._context.finalizer
         scorers = [
-            (trace, assignment.kit.scorer)
-            for trace, assignment in assignments(self._cast, task, episode)
-            if assignment and trace.timing.scoring.start
+            (trace, agent_task.task_setup.scorer)
+            for trace, agent_task in agent_tasks(self._context, task, episode)
+            if agent_task and trace.timing.scoring.start
         ]
-        finale_is_current = episode.finalized == finale.version or episode.status == "failed"
+        finale_is_current = episode.finalized == finalizer.version or episode.status == "failed"
         if finale_is_current and all(scorer.is_current(trace) for trace, scorer in scorers):
             return revised
         if episode.finalized and not finale_is_current:
             self.changed.add("the flow's finalize")
-        finale.undo(episode)
+        finalizer.undo(episode)
         for trace, scorer in scorers:
             if is_kept and episode.status != "failed":
                 self._check_can_rescore(scorer, trace)
@@ -200,7 +200,7 @@ class _Survey:
                 scorer.mark_outdated(trace, keys)
                 self.changed.update(key.replace("/", " ", 1) for key in keys if key in scorer.signals)
             scorer.reweight(trace)
-        finale.withhold(episode)
+        finalizer.withhold(episode)
         return True
 
     def _can_be_finished(self, task: AnyTask, episode: Episode) -> bool:
@@ -209,9 +209,11 @@ class _Survey:
             return False
         if not any(map(owes_scores, episode.traces)):
             return True
-        for trace, assignment in assignments(self._cast, task, episode):
-            is_lost = trace.workspace and owes_scores(trace) and not (assignment and assignment.kit.can_finish(trace))
-            if is_lost or any(map(self._cast.flow_reads, unfinished(trace))):
+        for trace, agent_task in agent_tasks(self._context, task, episode):
+            is_lost = (
+                trace.workspace and owes_scores(trace) and not (agent_task and agent_task.task_setup.can_finish(trace))
+            )
+            if is_lost or any(map(self._context.flow_reads, unfinished(trace))):
                 return False
         return True
 
@@ -220,8 +222,8 @@ class _Survey:
         if fault_owner(episode) != "unknown":
             return False
         return episode.status == "failed" or not any(
-            assignment and set(unfinished(trace)) & set(assignment.kit.scorer.outdated(trace))
-            for trace, assignment in assignments(self._cast, task, episode)
+            agent_task and set(unfinished(trace)) & set(agent_task.task_setup.scorer.outdated(trace))
+            for trace, agent_task in agent_tasks(self._context, task, episode)
         )
 
     def _check_can_rescore(self, scorer: Scorer, trace: Trace) -> None:
@@ -229,7 +231,7 @@ class _Survey:
         outdated = scorer.outdated(trace)
         for key in [*outdated, *scorer.reweighted(trace)]:
             bound = scorer.signals.get(key) if key in outdated else None
-            if self._cast.flow_reads(key):
+            if self._context.flow_reads(key):
                 why = "the flow's run read its old score (a comparison in finalize can be made again)"
             elif bound and trace.workspace and bound.arguments.uses_sandbox:
                 why = "it needs the agent's sandbox, which is gone"
@@ -244,10 +246,10 @@ class _Survey:
             )
 
     def _owes_scores(self, episode: Episode) -> bool:
-        return episode.finalized != self._cast.finale.version or any(map(owes_scores, episode.traces))
+        return episode.finalized != self._context.finalizer.version or any(map(owes_scores, episode.traces))
 
 
-def _count_edited(plan: Plan, found: Found, left_out: Iterable[tuple[Entry, LineOf]]) -> int:
+def _count_edited(plan: Plan, found: ResumeState, left_out: Iterable[tuple[Entry, LineOf]]) -> int:
     """Tasks that are owed although a task with the same prompt has been paid for."""
     planned = {task.hash for task in plan.tasks}
     others = {entry.slot.hash: (entry, line_of) for entry, line_of in left_out if entry.slot.hash not in planned}

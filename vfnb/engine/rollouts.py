@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.agents.play import play
-from vfnb.agents.rescoring import assignments, cannot_rebuild, restore_final_states
+from vfnb.agents.rescoring import agent_tasks, cannot_rebuild, restore_final_states
 from vfnb.agents.scene import lend
 from vfnb.engine.breaker import Breaker
 from vfnb.engine.budget import Budget
-from vfnb.engine.crew import Crew
-from vfnb.engine.job import Executor, Halt, Job, Work
+from vfnb.engine.crew import EpisodeRunner
+from vfnb.engine.job import EpisodeSource, Halt, Scheduler, Work
 from vfnb.engine.plan import Plan
-from vfnb.engine.resume import Found, owes_scores
+from vfnb.engine.resume import ResumeState, owes_scores
 from vfnb.models.connections import sharing_connections
 from vfnb.models.model import Model
 from vfnb.records.config import RetryConfig
@@ -37,15 +37,15 @@ _STILL_ANSWERING = (400, 402, 429)
 
 
 @dataclass
-class Rollouts(Executor):
-    cast: Cast
+class NewEpisodes(EpisodeSource):
+    context: RunContext
     plan: Plan
-    found: Found
+    found: ResumeState
     retries: RetryConfig
     budget: Budget | None
     manifest: layout.Manifest
     path: Path
-    crew: Crew | None = None
+    runner: EpisodeRunner | None = None
 
     def __post_init__(self) -> None:
         self.reused = list(self.found.reused.values())
@@ -58,16 +58,16 @@ class Rollouts(Executor):
         self._ended = 0
 
     @contextlib.asynccontextmanager
-    async def serving(self, job: Job) -> AsyncIterator[Iterator[Work]]:
-        self._job = job
+    async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
+        self._scheduler = scheduler
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(sharing_connections())
             stack.callback(self._say_what_went_wrong)
             to_play = self.owed > len(self.found.to_rescore)
-            if self.crew is None or (self.found.to_rescore and not self.crew.can_rescore):
-                await self.cast.open(stack, job.notify, to_play=to_play and self.crew is None)
-            if self.crew and (to_play or (self.owed and self.crew.can_rescore)):
-                await self.crew.open(stack, job.notify, to_play=to_play)
+            if self.runner is None or (self.found.to_rescore and not self.runner.can_rescore):
+                await self.context.open(stack, scheduler.notify, to_play=to_play and self.runner is None)
+            if self.runner and (to_play or (self.owed and self.runner.can_rescore)):
+                await self.runner.open(stack, scheduler.notify, to_play=to_play)
             self._mind_open_files()
             yield stack.enter_context(contextlib.closing(self._work()))
 
@@ -77,7 +77,9 @@ class Rollouts(Executor):
         if in_flight:
             return False
         used = self.found.spending.in_words(self.budget)
-        self._job.notify(f"Stopped at the budget, having used {used}. To go on, raise it and {self._how_to_resume}.")
+        self._scheduler.notify(
+            f"Stopped at the budget, having used {used}. To go on, raise it and {self._how_to_resume}."
+        )
         return Halt()
 
     def review(self, episode: Episode) -> bool:
@@ -86,7 +88,7 @@ class Rollouts(Executor):
         if self.budget:
             self._count_spending(episode, self.budget)
         self._ended += 1
-        if self.crew:
+        if self.runner:
             self._replies.update(_replies(episode))
         if episode.ok:
             self._explain_missing_rewards(episode)
@@ -94,10 +96,10 @@ class Rollouts(Executor):
             return True
         self._failed += 1
         self._last_failure = episode.last_error
-        for trace in episode.traces if self._job.has_unstarted else ():
+        for trace in episode.traces if self._scheduler.has_unstarted else ():
             if trace.status == "failed":
                 self._check_endpoint(slot_of(episode), trace)
-        if (fatal := (self.crew or self.cast).fatal) is None:
+        if (fatal := (self.runner or self.context).fatal) is None:
             return True
         self._halt_for(fatal)
         # Only the endpoint is at fault, so an episode that it never spoke in is simply still owed.
@@ -105,16 +107,16 @@ class Rollouts(Executor):
 
     def _check_endpoint(self, slot: Slot, trace: Trace) -> None:
         role = trace.agent.name
-        if (model := self.cast.casting(role)[1]) is None:
+        if (model := self.context.role_settings(role)[1]) is None:
             return
-        if self.crew is None:
-            if (connection := self.cast.seat(role).connection) and not connection.fatal:
+        if self.runner is None:
+            if (connection := self.context.agent_context(role).connection) and not connection.fatal:
                 connection.fatal = self._breakers[model].check(slot, trace.last_error, connection.successes)
-        elif not self.crew.fatal:
-            replies = self._replies + Counter(name for live in self._job.in_flight for name in _replies(live))
-            successes = sum(n for name, n in replies.items() if self.cast.casting(name)[1] is model)
+        elif not self.runner.fatal:
+            replies = self._replies + Counter(name for live in self._scheduler.in_flight for name in _replies(live))
+            successes = sum(n for name, n in replies.items() if self.context.role_settings(name)[1] is model)
             if fatal := self._breakers[model].check(slot, trace.last_error, successes):
-                self.crew.give_up(role, fatal)
+                self.runner.give_up(role, fatal)
 
     def _explain_missing_rewards(self, episode: Episode) -> None:
         for trace in episode.traces:
@@ -126,7 +128,7 @@ class Rollouts(Executor):
                     cause = (
                         f"no reward applied to the role {trace.agent.name}. If it is only a helper, set trainable=False"
                     )
-                self._job.notify(f"Some episodes are unscored because {cause}.", is_warning=False)
+                self._scheduler.notify(f"Some episodes are unscored because {cause}.", is_warning=False)
 
     @property
     def _how_to_resume(self) -> str:
@@ -136,7 +138,7 @@ class Rollouts(Executor):
         has_results = self.reused or self._ended > self._failed
         way_on = f" Finished episodes are saved; {self._how_to_resume}." if has_results else ""
         patience = None if fatal.status_code in _STILL_ANSWERING else _PATIENCE_WITH_A_DEAD_ENDPOINT
-        self._job.halt(Halt(EndpointError(f"{fatal}{way_on}", fatal.status_code), patience))
+        self._scheduler.halt(Halt(EndpointError(f"{fatal}{way_on}", fatal.status_code), patience))
 
     def _count_spending(self, episode: Episode, budget: Budget) -> None:
         usage = episode.usage
@@ -144,24 +146,26 @@ class Rollouts(Executor):
         if episode.status == "failed" or not any(trace.num_turns for trace in episode.traces):
             return
         if usage is None:
-            self._job.halt(Halt(ConfigError("The budget cannot be kept: this model reports no token counts.")))
+            self._scheduler.halt(Halt(ConfigError("The budget cannot be kept: this model reports no token counts.")))
         elif budget.cost and usage.cost is None:
             fix = 'Give prices per million tokens: vf.Model(..., prices={"input": 0.4, "output": 1.6}).'
-            self._job.halt(Halt(ConfigError(f"The budget cannot be kept: this endpoint reports no cost. {fix}")))
+            self._scheduler.halt(Halt(ConfigError(f"The budget cannot be kept: this endpoint reports no cost. {fix}")))
 
     def _say_what_went_wrong(self) -> None:
-        if self._failed and self._failed == self._ended and not (self.crew or self.cast).fatal:
+        if self._failed and self._failed == self._ended and not (self.runner or self.context).fatal:
             which = "new episode" if self.reused or self.found.to_rescore else "episode"
-            self._job.notify(f"No {which} finished: {count(self._failed, 'episode')} failed. {self._last_failure}")
-        if self.crew:
+            self._scheduler.notify(
+                f"No {which} finished: {count(self._failed, 'episode')} failed. {self._last_failure}"
+            )
+        if self.runner:
             return  # It works on copies, which no cell can change.
         # No cell runs during a run in the foreground, so data that changed then was changed by the run's own tools.
-        depth = Depth.EVERYTHING if self._job.is_in_background else Depth.CONSTANTS
-        for kit in self.cast.kits.all():
-            for bound in kit.scorer.signals.values():
+        depth = Depth.EVERYTHING if self._scheduler.is_in_background else Depth.CONSTANTS
+        for task_setup in self.context.setups.all():
+            for bound in task_setup.scorer.signals.values():
                 if bound.was_edited(depth):
                     self.manifest.edits[bound.key] = self.manifest.edits.get(bound.key, 0) + 1
-                    self._job.notify(
+                    self._scheduler.notify(
                         f"Something that the {bound.label} reads was changed during the run, so its scores may "
                         f"come from two versions. To score them all again, {self._how_to_resume}."
                     )
@@ -170,20 +174,23 @@ class Rollouts(Executor):
         if self.found.to_rescore:
             with SavedRun(self.path, self.manifest).snapshot() as (entries, load):
                 yield from self._rescores({entry.slot: entry for entry in entries}, load)
-        env, run = EnvRef(id=self.cast.recipe.name), RunRef(id=self.manifest.id, name=self.manifest.name)
+        env, run = EnvRef(id=self.context.env_spec.name), RunRef(id=self.manifest.id, name=self.manifest.name)
         for task, slot in self._owed_slots():
             episode = Episode(
                 env=env, run=run, task=task_record(task), occurrence=slot.occurrence, rollout=slot.rollout
             )
-            yield episode, self.crew.play(task, episode) if self.crew else play(self.cast, task, episode, self.retries)
+            yield (
+                episode,
+                self.runner.play(task, episode) if self.runner else play(self.context, task, episode, self.retries),
+            )
 
     def _rescores(self, entries: dict[Slot, Any], load: Callable[[Any], Episode]) -> Iterator[Work]:
         for task, slot in self.plan:
             if slot in self.found.to_rescore:
                 self._rescores_unstarted -= 1
                 episode = load(entries[slot])
-                crew = self.crew if self.crew and self.crew.can_rescore else None
-                yield episode, crew.rescore(task, episode) if crew else rescore(self.cast, task, episode)
+                runner = self.runner if self.runner and self.runner.can_rescore else None
+                yield episode, runner.rescore(task, episode) if runner else rescore(self.context, task, episode)
 
     def _owed_slots(self) -> Iterator[tuple[AnyTask, Slot]]:
         """Those that failed before come last, so that a few hopeless tasks cannot stop the run again and again."""
@@ -194,10 +201,10 @@ class Rollouts(Executor):
             yield from (item for item in self.plan if item[1] in found.failed)
 
     def _mind_open_files(self) -> None:
-        for connection in self.cast.connections.values():
+        for connection in self.context.connections.values():
             allowed = connection.backend.max_in_flight
-            if allowed is not None and allowed < min(self._job.concurrency, self.owed):
-                self._job.notify(
+            if allowed is not None and allowed < min(self._scheduler.concurrency, self.owed):
+                self._scheduler.notify(
                     f"The open-file limit allows only {count(allowed, 'request')} at once. Raise it with `ulimit -n` "
                     "before starting Python.",
                     is_warning=False,
@@ -209,18 +216,18 @@ def _replies(episode: Episode) -> list[str]:
     return [trace.agent.name for trace in episode.traces for call in trace.calls if call.node is not None]
 
 
-async def rescore(cast: Cast, task: AnyTask, episode: Episode) -> None:
-    cast.finale.undo(episode)
+async def rescore(context: RunContext, task: AnyTask, episode: Episode) -> None:
+    context.finalizer.undo(episode)
     try:
-        for trace, assignment in assignments(cast, task, episode):
-            if assignment:
-                grading = cast.seat(trace.agent.name).grading
-                await grading.regrade(assignment.kit, assignment.task, trace, unfinished(trace))
+        for trace, agent_task in agent_tasks(context, task, episode):
+            if agent_task:
+                grader = context.agent_context(trace.agent.name).grader
+                await grader.regrade(agent_task.task_setup, agent_task.task, trace, unfinished(trace))
             elif owes_scores(trace):
-                cast.warn(cannot_rebuild(trace))
+                context.warn(cannot_rebuild(trace))
     except BaseException:
-        cast.finale.withhold(episode)
+        context.finalizer.withhold(episode)
         raise
     settle_episode(episode)
     restore_final_states(episode)
-    await cast.finale.run(lend(task), episode)
+    await context.finalizer.run(lend(task), episode)

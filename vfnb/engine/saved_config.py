@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from vfnb.agents.cast import Cast
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.cast import RunContext
+from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.settings import Settings, describe_scoring
 from vfnb.models.model import Model, describe_model
 from vfnb.tasks.select_config import inexpressible, select_table
@@ -25,14 +25,14 @@ _NO_ORIGIN = "its Env was built in Python, or loaded with an object or a secret 
 
 
 def task_keys(
-    recipe: Recipe, taskset: Taskset, n: int | None, tasks: Sequence[AnyTask]
+    env_spec: EnvSpec, taskset: Taskset, n: int | None, tasks: Sequence[AnyTask]
 ) -> tuple[Settings, Settings, Gaps]:
     """The `env` and `select` tables, their part of the record, and what they cannot hold."""
-    gaps = {} if recipe.origin else {"env": _NO_ORIGIN}
+    gaps = {} if env_spec.origin else {"env": _NO_ORIGIN}
     steps = [*taskset._steps, *([] if n is None else [("limit", n)])]
     if step := inexpressible(steps):
         gaps["select"] = f"its tasks were chosen in Python, by a {step} that a config cannot hold"
-    keys = {"env": recipe.origin or {}, "select": None if step else select_table(steps)}
+    keys = {"env": env_spec.origin or {}, "select": None if step else select_table(steps)}
     return keys, {"num_tasks": len(tasks), "tasks": digest_of(tasks)}, gaps
 
 
@@ -75,13 +75,13 @@ def _endpoint_gaps(model: Model) -> Gaps:
     return gaps
 
 
-def replayed_config(source: dict[str, Any], cast: Cast, output_dir: str, name: str) -> Settings:
+def replayed_config(source: dict[str, Any], context: RunContext, output_dir: str, name: str) -> Settings:
     """The source's config, with the Env and the signals that score it again."""
-    recipe, record = cast.recipe, source.get(RECORD, {})
-    env = {"id": recipe.name} | record.get("env", {})
-    env |= describe_scoring(cast)["env"]
+    env_spec, record = context.env_spec, source.get(RECORD, {})
+    env = {"id": env_spec.name} | record.get("env", {})
+    env |= describe_scoring(context)["env"]
     gaps = {key: why for key, why in record.get("unsaved", {}).items() if key != "env"}
-    gaps |= {} if recipe.origin else {"env": _NO_ORIGIN}
+    gaps |= {} if env_spec.origin else {"env": _NO_ORIGIN}
     place = {"output_dir": output_dir, "run": {"name": name}}
     record = record | {"env": env, "by_command": False, "unsaved": gaps}
-    return source | place | {"env": recipe.origin or {}, RECORD: record}
+    return source | place | {"env": env_spec.origin or {}, RECORD: record}

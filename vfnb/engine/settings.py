@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.agents.flow import SingleAgent, flow_name, has_hook
-from vfnb.agents.kits import Kits
+from vfnb.agents.kits import TaskSetups
 from vfnb.agents.role import Role
 from vfnb.models.model import Model, describe_model
 from vfnb.records.trace import LIMITS
@@ -23,15 +23,19 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _OF_A_MODEL = ("dialect", "tokens", "tokenizer", "weights")
 
 
-def resolve_settings(cast: Cast, model: Model, sampling: dict[str, Any]) -> Settings:
-    recipe, flow, kits = cast.recipe, cast.flow, cast.kits.all()
+def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]) -> Settings:
+    env_spec, flow, setups = context.env_spec, context.flow, context.setups.all()
     client = describe_model(model)
-    tools = {name: tool for kit in kits for name, tool in kit.toolbox.describe().items()}
-    for role, toolbox in cast.kits.role_tools.items():
+    tools = {name: tool for task_setup in setups for name, tool in task_setup.toolbox.describe().items()}
+    for role, toolbox in context.setups.role_tools.items():
         tools |= {f"{role}/{name}": tool for name, tool in toolbox.describe().items()}
-    controls = {f"{item.signal.kind}/{item.signal.name}": item for kit in kits for item in kit.controls.all}
+    controls = {
+        f"{item.signal.kind}/{item.signal.name}": item for task_setup in setups for item in task_setup.controls.all
+    }
     code: dict[str, str | None] = {key: item.version for key, item in controls.items()}
-    used = (hook for kit in kits for hook in kit.hooks.values() if hook.name not in ("validate", "solve"))
+    used = (
+        hook for task_setup in setups for hook in task_setup.hooks.values() if hook.name not in ("validate", "solve")
+    )
     hooks: dict[str, str | None] = {f"hook/{hook.label}": hook.version for hook in used}
     hooks |= {key: item.version_with_data for key, item in controls.items()}
     flow_hooks = [] if type(flow) is SingleAgent else [name for name in ("setup", "run") if has_hook(flow, name)]
@@ -39,17 +43,17 @@ def resolve_settings(cast: Cast, model: Model, sampling: dict[str, Any]) -> Sett
         code[f"flow/{name}"] = flow._version(name, Depth.CONSTANTS)
         hooks[f"flow/{name}"] = flow._version(name, Depth.EVERYTHING)
     env = {
-        "id": recipe.name,
+        "id": env_spec.name,
         "flow": flow_name(flow),
         "headline": flow.headline,
-        "system_prompt": recipe.system_prompt,
-        "agent": recipe.agent.model_dump(),
+        "system_prompt": env_spec.system_prompt,
+        "agent": env_spec.agent.model_dump(),
         "roles": {name: _describe_role(role) for name, role in flow.roles.items()},
         "tools": tools,
         "code": code,
         "hooks": hooks,
-        "signals": describe_signals(cast.kits),
-        "finalize": cast.finale.version,
+        "signals": describe_signals(context.setups),
+        "finalize": context.finalizer.version,
     }
     settings = {"model": client.pop("name"), "client": client, "sampling": sampling, "env": env, "python": _PYTHON}
     return dict(jsonable(settings))
@@ -62,17 +66,20 @@ def _describe_role(role: Role) -> dict[str, Any]:
     return described | own_model | ({} if role.tools is None else {"has_own_tools": True})
 
 
-def describe_signals(kits: Kits) -> dict[str, Any]:
+def describe_signals(setups: TaskSetups) -> dict[str, Any]:
     return {
         key: {"weight": bound.signal.weight, "version": bound.version}
-        for kit in kits.all()
-        for key, bound in kit.scorer.signals.items()
+        for task_setup in setups.all()
+        for key, bound in task_setup.scorer.signals.items()
     }
 
 
-def describe_scoring(cast: Cast) -> Settings:
+def describe_scoring(context: RunContext) -> Settings:
     """Enough for `scoring_differences`."""
-    return {"env": {"signals": describe_signals(cast.kits), "finalize": cast.finale.version}, "python": _PYTHON}
+    return {
+        "env": {"signals": describe_signals(context.setups), "finalize": context.finalizer.version},
+        "python": _PYTHON,
+    }
 
 
 def differences(saved: Settings, now: Settings) -> list[str]:

@@ -6,15 +6,15 @@ import numbers
 from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
 from typing import Any, Self
 
-from vfnb.agents.attempt import Assignment, Attempt, Extras
-from vfnb.agents.cast import Cast
+from vfnb.agents.attempt import AgentTask, Rollout, RolloutOptions
+from vfnb.agents.cast import RunContext
 from vfnb.agents.config import stage_seconds
 from vfnb.agents.flow import flow_name, has_hook
-from vfnb.agents.kits import Hook, Kit
+from vfnb.agents.kits import Hook, TaskSetup
 from vfnb.agents.play import play
-from vfnb.agents.recipe import Recipe
-from vfnb.agents.scene import Scene
-from vfnb.agents.seat import Seat
+from vfnb.agents.recipe import EnvSpec
+from vfnb.agents.scene import EpisodeContext
+from vfnb.agents.seat import AgentContext
 from vfnb.agents.stages import run_stage
 from vfnb.agents.tape import Fork
 from vfnb.models.connection import Connection
@@ -35,47 +35,47 @@ from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset
 
 
-class Studio:
-    def __init__(self, cast: Cast) -> None:
-        self._cast = cast
+class UnsavedRun:
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
         self._said: set[str] = set()
-        flow = cast.flow
+        flow = context.flow
         trainable = (name for name, role in flow.roles.items() if role.trainable)
         self._lead = flow.headline or next(trainable, "agent")
 
     @classmethod
     def open(
         cls,
-        recipe: Recipe,
+        env_spec: EnvSpec,
         taskset: Taskset,
         model: Model | None = None,
         sampling: Mapping[str, Any] | None = None,
         task: AnyTask | None = None,
     ) -> contextlib.AbstractAsyncContextManager[Self]:
         """With no `model`, no agent speaks. The tools of `task` are started now, and checked against the model."""
-        cast = Cast(recipe, recipe.kits(taskset), model, sampling)
+        context = RunContext(env_spec, env_spec.setups(taskset), model, sampling)
         if task is not None:
-            cast.check_task(task)
-        cast.check()
-        return cls(cast).at_work()
+            context.check_task(task)
+        context.check()
+        return cls(context).at_work()
 
     @contextlib.asynccontextmanager
     async def at_work(self) -> AsyncIterator[Self]:
         """Connections and shared tools last as long as this does."""
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(sharing_connections())
-            await self._cast.open(stack, self.warn, to_play=True)
+            await self._context.open(stack, self.warn, to_play=True)
             yield self
 
-    def kit(self, task: AnyTask) -> Kit:
+    def task_setup(self, task: AnyTask) -> TaskSetup:
         """Raises ConfigError if no episode can be made of the task."""
-        self._cast.check_task(task)
-        return self._cast.kits.of(task)
+        self._context.check_task(task)
+        return self._context.setups.of(task)
 
     def begin(self, task: AnyTask, fork: Fork | None = None) -> tuple[Episode, Awaitable[None]]:
         """An episode of the Env's flow, and the work that fills it in."""
         episode = self._episode(task)
-        return episode, play(self._cast, task, episode, RetryConfig(), fork)
+        return episode, play(self._context, task, episode, RetryConfig(), fork)
 
     async def untouched(self, task: AnyTask) -> Episode:
         """The episode of a studio that has no model."""
@@ -89,43 +89,43 @@ class Studio:
 
     async def solved(self, task: AnyTask) -> Episode:
         """One attempt in which the task's own `solve` does the agent's work."""
-        return await self._scripted(task, "", self.kit(task).hooks["solve"])
+        return await self._scripted(task, "", self.task_setup(task).hooks["solve"])
 
     async def shell(self, task: AnyTask, argv: list[str], timeout: float | None) -> ProgramResult:
         """Run a command where the agent would start."""
-        attempt = self._attempt(self._cast.seat(self._lead), task, needs_sandbox=True)
+        rollout = self._rollout(self._context.agent_context(self._lead), task, needs_sandbox=True)
         try:
-            if not await self._set_up(attempt, task):
-                error = attempt.trace.errors[-1]
+            if not await self._set_up(rollout, task):
+                error = rollout.trace.errors[-1]
                 raise TaskError(
                     "\n\n".join(filter(None, [f"The task's setup failed: {error.message}", error.traceback]))
                 )
-            runtime: Runtime = attempt.trace.deployment.workspace
+            runtime: Runtime = rollout.trace.deployment.workspace
             return await runtime.run(argv, timeout=timeout)
         finally:
-            await attempt.release()
+            await rollout.release()
 
     async def own_check(self, task: AnyTask, validate: bool = True) -> tuple[Trace, bool | None]:
         """Run the task's `setup`, then its own `validate`. What goes wrong is on the trace."""
-        seat, kit = self._cast.seat(self._lead), self.kit(task)
-        hook = kit.hooks.get("validate") if validate else None
-        attempt = self._attempt(seat, task, needs_sandbox=bool(hook and hook.arguments.needs_sandbox))
+        agent_context, task_setup = self._context.agent_context(self._lead), self.task_setup(task)
+        hook = task_setup.hooks.get("validate") if validate else None
+        rollout = self._rollout(agent_context, task, needs_sandbox=bool(hook and hook.arguments.needs_sandbox))
         verdict: bool | None = None
 
         async def check() -> None:
             nonlocal verdict
-            result = await hook.call(attempt.task, attempt.trace) if hook else None
+            result = await hook.call(rollout.task, rollout.trace) if hook else None
             if result is not None and type(result).__name__ not in ("bool", "bool_"):
                 raise TaskError(f"it must return True, False or None, not {one_line(repr(result), 60)}")
             verdict = None if result is None else bool(result)
 
         try:
-            if await self._set_up(attempt, task) and hook:
-                seconds = stage_seconds(seat.role.timeout, "scoring", task.data)
-                await run_stage(attempt.trace, "scoring", seconds, check, TaskError, hook.label)
+            if await self._set_up(rollout, task) and hook:
+                seconds = stage_seconds(agent_context.role.timeout, "scoring", task.data)
+                await run_stage(rollout.trace, "scoring", seconds, check, TaskError, hook.label)
         finally:
-            await attempt.release()
-        return attempt.trace, verdict
+            await rollout.release()
+        return rollout.trace, verdict
 
     def warn(self, text: str) -> None:
         if text not in self._said:
@@ -138,58 +138,64 @@ class Studio:
 
         async def run_solve() -> None:
             nonlocal text
-            result = await solve.call(attempt.task, attempt.trace) if solve else None
+            result = await solve.call(rollout.task, rollout.trace) if solve else None
             if not isinstance(result, str | None):
                 raise TaskError(f"it must return the reply or None, not {one_line(repr(result), 60)}")
             text = result or text
 
         connection = Connection("scripted", FunctionBackend(reply), RetryConfig(), None, None)
-        seat = dataclasses.replace(self._cast.seat(self._lead), connection=connection, warn=lambda text: None)
+        agent_context = dataclasses.replace(
+            self._context.agent_context(self._lead), connection=connection, warn=lambda text: None
+        )
         episode = self._episode(task)
-        attempt = self._attempt(seat, task, needs_sandbox=bool(solve and solve.arguments.needs_sandbox))
-        episode.traces.append(attempt.trace)
-        seconds = stage_seconds(seat.role.timeout, "agent", task.data)
+        rollout = self._rollout(agent_context, task, needs_sandbox=bool(solve and solve.arguments.needs_sandbox))
+        episode.traces.append(rollout.trace)
+        seconds = stage_seconds(agent_context.role.timeout, "agent", task.data)
         try:
-            is_ready = await self._set_up(attempt, task)
+            is_ready = await self._set_up(rollout, task)
             if is_ready and (
-                not solve or await run_stage(attempt.trace, "agent", seconds, run_solve, TaskError, solve.label)
+                not solve or await run_stage(rollout.trace, "agent", seconds, run_solve, TaskError, solve.label)
             ):
-                await attempt.advance(attempt.opening() or [UserMessage(content="")])
-                await attempt.finish("agent_completed")
+                await rollout.advance(rollout.opening() or [UserMessage(content="")])
+                await rollout.finish("agent_completed")
         finally:
-            await attempt.release()
+            await rollout.release()
         settle_episode(episode)
         return episode
 
-    async def _set_up(self, attempt: Attempt, task: AnyTask) -> bool:
+    async def _set_up(self, rollout: Rollout, task: AnyTask) -> bool:
         """All that comes before an agent's first turn in a run: the flow's `setup`, then the attempt's own."""
-        flow = self._cast.flow
+        flow = self._context.flow
 
         async def set_up_flow() -> None:
-            await call_user(flow.setup, is_async(flow.setup), Scene(self._cast, task, self._episode(task)).agents)
+            await call_user(
+                flow.setup, is_async(flow.setup), EpisodeContext(self._context, task, self._episode(task)).agents
+            )
 
         if has_hook(flow, "setup") and not await run_stage(
-            attempt.trace, "setup", None, set_up_flow, EnvError, flow_name(flow)
+            rollout.trace, "setup", None, set_up_flow, EnvError, flow_name(flow)
         ):
             return False
-        return await attempt.set_up()
+        return await rollout.set_up()
 
-    def _attempt(self, seat: Seat, task: AnyTask, *, needs_sandbox: bool) -> Attempt:
-        extras = Extras(needs_sandbox=needs_sandbox, is_scripted=True)
-        return Attempt(seat, Assignment(task, self.kit(task), task_record(task)), seat.record, [], extras)
+    def _rollout(self, agent_context: AgentContext, task: AnyTask, *, needs_sandbox: bool) -> Rollout:
+        options = RolloutOptions(needs_sandbox=needs_sandbox, is_scripted=True)
+        return Rollout(
+            agent_context, AgentTask(task, self.task_setup(task), task_record(task)), agent_context.record, [], options
+        )
 
     def _episode(self, task: AnyTask) -> Episode:
-        self.kit(task)
-        return Episode(env=EnvRef(id=self._cast.recipe.name), task=task_record(task))
+        self.task_setup(task)
+        return Episode(env=EnvRef(id=self._context.env_spec.name), task=task_record(task))
 
 
 async def run_in_task(
-    recipe: Recipe, taskset: Taskset, i: int, command: str | Sequence[str], timeout: float | None
+    env_spec: EnvSpec, taskset: Taskset, i: int, command: str | Sequence[str], timeout: float | None
 ) -> ProgramResult:
     task = await in_thread(lambda: task_at(taskset, i))
-    async with Studio.open(recipe, taskset, task=task) as studio:
+    async with UnsavedRun.open(env_spec, taskset, task=task) as unsaved:
         with interruptible():
-            return await studio.shell(
+            return await unsaved.shell(
                 task, ["sh", "-c", command] if isinstance(command, str) else list(command), timeout
             )
 

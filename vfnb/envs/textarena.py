@@ -86,8 +86,8 @@ async def play(task: Match, agents: vf.Agents) -> None:
                 # The others are shown each move, and must not read the thinking behind it.
                 action = vf.extract.without_thinking(answer.last_reply) or ""
             if (payoffs := await asyncio.to_thread(table.move, action)) is not None:
-                for seat, chat in enumerate(chats):
-                    chat.trace.state["payoff"] = float(payoffs[seat]) if seat in payoffs else None
+                for agent_context, chat in enumerate(chats):
+                    chat.trace.state["payoff"] = float(payoffs[agent_context]) if agent_context in payoffs else None
                 return
 
 
@@ -137,5 +137,5 @@ def load(
     deals = [Deal(game=game, players=players, seed=one, settings=settings or {}, max_moves=max_moves) for one in seeds]
     check(deals[0])
     rival: dict[str, Any] = {} if opponent is None else {"model": opponent, "trainable": False}
-    roles = {f"player_{seat}": rival if seat else {} for seat in range(players)}
+    roles = {f"player_{agent_context}": rival if agent_context else {} for agent_context in range(players)}
     return vf.Env(map(opened, deals), flow=vf.Flow.from_function(play, headline="player_0", **roles), name="textarena")

@@ -44,7 +44,7 @@ def apply_env_table(env: Env, table: dict[str, Any]) -> None:
     for name in own.keys() - settings:
         _set_role(flow, name, role_from(own[name], f"env.{name}"))
     if for_all and not flow.roles:
-        env.agent = overlaid(env._recipe().agent, role_from(for_all, "env.agent"))
+        env.agent = overlaid(env._env_spec().agent, role_from(for_all, "env.agent"))
     for name in flow.roles if for_all else ():
         _set_role(flow, name, role_from(for_all, f"env.{name}"))
     apply_common(flow, table)

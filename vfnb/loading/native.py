@@ -37,7 +37,7 @@ def make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> 
         env.system_prompt = read_file(prompt_file, "system_prompt")
     _add_signals(env, task)
     apply_env_table(env, table)
-    env._recipe()
+    env._env_spec()
     savable = {key: value for key, value in arguments.items() if origin_of({key: value}) is not None}
     return env, table | {"taskset": taskset | savable}
 

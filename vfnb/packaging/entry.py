@@ -29,9 +29,9 @@ def write_load(writer: Writer, env: "Env", package: str) -> str:
             for tool, name in zip(env.tools, labels, strict=True)
         )
         named["tools"] = listed("[", tools, "]")
-    recipe = env._recipe()
-    agent = recipe.agent if recipe.agent.model_fields_set else None
-    config = SignalSettings._read(env.config) if recipe.settings._changes_signals else None
+    env_spec = env._env_spec()
+    agent = env_spec.agent if env_spec.agent.model_fields_set else None
+    config = SignalSettings._read(env.config) if env_spec.settings._changes_signals else None
     for argument, value in {
         "system_prompt": env.system_prompt,
         "flow": env.flow,

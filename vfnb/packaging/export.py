@@ -14,7 +14,7 @@ from vfnb.packaging.dependencies import requirements
 from vfnb.packaging.entry import write_load
 from vfnb.packaging.folder import Destination, write_files
 from vfnb.packaging.origins import location
-from vfnb.packaging.portrait import ENDLESS_SAMPLE, Portrait
+from vfnb.packaging.portrait import ENDLESS_SAMPLE, EnvDigest
 from vfnb.packaging.report import Export
 from vfnb.packaging.writer import Writer
 from vfnb.records.errors import ConfigError, VfnbWarning
@@ -31,7 +31,7 @@ def export(env: "Env", folder: str | os.PathLike[str], name: str | None = None, 
     module = project.module_name(path.name if name is None else name)
     destination = Destination(path, overwrite)
     destination.check(["pyproject.toml", "README.md", f"{module}/__init__.py", f"{module}/environment.py"])
-    survey = Portrait().of(env)
+    survey = EnvDigest().of(env)
     writer = _draft(env, module, survey, keeps_decorators=True)
     _refuse_a_package_for_verifiers(env, writer)
     faults = _faults(env, module, writer)
@@ -61,7 +61,7 @@ def _refuse_a_package_for_verifiers(env: "Env", writer: Writer) -> None:
         )
 
 
-def _draft(env: "Env", module: str, survey: Portrait, *, keeps_decorators: bool) -> Writer:
+def _draft(env: "Env", module: str, survey: EnvDigest, *, keeps_decorators: bool) -> Writer:
     writer = Writer(module, survey, keeps_decorators=keeps_decorators)
     load = write_load(writer, env, project.project_name(module))
     text = writer.module.render(f"The {project.project_name(module)} environment.", load)
@@ -94,7 +94,7 @@ def _report(env: "Env", path: Path, module: str, writer: Writer, faults: list[st
     remarks, survey = writer.remarks, writer.survey
     dependencies = requirements(writer.helpers.rewriter.imported, _extras(writer), remarks)
     problems = [writer.keys.hidden(text) for text in (*remarks.problems, *faults)]
-    notes = [writer.keys.hidden(text) for text in (*env._recipe().redefinitions(), *remarks.notes)]
+    notes = [writer.keys.hidden(text) for text in (*env._env_spec().redefinitions(), *remarks.notes)]
     tasks = count(len(survey.tasks), "task") if env._taskset().bounded else f"first {ENDLESS_SAMPLE} tasks"
     counts = [count(len(names), kind) for kind, names in (*survey.signals.items(), ("tool", survey.tools)) if names]
     checked = "" if problems else f"{', '.join([tasks, *counts])} and settings"
@@ -111,7 +111,7 @@ def _extras(writer: Writer) -> set[str]:
 
 
 def _files(env: "Env", module: str, writer: Writer, report: Export) -> dict[str, bytes]:
-    weights = {signal.name: signal.weight for signal in env._recipe().rewards}
+    weights = {signal.name: signal.weight for signal in env._env_spec().rewards}
     is_bounded, python = env._taskset().bounded, f"{sys.version_info.major}.{sys.version_info.minor}"
     texts = {
         "pyproject.toml": project.pyproject(module, report.dependencies, python),

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import vfnb
 from vfnb.packaging.origins import is_installed_at
-from vfnb.packaging.portrait import TASKS, Portrait, Translation
+from vfnb.packaging.portrait import TASKS, EnvDigest, Translation
 from vfnb.support.text import count, one_line
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def differences(env: "vfnb.Env", writer: "Writer", folder: Path, package: str) -
     moved, helpers = writer.contents.moved, writer.helpers
     homes = [Path(file).parent for space in writer.namespaces if (file := space.get("__file__"))]
     roots = {str(path) for path in (Path.cwd(), *homes, *(root.parent for root in helpers.roots.values()))}
-    here = Portrait(Translation({}, moved, sorted(roots - {os.sep}, key=len, reverse=True))).of(env)
+    here = EnvDigest(Translation({}, moved, sorted(roots - {os.sep}, key=len, reverse=True))).of(env)
     attributes = _helpers_attributes(here, helpers.loaded())
     code = Translation(helpers.rewriter.originals, moved, [str(folder / package)])
     request = {"package": package, "translation": dataclasses.asdict(code), "attributes": attributes}
@@ -46,7 +46,7 @@ def differences(env: "vfnb.Env", writer: "Writer", folder: Path, package: str) -
     return found
 
 
-def _helpers_attributes(portrait: Portrait, modules: list[str]) -> list[tuple[str, str]]:
+def _helpers_attributes(portrait: EnvDigest, modules: list[str]) -> list[tuple[str, str]]:
     """A helper module is copied from its file, so what the code uses of it must still be as the file makes it."""
     done: list[tuple[str, str]] = []
     while fresh := [
@@ -95,7 +95,7 @@ def _ask(folder: Path, request: dict[str, Any], variables: Mapping[str, str]) ->
 
 def _portray(package: str, translation: dict[str, Any], attributes: list[list[str]]) -> dict[str, Any]:
     try:
-        portrait = Portrait(Translation(**translation)).of(importlib.import_module(package).load())
+        portrait = EnvDigest(Translation(**translation)).of(importlib.import_module(package).load())
         for module, word in attributes:
             portrait.part(f"`{module}.{word}`", vars(importlib.import_module(f"{package}.{module}")).get(word))
     except Exception as error:

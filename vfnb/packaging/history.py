@@ -114,7 +114,7 @@ class History:
         ]
         return min(candidates, key=lambda found: _misfits(found.node, kind), default=None)
 
-    def assignment(self, name: str, namespace: Mapping[str, Any]) -> Found | None:
+    def agent_task(self, name: str, namespace: Mapping[str, Any]) -> Found | None:
         """The latest `name = …` outside any function."""
         for found in self._top_level(name, namespace):
             node = found.node

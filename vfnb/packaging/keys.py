@@ -62,7 +62,7 @@ class Keys:
     def required_by(self, sources: Iterable[str]) -> dict[str, str]:
         """The purpose of each variable without which this code would end in a KeyError."""
         reads = [read for text in sources for read in _READ.findall(text)]
-        names = {name for assignment, name in reads if assignment or name in self.values}
+        names = {name for agent_task, name in reads if agent_task or name in self.values}
         return {name: purpose for name, purpose in self.purposes.items() if name in names}
 
     def is_one(self, text: str) -> bool:

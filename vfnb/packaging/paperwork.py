@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping, Sequence
 
 from vfnb.packaging.layout import call, import_line, quoted, table
-from vfnb.packaging.portrait import ENDLESS_SAMPLE, Portrait
+from vfnb.packaging.portrait import ENDLESS_SAMPLE, EnvDigest
 from vfnb.packaging.project import instructions
 from vfnb.packaging.report import Export
 from vfnb.support.text import count
@@ -86,14 +86,14 @@ def init(load: str, variables: Mapping[str, str]) -> str:
     return f'{line}\n\n__all__ = ["load"]\n'
 
 
-def test(module: str, survey: Portrait, weights: dict[str, float], is_bounded: bool) -> str:
+def test(module: str, survey: EnvDigest, weights: dict[str, float], is_bounded: bool) -> str:
     digest = hashlib.sha256("".join(survey.tasks).encode()).hexdigest()[:16]
     limit = None if is_bounded else ENDLESS_SAMPLE
     text = _TEST.format(module=module, limit=limit, number=len(survey.tasks), digest=digest, weights=weights)
     return text if weights else text.partition("\n\ndef test_the_rewards")[0]
 
 
-def readme(module: str, export: Export, survey: Portrait, is_bounded: bool) -> str:
+def readme(module: str, export: Export, survey: EnvDigest, is_bounded: bool) -> str:
     size = count(len(survey.tasks), "task") if is_bounded else "endless tasks"
     parts = [f"# {export.name}", f"A vfnb environment with {size}. Its code is in `{module}/environment.py`."]
     rewards = [f"`{name}` (weight {weight:g})" for name, weight in survey.signals.get("reward", {}).items()]

@@ -60,7 +60,7 @@ class Translation:
     """Folders whose files now lie in the package."""
 
 
-class Portrait:
+class EnvDigest:
     def __init__(self, translation: Translation | None = None) -> None:
         self.parts: dict[str, str] = {}
         """A digest for each signal, tool, setting and global."""
@@ -85,15 +85,15 @@ class Portrait:
         self._inside: set[int] = set()
         self._tracks = True
 
-    def of(self, env: "Env") -> "Portrait":
-        recipe, taskset = env._recipe(), env._taskset()
+    def of(self, env: "Env") -> "EnvDigest":
+        env_spec, taskset = env._env_spec(), env._taskset()
         tasks = sample(taskset)
-        self.part("the system prompt", recipe.system_prompt)
-        self.part("the agent's settings", recipe.agent)
-        self.part("the flow", recipe.flow)
+        self.part("the system prompt", env_spec.system_prompt)
+        self.part("the agent's settings", env_spec.agent)
+        self.part("the flow", env_spec.flow)
         self.part(TASKS, taskset)
         self.tasks = [task.hash for task in tasks]
-        added = recipe.kits(taskset).added
+        added = env_spec.setups(taskset).added
         for task in _kinds_of(tasks)[0]:
             methods, functions = added.signals_for(task)
             for signal in (*methods, *functions):

@@ -17,7 +17,7 @@ from vfnb.packaging.keys import Keys
 from vfnb.packaging.layout import SCALARS, import_line, literal, quoted
 from vfnb.packaging.module import Module
 from vfnb.packaging.origins import is_library, is_own, is_users_global, module_of
-from vfnb.packaging.portrait import Portrait
+from vfnb.packaging.portrait import EnvDigest
 from vfnb.packaging.remarks import Remarks, Uncarried
 
 Namespace = Mapping[str, Any]
@@ -29,7 +29,7 @@ _PUBLIC = ("vfnb", "vfnb.graders", "vfnb.extract")
 class Writer:
     """`survey` tells which globals the code reads, and which objects are held in two places."""
 
-    def __init__(self, package: str, survey: Portrait, *, keeps_decorators: bool) -> None:
+    def __init__(self, package: str, survey: EnvDigest, *, keeps_decorators: bool) -> None:
         self.remarks, self.keys, self.history = Remarks(), Keys(package), History()
         self.contents = Contents(self.keys, self.remarks)
         self.helpers = Helpers(self.keys, self.contents, self.remarks)
@@ -129,7 +129,7 @@ class Writer:
 
     def _assign(self, name: str, value: Any, namespace: Namespace) -> None:
         """The user's own line where it is known to give the value, or where nothing else can."""
-        found = self.history.assignment(name, namespace)
+        found = self.history.agent_task(name, namespace)
         if found and type(value) is str and "getpass(" in found.text():
             self.module.add(name, f"{name} = {self.from_variable(value, name, f'what was typed in for {name}')}")
             return
@@ -156,7 +156,7 @@ class Writer:
             for name, held in list(namespace.items()):
                 is_wanted = name in self.survey.read or (name[0] != "_" and not only_if_read)
                 if held is value and is_wanted and self.module.is_free(name, value):
-                    if only_if_assigned and not self.history.assignment(name, namespace):
+                    if only_if_assigned and not self.history.agent_task(name, namespace):
                         continue
                     self.bind(name, value, namespace)
                     return name

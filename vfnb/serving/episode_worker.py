@@ -14,10 +14,10 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from vfnb.agents.cast import Cast
-from vfnb.agents.finale import Finale
+from vfnb.agents.cast import RunContext
+from vfnb.agents.finale import FlowFinalizer
 from vfnb.agents.flow import Flow
-from vfnb.agents.grading import Grading
+from vfnb.agents.grading import Grader
 from vfnb.agents.play import play
 from vfnb.engine.job import SCORING_GRACE_SECONDS
 from vfnb.engine.rollouts import rescore
@@ -83,8 +83,8 @@ async def _deposit(line: Line, number: int, episode: Episode) -> None:
     await line.drain()
 
 
-class _DepositingGrading(Grading):
-    async def grade(self, kit: Any, loan: Any, trace: Any, plan: Any, on_score: Any = None) -> list[str]:
+class _DepositingGrading(Grader):
+    async def grade(self, task_setup: Any, loan: Any, trace: Any, plan: Any, on_score: Any = None) -> list[str]:
         if (current := _current.get()) and not current[2].flow_is_running and not has_whole_transcript(trace):
             line, number, episode = current
             copy = trace.model_copy(update={"saved_state": save_state(trace.state), "is_completed": True})
@@ -95,10 +95,10 @@ class _DepositingGrading(Grading):
             copy.timing.finalize.start = copy.timing.finalize.end = time.time()
             if len(episode.traces) == 1 and episode.traces[0] is trace:
                 await _deposit(line, number, episode.model_copy(update={"traces": [copy]}))
-        return await super().grade(kit, loan, trace, plan, on_score)
+        return await super().grade(task_setup, loan, trace, plan, on_score)
 
 
-class _DepositingFinale(Finale):
+class _DepositingFinale(FlowFinalizer):
     def __init__(self, flow: Flow, version: str | None) -> None:
         self._flow, self.version = flow, version
 
@@ -149,9 +149,9 @@ class _Worker:
             await stack.enter_async_context(sharing_connections())
             stack.callback(asyncio.create_task(self._listen()).cancel)
             self._set_up(setting, private, cargo)
-            await self._cast.open(stack, self._warn, to_play=setting["to_play"])
+            await self._context.open(stack, self._warn, to_play=setting["to_play"])
             # A replacement must be as patient with a blip as those that have seen the endpoint work.
-            for connection in self._cast.connections.values():
+            for connection in self._context.connections.values():
                 connection.successes += setting["has_worked"]
             self._line.send(frame("ready"))
             await self._closing.wait()
@@ -162,11 +162,14 @@ class _Worker:
             raise ConfigError(f"A worker has vfnb {__version__}, and the run has {setting['version']}. Install one.")
         sys.path += [folder for folder in setting["path"] if folder not in sys.path and os.path.exists(folder)]
         cargo = self._cargo = unpack(private, packed, functools.partial(_RunsPace, self), self._warn)
-        kits = cargo.recipe.kits_with(cargo.added)
+        setups = cargo.env_spec.setups_with(cargo.added)
         for task, scorer in cargo.scorers:
-            kits.of(task).scorer = scorer
-        cast = self._cast = Cast(cargo.recipe, kits, cargo.model, cargo.sampling)
-        cast.finale, cast.grading_type = _DepositingFinale(cast.flow, cargo.finale_version), _DepositingGrading
+            setups.of(task).scorer = scorer
+        context = self._context = RunContext(cargo.env_spec, setups, cargo.model, cargo.sampling)
+        context.finalizer, context.grader_type = (
+            _DepositingFinale(context.flow, cargo.finale_version),
+            _DepositingGrading,
+        )
 
     def _warn(self, text: str) -> None:
         self._loop.call_soon_threadsafe(self._line.send, frame("notice", detail=text))
@@ -186,7 +189,7 @@ class _Worker:
         if kind in ("play", "rescore"):
             task = unpack_task(body, self._cargo)
             episode = Episode(task=task_record(task), **detail) if kind == "play" else parse_episode(detail.encode())
-            making = self._play(number, task, episode) if kind == "play" else rescore(self._cast, task, episode)
+            making = self._play(number, task, episode) if kind == "play" else rescore(self._context, task, episode)
             work = asyncio.create_task(making)
             self._in_flight[number] = work, episode
             work.add_done_callback(lambda _: self._report(number))
@@ -196,7 +199,7 @@ class _Worker:
         elif kind == "turn":
             with contextlib.suppress(concurrent.futures.InvalidStateError):
                 self._turns.pop(number).set_result(None)
-        elif kind == "give_up" and (connection := self._cast.seat(detail[0]).connection):
+        elif kind == "give_up" and (connection := self._context.agent_context(detail[0]).connection):
             connection.fatal = connection.fatal or EndpointError(*detail[1:])
         elif kind == "close":
             self._closing.set()
@@ -204,13 +207,13 @@ class _Worker:
     async def _play(self, number: int, task: AnyTask, episode: Episode) -> None:
         _current.set((self._line, number, episode))
         with DeltaSender(episode, lambda delta: self._line.send(frame("delta", number, delta))).ticking(_LIVE_SECONDS):
-            await play(self._cast, task, episode, self._cargo.retries)
+            await play(self._context, task, episode, self._cargo.retries)
 
     def _report(self, number: int) -> None:
         work, episode = self._in_flight.pop(number)
-        if self._cast.fatal:
+        if self._context.fatal:
             for role in {trace.agent.name for trace in episode.traces}:
-                if (connection := self._cast.seat(role).connection) and (fatal := connection.fatal):
+                if (connection := self._context.agent_context(role).connection) and (fatal := connection.fatal):
                     self._line.send(frame("give_up", detail=(role, str(fatal), fatal.status_code)))
         try:
             if not work.cancelled():

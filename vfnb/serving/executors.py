@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vfnb.engine.crew import Crew, Order, Venue
+from vfnb.engine.crew import EpisodeRunner, Executor, Order
 from vfnb.records.errors import ConfigError
 from vfnb.serving.episode_worker import work
-from vfnb.serving.ray_site import RaySite
-from vfnb.serving.worker_crew import Link, Site, WorkerCrew
+from vfnb.serving.ray_site import RayLauncher
+from vfnb.serving.worker_crew import Link, WorkerLauncher, WorkerRunner
 from vfnb.support.children import Child
 from vfnb.support.process_worker import kill_with_children
 from vfnb.support.processes import cores
@@ -21,7 +21,7 @@ _CLEAN_UP_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Processes(Venue):
+class Processes(Executor):
     """Makes a run's episodes in worker processes on this machine: by default, one for each core.
 
     It pays when rewards or tools keep a core busy. Each worker gets its own copy of the Env and of all that its
@@ -35,12 +35,12 @@ class Processes(Venue):
     def __post_init__(self) -> None:
         _check_workers(self.workers)
 
-    def _crew(self, order: Order) -> Crew:
-        return WorkerCrew(order, _ThisMachine(self.workers or cores()))
+    def _runner(self, order: Order) -> EpisodeRunner:
+        return WorkerRunner(order, _ThisMachine(self.workers or cores()))
 
 
 @dataclass(frozen=True)
-class Ray(Venue):
+class Ray(Executor):
     """Makes a run's episodes in Ray actors, which Ray places. Otherwise as `vf.Processes`. Needs the `ray` extra.
 
     >>> run = await env.run(model, executor=vf.Ray("10.0.0.1:6379", workers=32), concurrency=1024)
@@ -61,8 +61,8 @@ class Ray(Venue):
             raise ConfigError(f'address must be text such as "10.0.0.1:6379", not {self.address!r}. Is it workers=?')
         _check_workers(self.workers)
 
-    def _crew(self, order: Order) -> Crew:
-        return WorkerCrew(order, RaySite(self.address, self.workers, self.options or {}))
+    def _runner(self, order: Order) -> EpisodeRunner:
+        return WorkerRunner(order, RayLauncher(self.address, self.workers, self.options or {}))
 
 
 def _check_workers(workers: int | None) -> None:
@@ -70,7 +70,7 @@ def _check_workers(workers: int | None) -> None:
         whole_number(workers, "workers", least=1)
 
 
-class _ThisMachine(Site):
+class _ThisMachine(WorkerLauncher):
     def __init__(self, workers: int) -> None:
         self._workers = workers
 

@@ -15,7 +15,7 @@ import cloudpickle
 from vfnb.records.errors import ConfigError, VfnbError, describe
 from vfnb.serving import ray_bridge
 from vfnb.serving.ray_bridge import Op, address_to, open_envelope
-from vfnb.serving.worker_crew import Link, Site
+from vfnb.serving.worker_crew import Link, WorkerLauncher
 from vfnb.support.children import Channel, Child
 from vfnb.support.extras import require
 from vfnb.support.loops import background_loop, is_being_cancelled
@@ -23,7 +23,7 @@ from vfnb.support.loops import background_loop, is_being_cancelled
 _SHUT_DOWN_SECONDS = 20.0
 
 
-class RaySite(Site):
+class RayLauncher(WorkerLauncher):
     """Ray sets signal handlers and hooks in its driver, so the bridge is a process of its own unless the user has
     already made this one a driver."""
 

@@ -6,7 +6,7 @@ import uuid
 from typing import Any
 
 from vfnb.agents.rescoring import survives_saving
-from vfnb.engine.crew import Crew, Notify, Order, Venue, fill
+from vfnb.engine.crew import EpisodeRunner, Executor, Notify, Order, fill
 from vfnb.engine.settings import env_differences
 from vfnb.models.http.address import public_url
 from vfnb.records.config import merge_sampling
@@ -25,7 +25,7 @@ from vfnb.tasks.selection import AnyTask
 _LAST_WORD_SECONDS = 0.25
 
 
-class Remote(Venue):
+class Remote(Executor):
     """An executor: an env server makes the episodes, and they are saved here. See `Env.serve` and `vfnb serve`.
 
     The server must have the same Env, or the run is refused. It calls the model with its own key; yours is not sent.
@@ -41,26 +41,28 @@ class Remote(Venue):
         self._address, self._secret_var = checked_address(address)[0], secret_var
         keys_for(address, secret_var)
 
-    def _crew(self, order: Order) -> Crew:
-        crew = _RemoteCrew(self._address, keys_for(self._address, self._secret_var), order)
-        wait(crew.check())
-        return crew
+    def _runner(self, order: Order) -> EpisodeRunner:
+        runner = _RemoteCrew(self._address, keys_for(self._address, self._secret_var), order)
+        wait(runner.check())
+        return runner
 
     def __repr__(self) -> str:
         return f"Remote({self._address!r})"
 
 
-class _RemoteCrew(Crew):
+class _RemoteCrew(EpisodeRunner):
     def __init__(self, address: str, keys: Keys | None, order: Order) -> None:
         self._address, self._keys, self._order = address, keys, order
-        cast, model = order.cast, order.model
+        context, model = order.context, order.model
         self._sampling = merge_sampling(model.sampling, order.sampling)
         url = public_url(model._address.url()) if has_url(model) else None
         self._request = {"client": {"base_url": url}, "model": model.name, "sampling": self._sampling}
         self._extras = {"model": options_of(model), "retries": order.retries.model_dump(exclude_unset=True)}
         # Taken now, since a resume adds marks of its own to the signals' versions.
-        samples = {cast.kits.of(task): task for task in order.plan.tasks}
-        self._expected = {kit: (task, describe_env(cast, kit, model)) for kit, task in samples.items()}
+        samples = {context.setups.of(task): task for task in order.plan.tasks}
+        self._expected = {
+            task_setup: (task, describe_env(context, task_setup, model)) for task_setup, task in samples.items()
+        }
 
     async def check(self) -> None:
         async with Connection(self._address, self._keys) as connection:
@@ -139,7 +141,7 @@ class _RemoteCrew(Crew):
 
     def _check_scorer(self, task: AnyTask, row: Row) -> None:
         """Each worker has its own copy of the code, so each episode's scores show where they came from."""
-        settings = self._expected[self._order.cast.kits.of(task)][1]["env"]
+        settings = self._expected[self._order.context.setups.of(task)][1]["env"]
         own = (trace for trace in row["traces"] if "origin" not in trace["task"] and "graded_by" not in trace["info"])
         versions = {(key, run["version"]) for trace in own for key, run in trace["signals"].items()}
         known = settings["signals"]

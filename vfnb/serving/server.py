@@ -8,8 +8,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
-from vfnb.agents.cast import Cast
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.cast import RunContext
+from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.crew import Order
 from vfnb.engine.plan import Plan
 from vfnb.models.model import Model, check_keys, checked_model
@@ -21,7 +21,7 @@ from vfnb.serving.front import Front
 from vfnb.serving.pool import Pool, Size
 from vfnb.serving.protocol import Keys, RunRequest, check_installed, checked_address, keys_for
 from vfnb.serving.server_worker import Stock
-from vfnb.serving.shipping import explain, pack_env
+from vfnb.serving.shipping import explain_unpicklable, pack_env
 from vfnb.support.loops import HEARTBEAT_SECONDS
 from vfnb.support.pickling import dump
 from vfnb.support.text import count, printable
@@ -38,7 +38,7 @@ class Server:
 
     def __init__(
         self,
-        recipe: Recipe,
+        env_spec: EnvSpec,
         taskset: Taskset,
         models: Sequence[Model],
         address: str,
@@ -52,9 +52,9 @@ class Server:
             check_keys(checked_model(model))
         if not (models or is_private):
             raise ConfigError("A server that other machines can reach must be told which endpoints they may use.")
-        self._name, self._catalogue = recipe.name, Catalogue(taskset)
+        self._name, self._catalogue = env_spec.name, Catalogue(taskset)
         self._shared = self._catalogue.shared
-        self._pool = Pool(self._stock(recipe, taskset, list(models), size.most), size)
+        self._pool = Pool(self._stock(env_spec, taskset, list(models), size.most), size)
         self._loop, self._stopping = asyncio.new_event_loop(), asyncio.Event()
         started: concurrent.futures.Future[str] = concurrent.futures.Future()
         # On a thread of its own, so that no cell and no other run keeps it from answering.
@@ -76,23 +76,23 @@ class Server:
             self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
 
-    def _stock(self, recipe: Recipe, taskset: Taskset, models: list[Model], workers: int) -> bytes:
+    def _stock(self, env_spec: EnvSpec, taskset: Taskset, models: list[Model], workers: int) -> bytes:
         """Packed once, so that a later worker gets the Env as it was, whatever a cell has changed since."""
-        samples, cast = self._catalogue.samples, Cast(recipe, recipe.kits(taskset))
+        samples, context = self._catalogue.samples, RunContext(env_spec, env_spec.setups(taskset))
         for task in samples:
-            cast.check_task(task)
+            context.check_task(task)
 
         def share_of_cap(value: Any) -> tuple[int, float] | None:
             return (id(value), 60.0 / value._interval / workers) if isinstance(value, Pace) else None
 
         try:
-            stock = Stock(recipe, cast.kits.added, models, samples, self._shared)
-            return dump(pack_env(stock, cast, samples, models, share_of_cap))
+            stock = Stock(env_spec, context.setups.added, models, samples, self._shared)
+            return dump(pack_env(stock, context, samples, models, share_of_cap))
         except Exception as error:
             orders = (
-                Order(cast, Plan(samples, [], 1), model, None, RetryConfig()) for model in models or [Model("none")]
+                Order(context, Plan(samples, [], 1), model, None, RetryConfig()) for model in models or [Model("none")]
             )
-            raise ConfigError(max((explain(order, error) for order in orders), key=len)) from None
+            raise ConfigError(max((explain_unpicklable(order, error) for order in orders), key=len)) from None
 
     def _wrap(self, method: str, request: RunRequest, task: AnyTask) -> bytes:
         def place(value: Any) -> int | None:

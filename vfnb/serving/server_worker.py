@@ -9,10 +9,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from vfnb.agents.cast import Cast
-from vfnb.agents.kits import Additions, Kit
+from vfnb.agents.cast import RunContext
+from vfnb.agents.kits import EnvAdditions, TaskSetup
 from vfnb.agents.play import play
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.settings import Settings, resolve_settings
 from vfnb.models.connections import revive_shared, sharing_connections
 from vfnb.models.model import Model, describe_model
@@ -41,8 +41,8 @@ _UNSCORED = "unscored: a reward gave no score"
 class Stock:
     """What every worker gets, as one pickle."""
 
-    recipe: Recipe
-    added: Additions
+    env_spec: EnvSpec
+    added: EnvAdditions
     models: list[Model]
     samples: list[AnyTask]
     shared: list[Any]
@@ -54,7 +54,7 @@ class _Line:
     """The connections for one endpoint and model. A trainer moves on to new ones, so idle lines are closed."""
 
     model: Model
-    cast: Cast
+    context: RunContext
     stack: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
     warnings: dict[str, None] = field(default_factory=dict)
@@ -62,15 +62,15 @@ class _Line:
 
     @property
     def is_dead(self) -> bool:
-        return self.cast.fatal is not None
+        return self.context.fatal is not None
 
 
-def describe_env(cast: Cast, kit: Kit, model: Model) -> Settings:
+def describe_env(context: RunContext, task_setup: TaskSetup, model: Model) -> Settings:
     """As a run would save it if all its tasks were of this kit's kind."""
-    narrow = copy.copy(cast)
-    narrow.kits = copy.copy(cast.kits)
-    narrow.kits._by_settings = {key: item for key, item in cast.kits._by_settings.items() if item is kit}
-    roles = {name: function_digest(role.model) for name, role in cast.flow.roles.items()}
+    narrow = copy.copy(context)
+    narrow.setups = copy.copy(context.setups)
+    narrow.setups._by_settings = {key: item for key, item in context.setups._by_settings.items() if item is task_setup}
+    roles = {name: function_digest(role.model) for name, role in context.flow.roles.items()}
     return resolve_settings(narrow, model, {}) | {"role_functions": roles, "function": function_digest(model)}
 
 
@@ -83,8 +83,8 @@ class _Worker:
     def __init__(self, channel: Channel, stock: Stock) -> None:
         self._channel, self._stock = channel, stock
         self._endpoints = Endpoints(stock.models)
-        self._base = Cast(stock.recipe, stock.recipe.kits_with(stock.added))
-        self._descriptions: dict[Kit, Settings] = {}
+        self._base = RunContext(stock.env_spec, stock.env_spec.setups_with(stock.added))
+        self._descriptions: dict[TaskSetup, Settings] = {}
         self._functions = {model.name: function_digest(model) for model in stock.models if model._function}
         self._lines: dict[str, _Line] = {}
         self._in_flight: dict[int, asyncio.Task[bytes]] = {}
@@ -118,28 +118,28 @@ class _Worker:
         method, request, task = load(work, self._stock.shared.__getitem__)
         description = self._describe(task)
         async with self._line_for(request) as line:
-            cast = line.cast = line.cast.recast(line.model, self._endpoints.sampling_for(request))
-            cast.check_task(task)
+            context = line.context = line.context.recast(line.model, self._endpoints.sampling_for(request))
+            context.check_task(task)
             if method == "describe":
-                cast.check()
+                context.check()
                 client = describe_model(line.model)
                 name = client.pop("name")
                 function = self._functions.get(name) if line.model._function else None
                 return reply(settings=description | {"model": name, "client": client, "function": function})
             async with line.opening:
-                await cast.connect(line.stack)
-            return await self._play(number, request, task, cast, line)
+                await context.connect(line.stack)
+            return await self._play(number, request, task, context, line)
 
-    async def _play(self, number: int, request: RunRequest, task: AnyTask, cast: Cast, line: _Line) -> bytes:
+    async def _play(self, number: int, request: RunRequest, task: AnyTask, context: RunContext, line: _Line) -> bytes:
         def send(delta: Delta) -> None:
             self._channel.send(pickle.dumps((number, delta["trace"], "discard" in delta, pack_delta(delta))))
 
         revive_shared()
-        episode = Episode(env=EnvRef(id=cast.recipe.name), task=task_record(task))
+        episode = Episode(env=EnvRef(id=context.env_spec.name), task=task_record(task))
         sender, outcome = DeltaSender(episode, send), {}
         try:
             with sender.ticking():
-                await play(cast, task, episode, request.vfnb.retries if request.vfnb else RetryConfig())
+                await play(context, task, episode, request.vfnb.retries if request.vfnb else RetryConfig())
         except asyncio.CancelledError:
             if not (request.vfnb and awaits_only_scoring(episode)):
                 raise
@@ -147,14 +147,14 @@ class _Worker:
         if request.vfnb is None:
             _drop_the_unscored(episode)
             return reply(**sender.finish())
-        fatal = cast.fatal and (clean_text(str(cast.fatal)), cast.fatal.status_code)
+        fatal = context.fatal and (clean_text(str(context.fatal)), context.fatal.status_code)
         return reply(**sender.finish(), **outcome, vfnb={"fatal": fatal, "warnings": list(line.warnings)})
 
     def _describe(self, task: AnyTask) -> Settings:
         """Taken before any episode of its kind can have changed what its code reads."""
-        if (kit := self._base.kits.of(task)) not in self._descriptions:
-            self._descriptions[kit] = describe_env(self._base, kit, Model.from_function(str, name="any"))
-        return self._descriptions[kit]
+        if (task_setup := self._base.setups.of(task)) not in self._descriptions:
+            self._descriptions[task_setup] = describe_env(self._base, task_setup, Model.from_function(str, name="any"))
+        return self._descriptions[task_setup]
 
     @contextlib.asynccontextmanager
     async def _line_for(self, request: RunRequest) -> AsyncIterator[_Line]:
@@ -176,7 +176,7 @@ class _Worker:
 
     def _new_line(self, model: Model) -> _Line:
         line = _Line(model, self._base.recast(model, {}))
-        line.cast.warn = lambda text: line.warnings.setdefault(redact(clean_text(text)))
+        line.context.warn = lambda text: line.warnings.setdefault(redact(clean_text(text)))
         return line
 
     async def _close(self) -> None:

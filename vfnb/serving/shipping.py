@@ -11,10 +11,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.agents.flow import flow_name
-from vfnb.agents.kits import Additions
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.kits import EnvAdditions
+from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.crew import Order
 from vfnb.models.http.address import Address
 from vfnb.models.model import Model
@@ -38,8 +38,8 @@ _DEEPEST = 12
 class Cargo:
     """What every worker gets. It is one pickle, so functions that share a global in a cell share it there too."""
 
-    recipe: Recipe
-    added: Additions
+    env_spec: EnvSpec
+    added: EnvAdditions
     model: Model
     sampling: Mapping[str, Any] | None
     retries: RetryConfig
@@ -51,7 +51,7 @@ class Cargo:
 
 
 def pack_env(
-    value: Any, cast: Cast, tasks: Iterable[AnyTask], models: Iterable[Model], refer: Callable[[Any], Any]
+    value: Any, context: RunContext, tasks: Iterable[AnyTask], models: Iterable[Model], refer: Callable[[Any], Any]
 ) -> tuple[bytes, OwnModules]:
     """Pickle what holds an Env, and note what that uses of the user's modules."""
     met: dict[int, Any] = {}
@@ -61,9 +61,9 @@ def pack_env(
             met[id(part)] = part
         return refer(part)
 
-    packed, added = dump(value, note), cast.kits.added
+    packed, added = dump(value, note), context.setups.added
     functions = [*(signal.function for signal in added.functions), *(model._function for model in models)]
-    packages = installed_packages([*functions, *added.tools, cast.flow, *map(type, tasks)])
+    packages = installed_packages([*functions, *added.tools, context.flow, *map(type, tasks)])
     return packed, OwnModules.of(met.values(), packages, refer)
 
 
@@ -93,7 +93,7 @@ class Shipment:
     """A run as it is now, so that a worker that starts later gets the same. Raises ConfigError if it cannot travel."""
 
     def __init__(self, order: Order) -> None:
-        cast, tasks = order.cast, order.plan.tasks
+        context, tasks = order.context, order.plan.tasks
         shared, kept_back = _Table(), _Table()
         common = _held_by_several(tasks)
 
@@ -111,14 +111,19 @@ class Shipment:
 
         try:
             self.tasks = {id(task): dump(task, refer_to_shared) for task in tasks}
-            scorers = [(task, kit.scorer) for kit, task in {cast.kits.of(task): task for task in tasks}.items()]
+            scorers = [
+                (task, task_setup.scorer)
+                for task_setup, task in {context.setups.of(task): task for task in tasks}.items()
+            ]
             settings = order.model, order.sampling, order.retries
-            cargo = Cargo(cast.recipe, cast.kits.added, *settings, scorers, cast.finale.version, shared.items)
-            self.cargo, modules = pack_env(cargo, cast, (task for task, _ in scorers), [order.model], keep_back)
+            cargo = Cargo(
+                context.env_spec, context.setups.added, *settings, scorers, context.finalizer.version, shared.items
+            )
+            self.cargo, modules = pack_env(cargo, context, (task for task, _ in scorers), [order.model], keep_back)
         except ConfigError:
             raise
         except Exception as error:
-            raise ConfigError(explain(order, error)) from None
+            raise ConfigError(explain_unpicklable(order, error)) from None
         self.paces = {place: item for place, item in enumerate(kept_back.items) if isinstance(item, Pace)}
         names = (name for item in kept_back.items if isinstance(item, Address) for name in _variables(item))
         self.private = pickle.dumps((kept_back.items, {name: os.environ.get(name) for name in names}, modules))
@@ -159,15 +164,18 @@ def _held_by_several(tasks: Sequence[AnyTask]) -> set[int]:
     return {key for key, n in Counter(id(value) for value in values if type(value) not in _SMALL).items() if n > 1}
 
 
-def explain(order: Order, error: Exception) -> str:
-    recipe = order.cast.recipe
-    signals = [*recipe.rewards, *recipe.metrics, *recipe.controls]
+def explain_unpicklable(order: Order, error: Exception) -> str:
+    env_spec = order.context.env_spec
+    signals = [*env_spec.rewards, *env_spec.metrics, *env_spec.controls]
     parts: list[tuple[str, Any]] = [
         *((f"the {signal.kind} {signal.name}", signal.function) for signal in signals),
-        *((f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool) for tool in order.cast.kits.added.tools),
-        (f"the flow {flow_name(recipe.flow)}", recipe.flow),
+        *(
+            (f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool)
+            for tool in order.context.setups.added.tools
+        ),
+        (f"the flow {flow_name(env_spec.flow)}", env_spec.flow),
         (f"the model {order.model.name}", order.model),
-        ("the agent's settings", recipe.agent),
+        ("the agent's settings", env_spec.agent),
     ]
     faults = [_fault(label, part) for label, part in parts if not _travels(part)]
     if not faults:

@@ -11,7 +11,7 @@ from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from vfnb.engine.crew import Crew, Notify, Order, fill
+from vfnb.engine.crew import EpisodeRunner, Notify, Order, fill
 from vfnb.records import errors
 from vfnb.records.calls import Usage, sum_usage
 from vfnb.records.episode import Episode, to_row
@@ -39,7 +39,7 @@ class Link(Line, Protocol):
         """The worker gets a few seconds, in the background, to clean up."""
 
 
-class Site(ABC):
+class WorkerLauncher(ABC):
     """Where one run's workers are started."""
 
     @abstractmethod
@@ -78,10 +78,10 @@ class _Worker:
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class WorkerCrew(Crew):
+class WorkerRunner(EpisodeRunner):
     can_rescore = True
 
-    def __init__(self, order: Order, site: Site) -> None:
+    def __init__(self, order: Order, site: WorkerLauncher) -> None:
         self._shipment, self._site = Shipment(order), site
         self._most = min(order.concurrency, len(order.plan))
         self._numbers = itertools.count()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-Path = tuple[Hashable, ...]
+NamePath = tuple[Hashable, ...]
 """A name, then the attributes and constant keys after it, as in `stats["calls"]` or `self.calls`."""
 
 _OUTER_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
@@ -32,8 +32,8 @@ class Import(NamedTuple):
 class CodeUse:
     read: tuple[str, ...]
     imported: tuple[Import, ...]
-    assigned: frozenset[Path]
-    filled: frozenset[Path]
+    assigned: frozenset[NamePath]
+    filled: frozenset[NamePath]
     """Containers that it adds to, or stores in under a key that varies: logs and caches."""
     shape: str
     """Its own instructions, the same whether it was compiled in a cell or in a file."""
@@ -132,7 +132,7 @@ def _one_load_each(steps: Sequence[dis.Instruction]) -> Iterator[dis.Instruction
             yield step
 
 
-def _writes(steps: Sequence[dis.Instruction]) -> Iterator[tuple[Path, bool]]:
+def _writes(steps: Sequence[dis.Instruction]) -> Iterator[tuple[NamePath, bool]]:
     for position, step in enumerate(steps):
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF") and step.argval != "self":
             yield (step.argval,), False
@@ -145,7 +145,7 @@ def _writes(steps: Sequence[dis.Instruction]) -> Iterator[tuple[Path, bool]]:
                 yield (*path, step.argval) if is_exact and step.opname == "STORE_ATTR" else path, not is_exact
 
 
-def _target(steps: Sequence[dis.Instruction], position: int) -> tuple[Path, bool]:
+def _target(steps: Sequence[dis.Instruction], position: int) -> tuple[NamePath, bool]:
     """The path that the expression at `position` starts with, and whether no varying key follows it.
 
     The parts of `a.b["c"]` all start at the same place in the source, which is how its root is found.

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from types import FunctionType
 from typing import Any
 
-from vfnb.support.code_use import Path, use_of
+from vfnb.support.code_use import NamePath, use_of
 
 Place = tuple[int, Hashable]
 """The id of a dict, list or closure cell, and a key in it."""
@@ -38,7 +38,7 @@ def _is_method(function: FunctionType, kind: type) -> bool:
     return any(function.__qualname__.startswith(f"{base.__qualname__}.") for base in kind.__mro__)
 
 
-def _follow(holder: Any, path: Path, is_filled: bool) -> Place | None:
+def _follow(holder: Any, path: NamePath, is_filled: bool) -> Place | None:
     try:
         for step in path[:-1]:
             value = holder[step]

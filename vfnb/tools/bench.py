@@ -25,11 +25,11 @@ from vfnb.tools.live_tool import LiveTool
 from vfnb.tools.service import Service, stop_all
 
 
-class Mistake(str):
+class ToolFailure(str):
     """A result that tells the model why its call failed."""
 
 
-class Bench:
+class ToolSession:
     def __init__(self, tools: Iterable[LiveTool], services: Sequence[Service] = ()) -> None:
         """`services` are those that end with the trace."""
         self._tools = {tool.definition.name: tool for tool in tools}
@@ -126,7 +126,7 @@ def standing_outage(trace: Trace) -> Error | None:
     return None
 
 
-def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseException | None = None) -> Mistake:
+def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseException | None = None) -> ToolFailure:
     """Record a call's error, and word it for the model."""
     kind = ToolError if raised is None else type(raised)
     record = Error(type=kind.__name__, message=savable(text), stage="tool", signal=f"tool/{call.name}", owner=owner)
@@ -136,7 +136,7 @@ def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseE
         if raised is not None and is_first:
             record.traceback = savable(user_traceback(raised))
         trace.tool_errors.append(record)
-    return Mistake(f"Error: {redact(clean_text(text))}")
+    return ToolFailure(f"Error: {redact(clean_text(text))}")
 
 
 def repeated_name(definitions: Iterable[Tool]) -> str | None:

@@ -8,7 +8,7 @@ from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
 from vfnb.records.trace import Trace
 from vfnb.support.extras import require
 from vfnb.support.threads import in_thread
-from vfnb.tools.bench import Bench, repeated_name
+from vfnb.tools.bench import ToolSession, repeated_name
 from vfnb.tools.function_tool import FunctionTool
 from vfnb.tools.live_tool import LiveTool
 from vfnb.tools.mcp_client import MCPServer
@@ -30,17 +30,17 @@ class ToolHost:
 
     async def start(self, toolbox: Toolbox) -> None:
         """Start what all episodes share, and try out the rest, so that a mistake shows before any model call."""
-        if toolbox.bench:
+        if toolbox.tool_session:
             return
         try:
-            bench = await self._gather(toolbox, None)
+            tool_session = await self._gather(toolbox, None)
         except ToolsetError as error:
             raise ConfigError(str(error)) from error.__cause__
-        await bench.close()
+        await tool_session.close()
 
-    async def open(self, toolbox: Toolbox, trace: Trace) -> Bench:
+    async def open(self, toolbox: Toolbox, trace: Trace) -> ToolSession:
         """The trace's tools. Raises ToolsetError if any cannot be started."""
-        return toolbox.bench or await self._gather(toolbox, trace)
+        return toolbox.tool_session or await self._gather(toolbox, trace)
 
     async def aclose(self) -> None:
         """Stop whatever is still running."""
@@ -48,7 +48,7 @@ class ToolHost:
         for fault in await stop_all(list(self._running)):
             warnings.warn(str(fault), VfnbWarning, stacklevel=2)
 
-    async def _gather(self, toolbox: Toolbox, trace: Trace | None) -> Bench:
+    async def _gather(self, toolbox: Toolbox, trace: Trace | None) -> ToolSession:
         """With no trace, it is a trial that leaves out each episode's own toolsets."""
         tools: list[LiveTool] = []
         own: list[Service] = []
@@ -68,7 +68,7 @@ class ToolHost:
         except BaseException:
             await stop_all(own)
             raise
-        return Bench(tools, own)
+        return ToolSession(tools, own)
 
     async def _tools_of(self, part: ToolsetPlan | MCPServer, trace: Trace | None, own: list[Service]) -> list[LiveTool]:
         source, is_shared = (part.source, part.is_shared) if isinstance(part, ToolsetPlan) else (part, part._shared)

@@ -31,7 +31,7 @@ from vfnb.records.trace import Trace
 from vfnb.support.loops import kernel_version, wait
 from vfnb.support.secrets import redact
 from vfnb.support.version import __version__
-from vfnb.tools.bench import Bench, Mistake
+from vfnb.tools.bench import ToolFailure, ToolSession
 from vfnb.tools.host import ToolHost
 from vfnb.tools.mcp_client import MCPServer
 from vfnb.tools.service import Service, stop_all
@@ -44,15 +44,15 @@ _ONLY_THIS_MACHINE = TransportSecuritySettings(
 
 
 @dataclass
-class _Visit:
+class McpSession:
     """What one client session has, as an episode would."""
 
     trace: Trace
-    bench: Bench | None = None
+    tool_session: ToolSession | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class _Desk:
+class McpHandler:
     """Answers the requests of any number of sessions, whatever carries them."""
 
     def __init__(self, tools: Any, task: TaskData | None) -> None:
@@ -62,42 +62,42 @@ class _Desk:
         self.server = Server("vfnb", version=__version__, on_list_tools=self._list, on_call_tool=self._call)
         self._task = task or TaskData()
         self._state_type = combine_states(self.toolbox.state_types)
-        self._visits: dict[str | None, _Visit] = {}
+        self._visits: dict[str | None, McpSession] = {}
 
     async def end(self, session: str | None) -> None:
-        if (visit := self._visits.pop(session, None)) and visit.bench:
+        if (visit := self._visits.pop(session, None)) and visit.tool_session:
             try:
-                await visit.bench.close()
+                await visit.tool_session.close()
             except ToolsetError as fault:
                 warnings.warn(str(fault), VfnbWarning, stacklevel=1)
 
     async def _list(self, context: Any, _: Any) -> types.ListToolsResult:
         with _as_server_fault():
-            _, bench = await self._open(context)
+            _, tool_session = await self._open(context)
         tools = [
             types.Tool(name=tool.name, description=tool.description, input_schema=tool.parameters)
-            for tool in bench.definitions
+            for tool in tool_session.definitions
         ]
         return types.ListToolsResult(tools=tools)
 
     async def _call(self, context: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
         call = ToolCall(name=request.name, arguments=json.dumps(request.arguments or {}))
         with _as_server_fault():
-            visit, bench = await self._open(context)
-            async with visit.turn if bench.is_ordered(call) else contextlib.nullcontext():
-                content = await bench.run(call, visit.trace, None)
-        return types.CallToolResult(content=_blocks(content), is_error=isinstance(content, Mistake))
+            visit, tool_session = await self._open(context)
+            async with visit.turn if tool_session.is_ordered(call) else contextlib.nullcontext():
+                content = await tool_session.run(call, visit.trace, None)
+        return types.CallToolResult(content=_blocks(content), is_error=isinstance(content, ToolFailure))
 
-    async def _open(self, context: Any) -> tuple[_Visit, Bench]:
+    async def _open(self, context: Any) -> tuple[McpSession, ToolSession]:
         session = context.request.headers[_SESSION_HEADER] if context.request else None
         if session not in self._visits:
             task = TraceTask(type="Task", data=self._task)
-            self._visits[session] = _Visit(Trace(task=task, state=self._state_type()))
+            self._visits[session] = McpSession(Trace(task=task, state=self._state_type()))
         visit = self._visits[session]
-        if visit.bench is None:
+        if visit.tool_session is None:
             async with visit.turn:
-                visit.bench = visit.bench or await self.host.open(self.toolbox, visit.trace)
-        return visit, visit.bench
+                visit.tool_session = visit.tool_session or await self.host.open(self.toolbox, visit.trace)
+        return visit, visit.tool_session
 
 
 @contextlib.contextmanager
@@ -122,7 +122,7 @@ def _block(part: ContentPart) -> Any:
 
 def serve_stdio(tools: Any, task: TaskData | None) -> None:
     async def serve() -> None:
-        desk = _Desk(tools, task)
+        desk = McpHandler(tools, task)
         # From here on, what a tool prints goes to stderr and cannot be taken for a message.
         async with stdio_server() as (source, sink), contextlib.aclosing(desk.host):
             with contextlib.redirect_stdout(sys.stderr):
@@ -137,7 +137,7 @@ def serve_stdio(tools: Any, task: TaskData | None) -> None:
 
 
 class _Listener(Service):
-    def __init__(self, desk: _Desk, listening: socket.socket, path: str) -> None:
+    def __init__(self, desk: McpHandler, listening: socket.socket, path: str) -> None:
         super().__init__("The MCP server")
         self._desk, self._socket, self._path = desk, listening, path
         self._sessions = StreamableHTTPSessionManager(
@@ -186,7 +186,7 @@ class ServedTools(MCPServer):
         path = f"/{secrets.token_urlsafe(16)}/mcp" if path is None else path
         if not isinstance(path, str) or not re.fullmatch(r"/[A-Za-z0-9_./-]*", path):
             raise ConfigError(f"path must look like '/mcp', not {path!r}.")
-        desk = _Desk(tools, task)
+        desk = McpHandler(tools, task)
         try:
             self._socket = socket.create_server(("127.0.0.1", port))
         except (OSError, OverflowError, TypeError) as error:
@@ -205,7 +205,7 @@ class ServedTools(MCPServer):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    async def _listen(self, desk: _Desk, path: str) -> _Listener:
+    async def _listen(self, desk: McpHandler, path: str) -> _Listener:
         try:
             await desk.host.start(desk.toolbox)
             listener = _Listener(desk, self._socket, path)

@@ -7,7 +7,7 @@ from typing import Any
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import State, combine_states
 from vfnb.support.fingerprint import Depth, fingerprint
-from vfnb.tools.bench import Bench, repeated_name
+from vfnb.tools.bench import ToolSession, repeated_name
 from vfnb.tools.function_tool import FunctionTool
 from vfnb.tools.mcp_client import MCPServer
 from vfnb.tools.toolset import Toolset, options_of
@@ -33,7 +33,7 @@ class Toolbox:
         self.state_types = [kind for kind in dict.fromkeys(declared) if kind is not State]
         combine_states(self.state_types)
         self.needs_runtime = any(tool.uses_runtime for tool in known)
-        self.bench = Bench(functions) if len(functions) == len(self.parts) else None
+        self.tool_session = ToolSession(functions) if len(functions) == len(self.parts) else None
         """Plain functions keep nothing for an episode, so one bench serves them all."""
 
     def describe(self) -> dict[str, dict[str, Any]]:

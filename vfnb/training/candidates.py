@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from vfnb.analysis.repeats import Score, average, by_episode
+from vfnb.analysis.repeats import Outcome, average, by_episode
 from vfnb.analysis.rows import scores_row
 from vfnb.analysis.scores import Measure, training_rewards
 from vfnb.records.episode import Episode, slot_of
@@ -27,7 +27,7 @@ SOURCE_COLUMNS = {
 class Candidate:
     episode: Episode
     trace: Trace
-    score: Score
+    score: Outcome
     """The mean over a replay's repeats."""
     reward: float
     """What it is trained on, which for a trace with no score is its group's lowest."""

@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from vfnb.agents.cast import Cast
+from vfnb.agents.cast import RunContext
 from vfnb.agents.flow import SingleAgent, flow_name
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.analysis.rows import scores_row
 from vfnb.analysis.scores import Measure, training_rewards
 from vfnb.checks.marks import Marks
 from vfnb.engine.plan import make_plan
-from vfnb.engine.studio import Studio
+from vfnb.engine.studio import UnsavedRun
 from vfnb.models.backend import Backend
 from vfnb.models.model import Model
 from vfnb.records.calls import Request, Response, Usage
@@ -56,16 +56,16 @@ class GRPOReward:
     None, and so no gradient.
     """
 
-    def __init__(self, recipe: Recipe, taskset: Taskset, tokenizer: Any, n: int | None, concurrency: int) -> None:
+    def __init__(self, env_spec: EnvSpec, taskset: Taskset, tokenizer: Any, n: int | None, concurrency: int) -> None:
         if not hasattr(tokenizer, "apply_chat_template"):
             raise ConfigError(f"to_grpo takes the tokenizer of the model to train, not a {type(tokenizer).__name__}.")
         if _trl_is_before(_FIRST_TRL_TO_SKIP_UNSCORED):
             raise ImportError("This TRL trains on a completion with no score as if it scored 0. Install trl>=1.6.")
-        _check_agent(recipe)
-        self.__name__ = recipe.name
+        _check_agent(env_spec)
+        self.__name__ = env_spec.name
         self.last_episodes: list[Episode] = []
         """The latest batch, with each completion's scores and errors."""
-        self._recipe, self._kits = recipe, recipe.kits(taskset)
+        self._env_spec, self._setups = env_spec, env_spec.setups(taskset)
         self._concurrency = whole_number(concurrency, "concurrency", least=1)
         self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         # A model may end its turn with another special token than the tokenizer's own end.
@@ -73,19 +73,22 @@ class GRPOReward:
         self._ends = {*self._tokenizer.all_special_ids, *(number for number in added if added[number].special)}
         self._model = Model.from_function(lambda messages: "", name="trainer")
         self._said: set[object] = set()
-        cast = Cast(recipe, self._kits, self._model)
-        plan = make_plan(taskset, None if n is None else whole_number(n, "n", least=1), 1, cast, threading.Event())
-        cast.check()
+        context = RunContext(env_spec, self._setups, self._model)
+        plan = make_plan(taskset, None if n is None else whole_number(n, "n", least=1), 1, context, threading.Event())
+        context.check()
         for task in plan.tasks:
             self._check_task(task)
-        if not any(kit.scorer.rewards or kit.hooks or kit.scores_in_sandbox for kit in self._kits.all()):
+        if not any(
+            task_setup.scorer.rewards or task_setup.hooks or task_setup.scores_in_sandbox
+            for task_setup in self._setups.all()
+        ):
             raise ConfigError("This Env has no reward, so there is nothing to train on. Give it rewards=[...].")
         self._tasks = {(task.data.idx, task.hash): task for task in plan.tasks}
         self._rows = [
             {"prompt": [*map(as_chat, self._opening(task))], "task_idx": task.data.idx, "task_hash": task.hash}
             for task in plan.tasks
         ]
-        for text in [*recipe.redefinitions(), *_unapplied(cast)]:
+        for text in [*env_spec.redefinitions(), *_unapplied(context)]:
             self._warn(text, text)
 
     def __call__(
@@ -121,17 +124,17 @@ class GRPOReward:
         return _rewards(self.last_episodes, getattr(trainer, "accelerator", None))
 
     def __repr__(self) -> str:
-        return printable(f"<GRPOReward of {self._recipe.name}>")
+        return printable(f"<GRPOReward of {self._env_spec.name}>")
 
     def _opening(self, task: AnyTask) -> list[Message]:
-        own = self._kits.role("agent").system_prompt
-        return opening_messages(task.data, self._kits.of(task).system_prompt if own is None else own)
+        own = self._setups.role("agent").system_prompt
+        return opening_messages(task.data, self._setups.of(task).system_prompt if own is None else own)
 
     def _check_task(self, task: AnyTask) -> None:
-        kit = self._kits.of(task)
-        if kit.equipment("agent").toolbox.parts:
+        task_setup = self._setups.of(task)
+        if task_setup.for_role("agent").toolbox.parts:
             raise _refusal("it has tools")
-        for control in kit.controls.all:
+        for control in task_setup.controls.all:
             if control.signal.kind == "intercept" and control.subject == "request":
                 raise _refusal(f"its {control.label} may change the prompt")
         if has_images(self._opening(task)):
@@ -197,17 +200,17 @@ class GRPOReward:
 
     async def _score(self, tasks: list[AnyTask], responses: list[Response]) -> list[Episode]:
         """Each batch opens and closes its own connections, since nothing tells a reward that training is over."""
-        cast, places = Cast(self._recipe, self._kits, self._model), asyncio.Semaphore(self._concurrency)
+        context, places = RunContext(self._env_spec, self._setups, self._model), asyncio.Semaphore(self._concurrency)
 
         async def score(task: AnyTask, response: Response) -> Episode:
             async with places:
                 _completion.set(response)
-                episode, work = studio.begin(task)
+                episode, work = unsaved.begin(task)
                 await work
                 return episode
 
-        async with Studio(cast).at_work() as studio, asyncio.TaskGroup() as group:
-            cast.connections[self._model].backend = _TrainersCompletion()
+        async with UnsavedRun(context).at_work() as unsaved, asyncio.TaskGroup() as group:
+            context.connections[self._model].backend = _TrainersCompletion()
             scoring = [group.create_task(score(*pair)) for pair in zip(tasks, responses, strict=True)]
         return [done.result() for done in scoring]
 
@@ -229,9 +232,9 @@ class GRPOReward:
 
 
 def to_grpo(
-    recipe: Recipe, taskset: Taskset, tokenizer: Any, n: int | None, concurrency: int
+    env_spec: EnvSpec, taskset: Taskset, tokenizer: Any, n: int | None, concurrency: int
 ) -> tuple[Any, GRPOReward]:
-    reward = GRPOReward(recipe, taskset, tokenizer, n, concurrency)
+    reward = GRPOReward(env_spec, taskset, tokenizer, n, concurrency)
     return as_dataset(reward._rows, _COLUMNS), reward
 
 
@@ -279,9 +282,9 @@ def _means(episodes: Sequence[Episode]) -> dict[str, float]:
     return {name: sum(found) / len(found) for name, found in values.items()}
 
 
-def _unapplied(cast: Cast) -> list[str]:
+def _unapplied(context: RunContext) -> list[str]:
     """A warning, if the Env shapes its replies in ways that only the sampler can carry out."""
-    role = cast.kits.role("agent")
+    role = context.setups.role("agent")
     settings = {"max_turn_tokens": role.max_turn_tokens, **merge_sampling(role.sampling)}
     listed = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value is not None)
     text = (
@@ -299,10 +302,10 @@ def _trl_is_before(release: tuple[int, int]) -> bool:
         return False
 
 
-def _check_agent(recipe: Recipe) -> None:
-    if type(recipe.flow) is not SingleAgent:
-        raise _refusal(f"it has the flow {flow_name(recipe.flow)}")
-    role = recipe.role("agent")
+def _check_agent(env_spec: EnvSpec) -> None:
+    if type(env_spec.flow) is not SingleAgent:
+        raise _refusal(f"it has the flow {flow_name(env_spec.flow)}")
+    role = env_spec.role("agent")
     if role.harness.id != "chat" or role.harness.program:
         raise _refusal(f"it has the {role.harness.id} harness")
     if role.model or role.model_name or not role.trainable:

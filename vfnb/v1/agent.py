@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vfnb.agents import agent
-from vfnb.agents.attempt import Attempt
+from vfnb.agents.attempt import Rollout
 from vfnb.agents.grading_box import OnScore
 from vfnb.agents.interaction import Interaction
 from vfnb.models.model import Model
@@ -38,10 +38,10 @@ class Agent(agent.Agent):
     @property
     def config(self) -> AgentConfig:
         """Its role's settings, with the name of the model that fills it."""
-        if self._scene is None:
+        if self._episode_context is None:
             return self._config
-        own: AgentConfig = getattr(vars(self._scene.cast.flow)["config"], self.name)
-        return own.model_copy(update={"model": self._seat.record.config.get("model")})
+        own: AgentConfig = getattr(vars(self._episode_context.context.flow)["config"], self.name)
+        return own.model_copy(update={"model": self._agent_context.record.config.get("model")})
 
     async def run(
         self,
@@ -91,7 +91,7 @@ class Agent(agent.Agent):
 
     def _recognised(self, task: Any) -> Any:
         """A task that is built anew from the episode's class and config is still the Env's, with its shared tools."""
-        own = self._scene and self._scene.lent_task
+        own = self._episode_context and self._episode_context.lent_task
         if own and isinstance(task, Task) and not task._is_from_env and type(task) is type(own):
             task = task.with_data()
             task._is_from_env = task.config is own.config
@@ -106,11 +106,11 @@ class Agent(agent.Agent):
         vars(twin).update(vars(self) | vars(seated))
         return twin, task
 
-    def _begin(self, *args: Any, **kwargs: Any) -> Attempt:
-        attempt = super()._begin(*args, **kwargs)
+    def _begin(self, *args: Any, **kwargs: Any) -> Rollout:
+        rollout = super()._begin(*args, **kwargs)
         if self._on_trace:
-            self._on_trace(attempt.trace)
-        return attempt
+            self._on_trace(rollout.trace)
+        return rollout
 
 
 def _refuse_steering(*args: Any, **kwargs: Any) -> None:

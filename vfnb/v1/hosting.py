@@ -40,7 +40,7 @@ def make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> 
         flow = theirs._flow
         apply_common(flow, theirs._common_settings())
     env = Env(theirs.taskset, flow=flow, name=config.env_id)
-    env._recipe().kits(env.tasks)
+    env._env_spec().setups(env.tasks)
     return env, settled
 
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, cast
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
 from typing_extensions import TypeVar
 
-from vfnb.agents.kits import Additions
+from vfnb.agents.kits import EnvAdditions
 from vfnb.records import task_data
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, TaskError
@@ -139,7 +139,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
         raise refusal("Task.defer_scoring", DEFER_ADVICE)
 
     def _scorer(self) -> Scorer:
-        return Scorer(*Additions().signals_for(self), self)
+        return Scorer(*EnvAdditions().signals_for(self), self)
 
     def _tools(self) -> Iterable[Any]:
         return as_tools(self.toolsets(self.config), shared=False)

@@ -8,8 +8,8 @@ from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
-from vfnb.agents.recipe import Recipe
-from vfnb.engine.studio import Studio, task_at
+from vfnb.agents.recipe import EnvSpec
+from vfnb.engine.studio import UnsavedRun, task_at
 from vfnb.models.model import Model, checked_model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import (
@@ -35,13 +35,15 @@ _PACKAGE = Path(__file__).parents[1]
 _ENDPOINT_ERRORS = {kind.__name__: kind for kind in (ProviderError, EndpointError, ContextLengthError)}
 
 
-async def debug(recipe: Recipe, taskset: Taskset, model: Model, i: int, sampling: Mapping[str, Any] | None) -> Episode:
+async def debug(
+    env_spec: EnvSpec, taskset: Taskset, model: Model, i: int, sampling: Mapping[str, Any] | None
+) -> Episode:
     __tracebackhide__ = True
     if isinstance(model, int):
         raise ConfigError("debug takes the model first, and then the task's position: env.debug(model, 3).")
     session, guard = _Session(), Guard("episode")
     screen = _CellTranscript() if kernel_version() else PlainTranscript()
-    work = asyncio.create_task(session.run(recipe, taskset, checked_model(model), i, sampling))
+    work = asyncio.create_task(session.run(env_spec, taskset, checked_model(model), i, sampling))
     try:
         while not work.done():
             await asyncio.wait([work], timeout=HEARTBEAT_SECONDS)
@@ -76,15 +78,15 @@ class _Session:
         self._in_workers: set[str] = set()
 
     async def run(
-        self, recipe: Recipe, taskset: Taskset, model: Model, i: int, sampling: Mapping[str, Any] | None
+        self, env_spec: EnvSpec, taskset: Taskset, model: Model, i: int, sampling: Mapping[str, Any] | None
     ) -> None:
         task = await in_thread(lambda: task_at(taskset, i))
         on_user_error.set(self._halt)
         try:
-            async with Studio.open(recipe, taskset, model, sampling, task) as studio:
-                signals = studio.kit(task).scorer.signals
+            async with UnsavedRun.open(env_spec, taskset, model, sampling, task) as unsaved:
+                signals = unsaved.task_setup(task).scorer.signals
                 self._in_workers = {key for key, bound in signals.items() if bound.signal.process}
-                self.episode, work = studio.begin(task)
+                self.episode, work = unsaved.begin(task)
                 # A task of its own, so that ending it at an error does not hurry the clean-up.
                 self._playing = asyncio.ensure_future(work)
                 await self._playing

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.game import Game, Turn
 from vfnb.engine.studio import task_at
 from vfnb.models.model import Model
@@ -51,8 +51,8 @@ class Playground(widgets.VBox):  # type: ignore[misc]
     >>> game.episode.reward
     """
 
-    def __init__(self, recipe: Recipe, taskset: Taskset, i: int, role: str | None, model: Model | None) -> None:
-        self._new_game: Callable[[int], Game] = lambda i: Game(recipe, taskset, task_at(taskset, i), role, model)
+    def __init__(self, env_spec: EnvSpec, taskset: Taskset, i: int, role: str | None, model: Model | None) -> None:
+        self._new_game: Callable[[int], Game] = lambda i: Game(env_spec, taskset, task_at(taskset, i), role, model)
         self._game, self._i = self._new_game(i), int(i)
         self._playing: asyncio.Task[None] | None = None
         self._restarting = asyncio.Lock()

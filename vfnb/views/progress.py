@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from vfnb.engine.events import Event, Subscriber
-from vfnb.engine.job import Job
+from vfnb.engine.job import Scheduler
 from vfnb.engine.launch import Launch
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.loops import caller_is_blocked, kernel_version
@@ -13,7 +13,7 @@ _CLICKS_ARRIVE_DURING_AWAIT = (7, 4)
 
 
 def show_progress(launch: Launch, *, in_background: bool) -> None:
-    attach(launch, lambda: _display(launch.saved, launch.job, in_background))
+    attach(launch, lambda: _display(launch.saved, launch.scheduler, in_background))
 
 
 def attach(launch: Launch, make_display: Callable[[], Subscriber]) -> None:
@@ -27,10 +27,10 @@ def attach(launch: Launch, make_display: Callable[[], Subscriber]) -> None:
             except Exception as error:
                 guard.report(error)
 
-        launch.job.subscribers.append(pass_on)
+        launch.scheduler.subscribers.append(pass_on)
 
 
-def _display(run: SavedRun, job: Job, in_background: bool) -> Subscriber:
+def _display(run: SavedRun, scheduler: Scheduler, in_background: bool) -> Subscriber:
     kernel = kernel_version()
     if kernel is None:
         from vfnb.views.terminal import TerminalDisplay
@@ -39,4 +39,4 @@ def _display(run: SavedRun, job: Job, in_background: bool) -> Subscriber:
     from vfnb.views.widget import WidgetDisplay
 
     clickable = in_background or (kernel >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get())
-    return WidgetDisplay(run, job.stop if clickable else None, in_background=in_background)
+    return WidgetDisplay(run, scheduler.stop if clickable else None, in_background=in_background)

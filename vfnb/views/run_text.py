@@ -9,7 +9,7 @@ from typing import Any
 
 from vfnb.analysis import rows
 from vfnb.analysis.overview import Overview
-from vfnb.analysis.repeats import Score, averaged, planned_episodes
+from vfnb.analysis.repeats import Outcome, averaged, planned_episodes
 from vfnb.analysis.scores import Measure
 from vfnb.analysis.summary import Summary, Tally
 from vfnb.records.episode import Episode
@@ -88,15 +88,15 @@ class RunReport:
 
 def _signal_summaries(run: SavedRun) -> dict[str, dict[str, Summary]]:
     """As `run.summary(reward=name)` gives them, in one pass over the file."""
-    found: dict[str, defaultdict[str, list[Score]]] = {"rewards": defaultdict(list), "metrics": defaultdict(list)}
+    found: dict[str, defaultdict[str, list[Outcome]]] = {"rewards": defaultdict(list), "metrics": defaultdict(list)}
 
-    def read(row: Row, entry: Entry) -> list[tuple[str, str, Score]]:
+    def read(row: Row, entry: Entry) -> list[tuple[str, str, Outcome]]:
         traces = rows.counted_traces(row)
         outcomes = [("rewards", name, *Measure(name).outcome(row)) for name in rows.named_scores(traces, "rewards")]
         metrics = rows.named_scores(traces, "metrics").items()
         outcomes += [("metrics", name, "unscored" if math.isnan(value) else "scored", value) for name, value in metrics]
         return [
-            (kind, name, Score(entry.slot, entry.task_idx, status, value)) for kind, name, status, value in outcomes
+            (kind, name, Outcome(entry.slot, entry.task_idx, status, value)) for kind, name, status, value in outcomes
         ]
 
     for scores in run.collect(read):

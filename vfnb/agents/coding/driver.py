@@ -5,8 +5,8 @@ from typing import Any
 from vfnb.agents.coding.interpreter import Interpreter
 from vfnb.agents.coding.shell import bash_tool, edit
 from vfnb.agents.config import HarnessConfig, harness_variables
-from vfnb.agents.drivers import Driver, Setting, Talk
-from vfnb.agents.harness import Conversation
+from vfnb.agents.drivers import HarnessAdapter, HarnessSession, Setting
+from vfnb.agents.harness import ChatSession
 from vfnb.agents.skills import own_folder, skills_of
 from vfnb.records.errors import ConfigError, HarnessError
 from vfnb.records.messages import Message, SystemMessage
@@ -16,7 +16,7 @@ from vfnb.tasks.selection import AnyTask
 _ENDING = "When you have finished, reply without calling a tool."
 
 
-class _CodingDriver(Driver):
+class _CodingAdapter(HarnessAdapter):
     needs_runtime = True
 
     def __init__(self, config: HarnessConfig) -> None:
@@ -33,7 +33,7 @@ class _CodingDriver(Driver):
         for skill in skills_of(self.config.skills, task.data):
             await skill.copy(runtime, f"{own_folder(runtime)}/skills")
 
-    def talk(self, setting: Setting) -> Talk:
+    def session(self, setting: Setting) -> HarnessSession:
         text = self._briefing
         if skills := skills_of(self.config.skills, setting.task.data):
             folder = f"{own_folder(setting.trace.deployment.workspace)}/skills"
@@ -46,7 +46,7 @@ class _CodingDriver(Driver):
         raise NotImplementedError
 
 
-class BashDriver(_CodingDriver):
+class BashAdapter(_CodingAdapter):
     unused = ("command", "install")
 
     def _offered(self) -> dict[str, tuple[Any, str]]:
@@ -56,7 +56,7 @@ class BashDriver(_CodingDriver):
         }
 
 
-class PythonDriver(_CodingDriver):
+class PythonAdapter(_CodingAdapter):
     unused = ("command", "install", "edit")
 
     async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
@@ -68,7 +68,7 @@ class PythonDriver(_CodingDriver):
         return {"python": (Interpreter(self.config), "Use the python tool to run code.")}
 
 
-class _Briefed(Conversation):
+class _Briefed(ChatSession):
     def __init__(self, setting: Setting, briefing: str) -> None:
         super().__init__(setting)
         self._briefing = briefing

@@ -4,11 +4,11 @@ import inspect
 from typing import Any
 
 from vfnb.agents.config import HarnessConfig, harness_variables
-from vfnb.agents.drivers import Driver, Setting, Talk
+from vfnb.agents.drivers import HarnessAdapter, HarnessSession, Setting
 from vfnb.agents.programs.base import METHODS, Harness
 from vfnb.agents.programs.command import Command
 from vfnb.agents.programs.mini_swe_agent import MiniSweAgent
-from vfnb.agents.programs.talk import Method, ProgramTalk, failure_of
+from vfnb.agents.programs.talk import Method, ProgramSession, failure_of
 from vfnb.agents.skills import own_folder, skills_of
 from vfnb.records.errors import ConfigError, HarnessError
 from vfnb.runtimes.base import Runtime
@@ -21,7 +21,7 @@ _OFFERED = {"setup": ("runtime",), "launch": _LAUNCH, "resume": (*_LAUNCH, "mess
 _PRESETS = {"command": Command, "mini-swe-agent": MiniSweAgent}
 
 
-class ProgramDriver(Driver):
+class ProgramAdapter(HarnessAdapter):
     def __init__(self, config: HarnessConfig) -> None:
         if config.program is None and config.id not in _PRESETS:
             raise ConfigError(f"There is no harness {config.id!r}. Pass its vf.Harness class, given this config.")
@@ -55,14 +55,14 @@ class ProgramDriver(Driver):
         if setup := self._methods.get("setup"):
             await setup.call({"runtime": runtime})
 
-    def talk(self, setting: Setting) -> Talk:
+    def session(self, setting: Setting) -> HarnessSession:
         # A task that a flow makes itself has not been checked.
         self.check(setting.task)
-        if setting.bench.definitions:
+        if setting.tool_session.definitions:
             self.check_tools()
         if setting.tape:
             raise HarnessError(f"The {self.config.id} harness keeps its own history, so its episodes cannot be forked.")
-        return ProgramTalk(self._harness, self._methods, setting)
+        return ProgramSession(self._harness, self._methods, setting)
 
 
 def _method(harness: Harness, name: str) -> Method:

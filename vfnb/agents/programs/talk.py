@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from vfnb.agents.drivers import Setting
 from vfnb.agents.programs.base import Harness, ModelContext
 from vfnb.agents.proxy.server import serving
-from vfnb.agents.proxy.session import Session
+from vfnb.agents.proxy.session import ProxySession
 from vfnb.agents.skills import own_folder, skills_of
 from vfnb.records.errors import ContextLengthError, HarnessError, SandboxError, owned_by
 from vfnb.records.messages import Message, TextContentPart, UserMessage
@@ -25,12 +25,12 @@ class Method(NamedTuple):
     uses_runtime: bool
 
 
-class ProgramTalk:
+class ProgramSession:
     def __init__(self, harness: Harness, methods: dict[str, Method], setting: Setting) -> None:
         self._harness, self._methods, self._setting = harness, methods, setting
-        self._trace, self._name = setting.trace, setting.seat.role.harness.id
+        self._trace, self._name = setting.trace, setting.agent_context.role.harness.id
         self._runtime: Runtime | None = self._trace.deployment and self._trace.deployment.workspace
-        self._session = Session(setting)
+        self._session = ProxySession(setting)
         self._stack = contextlib.AsyncExitStack()
         self._system: str | None = None
         self._values: dict[str, Any] = {}
@@ -39,16 +39,16 @@ class ProgramTalk:
         session = self._session
         if not self._values:
             method, values = await self._begin(new)
-        elif await session.ledger.is_over():
+        elif await session.recorder.is_over():
             return
         else:
             method, values = self._go_on(new)
-        turns = session.ledger.turns
+        turns = session.recorder.turns
         launch = await self._run(method, values)
         if session.fault:
             raise session.fault
         if self._trace.stop_condition is None:
-            await self._judge(launch, has_spoken=session.ledger.turns > turns)
+            await self._judge(launch, has_spoken=session.recorder.turns > turns)
 
     async def aclose(self) -> None:
         async with self._stack:
@@ -62,12 +62,12 @@ class ProgramTalk:
             origin = await runtime.host_url(origin)
         has_skills = skills_of(self._harness.config.skills, setting.task.data)
         self._values = {
-            "ctx": ModelContext(setting.connection.name, dict(setting.seat.sampling)),
+            "ctx": ModelContext(setting.connection.name, dict(setting.agent_context.sampling)),
             "trace": self._trace,
             "runtime": runtime,
             "endpoint": f"{origin}/v1",
             "secret": secret,
-            "mcp_urls": {"tools": f"{origin}/mcp/{secret}"} if setting.bench.definitions else {},
+            "mcp_urls": {"tools": f"{origin}/mcp/{secret}"} if setting.tool_session.definitions else {},
             "skills": f"{own_folder(runtime)}/skills" if runtime and has_skills else None,
         }
         if opening[0].role == "system":
@@ -115,7 +115,7 @@ class ProgramTalk:
     async def _judge(self, launch: "asyncio.Task[Any]", *, has_spoken: bool) -> None:
         """Raise unless the transcript is whole."""
         pending = self._session.pending
-        if isinstance(pending, ContextLengthError) and self._session.ledger.turns:
+        if isinstance(pending, ContextLengthError) and self._session.recorder.turns:
             self._trace.stop("context_length")
             return
         if pending:  # Also after exit code 0: many programs print a model's error and call that an end.

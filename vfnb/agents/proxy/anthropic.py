@@ -8,7 +8,6 @@ from typing import Any
 from vfnb.agents.proxy.front import (
     Asked,
     Front,
-    Json,
     Refusal,
     Reply,
     asked,
@@ -20,6 +19,7 @@ from vfnb.agents.proxy.front import (
     refuse_keys,
 )
 from vfnb.models.dialects.arguments import arguments_object
+from vfnb.models.dialects.base import Json
 from vfnb.records.messages import (
     AssistantMessage,
     Content,
@@ -54,7 +54,7 @@ class AnthropicFront(Front):
             body,
             _READ,
             messages,
-            [_tool(tool) for tool in body.get("tools") or ()],
+            [_read_tool(tool) for tool in body.get("tools") or ()],
             tool_choice=_CHOICES.get(choice["type"]) or {"type": "function", "function": {"name": choice["name"]}},
             parallel_tool_calls=not choice.get("disable_parallel_tool_use"),
             response_format=form
@@ -72,7 +72,7 @@ class AnthropicFront(Front):
             "type": "message",
             "role": "assistant",
             "model": reply.model,
-            "content": list(_blocks(reply)),
+            "content": list(_reply_blocks(reply)),
             "stop_reason": _STOP_REASONS[reply.finish_reason],
             "stop_sequence": None,
             "usage": {
@@ -105,7 +105,7 @@ class AnthropicFront(Front):
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
 
-def _tool(tool: Json) -> Tool:
+def _read_tool(tool: Json) -> Tool:
     kind = tool.get("type")
     return function_tool("function" if kind in (None, "custom") else kind, tool, "input_schema")
 
@@ -114,7 +114,7 @@ def _messages(item: Json) -> Iterator[Message]:
     role, content = item["role"], item["content"]
     blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
     if role == "assistant":
-        yield _reply(blocks)
+        yield _read_reply(blocks)
     elif role == "system":
         yield SystemMessage(content=_content(blocks))
     elif role != "user":
@@ -135,7 +135,7 @@ def _result(block: Json) -> ToolMessage:
     return ToolMessage(tool_call_id=block["tool_use_id"], content=content)
 
 
-def _reply(blocks: list[Json]) -> AssistantMessage:
+def _read_reply(blocks: list[Json]) -> AssistantMessage:
     texts, thoughts, calls, state = [], [], [], None
     for block in blocks:
         if block["type"] == "text":
@@ -156,10 +156,10 @@ def _reply(blocks: list[Json]) -> AssistantMessage:
 
 
 def _content(content: Any) -> Content:
-    return content if isinstance(content, str) else content_of([_part(block) for block in content or ()])
+    return content if isinstance(content, str) else content_of([_read_part(block) for block in content or ()])
 
 
-def _part(block: Json) -> ContentPart:
+def _read_part(block: Json) -> ContentPart:
     if block["type"] == "text":
         return TextContentPart(text=block["text"])
     if block["type"] == "image" and (source := block["source"])["type"] in ("url", "base64"):
@@ -168,7 +168,7 @@ def _part(block: Json) -> ContentPart:
     raise cannot_carry(f"content of type {block['type']!r}", "Send text, and images by URL or as base64.")
 
 
-def _blocks(reply: Reply) -> Iterator[Json]:
+def _reply_blocks(reply: Reply) -> Iterator[Json]:
     message = reply.message
     if message.reasoning_content:
         yield {"type": "thinking", "thinking": message.reasoning_content, "signature": reply.receipt}

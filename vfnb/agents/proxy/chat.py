@@ -6,7 +6,6 @@ from typing import Any
 from vfnb.agents.proxy.front import (
     Asked,
     Front,
-    Json,
     Reply,
     asked,
     cannot_carry,
@@ -15,6 +14,7 @@ from vfnb.agents.proxy.front import (
     function_tool,
     refuse_keys,
 )
+from vfnb.models.dialects.base import Json
 from vfnb.records.messages import (
     AssistantMessage,
     Content,
@@ -63,7 +63,7 @@ class ChatFront(Front):
 
 
 def _message(item: Json) -> Message:
-    role, content = item["role"], _content(item.get("content"))
+    role, content = item["role"], _read_content(item.get("content"))
     if role in ("system", "developer"):
         return SystemMessage(content=content)
     if role == "user":
@@ -79,7 +79,7 @@ def _message(item: Json) -> Message:
     )
 
 
-def _content(content: Any) -> Content:
+def _read_content(content: Any) -> Content:
     return content if isinstance(content, str) else content_of([_part(part) for part in content or ()])
 
 

@@ -6,10 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from vfnb.models.dialects.base import Json
 from vfnb.records.calls import FinishReason, Request, Usage
 from vfnb.records.messages import AssistantMessage, Content, ContentPart, Message, Tool
-
-Json = dict[str, Any]
 
 RECEIPT = "vfnb-"
 """Starts what a program is given in place of a signature. The signed state itself stays on the trace."""

@@ -10,19 +10,19 @@ from vfnb.agents.controls import Controls
 from vfnb.agents.drivers import Setting
 from vfnb.agents.proxy.front import Asked, Reply
 from vfnb.agents.proxy.history import History, Place, call_key
-from vfnb.agents.rules import Rules, give_distinct_ids
+from vfnb.agents.rules import ModelSession, give_distinct_ids
 from vfnb.models.dialects.base import finish_reason
 from vfnb.records.calls import ModelCall, Request, Response, Usage
 from vfnb.records.graph import path_to
 from vfnb.records.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage
 from vfnb.records.tokens import with_past
 from vfnb.records.trace import add_history, add_message
-from vfnb.tools.bench import Mistake
+from vfnb.tools.bench import ToolFailure
 
 _NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
 
 
-class Ledger(Rules):
+class ProxyRecorder(ModelSession):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._history = History()
@@ -43,7 +43,9 @@ class Ledger(Rules):
     async def turn(self, asked: Asked) -> Reply | None:
         """None if the attempt is over, and the program must not go on."""
         if asked.left_out:
-            self._seat.warn(f"The agent program set {', '.join(asked.left_out)}, which the model was not sent.")
+            self._agent_context.warn(
+                f"The agent program set {', '.join(asked.left_out)}, which the model was not sent."
+            )
         async with self._pen:
             await self._pen.wait_for(self._has_room)
             request, place, leaf = await self._take_in(asked.request)
@@ -67,20 +69,20 @@ class Ledger(Rules):
 
     async def run_tool(self, call: ToolCall) -> Content:
         """One of the Env's own tools, which the program has called."""
-        config, trace, key = self._seat.role.harness, self._trace, call_key(call.name, call.arguments)
+        config, trace, key = self._agent_context.role.harness, self._trace, call_key(call.name, call.arguments)
         if self._cleared[key]:
             self._cleared[key] -= 1
         elif self._controls:
             # The program has renamed the tool, or calls it of its own accord, so no intercept has seen this yet.
-            request = Request(messages=trace.messages, tools=trace.tools, sampling=self._seat.sampling)
+            request = Request(messages=trace.messages, tools=trace.tools, sampling=self._agent_context.sampling)
             gated = await self._controls.gate(self._task, trace, request, call, len(trace.nodes))
             if isinstance(gated, ToolMessage):
-                return Mistake(gated.text)
+                return ToolFailure(gated.text)
             call = gated
-        if config.parallel_tools and not self._bench.is_ordered(call):
-            return await self._bench.run(call, trace, config.tool_timeout or None)
+        if config.parallel_tools and not self._tool_session.is_ordered(call):
+            return await self._tool_session.run(call, trace, config.tool_timeout or None)
         async with self._tool_turn:
-            return await self._bench.run(call, trace, config.tool_timeout or None)
+            return await self._tool_session.run(call, trace, config.tool_timeout or None)
 
     async def _complete(self, request: Request, leaf: int) -> tuple[Response, ModelCall]:
         if self._connection.backend.extends_tokens:
@@ -97,7 +99,7 @@ class Ledger(Rules):
 
     def _has_room(self) -> bool:
         """A request that could pass `max_turns` waits to see whether those before it succeed."""
-        limit = self._seat.role.max_turns
+        limit = self._agent_context.role.max_turns
         return not (limit and self._in_flight and self._tally.turns + self._in_flight >= limit)
 
     def _land(self) -> None:
@@ -133,7 +135,7 @@ class Ledger(Rules):
         return await controls.rewrite_request(self._task, trace, request, new)
 
     def _sampling(self, asked: Request) -> dict[str, Any]:
-        own = self._seat.sampling
+        own = self._agent_context.sampling
         sampling = own | asked.sampling
         if "stop" in own and "stop" in asked.sampling:
             stops = [own["stop"]] if isinstance(own["stop"], str) else own["stop"]
@@ -160,7 +162,7 @@ class Ledger(Rules):
         message = response.message
         if controls:
             await controls.stops(self._task, trace, "response", response)
-        if cap := self._seat.role.max_turn_tokens:
+        if cap := self._agent_context.role.max_turn_tokens:
             self._stop_if_capped(response, cap)
         if controls and message.tool_calls and trace.stop_condition is None:
             message = await self._gated(controls, request, message, node)

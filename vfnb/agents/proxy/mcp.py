@@ -3,18 +3,19 @@
 import asyncio
 import re
 
-from vfnb.agents.proxy.front import Json, Refusal
-from vfnb.agents.proxy.session import Session
+from vfnb.agents.proxy.front import Refusal
+from vfnb.agents.proxy.session import ProxySession
+from vfnb.models.dialects.base import Json
 from vfnb.records.messages import ContentPart, TextContentPart, ToolCall
 from vfnb.support.text import keep_ends
 from vfnb.support.version import __version__
-from vfnb.tools.bench import Mistake
+from vfnb.tools.bench import ToolFailure
 
 _VERSIONS = ("2025-03-26", "2025-06-18", "2025-11-25")
 _NO_METHOD, _BAD_PARAMS, _INTERNAL = -32601, -32602, -32603
 
 
-async def answer(session: Session, message: Json) -> Json | None:
+async def answer(session: ProxySession, message: Json) -> Json | None:
     """None for a notification."""
     if "id" not in message or "method" not in message:
         return None
@@ -28,20 +29,20 @@ async def answer(session: Session, message: Json) -> Json | None:
     return {"jsonrpc": "2.0", "id": message["id"], **outcome}
 
 
-async def _result(session: Session, method: str, params: Json) -> Json | None:
+async def _result(session: ProxySession, method: str, params: Json) -> Json | None:
     if method == "initialize":
         version = params["protocolVersion"] if params["protocolVersion"] in _VERSIONS else _VERSIONS[-1]
         server = {"name": "vfnb", "version": __version__}
         return {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": server}
     if method == "tools/list":
-        tools = session.setting.bench.definitions
+        tools = session.setting.tool_session.definitions
         return {"tools": [{"name": t.name, "description": t.description, "inputSchema": t.parameters} for t in tools]}
     if method == "tools/call":
         call = ToolCall(name=params["name"], arguments=params.get("arguments") or "{}")
         content = await asyncio.shield(session.start_tool(call))
         parts = [TextContentPart(text=str(content))] if isinstance(content, str) else content
-        limit = session.setting.seat.role.harness.max_tool_result_characters
-        return {"content": [_block(part, limit) for part in parts], "isError": isinstance(content, Mistake)}
+        limit = session.setting.agent_context.role.harness.max_tool_result_characters
+        return {"content": [_block(part, limit) for part in parts], "isError": isinstance(content, ToolFailure)}
     return {} if method == "ping" else None
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from vfnb.agents.proxy.front import (
     Asked,
     Front,
-    Json,
     Refusal,
     Reply,
     asked,
@@ -18,6 +17,7 @@ from vfnb.agents.proxy.front import (
     receipt_state,
     refuse_keys,
 )
+from vfnb.models.dialects.base import Json
 from vfnb.records.messages import (
     AssistantMessage,
     Content,
@@ -44,7 +44,7 @@ class ResponsesFront(Front):
         messages: list[Message] = [SystemMessage(content=body["instructions"])] if body.get("instructions") else []
         for is_reply, group in itertools.groupby(items, _is_the_models):
             run = list(group)
-            messages += [_reply(run)] if is_reply else map(_message, run)
+            messages += [_read_reply(run)] if is_reply else map(_read_message, run)
         return asked(
             body,
             _READ,
@@ -92,19 +92,19 @@ def _is_the_models(item: Json) -> bool:
     return item.get("role") == "assistant" or item.get("type") in ("reasoning", "function_call")
 
 
-def _message(item: Json) -> Message:
+def _read_message(item: Json) -> Message:
     kind = item.get("type") or "message"
     if kind == "function_call_output":
-        return ToolMessage(tool_call_id=item["call_id"], content=_content(item["output"]))
+        return ToolMessage(tool_call_id=item["call_id"], content=_read_content(item["output"]))
     if kind != "message":
         raise cannot_carry(f"an input item of type {kind!r}")
     if item["role"] not in ("user", "system", "developer"):
         raise cannot_carry(f"a message with the role {item['role']!r}")
-    content = _content(item["content"])
+    content = _read_content(item["content"])
     return UserMessage(content=content) if item["role"] == "user" else SystemMessage(content=content)
 
 
-def _reply(items: list[Json]) -> AssistantMessage:
+def _read_reply(items: list[Json]) -> AssistantMessage:
     texts, thoughts, calls, state = [], [], [], None
     for item in items:
         if item.get("type") == "function_call":
@@ -113,7 +113,7 @@ def _reply(items: list[Json]) -> AssistantMessage:
             thoughts += [part["text"] for part in item.get("content") or item.get("summary") or ()]
             state = receipt_state(item.get("encrypted_content")) or state
         else:
-            texts.append(UserMessage(content=_content(item["content"])).text)
+            texts.append(UserMessage(content=_read_content(item["content"])).text)
     return AssistantMessage(
         content="\n\n".join(texts) or None,
         reasoning_content="\n\n".join(thoughts) or None,
@@ -122,11 +122,11 @@ def _reply(items: list[Json]) -> AssistantMessage:
     )
 
 
-def _content(content: Any) -> Content:
-    return content if isinstance(content, str) else content_of([_part(part) for part in content])
+def _read_content(content: Any) -> Content:
+    return content if isinstance(content, str) else content_of([_read_part(part) for part in content])
 
 
-def _part(part: Json) -> ContentPart:
+def _read_part(part: Json) -> ContentPart:
     if part["type"] in ("input_text", "output_text"):
         return TextContentPart(text=part["text"])
     if part["type"] == "input_image" and part.get("image_url"):

@@ -14,9 +14,10 @@ from vfnb.agents.compaction import size_in_tokens
 from vfnb.agents.proxy import mcp
 from vfnb.agents.proxy.anthropic import AnthropicFront
 from vfnb.agents.proxy.chat import ChatFront
-from vfnb.agents.proxy.front import Asked, Front, Json, Refusal, Reply
+from vfnb.agents.proxy.front import Asked, Front, Refusal, Reply
 from vfnb.agents.proxy.responses import ResponsesFront
-from vfnb.agents.proxy.session import Session
+from vfnb.agents.proxy.session import ProxySession
+from vfnb.models.dialects.base import Json
 from vfnb.records.config import explain
 from vfnb.records.errors import describe
 from vfnb.records.messages import SystemMessage
@@ -37,9 +38,9 @@ _running: dict[object, "_Server"] = {}
 
 
 @contextlib.asynccontextmanager
-async def serving(session: Session) -> AsyncIterator[str]:
+async def serving(session: ProxySession) -> AsyncIterator[str]:
     """Gives the server's address, with no path."""
-    run = session.setting.seat.host
+    run = session.setting.agent_context.host
     server = _running.get(run) or _running.setdefault(run, _Server())
     server.sessions[session.secret] = session
     try:
@@ -54,7 +55,7 @@ async def serving(session: Session) -> AsyncIterator[str]:
 
 class _Server:
     def __init__(self) -> None:
-        self.sessions: dict[str, Session] = {}
+        self.sessions: dict[str, ProxySession] = {}
         self._socket = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
         application = web.Application(client_max_size=MAX_REQUEST_BYTES)
@@ -89,7 +90,7 @@ class _Server:
             # Whatever is worth trying again has been, by the model's own connection.
             return web.json_response(front.error(refusal), status=refusal.status, headers={"x-should-retry": "false"})
 
-    def _session(self, request: web.Request) -> Session:
+    def _session(self, request: web.Request) -> ProxySession:
         for secret in (request.headers.get("Authorization", "").partition(" ")[2], request.headers.get("x-api-key")):
             if secret in self.sessions:
                 return self.sessions[secret]
@@ -107,7 +108,7 @@ class _Server:
         return web.json_response(answer) if answer else web.Response(status=202)
 
 
-async def _take_turn(request: web.Request, session: Session, front: Front) -> web.StreamResponse:
+async def _take_turn(request: web.Request, session: ProxySession, front: Front) -> web.StreamResponse:
     try:
         body = await _read(request)
         asked = _parse(front, body)

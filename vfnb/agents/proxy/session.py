@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from vfnb.agents.drivers import Setting
 from vfnb.agents.proxy.front import Asked, Refusal, Reply
-from vfnb.agents.proxy.ledger import Ledger
+from vfnb.agents.proxy.ledger import ProxyRecorder
 from vfnb.agents.proxy.repeats import Repeats
 from vfnb.records.errors import ContextLengthError, EndpointError, HarnessError, ProviderError, RolloutError
 from vfnb.records.messages import Content, ToolCall
@@ -20,11 +20,11 @@ T = TypeVar("T")
 _TOO_LONG = "The prompt is too long for this model's maximum context length"
 
 
-class Session:
+class ProxySession:
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
         self.secret = f"sk-{secrets.token_urlsafe(24)}"
-        self.ledger, self.repeats = Ledger(setting), Repeats()
+        self.recorder, self.repeats = ProxyRecorder(setting), Repeats()
         self.ended = asyncio.Event()
         """Set once the program must not go on."""
         self.fault: BaseException | None = None
@@ -78,7 +78,7 @@ class Session:
     async def _turn(self, asked: Asked) -> Reply:
         self.pending = unanswered = HarnessError("The program ended before its last request had been answered.")
         try:
-            reply = await self.ledger.turn(asked)
+            reply = await self.recorder.turn(asked)
         except ContextLengthError as error:
             self.pending = error
             raise Refusal(f"{_TOO_LONG}: {error}", code="context_length_exceeded") from None
@@ -98,7 +98,7 @@ class Session:
 
     async def _tool(self, call: ToolCall) -> Content:
         try:
-            return await self.ledger.run_tool(call)
+            return await self.recorder.run_tool(call)
         except (Exception, SystemExit) as error:
             raise self._end(error) from None
 

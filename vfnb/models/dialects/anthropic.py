@@ -39,7 +39,7 @@ class AnthropicDialect(Dialect):
         reason, blocks = payload.get("stop_reason"), payload["content"]
         if reason in _BROKEN_OFF:
             raise broken_off(f"stop_reason {reason!r}")
-        calls = [_call(block) for block in blocks if block["type"] == "tool_use"]
+        calls = [_read_call(block) for block in blocks if block["type"] == "tool_use"]
         thoughts = (block["thinking"] for block in blocks if block["type"] == "thinking")
         message = AssistantMessage(
             content=text_of(blocks) or (payload.get("stop_details") or {}).get("explanation"),
@@ -58,7 +58,7 @@ def _tool(tool: Tool) -> Json:
     return {"name": tool.name, "description": tool.description, "input_schema": {"type": "object", **tool.parameters}}
 
 
-def _call(block: Json) -> ToolCall:
+def _read_call(block: Json) -> ToolCall:
     return ToolCall.model_validate({"id": block.get("id") or "", "name": block["name"], "arguments": block["input"]})
 
 

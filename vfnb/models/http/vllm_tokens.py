@@ -31,7 +31,7 @@ class _Sampled(Response):
     logprobs: list[Any]
 
 
-class _Dialect(Dialect):
+class _GenerateDialect(Dialect):
     """Its requests carry the whole body as their sampling."""
 
     path = "/inference/v1/generate"
@@ -55,7 +55,7 @@ class VllmTokensBackend(HttpBackend):
     extends_tokens = True
 
     def __init__(self, name: str, address: Address, tokenizer: str | None, silence_seconds: float | None) -> None:
-        super().__init__(name, address, None, False, silence_seconds, _Dialect)
+        super().__init__(name, address, None, False, silence_seconds, _GenerateDialect)
         self._tokenizer_name = tokenizer or name
 
     async def open(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> None:

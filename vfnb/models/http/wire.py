@@ -117,14 +117,14 @@ class ClientWire(Wire):
         except openai.APIStatusError as error:
             return Answer(error.status_code, error.response.headers, error.response.content)
         except Exception as error:
-            raise _as_httpx_error(error, isinstance(error, openai.APIConnectionError)) from error
+            raise _from_client_error(error, isinstance(error, openai.APIConnectionError)) from error
 
     async def aclose(self) -> None:
         if self._owned:
             await self._client.close()
 
 
-def _as_httpx_error(error: Exception, wrapped: bool) -> Exception:
+def _from_client_error(error: Exception, wrapped: bool) -> Exception:
     # Matched by name, because openai's releases sit on either httpx or httpx2.
     cause = error.__cause__ if wrapped and error.__cause__ else error
     kinds = {kind.__name__ for kind in type(cause).__mro__}

@@ -28,7 +28,7 @@ _DYING_SECONDS = 0.05
 _PAGE = resource.getpagesize()
 
 
-class Cell(Place):
+class BubblewrapSandbox(Place):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         self._filter = linux.call_filter(pinned=bool(spec["cores"]))

@@ -17,7 +17,7 @@ from vfnb.runtimes.keeper.folder import Folder, Place, signal
 
 if sys.platform == "linux":
     from vfnb.runtimes.keeper import linux
-    from vfnb.runtimes.keeper.cell import Cell
+    from vfnb.runtimes.keeper.cell import BubblewrapSandbox
 
 _TICK_SECONDS = 0.1
 
@@ -56,7 +56,7 @@ def _keep(channel: Channel, parent: int) -> NoReturn:
         while not (messages := channel.receive()):
             pass
         spec = messages[0]
-        place = Cell(spec) if "bwrap" in spec else Folder(spec)
+        place = BubblewrapSandbox(spec) if "bwrap" in spec else Folder(spec)
         place.build()
         channel.send({"id": spec["id"]})
         _Keeper(channel, place).serve(parent)

@@ -15,7 +15,7 @@ from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.asking import Asker, NoVerdict, filled_in
 from vfnb.scoring.judges.prompts import Untrusted
 
-_PROMPT = """\
+_RANKING_PROMPT = """\
 Rank {count} attempts at a request. {criterion} Neither length nor order is a reason.
 
 The request:
@@ -58,7 +58,7 @@ class RankingJudge(Asker):
         order = random.Random(seed).sample(range(len(traces)), len(traces))
         attempts = "\n\n".join(_attempt(number, traces[index]) for number, index in enumerate(order, 1))
         fields = {"count": len(traces), "criterion": self.criterion, "attempts": attempts}
-        prompt = prompts.content(_PROMPT, fields | {"prompt": prompts.task_prompt(traces[0].task.data.prompt)})
+        prompt = prompts.content(_RANKING_PROMPT, fields | {"prompt": prompts.task_prompt(traces[0].task.data.prompt)})
         shares, said = await self._verdict(prompt, lambda text: _shares(text, order), traces[0])
         return [Score(share, f"As attempt {order.index(index) + 1}: {said}") for index, share in enumerate(shares)]
 

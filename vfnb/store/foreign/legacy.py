@@ -42,7 +42,7 @@ def as_bare_trace(row: Row, model: str | None) -> Row:
         "is_completed": row.get("is_completed", True),
         "stop_condition": row.get("stop_condition"),
         "errors": [_error(error)] if error else [],
-        "timing": _timing(row.get("timing") or row, was_scored=not error),
+        "timing": _legacy_timing(row.get("timing") or row, was_scored=not error),
     }
 
 
@@ -103,7 +103,7 @@ def _error(saved: Any) -> Row:
     return {"type": "RolloutError", "message": str(saved)}
 
 
-def _timing(saved: Row, *, was_scored: bool) -> Row:
+def _legacy_timing(saved: Row, *, was_scored: bool) -> Row:
     """A failed rollout was scored all the same, but its transcript is not whole."""
     start = saved.get("start_time") or 0.0
     ended = start + (saved.get("generation_ms") or 0) / 1000

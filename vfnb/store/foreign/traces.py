@@ -52,7 +52,7 @@ def read_trace(saved: Row, task: TraceTask) -> Trace:
     if (trace.rewards and (trace.ok or "timing" not in saved)) or trace.stop_condition == "scoring_timeout":
         # That scoring began is what tells an unscored trace from a failed one.
         trace.timing.scoring.start = trace.timing.scoring.start or trace.timing.start or 1.0
-    _settle(trace, may_retry=_may_retry(config))
+    _settle_trace(trace, may_retry=_may_retry(config))
     return trace
 
 
@@ -121,7 +121,7 @@ def _timing(saved: Row) -> Row:
     return timing
 
 
-def _settle(trace: Trace, *, may_retry: bool) -> None:
+def _settle_trace(trace: Trace, *, may_retry: bool) -> None:
     """Give the trace the status that it would have had here, with a cause for whatever is missing."""
     for error in trace.errors if trace.ok else trace.errors[:-1] if may_retry else ():
         error.retried = True

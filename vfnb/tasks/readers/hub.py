@@ -39,7 +39,7 @@ def hub_rows(name: str, options: Options) -> list[dict[str, Any]]:
     with _explained():
         builder.download_and_prepare()
         dataset = builder.as_dataset(split=split)
-    return _rows(dataset, options)
+    return _dataset_rows(dataset, options)
 
 
 @contextlib.contextmanager
@@ -89,10 +89,10 @@ def saved_dataset_rows(folder: Path, options: Options) -> list[dict[str, Any]]:
         loaded = loaded[choose_split(list(loaded), options.split)]
     elif options.split is not None:
         raise Fault("it has no splits. Leave split= out.")
-    return _rows(loaded, options)
+    return _dataset_rows(loaded, options)
 
 
-def _rows(dataset: Any, options: Options) -> list[dict[str, Any]]:
+def _dataset_rows(dataset: Any, options: Options) -> list[dict[str, Any]]:
     check_shape(len(dataset))
     check_size(dataset.data.nbytes * len(dataset) // max(dataset.data.num_rows, 1), options.max_bytes)
     return list(dataset.with_format(None))

@@ -76,11 +76,11 @@ class SearchRequest:
     def prepare(self, env: Env, abandoned: threading.Event) -> Prepared:
         require("gepa", extra="optimize", purpose="A prompt search")
         check_keys(self.reflection_model)
-        recipe, taskset = env._recipe(), env._taskset()
-        splits = split(taskset, recipe, self._sizes, self.seed, abandoned)
-        prompt = starting_prompt(recipe, splits.all)
-        resolved = self._run.resolve(recipe, subset(taskset, splits.all), abandoned)
-        if all(recipe.role(name).system_prompt is not None for name in resolved.cast.role_names or ["agent"]):
+        env_spec, taskset = env._env_spec(), env._taskset()
+        splits = split(taskset, env_spec, self._sizes, self.seed, abandoned)
+        prompt = starting_prompt(env_spec, splits.all)
+        resolved = self._run.resolve(env_spec, subset(taskset, splits.all), abandoned)
+        if all(env_spec.role(name).system_prompt is not None for name in resolved.context.role_names or ["agent"]):
             raise ConfigError(
                 "Every role of the flow has a system_prompt of its own, so the Env's would change nothing. "
                 "Move the one to improve from its role to env.system_prompt."
@@ -101,7 +101,7 @@ class SearchRequest:
             "max_reward": self.max_reward,
             "the version of gepa": importlib.metadata.version("gepa"),
         }
-        path = layout.run_path(self.output_dir, self.name, recipe.name, "optimize")
+        path = layout.run_path(self.output_dir, self.name, env_spec.name, "optimize")
         return Prepared(path, prompt, splits, batch_size, shape, resolved.config[RECORD])
 
 

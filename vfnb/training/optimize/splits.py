@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from vfnb.agents.recipe import Recipe
+from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.plan import Abandoned
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import opening_messages, to_json
@@ -37,7 +37,7 @@ def digest(value: Any) -> str:
 
 
 def split(
-    taskset: Taskset, recipe: Recipe, asked: dict[str, int | None], seed: int, abandoned: threading.Event
+    taskset: Taskset, env_spec: EnvSpec, asked: dict[str, int | None], seed: int, abandoned: threading.Event
 ) -> Splits:
     """The draw depends on what the tasks say and on `seed`, and not on their order."""
     enough = max(_READ_OF_AN_ENDLESS_TASKSET, 2 * sum(size or 0 for size in asked.values()))
@@ -47,7 +47,7 @@ def split(
             raise Abandoned
         tasks.append(task)
     distinct = _distinct(tasks, _wording)
-    is_one_question = recipe.flow.scores_a_reply and not recipe.tools and all(type(task) is Task for task in tasks)
+    is_one_question = env_spec.flow.scores_a_reply and not env_spec.tools and all(type(task) is Task for task in tasks)
     # A game or a repository may give every task the same opening, and hold the difference in a field.
     if not is_one_question and len(by_fields := _distinct(tasks, _fields)) > 2 * len(distinct):
         distinct = by_fields
@@ -58,9 +58,9 @@ def split(
     return Splits(found, len(tasks) - len(drawn))
 
 
-def starting_prompt(recipe: Recipe, tasks: Iterable[AnyTask]) -> str:
-    if recipe.system_prompt is not None:
-        return recipe.system_prompt
+def starting_prompt(env_spec: EnvSpec, tasks: Iterable[AnyTask]) -> str:
+    if env_spec.system_prompt is not None:
+        return env_spec.system_prompt
     openings = (opening_messages(task.data, None)[:1] for task in tasks)
     own = {first[0].text if first and first[0].role == "system" else "" for first in openings}
     if len(own) > 1:

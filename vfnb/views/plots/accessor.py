@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from vfnb.analysis import rows
 from vfnb.analysis.breakdown import summaries_by
 from vfnb.analysis.comparison import Comparison, Side
-from vfnb.analysis.repeats import Score, planned_episodes
+from vfnb.analysis.repeats import Outcome, planned_episodes
 from vfnb.analysis.scores import Measure, by_role
 from vfnb.analysis.summary import Summary, Tally
 from vfnb.records.errors import ConfigError
@@ -139,10 +139,10 @@ class Plots:
             raise ConfigError(f'by must be "agent", not {by!r}. For a task field, use run.plot.by({by!r}).')
         return by_role(self._run, measure) if by else {"": measure}
 
-    def _read(self, measure: Measure, by: By, read: Callable[[list[Row]], T]) -> dict[str, list[tuple[Score, T]]]:
+    def _read(self, measure: Measure, by: By, read: Callable[[list[Row]], T]) -> dict[str, list[tuple[Outcome, T]]]:
         """For each part of the split, its scores beside a reading of its traces."""
 
-        def part(each: Measure) -> list[tuple[Score, T]]:
+        def part(each: Measure) -> list[tuple[Outcome, T]]:
             return each.scores_with(self._run, lambda row: read(rows.traces_of(row, each.agent)))
 
         return {role: part(each) for role, each in self._split(measure, by).items()}
@@ -156,7 +156,7 @@ class Plots:
             found.setdefault(name, set()).update([reward["weight"]] if reward else ())
         return found
 
-    def _summary(self, scores: list[Score]) -> Summary:
+    def _summary(self, scores: list[Outcome]) -> Summary:
         return Tally(scores).summary(planned_episodes(self._run))
 
     def __repr__(self) -> str:

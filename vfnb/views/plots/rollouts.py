@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from vfnb.analysis.groups import pass_chances, scored_by_task
 from vfnb.analysis.intervals import mean_of, standard_error, t_interval
-from vfnb.analysis.repeats import Score
+from vfnb.analysis.repeats import Outcome
 from vfnb.support.text import count
 from vfnb.views.plots import axes
 
@@ -18,7 +18,7 @@ _MOST_TASK_LABELS = 30
 _MOST_POINTS = 32
 
 
-def draw_heatmap(ax: Axes | None, scores: Sequence[Score], name: str, note: str) -> Axes:
+def draw_heatmap(ax: Axes | None, scores: Sequence[Outcome], name: str, note: str) -> Axes:
     groups = scored_by_task(scores)
     rollouts = 1 + max((score.slot.rollout for score in scores), default=0)
     ax = axes.prepare(ax, height=min(4.2, 1.9 + 0.25 * rollouts))
@@ -57,7 +57,7 @@ def draw_heatmap(ax: Axes | None, scores: Sequence[Score], name: str, note: str)
     return axes.label(ax, "Reward by task and rollout", note, x, "rollout")
 
 
-def draw_pass_curve(ax: Axes | None, scores: Sequence[Score], threshold: float) -> Axes:
+def draw_pass_curve(ax: Axes | None, scores: Sequence[Outcome], threshold: float) -> Axes:
     """Every point is over the same tasks, or the curve would bend as tasks fell out of it."""
     ax = axes.prepare(ax)
     groups = list(scored_by_task(score for score in scores if score.status != "skipped").values())
