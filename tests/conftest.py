@@ -62,6 +62,6 @@ def serve():
 @pytest.fixture
 def brief_back_off(monkeypatch):
     """The same retries, a hundred times as fast."""
-    from vfnb.models import retries
+    from vfnb.models import connection
 
-    monkeypatch.setattr(retries._jitter, "uniform", lambda low, high: 0.01)
+    monkeypatch.setattr(connection._jitter, "uniform", lambda low, high: 0.01)

@@ -19,11 +19,8 @@ import httpx
 import numpy as np
 import pytest
 
-from vfnb.models.local.architecture import read_architecture
-from vfnb.models.local.cache import build_once, cache_entry
-from vfnb.models.local.hub import HubUnreachable, find_checkpoint
-from vfnb.models.local.lifetime import Cancellation
-from vfnb.models.local.tensors import list_tensors
+from vfnb.models.local.convert import build_once, cache_entry, list_tensors, read_architecture
+from vfnb.models.local.hub import Cancellation, HubUnreachable, find_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS = 4

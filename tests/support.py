@@ -16,7 +16,7 @@ import pytest
 
 import vfnb as vf
 from vfnb.runtimes import bubblewrap
-from vfnb.runtimes.layout import find_uv
+from vfnb.runtimes.bubblewrap import find_uv
 
 ROOT = Path(__file__).parents[1]
 

@@ -27,7 +27,7 @@ def test_a_notebook_shows_the_users_line_and_the_message_without_our_frames(kern
     shown = traceback_of(kernel, call)
     assert (call in shown, ".py" in shown, "'gold'" in shown.splitlines()[-1]) == (True, False, True), shown
     frames = kernel.value("[frame.filename for frame in __import__('traceback').extract_tb(sys.last_traceback)]")
-    assert "arguments.py" in frames
+    assert "signal.py" in frames
 
 
 def test_a_cause_in_the_users_code_is_still_shown(kernel):

@@ -15,20 +15,11 @@ from vfnb.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from vfnb import extract, graders
-    from vfnb.agents.agent import Agent
-    from vfnb.agents.agentic_judge import AgenticJudge
-    from vfnb.agents.bundled import BestOfN, RankedBestOfN, SimulatedUser
-    from vfnb.agents.config import AgentConfig, HarnessConfig, TimeoutConfig
-    from vfnb.agents.flow import Flow, SingleAgent
-    from vfnb.agents.interaction import Interaction, Segment
-    from vfnb.agents.programs.base import Harness
-    from vfnb.agents.role import Role
-    from vfnb.agents.scene import Agents
-    from vfnb.engine.budget import Budget
+    from vfnb.engine.runner import Budget
     from vfnb.env import Env
     from vfnb.loading import load
+    from vfnb.models.connection import Prices
     from vfnb.models.model import Model
-    from vfnb.models.prices import Prices
     from vfnb.records.calls import Request, Response, Usage
     from vfnb.records.config import RetryConfig, RetryRule
     from vfnb.records.episode import Episode
@@ -54,27 +45,38 @@ if TYPE_CHECKING:
         ToolMessage,
         UserMessage,
     )
-    from vfnb.records.sandbox import Artifact, NetworkPolicy, Resources, ScoringPolicy
-    from vfnb.records.score import Score
     from vfnb.records.state import State
-    from vfnb.records.task_data import SandboxData, TaskData, TaskTimeout
-    from vfnb.records.trace import Trace
+    from vfnb.records.task_data import (
+        Artifact,
+        NetworkPolicy,
+        Resources,
+        SandboxData,
+        ScoringPolicy,
+        TaskData,
+        TaskTimeout,
+    )
+    from vfnb.records.trace import Score, Trace
+    from vfnb.rollout.agent import Agent, Agents, Interaction, Segment
+    from vfnb.rollout.config import AgentConfig, HarnessConfig, Role, TimeoutConfig
+    from vfnb.rollout.flows.agentic_judge import AgenticJudge
+    from vfnb.rollout.flows.base import Flow, SingleAgent
+    from vfnb.rollout.flows.bundled import BestOfN, RankedBestOfN, SimulatedUser
+    from vfnb.rollout.harnesses.program import Harness
     from vfnb.run import Run, compare, list_runs, open_run
     from vfnb.runtimes.base import ProgramResult, Runtime
-    from vfnb.runtimes.compose import ComposeSpec
     from vfnb.runtimes.config import RuntimeConfig
+    from vfnb.runtimes.containers.compose_file import ComposeSpec
     from vfnb.runtimes.deployment import Deployment
     from vfnb.runtimes.services import Service
+    from vfnb.scoring.judges.builtin import PairwiseJudge, ReferenceJudge, RubricJudge
     from vfnb.scoring.judges.judge import Judge
-    from vfnb.scoring.judges.reference import PairwiseJudge, ReferenceJudge
-    from vfnb.scoring.judges.rubric import RubricJudge
     from vfnb.scoring.signal import SKIP, intercept, metric, reward, stop
-    from vfnb.serving.executors import Processes, Ray
-    from vfnb.serving.remote import Remote
-    from vfnb.support.loops import allow_nested_asyncio, wait
+    from vfnb.serving.server.remote import Remote
+    from vfnb.serving.workers.executors import Processes, Ray
+    from vfnb.support.concurrency import allow_nested_asyncio, wait
     from vfnb.tasks.task import Task, TaskConfig
     from vfnb.tasks.taskset import Taskset, TasksetConfig
-    from vfnb.tools.mcp_client import MCPServer
+    from vfnb.tools.mcp.config import MCPServer
     from vfnb.tools.toolset import Toolset, ToolsetConfig, tool
 
 __all__ = [
@@ -169,51 +171,45 @@ __all__ = [
 ]
 
 _MODULES = {
-    "agents.agent": "Agent",
-    "agents.agentic_judge": "AgenticJudge",
-    "agents.bundled": "BestOfN RankedBestOfN SimulatedUser",
-    "agents.config": "AgentConfig HarnessConfig TimeoutConfig",
-    "agents.flow": "Flow SingleAgent",
-    "agents.interaction": "Interaction Segment",
-    "agents.programs.base": "Harness",
-    "agents.role": "Role",
-    "agents.scene": "Agents",
-    "engine.budget": "Budget",
+    "engine.runner": "Budget",
     "env": "Env",
     "loading": "load",
+    "models.connection": "Prices",
     "models.model": "Model",
-    "models.prices": "Prices",
     "records.calls": "Request Response Usage",
     "records.config": "RetryConfig RetryRule",
     "records.episode": "Episode",
     "records.errors": (
-        "ConfigError EndpointError ProviderError ResumeError SandboxError "
-        "StorageError TaskError ToolError ToolsetError VfnbError VfnbWarning"
+        "ConfigError EndpointError ProviderError ResumeError SandboxError StorageError "
+        "TaskError ToolError ToolsetError VfnbError VfnbWarning"
     ),
     "records.messages": (
         "AssistantMessage ImageUrlContentPart SystemMessage TextContentPart ToolCall ToolMessage UserMessage"
     ),
-    "records.sandbox": "Artifact NetworkPolicy Resources ScoringPolicy",
-    "records.score": "Score",
     "records.state": "State",
-    "records.task_data": "SandboxData TaskData TaskTimeout",
-    "records.trace": "Trace",
+    "records.task_data": "Artifact NetworkPolicy Resources SandboxData ScoringPolicy TaskData TaskTimeout",
+    "records.trace": "Score Trace",
+    "rollout.agent": "Agent Agents Interaction Segment",
+    "rollout.config": "AgentConfig HarnessConfig Role TimeoutConfig",
+    "rollout.flows.agentic_judge": "AgenticJudge",
+    "rollout.flows.base": "Flow SingleAgent",
+    "rollout.flows.bundled": "BestOfN RankedBestOfN SimulatedUser",
+    "rollout.harnesses.program": "Harness",
     "run": "Run compare list_runs open_run",
     "runtimes.base": "ProgramResult Runtime",
-    "runtimes.compose": "ComposeSpec",
     "runtimes.config": "RuntimeConfig",
+    "runtimes.containers.compose_file": "ComposeSpec",
     "runtimes.deployment": "Deployment",
     "runtimes.services": "Service",
+    "scoring.judges.builtin": "PairwiseJudge ReferenceJudge RubricJudge",
     "scoring.judges.judge": "Judge",
-    "scoring.judges.reference": "PairwiseJudge ReferenceJudge",
-    "scoring.judges.rubric": "RubricJudge",
     "scoring.signal": "SKIP intercept metric reward stop",
-    "serving.executors": "Processes Ray",
-    "serving.remote": "Remote",
-    "support.loops": "allow_nested_asyncio wait",
+    "serving.server.remote": "Remote",
+    "serving.workers.executors": "Processes Ray",
+    "support.concurrency": "allow_nested_asyncio wait",
     "tasks.task": "Task TaskConfig",
     "tasks.taskset": "Taskset TasksetConfig",
-    "tools.mcp_client": "MCPServer",
+    "tools.mcp.config": "MCPServer",
     "tools.toolset": "Toolset ToolsetConfig tool",
 }
 

@@ -8,37 +8,34 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from vfnb.agents.config import AgentConfig
-from vfnb.agents.flow import flow_name
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
+from vfnb.rollout.config import AgentConfig
+from vfnb.rollout.flows.base import flow_name
 from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import as_signals
-from vfnb.support.attributes import missing_attribute
-from vfnb.support.text import printable
+from vfnb.support.text import missing_attribute, printable
 from vfnb.tasks.rows import PromptSource
-from vfnb.tasks.sources import as_taskset
-from vfnb.tasks.taskset import Taskset, size_in_words
+from vfnb.tasks.taskset import Taskset, as_taskset, size_in_words
 from vfnb.views.mistakes import guided
 
 # The engine and the views are imported where they are used, which halves the time to a first Env.
 if TYPE_CHECKING:
-    from vfnb.agents.flow import Flow
-    from vfnb.agents.recipe import EnvSpec
     from vfnb.checks.audit import Audit
     from vfnb.checks.validation import Validation
-    from vfnb.engine.budget import Budget
-    from vfnb.engine.crew import Executor
     from vfnb.engine.launch import Launch, Resume
     from vfnb.engine.replay import Only, Tasks
+    from vfnb.engine.runner import Budget, Executor
+    from vfnb.export.report import Export
     from vfnb.models.model import Model
-    from vfnb.packaging.report import Export
     from vfnb.records.config import RetryConfig
     from vfnb.records.episode import Episode
     from vfnb.records.trace import Trace
+    from vfnb.rollout.context import EnvSpec
+    from vfnb.rollout.flows.base import Flow
     from vfnb.run import Run
     from vfnb.runtimes.base import ProgramResult
-    from vfnb.serving.server import Server
+    from vfnb.serving.server.server import Server
     from vfnb.training.grpo import GRPOReward
     from vfnb.training.optimize.result import PromptSearch
     from vfnb.views.playing import Playground
@@ -365,7 +362,7 @@ class Env:
 
         >>> (await env.shell(0, "ls -R /app")).stdout
         """
-        from vfnb.engine.studio import run_in_task
+        from vfnb.engine.unsaved import run_in_task
 
         return await run_in_task(self._env_spec(), self._taskset(), i, command, timeout)
 
@@ -442,7 +439,7 @@ class Env:
             name: The package's; by default, the folder's.
             overwrite: Replace what an earlier export wrote there.
         """
-        from vfnb.packaging.export import export
+        from vfnb.export.export import export
 
         return export(self, folder, name=name, overwrite=overwrite)
 
@@ -470,8 +467,7 @@ class Env:
             multiplex: The episodes for each worker at which the pool grows.
             concurrency: Episodes in flight on each worker at most. The rest wait.
         """
-        from vfnb.serving.pool import Size
-        from vfnb.serving.server import Server
+        from vfnb.serving.server.server import Server, Size
 
         size = Size.of(workers, max_workers, multiplex, concurrency)
         return Server(self._env_spec(), self._taskset(), models, address, secret_var, size)
@@ -485,9 +481,9 @@ class Env:
         return run
 
     def _open(self, launch: Launch, progress: bool, *, in_background: bool) -> Run:
-        from vfnb.engine.recorder import warn_of_failure
+        from vfnb.engine.launch import warn_of_failure
         from vfnb.run import Run
-        from vfnb.views.progress import show_progress
+        from vfnb.views.live.progress import show_progress
 
         self.last_run = run = Run(launch.saved, launch.scheduler, self._taskset())
         if progress:
@@ -501,8 +497,8 @@ class Env:
 
     def _env_spec(self) -> EnvSpec:
         """The attributes as they are now, so that changing one affects later runs and not those under way."""
-        from vfnb.agents.flow import as_flow
-        from vfnb.agents.recipe import EnvSpec
+        from vfnb.rollout.context import EnvSpec
+        from vfnb.rollout.flows.base import as_flow
 
         if self.system_prompt is not None and not isinstance(self.system_prompt, str):
             raise ConfigError(f"system_prompt must be text, not {type(self.system_prompt).__name__}.")
@@ -539,7 +535,7 @@ class Env:
         return printable(f"<Env {self.name}: {size_in_words(self._taskset())}{listed}>")
 
     def _repr_html_(self) -> str:
-        from vfnb.views.env_card import env_page
+        from vfnb.views.cards.objects import env_page
 
         return env_page(self._env_spec(), self._taskset())
 

@@ -9,30 +9,30 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from vfnb.analysis import breakdown, comparison
+from vfnb.analysis import comparison
+from vfnb.analysis import summary as breakdown
 from vfnb.analysis.groups import Groups, advantages, pass_rate
-from vfnb.analysis.scores import Measure
+from vfnb.analysis.outcomes import Measure
 from vfnb.analysis.summary import Summary
-from vfnb.engine.job import Scheduler
-from vfnb.engine.matching import with_omitted_nulls
+from vfnb.engine.replay import with_omitted_nulls
+from vfnb.engine.scheduler import Scheduler
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import VfnbWarning
 from vfnb.records.task_data import RowData
-from vfnb.store.foreign.episodes import UNKNOWN_TASK_IDX
+from vfnb.store.foreign.reader import UNKNOWN_TASK_IDX
 from vfnb.store.layout import RunState
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.attributes import missing_attribute
-from vfnb.support.text import count, printable
+from vfnb.support.text import count, missing_attribute, printable
 from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
-from vfnb.views.run_card import saved_run_card
+from vfnb.views.cards.run import saved_run_card
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from vfnb.analysis.agreement import Agreement
     from vfnb.analysis.diagnosis import Diagnosis
-    from vfnb.analysis.frame_cache import FrameCache
+    from vfnb.analysis.query import FrameCache
     from vfnb.training.samples import Samples
     from vfnb.views.plots.accessor import Plots
 
@@ -224,13 +224,13 @@ class Run:
         `run.unsteady()` gives. `within_std` is the noise of one score, `between_std` the real spread of transcripts,
         and `reliability` the share of one score's variance that is real. `widest` is the largest gap between repeats.
         """
-        from vfnb.analysis.steadiness import steadiness
+        from vfnb.analysis.attempts import steadiness
 
         return steadiness(self._saved, agent)
 
     def unsteady(self, *, reward: str | None = None, agent: str | None = None) -> "Run":
         """After `replay(repeats=k)`: a view of the episodes whose repeats disagree on `reward`, or else on any."""
-        from vfnb.analysis.steadiness import unsteady_slots
+        from vfnb.analysis.attempts import unsteady_slots
 
         return self._view(unsteady_slots(self._saved, Measure(reward, agent)))
 
@@ -248,7 +248,7 @@ class Run:
 
     def explore(self) -> Any:
         """A widget to filter, sort and read the episodes, and to see a task's rollouts side by side."""
-        from vfnb.views.explore.episodes import EpisodeExplorer
+        from vfnb.views.explorer.episodes import EpisodeExplorer
 
         return EpisodeExplorer(self._frames, lambda: self.state)
 
@@ -352,7 +352,7 @@ class Run:
 
     @functools.cached_property
     def _frames(self) -> "FrameCache":
-        from vfnb.analysis.frame_cache import FrameCache
+        from vfnb.analysis.query import FrameCache
 
         return FrameCache(self._saved)
 
@@ -376,9 +376,9 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 def list_runs(dir: str | os.PathLike[str] = "runs") -> "pd.DataFrame":
     """A row per run in a folder, newest first, with its model, state, mean and counts."""
-    from vfnb.analysis import listing
+    from vfnb.analysis import frames
 
-    return listing.list_runs(dir)
+    return frames.list_runs(dir)
 
 
 def compare(

@@ -7,6 +7,7 @@ import pytest
 import vfnb as vf
 from tests.endpoint import completion, in_turn, refusal, sums, tool_call
 from tests.support import Policy, calls_tools, correct, says, soon
+from vfnb.rollout.config import stage_seconds
 
 
 def ping():
@@ -151,7 +152,7 @@ async def test_a_stage_takes_the_agents_timeout_else_the_tasks(stage, status, of
 
 def test_the_agent_has_four_hours_by_default():
     timeouts, data = vf.AgentConfig().timeout, vf.TaskData()
-    assert [timeouts._seconds(stage, data) for stage in ("setup", "agent", "scoring")] == [None, 14_400, None]
+    assert [stage_seconds(timeouts, stage, data) for stage in ("setup", "agent", "scoring")] == [None, 14_400, None]
 
 
 @pytest.fixture

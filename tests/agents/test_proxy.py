@@ -11,7 +11,7 @@ import vfnb as vf
 from tests.agents.programs import LOOPS, SYSTEM
 from tests.endpoint import Endpoint, completion, in_turn, refusal
 from tests.support import calls_tools, says
-from vfnb.agents.proxy import server
+from vfnb.rollout.proxy import server
 
 CHAT, RESPONSES, MESSAGES = "/chat/completions", "/responses", "/messages"
 KEY = "sk-the-real-key-0123456789"

@@ -11,7 +11,7 @@ import vfnb as vf
 from tests.endpoint import completion, tool_call
 from tests.shared import shared_rows
 from tests.support import scripted
-from vfnb.analysis.length_bias import tracking
+from vfnb.analysis.attempts import tracking
 
 
 def essays(rewards, *, tasks=20, rollouts=4, write=None):

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import vfnb as vf
 from tests.shared import shared_rows
 from tests.support import Policy, scripted
-from vfnb.analysis.intervals import standard_error, t_interval, t_quantile
-from vfnb.analysis.summary import Tally
+from vfnb.analysis.summary import Tally, standard_error, t_interval, t_quantile
 
 NAN = pytest.approx(math.nan, nan_ok=True)
 

@@ -20,7 +20,7 @@ LOOPS = 1_000_000
 
 
 def one_run(executor, episodes, loops, tool_turns, latency):
-    from vfnb.support.children import Channel
+    from vfnb.support.processes import Channel
 
     def busy(reply, answer):
         total = 0

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from vfnb.agents.role import Role
-from vfnb.cli import configured, flags, keys, optimize, serve, spellings
+from vfnb.cli import configured, keys, optimize, serve, sources
 from vfnb.cli.main import _parsers, main
-from vfnb.loading import agentic_judge, common, flows, roles
+from vfnb.loading import settings
+from vfnb.rollout.config import Role
 from vfnb.scoring import plugged
 
 KEYS = {
@@ -26,8 +26,8 @@ KEYS = {
 }
 ENV_TABLES = {
     "env.<role>": Role,
-    "env.score": agentic_judge.ScoreConfig,
-    "env.task": agentic_judge.JudgeTaskConfig,
+    "env.score": settings.ScoreConfig,
+    "env.task": settings.JudgeTaskConfig,
     "env.taskset.task.judges.<n>": plugged.JudgeConfig,
     "env.taskset.task.metrics.<name>": plugged.MetricConfig,
     "env.taskset.task.rewards.<name>": plugged.RewardConfig,
@@ -63,12 +63,12 @@ def lines():
         yield from key_lines(KEYS[name], f"{name} ") if name in KEYS else parser_lines(command, name)
     for place, kind in ENV_TABLES.items():
         yield from key_lines(kind, f"{place}.")
-    yield from (f"env.{name}" for name in common.COMMON_KEYS)
-    yield from (f"env.<role>.client.{name}" for name in roles._CLIENT_KEYS)
-    yield from (f"env.id may be {name}" for name in flows._FLOWS)
-    yield from (f"switch {name}" for name in flags._SWITCHES)
-    yield from (f"alias {old} is {new} = {value!r}" for old, (new, value) in spellings._SHORTHANDS.items())
-    yield from (f"alias {old} is {new}" for old, new in (flags._SHORT | spellings._MOVED).items())
+    yield from (f"env.{name}" for name in settings.COMMON_KEYS)
+    yield from (f"env.<role>.client.{name}" for name in settings._CLIENT_KEYS)
+    yield from (f"env.id may be {name}" for name in settings._FLOWS)
+    yield from (f"switch {name}" for name in sources._SWITCHES)
+    yield from (f"alias {old} is {new} = {value!r}" for old, (new, value) in sources._SHORTHANDS.items())
+    yield from (f"alias {old} is {new}" for old, new in (sources._SHORT | sources._MOVED).items())
     yield from (f"optimize alias {old} is {new}" for old, new in optimize._VERIFIERS_NAMES.items())
 
 
@@ -121,7 +121,7 @@ def test_a_flag_cannot_be_abbreviated():
 
 
 def test_the_help_names_only_flags_that_its_command_takes():
-    aliases = {*spellings._MOVED, *spellings._SHORTHANDS, "key"}
+    aliases = {*sources._MOVED, *sources._SHORTHANDS, "key"}
     for name, kind in KEYS.items():
         named = re.findall(r"(?<![\w-])--(?:no-)?([a-z-]+)", configured.help_of(name))
         assert {word.replace("-", "_") for word in named} - aliases <= keys._fields(kind).keys()

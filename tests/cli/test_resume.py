@@ -10,7 +10,7 @@ from tests.endpoint import question_in, refusal, solve
 from tests.kernel import Kernel
 from tests.support import Policy, files_in
 from vfnb.records.episode import slot_of
-from vfnb.tasks.select_config import SelectConfig, select_table
+from vfnb.tasks.selection import SelectConfig, select_table
 
 SAVED = "runs/a/configs/resolved/eval.json"
 

@@ -29,6 +29,9 @@ def waits(monkeypatch):
     asked = []
 
     class Clock:
+        def __getattr__(self, name):
+            return getattr(asyncio, name)
+
         async def sleep(self, seconds):
             asked.append(seconds)
 
@@ -231,7 +234,7 @@ async def test_waits_double_with_jitter_and_the_call_is_given_up(serve, waits):
 
 @pytest.mark.usefixtures("brief_back_off")
 async def test_a_rate_limit_that_never_lifts_stops_the_run(serve, monkeypatch):
-    monkeypatch.setattr("vfnb.models.retries.RATE_LIMIT_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr("vfnb.models.connection.RATE_LIMIT_PATIENCE_SECONDS", 0.1)
     with pytest.raises(vf.EndpointError, match="did not lift"):
         await run_on(serve(lambda body: refusal(429, "Rate limit reached")), 50, concurrency=4)
 
@@ -265,7 +268,7 @@ async def test_concurrency_backs_off_under_429s_and_recovers(serve):
 @pytest.mark.usefixtures("brief_back_off")
 async def test_a_full_shared_cache_lowers_concurrency_as_a_429_does(serve, monkeypatch):
     lowered = []
-    monkeypatch.setattr("vfnb.models.throttle.Throttle.note_rate_limit", lambda self: lowered.append(self))
+    monkeypatch.setattr("vfnb.models.connection.Throttle.note_rate_limit", lambda self: lowered.append(self))
     faults = refusal(500, "Context size has been exceeded."), refusal(500, "crash")
     run = await run_on(serve(in_turn(*faults, "1")))
     assert (len(lowered), run[0].traces[0].calls[0].error.type) == (1, "ProviderError")

@@ -7,7 +7,7 @@ import pytest
 import vfnb as vf
 from tests.llama_server import CONTEXT_PER_SLOT, MODEL, downloaded_model, start_llama_server
 from tests.models.tiny import chat_env, sampled
-from vfnb.models.local.tokenizer import Tokenizer
+from vfnb.models.local.renderer import Tokenizer
 
 pytestmark = pytest.mark.slow
 

@@ -29,10 +29,10 @@ def forks():
 
 @pytest.fixture
 def forked_check(forks, monkeypatch):
-    monkeypatch.setattr("vfnb.packaging.fresh._ask", forks.ask)
+    monkeypatch.setattr("vfnb.export.fresh._ask", forks.ask)
 
 
 @pytest.fixture
 def no_fresh_process(monkeypatch):
     """For what is settled before the check."""
-    monkeypatch.setattr("vfnb.packaging.fresh.differences", lambda *arguments: [])
+    monkeypatch.setattr("vfnb.export.fresh.differences", lambda *arguments: [])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import vfnb as vf
-from vfnb.packaging.report import Export
+from vfnb.export.report import Export
 
 SCORES = '''
 def scores(env):

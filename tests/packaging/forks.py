@@ -33,7 +33,7 @@ def serve():
     import pandas  # noqa: F401
 
     import vfnb.env  # noqa: F401
-    from vfnb.packaging.fresh import _portray
+    from vfnb.export.fresh import _portray
 
     gc.freeze()
     answers, sys.stdout = sys.stdout.buffer, sys.stderr

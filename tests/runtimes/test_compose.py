@@ -11,7 +11,7 @@ import yaml
 
 import vfnb as vf
 from tests.support import python_command, says, soon, until
-from vfnb.runtimes import compose_model, docker
+from vfnb.runtimes.containers import compose_file, docker
 
 OPEN = vf.NetworkPolicy(allow=["*"])
 SHOP = {"services": {"main": {"image": "python"}, "db": {"image": "redis"}}}
@@ -258,7 +258,7 @@ def test_what_cannot_work_is_refused(fake, folder, settings, policy, complaint):
 )
 def test_root_can_always_end_another_users_commands(given, dropped, added):
     service = {"user": "1000", "cap_drop": given}
-    compose_model.apply_limits({"services": {"main": service}}, "main", vf.RuntimeConfig(), is_trusted=False)
+    compose_file.apply_limits({"services": {"main": service}}, "main", vf.RuntimeConfig(), is_trusted=False)
     assert (service["cap_drop"], service.get("cap_add")) == (dropped, added)
 
 

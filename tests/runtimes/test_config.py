@@ -6,7 +6,7 @@ from tests.runtimes.parts import Folder, config_for
 from tests.support import run_python
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError
-from vfnb.records.sandbox import NetworkPolicy, Resources
+from vfnb.records.task_data import NetworkPolicy, Resources
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
 
@@ -130,7 +130,7 @@ async def test_a_setup_that_fails_is_torn_down_once():
 def test_the_config_loads_no_backend():
     source = """
 import sys, vfnb.runtimes.config
-loaded = [name for name in sys.modules if name.endswith(("runtimes.kept", "runtimes.keeper", "runtimes.docker"))]
+loaded = [name for name in sys.modules if name.endswith(("runtimes.local", "runtimes.supervisor", "containers.docker"))]
 assert not loaded, loaded
 """
     assert run_python(source).returncode == 0

@@ -41,7 +41,7 @@ def engine(tmp_path, monkeypatch):
     (tmp_path / "docker").chmod(0o755)
     (tmp_path / "info").write_text(json.dumps(DOCKER))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr("vfnb.runtimes.container_engine._engines", {})
+    monkeypatch.setattr("vfnb.runtimes.containers.docker._engines", {})
     return tmp_path
 
 

@@ -38,7 +38,7 @@ async def config(request):
 
 
 def keepers():
-    forkers = [child for child in psutil.Process().children() if "keeper.main" in " ".join(words(child))]
+    forkers = [child for child in psutil.Process().children() if "supervisor.main" in " ".join(words(child))]
     return [process for forker in forkers for process in forker.children(recursive=True)]
 
 

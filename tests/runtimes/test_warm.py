@@ -8,8 +8,8 @@ import pytest
 
 from tests.runtimes.parts import box, config_for, mark, sh, sleepers
 from tests.support import needs, run_python, soon
-from vfnb.runtimes import layout, spares
-from vfnb.runtimes.keeper.warm import FORKABLE
+from vfnb.runtimes import bubblewrap, local
+from vfnb.runtimes.supervisor.main import FORKABLE
 
 IS_WARM = "import os; os.write(1, b'%d' % (b'forkable' not in open('/proc/self/cmdline', 'rb').read())); os._exit(0)"
 FACTS = """
@@ -51,7 +51,7 @@ sys.stdin.read()
 @pytest.fixture(autouse=True)
 def _system_python():
     config_for("bubblewrap")
-    needs(layout.system_python(), "the system has no Python 3.11 or later")
+    needs(bubblewrap.system_python(), "the system has no Python 3.11 or later")
 
 
 async def is_warm(runtime):
@@ -81,10 +81,10 @@ async def test_nothing_passes_to_a_program_in_another_sandbox():
 
 @pytest.fixture
 def patient_spares(monkeypatch):
-    monkeypatch.setattr(spares, "SECONDS", 60)
-    monkeypatch.setattr(spares, "_waiting", [])
-    yield spares._waiting
-    for _, channel, _ in spares._waiting:
+    monkeypatch.setattr(local, "SECONDS", 60)
+    monkeypatch.setattr(local, "_waiting", [])
+    yield local._waiting
+    for _, channel, _ in local._waiting:
         channel.socket.close()
 
 
@@ -146,10 +146,10 @@ async def test_a_spare_ends_by_itself_and_a_new_sandbox_takes_its_place(patient_
 def test_a_spare_that_still_waits_at_exit_is_closed():
     source = """
         import asyncio, warnings
-        from tests.runtimes.test_warm import closed_box_runs, spares
-        spares.SECONDS = 60
+        from tests.runtimes.test_warm import closed_box_runs, local
+        local.SECONDS = 60
         asyncio.run(closed_box_runs(""))
-        assert spares._waiting
+        assert local._waiting
         warnings.simplefilter("default", ResourceWarning)
     """
     assert run_python(source).stderr == ""
@@ -177,9 +177,9 @@ async def test_memory_that_no_heap_limit_covers_is_still_watched():
 def test_a_python_that_a_command_could_change_is_not_used(tmp_path, monkeypatch):
     (python := tmp_path / "python3.11").touch()
     (tmp_path / "python3").symlink_to(python)
-    monkeypatch.setattr(layout, "_SYSTEM", (str(tmp_path),))
-    monkeypatch.setattr(layout, "_SYSTEM_PATH", str(tmp_path))
+    monkeypatch.setattr(bubblewrap, "_SYSTEM", (str(tmp_path),))
+    monkeypatch.setattr(bubblewrap, "_SYSTEM_PATH", str(tmp_path))
     python.chmod(0o755)
-    assert bool(layout.system_python()) == (os.geteuid() == 0)
+    assert bool(bubblewrap.system_python()) == (os.geteuid() == 0)
     python.chmod(0o775)
-    assert not layout.system_python()
+    assert not bubblewrap.system_python()

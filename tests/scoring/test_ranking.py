@@ -5,8 +5,8 @@ import pytest
 
 import vfnb as vf
 from tests.support import Policy, says
-from vfnb.scoring.judges.asking import NoVerdict
-from vfnb.scoring.judges.ranking import RankingJudge
+from vfnb.scoring.judges.builtin import RankingJudge
+from vfnb.scoring.judges.judge import NoVerdict
 
 
 async def attempts(*replies):

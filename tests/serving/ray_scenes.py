@@ -35,7 +35,7 @@ def files_with_key():
 
 def has_failed(run):
     """Raises what ended it, if it has ended."""
-    return run._job.ended.is_set() and vf.wait(run)
+    return run._scheduler.ended.is_set() and vf.wait(run)
 
 
 def where():
@@ -59,7 +59,9 @@ def private_cluster():
     metrics = [pid, vf.metric(lambda reply: Path.home() == HOME, name="is_home")]
     env = vf.Env(sums(4), rewards=[correct], metrics=metrics, tools=[where])
     run = env.start(model, executor=vf.Ray(workers=2), rollouts=2, progress=False)
-    until(lambda: [episode.num_turns for episode in list(run._job.in_flight)] == [1] * 8 or has_failed(run), SECONDS)
+    until(
+        lambda: [episode.num_turns for episode in list(run._scheduler.in_flight)] == [1] * 8 or has_failed(run), SECONDS
+    )
     until(lambda: endpoint.in_flight == 8)
     seen["listening"] = [line.split()[3].rpartition(":")[0] for line in shell("ss -Hltn").splitlines()]
     seen["files_with_key"] = files_with_key()

@@ -11,10 +11,10 @@ import zmq
 import vfnb as vf
 from tests.endpoint import solve, sums
 from tests.support import correct
-from vfnb.serving import pool
 from vfnb.serving.deltas import Assembly
-from vfnb.serving.protocol import unpack_delta
-from vfnb.support.children import Channel
+from vfnb.serving.server import server as pool
+from vfnb.serving.server.protocol import unpack_delta
+from vfnb.support.processes import Channel
 
 ANY_PORT = "tcp://127.0.0.1:0"
 ONE = {"prompt": "What is 1 + 1?", "answer": "2"}

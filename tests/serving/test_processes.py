@@ -89,7 +89,7 @@ class Twice(vf.Flow):
 def test_an_env_from_a_cell_saves_the_rows_that_it_would_in_process(flow):
     names = cell(CELL)
     env = vf.Env(names["Sums"](), tools=[names["Adder"]], flow=names.get(flow))
-    names["TOOL"] = env._recipe().toolbox.definitions[0].name
+    names["TOOL"] = env._env_spec().toolbox.definitions[0].name
     model = vf.Model.from_function(names["model"], name="m")
     there, here = run(env, model, ONE, rollouts=2, name="a"), run(env, model, None, rollouts=2)
     assert there.summary().mean == (1.5 if flow else 1)
@@ -130,7 +130,11 @@ def test_a_killed_worker_is_replaced_and_each_episode_is_recorded_once(serve):
     env = vf.Env(sums(4), rewards=[correct], tools=[where])
     live = env.start(vf.Model("m", base_url=endpoint.url), executor=ONE, rollouts=2, progress=False)
     # The turns so far can be seen from here.
-    until(lambda: [episode.num_turns for episode in list(live._job.in_flight)] == [1] * 8 and endpoint.in_flight == 8)
+    until(
+        lambda: (
+            [episode.num_turns for episode in list(live._scheduler.in_flight)] == [1] * 8 and endpoint.in_flight == 8
+        )
+    )
     os.kill(*waiting, signal.SIGKILL)
     until(lambda: len(waiting) == 2)
     go.append(True)
@@ -197,7 +201,7 @@ def test_workers_die_with_a_killed_parent_even_inside_c(tmp_path):
 
 
 def test_a_rate_limit_and_a_budget_are_the_whole_runs_and_no_key_is_saved(serve, monkeypatch):
-    from vfnb.models.throttle import Pace
+    from vfnb.models.connection import Pace
 
     async def turn(pace, real=Pace.turn):
         await real(pace)

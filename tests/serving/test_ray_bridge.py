@@ -9,9 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from vfnb.serving import ray_bridge
-from vfnb.serving.ray_bridge import EpisodeWorker, Op, open_envelope
-from vfnb.serving.ray_site import RayLauncher
+from vfnb.serving.workers import ray as ray_bridge
+from vfnb.serving.workers.ray import EpisodeWorker, Op, RayLauncher, open_envelope
 
 RAYS_LARGEST_INLINE_ARGUMENT = 100 * 1024
 

@@ -14,9 +14,9 @@ from tests.serving.rig import ANY_PORT, HELD, ONE, remote
 from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import cell, correct, rows_in, soon
-from vfnb.serving import client
-from vfnb.serving.client import Connection
 from vfnb.serving.deltas import BrokenStream
+from vfnb.serving.server import remote as client
+from vfnb.serving.server.remote import Connection
 
 VARYING = {"id", "run", "time", "timing", "timestamp"}
 
@@ -105,7 +105,7 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
         def submit(ticket):
             answer, version = (
                 ticket.answer,
-                env._recipe().kits(None).of(env.tasks[0]).scorer.signals["reward/correct"].version,
+                env._env_spec().kits(None).of(env.tasks[0]).scorer.signals["reward/correct"].version,
             )
             ticket.answer = lambda kind, data: answer(
                 kind, data.replace(version.encode(), b"x" * 12) if kind == b"delta" else data
@@ -124,7 +124,10 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
 
         def shown():
             return [
-                message.text for item in list(run._job.in_flight) for trace in item.traces for message in trace.messages
+                message.text
+                for item in list(run._scheduler.in_flight)
+                for trace in item.traces
+                for message in trace.messages
             ]
 
         await soon(lambda: len(run) == 1 and gate.held and shown() == [HELD["prompt"]])
@@ -135,8 +138,8 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
         assert gate.endpoint.requests == 3
 
     async def test_a_stop_during_scoring_keeps_the_transcript(self, start, serve, monkeypatch):
-        monkeypatch.setattr("vfnb.serving.remote._LAST_WORD_SECONDS", 30)
-        monkeypatch.setattr("vfnb.engine.job.SCORING_GRACE_SECONDS", 30)
+        monkeypatch.setattr("vfnb.serving.server.remote._LAST_WORD_SECONDS", 30)
+        monkeypatch.setattr("vfnb.engine.scheduler.SCORING_GRACE_SECONDS", 30)
 
         async def slow(reply):
             open("scoring", "w").close()

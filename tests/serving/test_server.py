@@ -15,7 +15,8 @@ from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import correct, until
 from vfnb import v1
-from vfnb.serving import front, protocol
+from vfnb.serving.server import protocol
+from vfnb.serving.server import server as front
 
 
 def test_it_answers_health_and_runs_a_task_that_it_has_never_seen(start, serve):

@@ -8,10 +8,10 @@ from tests.serving.rig import ONE, run_request
 from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import correct
-from vfnb.serving import front
-from vfnb.serving.client import Connection
-from vfnb.serving.guards import Endpoints
-from vfnb.serving.protocol import RunRequest, checked_address, keys_for
+from vfnb.serving.server import server
+from vfnb.serving.server.protocol import RunRequest, checked_address, keys_for
+from vfnb.serving.server.remote import Connection
+from vfnb.serving.server.worker import Endpoints
 
 SECRET = "0123456789abcdef" * 2
 
@@ -89,7 +89,7 @@ class TestAddresses:
 
     @pytest.mark.parametrize("host", ["0.0.0.0", "*", "[::]", "eth0", "192.0.2.1", "127.0.0.1.invalid"])
     def test_any_other_needs_a_secret(self, host, monkeypatch):
-        monkeypatch.setattr(front.Front, "bind", lambda *_: pytest.fail("it must not get as far as a socket"))
+        monkeypatch.setattr(server.Front, "bind", lambda *_: pytest.fail("it must not get as far as a socket"))
         monkeypatch.setenv("WEAK", "hunter2")
         monkeypatch.setenv("STRONG", SECRET)
         env, address = vf.Env(sums(1)), f"tcp://{host}:0"

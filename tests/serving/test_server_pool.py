@@ -13,7 +13,7 @@ from tests.endpoint import solve, sums
 from tests.kernel import Kernel
 from tests.serving.rig import ANY_PORT, Bare, Gate, run_request
 from tests.support import correct, needs, python_command, soon, until
-from vfnb.serving.protocol import unpack
+from vfnb.serving.server.protocol import unpack
 
 pytestmark = pytest.mark.slow
 

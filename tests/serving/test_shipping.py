@@ -11,10 +11,10 @@ import pytest
 import vfnb as vf
 from tests.endpoint import sums
 from tests.support import cell, correct, needs_bubblewrap, says
-from vfnb.engine.crew import Executor
+from vfnb.engine.runner import Executor
 from vfnb.envs import BUNDLED
-from vfnb.models.throttle import Pace
-from vfnb.serving.shipping import Shipment, unpack, unpack_task
+from vfnb.models.connection import Pace
+from vfnb.serving.workers.shipping import Shipment, unpack, unpack_task
 
 
 def refusal(env, model=None):
@@ -102,7 +102,7 @@ class Packed(Exception):
 
 
 class OnlyPacks(Executor):
-    def _crew(self, order):
+    def _runner(self, order):
         shipment = Shipment(order)
         cargo = unpack(shipment.private, shipment.cargo, lambda place, rate: Pace(rate), pytest.fail)
         raise Packed([unpack_task(task, cargo).hash for task in shipment.tasks.values()])

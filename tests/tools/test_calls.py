@@ -14,7 +14,7 @@ from PIL import Image
 import vfnb as vf
 from tests.endpoint import in_turn, tool_call
 from tests.tools.calling import results, run_tools, told
-from vfnb.tools.checkpoint import MAX_ITEMS, Checkpoint
+from vfnb.tools.function import MAX_ITEMS, Checkpoint
 
 
 async def test_calls_run_at_once_except_those_that_share_something_and_results_keep_their_order():

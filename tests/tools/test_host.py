@@ -7,8 +7,7 @@ import pytest
 import vfnb as vf
 from tests.tools.test_mcp import SMALL, is_gone
 from vfnb.records.task_data import TraceTask
-from vfnb.tools.host import ToolHost
-from vfnb.tools.toolbox import Toolbox
+from vfnb.tools.toolbox import Toolbox, ToolHost
 
 
 def new_trace():

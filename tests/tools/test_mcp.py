@@ -19,7 +19,7 @@ from tests.kernel import Kernel
 from tests.support import files_in, python_command, resume, soon, until
 from tests.tools import sdk_server
 from tests.tools.calling import caller, finished, results, run_tools, told
-from vfnb.tools import mcp_session
+from vfnb.tools.mcp import client as mcp_session
 
 SMALL = [sys.executable, "-S", "-I", Path(__file__).with_name("small_server.py")]
 SDK = [sys.executable, sdk_server.__file__]

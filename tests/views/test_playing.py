@@ -16,8 +16,8 @@ import vfnb as vf
 from tests.support import ROOT, calls_tools, correct, run_python, says, soon
 from tests.views.test_html import HOSTILE, Page
 from vfnb.records.messages import Tool
-from vfnb.support.loops import background_loop
-from vfnb.views.tool_form import ToolForm
+from vfnb.support.concurrency import background_loop
+from vfnb.views.playing import ToolForm
 
 ROWS = [{"prompt": "Count to two.", "answer": "two"}, {"prompt": "Count to three.", "answer": "three"}]
 

@@ -1,19 +1,108 @@
-"""Scores trace by trace. An episode's mean would hide them: in self-play it is the same whoever wins."""
+"""Scores trace by trace: how they follow length, and how steady they are over a replay's repeats."""
 
+import bisect
 import math
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from vfnb.analysis import rows
-from vfnb.analysis.length_bias import Lengths, lengths_of
-from vfnb.analysis.repeats import by_episode, steady_mean
-from vfnb.analysis.scores import Measure
+from vfnb.analysis.groups import is_flat
+from vfnb.analysis.outcomes import Measure, by_episode, repeats_of, steady_mean
 from vfnb.records.episode import Slot
+from vfnb.records.errors import ConfigError
+from vfnb.scoring.signal import thinking_in
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+Point = tuple[float, float]
+"""A length and a reward."""
+
+
+_CHARACTERS_PER_TOKEN = 4
+
 TOTAL = None
 """The key of the weighted sum, beside the rewards' names."""
+
+_COLUMNS = ["episodes", "agree", "unsteady", "within_std", "between_std", "reliability", "widest", "unscored_repeats"]
+
+
+class Lengths(NamedTuple):
+    """In characters. The parts are kept because a reward may follow one while the other drowns it in the sum."""
+
+    total: int
+    """Reasoning, the text of every turn, and tool calls."""
+    reasoning: int
+    reply: int
+
+
+def lengths_of(trace: Row) -> Lengths:
+    usage_at = {call["node"]: call.get("usage") or {} for call in trace["calls"] if "node" in call}
+    # What the policy wrote counts, not what an intercept put in its place.
+    rewrites = reversed(trace.get("response_rewrites", ()))
+    originals = {rewrite["node"]: rewrite["original"] for rewrite in rewrites if "original" in rewrite}
+    total = reasoning = 0
+    for index, node in enumerate(trace["nodes"]):
+        if node["sampled"] and "copy_of" not in node:
+            said, thought = _message_lengths(originals.get(index, node["message"]), usage_at.get(index, {}))
+            total += said + thought
+            reasoning += thought
+    reply = rows.last_reply(trace) or ""
+    return Lengths(total, reasoning, len(reply) - sum(map(len, thinking_in(reply))))
+
+
+def _message_lengths(message: Row, usage: Row) -> tuple[int, int]:
+    """Of what was said, and of what was thought. Reasoning that is hidden or summarised is known by its tokens."""
+    text = rows.text_of(message.get("content"))
+    inline = sum(map(len, thinking_in(text)))
+    said = (
+        len(text) - inline + sum(len(call["name"]) + len(call["arguments"]) for call in message.get("tool_calls") or ())
+    )
+    shown = inline + len(message.get("reasoning_content") or "")
+    # Where the endpoint does not count reasoning apart, tokens that outnumber the characters can only be that.
+    tokens = usage.get("reasoning_tokens") or usage.get("completion_tokens", 0) - said - shown
+    return said, max(shown, _CHARACTERS_PER_TOKEN * tokens)
+
+
+class Tracking(NamedTuple):
+    correlation: float
+    """Gini's: 1 if the longer of two always has the higher reward, and -1 if the shorter. Each pair counts by how
+    far its rewards differ. Unlike Pearson's or Spearman's, it reaches 1 for a reward of 0 or 1 that few earn."""
+    evidence: float
+    """About how many independent comparisons it rests on."""
+
+
+def tracking(groups: Iterable[Sequence[Point]]) -> Tracking:
+    """Points are compared only with others of their group."""
+    explained = possible = 0.0
+    gaps: list[float] = []
+    for group in groups:
+        lengths, rewards = [length for length, _ in group], [reward for _, reward in group]
+        if len(group) > 1 and not is_flat(rewards):
+            middle = statistics.median_low(rewards)
+            centred = [reward - middle for reward in rewards]
+            explained += _ordered_by(lengths, centred)
+            possible += _ordered_by(rewards, centred)
+            gaps += map(abs, centred)
+    if not gaps:
+        return Tracking(math.nan, 0.0)
+    if math.isclose(abs(explained), possible):
+        # With no exception at all, the small gaps tell as much as the large ones.
+        return Tracking(explained / possible, sum(map(bool, gaps)))
+    largest = max(gaps)
+    evidence = math.fsum(gap / largest for gap in gaps) ** 2 / math.fsum((gap / largest) ** 2 for gap in gaps)
+    return Tracking(explained / possible, evidence)
+
+
+def _ordered_by(keys: Sequence[float], rewards: Sequence[float]) -> float:
+    """The lead in reward of the one with the larger key, summed over pairs and divided by the group's size."""
+    ordered = sorted(keys)
+    leads = (bisect.bisect_left(ordered, key) + bisect.bisect_right(ordered, key) - len(keys) for key in keys)
+    return math.fsum(lead * reward for lead, reward in zip(leads, rewards, strict=True)) / len(keys)
 
 
 @dataclass(slots=True)
@@ -80,3 +169,69 @@ def _written(message: Row) -> tuple[object, ...]:
     """Without the ids of tool calls, which differ every time."""
     calls = tuple((call["name"], call["arguments"]) for call in message.get("tool_calls") or ())
     return rows.text_of(message.get("content")), message.get("reasoning_content"), calls
+
+
+def steadiness(run: SavedRun, agent: str | None) -> "pd.DataFrame":
+    import pandas as pd
+
+    attempts = _attempts(run, Measure(agent=agent))
+    names: list[str | None] = [*reward_names(attempts)]
+    names += [TOTAL] * (len(names) > 1)
+    index = pd.Index(["(total)" if name is TOTAL else name for name in names], name="reward")
+    return pd.DataFrame([_cells(attempts, name) for name in names], index=index, columns=_COLUMNS)
+
+
+def unsteady_slots(run: SavedRun, measure: Measure) -> list[Slot]:
+    """Every repeat of the episodes on which that reward, or else any, did not always give the same score."""
+    attempts = _attempts(run, measure)
+    names = reward_names(attempts) if measure.reward is None else [measure.reward]
+    episodes = {attempt.slot[:3] for attempt in attempts if any(_disagrees(attempt, name) for name in names)}
+    return [entry.slot for entry in run.entries() if entry.slot[:3] in episodes]
+
+
+def _attempts(run: SavedRun, measure: Measure) -> list[Attempt]:
+    if repeats_of(run) < 2:
+        raise ConfigError("Each episode of this run was scored once. Make one with `await env.replay(run, repeats=5)`.")
+    return attempts_of(run, measure, lambda row: rows.traces_of(row, measure.agent))
+
+
+def _disagrees(attempt: Attempt, name: str | None) -> bool:
+    return len(scores := attempt.scored(name)) > 1 and not is_flat(scores)
+
+
+def _was_worked_out(attempt: Attempt, name: str | None) -> bool:
+    """A score that was carried over is a copy, and would look perfectly steady."""
+    return not attempt.carried_over if name is TOTAL else name not in attempt.carried_over
+
+
+def _cells(attempts: list[Attempt], name: str | None) -> tuple[float, ...]:
+    compared = [attempt for attempt in attempts if len(attempt.scored(name)) > 1 and _was_worked_out(attempt, name)]
+    episodes = len({attempt.slot for attempt in compared})
+    unsteady = len({attempt.slot for attempt in compared if _disagrees(attempt, name)})
+    groups = [attempt.scored(name) for attempt in compared]
+    within, between = _variances(groups)
+    return (
+        episodes,
+        1 - unsteady / episodes if episodes else math.nan,
+        unsteady,
+        math.sqrt(within),
+        math.sqrt(between),
+        between / (between + within) if between + within else math.nan,
+        max((max(group) - min(group) for group in groups), default=math.nan),
+        sum(math.isnan(score) for attempt in attempts for score in attempt.scores.get(name, ())),
+    )
+
+
+def _variances(groups: list[list[float]]) -> tuple[float, float]:
+    """Within and between groups, by one-way analysis of variance, so that the second leaves the first's noise out."""
+    if not groups:
+        return math.nan, math.nan
+    means, size = [steady_mean(group) for group in groups], sum(map(len, groups))
+    squares = math.fsum((score - mean) ** 2 for group, mean in zip(groups, means, strict=True) for score in group)
+    within = squares / (size - len(groups))
+    if len(groups) < 2:
+        return within, math.nan
+    centre, freedom = steady_mean([score for group in groups for score in group]), len(groups) - 1
+    across = math.fsum(len(group) * (mean - centre) ** 2 for group, mean in zip(groups, means, strict=True)) / freedom
+    typical_size = (size - sum(len(group) ** 2 for group in groups) / size) / freedom
+    return within, max(0.0, (across - within) / typical_size)

@@ -6,15 +6,22 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vfnb.analysis import rows
-from vfnb.analysis.breakdown import SUMMARY_COLUMNS, checked_missing, rare_columns, summary_cells
-from vfnb.analysis.intervals import mean_of, standard_error, t_interval
-from vfnb.analysis.repeats import planned_episodes
-from vfnb.analysis.scores import Measure, TaskField
-from vfnb.analysis.summary import Summary, Tally
+from vfnb.analysis.outcomes import Measure, TaskField, planned_episodes
+from vfnb.analysis.summary import (
+    SUMMARY_COLUMNS,
+    Summary,
+    Tally,
+    checked_missing,
+    mean_of,
+    rare_columns,
+    standard_error,
+    summary_cells,
+    t_interval,
+)
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.shown import Shown
+from vfnb.support.notebook import Shown
 from vfnb.support.text import count, figure, printable
 
 if TYPE_CHECKING:
@@ -148,7 +155,7 @@ class Comparison(Shown):
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each task's mean reward in `b` against that in `a`."""
-        from vfnb.views.plots.versus import draw_versus
+        from vfnb.views.plots.draw import draw_versus
 
         return draw_versus(ax, self)
 

@@ -1,24 +1,247 @@
-"""`run.diagnose()`."""
+"""`run.diagnose()`: checks for what would make a run's rewards mislead."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from vfnb.analysis import rows
-from vfnb.analysis.attempts import attempts_of
-from vfnb.analysis.checks import Result, check_attempts, check_episodes
-from vfnb.analysis.repeats import planned_episodes
-from vfnb.analysis.scores import Measure
+from vfnb.analysis.attempts import TOTAL, Attempt, Tracking, attempts_of, reward_names, tracking
+from vfnb.analysis.groups import is_flat
+from vfnb.analysis.outcomes import Measure, Outcome, planned_episodes
+from vfnb.analysis.summary import mean_of, wilson_interval
+from vfnb.records.episode import Slot
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.shown import Shown
+from vfnb.support.notebook import Shown
 from vfnb.support.text import count, printable
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from vfnb.analysis.frame_cache import FrameCache
+    from vfnb.analysis.query import FrameCache
+
+_FAILED_SHARE = _UNSCORED_SHARE = 0.05
+_TRUNCATED_SHARE = 0.1
+_FLAT_SHARE = 0.8
+_IDENTICAL_SHARE = 0.5
+_CORRELATION = 0.7
+_LEAST_EPISODES = _LEAST_COMPARISONS = 8
+_LEAST_GROUPS = 5
+_BARE_ANSWER = 30
+"""Replies this short are answers alone: right ones coincide, and their length says nothing of style."""
+_GROUPS_TO_READ = 10
 
 _COLUMNS = ["check", "reward", "agent", "figure", "message", "advice"]
+
+
+class Result(NamedTuple):
+    check: str
+    verdict: Literal["problem", "passed", "not checked"]
+    message: str
+    figure: float = math.nan
+    advice: str = ""
+    slots: Sequence[Slot] = ()
+    """The episodes to read, in the order to read them."""
+    reward: str | None = None
+    agent: str | None = None
+
+
+def check_episodes(found: Sequence[tuple[Outcome, bool]]) -> Iterator[Result]:
+    """`found` is each episode's score, and whether it was truncated."""
+    every = [score for score, _ in found]
+    whole = [(score, is_cut) for score, is_cut in found if score.status != "failed"]
+    failed = [score for score in every if score.status == "failed"]
+    advice = "Every mean leaves them out. See run.errors for the cause, then resume the run to make them again."
+    yield _share("failed", failed, len(every), _FAILED_SHARE, "failed", advice)
+    unscored = [score for score, _ in whole if score.status == "unscored" or score.unscored_repeats]
+    state = "unscored in one repeat or more" if any(score.unscored_repeats for score in every) else "unscored"
+    advice = (
+        "Every mean leaves them out, which flatters it if they are the bad ones. See run.errors, fix the reward, "
+        'then score them with await env.replay(run, only="unscored").'
+    )
+    yield _share("unscored", unscored, len(whole), _UNSCORED_SHARE, state, advice)
+    truncated = [score for score, is_cut in whole if is_cut]
+    advice = "The reward then measures the limit as well as the model. run.plot.stops() shows which limit to raise."
+    yield _share("truncated", truncated, len(whole), _TRUNCATED_SHARE, "cut short by a limit", advice)
+
+
+def check_attempts(attempts: list[Attempt], reward: str | None) -> Iterator[Result]:
+    """The checks of one role's attempts. With no `reward`, each one that has a weight is checked, and their sum."""
+    weighed = {name for attempt in attempts for name, weight in attempt.weights.items() if weight}
+    names = [reward] if reward else [name for name in reward_names(attempts) if name in weighed]
+    total = names[0] if len(names) == 1 else TOTAL
+    constant = {name: _constant(attempts, name) for name in names}
+    yield from constant.values()
+    varying = [name for name in names if constant[name].verdict != "problem"]
+    if total is TOTAL and (varying or not names) and (whole := _constant(attempts, TOTAL)).verdict != "passed":
+        yield whole
+    overall = _length(attempts, total if len(varying) != 1 else varying[0])
+    if varying or not names:
+        yield overall
+    for name in varying if len(varying) > 1 else ():
+        yield _as_part(_length(attempts, name), attempts, overall)
+    yield _flat(attempts, total)
+    yield _identical(attempts)
+
+
+def _share(check: str, bad: list[Outcome], episodes: int, limit: float, state: str, advice: str) -> Result:
+    if not episodes:
+        return Result(check, "not checked", "There is no episode to check.")
+    share = len(bad) / episodes
+    message = f"{len(bad):,} of {count(episodes, 'episode')} ({_percent(share)}) {state}."
+    # In a small run a single mishap is a large share.
+    is_high = share >= limit and (len(bad) > 1 or share >= 0.25)
+    return Result(check, "problem" if is_high else "passed", message, share, advice, [score.slot for score in bad])
+
+
+def _constant(attempts: list[Attempt], name: str | None) -> Result:
+    scored = [attempt for attempt in attempts if attempt.scored(name)]
+    rewards = [attempt.mean(name) for attempt in scored]
+    if rewards and not is_flat(rewards):
+        return Result("constant", "passed", f"{_subject(name)} runs from {min(rewards):.3g} to {max(rewards):.3g}.")
+    if len(rewards) < _LEAST_EPISODES:
+        message = f"{_subject(name)} has {count(len(rewards), 'score')}; it takes {_LEAST_EPISODES} to tell."
+        return Result("constant", "not checked", message, reward=name)
+    advice = (
+        "A reward that never varies teaches nothing. If these replies do differ in quality, fix the reward; "
+        "if not, the tasks are too easy or too hard for this model."
+    )
+    message = f"{_subject(name)} is {rewards[0]:.3g} every time, in {count(len(rewards), 'rollout')}."
+    return Result("constant", "problem", message, rewards[0], advice, [attempt.slot for attempt in scored], name)
+
+
+def _length(attempts: list[Attempt], name: str | None) -> Result:
+    """Against all that the policy wrote, then against its reasoning and its last reply where those are only a part."""
+    whole = _length_of("total", attempts, name)
+    if whole.verdict == "problem":
+        return whole
+    for part in ("reasoning", "reply"):
+        lengths = [(getattr(attempt.lengths, part), attempt.lengths.total) for attempt in attempts]
+        if any(0 < length < total for length, total in lengths):
+            result = _length_of(part, attempts, name)
+            if result.verdict == "problem":
+                return result
+    return whole
+
+
+def _length_of(part: str, attempts: list[Attempt], name: str | None) -> Result:
+    """Within tasks where it can be, since hard tasks draw both longer replies and lower rewards."""
+    groups = _by_task(attempt for attempt in attempts if attempt.scored(name))
+    points = [[(getattr(attempt.lengths, part), attempt.mean(name)) for attempt in group] for group in groups]
+    every = [point for group in points for point in group]
+    if len({reward for _, reward in every}) == 2 and max(length for length, _ in every) <= _BARE_ANSWER:
+        return Result("length", "not checked", f"{_subject(name)}: the replies are bare answers.", reward=name)
+    within = tracking(points)
+    across = tracking([[(mean_of([x for x, _ in group]), mean_of([y for _, y in group])) for group in points]])
+    is_within = within.evidence >= _LEAST_COMPARISONS
+    found = within if is_within else across
+    if found.evidence < _LEAST_COMPARISONS:
+        return Result("length", "not checked", f"{_subject(name)}: too few replies differ in reward.", reward=name)
+    figures = [f"{within.correlation:+.2f} within tasks"] * is_within
+    figures += [f"{across.correlation:+.2f} across tasks"] * (across.evidence >= _LEAST_COMPARISONS)
+    detail = ", ".join(figures) + ("" if is_within else "; too few rollouts differ to check within them")
+    if not _tracks(found):
+        message = f"{_subject(name)}: correlation with length {detail}."
+        return Result("length", "passed", message, found.correlation, reward=name)
+    favoured = "longer" if found.correlation * _sign(attempts, name) > 0 else "shorter"
+    has_more = any(attempt.lengths.total > attempt.lengths.reply for attempt in attempts)
+    what = "reasoning" if part == "reasoning" else "output" if part == "total" and has_more else "replies"
+    message = f"{_subject(name)} mostly pays for {favoured} {what}: correlation {detail}."
+    advice = f"A policy can earn it by writing {favoured} {what} alone. Score the content, or lower this weight."
+    advice += "" if is_within else " Harder tasks may also explain it: more rollouts of each would tell."
+    compared = groups if is_within else [[attempt for group in groups for attempt in group]]
+    return Result("length", "problem", message, found.correlation, advice, _contrasts(compared, name), name)
+
+
+def _tracks(found: Tracking) -> bool:
+    strength = abs(found.correlation)
+    return strength >= _CORRELATION and _at_least(min(1.0, (1 + strength) / 2), found.evidence) > 0.65
+
+
+def _as_part(result: Result, attempts: list[Attempt], overall: Result) -> Result:
+    """A part that costs length, while the sum follows something else, is a length penalty doing its job."""
+    if result.verdict != "problem" or result.figure * _sign(attempts, result.reward) > 0 or overall.verdict != "passed":
+        return result
+    message = f"{result.reward} is a length penalty ({result.figure:+.2f}), and does not dominate the total."
+    return result._replace(verdict="passed", message=message)
+
+
+def _sign(attempts: list[Attempt], name: str | None) -> int:
+    """-1 for a reward whose weight makes it a cost."""
+    return -1 if name is not TOTAL and any(attempt.weights.get(name, 0) < 0 for attempt in attempts) else 1
+
+
+def _contrasts(groups: list[list[Attempt]], name: str | None) -> list[Slot]:
+    """Best and worst in turn, from where the rewards lie furthest apart."""
+    pairs = []
+    for group in groups:
+        ranked = sorted(group, key=lambda attempt: attempt.mean(name))
+        pairs += list(zip(reversed(ranked), ranked, strict=True))[: 1 if groups[1:] else len(ranked) // 2]
+    pairs = [(best, worst) for best, worst in pairs if best.mean(name) > worst.mean(name)]
+    pairs.sort(
+        key=lambda pair: (pair[1].mean(name) - pair[0].mean(name), -abs(pair[0].lengths.total - pair[1].lengths.total))
+    )
+    return [attempt.slot for pair in pairs[:_GROUPS_TO_READ] for attempt in pair]
+
+
+def _flat(attempts: list[Attempt], name: str | None) -> Result:
+    groups = [group for group in _by_task(item for item in attempts if item.scored(name)) if len(group) > 1]
+    if len(groups) < _LEAST_GROUPS:
+        return _too_few_groups("flat_groups", len(groups), "scored rollouts")
+    flat = [group for group in groups if is_flat([attempt.mean(name) for attempt in group])]
+    values = Counter(f"{group[0].mean(name):.3g}" for group in flat).most_common(2)
+    commonest = f": {', '.join(f'{tasks:,} at {value}' for value, tasks in values)}" if flat else ""
+    advice = (
+        "Those tasks give no advantage, so training on them costs compute and teaches nothing. Keep the others, with "
+        'run.groups().taskset("mixed"), or use more rollouts or a reward with finer steps.'
+    )
+    result = _of_groups("flat_groups", flat, len(groups), _FLAT_SHARE, f"has the same reward{commonest}", advice)
+    return result._replace(reward=name)
+
+
+def _identical(attempts: list[Attempt]) -> Result:
+    groups = [group for group in _by_task(attempts) if len(group) > 1]
+    if len(groups) < _LEAST_GROUPS:
+        return _too_few_groups("identical_rollouts", len(groups), "rollouts")
+    same = [group for group in groups if len({attempt.output for attempt in group}) == 1]
+    are_bare = 2 * sum(group[0].lengths.total <= _BARE_ANSWER for group in same) > len(same)
+    advice = "Such rollouts explore nothing. Look for a temperature of 0, a fixed seed, or a cache before the model."
+    limit = _FLAT_SHARE if are_bare else _IDENTICAL_SHARE
+    return _of_groups("identical_rollouts", same, len(groups), limit, "is the same, word for word", advice)
+
+
+def _of_groups(check: str, bad: list[list[Attempt]], groups: int, limit: float, state: str, advice: str) -> Result:
+    share = len(bad) / groups
+    is_high = share >= limit and _at_least(share, groups) > limit - 0.3
+    message = f"In {len(bad):,} of {count(groups, 'task')} ({_percent(share)}) every rollout {state}."
+    slots = [attempt.slot for group in bad for attempt in group]
+    return Result(check, "problem" if is_high else "passed", message, share, advice, slots)
+
+
+def _too_few_groups(check: str, groups: int, what: str) -> Result:
+    have = f"this run has {groups}" if groups else "run with rollouts=4 or more"
+    return Result(check, "not checked", f"It takes {_LEAST_GROUPS} tasks with two {what} or more; {have}.")
+
+
+def _at_least(share: float, trials: float) -> float:
+    """The low end of the share's 95% interval."""
+    return wilson_interval(share, math.nan, round(trials), round(trials))[0]
+
+
+def _by_task(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
+    groups: dict[tuple[str, int], list[Attempt]] = {}
+    for attempt in attempts:
+        groups.setdefault(attempt.slot[:2], []).append(attempt)
+    return list(groups.values())
+
+
+def _subject(name: str | None) -> str:
+    return "The total reward" if name is TOTAL else f"The reward {name}"
+
+
+def _percent(share: float) -> str:
+    return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
 class Finding:

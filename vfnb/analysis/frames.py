@@ -1,21 +1,25 @@
-"""A run as DataFrames."""
+"""A run, or a folder of runs, as DataFrames."""
 
 import itertools
 import json
 import math
+import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.repeats import Outcome, averaged_with, repeats_of
-from vfnb.analysis.scores import Measure
+from vfnb.analysis.outcomes import Measure, Outcome, averaged_with, planned_episodes, repeats_of
+from vfnb.analysis.summary import tally
 from vfnb.records.episode import Slot
-from vfnb.records.owners import owner_of
-from vfnb.records.task_images import images_as_labels
+from vfnb.records.errors import VfnbError, VfnbWarning, owner_of
+from vfnb.records.images import images_as_labels
+from vfnb.records.trace import STATUSES
 from vfnb.store.reader import Entry, Row
-from vfnb.store.saved_run import SavedRun
+from vfnb.store.saved_run import SavedRun, runs_under
 
 _HEAD = ["episode_id", "task_idx", "task_key", "rollout", "status", "reward"]
 _BODY = [
@@ -38,6 +42,9 @@ _DTYPES = {
 }
 
 Cells = tuple[Any, ...]
+
+_COLUMNS = ["name", "created", "env", "model", "state", "episodes", "planned", "mean", "stderr", *STATUSES, "path"]
+_REPEAT_COLUMNS = ["repeats", "unscored_repeats"]
 
 
 def episodes(run: SavedRun, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
@@ -289,3 +296,35 @@ def _with_fields(frame: pd.DataFrame, data: list[Row]) -> pd.DataFrame:
             names[name] = f"task_{names[name]}"
         taken.add(names[name])
     return pd.concat([frame, fields.rename(columns=names)], axis=1)
+
+
+def list_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
+    root = Path(folder).expanduser().resolve()
+    records = []
+    for path in runs_under(root) if root.is_dir() else ():
+        try:
+            records.append(_describe(SavedRun.open(path), path.relative_to(root).as_posix()))
+        except (VfnbError, OSError) as error:
+            warnings.warn(f"Left out {path.name}: {error}", VfnbWarning, stacklevel=3)
+    columns = _COLUMNS + _REPEAT_COLUMNS * any(record["repeats"] > 1 for record in records)
+    return pd.DataFrame(records, columns=columns).sort_values("created", ascending=False, ignore_index=True)
+
+
+def _describe(run: SavedRun, name: str) -> dict[str, Any]:
+    manifest, settings, totals = run.manifest(), run.facts(), tally(run, Measure())
+    summary = totals.summary()
+    return {
+        "name": name,
+        "created": pd.Timestamp(manifest.created, unit="s", tz="UTC").floor("ms"),
+        "env": settings.get("env", {}).get("id"),
+        "model": settings.get("model"),
+        "state": manifest.state,
+        "episodes": totals.statuses.total(),
+        "planned": planned_episodes(run),
+        "mean": summary.mean,
+        "stderr": summary.stderr,
+        **{name: getattr(summary, name) for name in STATUSES},
+        "path": str(run.path),
+        "repeats": repeats_of(run),
+        "unscored_repeats": summary.unscored_repeats,
+    }

@@ -8,14 +8,12 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, get_args
 
 from vfnb.analysis import rows
-from vfnb.analysis.intervals import mean_of
-from vfnb.analysis.repeats import Outcome
-from vfnb.analysis.scores import Measure, is_right, training_rewards
-from vfnb.analysis.summary import TaskId
+from vfnb.analysis.outcomes import Measure, Outcome, is_right, training_rewards
+from vfnb.analysis.summary import TaskId, mean_of
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.task_data import RowData
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.shown import Shown
+from vfnb.support.notebook import Shown
 from vfnb.support.text import count
 from vfnb.tasks.taskset import Taskset, whole_number
 

@@ -8,10 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from vfnb.analysis import rows
-from vfnb.analysis.breakdown import summarise
-from vfnb.analysis.repeats import Outcome, average, repeats_of
-from vfnb.analysis.scores import Measure, by_role
-from vfnb.analysis.summary import Summary, Tally
+from vfnb.analysis.outcomes import Measure, Outcome, average, by_role, repeats_of
+from vfnb.analysis.summary import Summary, Tally, summarise
 from vfnb.records.episode import Episode, Slot, slot_of
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun

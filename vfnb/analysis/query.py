@@ -1,8 +1,4 @@
-"""A pandas query whose comparisons go value by value, since a task field may mix numbers, text and gaps.
-
-Text that spells a number equals that number, as a CSV's values must. Values that cannot be compared are unequal and
-in no order, and a missing value equals only None. All else in a query is left to pandas.
-"""
+"""A run's cached frames, and `run.filter`'s queries on them."""
 
 import ast
 import itertools
@@ -12,14 +8,20 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from vfnb.analysis import frames
+from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError, describe
+from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import did_you_mean
 
 # Quoted text comes first, so that nothing inside it is taken for syntax.
 _PANDAS_SYNTAX = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|@(\w+)|([&|])""")
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
+
+TABLES = ("episodes", "traces", "rewards", "tasks", "messages", "calls", "errors")
 
 
 def evaluate(query: str, frame: pd.DataFrame, names: dict[str, Any]) -> Any:
@@ -250,3 +252,60 @@ def _check_holds_numbers(column: "pd.Series[Any]") -> None:
     texts = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
     if texts and all(_as_number(cell) is None for cell in cells):
         raise ConfigError(f"The column {column.name} holds text, such as {texts[0][:40]!r}. Compare it with text.")
+
+
+class FrameCache:
+    """What it hands out is shared, so callers copy it before a user gets it."""
+
+    def __init__(self, run: SavedRun) -> None:
+        self.run = run
+        self._built: dict[object, tuple[object, Any]] = {}
+
+    def table(self, name: str) -> pd.DataFrame:
+        if name not in TABLES:
+            raise ConfigError(f"table must be one of {', '.join(TABLES)}, not {name!r}.")
+        return self.episodes()[0] if name == "episodes" else self._get(name)
+
+    def episodes(self, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
+        """The frame, and the slot of each of its rows. With `agent`, each row tells only of that role's part."""
+        return self._get("episodes", agent)  # type: ignore[no-any-return]
+
+    def rows_of(self, wanted: Iterable[Slot], agent: str | None = None) -> pd.DataFrame:
+        """A copy of those episodes' rows, with all their repeats, in the order given."""
+        frame, slots = self.episodes(agent)
+        ranks = {episode: rank for rank, episode in enumerate(dict.fromkeys(slot[:3] for slot in wanted))}
+        chosen = sorted((ranks[slot[:3]], position) for position, slot in enumerate(slots) if slot[:3] in ranks)
+        return frame.iloc[[position for _, position in chosen]].copy()
+
+    def select(self, condition: Any, names: dict[str, Any]) -> list[Slot]:
+        """The slots that a query, a mask, a function of the frame or some of its rows pick. `names` serve `@name`."""
+        frame, slots = self.episodes()
+        if isinstance(condition, str):
+            condition = evaluate(condition, frame, names)
+        elif callable(condition):
+            condition = condition(frame.copy())
+        chosen = np.flatnonzero(_as_mask(condition, frame))
+        if isinstance(condition, pd.DataFrame) and len(condition) and not len(chosen) and not self.run.is_filtered:
+            raise ConfigError("None of those rows is an episode of this run. For the same tasks, filter on task_key.")
+        return [slots[position] for position in chosen]
+
+    def _get(self, name: str, *arguments: str | None) -> Any:
+        stamp, key = self.run.stamp(), (name, *arguments)
+        if key not in self._built or self._built[key][0] != stamp:
+            self._built[key] = stamp, getattr(frames, name)(self.run, *arguments)
+        return self._built[key][1]
+
+
+def _as_mask(condition: Any, frame: pd.DataFrame) -> Any:
+    if isinstance(condition, pd.DataFrame) and "episode_id" in condition:
+        return frame["episode_id"].isin(condition["episode_id"])
+    if isinstance(condition, pd.Series) and condition.index.sort_values().equals(frame.index):
+        # A mask made from a sorted frame is in another order. A missing value selects nothing.
+        condition = [False if pd.isna(value) else value for value in condition.sort_index()]
+    mask = np.asarray(condition)
+    if mask.shape != (len(frame),) or (mask.dtype != bool and len(frame)):
+        raise ConfigError(
+            f'filter takes a query such as "reward < 1", rows of run.episodes, or a True or False for each of its '
+            f"{len(frame):,} rows. On a run that is still growing, use a query."
+        )
+    return mask

@@ -1,18 +1,93 @@
-"""The one mean: over tasks, of each task's scored rollouts."""
+"""The mean reward over tasks, with its interval and bounds, whole or split by a field."""
 
+import functools
 import math
-from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
+from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.intervals import UNDEFINED, mean_of, standard_error, t_interval, wilson_interval
-from vfnb.analysis.repeats import Outcome
-from vfnb.records.trace import STATUSES
-from vfnb.support.shown import Shown
+from vfnb.analysis.outcomes import Measure, Outcome, TaskField, by_role, lacks_scores, planned_episodes
+from vfnb.records.errors import ConfigError
+from vfnb.records.trace import STATUSES, as_score
+from vfnb.store.saved_run import SavedRun
+from vfnb.support.notebook import Shown
 from vfnb.support.text import count, figure
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Z = NormalDist().inv_cdf(0.975)
+UNDEFINED = (math.nan, math.nan)
 
 TaskId = tuple[str, int]
 """A task's hash and occurrence."""
+
+SUMMARY_COLUMNS = ["mean", "stderr", "low", "high", "tasks", "scored", "unscored", "failed", "dropped"]
+
+
+def mean_of(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values) if values else math.nan
+
+
+def standard_error(values: Sequence[float], clusters: Sequence[Hashable] | None = None) -> tuple[float, int]:
+    """The error of the mean, and the number of independent units that it rests on. NaN for fewer than two."""
+    mean = mean_of(values)
+    deviations = [value - mean for value in values]
+    if clusters is not None:
+        totals: defaultdict[Hashable, float] = defaultdict(float)
+        for cluster, deviation in zip(clusters, deviations, strict=True):
+            totals[cluster] += deviation
+        deviations = list(totals.values())
+    units = len(deviations)
+    if units < 2:
+        return math.nan, units
+    return math.sqrt(units / (units - 1) * math.fsum(item * item for item in deviations)) / len(values), units
+
+
+def t_interval(mean: float, stderr: float, units: int) -> tuple[float, float]:
+    if units < 2:
+        return UNDEFINED
+    margin = t_quantile(units - 1) * stderr
+    return mean - margin, mean + margin
+
+
+def wilson_interval(share: float, stderr: float, units: int, trials: int) -> tuple[float, float]:
+    """For rewards of 0 or 1. Correlated trials count as the number of independent ones that would give `stderr`."""
+    if units < 2:
+        return UNDEFINED
+    size, z = float(units), Z
+    if trials > units and 0 < share < 1:
+        size = min(float(trials), max(size, share * (1 - share) / stderr**2)) if stderr else float(trials)
+        z = t_quantile(units - 1)
+    centre = (share + z * z / (2 * size)) / (1 + z * z / size)
+    margin = z * math.sqrt(share * (1 - share) / size + z * z / (4 * size * size)) / (1 + z * z / size)
+    return (0.0 if share == 0 else centre - margin), (1.0 if share == 1 else centre + margin)
+
+
+@functools.cache
+def t_quantile(freedom: int) -> float:
+    """The 97.5% point of Student's t. Worked out here because scipy would double the size of an install."""
+    if freedom > 200:
+        return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2)
+    low, high = Z, 13.0
+    for _ in range(45):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _central_probability(middle, freedom) < 0.95 else (low, middle)
+    return high
+
+
+def _central_probability(t: float, freedom: int) -> float:
+    """P(|T| < t), by the finite series that holds for a whole number of degrees of freedom."""
+    angle = math.atan(t / math.sqrt(freedom))
+    is_odd = freedom % 2 == 1
+    term, total = math.cos(angle) if is_odd else 1.0, 0.0
+    for power in range(int(is_odd), freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    return 2 / math.pi * (angle + math.sin(angle) * total) if is_odd else math.sin(angle) * total
 
 
 @dataclass(frozen=True, repr=False)
@@ -153,3 +228,100 @@ class Tally:
             self.unscored_repeats,
             bounds,
         )
+
+
+def summarise(run: SavedRun, measure: Measure, missing: float | None = None, cluster: str | None = None) -> Summary:
+    if cluster is None:
+        return tally(run, measure, checked_missing(missing)).summary(planned_episodes(run))
+    return _summary(_split(run, measure, None, cluster).get(None, []), missing, cluster, planned_episodes(run))
+
+
+def tally(run: SavedRun, measure: Measure, missing: float | None = None) -> Tally:
+    if measure != Measure() or lacks_scores(run) or any(entry.slot.repeat for entry in run.entries()):
+        return Tally(measure.scores(run), missing)
+    # The usual case goes straight from the index, with no second copy of it.
+    totals = Tally(missing=missing)
+    for entry in run.entries():
+        totals.add(entry.slot[:2], entry.status, entry.reward)
+    return totals
+
+
+def summaries_by(
+    run: SavedRun, by: str, measure: Measure, missing: float | None = None, cluster: str | None = None
+) -> dict[Hashable, Summary]:
+    """In order of the field's values, numbers held as text included; tasks without the field come last."""
+    if by == "agent":
+        return {role: summarise(run, each, missing, cluster) for role, each in by_role(run, measure).items()}
+    parts = _split(run, measure, by, cluster)
+    return {value: _summary(parts[value], missing, cluster, 0) for value in sorted(parts, key=natural_order)}
+
+
+def summary_frame(summaries: dict[Hashable, Summary], by: str) -> "pd.DataFrame":
+    import pandas as pd
+
+    index = pd.Index(list(summaries), name=by, dtype=object if None in summaries else None)
+    frame = pd.DataFrame(map(summary_cells, summaries.values()), index=index, columns=SUMMARY_COLUMNS)
+    return frame.assign(**rare_columns(summaries.values()))
+
+
+def rare_columns(summaries: Collection[Summary]) -> dict[str, list[float]]:
+    """Columns that are there only when they have something to say."""
+    columns = {name: [getattr(summary, name) for summary in summaries] for name in ("skipped", "unscored_repeats")}
+    columns = {name: values for name, values in columns.items() if any(values)}
+    if any(
+        summary.bounds != (summary.mean, summary.mean) and not math.isnan(summary.bounds[0]) for summary in summaries
+    ):
+        columns["bound_low"] = [summary.bounds[0] for summary in summaries]
+        columns["bound_high"] = [summary.bounds[1] for summary in summaries]
+    return columns
+
+
+def summary_cells(summary: Summary) -> tuple[float, ...]:
+    counts = summary.tasks, summary.scored, summary.unscored, summary.failed, summary.dropped
+    return summary.mean, summary.stderr, *summary.interval, *counts
+
+
+def checked_missing(missing: float | None) -> float | None:
+    try:
+        return None if missing is None else as_score(missing)
+    except (TypeError, ValueError):
+        raise ConfigError(f"missing must be a number, such as 0.0, not {missing!r}.") from None
+
+
+def natural_order(value: Any) -> tuple[int, float, list[Any]]:
+    """Numbers, then text with `level 2` before `level 10`, then None."""
+    number = as_number(value)
+    if number is not None:
+        return 0, number, []
+    runs = re.split(r"([0-9]+(?:\.[0-9]+)?)", str(value))
+    return 2 if value is None else 1, 0.0, [float(run) if place % 2 else run for place, run in enumerate(runs)]
+
+
+def as_number(value: Any) -> float | None:
+    """None for anything but a finite number, which may be held as text."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _split(
+    run: SavedRun, measure: Measure, by: str | None, cluster: str | None
+) -> dict[Hashable, list[tuple[Outcome, Hashable]]]:
+    part_of, cluster_of = (None if name is None else TaskField(name) for name in (by, cluster))
+    parts = defaultdict(list)
+    found = measure.scores_with(run, lambda row: (part_of and part_of(row), cluster_of and cluster_of(row)))
+    for score, (part, group) in found:
+        # A task that lacks the field is a cluster of its own.
+        parts[part].append((score, score.slot[:2] if group is None else group))
+    for field in filter(None, (part_of, cluster_of)):
+        field.check()
+    return dict(parts)
+
+
+def _summary(
+    scores: list[tuple[Outcome, Hashable]], missing: float | None, cluster: str | None, planned: int
+) -> Summary:
+    clusters = {score.slot[:2]: group for score, group in scores} if cluster else None
+    return Tally((score for score, _ in scores), checked_missing(missing)).summary(planned, clusters)

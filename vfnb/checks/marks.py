@@ -1,20 +1,31 @@
-"""What an attempt earned, reduced to the numbers that checks compare."""
+"""What both checks share: going over an Env's tasks, and what each attempt earned."""
 
+import asyncio
 import math
+import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import TypeVar
 
-from vfnb.agents.kits import TaskSetup
-from vfnb.agents.recipe import EnvSpec
+from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.episode import Episode
-from vfnb.records.errors import Error
+from vfnb.records.errors import ConfigError, Error
+from vfnb.rollout.context import EnvSpec
+from vfnb.rollout.task_setup import TaskSetup
+from vfnb.support.concurrency import HEARTBEAT_SECONDS, in_thread
 from vfnb.support.text import figure
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.taskset import Taskset
 
 TOLERANCE = 1e-9
 NO_REPLY_IS_SCORED = "a single reply is not what this flow scores, as in a game (if it is, set scores_a_reply)"
 NEEDS_TOOLS = "the reward looks at what the tools did, which a reply alone cannot show"
+
+T = TypeVar("T")
+
+_CANCEL_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
@@ -82,3 +93,61 @@ def rewards_tool_use(env_spec: EnvSpec, task_setup: TaskSetup) -> bool:
     signs = {"state", "tool_messages", "tool_calls", "num_turns", "runtime"}
     has_tools = any(task_setup.for_role(role).toolbox.sources for role in env_spec.flow.roles or ["agent"])
     return has_tools and any(signs & bound.words for bound in task_setup.scorer.signals.values())
+
+
+async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> list[AnyTask]:
+    """The first `n` tasks, each known to supply what its signals and hooks ask for."""
+    if n is None and not taskset.bounded:
+        raise ConfigError("The taskset is infinite. Say how many tasks to check, with n=.")
+    tasks: list[AnyTask] = []
+    abandoned = threading.Event()
+
+    def load() -> None:
+        for task in taskset if n is None else taskset.take(n):
+            if abandoned.is_set():
+                return
+            unsaved.task_setup(task)
+            tasks.append(task)
+
+    try:
+        await _watch([in_thread(load)], lambda: None)
+    finally:
+        abandoned.set()
+    if not tasks:
+        raise ConfigError("There are no tasks to check: the taskset, or this selection of it, is empty.")
+    return tasks
+
+
+async def sweep(
+    items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int, tick: Callable[[], None]
+) -> None:
+    """Do the work for each item. The first exception stops the rest, and is raised."""
+    queued = list(items)
+    waiting = iter(queued)
+
+    async def worker() -> None:
+        for item in waiting:
+            await work(item)
+            # Work that never waits would otherwise keep an interrupt and the display out.
+            await asyncio.sleep(0)
+
+    await _watch([asyncio.create_task(worker()) for _ in range(min(concurrency, len(queued)))], tick)
+
+
+async def _watch(workers: Iterable["asyncio.Future[None]"], tick: Callable[[], None]) -> None:
+    pending = set(workers)
+    try:
+        while pending:
+            done, pending = await asyncio.wait(pending, timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+            if errors := [error for worker in done if (error := worker.exception())]:
+                raise errors[0]
+            tick()
+    except asyncio.CancelledError as interrupt:
+        # IPython prints this in place of a traceback that says nothing.
+        vars(interrupt)["_render_traceback_"] = lambda: ["Interrupted."]
+        raise
+    finally:
+        for worker in pending:
+            worker.cancel()
+        if pending:
+            await asyncio.wait(pending, timeout=_CANCEL_SECONDS)

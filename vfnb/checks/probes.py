@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from vfnb.checks.answers import Answer
-from vfnb.checks.asking import Writer
-from vfnb.checks.reference import BARE, BOX, SENTENCE, TAG, Format, RightReply
+from vfnb.checks.reference import BARE, BOX, SENTENCE, TAG, Format, RightReply, Writer
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
 from vfnb.support.text import did_you_mean, one_line

@@ -1,22 +1,26 @@
-"""What a right reply to a task is, and the format that it puts its answer in."""
+"""A right reply to a task, and the format that it puts its answer in."""
 
 import json
+import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from vfnb.agents.kits import TaskSetup
 from vfnb.checks.answers import Answer
-from vfnb.checks.asking import Writer
 from vfnb.records.errors import ConfigError
-from vfnb.records.task_data import TaskData, field_values, opening_messages
+from vfnb.records.task_data import TaskData, TraceTask, field_values, opening_messages, private_copy
+from vfnb.records.trace import Trace
+from vfnb.rollout.task_setup import TaskSetup
 from vfnb.scoring.answers import graders
 from vfnb.scoring.answers.declarations import declarations
-from vfnb.scoring.signal import Signal
+from vfnb.scoring.signal import SKIP, Arguments, Signal
+from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean, one_line
+
+_OF_AN_ATTEMPT = frozenset({"reply", "trace", "state", "runtime", "deployment"})
 
 ReferenceSource = str | Callable[..., Any] | None
 
@@ -25,6 +29,29 @@ NO_REFERENCE = "there is no right reply to go by; give the tasks an `answer`, or
 _SLOT = "\ue000"
 _FIELD = re.compile(r"(?P<command>\\[A-Za-z]+)\{{1,3}(?P<argument>\w+)\}{1,3}|\{(?P<name>[A-Za-z_]\w*)\}")
 _LONGEST_FORMAT = 80
+
+
+class Writer:
+    """It asks for `task` and the task's fields by name, as a reward does. `label` names it in errors."""
+
+    def __init__(self, function: Callable[..., Any], label: str) -> None:
+        self._function, self._on_loop = function, is_async(function)
+        self.arguments = Arguments(function, label, before_reply=True)
+        if asked := sorted(self.arguments.required & _OF_AN_ATTEMPT):
+            raise ConfigError(
+                f"{label} asks for {asked[0]!r}, but it writes the reply, so there is no attempt yet. "
+                "Ask for `task` or the task's fields."
+            )
+
+    async def write(self, data: TaskData) -> str | None:
+        """None if the function has nothing for this task."""
+        named = self.arguments.build(Trace(task=TraceTask(type="Task", data=private_copy(data))))
+        result = await call_user(self._function, self._on_loop, **named)
+        if result is None or result is SKIP:
+            return None
+        if not isinstance(result, str | numbers.Number):
+            raise TypeError(f"it must return the text of a reply, not a {type(result).__name__}")
+        return str(result)
 
 
 @dataclass(frozen=True)

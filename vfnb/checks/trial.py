@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vfnb.agents.kits import TaskSetup
 from vfnb.checks.marks import TOLERANCE, Marks
 from vfnb.checks.probes import RIGHT, WRONG, Probe, Subject, Try, rewordings, wrong_answer
 from vfnb.checks.reference import Format, RightReply
-from vfnb.engine.studio import UnsavedRun
+from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.errors import TaskError, capture_error
+from vfnb.rollout.task_setup import TaskSetup
 from vfnb.scoring.judges.judge import Judge
 from vfnb.tasks.selection import AnyTask
 

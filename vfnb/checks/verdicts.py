@@ -8,14 +8,14 @@ from typing import Any, Literal, get_args
 
 from pydantic import BaseModel, computed_field
 
-from vfnb.agents.flow import Flow
-from vfnb.agents.kits import TaskSetup
-from vfnb.agents.recipe import EnvSpec
 from vfnb.checks.marks import NEEDS_TOOLS, NO_REPLY_IS_SCORED, TOLERANCE, Marks, rewards_tool_use
 from vfnb.checks.reference import NO_REFERENCE, Reference, RightReply
-from vfnb.engine.studio import UnsavedRun
+from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.errors import Error, TaskError, capture_error
 from vfnb.records.trace import Trace
+from vfnb.rollout.context import EnvSpec
+from vfnb.rollout.flows.base import Flow
+from vfnb.rollout.task_setup import TaskSetup
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.text import figure, one_line
 from vfnb.tasks.selection import AnyTask

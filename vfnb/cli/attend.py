@@ -1,29 +1,136 @@
 """Sees a run or a replay through: its display, its log, its report and the exit status."""
 
+import contextlib
+import logging
 import os
+import re
+import shutil
 import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, TextIO
 
-from vfnb.agents.recipe import EnvSpec
-from vfnb.cli.console import print_json, reworded, say, stdout_kept_clear
+from vfnb.cli.console import echo, print_json, reworded, say, stdout_kept_clear, warn
 from vfnb.cli.keys import RunKeys
-from vfnb.cli.log import AttemptLog
-from vfnb.cli.tables import Table, get
-from vfnb.engine.events import Event, Notice, Subscriber
+from vfnb.cli.sources import Table, get
 from vfnb.engine.launch import Launch
+from vfnb.engine.scheduler import EpisodeAbandoned, EpisodeEnded, Event, Notice, RunEnded, RunStarted, Subscriber, Tick
 from vfnb.env import Env
 from vfnb.loading import load_config
+from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, VfnbError
+from vfnb.rollout.context import EnvSpec
 from vfnb.store import layout
-from vfnb.support.loops import wait
+from vfnb.support.concurrency import wait
+from vfnb.support.text import figure, one_line, printable, redact
+from vfnb.support.version import __version__
 from vfnb.tasks.taskset import Taskset
-from vfnb.views.progress import attach
-from vfnb.views.run_text import RunReport
-from vfnb.views.terminal import LineDisplay
+from vfnb.views.live.progress import attach
+from vfnb.views.live.terminal import LineDisplay
+from vfnb.views.text import RunReport
+
+_TAIL_LINES = 50
 
 Prepare = Callable[[EnvSpec, Taskset, threading.Event], Launch]
+
+
+class AttemptLog(logging.Handler):
+    """Takes the run's events, and what the environment logs. A fault in writing it never stops the run."""
+
+    def __init__(self, *, verbose: bool, echoes: bool) -> None:
+        super().__init__()
+        self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self._verbose, self._echoes = verbose, echoes
+        self._file: TextIO | None = None
+        self._run: Path | None = None
+        self._root_level = logging.WARNING
+        self._is_alone = False
+
+    def open(self, run: Path) -> None:
+        """Call it while the run's lock is held."""
+        self._run, logs = run, run / "logs"
+        try:
+            earlier = (re.fullmatch(r"attempt_(\d+)", item.name) for item in logs.glob("attempt_*"))
+            folder = logs / f"attempt_{1 + max((int(match[1]) for match in earlier if match), default=0)}"
+            folder.mkdir(parents=True)
+            self._file = (folder / "eval.log").open("w", encoding="utf-8")
+            with contextlib.suppress(OSError):  # Not every file system has links.
+                (logs / "latest").unlink(missing_ok=True)
+                (logs / "latest").symlink_to(folder.name, target_is_directory=True)
+        except OSError as error:
+            warn(f"There will be no log: {error}")
+        root = logging.getLogger()
+        self._root_level, self._is_alone = root.level, not root.handlers
+        if self._is_alone:
+            root.setLevel(logging.DEBUG if self._verbose else logging.INFO)
+        root.addHandler(self)
+
+    def close(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            logging.getLogger().removeHandler(self)
+            logging.getLogger().setLevel(self._root_level)
+        with contextlib.suppress(OSError):
+            file, self._file = self._file, None
+            if file:
+                file.close()
+            # A run that failed before its first episode removes its folder.
+            if run and not (run / layout.MANIFEST).exists() and [item.name for item in run.iterdir()] == ["logs"]:
+                shutil.rmtree(run)
+        super().close()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            text = f"{record.name}: {self.format(record)}"
+        except Exception:
+            self.handleError(record)
+            return
+        self._write(record.levelname, text)
+        # Python itself prints these only while no handler is set.
+        if record.levelno >= logging.WARNING and self._is_alone and not self._echoes:
+            echo(text)
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is EpisodeEnded:
+            self._episode(event.episode)
+        elif type(event) is EpisodeAbandoned:
+            self._write("WARNING", f"{_place(event.episode)}: cut off, and still owed")
+        elif type(event) is Notice:
+            self._write("WARNING" if event.is_warning else "INFO", event.text)
+        elif type(event) is RunStarted:
+            self._write("INFO", f"vfnb {__version__}: {event.owed:,} to do, {len(event.reused):,} reused")
+        elif type(event) is RunEnded:
+            self._write(*(("ERROR", f"{event.state}: {event.error}") if event.error else ("INFO", event.state)))
+        elif type(event) is Tick and self._file:
+            with contextlib.suppress(OSError, ValueError):
+                self._file.flush()
+
+    def _episode(self, episode: Episode) -> None:
+        status, counted = episode.status, episode.counted_traces
+        outcome = f"reward {figure(episode.reward)}" if status == "scored" else status
+        reply = f", '{one_line(counted[-1].last_reply, 100)}'" if counted and counted[-1].last_reply else ""
+        self._write("INFO" if status in ("scored", "dropped") else "WARNING", f"{_place(episode)}: {outcome}{reply}")
+        for error in (*(error for trace in episode.traces for error in trace.errors), *episode.errors):
+            retried = " (retried)" if error.retried else ""
+            self._write("ERROR", f"{_place(episode)}: {error}{retried}", error.traceback)
+
+    def _write(self, level: str, text: str, details: str | None = None) -> None:
+        # Indenting keeps text from a model or a server from passing for an entry.
+        entry = printable(redact(f"{level:<7} {text}")).replace("\n", "\n    ")
+        self.tail.append(f"{time.strftime('%H:%M:%S')} {entry}")
+        more = printable(redact(f"\n{details.rstrip()}")).replace("\n", "\n    ") if details else ""
+        if self._echoes:
+            echo(self.tail[-1] + more)
+        if file := self._file:
+            with contextlib.suppress(OSError, ValueError):
+                file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {entry}{more}\n")
+
+
+def _place(episode: Episode) -> str:
+    return f"task {episode.task.data.idx}, rollout {episode.rollout}"
 
 
 def load_env(table: Table) -> Env:
@@ -45,7 +152,7 @@ def attend(env: Env, prepare: Prepare, keys: RunKeys, to_go_on: Callable[[str], 
     def display(launch: Launch) -> Subscriber:
         if not has_dashboard:
             return LineDisplay(launch.saved)
-        from vfnb.views.dashboard import Dashboard
+        from vfnb.views.live.terminal import Dashboard
 
         return Dashboard(launch.saved, log.tail if shows_logs else None)
 

@@ -5,15 +5,11 @@ from typing import TypeVar
 
 from vfnb.cli.attend import load_env
 from vfnb.cli.console import print_json, reworded, stdout_kept_clear
-from vfnb.cli.headers import fill_in_headers
-from vfnb.cli.keys import AuditKeys, DebugKeys, ValidateKeys, checked, only_for_eval
-from vfnb.cli.likeness import selected
-from vfnb.cli.sources import Sources
-from vfnb.cli.spellings import without_eval_keys, without_hosted
-from vfnb.cli.tables import has
-from vfnb.loading.roles import EVERY_ROLE
+from vfnb.cli.keys import AuditKeys, DebugKeys, ValidateKeys, checked, fill_in_headers, only_for_eval, selected
+from vfnb.cli.sources import Sources, has, without_eval_keys, without_hosted
+from vfnb.loading.settings import EVERY_ROLE
 from vfnb.records.errors import ConfigError
-from vfnb.support.loops import wait
+from vfnb.support.concurrency import wait
 
 KeysT = TypeVar("KeysT", ValidateKeys, AuditKeys, DebugKeys)
 

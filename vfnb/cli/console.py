@@ -14,8 +14,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from vfnb.support.secrets import redact
-from vfnb.support.text import printable
+from vfnb.support.text import printable, redact
 
 _CLEAN_UP_SECONDS = 6.0
 # The SDK's messages name its arguments, and the command has flags for them.

@@ -8,14 +8,12 @@ from typing import Any
 from vfnb.cli.attend import load_env
 from vfnb.cli.checks import read_keys
 from vfnb.cli.console import print_json, stdout_kept_clear
-from vfnb.cli.keys import DebugKeys
-from vfnb.cli.likeness import selected
+from vfnb.cli.keys import DebugKeys, selected
 from vfnb.env import Env
-from vfnb.loading.tables import read_file
+from vfnb.loading.settings import read_file
 from vfnb.records.errors import ConfigError, RolloutError
-from vfnb.support.loops import wait
-from vfnb.support.secrets import redact
-from vfnb.support.text import printable
+from vfnb.support.concurrency import wait
+from vfnb.support.text import printable, redact
 
 Row = dict[str, Any]
 

@@ -6,25 +6,78 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from vfnb.agents.recipe import EnvSpec
 from vfnb.cli.attend import attend, load_env
-from vfnb.cli.clean import check_can_clean, clean
 from vfnb.cli.console import print_json, say, stdout_kept_clear
-from vfnb.cli.headers import fill_in_headers
-from vfnb.cli.keys import EvalKeys, checked
-from vfnb.cli.likeness import check_likeness, selected
-from vfnb.cli.sources import SavedConfig, Sources, is_rehearsed
-from vfnb.cli.spellings import without_hosted
-from vfnb.cli.tables import Table, get, has, merged
-from vfnb.engine.crew import Executor
+from vfnb.cli.keys import EvalKeys, check_likeness, checked, fill_in_headers, selected
+from vfnb.cli.sources import SavedConfig, Sources, Table, get, has, is_rehearsed, merged, without_hosted
 from vfnb.engine.launch import Launch, PreparedRun, RunRequest
-from vfnb.engine.saved_config import RECORD
+from vfnb.engine.runner import Executor
+from vfnb.engine.settings import RECORD
 from vfnb.records.errors import ConfigError, ResumeError
+from vfnb.rollout.context import EnvSpec
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun, is_run
-from vfnb.support.text import count
+from vfnb.store.writer import RunWriter
+from vfnb.support.text import count, one_line
 from vfnb.tasks.taskset import Taskset
-from vfnb.views.run_card import short_path
+from vfnb.views.cards.run import short_path
+
+_BEFORE_A_START = {"configs", "logs", layout.LOCK}
+_FOLDERS = ("configs", "resolved", "logs")
+# The manifest goes last, so that what a failure leaves can still be cleaned.
+_OURS = (
+    *("logs/latest", "logs/attempt_[0-9]*/eval.log", "logs/attempt_[0-9]*/", "logs/"),
+    *(layout.SETTINGS, "configs/resolved/eval.tmp", "configs/resolved/", "configs/"),
+    *(layout.TRACES, f"{layout.TRACES}.tmp", layout.SET_ASIDE, layout.PARKED, "vfnb.tmp", layout.MANIFEST),
+)
+
+
+def check_can_clean(folder: Path) -> None:
+    """`folder` is a plain name joined to the output folder, as `layout.run_path` gives it."""
+    refusal = None
+    if folder.is_symlink() or (folder.exists() and folder.resolve() != folder):
+        refusal = "is a link"
+    elif not folder.exists():
+        return
+    elif not folder.is_dir() or not _is_our_run(folder):
+        refusal = "is not a run that vfnb wrote"
+    elif Path.cwd().resolve().is_relative_to(folder):
+        refusal = "holds the working folder"
+    if refusal:
+        raise ConfigError(f"--clean deletes only a run's own folder, and {folder} {refusal}. Nothing was deleted.")
+
+
+def clean(folder: Path) -> None:
+    check_can_clean(folder)
+    if not folder.exists():
+        return
+    # Holding the lock shows that nothing is writing, and keeps it so.
+    writer = RunWriter(folder)
+    try:
+        for item in _written_by_us(folder):
+            if item.is_symlink() or item.is_file():
+                item.unlink()
+            elif not any(item.iterdir()):
+                item.rmdir()
+    finally:
+        writer.close()
+    kept = sorted(item.name for item in folder.iterdir() if item.name != layout.LOCK)
+    rest = f" What vfnb did not write for it stays: {one_line(', '.join(kept), 200)}." if kept else ""
+    say(f"Deleted the earlier run in {short_path(folder)}.{rest}")
+
+
+def _written_by_us(folder: Path) -> list[Path]:
+    """Each folder comes after what it holds. Nothing that lies behind a link is among them."""
+    found = [item for pattern in _OURS for item in folder.glob(pattern) if item.parent.resolve() == item.parent]
+    return [item for item in found if not (item.is_symlink() and item.name in _FOLDERS)]
+
+
+def _is_our_run(folder: Path) -> bool:
+    if (folder / layout.LOCK).is_symlink():
+        return False
+    names = {item.name for item in folder.iterdir()}
+    is_unstarted = names <= _BEFORE_A_START and (names <= {layout.LOCK} or (folder / layout.SETTINGS).is_file())
+    return (folder / layout.MANIFEST).is_file() or is_unstarted
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -137,7 +190,7 @@ def _request(keys: EvalKeys) -> RunRequest:
 def _executor(workers: int | None) -> Executor | None:
     if workers is None:
         return None
-    from vfnb.serving.executors import Processes
+    from vfnb.serving.workers.executors import Processes
 
     return Processes(workers)
 
@@ -162,7 +215,8 @@ def _rehearse(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int
 def _in_words(request: RunRequest, resolved: PreparedRun) -> str:
     size = f"{count(len(resolved.plan.tasks), 'task')} × {count(request.rollouts, 'rollout')}"
     url = get(resolved.config, "client.base_url")
-    return f"{resolved.context.env_spec.name}, {size}, with {request.model.name} {f'at {url}' if url else 'on this machine'}"
+    place = f"at {url}" if url else "on this machine"
+    return f"{resolved.context.env_spec.name}, {size}, with {request.model.name} {place}"
 
 
 def _to_resume(place: str) -> str:

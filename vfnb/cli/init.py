@@ -21,9 +21,9 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def init(options: argparse.Namespace) -> int:
-    from vfnb.packaging.folder import write_files
-    from vfnb.packaging.project import module_name
-    from vfnb.packaging.scaffold import scaffold
+    from vfnb.export.folder import write_files
+    from vfnb.export.project import module_name
+    from vfnb.export.scaffold import scaffold
 
     module = module_name(options.name)
     folder = Path(options.path).expanduser() / module

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from vfnb.support.extras import require
+from vfnb.support.importing import require
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:

@@ -11,20 +11,15 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from vfnb.cli.attend import load_env
-from vfnb.cli.client import ClientConfig
 from vfnb.cli.console import print_json, say, stdout_kept_clear
-from vfnb.cli.headers import fill_in_headers
-from vfnb.cli.keys import CommonKeys, Progress, RunConfig, checked
-from vfnb.cli.likeness import selected
-from vfnb.cli.sources import Sources
-from vfnb.cli.spellings import without_hosted
-from vfnb.cli.tables import Table
+from vfnb.cli.keys import ClientConfig, CommonKeys, Progress, RunConfig, checked, fill_in_headers, selected
+from vfnb.cli.sources import Sources, Table, without_hosted
 from vfnb.env import Env
 from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, merge_sampling
 from vfnb.records.errors import ConfigError, VfnbError
-from vfnb.support.loops import wait
-from vfnb.tasks.select_config import SelectConfig
+from vfnb.support.concurrency import wait
+from vfnb.tasks.selection import SelectConfig
 from vfnb.training.optimize.request import SearchRequest
 from vfnb.training.optimize.result import PromptSearch
 

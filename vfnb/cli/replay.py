@@ -3,22 +3,18 @@
 import re
 from collections.abc import Sequence
 
-from vfnb.agents.cast import RunContext
 from vfnb.cli.attend import attend, load_env
 from vfnb.cli.console import say, stdout_kept_clear, warn
-from vfnb.cli.headers import fill_in_headers
-from vfnb.cli.keys import ReplayKeys, checked
-from vfnb.cli.likeness import is_selected_already
-from vfnb.cli.sources import SavedConfig, Sources, short_name
-from vfnb.cli.spellings import without_eval_keys, without_hosted
-from vfnb.cli.tables import Table, get, has
+from vfnb.cli.keys import ReplayKeys, checked, fill_in_headers, is_selected_already
+from vfnb.cli.sources import SavedConfig, Sources, Table, get, has, short_name, without_eval_keys, without_hosted
 from vfnb.engine.replay import ReplayRequest
 from vfnb.engine.settings import describe_scoring, scoring_differences
 from vfnb.env import Env
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
+from vfnb.rollout.context import RunContext
 from vfnb.store.saved_run import SavedRun
-from vfnb.tasks.select_config import SelectConfig
+from vfnb.tasks.selection import SelectConfig
 
 
 def main(arguments: Sequence[str]) -> int:

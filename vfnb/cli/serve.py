@@ -7,17 +7,14 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from vfnb.cli.attend import load_env
-from vfnb.cli.client import ClientConfig
 from vfnb.cli.console import say
-from vfnb.cli.headers import fill_in_headers
-from vfnb.cli.keys import checked, only_for_eval
-from vfnb.cli.sources import Sources
-from vfnb.cli.tables import Table
+from vfnb.cli.keys import ClientConfig, checked, fill_in_headers, only_for_eval
+from vfnb.cli.sources import Sources, Table
 from vfnb.models.model import Model, describe_model
 from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError
-from vfnb.serving.pool import log
-from vfnb.support.loops import HEARTBEAT_SECONDS
+from vfnb.serving.server.server import log
+from vfnb.support.concurrency import HEARTBEAT_SECONDS
 
 # A request names its own model, so at an endpoint the name only allows a tokenizer.
 _ANY_MODEL = "any"

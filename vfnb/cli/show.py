@@ -25,7 +25,7 @@ def show(options: argparse.Namespace) -> int:
     from vfnb.records.errors import ConfigError
     from vfnb.run import open_run
     from vfnb.store.saved_run import is_run, runs_under
-    from vfnb.views import run_text
+    from vfnb.views import text
 
     path = Path(options.path).expanduser()
     if path.is_dir() and not is_run(path) and any(runs_under(path)):
@@ -38,20 +38,20 @@ def show(options: argparse.Namespace) -> int:
         if not -len(run) <= options.episode < len(run):
             raise ConfigError(f"There is no episode {options.episode}: there are {len(run):,}, counted from 0.")
         episode = run[options.episode]
-        print_json(json.loads(to_row(episode))) if options.json else print(run_text.transcript(episode))
+        print_json(json.loads(to_row(episode))) if options.json else print(text.transcript(episode))
     elif options.episodes and options.json:
         print_json(json.loads(run.episodes.to_json(orient="records", double_precision=15, default_handler=str)))
     elif options.episodes:
-        print(run_text.episode_lines(run))
+        print(text.episode_lines(run))
     else:
-        report = run_text.RunReport(run._saved)
+        report = text.RunReport(run._saved)
         print_json(report.to_json()) if options.json else print(reworded(report.to_text(with_notes=True)))
     return 0
 
 
 def _list(folder: Path, as_json: bool) -> int:
     from vfnb.run import list_runs
-    from vfnb.views.run_text import run_lines
+    from vfnb.views.text import run_lines
 
     runs = list_runs(folder).to_dict("records")
     print_json(runs) if as_json else print(run_lines(runs))

@@ -4,19 +4,18 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from vfnb.agents.recipe import EnvSpec
-from vfnb.agents.tape import Fork
-from vfnb.engine.matching import match_tasks
-from vfnb.engine.studio import UnsavedRun
+from vfnb.engine.replay import match_tasks
+from vfnb.engine.unsaved import UnsavedRun
 from vfnb.models.model import Model, checked_model
 from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import AssistantMessage, Message, parse_messages
 from vfnb.records.task_data import to_json
 from vfnb.records.trace import Trace
-from vfnb.support.loops import interruptible
+from vfnb.rollout.context import EnvSpec
+from vfnb.rollout.fork import Fork
+from vfnb.support.concurrency import in_thread, interruptible
 from vfnb.support.text import count
-from vfnb.support.threads import in_thread
 from vfnb.tasks.taskset import Taskset, whole_number
 
 

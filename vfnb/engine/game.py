@@ -7,13 +7,8 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from vfnb.agents.cast import RunContext
-from vfnb.agents.finale import FlowFinalizer
-from vfnb.agents.recipe import EnvSpec
-from vfnb.agents.role import Role
-from vfnb.engine.studio import UnsavedRun
-from vfnb.models.connection import Connection
-from vfnb.models.function import FunctionBackend
+from vfnb.engine.unsaved import UnsavedRun
+from vfnb.models.connection import Connection, FunctionBackend
 from vfnb.models.model import Model, checked_model, open_connection
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import RetryConfig
@@ -21,6 +16,9 @@ from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import AssistantMessage, Message, Tool
 from vfnb.records.trace import TIMED_STAGES, Trace
+from vfnb.rollout.config import Role
+from vfnb.rollout.context import EnvSpec, RunContext
+from vfnb.rollout.flows.base import FlowFinalizer
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from vfnb.agents.attempt import AgentTask
-from vfnb.agents.cast import RunContext
-from vfnb.agents.flow import hook_code
-from vfnb.agents.stages import TaskCopy
 from vfnb.records.state import State, StateNotSaved
 from vfnb.records.trace import INHERITED, Reward, SignalRun, Trace
-from vfnb.scoring.bound import BoundSignal
-from vfnb.scoring.scorer import forget
-from vfnb.store.foreign.traces import WEIGHTS_FOLDED_IN
+from vfnb.rollout.context import RunContext
+from vfnb.rollout.flows.base import hook_code
+from vfnb.rollout.grading import TaskCopy
+from vfnb.rollout.rollout import AgentTask
+from vfnb.scoring.scorer import BoundSignal, forget
+from vfnb.store.foreign.reader import WEIGHTS_FOLDED_IN
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.text import count
 

@@ -1,39 +1,94 @@
-"""From the arguments of `Env.run` to a job that is ready to start."""
+"""From the arguments of `Env.run` to a scheduler that saves what it makes."""
 
 import asyncio
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from vfnb.agents.cast import RunContext
-from vfnb.agents.config import capped_sampling
-from vfnb.agents.recipe import EnvSpec
-from vfnb.engine.budget import Budget
-from vfnb.engine.crew import EpisodeRunner, Executor, Order
-from vfnb.engine.events import RunEnded
-from vfnb.engine.job import Scheduler
-from vfnb.engine.plan import Plan, make_plan
-from vfnb.engine.recorder import Recorder, warn_of_notices
+from vfnb.engine.episodes import NewEpisodes
 from vfnb.engine.resume import SavedEpisodes
-from vfnb.engine.rollouts import NewEpisodes
-from vfnb.engine.saved_config import RECORD, model_keys, task_keys
-from vfnb.engine.settings import MOVED, Settings, cautions, differences, resolve_settings
+from vfnb.engine.runner import Budget, EpisodeRunner, Executor, Order, Plan, make_plan
+from vfnb.engine.scheduler import EpisodeEnded, Event, Notice, RunEnded, Scheduler, Tick
+from vfnb.engine.settings import MOVED, RECORD, Settings, cautions, differences, model_keys, resolve_settings, task_keys
 from vfnb.models.model import Model, checked_model
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
-from vfnb.records.errors import ConfigError, ResumeError
+from vfnb.records.episode import to_row
+from vfnb.records.errors import ConfigError, ResumeError, VfnbError, VfnbWarning, describe, notify
+from vfnb.rollout.config import capped_sampling
+from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter, refuse_if_foreign
+from vfnb.support.concurrency import in_thread
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import count
-from vfnb.support.threads import in_thread
+from vfnb.support.text import count, redact
 from vfnb.tasks.taskset import Taskset, whole_number
 
+_SYNC_SECONDS = 1.0
+
 Resume = bool | Literal["force"]
+
+
+class Recorder:
+    """`supersedes` says that rows will replace earlier ones, so the file needs compacting at the end."""
+
+    def __init__(self, writer: RunWriter, *, supersedes: bool) -> None:
+        self._writer = writer
+        self._supersedes = supersedes
+        self._appended = False
+        self._unsynced = False
+        self._synced_at = time.monotonic()
+        self._syncing: asyncio.Future[None] | None = None
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is EpisodeEnded:
+            self._appended = self._unsynced = True
+            self._writer.append(event.row or to_row(event.episode))
+        elif type(event) is Tick:
+            self._sync_now_and_then()
+        elif type(event) is Notice and event.text not in self._writer.manifest.notes:
+            self._writer.manifest.notes.append(event.text)
+        elif type(event) is RunEnded:
+            self._finish(event)
+
+    def _sync_now_and_then(self) -> None:
+        if self._syncing and self._syncing.done():
+            finished, self._syncing = self._syncing, None
+            finished.result()
+        if self._unsynced and self._syncing is None and time.monotonic() - self._synced_at > _SYNC_SECONDS:
+            self._unsynced, self._synced_at = False, time.monotonic()
+            self._syncing = in_thread(self._writer.sync)
+
+    def _finish(self, event: RunEnded) -> None:
+        if self._syncing and not self._syncing.cancel():
+            self._syncing.exception()  # Marks it as seen; `finish` syncs again.
+        manifest, error = self._writer.manifest, event.error
+        manifest.state = event.state
+        if error:
+            manifest.error = redact(str(error) if isinstance(error, VfnbError) else describe(error))
+        self._writer.finish(compact=self._supersedes and self._appended)
+
+
+def warn_of_notices(event: Event) -> None:
+    if type(event) is Notice and event.is_warning:
+        _warn(event.text)
+
+
+def warn_of_failure(event: Event) -> None:
+    """For a background run with no display, whose error would otherwise be seen only by awaiting it."""
+    if type(event) is RunEnded and event.error:
+        _warn(f"A background run failed: {describe(event.error)}")
+
+
+def _warn(text: str) -> None:
+    # The user's filter may make warnings errors, but episodes in flight are paid for. The text is saved with the run.
+    with contextlib.suppress(VfnbWarning):
+        notify(text)
 
 
 @dataclass

@@ -5,17 +5,17 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from vfnb.agents.cast import RunContext
-from vfnb.agents.flow import flow_name
-from vfnb.agents.rescoring import agent_tasks, recast
-from vfnb.engine.budget import Spending
-from vfnb.engine.plan import Abandoned, Plan
+from vfnb.engine.runner import Abandoned, Plan, Spending
 from vfnb.records.episode import Episode, Slot, fault_owner, to_row
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.task_data import prompt_identity, to_json
 from vfnb.records.trace import Trace
+from vfnb.rollout.context import RunContext
+from vfnb.rollout.flows.base import flow_name
+from vfnb.rollout.rescoring import agent_tasks, recast
 from vfnb.scoring.scorer import Scorer, unfinished
-from vfnb.store import layout, rescue
+from vfnb.store import layout
+from vfnb.store import writer as rescue
 from vfnb.store.reader import Entry, RowReader, parse_episode, parse_row
 from vfnb.store.saved_run import describe_damage
 from vfnb.store.writer import RunWriter

@@ -8,7 +8,7 @@ from pydantic import Field
 
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
-from vfnb.support.extras import require
+from vfnb.support.importing import require
 
 SYSTEM_PROMPT = (
     "Work the problem out, then give the final answer alone in <answer></answer>, in the form that is asked."

@@ -8,7 +8,7 @@ from typing import Any
 
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
-from vfnb.support.extras import require
+from vfnb.support.importing import require
 
 
 class Deal(vf.TaskData):

@@ -1,13 +1,14 @@
-"""Imports an environment's source, reading `verifiers.v1` as `vfnb.v1`. An installed verifiers is left alone."""
+"""Finds and imports an environment's module, reading `verifiers.v1` as `vfnb.v1`."""
 
 import ast
 import functools
 import importlib
 import importlib.util
 import itertools
+import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -16,11 +17,65 @@ from typing import Any
 
 import cloudpickle
 
-from vfnb.loading.rewriting import ROOT_GLOBAL, Rewriter
+from vfnb.records.errors import ConfigError
+from vfnb.store import layout
+from vfnb.support.text import did_you_mean
+
+ROOT_GLOBAL = "__vfnb_root__"
+
+_RESOLVE = "__import__('vfnb.v1.imports', fromlist=['resolve']).resolve"
+
 
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 _IMPORT_OF_V1 = re.compile(rb"^(?:(?:from|import) verifiers\.v1|from verifiers import v1)", re.MULTILINE)
 _MOST_FILES = 300
+
+
+class Rewriter(ast.NodeTransformer):
+    """`name_of` gives the name under which a top-level package is imported, if it is one of ours."""
+
+    def __init__(self, name_of: Callable[[str], str | None]) -> None:
+        self._name_of = name_of
+
+    def visit_Import(self, node: ast.Import) -> Any:
+        return _placed([line for alias in node.names for line in self._import(alias)], node)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
+        top, dot, rest = (node.module or "").partition(".")
+        if node.level:
+            return [*_placed([ROOT_GLOBAL], node), node]
+        if top == "verifiers":
+            return _placed([_from_verifiers(top + dot + rest, alias) for alias in node.names], node)
+        if name := self._name_of(top):
+            node.module = name + dot + rest
+            return [*_placed([ROOT_GLOBAL], node), node]
+        return node
+
+    def _import(self, alias: ast.alias) -> list[str]:
+        top, dot, rest = alias.name.partition(".")
+        if top == "verifiers":
+            return [f"{alias.asname or top} = {_RESOLVE}({alias.name if alias.asname else top!r})"]
+        name = self._name_of(top)
+        if name is None:
+            return [f"import {ast.unparse(alias)}"]
+        if alias.asname:
+            return [ROOT_GLOBAL, f"import {name}{dot}{rest} as {alias.asname}"]
+        return [ROOT_GLOBAL, f"{top} = __import__({name + dot + rest!r})"]
+
+
+def _from_verifiers(module: str, alias: ast.alias) -> str:
+    if alias.name == "*":
+        return f"{_RESOLVE}({module!r}, 'Task')\nfrom vfnb.v1 import *"
+    return f"{alias.asname or alias.name} = {_RESOLVE}({module!r}, {alias.name!r})"
+
+
+def _placed(lines: list[str], original: ast.stmt) -> list[ast.stmt]:
+    """At the original's line, so that a traceback shows what the author wrote."""
+    statements = ast.parse("\n".join(lines)).body
+    for statement in statements:
+        for node in ast.walk(statement):
+            ast.copy_location(node, original)
+    return statements
 
 
 @dataclass(frozen=True)
@@ -173,3 +228,62 @@ class _Loader(SourceFileLoader):
             return own.name
         path = _verifiers_package(package)
         return _root_for(path).name if path else None
+
+
+def module_name(plugin_id: str) -> str:
+    """`owner/My-Env@1.0` is the module `my_env`."""
+    return plugin_id.rpartition("/")[2].partition("@")[0].replace("-", "_").lower()
+
+
+def find_module(given: str | os.PathLike[str]) -> tuple[ModuleType, str]:
+    """The module, and the id or absolute path that finds it from any directory."""
+    from vfnb.envs import BUNDLED
+
+    text = os.fspath(given) if isinstance(given, os.PathLike) else str(given)
+    path, name = Path(text).expanduser(), module_name(text)
+    is_path = isinstance(given, os.PathLike) or text.startswith((".", "~")) or text.endswith((".py", "/"))
+    is_path = is_path or path.is_absolute() or (len(path.parts) > 1 and path.exists())
+    if not is_path:
+        # With an owner it is someone's package, whatever we bundle under that name.
+        if "/" not in text and name.replace("_", "-") in BUNDLED:
+            return importlib.import_module(f"vfnb.envs.{name}"), text
+        importlib.invalidate_caches()  # It may have been installed from a cell a moment ago.
+        found = location(name)
+        # A notebook can import what lies beside it, but a command that is run from elsewhere cannot.
+        if found and found.parent != Path.cwd().resolve() and (installed := import_installed(name)):
+            return installed, text
+        path = found or next(filter(Path.exists, [path, Path(f"{name}.py")]), path)
+    if path.exists():
+        return import_path(_source(path.resolve())), str(path.resolve())
+    if is_path:
+        siblings = [item.name for item in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise ConfigError(f"There is no file or folder {os.path.abspath(path)}.{did_you_mean(path.name, siblings)}")
+    raise ConfigError(
+        f"There is no environment {text!r}.{did_you_mean(text, BUNDLED)} The bundled ones are: {', '.join(BUNDLED)}. "
+        "For another, install its package, or give the path of its .py file or folder."
+    )
+
+
+def _source(path: Path) -> Path:
+    """The .py file or the package, which may lie inside a project's folder."""
+    if path.is_file() and path.suffix != ".py":
+        raise ConfigError(f"{path} is not a .py file. For a file of tasks, write vf.Env(path, rewards=[...]).")
+    if path.is_file():
+        return path.parent if path.name == "__init__.py" else path
+    if (path / "__init__.py").is_file():
+        return path
+    if (path / layout.TRACES).is_file():
+        raise ConfigError(f"{path} is a run. Open it with vf.open_run(path), and vf.Env(run) has its tasks.")
+    inits = [*path.glob("*/__init__.py"), *path.glob("src/*/__init__.py")]
+    found = [init.parent for init in inits if init.parent.name not in ("tests", "test")]
+    found += path.glob(f"{module_name(path.name)}.py")
+    found = [item for item in found if item.stem == module_name(path.name)] or found
+    if not found and any(next(path.glob(f"{'*/' * depth}task.toml"), None) for depth in range(3)):
+        raise ConfigError(
+            f"{path} holds Harbor tasks. Name the environment and the folder: `harbor --env.taskset.path {path}` "
+            f'in a command, or vf.load("harbor", path="{path}").'
+        )
+    if len(found) != 1:
+        held = f"several: {', '.join(sorted(item.name for item in found))}" if found else "none"
+        raise ConfigError(f"Give the folder of one package, with its __init__.py. {path} holds {held}.")
+    return found[0]

@@ -1,17 +1,265 @@
-"""A run's calls to one model: throttled, retried and recorded."""
+"""A run's calls to one model: the backend that makes them, and their throttling, retries and records."""
 
 import asyncio
+import inspect
+import math
+import random
 import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
-from vfnb.models.backend import Backend, Crowded, ReplyTooLong, Unreachable
-from vfnb.models.prices import Prices
-from vfnb.models.retries import CallRetries
-from vfnb.models.throttle import Pace, Throttle
-from vfnb.records.calls import ModelCall, Request, Response, Span
-from vfnb.records.config import RetryConfig
-from vfnb.records.errors import EndpointError, ProviderError, capture_error, describe
+from pydantic import Field
+
+from vfnb.records.calls import ModelCall, Request, Response, Span, Usage
+from vfnb.records.config import BaseConfig, RetryConfig, grant_retry, rule_for
+from vfnb.records.errors import (
+    ContextLengthError,
+    EndpointError,
+    Error,
+    ProviderError,
+    capture_error,
+    describe,
+    note_user_error,
+)
+from vfnb.records.messages import AssistantMessage, Tool
+from vfnb.support.concurrency import call_user, is_async
+from vfnb.support.jsonable import clean_text
+
+# A call is retried more patiently while others succeed: the endpoint is then flaky, not down.
+MAX_RETRIES = 20
+MAX_RETRIES_IN_AN_OUTAGE = 8
+MAX_RETRIES_BEFORE_FIRST_CONTACT = 3
+# Long enough for a per-minute limit to reset, twice.
+RATE_LIMIT_PATIENCE_SECONDS = 120.0
+
+_FIRST_WAIT_SECONDS = 0.1
+_LONGEST_WAIT_SECONDS = 8.0
+# Not the module's generator: that would disturb a user's seeded sequence.
+_jitter = random.Random()
+
+# Each 429 takes one place away and each success gives a share back. Against a fixed limit that settles with about
+# one call in nine refused, while a rarer, random 429 costs no throughput.
+_GAIN = 0.125
+# A long run of successes means that the limit has lifted, so recovery speeds up.
+_GAIN_PER_SUCCESS_IN_A_ROW = 0.01
 
 MAX_REPLY_CHARACTERS = 16_000_000
+
+
+class Unreachable(ProviderError):
+    """No connection could be made."""
+
+
+class StaleConnection(ProviderError):
+    """The server was closing a kept connection, and so most likely never read the request."""
+
+
+class ReplyTooLong(ProviderError):
+    """The model wrote more than can be kept."""
+
+    stop_condition = "reply_too_long"
+
+
+class Crowded(ProviderError):
+    """The server dropped the request because of the others that it was working on."""
+
+
+class Backend(ABC):
+    """One run's link to a model. It is opened, used and closed on one event loop."""
+
+    endpoint: str | None = None
+    """The route that calls go to, if they go over HTTP."""
+    max_in_flight: int | None = None
+    """How many calls the open-file limit allows at once, where it matters."""
+    extends_tokens = False
+    """Whether it can go on from a conversation's stored tokens, which it is then given in a TokenRequest."""
+
+    async def open(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> None:  # noqa: B027
+        """Get ready, and raise ConfigError if requests with these tools or settings could not be honoured."""
+
+    @abstractmethod
+    async def complete(self, request: Request) -> Response:
+        """Make one attempt. Failure is a ProviderError; retrying is the caller's job."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Release what `open` took."""
+
+
+class FunctionBackend(Backend):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        self._on_loop = is_async(function)
+        self._wanted = [name for name in (parameter_names(function) or [])[1:] if name in ("tools", "sampling")]
+
+    async def complete(self, request: Request) -> Response:
+        if self._on_loop:
+            await asyncio.sleep(0)  # A function that never waits would otherwise starve timeouts and interrupts.
+        extras = {name: getattr(request, name).copy() for name in self._wanted}
+        try:
+            message = _as_message(await call_user(self._function, self._on_loop, request.messages, **extras))
+        except Exception as error:
+            if not isinstance(error, ProviderError):
+                note_user_error(error)
+            raise
+        return Response(message=message, finish_reason="tool_calls" if message.tool_calls else "stop")
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str] | None:
+    """None for a built-in that has no signature."""
+    try:
+        return list(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return None
+
+
+def _as_message(result: Any) -> AssistantMessage:
+    if isinstance(result, str):
+        return AssistantMessage(content=clean_text(result))
+    if isinstance(result, AssistantMessage):
+        # The function may hand out one object again and again.
+        return result.model_copy(deep=True)
+    if isinstance(result, Mapping) and result.keys() & {"content", "tool_calls"}:
+        return AssistantMessage.model_validate(result)
+    raise TypeError(f"the model's function must return text or a vf.AssistantMessage, not {type(result).__name__}")
+
+
+class Prices(BaseConfig):
+    """Prices per million tokens, for an endpoint that does not report cost. Cache reads default to the input price.
+
+    >>> Prices(input=0.40, output=1.60, cached_input=0.10)
+    """
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    cached_input: float | None = Field(default=None, ge=0)
+
+    def _cost(self, usage: Usage) -> float:
+        cached = (usage.cached_input_tokens or 0) * (self.input if self.cached_input is None else self.cached_input)
+        return (usage.prompt_tokens * self.input + cached + usage.completion_tokens * self.output) / 1e6
+
+
+def back_off(failures: int, first: float = _FIRST_WAIT_SECONDS, longest: float = _LONGEST_WAIT_SECONDS) -> float:
+    """Seconds to wait after that many failures in a row."""
+    return min(longest, first * 2.0 ** min(failures - 1, 30)) * _jitter.uniform(0.5, 1.5)
+
+
+def is_transient(error: ProviderError) -> bool:
+    return not isinstance(error, ContextLengthError) and is_transient_status(error.status_code or 0)
+
+
+def is_transient_status(status: int) -> bool:
+    return status in (408, 409, 425, 429) or status >= 500
+
+
+@dataclass
+class CallRetries:
+    """The retries of one call."""
+
+    config: RetryConfig
+    _used: dict[int | None, int] = field(default_factory=dict)
+    _failures: int = 0
+    _in_a_row: int = 0
+    _faults_in_a_row: int = 0
+    _outage_began: float = 0.0
+    _successes_seen: int = -1
+    _met_a_stale_connection: bool = False
+
+    def wait_after(self, error: ProviderError, record: Error, successes: int) -> float | None:
+        """Seconds until the next attempt, or None to give up. `successes` counts the endpoint's, by any call."""
+        if isinstance(error, StaleConnection) and not self._met_a_stale_connection:
+            self._met_a_stale_connection = True
+            return 0.0
+        if successes != self._successes_seen:
+            self._successes_seen, self._outage_began = successes, time.monotonic()
+            self._in_a_row = self._faults_in_a_row = 0
+        self._in_a_row += 1
+        if error.status_code != 429:
+            self._failures += 1
+            self._faults_in_a_row += 1
+        if not self._allowed(error, record, successes):
+            return None
+        return (error.retry_after or 0.0) + back_off(self._in_a_row)
+
+    def _allowed(self, error: ProviderError, record: Error, successes: int) -> bool:
+        if rule_for(self.config, record) is not None:
+            return grant_retry(self.config, record, self._used)
+        if isinstance(error, EndpointError) or not is_transient(error):
+            return False
+        if "max_retries" in self.config.model_fields_set:
+            return grant_retry(self.config, record, self._used)
+        if error.status_code == 429:
+            return self._in_a_row <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
+        never_reached = isinstance(error, Unreachable) and successes == 0
+        in_a_row = MAX_RETRIES_BEFORE_FIRST_CONTACT if never_reached else MAX_RETRIES_IN_AN_OUTAGE
+        return self._failures <= MAX_RETRIES and self._faults_in_a_row <= in_a_row
+
+
+class Pace:
+    """Even spacing for a requests-per-minute cap, shared by all runs of one Model."""
+
+    def __init__(self, requests_per_minute: float) -> None:
+        self._interval = 60.0 / requests_per_minute
+        self._next = 0.0
+
+    async def turn(self) -> None:
+        while (now := time.monotonic()) < self._next:
+            await asyncio.sleep(self._next - now)
+        self._next = now + self._interval
+
+
+class Throttle:
+    """A limit on calls in flight that falls under 429s and recovers by itself."""
+
+    def __init__(self, pace: Pace | None) -> None:
+        self._pace = pace
+        self._pace_queue = asyncio.Lock()
+        self._limit = math.inf
+        self._in_flight = 0
+        self._successes_in_a_row = 0
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    async def acquire(self) -> None:
+        if self._waiting or self._in_flight + 1 > self._limit:
+            await self._wait_for_place()
+        else:
+            self._in_flight += 1
+        if self._pace:
+            try:
+                async with self._pace_queue:
+                    await self._pace.turn()
+            except asyncio.CancelledError:
+                self.release()
+                raise
+
+    def release(self) -> None:
+        self._in_flight -= 1
+        while self._waiting and self._in_flight + 1 <= self._limit:
+            place = self._waiting.popleft()
+            if not place.done():
+                self._in_flight += 1
+                place.set_result(None)
+
+    def note_success(self) -> None:
+        self._successes_in_a_row += 1
+        self._limit += min(1.0, _GAIN + _GAIN_PER_SUCCESS_IN_A_ROW * self._successes_in_a_row)
+
+    def note_rate_limit(self) -> None:
+        """Call it before `release`."""
+        self._successes_in_a_row = 0
+        self._limit = max(1.0, min(self._limit, self._in_flight + 1.0) - 1)
+
+    async def _wait_for_place(self) -> None:
+        place = asyncio.get_running_loop().create_future()
+        self._waiting.append(place)
+        try:
+            await place
+        except asyncio.CancelledError:
+            if not place.cancelled():
+                self.release()
+            raise
 
 
 class Connection:

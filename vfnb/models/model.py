@@ -1,24 +1,22 @@
-"""The Model that users hold."""
+"""The Model that users hold, and the connections that a run opens to it."""
 
+import asyncio
 import contextlib
 import copy
 import functools
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextvars import ContextVar
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
-from vfnb.models.backend import Backend
-from vfnb.models.connection import Connection
-from vfnb.models.function import FunctionBackend, parameter_names
+from vfnb.models.connection import Backend, Connection, FunctionBackend, Pace, Prices, parameter_names
 from vfnb.models.http.address import Address, public_url
-from vfnb.models.prices import Prices
-from vfnb.models.throttle import Pace
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Tool
 from vfnb.support.fingerprint import Depth, fingerprint
-from vfnb.support.shown import Shown
+from vfnb.support.notebook import Shown
 from vfnb.support.text import printable
 
 if TYPE_CHECKING:
@@ -169,11 +167,11 @@ class Model(Shown):
 
             return LocalBackend(self.name, self._weights.load if self._weights else None, tokens=self._tokens)
         if self._address.dialect == "vllm_tokens":
-            from vfnb.models.http.vllm_tokens import VllmTokensBackend
+            from vfnb.models.http.tokens import VllmTokensBackend
 
             return VllmTokensBackend(self.name, self._address, self._tokenizer, self._timeout or None)
         if self._tokens:
-            from vfnb.models.http.chat_tokens import ChatTokensBackend
+            from vfnb.models.http.tokens import ChatTokensBackend
 
             return ChatTokensBackend(self.name, self._address, self._client, self._timeout or None)
         from vfnb.models.http.backend import HttpBackend
@@ -265,3 +263,46 @@ def _check_token_settings(dialect: str, tokens: bool, tokenizer: object, stream:
         raise ConfigError(f"The {dialect} dialect gives no token ids. Use chat_completions, or leave tokens= out.")
     if stream and (tokens or is_tokenised_here):
         raise ConfigError("Token ids are read from whole replies. Leave stream= out.")
+
+
+class _Shared:
+    def __init__(self, stack: contextlib.AsyncExitStack) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._stack = stack
+        self._opening = asyncio.Lock()
+        self.open: dict[Model, Connection] = {}
+
+    async def get(self, model: Model, sampling: dict[str, Any]) -> Connection:
+        async with self._opening:
+            if model not in self.open:
+                self.open[model] = await self._stack.enter_async_context(open_connection(model, (), sampling))
+            return self.open[model]
+
+
+_shared: ContextVar[_Shared | None] = ContextVar("shared_connections", default=None)
+
+
+@contextlib.asynccontextmanager
+async def sharing_connections() -> AsyncIterator[None]:
+    """Inside it, `connect` opens each Model once, so that its calls share a pool, a throttle and what was learnt."""
+    async with contextlib.AsyncExitStack() as stack:
+        stack.callback(_shared.reset, _shared.set(_Shared(stack)))
+        yield
+
+
+def revive_shared() -> None:
+    """Try those endpoints again that were given up on. A run does not, but a server outlasts an outage."""
+    if shared := _shared.get():
+        for connection in shared.open.values():
+            connection.fatal = None
+
+
+@contextlib.asynccontextmanager
+async def connect(model: Model, sampling: dict[str, Any]) -> AsyncIterator[Connection]:
+    shared = _shared.get()
+    # A sync reward may call a judge through vf.wait, which is another loop.
+    if shared and shared.loop is asyncio.get_running_loop():
+        yield await shared.get(model, sampling)
+    else:
+        async with open_connection(model, (), sampling) as connection:
+            yield connection

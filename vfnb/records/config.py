@@ -2,6 +2,7 @@
 
 import json
 import re
+import typing
 from collections.abc import Mapping
 from typing import Any, TypeVar, cast
 
@@ -9,6 +10,18 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from vfnb.records.errors import ConfigError, Error
 from vfnb.support.text import did_you_mean
+
+T = typing.TypeVar("T")
+
+
+def generic_argument(kind: type, base: type[T]) -> type[T]:
+    """The most specific subclass of `base` among the generic arguments along the MRO; else `base` itself."""
+    for ancestor in kind.__mro__:
+        for parent in vars(ancestor).get("__orig_bases__", ()):
+            for argument in typing.get_args(parent):
+                if isinstance(argument, type) and issubclass(argument, base) and argument is not base:
+                    return argument
+    return base
 
 
 class BaseConfig(BaseModel):

@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, Field, computed_field
 
 from vfnb.records.calls import Usage, sum_usage
-from vfnb.records.errors import Error
-from vfnb.records.owners import Owner, owner_of_missing_score
+from vfnb.records.errors import Error, Owner, owner_of_missing_score
 from vfnb.records.task_data import TraceTask
 from vfnb.records.trace import Status, Trace, has_whole_transcript, new_id
 from vfnb.support.jsonable import jsonable
-from vfnb.support.shown import Shown
+from vfnb.support.notebook import Shown
 from vfnb.support.text import one_line
 
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from vfnb.records.errors import SandboxError, TaskError, owned_by
-from vfnb.records.sandbox import Artifact
+from vfnb.records.task_data import Artifact
 from vfnb.runtimes.base import Runtime
+from vfnb.support.concurrency import in_thread
 from vfnb.support.text import one_line
-from vfnb.support.threads import in_thread
 
 ALWAYS_TAKEN = Artifact(source="/logs/artifacts", required=False)
 

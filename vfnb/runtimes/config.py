@@ -11,9 +11,9 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 
 from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, describe
-from vfnb.records.sandbox import NetworkPolicy, Resources
+from vfnb.records.task_data import NetworkPolicy, Resources
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.policy import CLOSED, is_open, parse_rule
+from vfnb.runtimes.network.policy import CLOSED, is_open, parse_rule
 from vfnb.support.importing import import_object
 from vfnb.support.text import did_you_mean
 
@@ -23,6 +23,7 @@ DEFAULT_PROCESSES = 512
 _BUILT_IN = {"bubblewrap": "BubblewrapRuntime", "docker": "DockerRuntime", "subprocess": "SubprocessRuntime"}
 _LEFT_TO_USERS = ("prime", "modal", "e2b", "apptainer")
 OPT_IN = 'To run model-written code on this machine with no isolation, pass runtime="subprocess".'
+_MODULES = {"bubblewrap": "bubblewrap", "docker": "containers.docker", "subprocess": "local"}
 
 
 class Mount(BaseConfig):
@@ -221,7 +222,7 @@ def _imported(spec: str, edited: int | None) -> Any:
 
 
 def _module(kind: str) -> Any:
-    return importlib.import_module(f"vfnb.runtimes.{kind}")
+    return importlib.import_module(f"vfnb.runtimes.{_MODULES[kind]}")
 
 
 def _inside(path: str) -> str:

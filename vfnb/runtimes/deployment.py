@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Self
 
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError, owned_by
-from vfnb.records.sandbox import NetworkPolicy
+from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.base import Runtime, see_through
-from vfnb.runtimes.compose import ComposeSpec
 from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.containers.compose_file import ComposeSpec
 from vfnb.runtimes.services import Service, ServiceGroup
 from vfnb.support.text import did_you_mean
 
 if TYPE_CHECKING:
-    from vfnb.runtimes.compose_project import ComposeProject
+    from vfnb.runtimes.containers.compose import ComposeProject
 
 # By the workspace's name, so that whoever borrows a workspace also finds its services.
 _with_services: "weakref.WeakValueDictionary[str, ServiceGroup | ComposeProject]" = weakref.WeakValueDictionary()
@@ -109,7 +109,7 @@ class Deployment:
 
 def _group_for(config: RuntimeConfig, spec: Any, trust_compose: bool) -> "ServiceGroup | ComposeProject":
     if isinstance(spec, ComposeSpec):
-        from vfnb.runtimes.compose_project import ComposeProject
+        from vfnb.runtimes.containers.compose import ComposeProject
 
         return ComposeProject(config, spec, trust_compose)
     if spec is not None and not isinstance(spec, Mapping):

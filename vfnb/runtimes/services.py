@@ -12,11 +12,11 @@ from pydantic import Field, field_validator
 
 from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError, SandboxError, describe
-from vfnb.records.sandbox import NetworkPolicy
+from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.network.tunnels import splice
 from vfnb.runtimes.process import Reader, RuntimeProcess, Writer
-from vfnb.runtimes.tunnels import splice
 
 LOG = "/tmp/service.log"
 LOG_TAIL = 2000

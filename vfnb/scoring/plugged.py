@@ -54,10 +54,10 @@ class JudgeConfig(BaseConfig):
 
     def signal(self) -> Signal:
         from vfnb.models.model import Model
-        from vfnb.scoring.judges import judge, reference, rubric
+        from vfnb.scoring.judges import builtin, judge
 
-        kinds: dict[str, Any] = {"reference": reference.ReferenceJudge, "pairwise": reference.PairwiseJudge}
-        kind: Any = (kinds | {"judge": judge.Judge, "rubric": rubric.RubricJudge})[self.id]
+        kinds: dict[str, Any] = {"reference": builtin.ReferenceJudge, "pairwise": builtin.PairwiseJudge}
+        kind: Any = (kinds | {"judge": judge.Judge, "rubric": builtin.RubricJudge})[self.id]
         model, options = self.model, dict(self.model_extra or {})
         if isinstance(model, str):
             model = Model(model, **{key: options.pop(key) for key in _MODEL_KEYS if key in options})

@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import StorageError
 from vfnb.records.trace import STATUSES, Status
-from vfnb.support.collector import collecting_less_often
+from vfnb.support.concurrency import collecting_less_often
 from vfnb.support.jsonable import jsonable
 
 T = TypeVar("T")

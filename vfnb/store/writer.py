@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import os
+import re
 import shutil
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,11 +13,13 @@ from typing import Any, BinaryIO
 import filelock
 
 from vfnb.records.errors import StorageError
-from vfnb.store import layout, rescue
+from vfnb.store import layout
 from vfnb.store.foreign.folder import Folder
 from vfnb.store.layout import Manifest
 from vfnb.store.reader import RowReader
 from vfnb.support.text import count
+
+_in_memory: dict[str, list[bytes]] = {}
 
 _FIXES = {
     errno.ENOSPC: "Free some space",
@@ -23,6 +27,41 @@ _FIXES = {
     errno.EFBIG: "Raise the limit on file size",
     errno.ENOENT: "The folder was moved or deleted during the run. Put it back",
 }
+
+
+def keep(run_id: str, rows: list[bytes]) -> Path | None:
+    """Returns the file that now holds the rows, if the temporary folder had room."""
+    _in_memory[run_id] = rows
+    try:
+        with tempfile.NamedTemporaryFile(prefix=_prefix(run_id), suffix=".jsonl", delete=False) as file:
+            file.writelines(rows)
+    except OSError:
+        return None
+    return Path(file.name)
+
+
+def find(run_id: str) -> list[bytes]:
+    saved = [line for file in _files(run_id) for line in file.read_bytes().splitlines(keepends=True)]
+    return list(dict.fromkeys([*(line for line in saved if line.endswith(b"\n")), *_in_memory.get(run_id, ())]))
+
+
+def release(run_id: str) -> None:
+    """Call it once the rows are in the run's own files."""
+    _in_memory.pop(run_id, None)
+    for file in _files(run_id):
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _prefix(run_id: str) -> str:
+    return f"vfnb-unsaved-{re.sub(r'[^0-9a-f]', '', run_id)}-"
+
+
+def _files(run_id: str) -> list[Path]:
+    files = Path(tempfile.gettempdir()).glob(f"{_prefix(run_id)}*.jsonl")
+    # The folder is shared, so another user could plant rows there.
+    own = [file for file in files if not hasattr(os, "getuid") or file.lstat().st_uid == os.getuid()]
+    return sorted(own, key=lambda file: file.stat().st_mtime_ns)
 
 
 def refuse_if_foreign(path: Path) -> None:
@@ -166,7 +205,7 @@ class RunWriter:
     def _rescue(self) -> str:
         if not self.unsaved:
             return ""
-        file = rescue.keep(self.manifest.id, list(self.unsaved))
+        file = keep(self.manifest.id, list(self.unsaved))
         where = f"in env.last_run and in {file}" if file else "in env.last_run, until this process ends"
         return f" {count(len(self.unsaved), 'finished episode')} could not be written and wait {where}."
 

@@ -1,4 +1,4 @@
-"""Imports what a user's setting names. Nothing that a saved run names ever comes here."""
+"""Imports of optional dependencies, and of what a user's setting names. Nothing that a saved run names comes here."""
 
 import hashlib
 import importlib
@@ -8,6 +8,17 @@ from types import ModuleType
 from typing import Any
 
 import cloudpickle
+
+
+def require(module: str, *, extra: str, purpose: str) -> ModuleType:
+    """Import `module`, or raise an ImportError that gives the line which installs it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            f"{purpose} needs the {error.name or module} package. "
+            f'Install it from your copy of vfnb with: pip install "/path/to/vfnb[{extra}]"'
+        ) from error
 
 
 def import_file(file: Path) -> ModuleType:

@@ -1,9 +1,20 @@
-"""Small helpers for the wording of messages."""
+"""The wording of messages, and the hiding of keys in them."""
 
 import re
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+# Below this length a value is a placeholder such as "x" or "1", and hiding it would garble messages.
+_SHORTEST = 4
+# Below this length a value may be an ordinary word, so it is hidden only where it stands alone.
+_UNMISTAKABLE = 10
+
+_lock = threading.Lock()
+_known: set[str] = set()
+_pattern: re.Pattern[str] | None = None
 
 
 def count(number: int, noun: str) -> str:
@@ -55,3 +66,39 @@ def duration(seconds: float) -> str:
         return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
+
+
+def missing_attribute(owner: object, name: str, instead: Mapping[str, str]) -> Any:
+    """For `__getattr__`, which also runs when a property raises AttributeError; that one must rise as it is."""
+    __tracebackhide__ = True
+    if name.startswith("_") or hasattr(type(owner), name):
+        return object.__getattribute__(owner, name)
+    public = [item for item in dir(owner) if not item.startswith("_")]
+    fix = f" Use {instead[name]}." if name in instead else did_you_mean(name, public)
+    raise AttributeError(f"{type(owner).__name__} has no attribute {name!r}.{fix}")
+
+
+def remember(*values: str | None) -> None:
+    """Hide these values, and the token in a value like `Bearer token`, from now on."""
+    global _pattern
+    whole = {value for value in values if value}
+    tokens = {value.partition(" ")[2] for value in whole if value.lower().startswith(("bearer ", "basic "))}
+    with _lock:
+        fresh = {value for value in whole | tokens if len(value) >= _SHORTEST} - _known
+        if fresh:
+            _known.update(fresh)
+            _pattern = re.compile("|".join(map(_matcher, sorted(_known, key=len, reverse=True))))
+
+
+def remembered() -> frozenset[str]:
+    with _lock:
+        return frozenset(_known)
+
+
+def redact(text: str) -> str:
+    """The text without any remembered value."""
+    return _pattern.sub("[redacted]", text) if _pattern else text
+
+
+def _matcher(value: str) -> str:
+    return re.escape(value) if len(value) >= _UNMISTAKABLE else rf"(?<!\w){re.escape(value)}(?!\w)"

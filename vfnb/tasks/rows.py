@@ -1,4 +1,4 @@
-"""Rows of named values as tasks' data."""
+"""Rows of named values as tasks' data: their columns, their images, and prompt templates over them."""
 
 import ast
 import contextlib
@@ -6,24 +6,49 @@ import functools
 import json
 import keyword
 import math
+import mimetypes
 import re
 import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
 from vfnb.records.config import explain
-from vfnb.records.errors import ConfigError
-from vfnb.records.messages import is_content_image
+from vfnb.records.errors import ConfigError, describe
+from vfnb.records.images import images_in, joined, prompt_images
+from vfnb.records.messages import (
+    ContentPart,
+    Message,
+    TextContentPart,
+    UserMessage,
+    as_image_part,
+    is_content_image,
+    is_image_placeholder,
+    parse_prompt,
+)
 from vfnb.records.task_data import FRAMEWORK_FIELDS, INJECTED_NAMES, SANDBOX_FIELDS, RowData
 from vfnb.support.text import did_you_mean, one_line
-from vfnb.tasks.row_images import RowImages, read_image_files
-from vfnb.tasks.template import Template
 
 if TYPE_CHECKING:
     import pandas as pd
+
+# A LaTeX command's arguments stay as they are, so that \boxed{answer} never gives the answer away.
+_LATEX = r"(?P<latex>\\(?![nt]\{)[A-Za-z]+(?:\{[^{}]*\})+)"
+_DOUBLED_STYLE = re.compile(_LATEX + r"|\{\{|\}\}|\{(?P<inside>[^{}\n]+)\}|[{}]")
+_PLAIN_STYLE = re.compile(_LATEX + r"|(?<!\{)\{\{[^{}\n]+\}\}|\{(?P<inside>[^{}\n]+)\}")
+_FIELD = re.compile(
+    r"(?P<name>\w[\w -]*)(?P<path>(?:\.\w+|\[[^\]]+\])*)(?P<quoted>!r)?(?:!s)?"
+    r"(?::(?P<spec>(?:.?[<>^])?[-+#\d,_.]*[a-zA-Z%]?))?"
+)
+_STEP = re.compile(r"\.(\w+)|\[['\"]?([^\]]+?)['\"]?\]")
+
+_PLACE_THEM = (
+    "Place those that the model is to see with a template, such as prompt={example!r}, or with a function of the row "
+    "that returns a list of images and texts."
+)
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "input", "messages")
 FRAME_COLUMNS = ["task_idx", "task_key", "prompt"]
@@ -37,6 +62,176 @@ _RESERVED = (FRAMEWORK_FIELDS | set(INJECTED_NAMES) | {"self"}) - set(_TEXT_FIEL
 _CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # pandas saves a list as its repr. Python's parser needs far more memory than JSON's, hence the bound.
 _LONGEST_REPR = 1_000_000
+
+
+class _Field(NamedTuple):
+    column: Any
+    path: tuple[str, ...] = ()
+    quoted: bool = False
+    spec: str = ""
+
+    def pieces(self, row: Mapping[Any, Any]) -> list[Any]:
+        """The value's text, or its images."""
+        value = row[self.column]
+        for step in self.path:
+            value = _step_into(value, step)
+        if not images_in(value):
+            return [format(repr(value) if self.quoted else value, self.spec)]
+        items = [item for item in value if item is not None] if isinstance(value, list | tuple) else [value]
+        if not all(map(is_content_image, items)):
+            raise ValueError(f"{self.column!r} holds images among other values; name a part, as in {{column.image}}")
+        return [as_image_part(item) for item in items]
+
+
+class Template:
+    """`{column}` is filled in. Other braces may all be doubled, as for str.format, or all be left as they are."""
+
+    def __init__(self, text: str, find_column: Callable[[str], Any | None], listing: Callable[[str], str]) -> None:
+        self._find, self._listing = find_column, listing
+        self._parts = self._parse(text)
+        self.columns = [part.column for part in self._parts if isinstance(part, _Field)]
+        if not self.columns:
+            raise ConfigError(
+                f"prompt={one_line(text)!r} is neither a column nor a template such as 'Q: {{text}}'.{listing(text)}"
+            )
+
+    def fill(self, row: Mapping[Any, Any], position: int) -> str | list[UserMessage]:
+        for column in self.columns:
+            value = row.get(column)
+            if value is None or (isinstance(value, float) and value != value):
+                raise ConfigError(f"Row {position} has no {column!r}, which the prompt template needs.")
+        try:
+            pieces: list[Any] = []
+            for part in self._parts:
+                pieces += [part] if isinstance(part, str) else part.pieces(row)
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise ConfigError(f"The prompt template does not fit row {position} ({describe(error)}).") from None
+        content = joined(pieces)
+        return content if isinstance(content, str) else [UserMessage(content=content)]
+
+    def _parse(self, text: str) -> list[str | _Field]:
+        doubled = all(match[0] in ("{{", "}}") or self._field(match) for match in _DOUBLED_STYLE.finditer(text))
+        parts: list[str | _Field] = []
+        end = 0
+        for match in (_DOUBLED_STYLE if doubled else _PLAIN_STYLE).finditer(text):
+            parts += [text[end : match.start()], self._field(match) or (match[0][0] if doubled else match[0])]
+            end = match.end()
+        return [*parts, text[end:]]
+
+    def _field(self, match: re.Match[str]) -> _Field | None:
+        """None for braces that are text."""
+        inside = match["inside"]
+        if inside is None:
+            return None
+        column = self._find(inside)
+        if column is not None and str(column) == inside:
+            return _Field(column)
+        field = _FIELD.fullmatch(inside.strip())
+        if field is None:
+            return None
+        column = self._find(field["name"])
+        if column is not None:
+            path = tuple(attribute or key for attribute, key in _STEP.findall(field["path"]))
+            return _Field(column, path, bool(field["quoted"]), field["spec"] or "")
+        is_script = match.string[match.start() - 1 : match.start()] in ("^", "_")
+        if is_script or len(field["name"]) == 1 or field["name"][0].isdigit() or field["spec"]:
+            return None
+        raise ConfigError(f"The prompt template names {match[0]}, which is not a column.{self._listing(field['name'])}")
+
+
+def _step_into(value: Any, step: str) -> Any:
+    if isinstance(value, Mapping):
+        return value[int(step) if step.isdigit() and step not in value else step]
+    return value[int(step)] if step.removeprefix("-").isdigit() else getattr(value, step)
+
+
+class RowImages:
+    """Puts a row's lone image column into a prompt that has not placed images itself."""
+
+    def __init__(self) -> None:
+        # Kept across rows: if one has only `image` and the next only `solution`, neither column is the lone one.
+        self._columns: dict[Any, None] = {}
+
+    def attach(self, prompt: Any, columns: Mapping[Any, Any], *, is_column: bool) -> Any:
+        """`columns` are those that may be attached. A template or function that gave any image has made its choice."""
+        found = {column: images_in(value) for column, value in columns.items()}
+        found = {column: images for column, images in found.items() if images}
+        if isinstance(prompt, list | tuple) and any(map(is_image_placeholder, _parts_of(prompt))):
+            return _fill_placeholders(prompt, self._lone(found))
+        if not found:
+            return prompt
+        prompt = parse_prompt(prompt)
+        shown = prompt_images(prompt)
+        if shown and not is_column:
+            return prompt
+        if shown:
+            known = {part.digest or part.image_url.url for part in shown}
+            found = {column: images for column, images in found.items() if not known.issuperset(map(_identity, images))}
+        return _before_last_question(prompt, self._lone(found)) if found else prompt
+
+    def _lone(self, found: dict[Any, list[Any]]) -> list[Any]:
+        self._columns.update(dict.fromkeys(found))
+        if len(self._columns) > 1:
+            example = f"{{{next(iter(self._columns))}}} {{question}}"
+            names = ", ".join(map(repr, self._columns))
+            raise ConfigError(f"several columns hold images: {names}. {_PLACE_THEM.format(example=example)}")
+        return next(iter(found.values()), [])
+
+
+def read_image_files(value: Any) -> Any:
+    """An undecoded `datasets` image that has only a path, or a list of them, with the file's bytes filled in."""
+    if type(value) is list and value and type(value[0]) is dict:
+        return [read_image_files(item) for item in value]
+    if type(value) is not dict or value.keys() != {"bytes", "path"} or value["bytes"] is not None:
+        return value
+    path = str(value["path"])
+    if not (mimetypes.guess_type(path)[0] or "").startswith("image/"):
+        return value
+    try:
+        return value | {"bytes": Path(path).read_bytes()}
+    except OSError as error:
+        raise ConfigError(f"the image {path!r} cannot be read ({error.strerror}). Give a local file.") from None
+
+
+def _identity(image: Any) -> str:
+    part = as_image_part(image)
+    return part.digest or part.image_url.url
+
+
+def _parts_of(messages: Any) -> list[Any]:
+    contents = (message.get("content") for message in messages if isinstance(message, Mapping))
+    return [part for content in contents if isinstance(content, list) for part in content]
+
+
+def _fill_placeholders(messages: Any, images: list[Any]) -> list[Any]:
+    """Hugging Face's chats mark each image's place with `{"type": "image"}`, and keep the images in a column."""
+    places = sum(map(is_image_placeholder, _parts_of(messages)))
+    if places != len(images):
+        raise ConfigError(
+            f'the prompt has {places} of {{"type": "image"}}, but the row\'s image column has {len(images)}. '
+            "Give one PIL image for each."
+        )
+    waiting = iter(images)
+
+    def fill(part: Any) -> Any:
+        if not is_image_placeholder(part):
+            return part
+        image = next(waiting)
+        return images[part["index"]] if part.get("index") in range(len(images)) else image
+
+    return [{**item, "content": list(map(fill, item["content"]))} if _parts_of([item]) else item for item in messages]
+
+
+def _before_last_question(prompt: str | list[Message] | None, images: list[Any]) -> list[Message]:
+    """The images go at the start of the last user message, since any earlier ones are examples or history."""
+    messages: list[Message] = [UserMessage(content=prompt)] if isinstance(prompt, str) else list(prompt or ())
+    if not any(message.role == "user" for message in messages):
+        messages.append(UserMessage(content=""))
+    position = max(position for position, message in enumerate(messages) if message.role == "user")
+    said = messages[position].content or []
+    parts: list[ContentPart] = [TextContentPart(text=said)] if isinstance(said, str) else said
+    messages[position] = UserMessage(content=[*map(as_image_part, images), *parts])
+    return messages
 
 
 def field_name(column: object) -> str:

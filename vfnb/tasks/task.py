@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self
 
 from typing_extensions import TypeVar
 
-from vfnb.records.config import as_config
+from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError
-from vfnb.records.sandbox import ScoringPolicy
 from vfnb.records.state import State
-from vfnb.records.task_data import TaskData, TraceTask, content_hash, field_values, to_json
+from vfnb.records.task_data import ScoringPolicy, TaskData, TraceTask, content_hash, field_values, to_json
 from vfnb.scoring.plugged import SignalSettings
-from vfnb.support.generics import generic_argument
-from vfnb.support.shown import Shown
+from vfnb.support.notebook import Shown
 from vfnb.support.text import one_line
 
 

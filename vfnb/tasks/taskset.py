@@ -1,4 +1,4 @@
-"""A lazy sequence of tasks, and views of it."""
+"""`vf.Taskset`: a lazy sequence of tasks, and views of it."""
 
 import copy
 import functools
@@ -7,21 +7,19 @@ import operator
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast, overload
 
 from typing_extensions import TypeVar
 
-from vfnb.records.config import BaseConfig, as_config
+from vfnb.records.config import BaseConfig, as_config, generic_argument
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
-from vfnb.support.attributes import missing_attribute
-from vfnb.support.generics import generic_argument
-from vfnb.support.shown import Shown
-from vfnb.support.text import count, printable
-from vfnb.tasks.memo import Memo
+from vfnb.support.notebook import Shown
+from vfnb.support.text import count, missing_attribute, printable
 from vfnb.tasks.rows import (
     FRAME_COLUMNS,
     PromptSource,
@@ -36,6 +34,43 @@ from vfnb.tasks.task import Task, TaskConfig
 
 if TYPE_CHECKING:
     import pandas as pd
+
+T = TypeVar("T")
+
+
+class Memo(Generic[T]):
+    """Runs `produce` once, and only as far as anyone reads. So `tasks[0]` is the task that a run will get."""
+
+    def __init__(self, produce: Callable[[], Iterable[T]]) -> None:
+        self._produce = produce
+        self._lock = threading.RLock()
+        self._source: Iterator[T] | None = None
+        self.items: list[T] = []
+        self.complete = False
+
+    def __iter__(self) -> Iterator[T]:
+        position = 0
+        while position < len(self.items) or self._reach(position):
+            yield self.items[position]
+            position += 1
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Memo, (self._produce,)
+
+    def _reach(self, position: int) -> bool:
+        with self._lock:
+            try:
+                if self._source is None and not self.complete:
+                    self._source = iter(self._produce())
+                while self._source is not None and position >= len(self.items):
+                    self.items.append(next(self._source))
+            except StopIteration:
+                self._source, self.complete = None, True
+            except BaseException:
+                # A generator that raised looks finished from then on, which would pass for a shorter taskset.
+                self._source, self.items = None, []
+                raise
+            return position < len(self.items)
 
 
 class TasksetConfig(BaseConfig):
@@ -194,7 +229,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
 
         It reads 20,000 tasks at a time, or 200 of an infinite taskset.
         """
-        from vfnb.views.explore.tasks import TaskExplorer
+        from vfnb.views.explorer.tasks import TaskExplorer
 
         return TaskExplorer(cast(Taskset, self))
 
@@ -392,3 +427,17 @@ def _frame_row(task: AnyTask) -> dict[str, Any]:
         if name not in ("idx", "prompt") and (value is not None or name not in TaskData.model_fields):
             row[f"task_{name}" if name in row else name] = value
     return row
+
+
+def as_taskset(tasks: Any, prompt: PromptSource, answer: str | None) -> Taskset:
+    if isinstance(tasks, type) and issubclass(tasks, Taskset):
+        tasks = tasks()
+    if isinstance(tasks, Taskset):
+        if prompt is not None or answer is not None:
+            raise ConfigError(
+                "A Taskset has its prompts and answers already. Give prompt= and answer= where it is made."
+            )
+        return tasks
+    if isinstance(tasks, str | os.PathLike):
+        return Taskset.from_file(tasks, prompt=prompt, answer=answer)
+    return Taskset.from_rows(tasks, prompt=prompt, answer=answer)

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 from vfnb.records.errors import ToolError
+from vfnb.records.images import images_as_labels, images_in
 from vfnb.records.messages import Content, ContentPart, ImageUrlContentPart, ImageUrlSource, TextContentPart
-from vfnb.records.task_images import images_as_labels, images_in
+from vfnb.support.concurrency import in_thread
 from vfnb.support.images import file_url, image_url, is_image
 from vfnb.support.jsonable import clean_text, jsonable
-from vfnb.support.threads import in_thread
 
 _PLAIN = frozenset({str, int, float, bool, type(None)})
 _MCP_BLOCKS = ("TextContent", "ImageContent", "AudioContent", "EmbeddedResource", "ResourceLink")

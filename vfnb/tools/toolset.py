@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, Generic, cast, overload
 
 from typing_extensions import TypeVar
 
-from vfnb.records.config import BaseConfig, as_config
+from vfnb.records.config import BaseConfig, as_config, generic_argument
 from vfnb.records.errors import ConfigError, ToolsetError
 from vfnb.records.state import State
-from vfnb.support.generics import generic_argument
 
 if TYPE_CHECKING:
     from vfnb.records.trace import Trace

@@ -11,15 +11,12 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from vfnb.agents.cast import RunContext
-from vfnb.agents.flow import SingleAgent, flow_name
-from vfnb.agents.recipe import EnvSpec
+from vfnb.analysis.outcomes import Measure, training_rewards
 from vfnb.analysis.rows import scores_row
-from vfnb.analysis.scores import Measure, training_rewards
 from vfnb.checks.marks import Marks
-from vfnb.engine.plan import make_plan
-from vfnb.engine.studio import UnsavedRun
-from vfnb.models.backend import Backend
+from vfnb.engine.runner import make_plan
+from vfnb.engine.unsaved import UnsavedRun
+from vfnb.models.connection import Backend
 from vfnb.models.model import Model
 from vfnb.records.calls import Request, Response, Usage
 from vfnb.records.config import merge_sampling
@@ -27,12 +24,14 @@ from vfnb.records.episode import Episode, fault_owner, slot_of
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.task_data import opening_messages
+from vfnb.rollout.context import EnvSpec, RunContext
+from vfnb.rollout.flows.base import SingleAgent, flow_name
+from vfnb.support.concurrency import wait
 from vfnb.support.jsonable import clean_text
-from vfnb.support.loops import wait
 from vfnb.support.text import one_line, printable
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset, whole_number
-from vfnb.training.chat import MESSAGES, Row, as_chat, as_dataset, has_images
+from vfnb.training.samples import MESSAGES, Row, as_chat, as_dataset, has_images
 
 _COLUMNS = {"prompt": MESSAGES, "task_idx": "int64", "task_hash": "string"}
 _FIRST_TRL_TO_SKIP_UNSCORED = (1, 6)

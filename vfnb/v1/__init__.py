@@ -6,19 +6,17 @@ is not in `__all__` can stand in an annotation, and any other use of it raises a
 
 from typing import TYPE_CHECKING
 
-from vfnb.agents.interaction import Interaction, Segment
-from vfnb.agents.scene import Agents
 from vfnb.records.calls import ModelCall, Span
 from vfnb.records.config import BaseConfig, RetryConfig, RetryRule
 from vfnb.records.episode import EnvRef, Episode, RunRef
 from vfnb.records.errors import Error
 from vfnb.records.graph import Branch, MessageNode
-from vfnb.records.sandbox import Artifact, NetworkPolicy, Resources
 from vfnb.records.state import State
-from vfnb.records.task_data import RowData, TaskTimeout, TraceTask
+from vfnb.records.task_data import Artifact, NetworkPolicy, Resources, RowData, TaskTimeout, TraceTask
 from vfnb.records.trace import Reward, Rewrite, Timing, Trace, TraceAgent
+from vfnb.rollout.agent import Agents, Interaction, Segment
 from vfnb.runtimes.base import ProgramResult, Runtime
-from vfnb.runtimes.compose import ComposeSpec
+from vfnb.runtimes.containers.compose_file import ComposeSpec
 from vfnb.runtimes.deployment import Deployment
 from vfnb.runtimes.process import RuntimeProcess
 from vfnb.scoring.plugged import MetricConfig, RewardConfig, StopConfig

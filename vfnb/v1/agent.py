@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from vfnb.agents import agent
-from vfnb.agents.attempt import Rollout
-from vfnb.agents.grading_box import OnScore
-from vfnb.agents.interaction import Interaction
 from vfnb.models.model import Model
 from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.records.trace import Trace
+from vfnb.rollout import agent
+from vfnb.rollout.agent import Interaction
+from vfnb.rollout.rollout import Rollout
+from vfnb.rollout.sandbox import OnScore
 from vfnb.runtimes.base import Runtime
 from vfnb.tasks.task import Task
 from vfnb.v1.configs import AgentConfig, HarnessConfig

@@ -5,11 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_serializer, field_validator, model_validator
 
-from vfnb.agents.config import HARNESSES, TimeoutConfig
-from vfnb.agents.role import Role
-from vfnb.loading.roles import retries_from, role_from
+from vfnb.loading.settings import retries_from, role_from
 from vfnb.records.config import BaseConfig, RetryConfig
 from vfnb.records.errors import ConfigError
+from vfnb.rollout.config import HARNESSES, Role, TimeoutConfig
 from vfnb.v1.runtimes import RuntimeConfig
 
 _LONGEST_TOOL_RESULT = 20_000

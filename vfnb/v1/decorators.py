@@ -6,7 +6,7 @@ from typing import Any
 
 from vfnb.records.errors import ConfigError
 from vfnb.scoring import signal
-from vfnb.scoring.arguments import SANDBOX_NAMES
+from vfnb.scoring.signal import SANDBOX_NAMES
 from vfnb.tools import toolset
 from vfnb.v1.needs import uses
 

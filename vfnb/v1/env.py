@@ -7,15 +7,12 @@ from typing import Any, Generic, cast
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from typing_extensions import TypeVar
 
-from vfnb.agents.flow import Flow, flow_name
-from vfnb.agents.role import Role
-from vfnb.loading.common import COMMON_KEYS, apply_common
-from vfnb.loading.roles import EVERY_ROLE, retries_from
-from vfnb.loading.tables import from_text
-from vfnb.records.config import BaseConfig, RetryConfig, as_config, overlaid
+from vfnb.loading.settings import COMMON_KEYS, EVERY_ROLE, apply_common, from_text, retries_from
+from vfnb.records.config import BaseConfig, RetryConfig, as_config, generic_argument, overlaid
 from vfnb.records.errors import ConfigError
+from vfnb.rollout.config import Role
+from vfnb.rollout.flows.base import Flow, flow_name
 from vfnb.support.fingerprint import Depth, fingerprint
-from vfnb.support.generics import generic_argument
 from vfnb.tasks.selection import AnyTask
 from vfnb.v1 import needs
 from vfnb.v1.agent import ARTIFACTS_ADVICE, STEERING_ADVICE, Agent

@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import Field
 
-from vfnb.agents import bundled
-from vfnb.loading.agentic_judge import JudgeTaskConfig, ScoreConfig, agentic_judge
+from vfnb.loading.settings import JudgeTaskConfig, ScoreConfig, agentic_judge
 from vfnb.records.episode import Episode
+from vfnb.rollout.flows import bundled
 from vfnb.tasks.selection import AnyTask
 from vfnb.v1.configs import AgentConfig, HarnessConfig
 from vfnb.v1.env import Env, EnvConfig, SingleAgentEnvConfig

@@ -5,15 +5,14 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from vfnb.agents import config as native
-from vfnb.agents.programs import base
-from vfnb.loading.tables import from_text, refuse_unknown
-from vfnb.records.config import as_config
+from vfnb.loading.settings import from_text, refuse_unknown
+from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.task_data import TaskData
+from vfnb.rollout import config as native
+from vfnb.rollout.harnesses import program
 from vfnb.scoring.signal import signals_of
 from vfnb.support.fingerprint import fingerprint
-from vfnb.support.generics import generic_argument
 from vfnb.v1.configs import HarnessConfig
 from vfnb.v1.sandbox_use import check_runtime_calls
 from vfnb.v1.unsupported import refusal
@@ -21,7 +20,7 @@ from vfnb.v1.unsupported import refusal
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig, default=HarnessConfig)
 
 
-class Harness(base.Harness[Any], Generic[ConfigT]):
+class Harness(program.Harness[Any], Generic[ConfigT]):
     """`vfnb.Harness` with verifiers' config and defaults. One in a package's `__all__` is that package's default."""
 
     NEEDS_CONTAINER = True

@@ -7,11 +7,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vfnb.agents.flow import Flow, SingleAgent
 from vfnb.env import Env
-from vfnb.loading.common import apply_common
 from vfnb.loading.importer import import_object
+from vfnb.loading.settings import apply_common
 from vfnb.records.errors import ConfigError, describe
+from vfnb.rollout.flows.base import Flow, SingleAgent
 from vfnb.v1.env import SingleAgentEnv
 from vfnb.v1.envs import AgenticJudgeEnv
 from vfnb.v1.loaders import configured_env, exported

@@ -11,19 +11,16 @@ from typing import Any, Generic, Literal
 from pydantic import BaseModel, Field
 from typing_extensions import TypeVar
 
-from vfnb.loading.roles import model_from
-from vfnb.loading.tables import read_file
-from vfnb.models.connections import connect
-from vfnb.models.model import Model, check_keys
+from vfnb.loading.settings import model_from, read_file
+from vfnb.models.model import Model, check_keys, connect
 from vfnb.records.calls import ModelCall, Request, Response, Usage
-from vfnb.records.config import as_config, merge_sampling
+from vfnb.records.config import as_config, generic_argument, merge_sampling
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import UserMessage, parse_messages
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace, running_signal
-from vfnb.scoring.judges.asking import NoVerdict, filled_in
+from vfnb.scoring.judges.judge import NoVerdict, filled_in
 from vfnb.scoring.signal import Signal
-from vfnb.support.generics import generic_argument
 from vfnb.support.text import one_line
 from vfnb.v1 import needs
 from vfnb.v1.configs import BaseClientConfig, SamplingConfig

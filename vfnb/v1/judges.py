@@ -14,8 +14,8 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
 from vfnb.scoring.answers.thinking import without_thinking
-from vfnb.scoring.judges import prompts, rubric
-from vfnb.scoring.judges.asking import NoVerdict
+from vfnb.scoring.judges import builtin, prompts
+from vfnb.scoring.judges.judge import NoVerdict
 from vfnb.v1.judge import (
     Judge,
     JudgeConfig,
@@ -167,7 +167,7 @@ class RubricJudge(Judge[Verdicts, RubricJudgeConfig]):
     def __init__(self, config: RubricJudgeConfig | None = None) -> None:
         super().__init__(config)
         path, weights = self.config.path, self.config.weights
-        listed = [as_config(Criterion, item, f"A criterion in {path}") for item in rubric._read(path)]
+        listed = [as_config(Criterion, item, f"A criterion in {path}") for item in builtin._read(path)]
         self.criteria = [item.model_copy(update={"weight": weights.get(item.name, item.weight)}) for item in listed]
         names = {item.name for item in listed}
         if unknown := weights.keys() - names:

@@ -8,13 +8,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from vfnb.agents.config import HARNESSES
-from vfnb.loading.importer import import_installed, import_loaded
-from vfnb.loading.lookup import find_module, module_name
-from vfnb.loading.tables import as_table, from_text
-from vfnb.records.config import as_config
+from vfnb.loading.importer import find_module, import_installed, import_loaded, module_name
+from vfnb.loading.settings import as_table, from_text
+from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError
-from vfnb.support.generics import generic_argument
+from vfnb.rollout.config import HARNESSES
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.selection import AnyTask
 from vfnb.v1 import sandbox_use

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from vfnb.support.code_use import use_of
+from vfnb.support.fingerprint import use_of
 
 
 def uses(function: Any, parameter: str) -> bool:

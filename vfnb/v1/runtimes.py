@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from vfnb.loading.roles import runtime_from
+from vfnb.loading.settings import runtime_from
 from vfnb.records.config import BaseConfig, as_config
-from vfnb.records.sandbox import NetworkPolicy, ScoringPolicy
+from vfnb.records.task_data import NetworkPolicy, ScoringPolicy
 
 ARTIFACTS_DIR = "/logs/artifacts"
 

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from vfnb.scoring.arguments import SANDBOX_NAMES
-from vfnb.scoring.signal import signals_of
+from vfnb.scoring.signal import SANDBOX_NAMES, signals_of
 from vfnb.tasks.task import Task
 from vfnb.v1 import needs
 from vfnb.v1.unsupported import refusal

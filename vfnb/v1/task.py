@@ -7,17 +7,16 @@ from typing import Any, ClassVar, Self, cast
 from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
 from typing_extensions import TypeVar
 
-from vfnb.agents.kits import EnvAdditions
 from vfnb.records import task_data
-from vfnb.records.config import as_config
+from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError, TaskError
-from vfnb.records.sandbox import Artifact, NetworkPolicy, Resources
 from vfnb.records.state import State
+from vfnb.records.task_data import Artifact, NetworkPolicy, Resources
 from vfnb.records.trace import Trace, has_whole_transcript
+from vfnb.rollout.task_setup import EnvAdditions
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import Deployment
 from vfnb.scoring.scorer import Scorer, forget
-from vfnb.support.generics import generic_argument
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks import task
 from vfnb.tasks.task import task_record

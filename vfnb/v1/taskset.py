@@ -7,10 +7,9 @@ from typing import Any, Self
 from pydantic import PrivateAttr, SerializeAsAny, ValidationError
 from typing_extensions import TypeVar
 
-from vfnb.loading.tables import read_file
-from vfnb.records.config import as_config, explain
+from vfnb.loading.settings import read_file
+from vfnb.records.config import as_config, explain, generic_argument
 from vfnb.records.errors import ConfigError
-from vfnb.support.generics import generic_argument
 from vfnb.tasks import taskset
 from vfnb.tasks.selection import AnyTask
 from vfnb.v1.configs import SelectConfig

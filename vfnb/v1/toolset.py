@@ -13,9 +13,9 @@ from typing_extensions import TypeVar
 
 from vfnb.records.errors import VfnbWarning
 from vfnb.records.state import State
-from vfnb.support.code_use import use_of
+from vfnb.support.fingerprint import use_of
 from vfnb.tools import toolset
-from vfnb.tools.mcp_client import MCPServer
+from vfnb.tools.mcp.config import MCPServer
 from vfnb.v1.judge import snake_case
 from vfnb.v1.needs import check_endpoints, own_functions
 from vfnb.v1.runtimes import SubprocessConfig

@@ -8,8 +8,7 @@ from traceback import walk_tb
 from types import TracebackType
 from typing import Any
 
-from vfnb.agents.recipe import EnvSpec
-from vfnb.engine.studio import UnsavedRun, task_at
+from vfnb.engine.unsaved import UnsavedRun, task_at
 from vfnb.models.model import Model, checked_model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import (
@@ -21,14 +20,15 @@ from vfnb.records.errors import (
     TaskError,
     on_user_error,
 )
-from vfnb.support.loops import HEARTBEAT_SECONDS, kernel_version, show_briefly
+from vfnb.rollout.context import EnvSpec
+from vfnb.support.concurrency import HEARTBEAT_SECONDS, in_thread, kernel_version, show_briefly
 from vfnb.support.text import printable
-from vfnb.support.threads import in_thread
 from vfnb.tasks.taskset import Taskset
 from vfnb.tools.toolset_service import ToolsetService
-from vfnb.views import html, transcript
-from vfnb.views.cell import CellOutput, Guard
-from vfnb.views.plain_transcript import PlainTranscript
+from vfnb.views import html
+from vfnb.views.cards import transcript
+from vfnb.views.live.display import CellOutput, Guard
+from vfnb.views.text import PlainTranscript
 
 _CLEAN_UP_SECONDS = 5.0
 _PACKAGE = Path(__file__).parents[1]

@@ -1,23 +1,190 @@
-"""`run.export`."""
+"""`run.export`: a frame as a data file in which model text stays text, or a run as one HTML file."""
 
+import base64
 import contextlib
+import csv
+import functools
+import io
+import json
+import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from matplotlib.figure import Figure
 
-from vfnb.analysis import spreadsheets
-from vfnb.analysis.frame_cache import FrameCache
+from vfnb.analysis.outcomes import roles_of
+from vfnb.analysis.query import FrameCache
+from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
 from vfnb.store import layout
 from vfnb.store.saved_run import is_run
+from vfnb.support.importing import require
+from vfnb.support.jsonable import jsonable
+from vfnb.support.text import figure, keep_ends, one_line
+from vfnb.views import html
+from vfnb.views.cards.run import saved_run_card
+from vfnb.views.cards.transcript import episode_card
+from vfnb.views.html import Markup, tag
+from vfnb.views.plots.accessor import Plots
+
+_FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+# A cell holds 32,767 UTF-16 units, and the note about the cut needs some of them.
+_CELL_UNITS = 32_700
+_SHEET_ROWS = 1_048_576
+
+MOST_TRANSCRIPTS = 1000
+
+_HEAD = """<!DOCTYPE html><html lang="en"><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<style>:root { color-scheme: light dark; --jp-content-font-color1: CanvasText; --jp-content-font-color2: #7d8590; }
+body .vf { margin: 24px auto; padding: 0 12px; } .vf h2 { font-size: 15px; margin: 22px 0 8px; }
+body .vf.vf .vf-columns > img { max-width: 100%; max-height: none; } .vf > details { padding: 2px 0; }</style>"""
+
+
+def write_csv(frame: pd.DataFrame, file: Path) -> None:
+    """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
+    # The byte-order mark tells Excel that this is UTF-8. Quoting all text keeps a semicolon from starting a cell.
+    with file.open("w", encoding="utf-8-sig", newline="") as stream:
+        writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows([_defused(_flat(cell)) for cell in row] for row in _rows(frame))
+
+
+def write_xlsx(frame: pd.DataFrame, file: Path) -> None:
+    openpyxl = require("openpyxl", extra="data", purpose="Writing xlsx")
+    if len(frame) >= _SHEET_ROWS:
+        raise ConfigError(f"A sheet holds {_SHEET_ROWS - 1:,} rows, and this table has {len(frame):,}. Use Parquet.")
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("run")
+    sheet.freeze_panes = "A2"
+
+    def cell_of(value: Any) -> Any:
+        # A sheet keeps 15 digits of a number.
+        if not isinstance(value, str) and not (type(value) is int and abs(value) >= 10**15):
+            return value
+        cell = openpyxl.cell.WriteOnlyCell(sheet, _fitted(_NOT_IN_XML.sub("\ufffd", str(value))))
+        cell.data_type = "s"
+        return cell
+
+    for row in _rows(frame):
+        sheet.append([cell_of(_flat(value)) for value in row])
+    book.save(file)
+
+
+def write_jsonl(frame: pd.DataFrame, file: Path) -> None:
+    header, *records = _rows(frame)
+    with file.open("w", encoding="utf-8", newline="\n") as stream:
+        # ASCII, so that no reader splits a line at U+2028 and no terminal obeys a control character.
+        stream.writelines(json.dumps(dict(zip(header, record, strict=True))) + "\n" for record in records)
+
+
+def write_parquet(frame: pd.DataFrame, file: Path) -> None:
+    """A column of lists, objects or mixed types becomes JSON text."""
+    require("pyarrow", extra="data", purpose="Writing Parquet")
+    frame = frame.copy()
+    for name in frame.columns[frame.dtypes == "object"]:
+        values = [_plain(value) for value in frame[name]]
+        kinds = {type(value) for value in values} - {type(None)}
+        if kinds not in ({str}, {bool}, set()):
+            fits = kinds == {int} and all(value is None or abs(value) < 2**63 for value in values)
+            as_json = [None if value is None else json.dumps(value, ensure_ascii=False) for value in values]
+            frame[name] = pd.Series(values if fits else as_json, dtype="Int64" if fits else object)
+    frame.to_parquet(file, index=False)
+
+
+def _rows(frame: pd.DataFrame) -> list[list[Any]]:
+    return [list(frame.columns), *([_plain(cell) for cell in row] for row in frame.itertuples(index=False, name=None))]
+
+
+def _plain(value: Any) -> Any:
+    return None if value is pd.NA or (isinstance(value, float) and math.isnan(value)) else jsonable(value)
+
+
+def _flat(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+
+def _defused(value: Any) -> Any:
+    is_formula = isinstance(value, str) and _FORMULA_START.match(value) and not _PLAIN_NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else value
+
+
+def _fitted(text: str) -> str:
+    if len(text) <= _CELL_UNITS // 2 or len(text.encode("utf-16-le")) <= 2 * _CELL_UNITS:
+        return text
+    return keep_ends(text, _CELL_UNITS if max(text) <= "\uffff" else _CELL_UNITS // 2)
+
+
+def report(frames: FrameCache, state: str) -> str:
+    run = frames.run
+    settings = run.facts()
+    facts = [
+        ("environment", settings.get("env", {}).get("id")),
+        ("sampling", ", ".join(f"{key}={value}" for key, value in settings.get("sampling", {}).items())),
+        ("system prompt", settings.get("env", {}).get("system_prompt")),
+    ]
+    with run.snapshot() as (entries, load):
+        transcripts = [_transcript(load(entry)) for entry in entries[:MOST_TRANSCRIPTS]]
+    more = f"The first {MOST_TRANSCRIPTS:,} of {len(entries):,}. Export run.filter(...) to choose others."
+    return (
+        _HEAD
+        + tag("title", run.path.name)
+        + html.page(
+            saved_run_card(run, state, show_path=False),
+            tag("h2", "Settings"),
+            html.facts(facts),
+            tag("h2", "Rewards"),
+            tag("div.columns", *map(_picture, _worth_drawing(frames))),
+            tag("h2", "Episodes"),
+            tag("div.dim", more) if len(entries) > MOST_TRANSCRIPTS else None,
+            *transcripts,
+        )
+    )
+
+
+def _worth_drawing(frames: FrameCache) -> Iterator[Callable[..., object]]:
+    plots, episodes = Plots(frames.run), frames.table("episodes")
+    yield plots
+    if len(roles_of(frames.run)) > 1:
+        yield functools.partial(plots, by="agent")
+    if sum(column.startswith("reward_") for column in episodes.columns) > 1:
+        yield plots.components
+    if episodes["rollout"].any():
+        yield from (plots.heatmap, plots.pass_at)
+    yield from (plots.length, plots.stops)
+
+
+def _picture(draw: Callable[..., object]) -> Markup:
+    # Not pyplot's, so that a notebook does not show it.
+    canvas = Figure(figsize=(6.4, 3.4), layout="constrained")
+    ax = canvas.subplots()
+    draw(ax=ax)
+    image = io.BytesIO()
+    canvas.savefig(image, format="png", dpi=130)
+    return tag(
+        "img", src=f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}", alt=ax.get_title("left")
+    )
+
+
+def _transcript(episode: Episode) -> Markup:
+    outcome = figure(episode.reward) if episode.status == "scored" else episode.status
+    place = f"task {episode.task.data.idx}, rollout {episode.rollout}"
+    place += "" if episode.repeat is None else f", repeat {episode.repeat}"
+    label = f"{outcome} · {place} · {one_line(episode.task.data.prompt_text, 100)}"
+    return html.folded(label, episode_card(episode))
+
 
 _WRITERS: dict[str, Callable[[pd.DataFrame, Path], None]] = {
-    ".parquet": spreadsheets.write_parquet,
-    ".csv": spreadsheets.write_csv,
-    ".xlsx": spreadsheets.write_xlsx,
-    ".jsonl": spreadsheets.write_jsonl,
+    ".parquet": write_parquet,
+    ".csv": write_csv,
+    ".xlsx": write_xlsx,
+    ".jsonl": write_jsonl,
 }
 
 
@@ -28,8 +195,6 @@ def export(frames: FrameCache, state: str, path: str | os.PathLike[str], table: 
         raise ConfigError(f"The file's name must end in {', '.join(_WRITERS)} or .html, and {file.name!r} does not.")
     with replacing(file) as draft:
         if suffix == ".html":
-            from vfnb.views.report import report
-
             draft.write_text(report(frames, state), encoding="utf-8")
         else:
             _WRITERS[suffix](frames.table(table), draft)

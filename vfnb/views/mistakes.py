@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Coroutine, Generator
 from types import CoroutineType, MethodType
 from typing import Any, TypeVar, cast
 
-from vfnb.agents.config import AgentConfig
+from vfnb.rollout.config import AgentConfig
 from vfnb.support.text import did_you_mean
 
 F = TypeVar("F", bound=Callable[..., Any])

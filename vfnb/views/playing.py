@@ -1,7 +1,4 @@
-"""The widget of `Env.play`.
-
-The episode runs on the background loop, so the kernel stays free and clicks reach it on every ipykernel.
-"""
+"""The widget of `Env.play`, in which a person takes the model's turns."""
 
 import asyncio
 import atexit
@@ -14,25 +11,26 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from vfnb.agents.recipe import EnvSpec
 from vfnb.engine.game import Game, Turn
-from vfnb.engine.studio import task_at
+from vfnb.engine.unsaved import task_at
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, VfnbError, describe
-from vfnb.records.messages import AssistantMessage, ToolCall
+from vfnb.records.messages import AssistantMessage, Tool, ToolCall
 from vfnb.records.state import save_state
-from vfnb.support.ipython import running_shell
+from vfnb.rollout.context import EnvSpec
+from vfnb.support.concurrency import HEARTBEAT_SECONDS, background_loop, in_thread, running_loop, show_briefly
 from vfnb.support.jsonable import clean_text, jsonable
-from vfnb.support.loops import HEARTBEAT_SECONDS, background_loop, running_loop, show_briefly
-from vfnb.support.text import printable
-from vfnb.support.threads import in_thread
+from vfnb.support.notebook import running_shell
+from vfnb.support.text import one_line, printable
 from vfnb.tasks.taskset import Taskset
-from vfnb.views import html, transcript
+from vfnb.views import html
+from vfnb.views.cards import transcript
 from vfnb.views.html import Markup, tag
+from vfnb.views.live.widget import close_widgets
 from vfnb.views.mistakes import guided
-from vfnb.views.move_panel import MovePanel, button, set_visible
-from vfnb.views.widget import close_widgets
+
+_LEFT_OUT = object()
 
 T = TypeVar("T")
 
@@ -40,6 +38,171 @@ _FIRST_PICTURE_SECONDS = 0.5
 
 _open: dict["Playground", tuple[object, object]] = {}
 """Each with the cell that made it, and which run of that cell."""
+
+
+def text_box(placeholder: str, rows: int = 1) -> Any:
+    """Its value is sent once, as it loses the focus. Sent key by key, the end could arrive after the click."""
+    layout = {"flex": "1 1 auto", "width": "auto"}
+    return widgets.Textarea(placeholder=placeholder, rows=rows, continuous_update=False, layout=layout)
+
+
+class ToolForm:
+    def __init__(self, tool: Tool) -> None:
+        self.tool = tool
+        schema = tool.parameters
+        properties, required = schema.get("properties"), schema.get("required")
+        self._fields = [
+            _Field(name, _resolved(part, schema), isinstance(required, list) and name in required)
+            for name, part in (properties.items() if isinstance(properties, dict) else ())
+        ]
+        is_open = not self._fields and schema.get("additionalProperties") is not False
+        self._raw = text_box('Arguments, if any, as JSON: {"name": "value"}') if is_open else None
+        rows = [widgets.HBox([self._raw])] if self._raw else [field.row for field in self._fields]
+        about = widgets.HTML(html.root(tag("div.dim", html.text_block(tool.description))))
+        self.box = widgets.VBox([about, *rows])
+
+    def call(self) -> ToolCall:
+        if self._raw:
+            return ToolCall(name=self.tool.name, arguments=self._raw.value.strip() or "{}")
+        values = {field.name: value for field in self._fields if (value := field.value()) is not _LEFT_OUT}
+        return ToolCall(name=self.tool.name, arguments=json.dumps(values, ensure_ascii=False))
+
+
+class _Field:
+    def __init__(self, name: str, schema: dict[str, Any], is_required: bool) -> None:
+        self.name, self._is_required = name, is_required
+        self._kind = schema.get("type") if isinstance(schema.get("type"), str) else None
+        choices = [True, False] if self._kind == "boolean" else schema.get("enum")
+        self._choices = (
+            [*([] if is_required else [_LEFT_OUT]), *choices] if isinstance(choices, list) and choices else []
+        )
+        default = f"default: {json.dumps(schema['default'], ensure_ascii=False)}" if "default" in schema else "optional"
+        description = one_line(str(schema.get("description", "")), 200)
+        if self._choices:
+            labels = [f"({default})" if item is _LEFT_OUT else _label(item) for item in self._choices]
+            self._input = widgets.Dropdown(options=[(label, i) for i, label in enumerate(labels)])
+            rest = [widgets.HTML(html.root(tag("div.dim", description)))]
+        else:
+            kind = {"string": "text", "array": "JSON list", "object": "JSON object", None: "JSON or text"}
+            hints = [kind.get(self._kind, self._kind), None if is_required else default, description]
+            self._input, rest = text_box(" · ".join(filter(None, hints))), []
+        label = widgets.HTML(html.root(html.text_block(name, code=True)), layout={"flex": "0 0 120px"})
+        self.row = widgets.HBox([label, self._input, *rest])
+
+    def value(self) -> Any:
+        given = self._input.value
+        if self._choices:
+            return self._choices[given]
+        if self._kind == "string":
+            return given if given or self._is_required else _LEFT_OUT
+        try:
+            return json.loads(given) if given.strip() else _LEFT_OUT
+        except ValueError:
+            return given
+
+
+def _label(choice: Any) -> str:
+    return one_line(choice if isinstance(choice, str) and choice else json.dumps(choice, ensure_ascii=False))
+
+
+def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """The schema without an `or null`, and with what it refers to filled in."""
+    if not isinstance(schema, dict):
+        return {}
+    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    options = [item for item in options if item != {"type": "null"}] if isinstance(options, list) else []
+    if len(options) == 1 and isinstance(options[0], dict):
+        schema = options[0] | schema
+    if isinstance(kinds := schema.get("type"), list) and len(kinds := [item for item in kinds if item != "null"]) == 1:
+        schema = schema | {"type": kinds[0]}
+    target: Any = root if "$ref" in schema else None
+    for step in str(schema.get("$ref")).split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return {**target, **schema} if isinstance(target, dict) else dict(schema)
+
+
+def button(label: str, action: Callable[[], None], width: int, **options: Any) -> Any:
+    made = widgets.Button(description=label, layout={"width": f"{width}px", "flex": "0 0 auto"}, **options)
+    made.on_click(lambda _: action())
+    return made
+
+
+def set_visible(widget: Any, is_visible: object) -> None:
+    widget.layout.display = None if is_visible else "none"
+
+
+class MovePanel:
+    """`send` gets a turn and the message for it; `on_choice` is told when the person picks another waiting turn."""
+
+    def __init__(self, send: Callable[[Turn, AssistantMessage], None], on_choice: Callable[[], object]) -> None:
+        self._send = send
+        self._turns: list[Turn] = []
+        self._tools: list[Tool] = []
+        self._forms: dict[str, ToolForm] = {}
+        self._who = widgets.Dropdown(layout={"width": "200px"})
+        self._who.observe(lambda _: on_choice(), "value")
+        self._how_many = widgets.HTML()
+        self._choice = widgets.HBox([self._who, self._how_many])
+        self._text = text_box("Your reply", rows=2)
+        self._reply = button("Send reply", self._on_reply, 110, button_style="primary")
+        self._tool = widgets.Dropdown(layout={"width": "200px"})
+        self._tool.observe(lambda _: self._show_form(), "value")
+        self._call = button("Call tool", self._on_call, 110, button_style="primary")
+        self._form = widgets.VBox()
+        picker = widgets.HBox([self._tool, self._call], layout={"justify_content": "space-between"})
+        self._calling = widgets.VBox([picker, self._form]).add_class("vf-calling")
+        self.box = widgets.VBox([self._choice, self._calling, widgets.HBox([self._text, self._reply])])
+        self.box.add_class("vf-moves")
+        self.offer([])
+
+    @property
+    def turn(self) -> Turn | None:
+        """The one that the controls answer."""
+        turns = self._turns
+        return next((turn for turn in turns if turn.position == self._who.value), turns[0] if turns else None)
+
+    def offer(self, turns: list[Turn]) -> None:
+        """With none, the controls stay in place, so that nothing moves under the pointer."""
+        chosen, self._turns = self._who.value, turns
+        options = tuple((f"{one_line(turn.trace.agent.name)}, trace {turn.position}", turn.position) for turn in turns)
+        if turns and options != self._who.options:
+            self._who.options = options
+            self._who.value = chosen if any(turn.position == chosen for turn in turns) else turns[0].position
+        self._how_many.value = html.root(tag("div.dim", f"{len(turns)} are waiting for you; answer in any order."))
+        set_visible(self._choice, len(turns) > 1)
+        self._reply.disabled = self._call.disabled = not turns
+        if (turn := self.turn) and turn.tools != self._tools:
+            self._set_tools(turn.tools)
+        set_visible(self._calling, self._tools)
+
+    def discard_forms(self) -> None:
+        self._form.children = []
+        for form in self._forms.values():
+            close_widgets(form.box)
+        self._forms = {}
+
+    def _set_tools(self, tools: list[Tool]) -> None:
+        self.discard_forms()
+        self._tools = tools
+        self._tool.options = [tool.name for tool in tools]
+        self._tool.index = 0 if tools else None
+        self._show_form()
+
+    def _show_form(self) -> None:
+        if tool := next((tool for tool in self._tools if tool.name == self._tool.value), None):
+            if tool.name not in self._forms:
+                self._forms[tool.name] = ToolForm(tool)
+            self._form.children = [self._forms[tool.name].box]
+
+    def _on_reply(self) -> None:
+        # Sending nothing is refused, or a double click would end the attempt.
+        if (turn := self.turn) and (text := self._text.value):
+            self._text.value = ""
+            self._send(turn, AssistantMessage(content=text))
+
+    def _on_call(self) -> None:
+        if (turn := self.turn) and (form := self._forms.get(self._tool.value)):
+            self._send(turn, AssistantMessage(tool_calls=[form.call()]))
 
 
 class Playground(widgets.VBox):  # type: ignore[misc]

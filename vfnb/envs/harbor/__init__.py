@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 
 import vfnb as vf
-from vfnb.envs.harbor.files import digest
-from vfnb.envs.harbor.spec import Spec, read_spec, refusal
+from vfnb.envs.harbor.spec import Spec, digest, read_spec, refusal
 from vfnb.envs.harbor.task import COMPOSE_FILE, HarborConfig, HarborData, HarborTask, HarborTaskWithSolution
 
 _CANARY = re.compile(r"\A(?:\s*(?:<!--.*canary.*-->|#.*canary.*)\n)+", re.IGNORECASE)

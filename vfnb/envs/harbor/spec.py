@@ -1,5 +1,9 @@
-"""Harbor's `task.toml`. A key that is not listed here cannot be honoured, and is an error."""
+"""A Harbor task's folder: its `task.toml`, and the copying of its files into a sandbox."""
 
+import asyncio
+import hashlib
+import io
+import tarfile
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, ValidationErro
 import vfnb as vf
 
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
+
+_UNPACK = 'mkdir -p -- "$1" && exec tar -xf - -C "$1"'
 
 
 class Table(BaseModel):
@@ -178,3 +184,41 @@ def _remove(value: Any, path: list[str]) -> None:
         value.pop(path[0], None)
     elif isinstance(value, dict):
         _remove(value.get(path[0]), path[1:])
+
+
+async def upload(folder: Path, runtime: vf.Runtime, target: str) -> None:
+    packed = await asyncio.to_thread(_pack, folder)
+    result = await runtime.run(["sh", "-c", _UNPACK, "sh", target], stdin=packed)
+    if result.exit_code:
+        raise OSError(f"could not copy {folder.name}/ to {target}: {result.stderr.strip()[-300:]}")
+
+
+def digest(folder: Path) -> str:
+    """Of all that decides a score, so that a resume does not reuse the episodes of a task that has changed."""
+    total = hashlib.sha256()
+    for path in [folder / "task.toml", *_contents(folder / "environment"), *_contents(folder / "tests")]:
+        total.update(ascii(path.relative_to(folder).as_posix()).encode())
+        if path.is_symlink():
+            total.update(bytes(path.readlink()))
+        elif path.is_file():
+            with path.open("rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:16]
+
+
+def _contents(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if "__pycache__" not in path.relative_to(folder).parts)
+
+
+def _pack(folder: Path) -> bytes:
+    packed = io.BytesIO()
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        for path in _contents(folder):
+            archive.add(path, path.relative_to(folder).as_posix(), recursive=False, filter=_unowned)
+    return packed.getvalue()
+
+
+def _unowned(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
+    member.mode |= 0o700 if member.isdir() else 0o600
+    return member

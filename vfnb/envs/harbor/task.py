@@ -13,10 +13,9 @@ from typing import Any
 from pydantic import Field
 
 import vfnb as vf
-from vfnb.envs.harbor.files import upload
-from vfnb.envs.harbor.spec import Healthcheck, Spec
+from vfnb.envs.harbor.spec import Healthcheck, Spec, upload
 from vfnb.runtimes.process import KILLED
-from vfnb.support.secrets import redact, remember
+from vfnb.support.text import redact, remember
 
 COMPOSE_FILE = "environment/docker-compose.yaml"
 _REWARDS = "/logs/verifier"

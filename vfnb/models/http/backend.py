@@ -9,15 +9,14 @@ from urllib.parse import urlsplit
 import httpx
 import pydantic_core
 
-from vfnb.models.backend import Backend
+from vfnb.models.connection import Backend
 from vfnb.models.dialects.anthropic import AnthropicDialect
-from vfnb.models.dialects.base import Dialect, Json
-from vfnb.models.dialects.call_names import with_plain_names
+from vfnb.models.dialects.base import Dialect, Json, with_plain_names
 from vfnb.models.dialects.chat import ChatDialect
 from vfnb.models.dialects.responses import ResponsesDialect
 from vfnb.models.http.address import Address
 from vfnb.models.http.failures import Diagnosis
-from vfnb.models.http.wire import Answer, ClientWire, TransportWire, Wire
+from vfnb.models.http.transport import Answer, ClientWire, TransportWire, Wire
 from vfnb.records.calls import Request, Response
 from vfnb.records.errors import ProviderError
 from vfnb.records.messages import Tool

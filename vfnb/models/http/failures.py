@@ -10,14 +10,11 @@ from typing import Any
 
 import httpx
 
-from vfnb.models.backend import Crowded, StaleConnection, Unreachable
+from vfnb.models.connection import Crowded, StaleConnection, Unreachable, is_transient_status
 from vfnb.models.http.address import public_url
-from vfnb.models.http.transport import WasClosing
-from vfnb.models.http.wire import Answer, Wire
-from vfnb.models.retries import is_transient_status
+from vfnb.models.http.transport import Answer, WasClosing, Wire
 from vfnb.records.errors import ContextLengthError, EndpointError, ProviderError
-from vfnb.support.secrets import redact
-from vfnb.support.text import one_line
+from vfnb.support.text import one_line, redact
 
 LONGEST_RETRY_AFTER = 15 * 60
 

@@ -1,22 +1,181 @@
-"""From a Llama checkpoint to a CTranslate2 model with int8 weights."""
+"""Converts a Llama checkpoint to a CTranslate2 model with int8 weights, and caches that on disk."""
 
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
-from vfnb.models.local.architecture import Architecture
-from vfnb.models.local.checkpoint import Checkpoint, cannot_run
-from vfnb.models.local.lifetime import Cancellation, delay_exit
-from vfnb.models.local.packages import package
-from vfnb.models.local.tensors import list_tensors
+from vfnb.models.local.hub import Cancellation, Checkpoint, cannot_run, delay_exit, package
+from vfnb.records.errors import ConfigError
+
+_ROPE_FIELDS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
+}
+
+_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_LENGTH_BYTES = 8
+_MAX_HEADER_BYTES = 100_000_000
 
 _EMBEDDINGS = "model.embed_tokens"
 _HEAD = "lm_head"
 # x86 CPUs without VNNI add pairs of 8-bit products in 16 bits, which saturates if a weight is larger. That costs far
 # more accuracy than the unused bit does.
 _LARGEST_WEIGHT = 64
+
+
+class Rope(BaseModel):
+    """Rotary position settings."""
+
+    model_config = ConfigDict(frozen=True)
+
+    rope_type: str
+    rope_theta: PositiveFloat
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_max_position_embeddings: int = 0
+
+
+class Architecture(BaseModel):
+    """The fields of config.json that decide what the weights compute, with transformers' names and defaults."""
+
+    model_config = ConfigDict(frozen=True)
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    rope: Rope
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+def read_architecture(checkpoint: Checkpoint) -> Architecture:
+    config = checkpoint.read_json("config.json")
+    rope = _rope_settings(config)
+    if cause := _unsupported_model(config) or _unsupported_layers(config) or _unsupported_rope(rope):
+        raise cannot_run(checkpoint.name, cause)
+    try:
+        return Architecture.model_validate({**config, "rope": rope})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise checkpoint.damaged("config.json", f"{first['loc'][-1]}: {first['msg']}") from None
+
+
+def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """transformers 4 writes `rope_theta` and `rope_scaling`; version 5 puts both in `rope_parameters`."""
+    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(nested, dict):
+        nested = {"rope_type": nested}
+    outer = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
+    return {"rope_theta": 10_000.0, "rope_type": nested.get("type", "default"), **outer, **nested}
+
+
+def _unsupported_model(config: dict[str, Any]) -> str | None:
+    classes = config.get("architectures") or ["LlamaForCausalLM"]
+    if config.get("model_type") != "llama":
+        return f"its architecture is {config.get('model_type')!r}, and only 'llama' is supported"
+    if classes != ["LlamaForCausalLM"]:
+        return f"it is a {classes}, and only LlamaForCausalLM is supported"
+    if config.get("auto_map"):
+        return "it needs code of its own (auto_map)"
+    if config.get("quantization_config") or config.get("quantization"):
+        return "its weights are already quantised"
+    return None
+
+
+def _unsupported_layers(config: dict[str, Any]) -> str | None:
+    if config.get("hidden_act", "silu") not in ("silu", "swish"):
+        return f"its activation is {config['hidden_act']!r}, and only 'silu' is supported"
+    for key in ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window"):
+        if config.get(key):
+            return f"its config sets {key}, which is not supported"
+    return None
+
+
+def _unsupported_rope(rope: dict[str, Any]) -> str | None:
+    kind = str(rope["rope_type"])
+    if kind not in _ROPE_FIELDS:
+        return f"its rope scaling is {kind!r}, and only 'linear' and 'llama3' are supported"
+    if missing := [field for field in _ROPE_FIELDS[kind] if field not in rope]:
+        return f"its {kind} rope scaling lacks {', '.join(missing)}"
+    if rope.get("partial_rotary_factor", 1) != 1:
+        return "its config sets partial_rotary_factor, which is not supported"
+    return None
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies on disk."""
+
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+
+    def read(self) -> NDArray[np.float32]:
+        values = np.fromfile(self.path, _STORED_AS[self.dtype], math.prod(self.shape), offset=self.start)
+        if self.dtype == "BF16":
+            # A bfloat16 is the upper half of a float32.
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        return values.astype(np.float32, copy=False).reshape(self.shape)
+
+
+def list_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
+    """Every tensor of every shard, by name. This is the call that downloads the weights."""
+    tensors: dict[str, StoredTensor] = {}
+    for filename in checkpoint.weight_names():
+        path = checkpoint.file(filename)
+        try:
+            tensors |= _read_header(path)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise checkpoint.damaged(filename, str(error)) from error
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _STORED_AS:
+            raise cannot_run(checkpoint.name, f"{name} is {tensor.dtype}, and only BF16, F16 and F32 are supported")
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if not 0 < length <= _MAX_HEADER_BYTES:
+            raise ValueError("it is not a safetensors file; a clone made without Git LFS holds only a pointer")
+        header = json.loads(file.read(length))
+    header.pop("__metadata__", None)
+    base = _LENGTH_BYTES + length
+    if any(base + entry["data_offsets"][1] > path.stat().st_size for entry in header.values()):
+        raise ValueError("it is cut short")
+    return {
+        name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), base + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
 
 
 def convert(checkpoint: Checkpoint, shape: Architecture, folder: Path, cancellation: Cancellation) -> None:
@@ -131,3 +290,69 @@ def _quantise(layer: Any, matrix: NDArray[np.float32]) -> None:
     matrix *= scales[:, None]
     layer.weight = np.rint(matrix, out=matrix).astype(np.int8)
     layer.weight_scale = scales
+
+
+def cache_root() -> Path:
+    """`VFNB_CACHE`, else the user's cache folder."""
+    chosen = os.environ.get("VFNB_CACHE") or package("platformdirs").user_cache_dir("vfnb", appauthor=False)
+    return Path(chosen).expanduser().absolute()
+
+
+def cache_entry(kind: str, source: str, version: str) -> Path:
+    """The folder for one version of one model in one format."""
+    label = re.sub(r"[^\w.-]", "_", Path(source).name)[:60]
+    return cache_root() / kind / f"{label}-{_digest(source)}" / _digest(version)
+
+
+def build_once(entry: Path, build: Callable[[Path], None], cancellation: Cancellation) -> None:
+    """Have `build` fill `entry` unless it exists. The model's other versions, and unfinished ones, are removed."""
+    if entry.is_dir():
+        return
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(entry.parent / "lock", cancellation):
+            if not entry.is_dir():
+                _remove_folders(entry.parent)
+                _build_atomically(entry, build)
+    except OSError as error:
+        raise ConfigError(
+            f"The converted model could not be written to {entry.parent} ({error}). "
+            "Set VFNB_CACHE to a writable folder with room."
+        ) from error
+
+
+@contextlib.contextmanager
+def _locked(path: Path, cancellation: Cancellation) -> Iterator[None]:
+    lock = filelock.FileLock(path)
+    while not lock.is_locked:
+        cancellation.check()
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(timeout=0.2)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _remove_folders(parent: Path) -> None:
+    for old in [path for path in parent.iterdir() if path.is_dir()]:
+        # Renamed first, so that a removal cut short leaves nothing under a finished name.
+        with contextlib.suppress(OSError):
+            shutil.rmtree(old.rename(old.with_suffix(".old")))
+
+
+def _build_atomically(entry: Path, build: Callable[[Path], None]) -> None:
+    draft = entry.with_suffix(".partial")
+    draft.mkdir()
+    try:
+        build(draft)
+        for path in draft.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,20 +1,175 @@
-"""Finding a model by name, and downloading its files one by one as they are needed."""
+"""A local model's files, in a folder or on the Hugging Face hub."""
 
+import asyncio
+import atexit
+import contextlib
 import functools
+import json
+import os
 import re
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
-from vfnb.models.local.checkpoint import Checkpoint, cannot_run
-from vfnb.models.local.lifetime import Abandoned, Cancellation
-from vfnb.models.local.packages import package
 from vfnb.records.errors import ConfigError, EndpointError, describe
-from vfnb.support.secrets import redact
-from vfnb.support.text import one_line
+from vfnb.support.concurrency import in_thread
+from vfnb.support.importing import require
+from vfnb.support.text import one_line, redact
+
+T = TypeVar("T")
+
+_SINGLE_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+
+SERVE_INSTEAD = "Serve it with vLLM or llama.cpp and use vf.Model(name, base_url=...)."
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _LISTING_SECONDS = 10
+
+
+def package(module: str) -> ModuleType:
+    return require(module, extra="local", purpose="vf.Model.local")
+
+
+def require_all() -> None:
+    """Fail now, and not after a download, if one is missing."""
+    for module in ("ctranslate2", "jinja2", "platformdirs", "tokenizers"):
+        package(module)
+
+
+class Abandoned(Exception):
+    """Unwinds work whose result nobody is waiting for."""
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.changed = threading.Condition()
+        self.inside = 0
+        self.closed = False
+
+    def close(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.changed.wait_for(lambda: not self.inside)
+
+
+_gate = _Gate()
+atexit.register(_gate.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_gate.reset)
+
+
+def check_running() -> None:
+    """Raise if the interpreter has begun to exit."""
+    if _gate.closed:
+        raise EndpointError("The local model has stopped, because Python is exiting.", 503)
+
+
+@contextlib.contextmanager
+def delay_exit() -> Iterator[None]:
+    """Keep the interpreter alive until the block ends."""
+    with _gate.changed:
+        check_running()
+        _gate.inside += 1
+    try:
+        yield
+    finally:
+        with _gate.changed:
+            _gate.inside -= 1
+            _gate.changed.notify_all()
+
+
+class Cancellation(threading.Event):
+    """Set by a caller that has stopped waiting. Slow work calls `check` between its steps."""
+
+    def check(self) -> None:
+        check_running()
+        if self.is_set():
+            raise Abandoned
+
+
+async def in_stoppable_thread(work: Callable[[Cancellation], T]) -> T:
+    cancellation = Cancellation()
+    try:
+        return await in_thread(lambda: work(cancellation))
+    except asyncio.CancelledError:
+        cancellation.set()
+        raise
+
+
+def cannot_run(name: str, cause: str, fix: str = SERVE_INSTEAD) -> ConfigError:
+    return ConfigError(f"vfnb cannot run {name!r}: {cause}. {fix}")
+
+
+class Checkpoint:
+    """The files in a folder, laid out as `save_pretrained` writes them."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+
+    @property
+    def source(self) -> str:
+        """What stays the same from one version of the weights to the next."""
+        return str(self.folder)
+
+    def version(self) -> str:
+        """What changes whenever the weights do."""
+        stats = [self.file(name).stat() for name in self.weight_names()]
+        # A copy can keep a file's modification time, but not its change time.
+        return repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+
+    def has(self, filename: str) -> bool:
+        return (self.folder / filename).is_file()
+
+    def file(self, filename: str) -> Path:
+        if not self.has(filename):
+            raise self.lacks(filename, "Name a model that transformers' save_pretrained wrote, with its tokenizer.")
+        return self.folder / filename
+
+    def lacks(self, what: str, fix: str) -> ConfigError:
+        return cannot_run(self.name, f"it has no {what}", fix)
+
+    def read_text(self, filename: str) -> str:
+        path = self.file(filename)
+        try:
+            return path.read_text(encoding="utf-8")
+        except (OSError, UnicodeError) as error:
+            raise self.damaged(filename, str(error)) from error
+
+    def read_json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
+        if optional and not self.has(filename):
+            return {}
+        try:
+            value = json.loads(self.read_text(filename))
+        except json.JSONDecodeError as error:
+            raise self.damaged(filename, str(error)) from error
+        if not isinstance(value, dict):
+            raise self.damaged(filename, "it is not a JSON object")
+        return value
+
+    def damaged(self, filename: str, detail: str) -> ConfigError:
+        fix = f"Save or download {self.folder / filename} again."
+        return cannot_run(self.name, f"its {filename} cannot be read ({detail})", fix)
+
+    def weight_names(self) -> list[str]:
+        if self.has(_SINGLE_FILE):
+            return [_SINGLE_FILE]
+        if not self.has(_SHARD_INDEX):
+            raise self.lacks(f"{_SINGLE_FILE} or shards of one", SERVE_INSTEAD)
+        shards = self.read_json(_SHARD_INDEX).get("weight_map")
+        if not isinstance(shards, dict) or not all(_is_bare_name(name) for name in shards.values()):
+            raise self.damaged(_SHARD_INDEX, "its weight_map must name files beside it")
+        return sorted(set(shards.values()))
+
+
+def _is_bare_name(value: object) -> bool:
+    return isinstance(value, str) and Path(value).name == value
 
 
 class HubUnreachable(ConfigError):

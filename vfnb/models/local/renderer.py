@@ -1,24 +1,242 @@
-"""From a conversation to token ids, and from sampled ids to a reply."""
+"""From a conversation to token ids through the model's chat template, and from sampled ids to a reply."""
 
-from collections.abc import Sequence
+import functools
+import json
+import re
+import uuid
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from datetime import datetime
+from typing import Any, NoReturn, Self
 
 from vfnb.models.dialects.base import finish_reason
-from vfnb.models.local.checkpoint import Checkpoint, cannot_run
-from vfnb.models.local.template import ChatTemplate
-from vfnb.models.local.tokenizer import Tokenizer
-from vfnb.models.local.tool_calls import split_tool_calls
+from vfnb.models.local.hub import SERVE_INSTEAD, Checkpoint, cannot_run, delay_exit, package
 from vfnb.records.calls import Request, Response, Usage
-from vfnb.records.errors import ProviderError
-from vfnb.records.messages import AssistantMessage, ImageUrlContentPart, Message, Tool
-from vfnb.records.tokens import Past, TokenRequest
+from vfnb.records.errors import ProviderError, describe
+from vfnb.records.graph import Past, TokenRequest
+from vfnb.records.messages import (
+    AssistantMessage,
+    ImageUrlContentPart,
+    Message,
+    Tool,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
+from vfnb.support.jsonable import clean_text
+
+_BROKEN = "\ufffd"
+_LONGEST_CHARACTER = 4
+
+_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+_PROBE_TOOL = Tool(
+    name="probe_tool",
+    description="Probe.",
+    parameters={"type": "object", "properties": {"x": {"type": "string", "description": "X."}}, "required": ["x"]},
+)
+_PROBE_CALL = ToolCall(id="probecall", name=_PROBE_TOOL.name, arguments='{"x": "probe_argument"}')
+_PROBE_RESULT = ToolMessage(tool_call_id=_PROBE_CALL.id, name=_PROBE_TOOL.name, content="probe_result")
+
+_OPENING = re.compile(r"<tool_call>\s*")
+_CLOSING = re.compile(r"\s*(</tool_call>|\Z)")
 
 _TOOLS_FIX = (
     "Use a model that was trained to call tools, or serve this one with vLLM or llama.cpp and a template for tools, "
     "and use vf.Model(name, base_url=...)."
 )
 _STAND_IN = "7c1f0d5e9b2a4e63a8d4stand"
+
+
+class Tokenizer:
+    """A model's tokenizer.json, and the tokens that end its turn."""
+
+    def __init__(self, checkpoint: Checkpoint, eos_token: str | None) -> None:
+        # Settings left over from training would silently cut or pad a prompt.
+        definition = checkpoint.read_json("tokenizer.json") | {"truncation": None, "padding": None}
+        with delay_exit():
+            self._tokenizer = _build(checkpoint, json.dumps(definition))
+            named = self._tokenizer.token_to_id(eos_token) if eos_token else None
+        self.end_tokens = _end_tokens(checkpoint, named)
+        self._texts: dict[int, str] = {}
+
+    def encode(self, text: str) -> list[int]:
+        """The chat template has already written any start token, so none is added."""
+        with delay_exit():
+            return list(self._tokenizer.encode(clean_text(text), add_special_tokens=False).ids)
+
+    def decode(self, tokens: list[int], *, keep_special: bool) -> str:
+        with delay_exit():
+            text: str = self._tokenizer.decode(tokens, skip_special_tokens=not keep_special)
+        return text
+
+    def texts(self, tokens: list[int]) -> list[str]:
+        """Each token's text. A character that takes several tokens goes with the last."""
+        texts: list[str] = []
+        held: list[int] = []
+        for position, token in enumerate(tokens, 1):
+            if token not in self._texts:
+                self._texts[token] = self._in_mid_text([token])
+            text = self._in_mid_text([*held, token]) if held else self._texts[token]
+            is_partial = text.endswith(_BROKEN) and len(held) < 2 * _LONGEST_CHARACTER and position < len(tokens)
+            held = [*held, token] if is_partial else []
+            texts.append("" if is_partial else text)
+        return texts
+
+    def _in_mid_text(self, tokens: list[int]) -> str:
+        """Some tokenizers drop the space that a text begins with."""
+        lead = self.encode("a")
+        return self.decode(lead + tokens, keep_special=True).removeprefix(self.decode(lead, keep_special=True))
+
+
+def _build(checkpoint: Checkpoint, definition: str) -> Any:
+    tokenizers = package("tokenizers")
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(definition)
+        # From version 1.0, only a compiled tokenizer encodes.
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    except Exception as error:  # Earlier versions raise a bare Exception.
+        raise checkpoint.damaged("tokenizer.json", str(error)) from error
+
+
+def _end_tokens(checkpoint: Checkpoint, named: int | None) -> frozenset[int]:
+    """Three files may each name some, and fine-tuned models often update only one of them."""
+    found: list[Any] = [named]
+    for filename in ("config.json", "generation_config.json"):
+        ids = checkpoint.read_json(filename, optional=True).get("eos_token_id")
+        found.extend(ids if isinstance(ids, list) else [ids])
+    tokens = frozenset(token for token in found if isinstance(token, int))
+    if not tokens:
+        raise cannot_run(checkpoint.name, "it names no token that ends a reply", "Set eos_token_id in its config.json.")
+    return tokens
+
+
+class ChatTemplate:
+    """Turns a conversation into the text that the model continues."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.read_json("tokenizer_config.json", optional=True)
+        legacy = checkpoint.read_json("special_tokens_map.json", optional=True)
+        self.special_tokens = _special_tokens(legacy) | _special_tokens(config)
+        sources = _sources(checkpoint, config)
+        self._plain = _compile(checkpoint.name, sources["default"])
+        self._with_tools = _compile(checkpoint.name, sources["tool_use"]) if "tool_use" in sources else self._plain
+        self.has_reasoning = "</think>" in sources["default"]
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
+    ) -> str:
+        try:
+            text: str = (self._with_tools if tools else self._plain).render(
+                {**self.special_tokens, **(options or {})},
+                messages=[_message_dict(message) for message in messages],
+                tools=[_tool_dict(tool) for tool in tools] or None,
+                documents=None,
+                add_generation_prompt=True,
+            )
+        except Exception as error:
+            raise ProviderError(f"The chat template refused the conversation: {describe(error)}", 400) from error
+        return text
+
+    @functools.cached_property
+    def tool_problem(self) -> str | None:
+        """Why tools cannot be used, if so. Found by rendering a whole exchange and reading it back."""
+        question = UserMessage(content="Hello.")
+        try:
+            if _PROBE_TOOL.name not in self.render([question], [_PROBE_TOOL]):
+                return "its chat template drops tools, so the model would never see them"
+            text = self.render([question, AssistantMessage(tool_calls=[_PROBE_CALL]), _PROBE_RESULT], [_PROBE_TOOL])
+        except ProviderError as error:
+            return f"its chat template fails on tools ({error.__cause__})"
+        calls = [(call.name, call.arguments) for call in split_tool_calls(text)[1]]
+        if (_PROBE_CALL.name, _PROBE_CALL.arguments) not in calls:
+            return "its chat template does not write calls as JSON in <tool_call> tags, the only syntax supported"
+        return None if _PROBE_RESULT.text in text else "its chat template drops tool results"
+
+
+def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
+    values = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in values.items() if key.endswith("_token") and isinstance(value, str)}
+
+
+def _sources(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates by name. Files win over the tokenizer's config, which holds one template or a list of them."""
+    sources = {name: checkpoint.read_text(file) for name, file in _FILES.items() if checkpoint.has(file)}
+    inline = config.get("chat_template")
+    if not sources and isinstance(inline, list):
+        sources = {item.get("name", ""): item.get("template", "") for item in inline if isinstance(item, dict)}
+    elif not sources and isinstance(inline, str):
+        sources = {"default": inline}
+    if not sources.get("default"):
+        raise checkpoint.lacks("chat template", "Use its instruction-tuned version, or add a chat_template.jinja.")
+    return sources
+
+
+def _compile(name: str, source: str) -> Any:
+    environment = package("jinja2.sandbox").ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+    try:
+        # `generation` blocks mark text for training and render it unchanged, as an empty `with` does.
+        return environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
+    except package("jinja2").TemplateError as error:
+        raise cannot_run(name, f"its chat template is not valid ({error})", f"Fix it. Or: {SERVE_INSTEAD}") from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which is not what the model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ValueError(message)
+
+
+def _message_dict(message: Message) -> dict[str, Any]:
+    fields = message.model_dump(exclude_none=True, exclude={"provider_state", "tool_calls"})
+    fields["content"] = message.text
+    if isinstance(message, AssistantMessage) and message.tool_calls:
+        fields["tool_calls"] = [_call_dict(call) for call in message.tool_calls]
+    return fields
+
+
+def _call_dict(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = json.loads(call.arguments)
+    except ValueError:
+        arguments = call.arguments
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
+
+
+def _tool_dict(tool: Tool) -> dict[str, Any]:
+    return {"type": "function", "function": tool.model_dump(include={"name", "description", "parameters"})}
+
+
+def split_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
+    """The text without its calls, and the calls. A block that is not a valid call stays in the text."""
+    kept, calls, position = [], [], 0
+    for opening in _OPENING.finditer(text):
+        if opening.start() >= position and (found := _read_call(text, opening.end())):
+            kept.append(text[position : opening.start()])
+            call, position = found
+            calls.append(call)
+    return "".join([*kept, text[position:]]), calls
+
+
+def _read_call(text: str, start: int) -> tuple[ToolCall, int] | None:
+    # The JSON decides where the block ends, since an argument may itself hold the closing tag.
+    try:
+        body, end = json.JSONDecoder().raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+    closing = _CLOSING.match(text, end)
+    if not (closing and isinstance(body, dict) and isinstance(body.get("name"), str)):
+        return None
+    arguments = body.get("arguments", body.get("parameters", {}))
+    return ToolCall(id=f"call_{uuid.uuid4().hex[:12]}", name=body["name"], arguments=arguments), closing.end()
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any, TypeVar, cast
 
-from vfnb.records.score import Score
+from vfnb.records.trace import Score
 from vfnb.scoring.answers import algebra, equality, expressions, json_values, numerals, schemas, texts
 from vfnb.scoring.answers.declarations import boxed, tag
 from vfnb.scoring.answers.letters import DEFAULT_LETTERS, Letters
 from vfnb.scoring.answers.reader import Kind, NoAnswer, quoted, read
 from vfnb.scoring.answers.references import references, unreadable
 from vfnb.scoring.answers.thinking import without_thinking
-from vfnb.support.extras import require
+from vfnb.support.importing import require
 
 T = TypeVar("T")
 

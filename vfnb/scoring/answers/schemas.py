@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from vfnb.scoring.answers.references import unreadable
-from vfnb.support.extras import require
+from vfnb.support.importing import require
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
 

@@ -1,22 +1,146 @@
-"""A reward that asks another model."""
+"""`vf.Judge`: a reward that asks another model, and reads a verdict from its reply."""
 
 import inspect
 import json
+import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from vfnb.models.model import Model
-from vfnb.records.errors import ConfigError, ContextLengthError
-from vfnb.records.score import Score
-from vfnb.records.trace import Trace
+from vfnb.models.model import Model, check_keys, connect
+from vfnb.records.calls import ModelCall, Request, Response
+from vfnb.records.config import explain, merge_sampling
+from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
+from vfnb.records.messages import Content, Message, SystemMessage, UserMessage
+from vfnb.records.trace import Score, Trace, as_score, running_signal
+from vfnb.scoring.answers import json_values
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.scoring.judges import prompts
-from vfnb.scoring.judges.asking import Asker, Ruling, filled_in
-from vfnb.scoring.judges.grades import checked_grades, grade_in
 from vfnb.scoring.judges.prompts import Untrusted
 from vfnb.support.jsonable import jsonable
+from vfnb.support.text import one_line, printable
+
+_MARKER = re.compile(r"(?<![^\W_])grade[*_ ]{0,4}[:：][\s*_`\"'(\[]{0,6}", re.IGNORECASE)
+_LINE_OPENING = re.compile(r"[\W_]*(?:(?:my|final|overall) )*", re.IGNORECASE)
+_CLOSERS = r"[*_`\"')\]]*"
+# What may follow a grade. Any other word makes it prose, as in "GRADE: I think so".
+_ENDING = re.compile(rf"{_CLOSERS}(?:[.!]?{_CLOSERS}\s*\Z|[.!,;:]\s|\s+(?:[(–—]|- |because\b|since\b))", re.IGNORECASE)
+_DOUBT = re.compile(r"\W*(?:or|maybe|perhaps)\b", re.IGNORECASE)
+
+Filled = TypeVar("Filled", bound=BaseModel)
+
+
+def checked_grades(grades: object) -> dict[str, float]:
+    if not isinstance(grades, Mapping) or len(grades) < 2:
+        raise ConfigError(f'Give two or more different grades, as in {{"no": 0, "yes": 1}}, not {grades!r}.')
+    try:
+        scores = {str(grade).strip(): as_score(score) for grade, score in grades.items()}
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"Check the grades: {error}.") from None
+    if len({grade.casefold() for grade in scores if grade}) < len(grades):
+        raise ConfigError(f"Grades must differ by more than letter case, unlike {list(grades)}.")
+    return scores
+
+
+def grade_in(text: str, grades: Mapping[str, float]) -> float | None:
+    """The grade that opens the last line; failing that, all must agree, as one may be quoted from the reply."""
+    markers = list(_MARKER.finditer(text))
+    last_line = text.rfind("\n") + 1
+    closing = [marker for marker in markers if marker.start() >= last_line]
+    if closing and _LINE_OPENING.fullmatch(text, last_line, closing[0].start()):
+        markers = closing
+    else:
+        markers = [marker for marker in markers if not text.endswith(tuple("\"'“‘"), 0, marker.start())]
+    given = {_opening_grade(text[marker.end() :].partition("\n")[0], grades) for marker in markers}
+    return grades[grade] if len(given) == 1 and (grade := given.pop()) else None
+
+
+def _opening_grade(line: str, grades: Mapping[str, float]) -> str | None:
+    for grade in sorted(grades, key=len, reverse=True):
+        if line[: len(grade)].casefold() == grade.casefold() and (ending := _ENDING.match(line, len(grade))):
+            rest = line[ending.end() :].strip(" .*_`()").casefold()
+            is_hedged = _DOUBT.match(rest) or any(rest == other.casefold() for other in grades if other != grade)
+            return None if is_hedged else grade
+    return None
+
+
+class NoVerdict(TaskError):
+    """The judge's reply cannot be turned into a score."""
+
+
+class Ruling(NamedTuple):
+    verdict: Any
+    said: str
+    """The judge's reply, without its thinking."""
+
+
+class Asker:
+    """What all judges share: a model of their own, and calls that are kept on a trace."""
+
+    def __init__(self, model: Model, sampling: Mapping[str, Any] | None, name: str) -> None:
+        if not isinstance(model, Model):
+            raise ConfigError(f'A judge needs a Model of its own, such as vf.Model("gpt-4.1"), not {model!r}.')
+        self.model, self.sampling, self.__name__ = model, merge_sampling(model.sampling, sampling), name
+
+    async def _verdict(self, prompt: Content, read: Callable[[str], Any], trace: Trace | None) -> Ruling:
+        """What `read` makes of the model's text. None from it raises NoVerdict."""
+        messages: list[Message] = [SystemMessage(content=prompts.GUARD), UserMessage(content=prompt)]
+        calls: list[ModelCall] = []
+        saved = [messages[0], UserMessage(content=_without_images(prompt))]
+        record: dict[str, Any] = {"name": self.__name__, "request": {"model": self.model.name, "messages": saved}}
+        try:
+            async with connect(self.model, self.sampling) as connection:
+                response = await connection.complete(Request(messages=messages, sampling=self.sampling), calls)
+            record["response"] = {"message": response.message, "usage": response.usage, "parsed": None}
+            ruling = _ruling_in(response, read)
+            record["response"]["parsed"] = ruling.verdict
+            return ruling
+        finally:
+            if trace:
+                signal = running_signal.get()
+                trace.info.setdefault("judge_calls", []).append(record | {"version": signal and signal.version})
+                trace.extra_usage += [call.usage for call in calls if call.usage]
+
+    def __vfnb_check__(self) -> None:
+        check_keys(self.model)
+
+    def __vfnb_fingerprint__(self) -> object:
+        return {name: value for name, value in vars(self).items() if name != "__signature__"}
+
+    def __repr__(self) -> str:
+        return printable(f"<{type(self).__name__} {self.__name__}, asking {self.model.name}>")
+
+
+def filled_in(schema: type[Filled], text: str) -> Filled:
+    value = json_values.json(text)
+    if value is None:
+        raise NoVerdict(f"the judge gave no verdict as JSON. {_ending(text)}")
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        raise NoVerdict(f"the judge gave no verdict that fits {schema.__name__}: {explain(error)}") from None
+
+
+def _without_images(prompt: Content) -> str:
+    """The trace has the images already."""
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(part.text if part.type == "text" else "[image]" for part in prompt)
+
+
+def _ruling_in(response: Response, read: Callable[[str], Any]) -> Ruling:
+    if response.finish_reason == "length":
+        raise NoVerdict("the judge was cut off before it had finished; raise its max_tokens")
+    text = without_thinking(response.message.text) or ""
+    verdict = read(text)
+    if verdict is None:
+        raise NoVerdict(f"the judge gave no verdict. {_ending(text)}")
+    return Ruling(verdict, text)
+
+
+def _ending(text: str) -> str:
+    return f"It ended: {one_line(text[-200:], 200)!r}"
 
 
 class Judge(Asker):

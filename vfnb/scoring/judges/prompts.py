@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from vfnb.records.errors import ConfigError
+from vfnb.records.images import images_as_labels, images_in, joined, prompt_images
 from vfnb.records.messages import AssistantMessage, Content, Message, as_image_part, is_content_image, parse_prompt
-from vfnb.records.task_images import images_as_labels, images_in, joined, prompt_images
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.support.jsonable import jsonable
 

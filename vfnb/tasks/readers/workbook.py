@@ -1,25 +1,67 @@
 """xlsx workbooks."""
 
 import contextlib
+import datetime
 import io
 import itertools
 import re
 import zipfile
 from collections.abc import Iterator
+from decimal import Decimal
 from typing import Any
 
 from vfnb.records.errors import describe
-from vfnb.support.extras import require
+from vfnb.support.importing import require
 from vfnb.support.text import did_you_mean, one_line
-from vfnb.tasks.readers.cells import cell_text, is_date, is_whole_date
-from vfnb.tasks.readers.faults import Fault, check_size
-from vfnb.tasks.readers.header import SAMPLE_LINES, Line, find_header
-from vfnb.tasks.readers.options import Options
-from vfnb.tasks.readers.table import table_rows
+from vfnb.tasks.readers.common import Fault, Options, check_size
+from vfnb.tasks.readers.tables import SAMPLE_LINES, Line, find_header, table_rows
+
+_SIMPLE_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+# How a workbook stores control characters.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+_FORMAT_LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|\\.')
 
 _LAST_ROW = 2**20
 # The gaps between far-apart cells take no room in the file, but do once it is read.
 _BYTES_PER_CELL = 16
+
+
+def cell_text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value))
+    if isinstance(value, bool):
+        return "TRUE" if value else "FALSE"
+    if isinstance(value, int | float):
+        return _number_text(value, cell.number_format or "")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return str(value)
+
+
+def is_date(cell: Any) -> bool:
+    return isinstance(cell.value, datetime.date | datetime.time | datetime.timedelta)
+
+
+def is_whole_date(cell: Any) -> bool:
+    """Excel shows `1/2` as 2-Jan and `3:4` as 3:04, whereas a date that was meant shows its day and year."""
+    shown = _FORMAT_LITERALS.sub("", cell.number_format or "").lower()
+    return isinstance(cell.value, datetime.date) and "d" in shown and "y" in shown
+
+
+def _number_text(value: float, number_format: str) -> str:
+    """With the zeros and percent sign that the sheet shows, but never rounded: that would change an answer."""
+    # Excel keeps 15 digits; the rest is binary noise.
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
+    shown = _SIMPLE_FORMAT.fullmatch(number_format)
+    if shown is None:
+        return f"{number:f}" if -20 < number.adjusted() < 21 else str(number)
+    whole, _, decimals = f"{abs(number).scaleb(2 if shown['percent'] else 0):f}".partition(".")
+    whole = f"{int(whole):,}" if shown["grouped"] else whole.zfill(len(shown["digits"]))
+    decimals = decimals.ljust(len(shown["decimals"] or ""), "0")
+    return f"{'-' if number < 0 else ''}{whole}{'.' if decimals else ''}{decimals}{shown['percent']}"
 
 
 def workbook_rows(data: bytes, options: Options) -> list[dict[str, Any]]:

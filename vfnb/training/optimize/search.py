@@ -1,41 +1,190 @@
-"""One prompt search: its steps, its budget, and what is done about a missing score.
-
-gepa is deterministic given its seed and the scores. So a resume starts it afresh, and answers from the saved steps
-until they run out. Nothing is pickled.
-"""
+"""One prompt search: its steps, its budget, and its exchange with gepa."""
 
 import asyncio
 import contextlib
 import copy
 import functools
 import math
+import queue
+import re
 import statistics
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-from vfnb.analysis.scores import is_right
+from gepa.api import optimize
+from gepa.core.adapter import EvaluationBatch
+from gepa.strategies.instruction_proposal import InstructionProposalSignature
+
+from vfnb.analysis.outcomes import is_right
 from vfnb.env import Env
 from vfnb.records.episode import Episode, fault_owner, slot_of
 from vfnb.records.errors import EndpointError, ResumeError, StorageError, TaskError, VfnbWarning
+from vfnb.records.messages import AssistantMessage, Message
+from vfnb.records.task_data import field_values
+from vfnb.records.trace import Trace
 from vfnb.run import Run, compare, open_run
-from vfnb.support.loops import interruptible, show_briefly
-from vfnb.support.text import count, one_line
-from vfnb.support.threads import in_thread
+from vfnb.support.concurrency import in_thread, interruptible, show_briefly
+from vfnb.support.text import count, keep_ends, one_line
 from vfnb.tasks.selection import AnyTask
-from vfnb.training.optimize.feedback import DEFAULT_COLUMNS, column_values, describe_episode, why_missing
-from vfnb.training.optimize.journal import STEPS, Journal
-from vfnb.training.optimize.request import Prepared, SearchRequest, subset
-from vfnb.training.optimize.result import Candidate, PromptSearch
-from vfnb.training.optimize.splits import digest
-from vfnb.views.prompt_search import SearchProgress
+from vfnb.training.optimize.request import Prepared, SearchRequest, digest, subset
+from vfnb.training.optimize.result import STEPS, Candidate, Journal, PromptSearch
+from vfnb.views.live.prompt_search import SearchProgress
+
+DEFAULT_COLUMNS = ("answer", "feedback")
+
+_LONGEST_CONVERSATION = 8000
+_LONGEST_VALUE = 1500
+
+T = TypeVar("T")
+Examples = Sequence[Mapping[str, Any]]
+
+_PART = "system_prompt"
+_OPENING = re.compile(r"\A\s*<think(?:ing)?>", re.IGNORECASE)
+_PAIR_OR_CLOSING = re.compile(r"(<think(?:ing)?>.*?)?</think(?:ing)?>", re.IGNORECASE | re.DOTALL)
 
 _DRAW_SECONDS = 0.5
 _BLANK_BATCHES_IN_A_ROW = 3
 _IDLE_REFLECTIONS_IN_A_ROW = 5
 _WORDS = {"train": "train", "val": "validation", "test": "test"}
+
+
+def describe_episode(episode: Episode, prompt: str, columns: Sequence[str]) -> dict[str, str]:
+    is_alone = len(episode.traces) == 1
+    talk = (("" if is_alone else f"[{trace.agent.name}]\n") + _talk(trace, prompt) for trace in episode.traces)
+    described = {"Conversation": keep_ends("\n\n".join(talk), _LONGEST_CONVERSATION)}
+    if tools := {tool.name: tool.description for trace in episode.counted_traces for tool in trace.tools}:
+        described["Tools"] = keep_ends("\n".join(f"{name}: {text}" for name, text in tools.items()), _LONGEST_VALUE)
+    values = column_values(episode)
+    described |= {name: keep_ends(str(values[name]), _LONGEST_VALUE) for name in columns if name in values}
+    return described | {"Result": "\n".join(_result(episode))}
+
+
+def column_values(episode: Episode) -> dict[str, Any]:
+    """What a signal left in `trace.info`, over the task's fields."""
+    sources = [field_values(episode.task.data), *(trace.info for trace in episode.counted_traces)]
+    return {name: value for source in sources for name, value in source.items() if value is not None}
+
+
+def why_missing(episode: Episode) -> str:
+    dropped = next((trace.dropped for trace in episode.traces if trace.dropped), None)
+    return keep_ends(str(episode.last_error or dropped or "no reward applied to it"), _LONGEST_VALUE)
+
+
+def _talk(trace: Trace, prompt: str) -> str:
+    said = (message for message in trace.messages if not (message.role == "system" and message.text == prompt))
+    return "\n".join(map(_line, said))
+
+
+def _line(message: Message) -> str:
+    calls = message.tool_calls or () if isinstance(message, AssistantMessage) else ()
+    parts = [message.text, *(f"{call.name}({call.arguments})" for call in calls)]
+    return f"{message.role}: {' '.join(filter(None, parts))}"
+
+
+def _result(episode: Episode) -> list[str]:
+    if episode.status != "scored":
+        return [f"No reward is known ({episode.status}): {why_missing(episode)}"]
+    lines = [f"Reward {episode.reward:.4g} (higher is better)"]
+    for trace in episode.counted_traces:
+        lines += [f"{name}: {item.score:.4g} (weight {item.weight:g})" for name, item in trace.rewards.items() if item]
+        lines += ["The attempt was cut off by a limit on its length."] if trace.is_truncated else []
+    return lines
+
+
+class Work(Protocol):
+    async def next_round(self) -> bool: ...
+    async def evaluate(self, prompt: str, split: str, tasks: list[AnyTask]) -> tuple[list[float], Examples]: ...
+    async def propose(self, request: str, extract: Callable[[str], str]) -> str | None: ...
+
+
+class _Item(NamedTuple):
+    split: str
+    task: AnyTask
+
+
+class _Unwind(BaseException):
+    """Ends gepa's thread. It would catch an Exception in places, and go on."""
+
+
+async def drive(work: Work, prompt: str, tasks: Mapping[str, list[AnyTask]], **options: Any) -> None:
+    """An error or an interrupt rises here, and never passes through gepa."""
+    adapter = _Adapter(work)
+    running = in_thread(functools.partial(adapter.run, prompt, tasks, options))
+    running.add_done_callback(lambda _: adapter.requests.put_nowait(None))
+    try:
+        while request := await adapter.requests.get():
+            adapter.answers.put(await request())
+        running.result()
+    finally:
+        adapter.answers.put(_Unwind)
+
+
+class _Adapter:
+    """With no model and no folder of its own, gepa calls nobody and writes nothing."""
+
+    def __init__(self, work: Work) -> None:
+        self.requests: asyncio.Queue[Callable[[], Awaitable[Any]] | None] = asyncio.Queue()
+        self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._work = work
+        self._loop = asyncio.get_running_loop()
+
+    def run(self, prompt: str, tasks: Mapping[str, list[AnyTask]], options: dict[str, Any]) -> None:
+        train, val = ([_Item(split, task) for task in tasks[split]] for split in ("train", "val"))
+        with contextlib.suppress(_Unwind):
+            optimize(
+                {_PART: prompt},
+                train,
+                val,
+                adapter=cast(Any, self),
+                logger=self,
+                stop_callbacks=lambda gepa_state: not self._ask(self._work.next_round),
+                track_best_outputs=False,
+                **options,
+            )
+
+    def log(self, message: str) -> None:
+        """gepa would print it, with the model's text as it is."""
+
+    def evaluate(self, batch: list[_Item], candidate: dict[str, str], capture_traces: bool = False) -> Any:
+        tasks = [item.task for item in batch]
+        scores, examples = self._ask(lambda: self._work.evaluate(candidate[_PART], batch[0].split, tasks))
+        return EvaluationBatch([None] * len(batch), scores, list(examples) if capture_traces else None)
+
+    def make_reflective_dataset(self, candidate: dict[str, str], batch: Any, parts: list[str]) -> dict[str, Examples]:
+        return {_PART: batch.trajectories}
+
+    def propose_new_texts(
+        self, candidate: dict[str, str], dataset: Mapping[str, Examples], parts: list[str]
+    ) -> dict[str, str]:
+        given = {"current_instruction_doc": candidate[_PART], "dataset_with_feedback": dataset[_PART]}
+        request = str(InstructionProposalSignature.prompt_renderer(given))
+        prompt = self._ask(lambda: self._work.propose(request, _extract))
+        return {} if prompt is None else {_PART: prompt}
+
+    def _ask(self, request: Callable[[], Awaitable[T]]) -> T:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so `_Unwind` is waiting.
+            self._loop.call_soon_threadsafe(self.requests.put_nowait, request)
+        if (answer := self.answers.get()) is _Unwind:
+            raise _Unwind
+        return cast(T, answer)
+
+
+def _extract(reply: str) -> str:
+    return InstructionProposalSignature.output_extractor(_after_reasoning(reply).strip())["new_instruction"]
+
+
+def _after_reasoning(reply: str) -> str:
+    """Only reasoning that starts the reply goes, since a prompt may well speak of `<think>` tags itself."""
+    text, is_opened = _OPENING.subn("", reply)
+    closings = list(_PAIR_OR_CLOSING.finditer(text))
+    unpaired = [closing for closing in closings if not closing[1]]
+    if is_opened:
+        return text[(unpaired or closings)[0].end() :] if closings else ""
+    # Some chat templates open the block themselves.
+    return next((text[found.end() :] for found in unpaired if text.count("```", 0, found.start()) % 2 == 0), text)
 
 
 class _OverBudget(Exception):
@@ -78,7 +227,6 @@ class _Searcher:
             self.found._notes["repeats"] = f"Left out {count(repeats, 'task')} for being the same as another."
 
     async def run(self) -> None:
-        from vfnb.training.optimize.bridge import drive
 
         found, request = self.found, self._request
         with self._attended():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
-from vfnb.support.extras import require
+from vfnb.support.importing import require
 
 __all__ = [
     "compare_stdout_results",

@@ -7,17 +7,14 @@ from typing import Any, Literal, TypeVar
 from matplotlib.axes import Axes
 
 from vfnb.analysis import rows
-from vfnb.analysis.breakdown import summaries_by
 from vfnb.analysis.comparison import Comparison, Side
-from vfnb.analysis.repeats import Outcome, planned_episodes
-from vfnb.analysis.scores import Measure, by_role
-from vfnb.analysis.summary import Summary, Tally
+from vfnb.analysis.outcomes import Measure, Outcome, by_role, planned_episodes
+from vfnb.analysis.summary import Summary, Tally, summaries_by
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
-from vfnb.views.plots import effort, rollouts
-from vfnb.views.plots.distribution import coverage, coverage_by_role, draw_distribution, draw_distributions
-from vfnb.views.plots.means import draw_by, draw_means
+from vfnb.views.plots import draw
+from vfnb.views.plots.draw import coverage, coverage_by_role, draw_by, draw_distribution, draw_distributions, draw_means
 
 T = TypeVar("T")
 By = Literal["agent"] | None
@@ -75,13 +72,13 @@ class Plots:
         """Every episode's reward, by task and rollout, with the best tasks first."""
         measure = Measure(reward, agent)
         scores = measure.scores(self._run)
-        return rollouts.draw_heatmap(ax, scores, measure.label, coverage(self._summary(scores)))
+        return draw.draw_heatmap(ax, scores, measure.label, coverage(self._summary(scores)))
 
     def pass_at(
         self, *, reward: str | None = None, agent: str | None = None, threshold: float = 1.0, ax: Axes | None = None
     ) -> Axes:
         """pass@k and pass^k, up to the largest k that nine tasks in ten have scored rollouts for."""
-        return rollouts.draw_pass_curve(ax, Measure(reward, agent).scores(self._run), threshold)
+        return draw.draw_pass_curve(ax, Measure(reward, agent).scores(self._run), threshold)
 
     def length(
         self, *, reward: str | None = None, agent: str | None = None, by: By = None, ax: Axes | None = None
@@ -101,8 +98,8 @@ class Plots:
         unit = "output tokens" if has_tokens else "characters in the reply"
         summaries = {role: self._summary([score for score, _ in part]) for role, part in found.items()}
         if by:
-            return effort.draw_lengths(ax, points, unit, measure.label, coverage_by_role(summaries))
-        return effort.draw_length(ax, points[""], unit, measure.label, coverage(summaries[""]))
+            return draw.draw_lengths(ax, points, unit, measure.label, coverage_by_role(summaries))
+        return draw.draw_length(ax, points[""], unit, measure.label, coverage(summaries[""]))
 
     def stops(self, *, agent: str | None = None, by: By = None, ax: Axes | None = None) -> Axes:
         """How episodes ended, by status. A last reply that was cut off is told apart from a finished one."""
@@ -113,7 +110,7 @@ class Plots:
             for score, ending in part
             if ending or score.status != "skipped"
         ]
-        return effort.draw_stops(ax, [item[1:] for item in endings], len({item[0] for item in endings}))
+        return draw.draw_stops(ax, [item[1:] for item in endings], len({item[0] for item in endings}))
 
     def timing(self, *, agent: str | None = None, by: By = None, ax: Axes | None = None) -> Axes:
         """Seconds in setup, model calls, tools and waiting, finalize and scoring."""
@@ -123,7 +120,7 @@ class Plots:
             for name, spent in (item for _, seconds in part for item in seconds.items()):
                 stages.setdefault(_of(role, name), []).append(spent)
         episodes = {score.slot for part in found.values() for score, seconds in part if seconds}
-        return effort.draw_timing(ax, stages, len(episodes))
+        return draw.draw_timing(ax, stages, len(episodes))
 
     def against(
         self, other: Any, *, reward: str | None = None, agent: str | None = None, ax: Axes | None = None

@@ -1,19 +1,60 @@
-"""The look that all plots share. Colours of text and background are left to the user's matplotlib style."""
+"""The look that all plots share, and how a figure shows in a notebook."""
 
+import base64
 import textwrap
 from collections.abc import Sequence
 
+import matplotlib.pyplot as plt
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from vfnb.support.notebook import running_shell
 from vfnb.support.text import one_line
-from vfnb.views.plots.notebook import new_axes
+from vfnb.views.html import tag
+
+# The kernel cannot know the theme, so the page turns the picture over: white becomes JupyterLab's dark
+# background, and each hue is kept.
+_STYLE = (
+    '<style>:is(body[data-jp-theme-light="false"], body.vscode-dark) img.vf-plot '
+    "{ filter: invert(93.3%) hue-rotate(180deg); }</style>"
+)
 
 BLUE, GREEN, AMBER, RED, GREY = "#3b82f6", "#1f9d55", "#d08700", "#e5484d", "#8b949e"
 STATUS_COLOURS = {"scored": BLUE, "unscored": AMBER, "failed": RED, "dropped": GREY, "skipped": "#c3c9d0"}
 ROLE_COLOURS = (BLUE, AMBER, GREEN, "#9a6ef0", RED, GREY)
 _CHARACTERS_PER_INCH = 16
+
+
+class ThemedFigure(Figure):
+    def _repr_html_(self) -> str | None:
+        shell = running_shell()
+        is_white = min(to_rgb(self.get_facecolor())) > 0.9
+        # The notebook's own formatter, so that its settings hold. It gives None where they ask for SVG.
+        made = shell.display_formatter.formatters["image/png"](self) if shell and is_white else None
+        if made is None:
+            return super()._repr_html_()
+        picture, size = made if isinstance(made, tuple) else (made, {})
+        encoded = picture if isinstance(picture, str) else base64.b64encode(picture).decode()
+        title = self.axes[0].get_title("left") if self.axes else None
+        return _STYLE + tag("img.plot", src=f"data:image/png;base64,{encoded}", width=size.get("width"), alt=title)
+
+
+class QuietAxes(Axes):
+    def _ipython_display_(self) -> None:
+        """In place of the repr. pyplot shows a figure that is still open by itself, as the cell ends."""
+        from IPython.display import display
+
+        manager = self.figure.canvas.manager
+        if manager is None or manager.num not in plt.get_fignums():
+            display(self.figure)  # type: ignore[no-untyped-call]
+
+
+def new_axes(width: float, height: float) -> Axes:
+    figure = plt.figure(figsize=(width, height), layout="constrained", FigureClass=ThemedFigure)
+    return figure.add_subplot(axes_class=QuietAxes)
 
 
 def prepare(ax: Axes | None, height: float = 3.4, width: float = 6.8) -> Axes:

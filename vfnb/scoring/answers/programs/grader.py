@@ -15,7 +15,7 @@ from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
-from vfnb.runtimes.keeper.warm import FORKABLE
+from vfnb.runtimes.supervisor.main import FORKABLE
 from vfnb.scoring.answers.programs.reading import completed, defined, readings
 from vfnb.scoring.answers.programs.suites import BUILTINS, tested_builtins, unrun
 from vfnb.scoring.answers.programs.turns import turn

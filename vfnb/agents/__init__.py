@@ -1,1 +1,0 @@
-"""One episode: the flow, its agents and their harness."""

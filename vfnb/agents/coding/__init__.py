@@ -1,1 +1,0 @@
-"""The built-in harnesses whose tools work in a sandbox."""

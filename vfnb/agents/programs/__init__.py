@@ -1,1 +1,0 @@
-"""Harnesses that make their own model calls, through the proxy."""

@@ -1,0 +1,312 @@
+"""One outcome for each episode: its reward or why it has none, with a replay's repeats averaged."""
+
+import json
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from vfnb.analysis import rows
+from vfnb.records.episode import Slot
+from vfnb.records.errors import ConfigError, Owner, owner_of_missing_score
+from vfnb.store import layout
+from vfnb.store.reader import Entry, Row
+from vfnb.store.saved_run import SavedRun
+from vfnb.support.text import did_you_mean
+from vfnb.tasks.rows import field_name
+
+_TOTAL = None
+"""The key of a trace's whole reward, beside the rewards' names."""
+_FINALIZE = "finalize"
+
+T = TypeVar("T")
+
+_PRECEDENCE = ("scored", "failed", "unscored", "dropped", "skipped")
+
+
+class Parts(NamedTuple):
+    """One trace's reward, taken apart."""
+
+    known: float
+    """The weighted sum of the rewards that scored."""
+    missing: tuple[str | None, ...]
+    seen: dict[str | None, float]
+    """Each value that it has, under each name by which another trace could be missing it."""
+
+
+def parts_of(trace: Row, row: Row, name: str | None) -> Parts:
+    """With `name`, the parts of that one reward, unweighted."""
+    rewards: dict[str, Row | None] = {} if row["status"] == "failed" else trace["rewards"]
+    if name is not None:
+        reward = rewards.get(name)
+        return Parts(reward["score"], (), {_TOTAL: reward["score"]}) if reward else Parts(0.0, (_TOTAL,), {})
+    seen: dict[str | None, float] = {key: _value(reward) for key, reward in rewards.items() if reward}
+    known = math.fsum(seen.values())
+    missing = tuple(key for key, reward in rewards.items() if not reward)
+    for key, signal in trace.get("signals", {}).items():
+        # A reward that gives several scores is missing under its own name when it fails.
+        own_name = key.partition("/")[2]
+        if signal["rewards"] and own_name not in rewards and all(given in seen for given in signal["rewards"]):
+            seen[own_name] = math.fsum(seen[given] for given in signal["rewards"])
+    if trace["status"] != "scored" or not rewards:
+        return Parts(known, missing or (_TOTAL,), seen)
+    if own := trace.get("own_scores"):
+        seen[_FINALIZE] = known - math.fsum(_value(reward) for reward in own["rewards"].values() if reward)
+    return Parts(known, (), seen | {_TOTAL: known})
+
+
+def owner_of_missing(traces: list[Row], row: Row) -> Owner | None:
+    """Whose fault it is that these traces of a row have no score. One that only waits for another trace has none."""
+    own = [*row["errors"], *(error for trace in traces for error in trace["errors"])]
+    if row["status"] != "failed":
+        return owner_of_missing_score(own, has_failed=False)
+    every = [*row["errors"], *(error for trace in row["traces"] for error in trace["errors"])]
+    if owner_of_missing_score(every, has_failed=True) == "outside":
+        return "outside"
+    return owner_of_missing_score(own, has_failed=True)
+
+
+class Ranges:
+    """The lowest and the highest value that each reward has had."""
+
+    def __init__(self, parts: Iterable[Parts]) -> None:
+        self._ranges: dict[str | None, tuple[float, float]] = {}
+        for part in parts:
+            for name, value in part.seen.items():
+                low, high = self._ranges.get(name, (value, value))
+                self._ranges[name] = min(low, value), max(high, value)
+
+    def bounds(self, parts: Sequence[Parts]) -> tuple[float, float]:
+        """The least and the most that the mean of these traces could be. NaN where nothing was scored."""
+        lows, highs = zip(*map(self._bounds, parts or [Parts(0.0, (_TOTAL,), {})]), strict=True)
+        return math.fsum(lows) / len(lows), math.fsum(highs) / len(highs)
+
+    def _bounds(self, part: Parts) -> tuple[float, float]:
+        if _TOTAL in part.missing or any(name not in self._ranges for name in part.missing):
+            return self._ranges.get(_TOTAL, (math.nan, math.nan))
+        ranges = [self._ranges[name] for name in part.missing]
+        return part.known + math.fsum(low for low, _ in ranges), part.known + math.fsum(high for _, high in ranges)
+
+
+def _value(reward: Row) -> float:
+    return float(reward["score"] * reward["weight"])
+
+
+class Outcome(NamedTuple):
+    slot: Slot
+    task_idx: int
+    status: str
+    """An episode's status, or `skipped` where the chosen reward or role does not apply."""
+    reward: float
+    unscored_repeats: int = 0
+    """Repeats that gave no score, where others did."""
+    parts: tuple[Parts, ...] = ()
+    """What each of its traces did and did not score. It may be empty where no score of the run is missing."""
+    owner: Owner | None = None
+    """Whose fault it is that there is no score."""
+    bounds: tuple[float, float] | None = None
+    """The least and the most that it could have scored, where the owner is unknown."""
+
+    @property
+    def known(self) -> float:
+        """The total of those rewards that did score."""
+        return math.fsum(part.known for part in self.parts) / len(self.parts) if self.parts else 0.0
+
+
+def repeats_of(run: SavedRun) -> int:
+    if (run.path / layout.MANIFEST).exists():
+        return run.manifest().repeats
+    return max(run.manifest().repeats, 1 + max((entry.slot.repeat for entry in run.entries()), default=0))
+
+
+def planned_episodes(run: SavedRun) -> int:
+    return run.planned() // run.manifest().repeats
+
+
+def by_episode(items: Iterable[T], slot_of: Callable[[T], Slot]) -> list[list[T]]:
+    """Each episode's repeats, together."""
+    groups: dict[tuple[str, int, int], list[T]] = {}
+    for item in items:
+        groups.setdefault(slot_of(item)[:3], []).append(item)
+    return list(groups.values())
+
+
+def average(repeats: Sequence[Outcome]) -> Outcome:
+    """The mean of those that are scored, under the first one's slot."""
+    first = repeats[0]
+    if len(repeats) == 1:
+        return first
+    rewards = [score.reward for score in repeats if score.status == "scored"]
+    if not rewards:
+        return min(repeats, key=lambda score: _PRECEDENCE.index(score.status))._replace(slot=first.slot)
+    parts = tuple(part for score in repeats if score.status == "scored" for part in score.parts)
+    return Outcome(first.slot, first.task_idx, "scored", steady_mean(rewards), len(repeats) - len(rewards), parts)
+
+
+def steady_mean(values: Sequence[float]) -> float:
+    """The mean of equal values is exactly that value, which a sum and a division do not promise."""
+    low = min(values)
+    return low + math.fsum(value - low for value in values) / len(values)
+
+
+def averaged(scores: list[Outcome]) -> list[Outcome]:
+    if not any(score.slot.repeat for score in scores):
+        return scores
+    return [average(group) for group in by_episode(scores, lambda score: score.slot)]
+
+
+def averaged_with(found: list[tuple[Outcome, T]]) -> list[tuple[Outcome, T]]:
+    """What stands beside a score is taken from the first repeat, so it must not depend on the scoring."""
+    if not any(score.slot.repeat for score, _ in found):
+        return found
+    groups = by_episode(found, lambda item: item[0].slot)
+    return [(average([score for score, _ in group]), group[0][1]) for group in groups]
+
+
+@dataclass(frozen=True)
+class Measure:
+    """`reward` names one reward, taken unweighted; `agent` names one role."""
+
+    reward: str | None = None
+    agent: str | None = None
+
+    def __post_init__(self) -> None:
+        for kind, given in (("reward", self.reward), ("agent", self.agent)):
+            if not isinstance(given, str | None):
+                name = getattr(given, "name", None) or getattr(given, "__name__", None)
+                fix = f" Pass {kind}={name!r}." if isinstance(name, str) and name.isidentifier() else ""
+                raise ConfigError(f"{kind}= takes one {kind}'s name as a string, not a {type(given).__name__}.{fix}")
+
+    @property
+    def label(self) -> str:
+        return (self.reward or "reward") + (f" of {self.agent}" if self.agent else "")
+
+    def scores(self, run: SavedRun) -> list[Outcome]:
+        """A score for each episode, its repeats averaged."""
+        if self.reward is None and self.agent is None and not lacks_scores(run):
+            return averaged([Outcome(*entry[:4]) for entry in run.entries()])
+        return [score for score, _ in self.scores_with(run, lambda row: None)]
+
+    def scores_with(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
+        """Each episode's score beside something from its transcript or task."""
+        return averaged_with(self.each_row(run, extract))
+
+    def each_row(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
+        """As `scores_with`, with repeats kept apart. Raises ConfigError for a name that no episode has."""
+        roles: dict[str, None] = {}
+        names: dict[str, None] = {}
+
+        def read(row: Row, entry: Entry) -> tuple[Outcome, T]:
+            for trace in row["traces"]:
+                roles[trace["agent"]["name"]] = None
+                names.update(dict.fromkeys(trace["rewards"]))
+            return self.score(row, entry.slot, entry.task_idx), extract(row)
+
+        found = run.collect(read)
+        for kind, wanted, known in (("reward", self.reward, names), ("agent", self.agent, roles)):
+            if wanted is not None and wanted not in known and known:
+                hint = did_you_mean(wanted.removeprefix("reward_"), known)
+                raise ConfigError(f"This run has no {kind} {wanted!r}.{hint} It has: {', '.join(known)}.")
+        if all(score.owner != "unknown" for score, _ in found):
+            return found
+        ranges = Ranges(part for score, _ in found for part in score.parts)
+        return [
+            (score._replace(bounds=ranges.bounds(score.parts)) if score.owner == "unknown" else score, extra)
+            for score, extra in found
+        ]
+
+    def score(self, row: Row, slot: Slot, task_idx: int, traces: list[Row] | None = None) -> Outcome:
+        """The score of a row, or of some of its traces. Its `bounds` are left unset, since they need the other rows."""
+        status, reward = self.outcome(row, traces)
+        if status in ("dropped", "skipped"):
+            return Outcome(slot, task_idx, status, reward)
+        chosen = rows.traces_of(row, self.agent) if traces is None else traces
+        parts = tuple(parts_of(trace, row, self.reward) for trace in chosen if "dropped" not in trace)
+        if status == "scored":
+            return Outcome(slot, task_idx, status, reward, 0, parts)
+        # An episode's reward may be waiting for a trace that is no part of it.
+        involved = row["traces"] if traces is None else traces
+        owner = owner_of_missing([trace for trace in involved if "dropped" not in trace], row)
+        return Outcome(slot, task_idx, status, reward, 0, parts, owner)
+
+    def outcome(self, row: Row, traces: list[Row] | None = None) -> tuple[str, float]:
+        """The status and reward of a row, or of some of its traces."""
+        if traces is None and self.reward is None and self.agent is None:
+            return row["status"], float(row["reward"]) if row["status"] == "scored" else math.nan
+        traces = rows.traces_of(row, self.agent) if traces is None else traces
+        if traces and all(rows.trace_status(trace, row) == "skipped" for trace in traces):
+            return "skipped", math.nan
+        if row["status"] == "failed":
+            # Even for a role that finished: the rewards that depend on the others were never given.
+            return "failed", math.nan
+        kept = [trace for trace in traces if "dropped" not in trace]
+        if not kept:
+            return "dropped" if traces else "skipped", math.nan
+        if self.reward is None:
+            values = [trace["reward"] if trace["status"] == "scored" else math.nan for trace in kept]
+            value: float | None = math.fsum(values) / len(values)
+        else:
+            value = rows.named_scores(kept, "rewards").get(self.reward)
+        if value is None:
+            # A reward that gives several scores is missing under its own name when it fails, not under theirs.
+            return "skipped" if all(trace["ok"] for trace in kept) else "unscored", math.nan
+        return "unscored" if math.isnan(value) else "scored", value
+
+
+def lacks_scores(run: SavedRun) -> bool:
+    return any(entry.status in ("unscored", "failed") for entry in run.entries())
+
+
+def training_rewards(group: Sequence[Outcome]) -> list[float]:
+    """What each rollout of a group is trained on. NaN means no gradient.
+
+    One whose score is missing for an unknown cause gets the group's lowest, so that breaking a reward never pays.
+    It gets less if the rewards that did score already put it lower, so that it cannot escape a penalty either.
+    """
+    lowest = min((score.reward for score in group if score.status == "scored"), default=None)
+    if lowest is None or all(score.owner != "unknown" for score in group):
+        return [score.reward for score in group]
+    ranges = Ranges(part for score in group for part in score.parts)
+    return [min(lowest, ranges.bounds(score.parts)[0]) if score.owner == "unknown" else score.reward for score in group]
+
+
+def roles_of(run: SavedRun) -> list[str]:
+    """In order of first appearance."""
+    return list(dict.fromkeys(role for roles in run.collect(lambda row, _: rows.roles(row)) for role in roles))
+
+
+def by_role(run: SavedRun, measure: Measure) -> dict[str, Measure]:
+    """The measure for each role, or for the one that it names."""
+    roles = roles_of(run) if measure.agent is None else [measure.agent]
+    return {role: Measure(measure.reward, role) for role in roles}
+
+
+def is_right(reward: float, threshold: float) -> bool:
+    """With room for rounding, since weights such as 0.1, 0.2 and 0.7 do not quite add up to 1."""
+    return reward >= threshold - 1e-9
+
+
+class TaskField:
+    """Reads one field of each row's task, as a value that can be grouped by."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise ConfigError(f"Give the name of one task field, not {name!r}. For several, use run.episodes.groupby.")
+        self._name = name
+        # As a frame's column, and as the column of the file that the tasks came from.
+        self._spellings = name, name.removeprefix("task_"), field_name(name), f"task_{field_name(name)}"
+        self._seen: dict[str, None] = {}
+
+    def __call__(self, row: Row) -> Hashable:
+        data = (
+            row["task"]["data"] | {"key": row["task"].get("key")} if self._name == "task_key" else row["task"]["data"]
+        )
+        self._seen.update(dict.fromkeys(data))
+        value: Any = next((data[name] for name in self._spellings if name in data), None)
+        return json.dumps(value, sort_keys=True, ensure_ascii=False) if isinstance(value, list | dict) else value
+
+    def check(self) -> None:
+        """Call it after the rows have been read."""
+        if self._seen and self._seen.keys().isdisjoint(self._spellings):
+            hint = did_you_mean(self._name, self._seen)
+            raise ConfigError(f"The tasks have no field {self._name!r}.{hint} They have: {', '.join(self._seen)}.")

@@ -1,0 +1,174 @@
+"""A run's plan of episodes, its budget, and the interface of whatever plays them."""
+
+import contextlib
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from pydantic import Field, model_validator
+
+from vfnb.models.model import Model
+from vfnb.records.calls import Usage
+from vfnb.records.config import BaseConfig, RetryConfig
+from vfnb.records.episode import Episode, Slot
+from vfnb.records.errors import ConfigError, EndpointError
+from vfnb.rollout.context import RunContext
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.taskset import Taskset
+
+_IDENTITY = frozenset({"id", "env", "run", "task", "occurrence", "rollout", "repeat"})
+
+
+class Abandoned(Exception):
+    """The caller was interrupted while the run was being prepared."""
+
+
+@dataclass
+class Plan:
+    tasks: list[AnyTask]
+    occurrences: list[int]
+    rollouts: int
+
+    def __len__(self) -> int:
+        return len(self.tasks) * self.rollouts
+
+    def __iter__(self) -> Iterator[tuple[AnyTask, Slot]]:
+        """Task by task, so that a run that is stopped early has whole groups."""
+        for task, occurrence in zip(self.tasks, self.occurrences, strict=True):
+            for rollout in range(self.rollouts):
+                yield task, Slot(task.hash, occurrence, rollout)
+
+
+def make_plan(taskset: Taskset, n: int | None, rollouts: int, context: RunContext, abandoned: threading.Event) -> Plan:
+    if n is None and not taskset.bounded:
+        raise ConfigError("The taskset is infinite. Say how many tasks to run, with n=.")
+    plan = Plan([], [], rollouts)
+    seen: Counter[str] = Counter()
+    for task in taskset if n is None else taskset.take(n):
+        if abandoned.is_set():
+            raise Abandoned
+        _check_task(task, context)
+        plan.tasks.append(task)
+        plan.occurrences.append(seen[task.hash])
+        seen[task.hash] += 1
+    if not plan.tasks:
+        raise ConfigError("There are no tasks to run: the taskset, or this selection of it, is empty.")
+    return plan
+
+
+def _check_task(task: AnyTask, context: RunContext) -> None:
+    prompt = task.data.prompt
+    # Another flow may open the conversation itself.
+    if context.flow.scores_a_reply and not (prompt.strip() if isinstance(prompt, str) else prompt):
+        raise ConfigError(
+            f"Task {task.data.idx} has an empty prompt. Fill it in, or leave such tasks out with "
+            "env.tasks = env.tasks.filter(lambda task: task.data.prompt_text.strip())."
+        )
+    context.check_task(task)
+
+
+class Budget(BaseConfig):
+    """A cap on a run's billed tokens or cost, counting what it used before a resume. A dict works too.
+
+    No episode starts unless the average one would still fit, and none is cut off. So the cap can be passed by
+    as much as the last episodes exceed the average.
+
+    >>> await env.run(model, budget=Budget(cost=5.00))
+    """
+
+    tokens: int | None = Field(default=None, gt=0)
+    cost: float | None = Field(default=None, gt=0)
+    """Needs an endpoint that reports cost, or `vf.Model(..., prices=...)`."""
+
+    @model_validator(mode="after")
+    def _has_a_cap(self) -> Self:
+        if self.tokens is None and self.cost is None:
+            raise ValueError("give tokens or cost")
+        return self
+
+
+class Spending:
+    def __init__(self) -> None:
+        self.episodes = 0
+        self.tokens = 0
+        self.cost = 0.0
+
+    def add(self, usage: Usage | None) -> None:
+        if usage:
+            self.episodes += 1
+            self.tokens += usage.total_tokens
+            self.cost += usage.cost or 0.0
+
+    def has_room(self, budget: Budget, in_flight: int) -> bool:
+        """Whether one more episode fits. The average is trusted only for a few times as many as it rests on."""
+        if not self.episodes:
+            return in_flight == 0
+        expected = 1 + (in_flight + 1) / self.episodes
+        caps = ((budget.tokens, self.tokens), (budget.cost, self.cost))
+        fits = all(cap is None or used * expected <= cap * (1 + 1e-9) for cap, used in caps)
+        return fits and in_flight < 4 * self.episodes
+
+    def in_words(self, budget: Budget) -> str:
+        tokens = [f"{self.tokens:,} of {budget.tokens:,} tokens"] if budget.tokens else []
+        return " and ".join(tokens + ([f"a cost of {self.cost:.4g} of {budget.cost:g}"] if budget.cost else []))
+
+
+class Notify(Protocol):
+    def __call__(self, text: str, is_warning: bool = True) -> None: ...
+
+
+@dataclass
+class Order:
+    """What a run asks for. Its `context` has passed its checks, and is not open."""
+
+    context: RunContext
+    plan: Plan
+    model: Model
+    sampling: Mapping[str, Any] | None
+    retries: RetryConfig
+    concurrency: int = 64
+
+
+class EpisodeRunner(ABC):
+    """Makes one run's episodes outside this process. The run keeps the plan, budget, breaker, directory and display."""
+
+    fatal: EndpointError | None = None
+    """Set it, before `play` returns, when the model's endpoint will answer no more. The run then halts."""
+    can_rescore = False
+    """Otherwise what a resume finds unscored is scored in the run's own process."""
+
+    @abstractmethod
+    async def open(self, stack: contextlib.AsyncExitStack, notify: Notify, *, to_play: bool) -> None:
+        """Get ready, on the run's loop, for as long as `stack` lasts. Without `to_play` there is only scoring to do."""
+
+    @abstractmethod
+    async def play(self, task: AnyTask, episode: Episode) -> bytes | None:
+        """Fill `episode` in, in place: the display watches it. An exception halts the run, and leaves it owed.
+
+        A stop cancels this, twice if it lingers. The episode is then recorded only if it `is_whole`.
+        It may return the episode's row, to save the run from writing that again.
+        """
+
+    async def rescore(self, task: AnyTask, episode: Episode) -> None:
+        """Give a saved episode the scores that it lacks, in place."""
+        raise NotImplementedError
+
+    def give_up(self, role: str, error: EndpointError) -> None:
+        """The run's breaker has found this role's endpoint dead."""
+        self.fatal = self.fatal or error
+
+
+class Executor(ABC):
+    """What `executor=` takes. It holds only settings, so that any number of runs can use it."""
+
+    @abstractmethod
+    def _runner(self, order: Order) -> EpisodeRunner:
+        """Raise ConfigError for what cannot run there. It may block, and comes before the run's directory is made."""
+
+
+def fill(episode: Episode, source: Episode) -> None:
+    """Give an episode all that another holds, but for its identity and place in the run."""
+    vars(episode).update({name: value for name, value in vars(source).items() if name not in _IDENTITY})

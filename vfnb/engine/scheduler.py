@@ -1,0 +1,313 @@
+"""The scheduler, which keeps episodes in flight, and the events that it publishes."""
+
+import asyncio
+import atexit
+import contextlib
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from vfnb.records.episode import Episode, awaits_only_scoring
+from vfnb.store.layout import RunState
+from vfnb.store.reader import Entry
+from vfnb.support.concurrency import (
+    HEARTBEAT_SECONDS,
+    background_loop,
+    collecting_less_often,
+    in_thread,
+    running_loop,
+    show_briefly,
+)
+
+# With the heartbeat, these two keep an interrupt under a second.
+SCORING_GRACE_SECONDS = 0.2
+_CANCEL_SECONDS = 0.3
+_STOP_SECONDS = 5.0
+# Started all at once, a thousand episodes would move in step: the CPU busy while no request is out, then idle.
+_STARTS_PER_TURN = 16
+_OBJECTS_PER_EPISODE = 250
+
+Work = tuple[Episode, Awaitable[bytes | None]]
+"""An episode, and what fills it in. That may give the episode's row, if it has it already."""
+
+
+@dataclass(slots=True)
+class RunStarted:
+    owed: int
+    reused: Sequence[Entry]
+    """Episodes that a resume found finished."""
+
+
+@dataclass(slots=True)
+class EpisodeStarted:
+    episode: Episode
+    """Live: its traces grow as the episode goes on."""
+
+
+@dataclass(slots=True)
+class EpisodeEnded:
+    episode: Episode
+    row: bytes | None = None
+    """The episode as it is to be saved, where a worker has written that already."""
+
+
+@dataclass(slots=True)
+class EpisodeAbandoned:
+    """Cut off with no whole transcript. It is still owed."""
+
+    episode: Episode
+
+
+@dataclass(slots=True)
+class Notice:
+    text: str
+    is_warning: bool = True
+
+
+@dataclass(slots=True)
+class Tick:
+    """About ten a second."""
+
+
+@dataclass(slots=True)
+class RunEnded:
+    state: RunState
+    error: BaseException | None = None
+
+
+Event = RunStarted | EpisodeStarted | EpisodeEnded | EpisodeAbandoned | Notice | Tick | RunEnded
+Subscriber = Callable[[Event], None]
+"""Called on the run's loop. An exception from one stops the run."""
+
+
+@dataclass
+class Halt:
+    """Start no more episodes. Those in flight get `patience` seconds to end, or as long as they need."""
+
+    error: Exception | None = None
+    patience: float | None = None
+
+
+class EpisodeSource(ABC):
+    """Where episodes come from and how they are made."""
+
+    owed: int
+    reused: Sequence[Entry] = ()
+
+    @abstractmethod
+    def serving(self, scheduler: "Scheduler") -> contextlib.AbstractAsyncContextManager[Iterator[Work]]:
+        """While open, gives each owed episode with the work that fills it in."""
+
+    def admits(self, in_flight: int) -> bool | Halt:
+        """Whether another episode may start now."""
+        return True
+
+    def review(self, episode: Episode) -> bool:
+        """See an episode that has ended. Returns whether it is worth recording."""
+        return True
+
+
+class Scheduler:
+    def __init__(self, executor: EpisodeSource, concurrency: int) -> None:
+        self.subscribers: list[Subscriber] = []
+        self.ended = threading.Event()
+        self.concurrency = concurrency
+        self.is_in_background = False
+        self._executor = executor
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._driver: asyncio.Task[None] | None = None
+        self._work: Iterator[Work] = iter(())
+        self._in_flight: dict[asyncio.Future[bytes | None], Episode] = {}
+        self._unstarted = executor.owed
+        self._recorded = 0
+        self._halt: Halt | None = None
+        self._deadline: float | None = None
+        self._stopping = False
+        self._ramp: asyncio.Handle | None = None
+        self._said: set[str] = set()
+        self._notices: list[Notice] = []
+
+    @property
+    def has_unstarted(self) -> bool:
+        return self._unstarted > 0
+
+    @property
+    def in_flight(self) -> Iterable[Episode]:
+        return self._in_flight.values()
+
+    async def run(self) -> None:
+        """Returns when the work is done or stopped. Raises what halted it; a cancel stops it first."""
+        self._loop, self._idle = asyncio.get_running_loop(), asyncio.Event()
+        self._publish(RunStarted(self._executor.owed, self._executor.reused))
+        for notice in self._notices:
+            self._publish(notice)
+        self._driver = asyncio.create_task(self._drive())
+        try:
+            with collecting_less_often(_OBJECTS_PER_EPISODE * min(self.concurrency, self._unstarted)):
+                await self._watch(self._driver)
+        except asyncio.CancelledError as interrupt:
+            show_briefly(interrupt)
+            self._cut_off()
+            await asyncio.wait([self._driver], timeout=_STOP_SECONDS)
+            raise
+        finally:
+            self._end()
+        if self._halt and self._halt.error:
+            raise self._halt.error
+
+    def start(self) -> None:
+        """Run on the background loop."""
+        self.is_in_background = True
+        atexit.register(self.stop)
+        future = asyncio.run_coroutine_threadsafe(self.run(), background_loop())
+        future.add_done_callback(lambda _: atexit.unregister(self.stop))
+
+    async def wait(self) -> None:
+        """From any loop. Raises what halted the run; a cancel stops it first."""
+        try:
+            while not self.ended.is_set():
+                await asyncio.sleep(HEARTBEAT_SECONDS / 5)
+        except asyncio.CancelledError as interrupt:
+            show_briefly(interrupt)
+            await in_thread(self.stop)
+            raise
+        if self._halt and self._halt.error:
+            raise self._halt.error
+
+    def stop(self) -> None:
+        """From any thread. From another than the run's own, it returns once the run has ended."""
+        loop = self._loop
+        if loop is None:
+            self._stopping = True
+        elif running_loop() is loop:
+            self._cut_off()
+            return
+        else:
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(self._cut_off)
+        self.ended.wait(_STOP_SECONDS)
+
+    def halt(self, halt: Halt) -> None:
+        if self._halt is None or (halt.error and not self._halt.error):
+            self._halt = halt
+            self._deadline = None if halt.patience is None else time.monotonic() + halt.patience
+            if halt.error and halt.patience is None and self._in_flight:
+                self.notify("Stopping once the episodes in flight have ended.", is_warning=False)
+
+    def notify(self, text: str, is_warning: bool = True) -> None:
+        """Say something once."""
+        if text not in self._said:
+            self._said.add(text)
+            (self._publish if self._loop else self._notices.append)(Notice(text, is_warning))
+
+    async def _watch(self, driver: asyncio.Task[None]) -> None:
+        while not driver.done():
+            await asyncio.wait([driver], timeout=HEARTBEAT_SECONDS)
+            self._publish(Tick())
+            if self._stopping or (self._deadline is not None and time.monotonic() > self._deadline):
+                self._cut_off()
+
+    def _cut_off(self) -> None:
+        self._stopping = True
+        if self._driver and not self._driver.cancelling() and not self._idle.is_set():
+            self._driver.cancel()
+            for task, episode in self._in_flight.items():
+                if not awaits_only_scoring(episode):
+                    task.cancel()
+
+    async def _drive(self) -> None:
+        try:
+            async with self._executor.serving(self) as self._work:
+                try:
+                    self._fill()
+                    await self._idle.wait()
+                finally:
+                    await self._wind_down()
+        except Exception as error:
+            self.halt(Halt(error))
+
+    def _fill(self) -> None:
+        try:
+            for _ in range(_STARTS_PER_TURN):
+                if not (self._unstarted and len(self._in_flight) < self.concurrency and self._may_start()):
+                    break
+                self._start_next()
+            else:
+                self._ramp = asyncio.get_running_loop().call_soon(self._ramp_up)
+        except Exception as error:
+            self.halt(Halt(error))
+        if not self._in_flight and not self._stopping:
+            self._idle.set()
+
+    def _ramp_up(self) -> None:
+        self._ramp = None
+        self._fill()
+
+    def _start_next(self) -> None:
+        episode, work = next(self._work)
+        self._unstarted -= 1
+        task = asyncio.ensure_future(work)
+        self._in_flight[task] = episode
+        task.add_done_callback(self._on_done)
+        self._publish(EpisodeStarted(episode))
+
+    def _may_start(self) -> bool:
+        if self._halt or self._stopping:
+            return False
+        verdict = self._executor.admits(len(self._in_flight))
+        if isinstance(verdict, Halt):
+            self.halt(verdict)
+        return verdict is True
+
+    def _on_done(self, task: asyncio.Future[bytes | None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if isinstance(error, Exception):
+            self.halt(Halt(error))
+        if (episode := self._in_flight.pop(task, None)) is not None:
+            ran_to_end = not task.cancelled() and error is None
+            self._conclude(episode, ran_to_end=ran_to_end, row=task.result() if ran_to_end else None)
+            if self._ramp is None:
+                self._fill()
+
+    def _conclude(self, episode: Episode, *, ran_to_end: bool, row: bytes | None = None) -> None:
+        # A whole transcript is paid for, so it is kept even if its scoring was cut short.
+        if (ran_to_end or awaits_only_scoring(episode)) and self._executor.review(episode):
+            self._recorded += 1
+            self._publish(EpisodeEnded(episode, row))
+        else:
+            self._publish(EpisodeAbandoned(episode))
+
+    async def _wind_down(self) -> None:
+        if self._in_flight:
+            await asyncio.wait(self._in_flight, timeout=SCORING_GRACE_SECONDS)
+        for task in self._in_flight:
+            task.cancel()
+        if self._in_flight:
+            await asyncio.wait(self._in_flight, timeout=_CANCEL_SECONDS)
+
+    def _end(self) -> None:
+        # What is left has ignored its cancellation.
+        while self._in_flight:
+            self._conclude(self._in_flight.popitem()[1], ran_to_end=False)
+        self._stopping, self._work = True, iter(())
+        error = self._halt.error if self._halt else None
+        state: RunState = "failed" if error else "finished" if self._recorded == self._executor.owed else "stopped"
+        ending = RunEnded(state, error)
+        for subscriber in self.subscribers:
+            try:
+                subscriber(ending)
+            except Exception as raised:
+                self._halt, ending = Halt(raised), RunEnded("failed", raised)
+        # A Run keeps its job, and must not keep the plan alive with it.
+        self.subscribers = []
+        del self._executor
+        self.ended.set()
+
+    def _publish(self, event: Event) -> None:
+        for subscriber in self.subscribers:
+            try:
+                subscriber(event)
+            except Exception as error:
+                self.halt(Halt(error))

@@ -1,0 +1,1 @@
+"""Exports an Env as an installable package."""

@@ -1,0 +1,371 @@
+"""Translates a config's `env` table, which may use verifiers' keys, into vfnb's objects."""
+
+import contextlib
+import copy
+import inspect
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+
+from vfnb.env import Env
+from vfnb.models.model import Model
+from vfnb.records.config import BaseConfig, RetryConfig, as_config, explain, overlaid
+from vfnb.records.errors import ConfigError
+from vfnb.rollout.config import Role
+from vfnb.rollout.flows.agentic_judge import AgenticJudge
+from vfnb.rollout.flows.base import Flow, FunctionFlow, SingleAgent, as_flow, flow_name
+from vfnb.rollout.flows.bundled import BestOfN, SimulatedUser
+from vfnb.runtimes.config import RuntimeConfig
+from vfnb.support.text import did_you_mean
+
+_LENIENT = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+
+EVERY_ROLE = "*"
+"""In an `env` table, settings that are laid over each role's."""
+
+_HOSTED_KEY = "PRIME_API_KEY"
+_CLIENT_KEYS = ("base_url", "api_key_var", "headers", "headers_from_env", "timeout", "type")
+_IDLE_IN_HARNESS = ("env", "forward_env", "mcp_header_env", "disabled_tools", "skills", "search")
+_LISTS = ("allow", "block", "mounts", "forward_env", "disabled_tools", "skills", "command")
+
+COMMON_KEYS = ("id", "taskset", "timeout", "retries", "max_concurrent_agents", "interception")
+
+_USUAL_POOL = {"type": "elastic", "multiplex": 32}
+
+_FLOWS: dict[str, type[Flow]] = {"best-of-n": BestOfN, "user-sim": SimulatedUser, "agentic-judge": AgenticJudge}
+
+
+def as_table(value: Any, label: str) -> dict[str, Any]:
+    """A dict that is the caller's to change."""
+    if isinstance(value, str):
+        value = converted(value, dict[str, Any] | None, label, else_text=True)
+    if value is not None and not isinstance(value, Mapping):
+        raise ConfigError(f"{label} must be a table of settings (a dict), not {type(value).__name__}.")
+    return dict(value or {})
+
+
+def without_nulls(value: Any, label: str) -> dict[str, Any]:
+    return {key: item for key, item in as_table(value, label).items() if not _is_null(item)}
+
+
+def _is_null(item: Any) -> bool:
+    return item is None or (isinstance(item, str) and item == "None")
+
+
+def refuse_unknown(keys: Iterable[str], known: Iterable[str], label: str) -> None:
+    known = list(known)
+    for key in keys:
+        if key not in known:
+            hint = did_you_mean(str(key), known)
+            raise ConfigError(f"{label} has no setting {key!r}.{hint} It has: {', '.join(known) or 'none'}.")
+
+
+def converted(value: Any, annotation: Any, label: str, *, else_text: bool = False) -> Any:
+    """The value as that type. Text may also be the JSON of one, or `None`."""
+    try:
+        adapter = TypeAdapter(tuple[annotation], config=_LENIENT)
+    except PydanticUserError:
+        return value
+    readings = [value]
+    if isinstance(value, str):
+        readings = [None, value] if value == "None" else [value]
+        with contextlib.suppress(ValueError):
+            readings.append(json.loads(value))
+    complaints = []
+    for reading in readings:
+        try:
+            return adapter.validate_python((reading,))[0]
+        except ValidationError as error:
+            complaints.append(explain(error).removeprefix("0: ").removeprefix("0."))
+    if else_text:
+        return value
+    raise ConfigError(f"{label}: {complaints[0]}.")
+
+
+def from_text(kind: type[BaseModel], table: Mapping[str, Any]) -> dict[str, Any]:
+    """The table with its text converted to the fields' types. What does not fit is left for `kind` to refuse."""
+    read = dict(table)
+    for name in read.keys() & kind.model_fields.keys():
+        value, annotation = read[name], kind.model_fields[name].annotation
+        inner: Any = next((item for item in (annotation, *get_args(annotation)) if _is_model(item)), None)
+        if inner and isinstance(value, str):
+            value = converted(value, dict[str, Any] | list[Any] | None, name, else_text=True)
+        if inner and isinstance(value, Mapping) and get_origin(annotation) is not dict:
+            read[name] = from_text(inner, value)
+        elif not inner and isinstance(value, str | int | float):
+            read[name] = converted(value, annotation, name, else_text=True)
+        else:
+            read[name] = value
+    return read
+
+
+def _is_model(annotation: Any) -> bool:
+    return isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, BaseModel)
+
+
+def read_file(path: Any, label: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8")
+    except (OSError, ValueError, TypeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"{label} is the path of a text file, and {str(path)[:80]!r} is none: {reason}.") from None
+
+
+def role_from(value: Any, label: str) -> Role:
+    if isinstance(value, Role | Model):
+        return value if isinstance(value, Role) else Role(model=value)
+    table = without_nulls(value, label)
+    refuse_unknown(table, [*Role.model_fields, "client", "deployment", "network_notice"], label)
+    table.update(_sandbox(table, label))
+    dialect = "auto"
+    if isinstance(table.get("harness"), Mapping):
+        harness = _with_lists(without_nulls(table["harness"], f"{label}.harness"))
+        dialect = harness.pop("dialect", dialect)
+        # verifiers saves these empty where nobody set them.
+        table["harness"] = {key: item for key, item in harness.items() if item or key not in _IDLE_IN_HARNESS}
+    if "client" in table:
+        table["model"] = model_from(table.get("model"), table.pop("client"), f"{label}.client", dialect)
+    elif dialect not in ("auto", "chat_completions"):
+        raise ConfigError(f"{label}.harness.dialect: set the dialect on the model, or give this role a client.")
+    elif isinstance(table.get("model"), str):
+        table["model_name"] = table.pop("model")
+    if "retries" in table:
+        table["retries"] = retries_from(table["retries"], f"{label}.retries")
+    if "timeout" in table:
+        table["timeout"] = without_nulls(table["timeout"], f"{label}.timeout")
+    if "sampling" in table:
+        table["sampling"] = sampling_from(table["sampling"], f"{label}.sampling")
+    return as_config(Role, from_text(Role, table), label)
+
+
+def _sandbox(table: dict[str, Any], label: str) -> dict[str, Any]:
+    """Takes verifiers' keys about the sandbox out of the table, and gives ours."""
+    if converted(table.pop("network_notice", True), bool, f"{label}.network_notice") is not True:
+        raise ConfigError(f"{label}.network_notice cannot be switched off. Leave it out.")
+    deployment = without_nulls(table.pop("deployment", None), f"{label}.deployment")
+    refuse_unknown(deployment, ["mode", "trust_compose"], f"{label}.deployment")
+    if deployment.pop("mode", "colocated") != "colocated":
+        raise ConfigError(f"{label}.deployment.mode can only be 'colocated'.")
+    for key in ("runtime", "scoring"):
+        if isinstance(table.get(key), Mapping) and (settings := without_nulls(table.pop(key), f"{label}.{key}")):
+            deployment[key] = settings
+    if "runtime" in deployment:
+        deployment["runtime"] = runtime_from(deployment["runtime"], f"{label}.runtime")
+    if own := deployment.get("scoring", {}).get("runtime"):
+        deployment["scoring"]["runtime"] = runtime_from(own, f"{label}.scoring.runtime")
+    return deployment
+
+
+def runtime_from(value: Any, label: str) -> dict[str, Any]:
+    """A runtime's table in our keys."""
+    table = _with_lists(without_nulls(value, label))
+    path = table.pop("import_path", None)
+    if (table.get("type") == "custom") != bool(path):
+        raise ConfigError(f'{label}: type = "custom" and import_path, such as "my_module:MyRuntime", go together.')
+    if path:
+        table["type"] = path
+    file, _, name = table["type"].rpartition(":") if isinstance(table.get("type"), str) else ("", "", "")
+    if file.endswith(".py"):
+        # A run records it, and a resume must find the same from its saved config.
+        table["type"] = f"{Path(file).expanduser().resolve()}:{name}"
+    # First by itself, since a hosted runtime has keys of its own, and its name is the thing to report.
+    as_config(RuntimeConfig, {"type": table.get("type")}, label)
+    if isinstance(mounts := table.get("mounts"), Mapping):
+        table["mounts"] = [as_table(mount, f"{label}.mounts") | {"target": at} for at, mount in mounts.items()]
+    return table
+
+
+def _with_lists(table: dict[str, Any]) -> dict[str, Any]:
+    """A flag with one value gives text."""
+    texts = {key: table[key] for key in _LISTS if isinstance(table.get(key), str)}
+    read = {key: converted(text, list[Any], key, else_text=True) for key, text in texts.items()}
+    return table | {key: [item] if isinstance(item, str) else item for key, item in read.items()}
+
+
+def sampling_from(value: Any, label: str) -> dict[str, Any]:
+    """A server's own keys have no declared type, so text that is JSON counts as that."""
+    kinds = {"reasoning_effort": str | None}
+    return {
+        key: converted(
+            item, kinds.get(key, int | float | bool | list[Any] | dict[str, Any] | None), label, else_text=True
+        )
+        if isinstance(item, str)
+        else item
+        for key, item in as_table(value, label).items()
+    }
+
+
+def retries_from(value: Any, label: str) -> RetryConfig:
+    if isinstance(value, dict):
+        # Older releases saved these two, and empty they select nothing.
+        value = {key: item for key, item in value.items() if item or key not in ("include", "exclude")}
+        value = from_text(RetryConfig, without_nulls(value, label))
+    return as_config(RetryConfig, converted(value, int, label) if isinstance(value, str) else value, label)
+
+
+def model_from(name: Any, client: Any, label: str, dialect: Any = "auto") -> Model:
+    """verifiers falls back on its vendor's endpoint. Nothing is sent here to an address that the user did not give."""
+    table = without_nulls(client, label)
+    if table.get("type", "eval") not in ("eval", "train"):
+        raise ConfigError(f'{label}.type may be "eval", a chat endpoint, or "train", and not {table["type"]!r}.')
+    is_train = table.get("type") == "train"
+    refuse_unknown(table, [*_CLIENT_KEYS, *(["renderer_model_name"] * is_train)], label)
+    if not table.get("base_url"):
+        raise ConfigError(
+            f"{label} needs a base_url, and api_key_var if that takes a key: there is no default endpoint."
+        )
+    if not name or not isinstance(name, str):
+        raise ConfigError(f"{label} needs `model` set too: the name of the model at {label}.base_url.")
+    headers = as_table(table.get("headers"), f"{label}.headers")
+    if missing := [header for header, text in headers.items() if text is None]:
+        raise ConfigError(f"{label}.headers: values are never saved. Give the value of {', '.join(missing)} again.")
+    variable = table.get("api_key_var")
+    return Model(
+        name,
+        base_url=table["base_url"],
+        api_key_var=None if variable == _HOSTED_KEY and not os.environ.get(variable) else variable,
+        headers=headers,
+        headers_from_env=as_table(table.get("headers_from_env"), f"{label}.headers_from_env"),
+        dialect="vllm_tokens" if is_train else "chat_completions" if dialect == "auto" else dialect,
+        tokenizer=table.get("renderer_model_name"),
+        **_read_timeout(without_nulls(table.get("timeout"), f"{label}.timeout"), f"{label}.timeout"),
+    )
+
+
+def _read_timeout(table: dict[str, Any], label: str) -> dict[str, Any]:
+    for key, seconds in table.items():
+        if key != "read" and (key, converted(seconds, float, label)) != ("connect", 30):
+            raise ConfigError(f"{label}.{key} is not supported. There is only `read`: seconds of silence.")
+    return {"timeout": converted(table["read"], float, f"{label}.read")} if "read" in table else {}
+
+
+def apply_common(flow: Flow, table: dict[str, Any]) -> None:
+    if "max_concurrent_agents" in table:
+        limit = table["max_concurrent_agents"]
+        flow.max_concurrent_agents = converted(limit, int | None, "env.max_concurrent_agents")
+    timeouts = without_nulls(table.get("timeout"), "env.timeout")
+    refuse_unknown(timeouts, ["episode", "finalize"], "env.timeout")
+    for stage, text in timeouts.items():
+        seconds = converted(text, float | None, f"env.timeout.{stage}")
+        if seconds is not None and not seconds > 0:
+            raise ConfigError(f"env.timeout.{stage} must be seconds above 0, not {text!r}. For no limit, leave it out.")
+        setattr(flow, f"{stage}_timeout", seconds)
+    if table.get("retries") is not None:
+        flow._retries = retries_from(table["retries"], "env.retries")
+    for key, value in without_nulls(table.get("interception"), "env.interception").items():
+        if str(value) != str(_USUAL_POOL.get(key)):
+            raise ConfigError(f"env.interception.{key} is not supported: the proxy has no settings. Leave it out.")
+
+
+class JudgeTaskConfig(BaseConfig):
+    """`hint` is text, or a file as a Path or `{"path": ...}`. `rubric` is a file of criteria."""
+
+    prompt: Any = None
+    hint: str | Path | dict[str, Any] | None = None
+    rubric: Path | None = None
+    include_hidden_reasoning: bool = False
+
+
+class ScoreConfig(BaseConfig):
+    """The weight of the judge's verdict, and a factor for those of the task's own rewards."""
+
+    task_weight: float = 0.0
+    judge_weight: float = 1.0
+
+
+def agentic_judge(solver: Role, judge: Role, task: JudgeTaskConfig, score: ScoreConfig) -> AgenticJudge:
+    """A judge with no model of its own is played at the run's endpoint."""
+    if task.prompt is not None:
+        raise ConfigError("env.task.prompt is not supported. Put what the judge should know in env.task.hint.")
+    if task.include_hidden_reasoning:
+        raise ConfigError("env.task.include_hidden_reasoning is not supported: the judge never sees reasoning.")
+    hint = task.hint.get("path", "") if isinstance(task.hint, Mapping) else task.hint
+    hint = read_file(hint, "env.task.hint.path") if isinstance(task.hint, Mapping | Path) else hint
+    # It works in the solver's sandbox, so its own settings for one are never used.
+    judge = judge.model_copy(update={"runtime": solver.runtime})
+    # The constructor wants a Model, for a rubric that only reads verdicts and never calls it.
+    standing_in = judge.model_copy(update={"model": judge.model or Model.from_function(_never_asked)})
+    criteria = [] if task.rubric is None else [task.rubric]
+    flow = AgenticJudge(standing_in, *criteria, hint=str(hint or ""), solver=solver, **dict(score))
+    flow.judge = flow.judge.model_copy(update={"model": judge.model})
+    return flow
+
+
+def _never_asked(messages: object) -> str:
+    raise AssertionError("An agentic judge's rubric asks no model.")
+
+
+def apply_env_table(env: Env, table: dict[str, Any]) -> None:
+    own = without_nulls({key: value for key, value in table.items() if key not in COMMON_KEYS}, "env")
+    before = as_flow(env.flow)
+    flow_id = table.get("id")
+    kind = _named_flow(flow_id, before) if flow_id else None
+    for_all = own.pop(EVERY_ROLE, None)
+    if kind is AgenticJudge:
+        env.flow = before = _judged(before, own)
+        kind, own = None, {}
+    flow = kind() if kind else copy.copy(before)
+    settings = _settings_of(flow)
+    if "agent" in own and "agent" not in flow.roles:
+        roles = f"are {', '.join(flow.roles)}. Name one of those" if flow.roles else "are not declared by its flow"
+        raise ConfigError(f"env.agent cannot be set: this environment's roles {roles}.")
+    refuse_unknown(own, [*flow.roles, *settings, *COMMON_KEYS], "env")
+    values = {name: converted(own[name], settings[name], f"env.{name}") for name in own.keys() & settings}
+    if kind:
+        # Through the constructor, which checks them.
+        flow = kind(**values, **{flow.headline or "agent": before.roles["agent"]})
+    else:
+        vars(flow).update(values)
+    for name in own.keys() - settings:
+        _set_role(flow, name, role_from(own[name], f"env.{name}"))
+    if for_all and not flow.roles:
+        env.agent = overlaid(env._env_spec().agent, role_from(for_all, "env.agent"))
+    for name in flow.roles if for_all else ():
+        _set_role(flow, name, role_from(for_all, f"env.{name}"))
+    apply_common(flow, table)
+    if kind or vars(flow) != vars(before):
+        env.flow = flow
+
+
+def _judged(before: Flow, own: dict[str, Any]) -> Flow:
+    refuse_unknown(own, ["solver", "judge", "task", "score", *COMMON_KEYS], "env")
+    solver, judge = (role_from(own.get(name), f"env.{name}") for name in ("solver", "judge"))
+    task = as_config(JudgeTaskConfig, from_text(JudgeTaskConfig, as_table(own.get("task"), "env.task")), "env.task")
+    score = as_config(ScoreConfig, without_nulls(own.get("score"), "env.score"), "env.score")
+    return agentic_judge(overlaid(before.roles["agent"], solver), judge, task, score)
+
+
+def _named_flow(flow_id: Any, own: Flow) -> type[Flow] | None:
+    """None where the Env has that flow already."""
+    if flow_id == "best-of-n-judge":
+        raise ConfigError(f"env.id={flow_id} is not supported. See vf.RankedBestOfN and agentic-judge.")
+    if flow_id not in _FLOWS:
+        raise ConfigError(f"env.id may be {', '.join(_FLOWS)}, not {flow_id!r}.{did_you_mean(str(flow_id), _FLOWS)}")
+    if type(own) is _FLOWS[flow_id]:
+        return None
+    if type(own) is not SingleAgent:
+        raise ConfigError(
+            f"env.id={flow_id} would replace this environment's own flow, {flow_name(own)}. Leave it unset."
+        )
+    return _FLOWS[flow_id]
+
+
+def _settings_of(flow: Flow) -> dict[str, Any]:
+    """Its plain attributes, with their types."""
+    members = inspect.getmembers_static(flow, lambda value: type(value) in (bool, int, float, str))
+    return {name: type(value) for name, value in members if name[0] != "_" and not hasattr(Flow, name)}
+
+
+def _set_role(flow: Flow, name: str, changes: Role) -> None:
+    role = flow.roles[name]
+    if changes.model or changes.model_name:
+        role = role.model_copy(update={"model": None, "model_name": None})
+    role = overlaid(role, changes)
+    if isinstance(flow, FunctionFlow):
+        flow._roles = flow._roles | {name: role}
+    else:
+        setattr(flow, name, role)

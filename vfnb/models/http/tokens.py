@@ -1,0 +1,197 @@
+"""Backends for servers that give token ids: vLLM, SGLang and llama-server."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import httpx
+import pydantic_core
+from pydantic import Field
+
+from vfnb.models.dialects.base import Dialect, Json, broken_off, finish_reason
+from vfnb.models.dialects.chat import ChatDialect
+from vfnb.models.http.address import Address
+from vfnb.models.http.backend import HttpBackend
+from vfnb.models.http.transport import TransportWire, Wire
+from vfnb.models.local.hub import Cancellation, delay_exit, find_checkpoint, in_stoppable_thread
+from vfnb.models.local.renderer import Renderer
+from vfnb.records.calls import Request, Response
+from vfnb.records.errors import ConfigError, EndpointError, ProviderError
+from vfnb.records.graph import TokenResponse, Tokens
+from vfnb.records.messages import AssistantMessage, Tool
+from vfnb.support.concurrency import in_thread
+from vfnb.support.importing import require
+
+# Weights of 16 bits take 2 bytes each, and those of 8 bits a little over 1.
+_FULL_BYTES_PER_WEIGHT = 1.9
+
+# Stated, so that the server adds no truncation of its own, nor its limit of 16 tokens.
+_DEFAULTS = {"top_k": -1, "min_p": 0.0, "max_tokens": None, "skip_special_tokens": False}
+_BESIDE_THE_PARAMETERS = ("cache_salt", "priority")
+# The server would ignore these, since it never sees a tool or a message.
+_CHAT_ONLY = ("tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort")
+
+
+class _WithIds(Response):
+    prompt: Any
+    sampled: Any
+    entries: list[Json]
+    is_from_llama: bool
+
+
+class _Dialect(ChatDialect):
+    def encode(self, request: Request, stream: bool) -> Json:
+        return super().encode(request, stream) | {"logprobs": True, "return_token_ids": True}
+
+    def decode(self, payload: Json) -> Response:
+        response, choice = super().decode(payload), payload["choices"][0]
+        return _WithIds(
+            **dict(response),
+            # vLLM puts the prompt's ids beside the choices, and SGLang in each one, with two names for the rest.
+            prompt=payload.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+            sampled=choice.get("token_ids") or choice.get("response_token_ids"),
+            entries=(choice.get("logprobs") or {}).get("content") or [],
+            is_from_llama="predicted_n" in (payload.get("timings") or ()),
+        )
+
+
+class ChatTokensBackend(HttpBackend):
+    def __init__(self, name: str, address: Address, client: Any, silence_seconds: float | None) -> None:
+        super().__init__(name, address, client, False, silence_seconds, _Dialect)
+        self._other_wires: dict[str, TransportWire] = {}
+        self._is_quantized: bool | None = None
+
+    async def aclose(self) -> None:
+        for wire in self._other_wires.values():
+            await wire.aclose()
+        await super().aclose()
+
+    async def complete(self, request: Request) -> Response:
+        response = await super().complete(request)
+        assert isinstance(response, _WithIds)
+        if not response.prompt and not (response.is_from_llama and self._client is None):
+            raise EndpointError(
+                f"The server of {self._dialect.model} sent no token ids. tokens=True needs a vLLM or SGLang that "
+                "takes return_token_ids, or llama-server by base_url=. For any other, leave tokens= out."
+            )
+        try:
+            tokens = await self._tokens(request, response)
+        except (ProviderError, httpx.TransportError, ValueError, LookupError, TypeError):
+            # The reply is paid for, and is as good as ever for all but training.
+            tokens = None
+        return TokenResponse.of(response, tokens)
+
+    async def _tokens(self, request: Request, response: _WithIds) -> Tokens | None:
+        prompt, sampled, entries, usage = response.prompt, response.sampled, response.entries, response.usage
+        if not prompt:
+            prompt, sampled = await self._llama_prompt(request), [entry["id"] for entry in entries]
+        # llama-server leaves out a stop string's tokens, and all but the last of a character that takes several.
+        if usage and (len(prompt), len(sampled)) != (usage.input_tokens, usage.completion_tokens):
+            return None
+        logprobs, texts = [entry["logprob"] for entry in entries], [str(entry["token"]) for entry in entries]
+        return Tokens(list(prompt), list(sampled), logprobs, texts, bool(self._is_quantized))
+
+    async def _llama_prompt(self, request: Request) -> Any:
+        """Its chat route does not say how it read the prompt, but it offers both steps on their own."""
+        if self._is_quantized is None:
+            served = (await self._ask("GET", "/v1/models", {}))["data"]
+            named = [item for item in served if item["id"] == self._dialect.model]
+            sizes = (named or served)[0].get("meta") or {}
+            self._is_quantized = sizes.get("size", 0) < _FULL_BYTES_PER_WEIGHT * sizes.get("n_params", 0)
+        text = (await self._ask("POST", "/apply-template", self._dialect.encode(request, False)))["prompt"]
+        body = {"model": self._dialect.model, "content": text, "add_special": True}
+        return (await self._ask("POST", "/tokenize", body))["tokens"]
+
+    async def _ask(self, method: str, path: str, body: Json) -> Any:
+        if path not in self._other_wires:
+            route = method, self._address.root_route(path)
+            self._other_wires[path] = TransportWire(self._address, self._dialect, self._silence_seconds, route)
+        return pydantic_core.from_json((await self._other_wires[path].post(body)).body)
+
+
+class _Sampled(Response):
+    ids: list[Annotated[int, Field(strict=True, ge=0, lt=2**31)]]
+    logprobs: list[Any]
+
+
+class _GenerateDialect(Dialect):
+    """Its requests carry the whole body as their sampling."""
+
+    path = "/inference/v1/generate"
+
+    def encode(self, request: Request, stream: bool) -> Json:
+        return {"model": self.model, **request.sampling}
+
+    def decode(self, payload: Json) -> Response:
+        choice = payload["choices"][0]
+        if (reason := choice.get("finish_reason")) not in ("stop", "length", "repetition"):
+            raise broken_off(f"finish_reason {reason!r}")
+        logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        ending = finish_reason(reason != "stop", False)
+        return _Sampled(message=AssistantMessage(), finish_reason=ending, ids=choice["token_ids"], logprobs=logprobs)
+
+    def assemble(self, events: Iterable[Json]) -> Json:
+        raise ValueError("no stream was asked for")
+
+
+class VllmTokensBackend(HttpBackend):
+    extends_tokens = True
+
+    def __init__(self, name: str, address: Address, tokenizer: str | None, silence_seconds: float | None) -> None:
+        super().__init__(name, address, None, False, silence_seconds, _GenerateDialect)
+        self._tokenizer_name = tokenizer or name
+
+    async def open(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> None:
+        _check(sampling)
+        await in_stoppable_thread(lambda cancellation: self._load(tools, cancellation))
+        await super().open(tools, sampling)
+
+    async def complete(self, request: Request) -> Response:
+        prompt = await in_thread(lambda: self._renderer.prompt(request))
+        try:
+            reply = await super().complete(Request(messages=[], sampling=self._body(prompt, request.sampling)))
+        except EndpointError as error:
+            if error.status_code != 404:
+                raise
+            fix = f"From version 0.30, vLLM serves {self.endpoint} only with --enable-scale-out."
+            raise EndpointError(f"{error} {fix}", 404) from None
+        assert isinstance(reply, _Sampled)
+        tokens = Tokens(
+            prompt, reply.ids, reply.logprobs, self._renderer.tokenizer.texts(reply.ids), self._is_quantized
+        )
+        stop = request.sampling.get("stop") or ()
+        response = self._renderer.response(request, prompt, reply.ids, [stop] if isinstance(stop, str) else stop)
+        response.finish_reason = finish_reason(reply.finish_reason == "length", bool(response.message.tool_calls))
+        return TokenResponse.of(response, tokens)
+
+    def _new_wire(self) -> Wire:
+        route = "POST", self._address.root_route(self._dialect.path)
+        return TransportWire(self._address, self._dialect, self._silence_seconds, route)
+
+    def _load(self, tools: Sequence[Tool], cancellation: Cancellation) -> None:
+        with delay_exit():
+            for module in ("huggingface_hub", "jinja2", "tokenizers"):
+                require(module, extra="local", purpose='dialect="vllm_tokens"')
+        try:
+            checkpoint = find_checkpoint(self._tokenizer_name, cancellation)
+            self._renderer = Renderer.load(checkpoint)
+        except ConfigError as error:
+            hint = "Its tokenizer and chat template are read here: tokenizer= names their hub id or folder."
+            raise ConfigError(f"{error} {hint}") from error
+        self._renderer.check_tools(tools)
+        self._is_quantized = bool(checkpoint.read_json("config.json", optional=True).get("quantization_config"))
+
+    def _body(self, prompt: list[int], sampling: Json) -> Json:
+        ends = sorted({*self._renderer.tokenizer.end_tokens, *sampling.get("stop_token_ids", ())})
+        parameters = _DEFAULTS | sampling | {"stop_token_ids": ends, "logprobs": 1}
+        for key in ("chat_template_kwargs", *_CHAT_ONLY):
+            parameters.pop(key, None)
+        beside = {key: parameters.pop(key) for key in _BESIDE_THE_PARAMETERS if key in parameters}
+        return {"token_ids": prompt, "sampling_params": parameters, **beside}
+
+
+def _check(sampling: Json) -> None:
+    if unheard := [key for key in _CHAT_ONLY if key in sampling]:
+        raise ConfigError(
+            f"vLLM's token endpoint cannot honour sampling {', '.join(unheard)}. Remove that, or use the chat route "
+            "with vf.Model(name, base_url=..., tokens=True). Options for the template go in chat_template_kwargs."
+        )

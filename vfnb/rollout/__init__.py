@@ -1,0 +1,1 @@
+"""One episode: its flow, its agents, their harnesses and their scoring."""

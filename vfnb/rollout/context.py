@@ -1,0 +1,221 @@
+"""What an Env says about its episodes, and what all the agents of one run share."""
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any
+
+from vfnb.models.connection import Connection
+from vfnb.models.model import Model, check_keys, open_connection, renamed_model
+from vfnb.records.config import merge_sampling, overlaid
+from vfnb.records.errors import EndpointError, describe, note_user_error
+from vfnb.records.trace import TraceAgent
+from vfnb.rollout.config import AgentConfig, Role, capped_sampling, saved_settings
+from vfnb.rollout.flows.base import Flow, FlowFinalizer, FunctionFlow, SingleAgent, flow_name, has_hook, hook_code
+from vfnb.rollout.grading import Grader
+from vfnb.rollout.sandbox import plan_sandbox
+from vfnb.rollout.task_setup import EnvAdditions, TaskSetups
+from vfnb.scoring.plugged import SignalSettings
+from vfnb.scoring.signal import Signal
+from vfnb.support.concurrency import call_user, is_async
+from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.processes import ProcessPool
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.taskset import Taskset
+from vfnb.tools.toolbox import Toolbox, ToolHost
+
+
+@dataclass
+class EnvSpec:
+    name: str
+    rewards: Sequence[Signal] = ()
+    metrics: Sequence[Signal] = ()
+    controls: Sequence[Signal] = ()
+    tools: Sequence[Any] = ()
+    system_prompt: str | None = None
+    agent: AgentConfig = field(default_factory=AgentConfig)
+    flow: Flow = field(default_factory=SingleAgent)
+    settings: SignalSettings = field(default_factory=SignalSettings)
+    origin: dict[str, Any] | None = None
+    """The config from which `vf.load` made the Env, if it did."""
+    toolbox: Toolbox = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.toolbox = Toolbox(self.tools)
+
+    def role(self, name: str) -> Role:
+        """The flow's own settings for it, over the Env's."""
+        return overlaid(overlaid(Role(), self.agent), self.flow.roles.get(name) or Role())
+
+    def setups(self, taskset: Taskset | None, rewards: Sequence[Signal] | None = None) -> TaskSetups:
+        """`rewards`, if given, stand in for all others."""
+        config = getattr(taskset, "config", None)
+        added = EnvAdditions(
+            [*self.metrics, *(self.rewards if rewards is None else rewards), *self.controls],
+            [*self.tools, *(taskset._tools() if taskset is not None and config else ())],
+            self.system_prompt,
+            config.task if config else SignalSettings(),
+            self.settings,
+            replace_rewards=rewards is not None,
+        )
+        return self.setups_with(added)
+
+    def setups_with(self, added: EnvAdditions) -> TaskSetups:
+        own_tools = {name: role.tools for name, role in self.flow.roles.items() if role.tools is not None}
+        return TaskSetups(added, {name: Toolbox(tools) for name, tools in own_tools.items()}, self.role)
+
+    def redefinitions(self) -> list[str]:
+        """Warnings about functions and classes whose cell was edited and run again after the Env took them."""
+        signals = (signal.function for signal in (*self.rewards, *self.metrics, *self.controls))
+        flow = hook_code(self.flow, "run") if isinstance(self.flow, FunctionFlow) else type(self.flow)
+        return [
+            f"{source.__name__} has been defined again since this Env was made, and the Env still has the old one. "
+            "Run the cell that makes the Env again."
+            for source in (*signals, *self.toolbox.sources, flow)
+            if _was_redefined(source)
+        ]
+
+
+def _was_redefined(source: Any) -> bool:
+    if not isinstance(source, FunctionType | type) or source.__qualname__ != source.__name__:
+        return False
+    members = [source] if isinstance(source, FunctionType) else vars(source).values()
+    functions = (getattr(member, "__wrapped__", member) if member is not source else member for member in members)
+    scope = next((item.__globals__ for item in functions if isinstance(item, FunctionType)), {})
+    latest = scope.get(source.__name__)
+    latest = latest.function if isinstance(latest, Signal) else latest
+    if latest is source or type(latest) is not type(source) or hasattr(latest, "__wrapped__"):
+        return False
+    return fingerprint(latest, Depth.CODE) != fingerprint(source, Depth.CODE)
+
+
+@dataclass
+class AgentContext:
+    """With no `connection`, its agents never speak."""
+
+    role: Role
+    connection: Connection | None
+    sampling: dict[str, Any]
+    record: TraceAgent
+    grader: Grader
+    host: ToolHost
+    warn: Callable[[str], None]
+
+
+class RunContext:
+    """`model` and `sampling` are the run's. With no model, no agent speaks, not even one with a model of its own."""
+
+    def __init__(
+        self,
+        env_spec: EnvSpec,
+        setups: TaskSetups,
+        model: Model | None = None,
+        sampling: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.env_spec, self.setups, self.flow = env_spec, setups, env_spec.flow
+        self.finalizer = FlowFinalizer(env_spec.flow)
+        self.role_names = list(env_spec.flow.roles)
+        """Empty for a flow that declares none, and may use any."""
+        self.connections: dict[Model, Connection] = {}
+        self.warn: Callable[[str], None] = lambda text: None
+        self.grader_type = Grader
+        self._model, self._sampling = model, sampling
+        self._renamed: dict[tuple[Model, str], Model] = {}
+        self._agent_contexts: dict[str, AgentContext] = {}
+        self._pool, self._host = ProcessPool(), ToolHost()
+
+    @property
+    def fatal(self) -> EndpointError | None:
+        return next((connection.fatal for connection in self.connections.values() if connection.fatal), None)
+
+    @functools.cached_property
+    def flow_words(self) -> frozenset[str]:
+        """The names in the code that plays an episode."""
+        hooks = (hook for hook in ("setup", "run") if has_hook(self.flow, hook))
+        return frozenset().union(*(self.flow._fingerprint(hook, Depth.CODE).words for hook in hooks))
+
+    def flow_reads(self, key: str) -> bool:
+        """Whether the course of an episode may have depended on this signal's score."""
+        return bool(self.flow_words & ({"reward", "rewards"} if key.startswith("reward/") else {"metrics"}))
+
+    def role_settings(self, name: str) -> tuple[Role, Model | None, dict[str, Any]]:
+        """A role's settings, its model, and the sampling that it sends."""
+        role = self.setups.role(name)
+        model = self._model and (role.model or self._model)
+        if model and role.model_name:
+            model = self._renamed.setdefault((model, role.model_name), renamed_model(model, role.model_name))
+        layers = [model.sampling if model else None, None if role.model else self._sampling, role.sampling]
+        return role, model, capped_sampling(role, merge_sampling(*layers))
+
+    def check(self) -> None:
+        """Raise ConfigError for a missing key, before a run's folder is made."""
+        self.flow._check_keys()
+        for name in self.role_names or ["agent"]:
+            if model := self.role_settings(name)[1]:
+                check_keys(model)
+
+    def check_task(self, task: AnyTask) -> None:
+        """Raise ConfigError if no episode can be made of one of the Env's tasks."""
+        task._check_playable()
+        task_setup = self.setups.of(task)
+        task_setup.check(task.data)
+        for name in self.role_names or ["agent"]:
+            task_setup.for_role(name).adapter.check(task)
+            if plan := plan_sandbox(task_setup, task, self.setups.role(name), name):
+                plan.check()
+
+    async def open(self, stack: contextlib.AsyncExitStack, warn: Callable[[str], None], *, to_play: bool) -> None:
+        """Get ready to score and, if `to_play`, to make episodes, for as long as `stack` lasts."""
+        self.warn = warn
+        stack.callback(self._pool.close)
+        if has_hook(self.flow, "start"):
+            await call_user(self.flow.start, is_async(self.flow.start))
+        if has_hook(self.flow, "stop"):
+            stack.push_async_callback(self._stop_flow)
+        if not to_play:
+            return
+        stack.push_async_callback(self._host.aclose)
+        for name in self.role_names or ["agent"]:
+            for task_setup in self.setups.all():
+                await self._host.start(task_setup.for_role(name).toolbox)
+        await self.connect(stack)
+
+    async def connect(self, stack: contextlib.AsyncExitStack) -> None:
+        """Open those of its roles' models that are not open yet."""
+        for name in [] if self._agent_contexts and self.connections else self.role_names or ["agent"]:
+            _, model, sampling = self.role_settings(name)
+            if model and model not in self.connections:
+                tools = [
+                    tool for task_setup in self.setups.all() for tool in task_setup.for_role(name).toolbox.definitions
+                ]
+                self.connections[model] = await stack.enter_async_context(open_connection(model, tools, sampling))
+
+    def recast(self, model: Model, sampling: Mapping[str, Any]) -> "RunContext":
+        """The same tools and flow with other settings. It shares its connections only if the model is the same."""
+        if model is self._model and sampling == self._sampling:
+            return self
+        other = copy.copy(self)
+        other._model, other._sampling, other._agent_contexts = model, sampling, {}
+        if model is not self._model:
+            other.connections, other._renamed = {}, {}
+        return other
+
+    def agent_context(self, name: str) -> AgentContext:
+        if name not in self._agent_contexts:
+            role, model, sampling = self.role_settings(name)
+            config = {"model": model.name, "sampling": sampling} if model else {}
+            record = TraceAgent(config=config | saved_settings(role), name=name, trainable=role.trainable)
+            connection = self.connections.get(model) if model else None
+            grader = self.grader_type(role, self.setups, self._pool, keeps_weights="weight" in self.flow_words)
+            self._agent_contexts[name] = AgentContext(role, connection, sampling, record, grader, self._host, self.warn)
+        return self._agent_contexts[name]
+
+    async def _stop_flow(self) -> None:
+        try:
+            await call_user(self.flow.stop, is_async(self.flow.stop))
+        except Exception as error:
+            note_user_error(error)
+            self.warn(f"{flow_name(self.flow)}.stop failed: {describe(error)}")

@@ -1,0 +1,1 @@
+"""Harnesses: the loops around a model."""

@@ -1,0 +1,371 @@
+"""The chat harness, which asks the model, runs its tool calls and asks again. Other harnesses build on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from vfnb.records.calls import Request, Response, Usage
+from vfnb.records.errors import ConfigError, ContextLengthError
+from vfnb.records.graph import TokenResponse, record_sampled, with_past
+from vfnb.records.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from vfnb.records.trace import add_history, add_message
+from vfnb.rollout.config import AgentConfig, CompactionConfig, HarnessConfig, harness_variables, skills_of
+from vfnb.support.text import keep_ends
+
+if TYPE_CHECKING:
+    from vfnb.models.connection import Connection
+    from vfnb.records.trace import Trace
+    from vfnb.rollout.context import AgentContext
+    from vfnb.rollout.controls import Controls
+    from vfnb.rollout.fork import Tape
+    from vfnb.runtimes.base import Runtime
+    from vfnb.tasks.selection import AnyTask
+    from vfnb.tools.session import ToolSession
+
+_CHARACTERS_PER_TOKEN = 4
+_SHORTENED_RESULT = 1000
+
+
+@dataclass
+class UsageCount:
+    """Running totals; counting the graph again each turn would be quadratic."""
+
+    turns: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    last: Usage | None = None
+
+    def add(self, usage: Usage | None) -> None:
+        self.turns += 1
+        if usage:
+            self.input_tokens += max(0, usage.input_tokens - (self.last.total_tokens if self.last else 0))
+            self.output_tokens += usage.completion_tokens
+            self.last = usage
+
+    def limit_reached(self, config: AgentConfig) -> str | None:
+        for name, limit, used in (
+            ("max_turns", config.max_turns, self.turns),
+            ("max_input_tokens", config.max_input_tokens, self.input_tokens),
+            ("max_output_tokens", config.max_output_tokens, self.output_tokens),
+            ("max_total_tokens", config.max_total_tokens, self.input_tokens + self.output_tokens),
+        ):
+            if limit is not None and used >= limit:
+                return name
+        return None
+
+
+class ModelSession:
+    def __init__(self, setting: "Setting") -> None:
+        self._agent_context, self._connection = setting.agent_context, setting.connection
+        self._trace, self._task = setting.trace, setting.task
+        self._controls = setting.controls if setting.controls.all else None
+        self._tool_session, self._tape = setting.tool_session, setting.tape
+        self._tally = UsageCount()
+
+    async def _is_over(self) -> bool:
+        if self._tally.turns and (limit := self._tally.limit_reached(self._agent_context.role)):
+            self._trace.stop(limit)
+        if self._controls:
+            await self._controls.stops(self._task, self._trace, "trace")
+        return self._trace.stop_condition is not None
+
+    def _record_reply(self, response: Response, parent: int | None) -> int:
+        """Only a reply as the model gave it is a TokenResponse: not one that was rewritten, or played again."""
+        if type(response) is TokenResponse:
+            if response.tokens:
+                return record_sampled(self._trace.nodes, response.message, response.tokens, parent)
+            self._agent_context.warn(
+                "The server did not report every token of some replies, so those are saved without tokens."
+            )
+        return add_message(self._trace, response.message, sampled=True, parent=parent)
+
+    def _stop_if_capped(self, response: Response, cap: int) -> None:
+        cut_at_cap = response.finish_reason == "length" and cap == self._agent_context.sampling.get("max_tokens")
+        if response.usage.completion_tokens >= cap if response.usage else cut_at_cap:
+            self._trace.stop("max_turn_tokens")
+
+    def _check_usage(self, usage: Usage | None, before: Usage | None) -> None:
+        """Raises ContextLengthError for a reply to a prompt that the server cut."""
+        role, warn = self._agent_context.role, self._agent_context.warn
+        if usage is None:
+            if role.max_input_tokens or role.max_output_tokens or role.max_total_tokens:
+                warn("The model reports no token counts, so the agent's token limits cannot be applied.")
+        elif before and usage.input_tokens < before.input_tokens:
+            self._trace.info["prompt_cut_by_server"] = True
+            text = (
+                "A conversation grew but its reported prompt tokens fell: the server is cutting the prompt, so the "
+                "model does not see all of it. Raise the server's context size (num_ctx in Ollama)."
+            )
+            warn(text)
+            # A chat template may drop earlier reasoning, which makes the prompt shorter too.
+            if not any(map(_has_reasoning, self._trace.assistant_messages)):
+                raise ContextLengthError(text)
+
+
+def _has_reasoning(reply: AssistantMessage) -> bool:
+    return bool(reply.reasoning_content or reply.provider_state) or "</think>" in reply.text
+
+
+def give_distinct_ids(reply: AssistantMessage, node: int) -> None:
+    """Some servers send no ids, or the same one twice, and then results cannot be told apart."""
+    seen = {""}
+    for position, call in enumerate(reply.tool_calls or ()):
+        if call.id in seen:
+            call.id = f"call_{node}_{position}"
+        seen.add(call.id)
+
+
+def size_in_tokens(messages: list[Message], last: Usage | None) -> int:
+    """The server's count up to the last reply, and an estimate for what it has not counted."""
+    counted = 1 + max((i for i, message in enumerate(messages) if message.role == "assistant"), default=-1)
+    unseen = messages[counted if last else 0 :]
+    calls = (call for item in unseen if isinstance(item, AssistantMessage) for call in item.tool_calls or ())
+    characters = sum(len(message.text) for message in unseen) + sum(len(call.arguments) for call in calls)
+    return (last.total_tokens if last else 0) + characters // _CHARACTERS_PER_TOKEN
+
+
+def shortened(messages: list[Message]) -> list[Message]:
+    """A conversation that has overflowed must shrink before it can be summarised."""
+    return [
+        message.model_copy(update={"content": keep_ends(message.text, _SHORTENED_RESULT)})
+        if isinstance(message, ToolMessage) and len(message.text) > _SHORTENED_RESULT
+        else message
+        for message in messages
+    ]
+
+
+def split_off_unanswered(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The user's latest words are put to the model as they are, after the summary."""
+    end = len(messages)
+    while end and messages[end - 1].role == "user":
+        end -= 1
+    return messages[:end], messages[end:]
+
+
+def handover(summary: str) -> UserMessage:
+    return UserMessage(content=f"Your context was cleared. Go on from the notes that you made:\n\n{summary}")
+
+
+class ChatSession(ModelSession):
+    """One trace's exchange with its model."""
+
+    def __init__(self, setting: "Setting") -> None:
+        super().__init__(setting)
+        self._opening: list[Message] = []
+        self._messages: list[Message] = []
+        self._leaf: int | None = None
+
+    async def carry_on(self, new: list[Message]) -> None:
+        """Add the messages, and go on until the model replies with no tool call or something stops it."""
+        if self._messages and await self._is_over():
+            return
+        await self._take_in(new)
+        if not self._opening:
+            self._opening = self._messages.copy()
+            if await self._is_over():
+                return
+        while reply := await self._next_reply():
+            if not reply.tool_calls or self._trace.stop_condition is not None:
+                return
+            await self._take_in(await self._run_tools(reply.tool_calls))
+            if await self._is_over():
+                return
+
+    async def aclose(self) -> None:
+        """It holds nothing."""
+
+    async def _take_in(self, new: list[Message]) -> None:
+        trace = self._trace
+        if self._controls:
+            new = await self._controls.rewrite_request(self._task, trace, self._request(*new), len(new))
+        if self._tape:
+            new = self._tape.inputs(new, len(trace.nodes))
+        if self._leaf is None:
+            self._leaf = add_history(trace, new, self._tool_session.definitions)
+        else:
+            for message in new:
+                self._leaf = add_message(trace, message, parent=self._leaf)
+        self._messages += new
+
+    async def _next_reply(self) -> AssistantMessage | None:
+        policy = self._agent_context.role.harness.compaction
+        limit = policy and policy.summarize_at_tokens
+        is_long = limit and self._tally.turns and size_in_tokens(self._messages, self._tally.last) >= limit
+        if is_long and not await self._compact(overflowed=False):
+            return None
+        may_compact = policy is not None and not is_long
+        while True:
+            if self._controls and await self._controls.stops(self._task, self._trace, "request", self._request()):
+                return None
+            try:
+                return await self._reply()
+            except ContextLengthError:
+                if not self._tally.turns:
+                    raise
+            if not may_compact:
+                self._trace.stop("context_length")
+                return None
+            may_compact = False
+            if not await self._compact(overflowed=True):
+                return None
+
+    async def _reply(self) -> AssistantMessage:
+        trace, controls = self._trace, self._controls
+        saved = self._tape and self._tape.reply(trace, is_summary=False)
+        response = saved or await self._complete()
+        if response.message.tool_calls:
+            give_distinct_ids(response.message, len(trace.nodes))
+        try:
+            if controls and not saved:
+                response = await controls.rewrite_response(self._task, trace, response)
+            elif controls and self._tape and (original := self._tape.as_it_came(response, len(trace.nodes))):
+                # For what the intercepts do to the state. The conversation keeps the saved text.
+                await controls.rewrite_response(self._task, trace, original)
+        finally:
+            # The reply is paid for, so it is recorded even if an intercept fails on it.
+            self._commit(response)
+        if controls:
+            await controls.stops(self._task, trace, "response", response)
+        if cap := self._agent_context.role.max_turn_tokens:
+            self._stop_if_capped(response, cap)
+        return response.message
+
+    def _commit(self, response: Response) -> None:
+        trace = self._trace
+        self._messages.append(response.message)
+        trace.calls[-1].node = self._leaf = self._record_reply(response, self._leaf)
+        self._tally.add(response.usage)
+
+    async def _run_tools(self, calls: list[ToolCall]) -> list[Message]:
+        trace, controls, first = self._trace, self._controls, len(self._trace.nodes)
+        if controls is None:
+            return [*await self._answer(calls)]
+        request = self._request()
+        gated = [await controls.gate(self._task, trace, request, call, first + i) for i, call in enumerate(calls)]
+        answers = iter(await self._answer([item for item in gated if isinstance(item, ToolCall)]))
+        results: list[Message] = []
+        for position, (call, item) in enumerate(zip(calls, gated, strict=True)):
+            if isinstance(item, ToolCall):
+                # The model is answered under the name that it called.
+                answer = next(answers).model_copy(update={"name": call.name})
+                item = await controls.rewrite_result(self._task, trace, answer, first + position)
+            results.append(item)
+        return results
+
+    async def _answer(self, calls: list[ToolCall]) -> list[ToolMessage]:
+        config = self._agent_context.role.harness
+        limits = config.tool_timeout or None, config.max_tool_result_characters, config.parallel_tools
+        return await self._tool_session.answer(calls, self._trace, *limits) if calls else []
+
+    async def _compact(self, *, overflowed: bool) -> bool:
+        """Have the model summarise the conversation, and start a branch from that. Returns whether it can go on."""
+        earlier, unanswered = split_off_unanswered(self._messages)
+        summary = None if overflowed and not unanswered else await self._summarise(earlier)
+        if summary is None:
+            self._tally.last = None
+            summary = await self._summarise(shortened(earlier))
+        if not summary:
+            self._trace.stop("compaction_failed")
+            return False
+        self._tally.last = None
+        self._branch([*self._opening, handover(summary), *unanswered])
+        return True
+
+    async def _summarise(self, messages: list[Message]) -> str | None:
+        """None if they do not fit the context."""
+        trace, policy = self._trace, self._agent_context.role.harness.compaction or CompactionConfig()
+        self._branch([*messages, UserMessage(content=policy.prompt)])
+        try:
+            saved = self._tape and self._tape.reply(trace, is_summary=True)
+            response = saved or await self._complete()
+        except ContextLengthError:
+            return None
+        self._commit(response)
+        trace.nodes[-1].is_summary = True
+        # The summary is the harness's doing, so it costs the agent tokens but no turn.
+        self._tally.turns -= 1
+        return response.message.text.strip()
+
+    def _branch(self, messages: list[Message]) -> None:
+        self._messages = messages
+        self._leaf = add_history(self._trace, messages, self._tool_session.definitions)
+
+    def _request(self, *new: Message) -> Request:
+        messages = [*self._messages, *new] if new else self._messages
+        return Request(messages=messages, tools=self._tool_session.definitions, sampling=self._agent_context.sampling)
+
+    async def _complete(self) -> Response:
+        request = self._request()
+        if self._connection.backend.extends_tokens:
+            request = with_past(request, self._trace.nodes, self._leaf)
+        response = await self._connection.complete(request, self._trace.calls)
+        self._check_usage(response.usage, self._tally.last)
+        return response
+
+
+@dataclass(slots=True)
+class Setting:
+    """All that one trace's talk works with. Its sandbox, if it has one, is `trace.deployment.workspace`."""
+
+    agent_context: "AgentContext"
+    connection: "Connection"
+    trace: "Trace"
+    task: "AnyTask"
+    controls: "Controls"
+    tool_session: "ToolSession"
+    tape: "Tape | None"
+
+
+class HarnessSession(Protocol):
+    async def carry_on(self, new: "list[Message]") -> None:
+        """Give the agent these messages, the opening ones first, and let it work until it has replied or is stopped."""
+
+    async def aclose(self) -> None:
+        """Called before finalize, and also after a failure or a cancel."""
+
+
+class HarnessAdapter:
+    """One role's harness, for a whole run."""
+
+    needs_runtime = False
+    """Whether it needs a sandbox even if none of its `tools` asks for `runtime`."""
+    tools: Sequence[Any] = ()
+    """Added to the task's."""
+    unused: Sequence[str] = ("edit", "disabled_tools", "skills", "env", "forward_env", "command", "install")
+    """Settings that it would have to ignore."""
+
+    def __init__(self, config: HarnessConfig) -> None:
+        self.config = config
+        usual = HarnessConfig()
+        if given := [name for name in self.unused if getattr(config, name) != getattr(usual, name)]:
+            raise ConfigError(f"The {config.id} harness has no use for {', '.join(given)}. Leave that out.")
+
+    def check(self, task: "AnyTask") -> None:
+        """Raise ConfigError before any model call."""
+        skills = skills_of(self.config.skills, task.data)
+        if skills and "skills" in self.unused:
+            raise ConfigError(f'The task has skills, which the {self.config.id} harness cannot use. Try "bash".')
+        for skill in skills:
+            skill.files()
+        harness_variables(self.config)
+
+    def check_tools(self) -> None:
+        """Called if the agent has tools. Raise ConfigError if they could not reach it."""
+
+    async def set_up(self, task: "AnyTask", runtime: "Runtime") -> None:
+        """After the task's setup, while the network is still open."""
+
+    def session(self, setting: "Setting") -> HarnessSession:
+
+        return ChatSession(setting)
+
+
+def adapter_of(config: HarnessConfig) -> HarnessAdapter:
+    if config.program is None and config.id == "chat":
+        return HarnessAdapter(config)
+    from vfnb.rollout.harnesses.coding import BashAdapter, PythonAdapter
+    from vfnb.rollout.harnesses.command import ProgramAdapter
+
+    if config.program is None and config.id in ("bash", "python"):
+        return BashAdapter(config) if config.id == "bash" else PythonAdapter(config)
+    return ProgramAdapter(config)

@@ -1,0 +1,440 @@
+"""One rollout's session at the proxy, which records a program's requests as a trace under the run's limits."""
+
+import asyncio
+import contextlib
+import contextvars
+import dataclasses
+import hashlib
+import json
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from vfnb.models.dialects.base import arguments_object, finish_reason
+from vfnb.models.dialects.serving import RECEIPT, Asked, Refusal, Reply
+from vfnb.records.calls import ModelCall, Request, Response, Usage
+from vfnb.records.errors import (
+    REFUSED_REQUEST,
+    ContextLengthError,
+    EndpointError,
+    HarnessError,
+    ProviderError,
+    RolloutError,
+)
+from vfnb.records.graph import path_to, with_past
+from vfnb.records.messages import AssistantMessage, Content, Message, Tool, ToolCall, ToolMessage
+from vfnb.records.trace import add_history, add_message
+from vfnb.rollout.controls import Controls
+from vfnb.rollout.harnesses.chat import ModelSession, Setting, give_distinct_ids
+from vfnb.tools.session import ToolFailure
+
+_KEPT = 1024
+
+_NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
+
+T = TypeVar("T")
+
+# The words that programs look for before they compact, in OpenAI's errors and in Anthropic's.
+_TOO_LONG = "The prompt is too long for this model's maximum context length"
+
+
+@dataclass(eq=False)
+class Place:
+    """The end of a conversation. `seen` is its last message as the model knows it, and `usage` its last call's."""
+
+    seen: Message | None = None
+    usage: Usage | None = None
+    following: dict[Hashable, list["Place"]] = field(default_factory=dict)
+
+    def add(self, sent: Message, seen: Message, usage: Usage | None) -> "Place":
+        place = Place(seen, usage)
+        # A program that is resumed from the trace sends what was seen.
+        for key in {_key(sent), _key(seen)}:
+            self.following.setdefault(key, []).append(place)
+        return place
+
+
+class History:
+    def __init__(self) -> None:
+        self._roots: dict[str, Place] = {}
+        self._by_receipt: dict[str, AssistantMessage] = {}
+        self._by_calls: dict[Hashable, AssistantMessage] = {}
+
+    def follow(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Place, list[Message]]:
+        """How far the conversation is known, and that part as it was seen."""
+        place = self._roots.setdefault(repr(tools), Place())
+        seen: list[Message] = []
+        for message in messages:
+            if not (candidates := place.following.get(_key(message))):
+                break
+            # The same request may have had the same reply twice, with other reasoning.
+            place = max(reversed(candidates), key=lambda candidate: self._likeness(candidate.seen, message))
+            assert place.seen is not None
+            seen.append(place.seen)
+        return place, seen
+
+    def restored(self, known: list[Message], new: Sequence[Message]) -> list[Message]:
+        """The new messages with what was lost put back: a reply's state, and the name of a result's tool."""
+        messages = [*known]
+        for message in new:
+            if isinstance(message, AssistantMessage):
+                message = self._restored_reply(message)
+            elif isinstance(message, ToolMessage):
+                message = message.model_copy(update={"name": _name_of(message.tool_call_id, messages)})
+            messages.append(message)
+        return messages[len(known) :]
+
+    def add_reply(self, place: Place, sent: AssistantMessage, seen: AssistantMessage, usage: Usage | None) -> str:
+        """Returns its receipt."""
+        place.add(sent, seen, usage or place.usage)
+        receipt = f"{RECEIPT}{len(self._by_receipt)}"
+        self._by_receipt[receipt] = seen
+        if sent.tool_calls:
+            self._by_calls[_key(sent)] = seen
+        return receipt
+
+    def _restored_reply(self, message: AssistantMessage) -> AssistantMessage:
+        if original := self._by_calls.get(_key(message)):
+            return original
+        signed = self._signed(message)
+        return message.model_copy(update={"provider_state": signed and signed.provider_state})
+
+    def _signed(self, message: AssistantMessage) -> AssistantMessage | None:
+        return self._by_receipt.get(message.provider_state[0]["receipt"]) if message.provider_state else None
+
+    def _likeness(self, seen: Message | None, sent: Message) -> tuple[bool, bool]:
+        if not (isinstance(seen, AssistantMessage) and isinstance(sent, AssistantMessage)):
+            return False, False
+        return seen is self._signed(sent), seen.reasoning_content == sent.reasoning_content
+
+
+def call_key(name: str, arguments: str) -> tuple[str, str]:
+    """The same however a program writes the JSON out again. JavaScript turns 1.0 into 1."""
+    text = json.dumps(arguments_object(arguments), sort_keys=True)
+    return name, json.dumps(json.loads(text, parse_float=_number))
+
+
+def _number(text: str) -> float:
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def _key(message: Message) -> Hashable:
+    if isinstance(message, AssistantMessage):
+        calls = tuple((call.id, call_key(call.name, call.arguments)) for call in message.tool_calls or ())
+        return message.text.strip(), calls
+    content = message.content if isinstance(message.content, str) else (repr(message.content),)
+    return message.role, content, message.get("tool_call_id")
+
+
+def _name_of(call_id: str, earlier: list[Message]) -> str | None:
+    calls = (call for message in reversed(earlier) for call in message.get("tool_calls", ()))
+    return next((call.name for call in calls if call.id == call_id), None)
+
+
+@dataclass(eq=False)
+class _Entry:
+    digest: bytes
+    key: str | None
+    turn: "asyncio.Task[Reply]"
+    listeners: int = 0
+    is_delivered: bool = False
+
+    @property
+    def has_failed(self) -> bool:
+        return self.turn.done() and (self.turn.cancelled() or self.turn.exception() is not None)
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+
+    @contextlib.contextmanager
+    def serving(
+        self, body: bytes, headers: Mapping[str, str], start: Callable[[], "asyncio.Task[Reply]"]
+    ) -> Iterator["asyncio.Task[Reply]"]:
+        """The turn that answers this request. If the block ends in an exception, the client did not get it."""
+        digest, key = hashlib.sha256(body).digest(), headers.get("Idempotency-Key")
+        self._entries = [entry for entry in self._entries[-_KEPT:] if not entry.has_failed]
+        entry = self._earlier(digest, key, is_retry=headers.get("X-Stainless-Retry-Count", "0") != "0")
+        if entry is None:
+            self._entries.append(entry := _Entry(digest, key, start()))
+        entry.listeners += 1
+        try:
+            yield entry.turn
+            entry.is_delivered = True
+        finally:
+            entry.listeners -= 1
+
+    def _earlier(self, digest: bytes, key: str | None, *, is_retry: bool) -> _Entry | None:
+        if key:
+            found = next((entry for entry in self._entries if entry.key == key), None)
+            if found and found.digest != digest:
+                raise Refusal("This Idempotency-Key has already been used for another request.")
+            return found
+        same = [entry for entry in reversed(self._entries) if entry.digest == digest]
+        abandoned = next((entry for entry in same if not (entry.listeners or entry.is_delivered)), None)
+        return abandoned or (same[0] if same and is_retry else None)
+
+
+class ProxyRecorder(ModelSession):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        self._history = History()
+        # Intercepts wait, and name nodes by number, so only the model calls themselves overlap.
+        self._pen = asyncio.Condition()
+        self._in_flight = 0
+        self._claimed: set[int] = set()
+        self._tool_turn = asyncio.Lock()
+        self._cleared: Counter[tuple[str, str]] = Counter()
+
+    @property
+    def turns(self) -> int:
+        return self._tally.turns
+
+    async def is_over(self) -> bool:
+        return await self._is_over()
+
+    async def turn(self, asked: Asked) -> Reply | None:
+        """None if the attempt is over, and the program must not go on."""
+        if asked.left_out:
+            self._agent_context.warn(
+                f"The agent program set {', '.join(asked.left_out)}, which the model was not sent."
+            )
+        async with self._pen:
+            await self._pen.wait_for(self._has_room)
+            request, place, leaf = await self._take_in(asked.request)
+            if await self._is_over():
+                return None
+            if self._controls and await self._controls.stops(self._task, self._trace, "request", request):
+                return None
+            self._in_flight += 1
+        try:
+            response, call = await self._complete(request, leaf)
+        except BaseException:
+            async with self._pen:
+                self._land()
+            raise
+        async with self._pen:
+            self._land()
+            reply = await self._commit(request, response, call, place, leaf)
+        if reply and not asked.takes_reasoning:
+            return dataclasses.replace(reply, message=reply.message.model_copy(update={"reasoning_content": None}))
+        return reply
+
+    async def run_tool(self, call: ToolCall) -> Content:
+        """One of the Env's own tools, which the program has called."""
+        config, trace, key = self._agent_context.role.harness, self._trace, call_key(call.name, call.arguments)
+        if self._cleared[key]:
+            self._cleared[key] -= 1
+        elif self._controls:
+            # The program has renamed the tool, or calls it of its own accord, so no intercept has seen this yet.
+            request = Request(messages=trace.messages, tools=trace.tools, sampling=self._agent_context.sampling)
+            gated = await self._controls.gate(self._task, trace, request, call, len(trace.nodes))
+            if isinstance(gated, ToolMessage):
+                return ToolFailure(gated.text)
+            call = gated
+        if config.parallel_tools and not self._tool_session.is_ordered(call):
+            return await self._tool_session.run(call, trace, config.tool_timeout or None)
+        async with self._tool_turn:
+            return await self._tool_session.run(call, trace, config.tool_timeout or None)
+
+    async def _complete(self, request: Request, leaf: int) -> tuple[Response, ModelCall]:
+        if self._connection.backend.extends_tokens:
+            request = with_past(request, self._trace.nodes, leaf)
+        calls = self._trace.calls
+        first = len(calls)
+        response = await self._connection.complete(request, calls)
+        # Calls overlap, but each is claimed as it succeeds, so there is only one such.
+        call = next(
+            call for call in calls[first:] if call.time.end and not call.error and id(call) not in self._claimed
+        )
+        self._claimed.add(id(call))
+        return response, call
+
+    def _has_room(self) -> bool:
+        """A request that could pass `max_turns` waits to see whether those before it succeed."""
+        limit = self._agent_context.role.max_turns
+        return not (limit and self._in_flight and self._tally.turns + self._in_flight >= limit)
+
+    def _land(self) -> None:
+        self._in_flight -= 1
+        self._pen.notify_all()
+
+    async def _take_in(self, asked: Request) -> tuple[Request, Place, int]:
+        trace, tools, sampling = self._trace, asked.tools, self._sampling(asked)
+        place, known = self._history.follow(asked.messages, tools)
+        sent = asked.messages[len(known) :]
+        new = self._history.restored(known, sent)
+        first_node, first_rewrite = len(trace.nodes), len(trace.request_rewrites)
+        if self._controls and new:
+            request = Request(messages=[*known, *new], tools=tools, sampling=sampling)
+            new = await self._intercepted(self._controls, request, len(new))
+        rewrites = trace.request_rewrites[first_rewrite:]
+        leaf = add_history(trace, [*known, *new], tools)
+        assert leaf is not None
+        # A changed message may have turned out the same as one that was already there.
+        nodes = dict(enumerate(path_to(trace.nodes, leaf)[len(known) :], first_node))
+        for rewrite in rewrites:
+            rewrite.node = nodes.get(rewrite.node, rewrite.node)
+        for as_sent, as_seen in zip(sent, new, strict=True):
+            place = place.add(as_sent, as_seen, place.usage)
+        trace.tools = list({tool.name: tool for tool in [*trace.tools, *tools]}.values())
+        return Request(messages=[*known, *new], tools=tools, sampling=sampling), place, leaf
+
+    async def _intercepted(self, controls: Controls, request: Request, new: int) -> list[Message]:
+        messages, trace = request.messages, self._trace
+        for node, position in enumerate(range(len(messages) - new, len(messages)), len(trace.nodes)):
+            if isinstance(message := messages[position], ToolMessage):
+                messages[position] = await controls.rewrite_result(self._task, trace, message, node)
+        return await controls.rewrite_request(self._task, trace, request, new)
+
+    def _sampling(self, asked: Request) -> dict[str, Any]:
+        own = self._agent_context.sampling
+        sampling = own | asked.sampling
+        if "stop" in own and "stop" in asked.sampling:
+            stops = [own["stop"]] if isinstance(own["stop"], str) else own["stop"]
+            sampling["stop"] = [*stops, *(stop for stop in asked.sampling["stop"] if stop not in stops)]
+        if not asked.tools:
+            sampling.pop("tool_choice", None)
+            sampling.pop("parallel_tool_calls", None)
+        return sampling
+
+    async def _commit(
+        self, request: Request, response: Response, call: ModelCall, place: Place, leaf: int
+    ) -> Reply | None:
+        trace, controls = self._trace, self._controls
+        self._check_usage(response.usage, place.usage)
+        give_distinct_ids(response.message, len(trace.nodes))
+        try:
+            if controls:
+                response = await controls.rewrite_response(self._task, trace, response)
+        finally:
+            # The reply is paid for, so it is recorded even if an intercept fails on it.
+            call.node = node = self._record_reply(response, leaf)
+            self._tally.last = place.usage
+            self._tally.add(response.usage)
+        message = response.message
+        if controls:
+            await controls.stops(self._task, trace, "response", response)
+        if cap := self._agent_context.role.max_turn_tokens:
+            self._stop_if_capped(response, cap)
+        if controls and message.tool_calls and trace.stop_condition is None:
+            message = await self._gated(controls, request, message, node)
+        if trace.stop_condition is not None:
+            return None
+        receipt = self._history.add_reply(place, message, response.message, response.usage)
+        reason = finish_reason(response.finish_reason == "length", bool(message.tool_calls))
+        usage, name = response.usage or _NO_USAGE, self._connection.name
+        return Reply(message, reason, usage, name, f"{trace.id[:16]}{node}", receipt, int(time.time()))
+
+    async def _gated(
+        self, controls: Controls, request: Request, reply: AssistantMessage, node: int
+    ) -> AssistantMessage:
+        """The reply with the calls that the program is to run. It cannot be told to skip one, so a block stops it."""
+        trace, calls = self._trace, []
+        request = request.model_copy(update={"messages": [*request.messages, reply]})
+        for position, call in enumerate(reply.tool_calls or (), node + 1):
+            gated = await controls.gate(self._task, trace, request, call, position)
+            if isinstance(gated, ToolMessage):
+                block = trace.request_rewrites[-1]
+                block.node = add_message(trace, gated, parent=node)
+                trace.stop(block.handler)
+                return reply
+            calls.append(gated)
+        self._cleared.update(call_key(call.name, call.arguments) for call in calls)
+        return reply.model_copy(update={"tool_calls": calls})
+
+
+class ProxySession:
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.secret = f"sk-{secrets.token_urlsafe(24)}"
+        self.recorder, self.repeats = ProxyRecorder(setting), Repeats()
+        self.ended = asyncio.Event()
+        """Set once the program must not go on."""
+        self.fault: BaseException | None = None
+        """What fails the trace, whatever the program does."""
+        self.pending: RolloutError | None = None
+        """What fails the trace if the program ends now: its latest request was refused, or has no reply yet."""
+        self._context: contextvars.Context | None = None
+        self._work: set[asyncio.Task[Any]] = set()
+
+    def open(self) -> None:
+        # The server's own context is that of whichever episode started it.
+        self._context = contextvars.copy_context()
+
+    async def close(self) -> None:
+        """Refuse requests, and drop those in hand."""
+        self._context = None
+        for task in self._work:
+            task.cancel()
+        await asyncio.gather(*self._work, return_exceptions=True)
+
+    def require_open(self) -> None:
+        if self._context is None or self.ended.is_set():
+            raise self._over()
+
+    def note_refusal(self, refusal: Refusal) -> None:
+        if self._context is not None and not self.ended.is_set():
+            self.pending = HarnessError(f"A request of the program's was refused: {refusal}")
+
+    def start_turn(self, asked: Asked) -> "asyncio.Task[Reply]":
+        self.require_open()
+        return self._start(self._turn(asked))
+
+    def start_tool(self, call: ToolCall) -> "asyncio.Task[Content]":
+        self.require_open()
+        return self._start(self._tool(call))
+
+    def _start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """In a task of its own, which outlives a client that hangs up."""
+        task = asyncio.create_task(work, context=self._context and self._context.copy())
+        self._work.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self._work.discard(task)
+        if not task.cancelled():
+            task.exception()
+        elif self._context is not None:
+            self._end(HarnessError("something that a request was waiting for was cancelled"))
+
+    async def _turn(self, asked: Asked) -> Reply:
+        self.pending = unanswered = HarnessError("The program ended before its last request had been answered.")
+        try:
+            reply = await self.recorder.turn(asked)
+        except ContextLengthError as error:
+            self.pending = error
+            raise Refusal(f"{_TOO_LONG}: {error}", code="context_length_exceeded") from None
+        except ProviderError as error:
+            # Another request may suit the model better. Anything else has been retried already.
+            if error.status_code not in REFUSED_REQUEST or isinstance(error, EndpointError):
+                raise self._end(error) from None
+            self.pending = error
+            raise Refusal(str(error)) from None
+        except (Exception, SystemExit) as error:
+            raise self._end(error) from None
+        if reply is None:
+            raise self._end(None)
+        if self.pending is unanswered:
+            self.pending = None
+        return reply
+
+    async def _tool(self, call: ToolCall) -> Content:
+        try:
+            return await self.recorder.run_tool(call)
+        except (Exception, SystemExit) as error:
+            raise self._end(error) from None
+
+    def _end(self, fault: BaseException | None) -> Refusal:
+        self.fault = self.fault or fault
+        self.ended.set()
+        return self._over()
+
+    def _over(self) -> Refusal:
+        # The reason is left out: it may name a stop, or quote a task's code.
+        return Refusal("This attempt is over.", code="attempt_over")

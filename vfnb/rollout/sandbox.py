@@ -1,0 +1,216 @@
+"""The sandboxes of a rollout: which ones it needs, and the one in which it is scored."""
+
+import errno
+import os
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vfnb.records.config import as_config, overlaid
+from vfnb.records.errors import ConfigError, Error, RolloutError, SandboxError, TaskError, describe
+from vfnb.records.images import images_in
+from vfnb.records.task_data import SANDBOX_FIELDS, Artifact, NetworkPolicy, SandboxData, ScoringPolicy, TaskData
+from vfnb.records.trace import Trace
+from vfnb.rollout.config import Role
+from vfnb.rollout.task_setup import TaskSetup
+from vfnb.runtimes.artifacts import Archive, collect, restore
+from vfnb.runtimes.base import Runtime
+from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.deployment import Deployment
+from vfnb.support.text import remember
+from vfnb.tasks.selection import AnyTask
+
+_ARTIFACT_BYTES = 32 * 2**20
+_FROM_HOST = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.DOTALL)
+_USUAL_SCORING = ScoringPolicy()
+_NO_NEEDS = SandboxData()
+
+OnScore = Callable[[Trace, Runtime], Awaitable[Any]]
+
+NOTHING_HANDED = (
+    "Nothing was handed to the grader: scoring is isolated, so it starts in a fresh sandbox, and no artifacts are "
+    "declared. Name the agent's files, as in artifacts=[\"/app\"], on the task's SandboxData or the agent."
+)
+
+_LEFT_OUT_LISTED = 20
+_LEAST_FREE_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class SandboxPlan:
+    task: AnyTask
+    role: Role
+    scoring: ScoringPolicy
+    is_for_agent: bool
+    """False where only scoring needs one, which is then started afresh, for a replay as well."""
+
+    @property
+    def needs(self) -> SandboxData:
+        return self.task.data if isinstance(self.task.data, SandboxData) else _NO_NEEDS
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        return [*(self.needs.artifacts or ()), *self.role.artifacts]
+
+    @property
+    def artifact_bytes(self) -> int:
+        return self.needs.artifact_max_bytes or _ARTIFACT_BYTES
+
+    def ignored_columns(self) -> str | None:
+        """A warning, if the task's row has columns that look like settings of the sandbox. They have been renamed."""
+        extra = self.task.data.__pydantic_extra__ or {}
+        columns = {name: value for name, value in extra.items() if name != "task_image" or not images_in(value)}
+        if not (names := sorted(name for name in SANDBOX_FIELDS if columns.get(f"task_{name}") is not None)):
+            return None
+        return (
+            f"A row's columns do not set up its sandbox, so these have no effect on it: {', '.join(names)}. "
+            "To apply them, make each task as vf.Task(vf.SandboxData(prompt=..., "
+            f"{names[0]}=...)). If they mean something else, give them other names."
+        )
+
+    def network(self, *, for_grader: bool) -> NetworkPolicy | None:
+        """The task's. The runtime lays its own beside it."""
+        return (self.scoring.network if for_grader else None) or self.needs.network
+
+    def deployment(self, *, for_grader: bool) -> Deployment:
+        """Not yet started. A grader gets no services after the agent has had its own."""
+        spec = None if for_grader and self.is_for_agent else self.task.deployment_spec()
+        return Deployment(self._config(for_grader), spec, trust_compose=self.role.trust_compose)
+
+    def grader_variables(self) -> dict[str, str]:
+        return {name: _expanded(name, value) for name, value in (self.scoring.env or {}).items()}
+
+    def check(self) -> None:
+        """Raise ConfigError if this machine cannot give what the task asks for."""
+        has_own_grader = not self.is_for_agent or self.scoring.mode == "isolated"
+        for for_grader in [False] * self.is_for_agent + [True] * has_own_grader:
+            self.deployment(for_grader=for_grader)._check(self.network(for_grader=for_grader))
+        if self.is_for_agent and self.scoring.network:
+            self._config(False)._check(self.scoring.network)
+        if self.is_for_agent and self.scoring.mode == "isolated" and not self._config(False)._backend().isolates:
+            raise ConfigError("Isolated scoring needs a runtime that isolates, or the agent could reach the grader.")
+        if self.task.NEEDS_CONTAINER and not self._config(not self.is_for_agent)._backend().isolates:
+            raise ConfigError(f"{type(self.task).__name__} needs a runtime that isolates, such as bubblewrap.")
+        self.grader_variables()
+
+    def _config(self, for_grader: bool) -> RuntimeConfig:
+        needs, config = self.needs, self.role.runtime
+        user = None if for_grader else needs.agent_user
+        config = config._for_task(image=needs.image, workdir=needs.workdir, resources=needs.resources, user=user)
+        if for_grader and self.scoring.runtime:
+            return overlaid(config, as_config(RuntimeConfig, self.scoring.runtime, "scoring.runtime"))
+        return config
+
+
+def plan_sandbox(
+    task_setup: TaskSetup, task: AnyTask, role: Role, name: str, *, for_agent: bool = False, for_scoring: bool = False
+) -> SandboxPlan | None:
+    """None if nothing asks for one. The last two say that the caller does."""
+    for_agent = for_agent or task_setup.for_role(name).needs_sandbox
+    if for_agent or for_scoring or task_setup.scores_in_sandbox:
+        return SandboxPlan(task, role, scoring_policy(task.data, role), for_agent)
+    return None
+
+
+def scoring_policy(data: TaskData, role: Role) -> ScoringPolicy:
+    own = (data.scoring if isinstance(data, SandboxData) else None) or _USUAL_SCORING
+    return own if role.scoring is None else overlaid(own, role.scoring)
+
+
+def _expanded(name: str, value: str) -> str:
+    if not (match := _FROM_HOST.fullmatch(value)):
+        return value
+    if found := os.environ.get(match[1]):
+        remember(found)
+    elif (found := match[2]) is None:
+        raise ConfigError(f"The grader's variable {name} comes from {match[1]}, which is not set.")
+    return found
+
+
+async def blame_full_disk(trace: Trace, error: Error) -> bool:
+    """Make an error the policy's, if it came about in the agent's sandbox and that has no room left."""
+    runtime: Runtime | None = trace.deployment and trace.deployment.workspace
+    # A sandbox with no limit of its own shares this machine's disk, which anything may have filled.
+    if error.owner != "unknown" or runtime is None or not (runtime.type == "bubblewrap" or runtime.config.disk):
+        return False
+    if os.strerror(errno.ENOSPC) not in error.message:
+        try:
+            free = await runtime.run(["stat", "-f", "-c", "%a %S %d", "/"], timeout=30)
+            blocks, block_size, inodes = map(int, free.stdout.split())
+        except (SandboxError, ValueError):
+            return False
+        if inodes and blocks * block_size >= _LEAST_FREE_BYTES:
+            return False
+    error.owner, error.message = "policy", f"the agent filled its sandbox's disk ({error.message})"
+    return True
+
+
+class GradingSandbox:
+    """`task` is the attempt's own copy. Call `open` for each try, and `close` after it whatever happened."""
+
+    def __init__(self, plan: SandboxPlan, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> None:
+        self._plan, self._task_setup, self._task, self._trace = plan, task_setup, task, trace
+        self._agents: Deployment | None = trace.deployment
+        self._fresh: Deployment | None = None
+        self._archive: Archive | None = None
+        self.is_fresh = self._agents is None or plan.scoring.mode == "isolated"
+
+    @property
+    def can_try_again(self) -> bool:
+        return self.is_fresh and (self._agents is None or self._archive is not None)
+
+    async def open(self) -> None:
+        plan, trace = self._plan, self._trace
+        if self._agents and self._archive is None:
+            await self._agents._require_services()
+        if self._agents and self.is_fresh and self._archive is None:
+            self._archive = await self._take_evidence(self._agents)
+        if self.is_fresh:
+            await self._start_afresh()
+        elif trace.is_truncated:
+            # An agent that was cut short may be in the middle of anything. One that finished keeps its servers.
+            await trace.deployment.workspace.kill_processes()
+        trace.deployment.workspace.env.update(plan.grader_variables())
+        await self._hook("stage_verifier", trace)
+        if self.is_fresh or plan.scoring.network:
+            await trace.deployment._set_network(plan.network(for_grader=True))
+
+    async def close(self) -> None:
+        fresh, self._fresh = self._fresh, None
+        if fresh:
+            self._trace.deployment = None
+            await fresh._stop()
+
+    async def _take_evidence(self, deployment: Deployment) -> Archive:
+        # Nothing of the agent's may still be writing, or swapping a file for a link, while its files are read.
+        await deployment.workspace.kill_processes()
+        archive = await collect(deployment.workspace, self._plan.artifacts, self._plan.artifact_bytes)
+        if archive.left_out:
+            self._trace.info["artifacts_left_out"] = archive.left_out[:_LEFT_OUT_LISTED]
+        if not (self._plan.artifacts or any(archive.packed.values()) or "finalize_services" in self._task_setup.hooks):
+            self._trace.info["artifacts_warning"] = NOTHING_HANDED
+        await deployment._stop_workspace()
+        await self._hook("finalize_services", self._trace, targets=deployment.services)
+        await deployment._stop()
+        return archive
+
+    async def _start_afresh(self) -> None:
+        self._trace.deployment = self._fresh = deployment = self._plan.deployment(for_grader=True)
+        await deployment._start()
+        deployment.workspace.env.update(self._task.runtime_env())
+        if (setup := self._task_setup.hooks.get("setup")) and setup.arguments.uses_sandbox:
+            # On a blank trace, so that what it does to the state does not reach the one that is scored.
+            state = self._task_setup.for_role(self._trace.agent.name).state_type()
+            await self._hook("setup", Trace(task=self._trace.task, state=state, deployment=deployment))
+        if self._archive:
+            await restore(deployment.workspace, self._archive)
+
+    async def _hook(self, name: str, trace: Trace, **given: Any) -> None:
+        if hook := self._task_setup.hooks.get(name):
+            try:
+                await hook.call(self._task, trace, **given)
+            except RolloutError:
+                raise
+            except Exception as error:
+                raise TaskError(f"{hook.label}: {describe(error)}") from error

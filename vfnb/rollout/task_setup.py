@@ -1,0 +1,206 @@
+"""What is worked out once for each class of task: its signals, hooks, tools and state."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from vfnb.records.config import generic_argument
+from vfnb.records.errors import ConfigError
+from vfnb.records.state import State, combine_states
+from vfnb.records.task_data import TaskData
+from vfnb.records.trace import Trace
+from vfnb.rollout.config import Role
+from vfnb.rollout.controls import Controls
+from vfnb.rollout.harnesses.chat import HarnessAdapter, adapter_of
+from vfnb.scoring.plugged import SignalSettings, plug
+from vfnb.scoring.scorer import Scorer, unfinished
+from vfnb.scoring.signal import Arguments, Signal, signals_of
+from vfnb.support.concurrency import call_user, is_async
+from vfnb.support.fingerprint import fingerprint
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import Task
+from vfnb.tools.toolbox import Toolbox
+
+_HOOKS = ("setup", "finalize", "stage_verifier", "finalize_services", "validate", "solve")
+
+
+class Hook:
+    """A hook that a task overrides."""
+
+    def __init__(self, task: AnyTask, name: str) -> None:
+        method: Callable[..., Any] = getattr(task, name)
+        self.name = name
+        self.label = f"{type(task).__name__}.{name}"
+        self.arguments = Arguments(method, self.label, given=["targets"] * (name == "finalize_services"))
+        self.version = fingerprint(getattr(type(task), name), owner=task).digest
+        self._on_loop = is_async(method)
+
+    async def call(self, task: AnyTask, trace: Trace, **given: Any) -> Any:
+        return await call_user(getattr(task, self.name), self._on_loop, **self.arguments.build(trace), **given)
+
+
+@dataclass(frozen=True)
+class EnvAdditions:
+    """What an Env adds to its own tasks. A task that a flow makes itself gets none of it."""
+
+    functions: Sequence[Signal] = ()
+    tools: Sequence[Any] = ()
+    system_prompt: str | None = None
+    taskset_settings: SignalSettings = field(default_factory=SignalSettings)
+    """For tasks that were not handed their taskset's config."""
+    settings: SignalSettings = field(default_factory=SignalSettings)
+    replace_rewards: bool = False
+    """Whether `functions` stand in for all other rewards."""
+
+    def signals_for(self, task: AnyTask) -> tuple[Sequence[Signal], Sequence[Signal]]:
+        """The task's methods and the Env's functions, as the configs leave them."""
+        methods = [item for item in signals_of(type(task)) if not (self.replace_rewards and item.kind == "reward")]
+        functions = self.functions
+        for settings in (task.config if task.config._changes_signals else self.taskset_settings, self.settings):
+            methods, functions = plug(settings, methods, functions, with_rewards=not self.replace_rewards)
+        return methods, functions
+
+
+class RoleSetup(NamedTuple):
+    """What one role works with on a class of task."""
+
+    toolbox: Toolbox
+    state_type: type[State]
+    adapter: HarnessAdapter
+    needs_sandbox: bool
+    """Whether anything before scoring does."""
+
+
+class TaskSetup:
+    def __init__(self, task: AnyTask, added: EnvAdditions, setups: "TaskSetups") -> None:
+        kind = type(task)
+        methods, functions = added.signals_for(task)
+        self.scorer = Scorer(methods, functions, task)
+        self.controls = Controls(methods, functions, task)
+        self.hooks = {name: Hook(task, name) for name in _HOOKS if getattr(kind, name) is not getattr(Task, name)}
+        self.system_prompt = added.system_prompt
+        self._tools = [*added.tools, *task._tools()]
+        self.toolbox = Toolbox(self._tools)
+        for source in self.toolbox.sources:
+            for signal in signals_of(source) if isinstance(source, type) else ():
+                place = f"on a Task, or in vf.Env({signal.kind}s=[...]), where it can ask for `state`"
+                raise ConfigError(f"{source.__name__}.{signal.name} would never run: a {signal.kind} goes {place}.")
+        self.finalizes_in_sandbox = self._needs_sandbox("finalize")
+        self.scores_in_sandbox = (
+            self._needs_sandbox("stage_verifier")
+            or any(bound.arguments.needs_sandbox for bound in self.scorer.signals.values())
+            or kind.grading_task is not Task.grading_task
+        )
+        self._plays_in_sandbox = (
+            self.finalizes_in_sandbox
+            or self._needs_sandbox("setup")
+            or any(control.arguments.needs_sandbox for control in self.controls.all)
+            or kind.deployment_spec is not Task.deployment_spec
+        )
+        self._state_type = generic_argument(kind, State)
+        self._setups = setups
+        self._equipment: dict[str, RoleSetup] = {}
+        combine_states([self._state_type, *self.toolbox.state_types])  # Raises now for a State that cannot be made.
+
+    def for_role(self, name: str) -> RoleSetup:
+        if name not in self._equipment:
+            role = self._setups.role(name)
+            adapter, toolbox = adapter_of(role.harness), self._setups.role_tools.get(name, self.toolbox)
+            if toolbox.parts:
+                adapter.check_tools()
+            if adapter.tools:
+                toolbox = Toolbox([*adapter.tools, *(self._tools if role.tools is None else role.tools)])
+            needs_sandbox = self._plays_in_sandbox or adapter.needs_runtime or toolbox.needs_runtime
+            state_type = combine_states([self._state_type, *toolbox.state_types])
+            self._equipment[name] = RoleSetup(toolbox, state_type, adapter, needs_sandbox)
+        return self._equipment[name]
+
+    def can_finish(self, trace: Trace) -> bool:
+        """Whether the scores that a whole transcript lacks can be had without the sandbox that its agent worked in."""
+        if not trace.workspace:
+            return True
+        if not trace.timing.scoring.start:
+            return not (self.finalizes_in_sandbox or self.scores_in_sandbox)
+        owed = (self.scorer.signals.get(key) for key in unfinished(trace) if key.startswith("reward/"))
+        return all(bound and not bound.arguments.uses_sandbox for bound in owed)
+
+    def _needs_sandbox(self, hook: str) -> bool:
+        return hook in self.hooks and self.hooks[hook].arguments.needs_sandbox
+
+    def check(self, data: TaskData) -> None:
+        """Raise ConfigError if anything asks for a name that this task does not supply."""
+        self.scorer.check(data)
+        for hook in self.hooks.values():
+            hook.arguments.check(data)
+        for control in self.controls.all:
+            control.arguments.check(data)
+
+
+class TaskSetups:
+    """`role_tools` are the toolboxes of those roles that have their own; `role` gives a role's settings by name."""
+
+    def __init__(self, added: EnvAdditions, role_tools: Mapping[str, Toolbox], role: Callable[[str], Role]) -> None:
+        self.added = added
+        self.role = functools.cache(role)
+        self.role_tools = role_tools
+        self._by_settings: dict[tuple[type, object, bool], TaskSetup] = {}
+        self._by_identity: dict[tuple[type, int], tuple[TaskSetup, object]] = {}
+
+    def of(self, task: AnyTask) -> TaskSetup:
+        """For one of the Env's tasks, or a copy of one."""
+        identity = type(task), id(task.config)
+        if identity not in self._by_identity:
+            # Holding the config keeps its id from being used again.
+            self._by_identity[identity] = self._task_setup(task, self.added), task.config
+        return self._by_identity[identity][0]
+
+    def of_outsider(self, task: AnyTask) -> TaskSetup:
+        """For a task that a flow made itself."""
+        return self._task_setup(task, None)
+
+    def count_edits(self, edits: Mapping[str, int]) -> None:
+        """Scores made while a signal was being edited carry a version that they may not have come from."""
+        for task_setup in self.all():
+            for key in edits.keys() & task_setup.scorer.signals.keys():
+                task_setup.scorer.signals[key].version += f"+{edits[key]}"
+
+    def all(self) -> list[TaskSetup]:
+        """Those of the Env's own tasks."""
+        return [task_setup for (_, _, is_outsider), task_setup in self._by_settings.items() if not is_outsider]
+
+    def _task_setup(self, task: AnyTask, added: EnvAdditions | None) -> TaskSetup:
+        settings = type(task), _key_of(task.config), added is None
+        if settings not in self._by_settings:
+            self._by_settings[settings] = TaskSetup(task, added or EnvAdditions(), self)
+        return self._by_settings[settings]
+
+
+def _key_of(setting: Any) -> object:
+    """Equal only for equal settings. Their JSON would not do: two lambdas, or two Models, can print alike."""
+    if isinstance(setting, BaseModel | dict):
+        return type(setting), tuple((name, _key_of(value)) for name, value in dict(setting).items())
+    if is_dataclass(setting) and not isinstance(setting, type):
+        return type(setting), tuple(_key_of(getattr(setting, item.name, None)) for item in fields(setting))
+    if isinstance(setting, list | tuple):
+        return type(setting), tuple(map(_key_of, setting))
+    if isinstance(setting, set):
+        return frozenset(setting)
+    try:
+        hash(setting)
+    except TypeError:
+        return _ByIdentity(setting)
+    return type(setting), setting
+
+
+class _ByIdentity:
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __hash__(self) -> int:
+        return id(self._value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other._value is self._value

@@ -1,0 +1,290 @@
+"""One rollout's Compose project, through `docker compose` or `podman compose`."""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import shlex
+import signal
+import subprocess
+import warnings
+from pathlib import Path
+
+from vfnb.records.errors import ConfigError, SandboxError
+from vfnb.records.task_data import NetworkPolicy
+from vfnb.runtimes.base import Runtime
+from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.containers import compose_file
+from vfnb.runtimes.containers.compose_file import ComposeSpec, Inspection, Model, read_model
+from vfnb.runtimes.containers.docker import DockerRuntime, end, find_engine
+from vfnb.runtimes.network.policy import CLOSED, is_open
+from vfnb.runtimes.services import LOG_TAIL, stop_all, with_log
+from vfnb.support.concurrency import in_thread
+from vfnb.support.text import did_you_mean
+
+_PROJECT_LABEL, _SERVICE_LABEL = "com.docker.compose.project", "com.docker.compose.service"
+_FOR_THE_ENGINE = ("PATH", "HOME", "DOCKER_", "XDG_", "CONTAINER", "PODMAN_")
+_PAUSE_SECONDS = 0.25
+# Its input ends at a stop, or with this process. The last line is the command that may still be creating things.
+_GUARD = 'while read -r line; do busy=$line; done; [ -z "$busy" ] || kill -s KILL -- "-$busy"; "$@" || "$@"'
+_DOWN = ("down", "--volumes", "--remove-orphans", "--rmi", "local", "--timeout", "0")
+
+
+class _Container(DockerRuntime):
+    """One that Compose has started."""
+
+    def __init__(self, config: RuntimeConfig, project: "ComposeProject", details: Model) -> None:
+        super().__init__(config)
+        self._project, self.container = project, details["Id"]
+        self.workdir = config.workdir or details["Config"].get("WorkingDir") or "/"
+
+    async def setup(self) -> None:
+        if self is self._project.workspace:
+            self.workdir = self.config.workdir or ("/workspace" if self.workdir == "/" else self.workdir)
+            await self._make_workdir()
+
+    async def teardown(self) -> None:
+        if not self._project.is_stopping:
+            await self.engine.call("stop", "-t", "0", self.container)
+
+    async def restrict(self, policies: list[NetworkPolicy]) -> None:
+        await self._project.restrict(policies, only=self.container)
+
+
+class ComposeProject:
+    def __init__(self, config: RuntimeConfig, spec: ComposeSpec, is_trusted: bool) -> None:
+        self._config = config if config.type else config.model_copy(update={"type": "docker"})
+        self._spec, self._is_trusted = spec, is_trusted
+        self._name = f"vfnb-{secrets.token_hex(6)}"
+        self._folder, self._file = Path(spec.directory).expanduser().absolute(), spec._path
+        self._model: Model = {}
+        self._exits: dict[str, str] = {}
+        self._ids: list[str] = []
+        self._guard: subprocess.Popen[bytes] | None = None
+        self.is_stopping = False
+        self.workspace: Runtime | None = None
+        self.services: dict[str, Runtime] = {}
+
+    def check(self, policy: NetworkPolicy | None) -> None:
+        written = self._check_file()
+        self._check_runtime()
+        self._must_close(self._config._policies(policy) or [CLOSED], written)
+
+    async def start(self) -> None:
+        self._check_file()
+        self._check_runtime()
+        self._model = await self._resolve()
+        self._guard = subprocess.Popen(
+            ["sh", "-c", _GUARD, "sh", *self._command(*_DOWN)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            bufsize=0,
+            cwd="/",
+            env=_variables(),
+            start_new_session=True,
+        )
+        up = ("--project-directory", str(self._file.parent), "--env-file", os.devnull, "--file", "-", "up", "--detach")
+        try:
+            await self._compose(*up, stdin=json.dumps(self._model))
+        except SandboxError as error:
+            raise await self._failure(str(error)) from None
+        listed = await find_engine().call("ps", "--all", "--quiet", "--filter", f"label={_PROJECT_LABEL}={self._name}")
+        self._ids = listed.split()
+        containers = {_service_of(details): details for details in await self._until_ready()}
+        if not (main := containers.pop(self._spec.workspace, None)):
+            raise SandboxError(f"Compose made no container for the workspace, {self._spec.workspace!r}.")
+        self.workspace = _Container(self._config, self, main)
+        plain = RuntimeConfig(type="docker")
+        self.services.update({name: _Container(plain, self, details) for name, details in containers.items()})
+        for runtime in (self.workspace, *self.services.values()):
+            await runtime.start()
+
+    async def set_network(self, policy: NetworkPolicy | None) -> None:
+        await self.restrict(self._config._policies(policy) or [CLOSED])
+
+    async def restrict(self, policies: list[NetworkPolicy], only: str | None = None) -> None:
+        engine, must_close = find_engine(), self._must_close(policies, self._model)
+        for details in await self._inspect(only):
+            if (network := self._exits.get(_service_of(details))) and must_close == (network in _networks_of(details)):
+                change = ("disconnect", "--force") if must_close else ("connect",)
+                await engine.call("network", *change, network, details["Id"])
+        if not must_close:
+            return
+        internal = {it.get("name") for it in self._model["networks"].values() if it.get("internal")} | {"none"}
+        for details in await self._inspect(only):
+            if left := sorted(_networks_of(details) - internal):
+                name = _service_of(details)
+                raise SandboxError(f"The service {name!r} is still on the network {left[0]}, against the policy.")
+
+    async def require_services(self) -> None:
+        if not self.is_stopping:
+            await self._require_alive([it for it in await self._inspect() if _service_of(it) != self._spec.workspace])
+
+    async def stop(self) -> None:
+        self.is_stopping = True
+        if guard := self._guard:
+            assert guard.stdin
+            guard.stdin.close()
+        await stop_all([self.workspace, *self.services.values()])
+        if guard:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await in_thread(lambda: guard.wait(120))
+            # No error, since the attempt's result still stands.
+            if guard.returncode != 0:
+                command = shlex.join(self._command(*_DOWN))
+                warnings.warn(f"A Compose project may be left over. Remove it with: {command}", stacklevel=1)
+
+    def _check_file(self) -> Model:
+        """The file as it is written."""
+        if not self._file.is_file():
+            raise ConfigError(f"There is no Compose file at {self._file}. Check the ComposeSpec's directory and file.")
+        if not self._is_trusted:
+            Inspection(self._folder, self._file).of_files()
+        try:
+            written = read_model(self._file)
+        except ConfigError:
+            return {}  # A trusted file may use tags that only Compose knows.
+        if "include" not in written and isinstance(services := written.get("services"), dict):
+            self._require_workspace(services)
+        return written
+
+    def _require_workspace(self, services: Model) -> None:
+        """A file may leave out `main`, and list only what runs beside it."""
+        if (name := self._spec.workspace) not in services and name != ComposeSpec.workspace:
+            hint = did_you_mean(str(name), list(map(str, services))) or f" It has: {', '.join(map(str, services))}."
+            raise ConfigError(f"{self._file} has no service {name!r} to be the workspace.{hint}")
+
+    def _check_runtime(self) -> None:
+        if self._config.type not in ("docker", DockerRuntime):
+            raise ConfigError(
+                f'A Compose file needs runtime="docker", not {self._config._type_name}. Elsewhere, use vf.Service.'
+            )
+        if given := [name for name in ("disk", "gpu") if getattr(self._config, name)]:
+            raise ConfigError(f"Under Compose, {given[0]} is set in the file, not by the task or the runtime.")
+        self._config._check()
+
+    def _must_close(self, policies: list[NetworkPolicy], model: Model) -> bool:
+        """Raises ConfigError for a policy that cannot be enforced."""
+        if all(map(is_open, policies)):
+            return False
+        if all(policy.allow for policy in policies):
+            raise ConfigError('Compose cannot enforce a list of hosts. Use allow=[] for no network, or allow=["*"].')
+        if obstacle := "podman" if find_engine().is_podman else compose_file.way_out(model):
+            raise ConfigError(
+                f"With {obstacle}, the network of {self._file} cannot be closed. To leave it open, give the task "
+                'network={"allow": ["*"]}.'
+            )
+        return True
+
+    async def _resolve(self) -> Model:
+        """The whole project as one document, which is what `up` is given."""
+        dot_env = () if self._is_trusted else ("--env-file", os.devnull)
+        arguments = (*dot_env, "--file", str(self._file), "config", "--no-consistency", "--format", "json")
+        printed = await self._compose(*arguments, bare=not self._is_trusted)
+        try:
+            model: Model = json.loads(printed)
+        except ValueError:
+            raise SandboxError("`compose config` printed no JSON. Install a recent Docker Compose.") from None
+        services = model["services"] = model.get("services") or {}
+        self._require_workspace(services)
+        if self._spec.workspace not in services:
+            services[self._spec.workspace] = {"networks": {"default": None}}
+            model.setdefault("networks", {}).setdefault("default", {"name": f"{self._name}_default"})
+        compose_file.fit_workspace(services[self._spec.workspace], self._config, self._file.parent)
+        if not self._is_trusted:
+            Inspection(self._folder, self._file, self._name).of_resolved(model)
+        compose_file.apply_limits(model, self._spec.workspace, self._config, is_trusted=self._is_trusted)
+        if not (find_engine().is_podman or compose_file.way_out(model)):
+            self._exits = compose_file.split_networks(model, self._name)
+        return model
+
+    async def _until_ready(self) -> list[Model]:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._spec.ready_timeout
+        while True:
+            await self._require_alive(containers := await self._inspect())
+            if not (waiting := [details for details in containers if not _is_ready(details["State"])]):
+                return containers
+            name = _service_of(waiting[0])
+            if _health(waiting[0]["State"]) == "unhealthy":
+                raise await self._failure(f"The service {name!r} fails its health check.", name)
+            if clock() > deadline:
+                seconds = self._spec.ready_timeout
+                raise await self._failure(f"The service {name!r} was not ready in {seconds:g} seconds.", name)
+            await asyncio.sleep(_PAUSE_SECONDS)
+
+    async def _require_alive(self, containers: list[Model]) -> None:
+        """A service that exits with 0 was a job, such as filling a database."""
+        for details in containers:
+            name, state = _service_of(details), details["State"]
+            if state["Status"] in ("exited", "dead") and (state["ExitCode"] or name == self._spec.workspace):
+                raise await self._failure(f"The service {name!r} exited with {state['ExitCode']}.", name)
+
+    async def _inspect(self, only: str | None = None) -> list[Model]:
+        ids = [only] if only else self._ids
+        return list(json.loads(await find_engine().call("container", "inspect", *ids))) if ids else []
+
+    async def _failure(self, message: str, *service: str) -> SandboxError:
+        with contextlib.suppress(SandboxError, TimeoutError):
+            async with asyncio.timeout(30):
+                message = with_log(message, await self._compose("logs", "--no-color", "--tail", "20", *service))
+        return SandboxError(message)
+
+    def _command(self, *arguments: str) -> list[str]:
+        return [find_engine().program, "compose", "--project-name", self._name, *arguments]
+
+    async def _compose(self, *arguments: str, stdin: str = "", bare: bool = False) -> str:
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            *self._command(*arguments),
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
+            cwd="/",
+            env=_variables(bare=bare),
+            start_new_session=True,
+        )
+        try:
+            # Before it has its input, so that it creates nothing that the guard would miss.
+            self._tell_guard(str(process.pid))
+            out, err = await process.communicate(stdin.encode())
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # Compose is a child of the docker command.
+            with contextlib.suppress(SandboxError):
+                self._tell_guard("")
+            await end(process)
+        if process.returncode:
+            raise SandboxError(f"Compose failed: {err.decode(errors='replace').strip()[-LOG_TAIL:]}")
+        return out.decode(errors="replace")
+
+    def _tell_guard(self, line: str) -> None:
+        if self.is_stopping:
+            raise SandboxError("The Compose project has been stopped.")
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.write(f"{line}\n".encode())
+
+
+def _variables(*, bare: bool = False) -> dict[str, str]:
+    """COMPOSE_FILE and its like are meant for the user's own projects."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("COMPOSE_")}
+    return {name: value for name, value in kept.items() if not bare or name.startswith(_FOR_THE_ENGINE)}
+
+
+def _service_of(details: Model) -> str:
+    return str(details["Config"]["Labels"][_SERVICE_LABEL])
+
+
+def _networks_of(details: Model) -> set[str]:
+    return set(details["NetworkSettings"].get("Networks") or ())
+
+
+def _health(state: Model) -> str:
+    return (state.get("Health") or {}).get("Status") or "healthy"
+
+
+def _is_ready(state: Model) -> bool:
+    return bool(state["Status"] == "exited" or (state["Status"] == "running" and _health(state) == "healthy"))

@@ -1,0 +1,329 @@
+"""A task's Compose file: where it is, what it may say, and the changes that make it one rollout's."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from vfnb.records.errors import ConfigError
+from vfnb.runtimes.config import DEFAULT_MEMORY, DEFAULT_PROCESSES, GIGABYTE, RuntimeConfig
+from vfnb.runtimes.containers.docker import DEFAULT_IMAGE
+
+# An internal network still reaches this machine at the bridge's address, unless the bridge has none.
+_NO_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
+_LIMITS = {"memory": "mem_limit", "cpus": "cpus", "pids": "pids_limit"}
+
+Model = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ComposeSpec:
+    """Containers from a Compose file, started for each attempt. `Task.deployment_spec` can give one.
+
+    >>> ComposeSpec("tasks/shop", file="compose.yaml", workspace="main")
+
+    Whatever gives a container power over this machine is refused without `agent={"trust_compose": True}`.
+    """
+
+    directory: str | os.PathLike[str]
+    """The task's folder. A file that is not trusted can read nothing outside it."""
+    file: str | os.PathLike[str] = "environment/docker-compose.yaml"
+    """Relative to `directory`."""
+    workspace: str = "main"
+    """The service in which the agent works."""
+    ready_timeout: float = 120
+    """Seconds for the health checks to pass, once the containers have started."""
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(path, str | os.PathLike) for path in (self.directory, self.file)):
+            raise ConfigError("A ComposeSpec's directory and file are paths.")
+        if not (isinstance(self.ready_timeout, int | float) and self.ready_timeout > 0):
+            raise ConfigError(f"A ComposeSpec's ready_timeout is seconds above 0, not {self.ready_timeout!r}.")
+
+    @property
+    def _path(self) -> Path:
+        return Path(os.path.abspath(Path(self.directory).expanduser() / self.file))
+
+
+def fit_workspace(service: Model, config: RuntimeConfig, folder: Path) -> None:
+    """`folder` holds the Compose file."""
+    if config.image:
+        service.pop("build", None)
+        service["image"] = _literal(config.image)
+    elif not (service.get("image") or service.get("build")):
+        has_recipe = (folder / "Dockerfile").is_file()
+        service |= {"build": {"context": _literal(str(folder))}} if has_recipe else {"image": DEFAULT_IMAGE}
+    if not (service.get("command") or service.get("entrypoint")):
+        service["command"] = ["tail", "-f", "/dev/null"]
+    # Only the first process outlives the ending of the agent's, so it has to be the one that holds the container.
+    service["init"] = False
+
+
+def apply_limits(model: Model, workspace: str, config: RuntimeConfig, *, is_trusted: bool) -> None:
+    for service in model["services"].values():
+        # Compose refuses a limit that is given in both of its spellings.
+        limits = ((service.get("deploy") or {}).get("resources") or {}).pop("limits", None) or {}
+        service |= {ours: limits[theirs] for theirs, ours in _LIMITS.items() if theirs in limits}
+        service.setdefault("mem_limit", int(DEFAULT_MEMORY * GIGABYTE))
+        service.setdefault("pids_limit", DEFAULT_PROCESSES)
+        if not is_trusted:
+            service["security_opt"] = ["no-new-privileges:true"]
+            service["cap_drop"] = sorted({*service.get("cap_drop", ()), "NET_RAW"})
+        _keep_the_right_to_kill(service)
+    service = model["services"][workspace]
+    asked = {"mem_limit": int((config.memory or 0) * GIGABYTE), "cpus": config.cpu, "pids_limit": config.max_processes}
+    service |= {name: value for name, value in asked.items() if value}
+    for each in model["services"].values():
+        each.setdefault("memswap_limit", each["mem_limit"])  # Or else it could swap as much again.
+    for mount in config.mounts:
+        paths = {"source": _literal(mount.source), "target": _literal(mount.target)}
+        service.setdefault("volumes", []).append({"type": "bind", **paths, "read_only": mount.read_only})
+
+
+def _keep_the_right_to_kill(service: Model) -> None:
+    """Timeouts and `kill_processes` signal as root, who needs it to reach another user's processes."""
+    dropped = {name: name.upper().removeprefix("CAP_") for name in service.get("cap_drop", ())}
+    if dropped:
+        service["cap_drop"] = [name for name, plain in dropped.items() if plain != "KILL"]
+    if "ALL" in dropped.values():
+        service["cap_add"] = sorted({*service.get("cap_add", ()), "KILL"})
+
+
+def way_out(model: Model) -> str | None:
+    """A setting by which a container keeps a network that is not the project's to close."""
+    for name, service in _tables(model, "services"):
+        mode = str(service.get("network_mode", "none"))
+        if mode != "none" and not mode.startswith("service:"):
+            return f"services.{name}.network_mode"
+    for name, network in _tables(model, "networks"):
+        if network.get("external") or network.get("driver", "bridge") != "bridge":
+            return f"networks.{name}"
+    return None
+
+
+def split_networks(model: Model, project: str) -> dict[str, str]:
+    """Make the file's networks internal, and give each service that had a way out a network for that alone.
+
+    With a shared one, services would talk over it, and closing it would cut their connections to each other.
+    Returns the new networks' names by service.
+    """
+    networks = model["networks"] = {name: network or {} for name, network in (model.get("networks") or {}).items()}
+    was_open = {name for name, network in networks.items() if not network.get("internal")}
+    for network in networks.values():
+        network |= {"internal": True, "driver_opts": (network.get("driver_opts") or {}) | _NO_ADDRESS}
+    exits = {}
+    for name, service in model["services"].items():
+        if was_open & set(service.get("networks") or ()):
+            if (key := f"vfnb-out-{name}") in networks:
+                raise ConfigError(f"The Compose file cannot name a network {key}.")
+            exits[name] = f"{project}_{key}"
+            networks[key], service["networks"][key] = {"name": exits[name]}, None
+    return exits
+
+
+def _tables(model: Model, kind: str) -> list[tuple[str, Model]]:
+    found = model.get(kind)
+    return [(name, it) for name, it in found.items() if isinstance(it, dict)] if isinstance(found, dict) else []
+
+
+def _literal(text: str) -> str:
+    return text.replace("$", "$$")
+
+
+def _keys(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_TOP = _keys("version name services networks volumes secrets configs include")
+_SERVICE = _keys(
+    "build cap_drop command configs cpus depends_on deploy entrypoint env_file environment expose extends healthcheck "
+    "hostname image init labels links mem_limit mem_reservation network_mode networks pids_limit platform profiles "
+    "read_only restart secrets shm_size stdin_open stop_grace_period stop_signal tmpfs tty user volumes working_dir"
+)
+_BUILD = _keys("args context dockerfile dockerfile_inline no_cache target")
+_MOUNT = _keys("type source target read_only volume tmpfs")
+_DECLARED = {
+    "networks": _keys("name driver internal"),
+    "volumes": _keys("name driver"),
+    "secrets": _keys("name file"),
+    "configs": _keys("name file content"),
+}
+_OWN_DRIVER = {"networks": "bridge", "volumes": "local"}
+# One letter before a colon is a drive.
+_VOLUME_NAME = re.compile(r"[A-Za-z0-9][\w.-]+", re.ASCII)
+# Compose would expand, or fetch, a path that starts like this.
+_NOT_LOCAL = re.compile(r"~|github\.com/|[^/]*[:@]")
+_ENGINE_LABELS = ("com.docker.", "io.podman.")
+_MAX_VALUES = 100_000
+
+
+def read_model(path: Path) -> Model:
+    try:
+        model = yaml.safe_load(path.read_bytes())
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        raise ConfigError(f"Could not read the Compose file {path}: {error}") from None
+    if not isinstance(model, dict):
+        raise ConfigError(f"{path} is not a Compose file: it should start with `services:`.")
+    return model
+
+
+class Inspection:
+    """Of one file and those that it names. Each method raises ConfigError at the first thing to refuse."""
+
+    def __init__(self, folder: Path, file: Path, project: str | None = None) -> None:
+        self._folder, self._file, self._project = folder, file, project
+        self._seen: set[Path] = set()
+
+    def of_files(self) -> None:
+        """Before Compose reads anything."""
+        self._follow(str(self._file), self._folder, "file")
+
+    def of_resolved(self, model: Model) -> None:
+        """Of what Compose made of them, which is what runs, in case it read them otherwise."""
+        self._model(model, self._file.parent)
+
+    def _follow(self, value: Any, base: Path, where: str) -> None:
+        path = self._inside(value, base, where)
+        if path not in self._seen:
+            self._seen.add(path)
+            outer, self._file = self._file, path
+            self._model(read_model(path), path.parent)
+            self._file = outer
+
+    def _model(self, model: Model, base: Path) -> None:
+        for count, text in enumerate(_scalars(model)):
+            if count > _MAX_VALUES:
+                self._refuse("the file", "is too large once its anchors are filled in")
+            if found := re.search(r"\$[\w{][\w}]*", text.replace("$$", " ")):
+                self._refuse(found[0], "reads a variable of this machine (write $$ for a plain $)")
+        self._only(model, _TOP, "")
+        for entry in self._list(model.get("include"), "include"):
+            path = self._only(entry, _keys("path"), "include").get("path") if isinstance(entry, dict) else entry
+            self._follow(path, base, "include")
+        for kind, allowed in _DECLARED.items():
+            for name, declared in self._table(model.get(kind), kind).items():
+                self._declaration(kind, name, self._only(declared, allowed, f"{kind}.{name}"), base)
+        for name, service in self._table(model.get("services"), "services").items():
+            self._service(self._only(service, _SERVICE, f"services.{name}"), base, f"services.{name}")
+
+    def _declaration(self, kind: str, name: str, declared: Model, base: Path) -> None:
+        where = f"{kind}.{name}"
+        if "file" in declared:
+            self._inside(declared["file"], base, f"{where}.file")
+        if declared.get("driver") not in (None, _OWN_DRIVER.get(kind)):
+            self._refuse(f"{where}.driver", "can reach outside the project")
+        if "name" in declared and not (self._project and declared["name"] == f"{self._project}_{name}"):
+            self._refuse(f"{where}.name", "is shared with whatever else has that name")
+
+    def _service(self, service: Model, base: Path, where: str) -> None:
+        mode = service.get("network_mode", "none")
+        if mode != "none" and not str(mode).startswith("service:"):
+            self._refuse(f"{where}.network_mode", "joins a network outside the project")
+        if isinstance(networks := service.get("networks"), dict):
+            for name, settings in networks.items():
+                self._only(settings, _keys("aliases"), f"{where}.networks.{name}")
+        for mount in self._list(service.get("volumes"), f"{where}.volumes"):
+            self._mount(mount, f"{where}.volumes")
+        self._variables(service.get("environment"), f"{where}.environment")
+        for entry in self._list(service.get("env_file"), f"{where}.env_file"):
+            self._env_file(entry, base, f"{where}.env_file")
+        labels = service.get("labels")
+        for label in labels if isinstance(labels, dict) else self._list(labels, f"{where}.labels"):
+            if str(label).strip().startswith(_ENGINE_LABELS):
+                self._refuse(f"{where}.labels", "sets a label that belongs to the engine")
+        deploy = self._only(service.get("deploy"), _keys("resources"), f"{where}.deploy")
+        resources = self._only(deploy.get("resources"), _keys("limits reservations"), f"{where}.deploy.resources")
+        for kind, amounts in resources.items():
+            self._only(amounts, _keys("cpus memory pids"), f"{where}.deploy.resources.{kind}")
+        extends = service.get("extends")
+        if isinstance(extends, dict) and "file" in self._only(extends, _keys("file service"), f"{where}.extends"):
+            self._follow(extends["file"], base, f"{where}.extends.file")
+        if "build" in service:
+            if "image" in service:
+                self._refuse(f"{where}.image", "beside `build` replaces this machine's image of that name")
+            self._build(service["build"], base, f"{where}.build")
+
+    def _build(self, build: Any, base: Path, where: str) -> None:
+        build = self._only({"context": build} if isinstance(build, str) else build, _BUILD, where)
+        context = self._inside(build.get("context", "."), base, f"{where}.context", must_be_file=False)
+        self._inside(build.get("dockerfile", "Dockerfile"), context, f"{where}.dockerfile", must_be_file=False)
+        self._variables(build.get("args"), f"{where}.args")
+
+    def _mount(self, mount: Any, where: str) -> None:
+        kind: str | None
+        if isinstance(mount, str):
+            kind, source = "volume", mount.partition(":")[0] if ":" in mount else None
+        else:
+            kind, source = self._table(mount, where).get("type"), self._table(mount, where).get("source")
+        if kind not in ("volume", "tmpfs") or not (source is None or _VOLUME_NAME.fullmatch(str(source))):
+            self._refuse(where, f"mounts {source or kind!r}, which is not a volume of the project")
+        if isinstance(mount, dict):
+            self._only(self._only(mount, _MOUNT, where).get("volume"), _keys("nocopy"), f"{where}.volume")
+
+    def _variables(self, variables: Any, where: str) -> None:
+        if isinstance(variables, dict):
+            unset = [name for name, value in variables.items() if value is None]
+        else:
+            unset = [entry for entry in self._list(variables, where) if "=" not in str(entry)]
+        if unset:
+            self._refuse(f"{where}.{unset[0]}", "has no value, so it takes this machine's")
+
+    def _env_file(self, entry: Any, base: Path, where: str) -> None:
+        if isinstance(entry, dict):
+            entry = self._only(entry, _keys("path required"), where).get("path")
+        lines = map(str.strip, self._inside(entry, base, where).read_text("utf-8", "replace").splitlines())
+        for line in lines:
+            if line and not line.startswith("#") and ("=" not in line or "$" in line):
+                self._refuse(where, f"names {entry}, in which a $, or a line with no =, reads this machine's variables")
+
+    def _inside(self, value: Any, base: Path, where: str, *, must_be_file: bool = True) -> Path:
+        if not isinstance(value, str) or "\0" in value or "$" in value or _NOT_LOCAL.match(value):
+            self._refuse(where, f"names {value!r}, which is not a plain path in the task's folder")
+        path, folder = os.path.abspath(base / value), os.path.realpath(self._folder)
+        # `link/..` is one place to Compose and another to the kernel.
+        if not all(Path(os.path.realpath(reading)).is_relative_to(folder) for reading in (path, base / value)):
+            self._refuse(where, f"names {value}, which is outside {self._folder}")
+        if must_be_file and not os.path.isfile(path):
+            raise ConfigError(f"{self._file}: {where} names {value}, which is not a file.")
+        return Path(path)
+
+    def _only(self, value: Any, allowed: frozenset[str], where: str) -> Model:
+        table = self._table(value, where)
+        for key, setting in table.items():
+            # Compose writes an empty table for some settings that nobody made.
+            is_filler = self._project and key in ("ipam", "placement") and setting == {}
+            # Further down, builders and podman act on extensions.
+            holds_anchors = not where and str(key).startswith("x-")
+            if not (key in allowed or is_filler or holds_anchors):
+                self._refuse(f"{where}.{key}".lstrip("."), "is not among the settings known to be harmless")
+        return table
+
+    def _table(self, value: Any, where: str) -> Model:
+        if not isinstance(value, dict | None):
+            raise ConfigError(f"{self._file}: {where} should be a mapping.")
+        return value or {}
+
+    def _list(self, value: Any, where: str) -> list[Any]:
+        if not isinstance(value, str | list | None):
+            raise ConfigError(f"{self._file}: {where} should be a list.")
+        return [value] if isinstance(value, str) else value or []
+
+    def _refuse(self, where: str, why: str) -> NoReturn:
+        raise ConfigError(
+            f'{self._file}: {where} {why}. Remove it, or pass agent={{"trust_compose": True}} if you trust this file '
+            "as you would a script run as root."
+        )
+
+
+def _scalars(value: Any) -> Iterator[str]:
+    """Without recursion, since an anchor can hold itself."""
+    waiting = [value]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list):
+            waiting.extend(value.values() if isinstance(value, dict) else value)
+        yield value if isinstance(value, str) else ""

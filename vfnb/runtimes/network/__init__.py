@@ -1,0 +1,1 @@
+"""A sandbox's network: the policy, and the tunnels through it."""

@@ -1,0 +1,224 @@
+"""The supervisor's program: forks one process for each sandbox, which runs its commands."""
+
+import contextlib
+import errno
+import gc
+import os
+import select
+import socket
+import stat
+import sys
+import time
+from typing import NoReturn
+
+from vfnb.runtimes.supervisor.channel import Channel, Message
+from vfnb.runtimes.supervisor.folder import Folder, Place, signal
+
+FORKABLE = ("python3", "-I", "-S", "-B", "-X", "utf8", "-X", "forkable", "-c")
+"""Starts a command that may be run so. Its source has to end the process itself, since nothing is flushed."""
+
+_FINDERS = list(sys.meta_path)
+
+
+def run(argv: list[str], env: dict[str, str]) -> None:
+    """Do what exec and Python's start would have done, and then run the source."""
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN)
+    os.environ.update(env, PWD=os.getcwd())
+    sys.meta_path[:] = _FINDERS
+    source, *arguments = argv[len(FORKABLE) :]
+    sys.argv = ["-c", *arguments]
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    exec(source, vars(main))
+
+
+def prepare() -> None:
+    """Called once, before any fork."""
+    compile("", "", "exec")  # The first call builds the classes of the syntax tree.
+    sys.path.pop()
+    os.environ.clear()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "vfnb"]:
+        del sys.modules[name]
+
+
+if sys.platform == "linux":
+    from vfnb.runtimes.supervisor import namespaces
+    from vfnb.runtimes.supervisor.namespaces import BubblewrapSandbox
+
+_TICK_SECONDS = 0.1
+
+
+def main(fd: int, owner: int) -> None:
+    # Under a low number, which select needs.
+    control = socket.socket(fileno=os.dup(fd))
+    os.close(fd)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    if sys.platform == "linux" and os.uname().machine in namespaces.NUMBERS:
+        namespaces.call_filter(pinned=False)  # Cached here, so that no keeper has to make it.
+    prepare()
+    gc.freeze()
+    parent = os.getpid()
+    # A process forked from the owner holds its sockets too, so their closing alone would not tell of its death.
+    while os.getppid() == owner:
+        if not select.select([control], [], [], 0.5)[0]:
+            continue
+        data, fds, _, _ = socket.recv_fds(control, 1, 1)
+        if not data:
+            return
+        for client in fds:
+            with contextlib.suppress(OSError):
+                if os.fork() == 0:
+                    control.close()
+                    _keep(Channel(socket.socket(fileno=client)), parent)
+            os.close(client)
+
+
+def _keep(channel: Channel, parent: int) -> NoReturn:
+    place: Place | None = None
+    try:
+        channel.socket.set_inheritable(False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        while not (messages := channel.receive()):
+            pass
+        spec = messages[0]
+        place = BubblewrapSandbox(spec) if "bwrap" in spec else Folder(spec)
+        place.build()
+        channel.send({"id": spec["id"]})
+        _Keeper(channel, place).serve(parent)
+    except Exception as error:
+        channel.send({"fatal": str(error) or type(error).__name__})
+    finally:
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            if place:
+                place.remove()
+            channel.socket.close()
+        finally:
+            os._exit(0)
+
+
+class _Keeper:
+    """It never blocks on anything that a command controls."""
+
+    def __init__(self, channel: Channel, place: Place) -> None:
+        self._channel, self._place = channel, place
+        self._commands: dict[int, int] = {}
+        self._has_seen_secrets = False
+        self._expiry = float("inf")
+
+    def serve(self, parent: int) -> None:
+        woken, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        due = time.monotonic() + _TICK_SECONDS
+        while os.getppid() == parent and time.monotonic() < self._expiry:
+            ready = select.select([self._channel.socket.fileno(), woken], [], [], _TICK_SECONDS)[0]
+            if woken in ready:
+                os.read(woken, 4096)
+                self._reap()
+            if self._channel.socket.fileno() in ready:
+                try:
+                    messages = self._channel.receive()
+                except EOFError:
+                    return
+                for message in messages:
+                    self._answer(message)
+            if time.monotonic() > due:
+                self._place.watch()
+                due = time.monotonic() + _TICK_SECONDS
+
+    def _answer(self, message: Message) -> None:
+        if message["do"] == "signal":
+            for pid in [pid for pid, command in self._commands.items() if command == message["id"]]:
+                self._place.signal(pid, message["number"])
+            return
+        # Any other request leaves a path, a command line or a variable in this memory, which a warm command inherits.
+        self._has_seen_secrets |= message["do"] not in ("spare", "claim") and not message.get("warm")
+        fds: list[int] = []
+        try:
+            fds = getattr(self, f"_{message['do']}")(message)
+            reply = {"id": message["id"]}
+        except OSError as error:
+            reply = {"id": message["id"], "error": [error.errno, error.strerror or str(error)]}
+        except (ValueError, RecursionError):
+            reply = {"id": message["id"], "error": [errno.EINVAL, "Not a usable path"]}
+        self._channel.send(reply, fds)
+        for fd in fds:
+            os.close(fd)
+
+    def _spawn(self, message: Message) -> list[int]:
+        (stdin, feed), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
+        try:
+            pid = self._place.fork(is_warm=message["warm"])
+            if pid == 0:
+                self._become(message, (stdin, stdout, stderr))
+        except OSError:
+            for fd in (feed, out, err):
+                os.close(fd)
+            raise
+        finally:
+            for fd in (stdin, stdout, stderr):
+                os.close(fd)
+        self._commands[pid] = message["id"]
+        return [feed, out, err]
+
+    def _become(self, message: Message, streams: tuple[int, int, int]) -> NoReturn:
+        try:
+            os.setsid()
+            for target, fd in enumerate(streams):
+                os.dup2(fd, target)
+            self._place.enter()
+            if message["warm"]:
+                run(message["argv"], message["env"])
+                os._exit(0)
+            # Through the system's own shell: a file that a command wrote could name /proc/self/exe as its
+            # interpreter, which at this point is still the Python outside the sandbox.
+            os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *message["argv"]], message["env"])
+        except BaseException as error:
+            os.write(2, f"Could not start the command: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(126)
+
+    def _open(self, message: Message) -> list[int]:
+        path, flags = message["path"], os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
+        if message["write"]:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            flags |= os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        fd = self._place.open(path, flags)
+        if not stat.S_ISREG(mode := os.fstat(fd).st_mode):
+            os.close(fd)
+            raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
+        return [fd]
+
+    def _socket(self, message: Message) -> list[int]:
+        return [socket.socket().detach()]
+
+    def _clear(self, message: Message) -> list[int]:
+        deadline = time.monotonic() + 30
+        while self._place.kill_all():
+            if time.monotonic() > deadline:
+                raise OSError(errno.ETIMEDOUT, "Some processes would not end")
+            time.sleep(0.002)
+            self._reap()
+        self._reap()
+        return []
+
+    def _spare(self, message: Message) -> list[int]:
+        if self._has_seen_secrets or self._commands or not self._place.is_as_built():
+            raise OSError(errno.EBUSY, "The sandbox has been changed")
+        self._expiry = time.monotonic() + message["seconds"]
+        return []
+
+    def _claim(self, message: Message) -> list[int]:
+        self._expiry = float("inf")
+        return []
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self._place.ended(ended[0])
+                if (command := self._commands.pop(ended[0], None)) is not None:
+                    self._channel.send({"exited": command, "code": os.waitstatus_to_exitcode(ended[1])})

@@ -1,0 +1,1 @@
+"""The env server, which plays episodes on request, and its client."""

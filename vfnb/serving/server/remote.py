@@ -1,0 +1,334 @@
+"""`vf.Remote`: the client of an env server, as an executor."""
+
+import asyncio
+import contextlib
+import functools
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from vfnb.engine.runner import EpisodeRunner, Executor, Notify, Order, fill
+from vfnb.engine.settings import env_differences
+from vfnb.models.http.address import public_url
+from vfnb.records.config import merge_sampling
+from vfnb.records.episode import Episode
+from vfnb.records.errors import ConfigError, EndpointError, EnvError, VfnbError, capture_error, describe
+from vfnb.records.task_data import to_json
+from vfnb.rollout.rescoring import survives_saving
+from vfnb.serving.deltas import Assembly, BrokenStream, Delta, Row
+from vfnb.serving.server.protocol import (
+    MAX_REQUEST_BYTES,
+    Keys,
+    check_installed,
+    checked_address,
+    keys_for,
+    new_socket,
+    pack,
+    unpack,
+    unpack_delta,
+    zmq,
+)
+from vfnb.serving.server.worker import describe_env, has_url, options_of
+from vfnb.support.concurrency import in_thread, wait
+from vfnb.tasks.selection import AnyTask
+
+CONNECT_SECONDS = 10.0
+_SILENCE_MILLISECONDS = 60_000
+_GOODBYE_MILLISECONDS = 200
+_BATCH_FRAMES = 256
+
+# A stopping run waits only so long for its episodes.
+_LAST_WORD_SECONDS = 0.25
+
+
+class ServerLost(VfnbError, ConnectionError):
+    """What was in flight will get no answer."""
+
+
+@dataclass
+class _Waiting:
+    reply: asyncio.Future[Row]
+    on_delta: Callable[[Delta], None] | None
+
+
+class Connection:
+    """Use it with `async with`, on one loop."""
+
+    def __init__(self, address: str, keys: Keys | None = None) -> None:
+        self._address, self._keys = address, keys
+        self._waiting: dict[bytes, _Waiting] = {}
+        self._lost: ServerLost | None = None
+
+    async def __aenter__(self) -> Self:
+        self._context = zmq.asyncio.Context()
+        self._socket = socket = new_socket(self._context, zmq.DEALER, self._address)
+        # ZeroMQ's own thread answers these, however busy the server is.
+        socket.heartbeat_ivl, socket.heartbeat_timeout = _SILENCE_MILLISECONDS // 6, _SILENCE_MILLISECONDS
+        if keys := self._keys:
+            socket.curve_serverkey = keys.server_public
+            socket.curve_publickey, socket.curve_secretkey = keys.client_public, keys.client_secret
+        self._events = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        try:
+            await self._connect()
+        except BaseException:
+            self._close(0)
+            raise
+        self._receiver = asyncio.create_task(self._receive())
+        lost = f"The connection to the env server at {self._address} was lost."
+        self._receiver.add_done_callback(lambda _: self._lose(lost))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._receiver.cancel()
+        self._lose("The connection was closed.")
+        # Long enough for the last cancels to leave.
+        self._close(_GOODBYE_MILLISECONDS)
+
+    def _close(self, linger: int) -> None:
+        # In this order: ZeroMQ blocks for ever on an event that has nobody to go to.
+        self._socket.disable_monitor()
+        self._events.close(0)
+        self._socket.close(linger)
+        self._context.term()
+
+    async def ask(
+        self, method: str, payload: Row, on_delta: Callable[[Delta], None] | None = None, request_id: str | None = None
+    ) -> Row:
+        """The reply, successful or not. A run that is given up is cancelled there, and `on_delta` hears no more."""
+        if self._lost:
+            raise self._lost
+        if len(data := pack(payload)) > MAX_REQUEST_BYTES:
+            raise ConfigError(f"A task takes {len(data):,} bytes, and an env server takes {MAX_REQUEST_BYTES:,}.")
+        request_id = request_id or uuid.uuid4().hex
+        waiting = self._waiting[request_id.encode()] = _Waiting(asyncio.get_running_loop().create_future(), on_delta)
+        self._send(request_id, method, data)
+        try:
+            return await waiting.reply
+        except BaseException:
+            if method == "run":
+                self.cancel(request_id)
+            raise
+        finally:
+            del self._waiting[request_id.encode()]
+
+    def cancel(self, request_id: str) -> None:
+        """Have the server end a run, which then replies."""
+        if not self._lost:
+            self._send(uuid.uuid4().hex, "cancel", pack({"request_id": request_id}))
+
+    def _send(self, request_id: str, method: str, data: bytes) -> None:
+        self._socket.send_multipart([request_id.encode(), method.encode(), data], zmq.NOBLOCK).result()
+
+    async def _connect(self) -> None:
+        try:
+            self._socket.connect(self._address)
+            async with asyncio.timeout(CONNECT_SECONDS):
+                event = await self._next_event()
+        except (TimeoutError, zmq.ZMQError):
+            raise ConfigError(f"No env server answers at {self._address}. Start one with vfnb serve.") from None
+        if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            fix = "Give both ends the same secret, or none" if self._keys else "If it has a secret, pass secret_var="
+            raise ConfigError(f"The server at {self._address} refused the connection. {fix}.")
+
+    async def _next_event(self) -> int:
+        from zmq.utils.monitor import parse_monitor_message
+
+        return int(parse_monitor_message(await self._events.recv_multipart())["event"])
+
+    def _lose(self, reason: str) -> None:
+        self._lost = self._lost or ServerLost(reason)
+        for waiting in self._waiting.values():
+            if not waiting.reply.done():
+                waiting.reply.set_exception(ServerLost(str(self._lost)))
+
+    async def _receive(self) -> None:
+        """Until the server hangs up. ZeroMQ would connect again, to one that knows none of our requests."""
+        poller = zmq.asyncio.Poller()
+        poller.register(self._socket, zmq.POLLIN)
+        poller.register(self._events, zmq.POLLIN)
+        while self._socket in dict(await poller.poll()):
+            batch: list[list[bytes]] = []
+            with contextlib.suppress(zmq.Again):
+                while len(batch) < _BATCH_FRAMES:
+                    batch.append(self._socket.recv_multipart(zmq.NOBLOCK).result())
+            batch = [frames for frames in batch if frames[0] in self._waiting]
+            # One batch at a time, so that they stay in order.
+            for frames, decoded in zip(batch, await in_thread(functools.partial(_decode_all, batch)), strict=True):
+                if (waiting := self._waiting.get(frames[0])) and not waiting.reply.done():
+                    _deliver(waiting, frames, decoded)
+
+
+def _decode_all(batch: list[list[bytes]]) -> list[Any]:
+    decoded: list[Any] = []
+    for frames in batch:
+        try:
+            _, kind, data = frames
+            decoded.append({b"delta": unpack_delta, b"reply": unpack}[kind](data))
+        except Exception as error:
+            decoded.append(error)
+    return decoded
+
+
+def _deliver(waiting: _Waiting, frames: list[bytes], decoded: Any) -> None:
+    """A bad frame fails its own request, which would otherwise have a gap, and no other."""
+    try:
+        if not isinstance(decoded, dict):
+            raise decoded if isinstance(decoded, Exception) else ValueError("a payload is not a map")
+        if frames[1] == b"reply":
+            waiting.reply.set_result(decoded)
+        elif waiting.on_delta:
+            waiting.on_delta(decoded)
+    except Exception as error:
+        waiting.reply.set_exception(error if isinstance(error, BrokenStream) else BrokenStream(describe(error)))
+
+
+class Remote(Executor):
+    """An executor: an env server makes the episodes, and they are saved here. See `Env.serve` and `vfnb serve`.
+
+    The server must have the same Env, or the run is refused. It calls the model with its own key; yours is not sent.
+
+    >>> await env.run(model, executor=vf.Remote("tcp://127.0.0.1:5000"))
+
+    Args:
+        secret_var: The variable that holds the server's secret. Any address but loopback needs one.
+    """
+
+    def __init__(self, address: str = "tcp://127.0.0.1:5000", *, secret_var: str | None = None) -> None:
+        check_installed()
+        self._address, self._secret_var = checked_address(address)[0], secret_var
+        keys_for(address, secret_var)
+
+    def _runner(self, order: Order) -> EpisodeRunner:
+        runner = _RemoteCrew(self._address, keys_for(self._address, self._secret_var), order)
+        wait(runner.check())
+        return runner
+
+    def __repr__(self) -> str:
+        return f"Remote({self._address!r})"
+
+
+class _RemoteCrew(EpisodeRunner):
+    def __init__(self, address: str, keys: Keys | None, order: Order) -> None:
+        self._address, self._keys, self._order = address, keys, order
+        context, model = order.context, order.model
+        self._sampling = merge_sampling(model.sampling, order.sampling)
+        url = public_url(model._address.url()) if has_url(model) else None
+        self._request = {"client": {"base_url": url}, "model": model.name, "sampling": self._sampling}
+        self._extras = {"model": options_of(model), "retries": order.retries.model_dump(exclude_unset=True)}
+        # Taken now, since a resume adds marks of its own to the signals' versions.
+        samples = {context.setups.of(task): task for task in order.plan.tasks}
+        self._expected = {
+            task_setup: (task, describe_env(context, task_setup, model)) for task_setup, task in samples.items()
+        }
+
+    async def check(self) -> None:
+        async with Connection(self._address, self._keys) as connection:
+            await self._compare(connection)
+
+    async def open(self, stack: contextlib.AsyncExitStack, notify: Notify, *, to_play: bool) -> None:
+        self._notify = notify
+        self._connection = await stack.enter_async_context(Connection(self._address, self._keys))
+        # Again, on the connection that makes the episodes: the server may have been started anew since.
+        await self._compare(self._connection)
+
+    async def play(self, task: AnyTask, episode: Episode) -> None:
+        assembly, request_id = Assembly(), uuid.uuid4().hex
+
+        def show(delta: Delta) -> None:
+            assembly.apply(delta)
+            # A trace that has ended within one tick is not worth building twice.
+            if not ("open" in delta and delta.get("set", {}).get("is_completed")):
+                episode.traces = assembly.live_traces()
+
+        # What the deltas have shown is not the whole record, so a stop must not save it.
+        episode.flow_is_running = True
+        asking = asyncio.ensure_future(self._connection.ask("run", self._request_for(task), show, request_id))
+        try:
+            self._settle(task, episode, assembly, await asyncio.shield(asking))
+        except asyncio.CancelledError:
+            # A whole transcript is paid for, and comes with the answer to the cancel.
+            self._connection.cancel(request_id)
+            with contextlib.suppress(VfnbError, BrokenStream, TimeoutError):
+                if (reply := await asyncio.wait_for(asking, _LAST_WORD_SECONDS)).get("head"):
+                    self._settle(task, episode, assembly, reply)
+            raise
+        except BrokenStream as error:
+            _fail(episode, f"its stream from the env server broke: {error}")
+        except ServerLost as error:
+            raise ServerLost(f"{error} Finished episodes are saved; a resume makes the rest.") from None
+
+    def _request_for(self, task: AnyTask) -> Row:
+        extras = self._extras | {"is_exact": survives_saving(task, None)}
+        return self._request | {"task_data": to_json(task.data), "vfnb": extras}
+
+    async def _compare(self, connection: Connection) -> None:
+        for task, expected in self._expected.values():
+            reply = await connection.ask("describe", self._request_for(task))
+            if "unknown method" in str(reply.get("error")):
+                raise ConfigError(
+                    f"The server at {self._address} is not vfnb's, so it cannot say which code gives its scores. "
+                    "Serve the environment with vfnb serve."
+                )
+            theirs = self._accepted(task, reply)["settings"]
+            if lines := _differences(expected, theirs):
+                listed = "".join(f"\n  {line}" for line in lines)
+                raise ConfigError(
+                    f"The server at {self._address} has another Env than this one. From this one to the server's:"
+                    f"{listed}\nStart the server again with the same code and settings."
+                )
+
+    def _accepted(self, task: AnyTask, reply: Row) -> Row:
+        if not reply["success"] and not reply.get("head"):
+            raise ConfigError(f"The server at {self._address} refused task {task.data.idx}: {reply['error']}")
+        return reply
+
+    def _settle(self, task: AnyTask, episode: Episode, assembly: Assembly, reply: Row) -> None:
+        if reply.get("crashed"):
+            _fail(episode, reply["error"])
+            return
+        if reply.get("is_stopping"):
+            raise ServerLost(f"The env server at {self._address} was stopped.")
+        row, about = assembly.finish(self._accepted(task, reply)), reply["vfnb"]
+        self._check_scorer(task, row)
+        fill(episode, Episode.model_validate(row))
+        for text in about["warnings"]:
+            self._notify(text)
+        if about["fatal"]:
+            self.fatal = self.fatal or EndpointError(*about["fatal"])
+
+    def _check_scorer(self, task: AnyTask, row: Row) -> None:
+        """Each worker has its own copy of the code, so each episode's scores show where they came from."""
+        settings = self._expected[self._order.context.setups.of(task)][1]["env"]
+        own = (trace for trace in row["traces"] if "origin" not in trace["task"] and "graded_by" not in trace["info"])
+        versions = {(key, run["version"]) for trace in own for key, run in trace["signals"].items()}
+        known = settings["signals"]
+        other = [key for key, version in versions if version and key in known and known[key]["version"] != version]
+        if row["task"]["hash"] != task.hash or row["task"]["type"] != type(task).__name__:
+            other.append("task")
+        if row.get("finalized") not in (None, settings["finalize"]):
+            other.append("flow's finalize")
+        if other:
+            raise ConfigError(
+                f"The server at {self._address} made task {task.data.idx}'s episode with another version of the "
+                f"{other[0].replace('/', ' ', 1)}, so it was not saved. Start the server again with the same code."
+            )
+
+
+def _differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    lines = env_differences(ours, theirs)
+    if ours["python"] != theirs["python"]:
+        return [f"its code cannot be compared: this is Python {ours['python']}, and it has {theirs['python']}"]
+    if ours["client"].get("kind") != "endpoint" and ours["client"] != theirs["client"]:
+        lines.append(f"its model {theirs['model']} is another of that name")
+    elif ours["function"] != theirs.get("function"):
+        lines.append(f"the function of the model {theirs['model']}, or something that it reads, changed")
+    for role, digest in ours["role_functions"].items():
+        if digest != theirs.get("role_functions", {}).get(role):
+            lines.append(f"the function of role {role}'s model, or something that it reads, changed")
+    return lines or [f"the {key} differ" for key in ("tools", "headline") if ours["env"][key] != theirs["env"][key]]
+
+
+def _fail(episode: Episode, reason: str) -> None:
+    episode.traces, episode.flow_is_running = [], False
+    episode.errors.append(capture_error(EnvError(reason), EnvError, stage="flow"))

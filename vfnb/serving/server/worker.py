@@ -1,0 +1,448 @@
+"""What an env server does with a request: finds its task and its model, and plays the episode."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import ipaddress
+import itertools
+import logging
+import pickle
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from vfnb.engine.settings import Settings, resolve_settings
+from vfnb.models.connection import Pace
+from vfnb.models.http.address import Address, public_url
+from vfnb.models.model import Model, describe_model, revive_shared, sharing_connections
+from vfnb.records.config import RetryConfig, explain, merge_sampling
+from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
+from vfnb.records.errors import ConfigError, VfnbError, describe
+from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, TaskData, content_hash, to_json
+from vfnb.rollout.context import EnvSpec, RunContext
+from vfnb.rollout.episode import play
+from vfnb.rollout.task_setup import EnvAdditions, TaskSetup
+from vfnb.serving.deltas import Delta, DeltaSender
+from vfnb.serving.server.protocol import CANCELLED, Client, RunRequest, pack_delta, refusal, reply
+from vfnb.serving.workers.shipping import load_env
+from vfnb.serving.workers.worker import wind_down
+from vfnb.store.foreign.reader import authored
+from vfnb.support.fingerprint import fingerprint
+from vfnb.support.jsonable import clean_text
+from vfnb.support.pickling import load
+from vfnb.support.processes import Channel
+from vfnb.support.text import one_line, redact
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import Task, task_record
+from vfnb.tasks.taskset import Taskset
+
+_OF_AN_ENDLESS_TASKSET = 100
+
+# Any other header might route the call, and its key, elsewhere: Host does, and so do gateways' own.
+_HARMLESS_HEADERS = frozenset({"x-data-parallel-rank", "x-request-id", "x-session-id"})
+_OPTIONS = frozenset({"dialect", "stream", "timeout", "retries", "prices", "tokens", "tokenizer"})
+_OF_THE_RENDERER = frozenset({"name", "tool_parser", "reasoning_parser", "image_cache_max"})
+_TRAIN = "vllm_tokens"
+
+_IDLE_LINES = 4
+_UNSCORED = "unscored: a reward gave no score"
+
+
+class NotLoaded(Exception):
+    """The answer needs the taskset's own tasks. Call `load`, and ask again."""
+
+
+class Catalogue:
+    """A taskset written for verifiers names its classes, and is loaded only for a task that data alone must not make.
+
+    Any other may hold several classes, and values that JSON changes, so its own tasks are used wherever they match.
+    """
+
+    def __init__(self, taskset: Taskset) -> None:
+        self._taskset: Any = taskset
+        self._declared: Any = getattr(taskset, "task_type", lambda: None)()
+        self._own: dict[str, list[AnyTask]] | None = None
+        self.samples: list[AnyTask] = []
+        """One of each class and config, of those that were loaded."""
+        if self._declared is None:
+            self.load()
+        kinds = [(type(task), type(task.data), task.config) for task in self.samples]
+        if self._declared:
+            kinds.append((self._declared, self._declared.data_type(), self._taskset.config.task))
+        self.shared: list[Any] = [*itertools.chain.from_iterable(kinds)]
+        """The classes and configs that its tasks have in common."""
+
+    def load(self) -> None:
+        own: dict[str, list[AnyTask]] = {}
+        kinds: dict[object, AnyTask] = {}
+        for task in itertools.islice(self._taskset, None if self._taskset.bounded else _OF_AN_ENDLESS_TASKSET):
+            own.setdefault(task.hash, []).append(task)
+            kinds.setdefault((type(task), type(task.data), id(task.config)), task)
+        for task in kinds.values():
+            if not any(_is_alike(task, other) for other in self.samples):
+                self.samples.append(task)
+        self._own = own
+
+    def find(self, sent: dict[str, Any], *, is_exact: bool = True) -> AnyTask:
+        # An author's field is passed on even when it is None.
+        fields = dict.fromkeys(sent.keys() - FRAMEWORK_FIELDS) | authored(sent)
+        try:
+            if not self._declared and (own := self._match(_hash_of(fields), fields)):
+                return own
+            made = self._make(fields, is_exact)
+        except ValidationError as error:
+            raise ConfigError(f"task_data: {explain(error)}") from None
+        if not isinstance(made, str) and not _reaches_this_machine(made):
+            return made
+        if own := self._match(_hash_of(fields) if isinstance(made, str) else made.hash, fields):
+            return own
+        why = made if isinstance(made, str) else "its sandbox could be given this machine's files and variables"
+        raise ConfigError(f"This task is not one of the server's own, and cannot be made from its data: {why}.")
+
+    def _make(self, fields: dict[str, Any], is_exact: bool) -> AnyTask | str:
+        """The task, or why its data is not enough."""
+        if not self._declared and len(self.samples) != 1:
+            return f"the taskset has {'several classes or configs of task' if self.samples else 'no task to go by'}"
+        data_type: Any = self._declared.data_type() if self._declared else type(self.samples[0].data)
+        if hidden := _excluded(data_type):
+            return f"{data_type.__name__} leaves {hidden} out of what is sent"
+        if not is_exact:
+            return "it has a value that JSON changes, such as a tuple"
+        data = data_type.model_validate(fields)
+        if self._declared:
+            return self._declared(data, self._taskset.config.task)  # type: ignore[no-any-return]
+        if vars(self.samples[0]).keys() - {"data", "config", "_hash"}:
+            return f"a {type(self.samples[0]).__name__} has attributes besides its data"
+        task = copy.copy(self.samples[0])
+        task.data, task._hash = data, None
+        return task
+
+    def _match(self, digest: str, fields: dict[str, Any]) -> AnyTask | None:
+        if self._own is None:
+            raise NotLoaded
+        twins, position = self._own.get(digest, []), fields.get("idx")
+        task = next((task for task in twins if task.data.idx == position), twins[0] if twins else None)
+        return task if task is None or position in (None, task.data.idx) else task.with_data(idx=position)
+
+
+def _hash_of(fields: dict[str, Any]) -> str:
+    return content_hash(to_json(RowData.model_validate(fields)))
+
+
+def _is_alike(task: AnyTask, other: AnyTask) -> bool:
+    return type(task) is type(other) and type(task.data) is type(other.data) and task.config == other.config
+
+
+@functools.cache
+def _excluded(data_type: type[TaskData]) -> str:
+    return ", ".join(name for name, field in data_type.model_fields.items() if field.exclude)
+
+
+def _reaches_this_machine(task: AnyTask) -> bool:
+    """Sandbox settings can name folders to copy or mount, and variables to pass in."""
+    kind = type(task)
+    has_hooks = kind.runtime_env is not Task.runtime_env or kind.deployment_spec is not Task.deployment_spec
+    return has_hooks or not SANDBOX_FIELDS.isdisjoint(to_json(task.data))
+
+
+class Endpoints:
+    """With no model, any endpoint on loopback is allowed, and gets no key."""
+
+    def __init__(self, models: Sequence[Model]) -> None:
+        self._at_url = [(_place(model._address.url()), model) for model in models if has_url(model)]
+        self._by_name = {model.name: model for model in models if not has_url(model)}
+
+    def sampling_for(self, request: RunRequest) -> dict[str, Any]:
+        """vfnb's client records the sampling that it sent, so nothing is added to that."""
+        allowed = None if request.vfnb else self._allowed(request)
+        given = {key: value for key, value in request.sampling.items() if value is not None}
+        if options := _template_options(request.client):
+            given["chat_template_kwargs"] = options | given.get("chat_template_kwargs", {})
+        return merge_sampling(allowed.sampling if allowed else None, given)
+
+    def model_for(self, request: RunRequest) -> Model:
+        allowed, client = self._allowed(request), request.client
+        if not has_url(allowed):
+            model = copy.copy(allowed)
+            model.sampling = {}
+            return model
+        address = allowed._address
+        options = options_of(allowed) | _asked_for(request, allowed)
+        if options["dialect"] == _TRAIN:
+            options["tokenizer"] = self._tokenizer(options["tokenizer"] or request.model)
+        if (silence := client.timeout.get("read")) is not None:
+            options["timeout"] = silence
+        headers = _headers(client, address) | address.own_headers()
+        # An empty key stands for none, where None would let a vendor's variable be read.
+        model = Model(request.model, base_url=address.url(), api_key=address.key() or "", headers=headers, **options)
+        model._pace = allowed._pace
+        return model
+
+    def _tokenizer(self, name: str) -> str:
+        """It is fetched with this machine's hub token, and its chat template runs beside the keys."""
+        known = {model._tokenizer or model.name for _, model in self._at_url}
+        if known and name not in known:
+            raise ConfigError(
+                f"This server does not allow the tokenizer {one_line(name)!r}. Its operator can name it, with "
+                "vfnb serve --client.renderer-model-name, or as the name of a Model in env.serve."
+            )
+        return name
+
+    def _allowed(self, request: RunRequest) -> Model:
+        url = request.client.base_url
+        if there := [model for place, model in self._at_url if url and place == _place(url)]:
+            return next((model for model in there if model.name == request.model), there[0])
+        if (model := self._by_name.get(request.model)) and not (url and request.vfnb):
+            return model
+        if url and not self._at_url and not self._by_name and _is_loopback(url):
+            return Model(request.model, base_url=url, api_key="")
+        allowed = [*(public_url(model._address.url()) for _, model in self._at_url), *self._by_name]
+        raise ConfigError(
+            f"This server does not allow {one_line(public_url(url) if url else request.model)}. It allows "
+            f"{', '.join(allowed) or 'only endpoints on loopback'}. Its operator can add an endpoint, with "
+            "vfnb serve --allow URL or another Model in env.serve."
+        )
+
+
+def has_url(model: Model) -> bool:
+    return model._kind == "endpoint" and model._client is None
+
+
+def options_of(model: Model) -> dict[str, Any]:
+    """Those that hold no secret, as `Model` takes them."""
+    return {
+        "dialect": model._address.dialect,
+        "stream": model._stream,
+        "timeout": model._timeout,
+        "retries": model._retries.model_dump(exclude_unset=True),
+        "prices": model._prices and model._prices.model_dump(),
+        "tokens": model._tokens,
+        "tokenizer": model._tokenizer,
+    }
+
+
+def _asked_for(request: RunRequest, allowed: Model) -> dict[str, Any]:
+    client = request.client
+    if request.vfnb:
+        return {key: value for key, value in request.vfnb.model.items() if key in _OPTIONS}
+    if client.type == "eval":
+        return {"dialect": "chat_completions", "tokenizer": None} if allowed._address.dialect == _TRAIN else {}
+    return {"dialect": _TRAIN, "stream": False, "tokenizer": client.renderer_model_name or allowed._tokenizer}
+
+
+def _template_options(client: Client) -> dict[str, Any]:
+    """verifiers has a renderer for each family of models. Here the model's own chat template gets its options."""
+    options = {key: value for key, value in (client.renderer or {}).items() if value is not None}
+    if options.pop("thinking_retention", "all") != "all":
+        raise ConfigError("Later turns keep all earlier thinking, so renderer.thinking_retention must be all or unset.")
+    return {key: value for key, value in options.items() if key not in _OF_THE_RENDERER}
+
+
+def _headers(client: Client, address: Address) -> dict[str, str]:
+    """Those of the request's own that are passed on. One that the operator sets stays the operator's."""
+    set_here = {name.lower() for name in (*address.headers, *address.headers_from_env)}
+    for name in client.headers_from_env:
+        if name.lower() not in set_here:
+            raise ConfigError(
+                f"A request cannot fill the header {one_line(name)!r} from the server's variables. Its operator can "
+                "set that header for the endpoint."
+            )
+    for name in client.headers:
+        if name.lower() not in set_here | _HARMLESS_HEADERS:
+            raise ConfigError(
+                f"A request cannot set the header {one_line(name)!r}, only {', '.join(sorted(_HARMLESS_HEADERS))}. "
+                "The server's operator can set any for the endpoint."
+            )
+    return {name.lower(): value for name, value in client.headers.items()}
+
+
+def _place(url: str) -> tuple[object, ...]:
+    """Only for looking up: calls go to the operator's own spelling of the URL."""
+    parts = urlsplit(url.strip())
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80), parts.path.rstrip("/")
+
+
+def _is_loopback(url: str) -> bool:
+    parts = urlsplit(url.strip())
+    # Parsers disagree about what a URL with a user or a backslash names.
+    if "@" in parts.netloc or "\\" in url:
+        return False
+    try:
+        return parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback
+    except ValueError:
+        return False
+
+
+@dataclass
+class Stock:
+    """What every worker gets, as one pickle."""
+
+    env_spec: EnvSpec
+    added: EnvAdditions
+    models: list[Model]
+    samples: list[AnyTask]
+    shared: list[Any]
+    """The classes and configs that requests' tasks refer to by position."""
+
+
+@dataclass(eq=False)
+class _Line:
+    """The connections for one endpoint and model. A trainer moves on to new ones, so idle lines are closed."""
+
+    model: Model
+    context: RunContext
+    stack: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+    opening: asyncio.Lock = field(default_factory=asyncio.Lock)
+    warnings: dict[str, None] = field(default_factory=dict)
+    users: int = 0
+
+    @property
+    def is_dead(self) -> bool:
+        return self.context.fatal is not None
+
+
+def describe_env(context: RunContext, task_setup: TaskSetup, model: Model) -> Settings:
+    """As a run would save it if all its tasks were of this kit's kind."""
+    narrow = copy.copy(context)
+    narrow.setups = copy.copy(context.setups)
+    narrow.setups._by_settings = {key: item for key, item in context.setups._by_settings.items() if item is task_setup}
+    roles = {name: function_digest(role.model) for name, role in context.flow.roles.items()}
+    return resolve_settings(narrow, model, {}) | {"role_functions": roles, "function": function_digest(model)}
+
+
+def function_digest(model: Model | None) -> str | None:
+    """A resume goes by a function Model's code or name. A server's copy must also read the same values."""
+    return fingerprint(model._function).digest if model and model._function else None
+
+
+class _Worker:
+    def __init__(self, channel: Channel, stock: Stock) -> None:
+        self._channel, self._stock = channel, stock
+        self._endpoints = Endpoints(stock.models)
+        self._base = RunContext(stock.env_spec, stock.env_spec.setups_with(stock.added))
+        self._descriptions: dict[TaskSetup, Settings] = {}
+        self._functions = {model.name: function_digest(model) for model in stock.models if model._function}
+        self._lines: dict[str, _Line] = {}
+        self._in_flight: dict[int, asyncio.Task[bytes]] = {}
+
+    async def open(self, stack: contextlib.AsyncExitStack) -> None:
+        """Tools and the flow start once, whichever models come."""
+        for task in self._stock.samples:
+            self._describe(task)
+        await stack.enter_async_context(sharing_connections())
+        await self._base.open(stack, lambda text: None, to_play=True)
+        stack.push_async_callback(self._close)
+
+    async def listen(self) -> None:
+        while True:
+            order, number, work = pickle.loads(await self._channel.receive())
+            if order == "run":
+                self._start(number, work)
+            elif number in self._in_flight:
+                self._in_flight[number].cancel()
+
+    def _start(self, number: int, work: bytes) -> None:
+        def report(done: "asyncio.Task[bytes]") -> None:
+            del self._in_flight[number]
+            error = CANCELLED if done.cancelled() else done.exception()
+            self._channel.send(pickle.dumps((number, None, False, refusal(error) if error else done.result())))
+
+        self._in_flight[number] = asyncio.create_task(self._answer(number, work))
+        self._in_flight[number].add_done_callback(report)
+
+    async def _answer(self, number: int, work: bytes) -> bytes:
+        method, request, task = load(work, self._stock.shared.__getitem__)
+        description = self._describe(task)
+        async with self._line_for(request) as line:
+            context = line.context = line.context.recast(line.model, self._endpoints.sampling_for(request))
+            context.check_task(task)
+            if method == "describe":
+                context.check()
+                client = describe_model(line.model)
+                name = client.pop("name")
+                function = self._functions.get(name) if line.model._function else None
+                return reply(settings=description | {"model": name, "client": client, "function": function})
+            async with line.opening:
+                await context.connect(line.stack)
+            return await self._play(number, request, task, context, line)
+
+    async def _play(self, number: int, request: RunRequest, task: AnyTask, context: RunContext, line: _Line) -> bytes:
+        def send(delta: Delta) -> None:
+            self._channel.send(pickle.dumps((number, delta["trace"], "discard" in delta, pack_delta(delta))))
+
+        revive_shared()
+        episode = Episode(env=EnvRef(id=context.env_spec.name), task=task_record(task))
+        sender, outcome = DeltaSender(episode, send), {}
+        try:
+            with sender.ticking():
+                await play(context, task, episode, request.vfnb.retries if request.vfnb else RetryConfig())
+        except asyncio.CancelledError:
+            if not (request.vfnb and awaits_only_scoring(episode)):
+                raise
+            outcome = {"success": False, "error": CANCELLED}
+        if request.vfnb is None:
+            _drop_the_unscored(episode)
+            return reply(**sender.finish())
+        fatal = context.fatal and (clean_text(str(context.fatal)), context.fatal.status_code)
+        return reply(**sender.finish(), **outcome, vfnb={"fatal": fatal, "warnings": list(line.warnings)})
+
+    def _describe(self, task: AnyTask) -> Settings:
+        """Taken before any episode of its kind can have changed what its code reads."""
+        if (task_setup := self._base.setups.of(task)) not in self._descriptions:
+            self._descriptions[task_setup] = describe_env(self._base, task_setup, Model.from_function(str, name="any"))
+        return self._descriptions[task_setup]
+
+    @contextlib.asynccontextmanager
+    async def _line_for(self, request: RunRequest) -> AsyncIterator[_Line]:
+        key = repr((request.client, request.model, request.vfnb and request.vfnb.model))
+        line = self._lines.pop(key, None) or self._new_line(self._endpoints.model_for(request))
+        self._lines[key] = line
+        line.users += 1
+        try:
+            yield line
+        finally:
+            line.users -= 1
+            # An endpoint that was given up on may be back for the next request.
+            if line.is_dead and self._lines.get(key) is line:
+                del self._lines[key]
+            idle = [name for name, other in reversed(self._lines.items()) if not other.users]
+            spent = [self._lines.pop(name) for name in idle[_IDLE_LINES:]]
+            for other in spent + [line] * (line.is_dead and not line.users):
+                await asyncio.shield(other.stack.aclose())
+
+    def _new_line(self, model: Model) -> _Line:
+        line = _Line(model, self._base.recast(model, {}))
+        line.context.warn = lambda text: line.warnings.setdefault(redact(clean_text(text)))
+        return line
+
+    async def _close(self) -> None:
+        await wind_down(self._in_flight.values())
+        for line in list(self._lines.values()):
+            await line.stack.aclose()
+
+
+def _drop_the_unscored(episode: Episode) -> None:
+    """verifiers adds up whatever rewards there are, so a missing one would be trained on as a zero."""
+    for trace in episode.traces:
+        if trace.ok and trace.agent.trainable and trace.status == "unscored":
+            trace.drop(_UNSCORED)
+
+
+async def main(channel: Channel) -> None:
+    """It answers the stock with an empty message once it is ready, or else with why it is not."""
+    packed, modules = pickle.loads(await channel.receive())
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            paces: dict[tuple[int, float], Pace] = {}
+            warn = logging.getLogger("vfnb.serve").warning
+            worker = _Worker(channel, load_env(packed, modules, lambda cap: paces.setdefault(cap, Pace(cap[1])), warn))
+            await worker.open(stack)
+        except Exception as error:
+            channel.send(clean_text(redact(str(error) if isinstance(error, VfnbError) else describe(error))).encode())
+            return
+        channel.send(b"")
+        await worker.listen()

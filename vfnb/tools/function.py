@@ -1,0 +1,290 @@
+"""A function as a tool: its schema, its checked arguments, and the undoing of a call that fails."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import json
+import operator
+import typing
+from abc import ABC, abstractmethod
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from vfnb.models.dialects.base import plain_name
+from vfnb.records.config import explain
+from vfnb.records.errors import ConfigError, ToolError
+from vfnb.records.messages import Content, Tool
+from vfnb.records.state import State
+from vfnb.records.task_data import TaskData
+from vfnb.records.trace import Trace
+from vfnb.runtimes.base import Runtime
+from vfnb.support.concurrency import call_user, is_async
+from vfnb.support.fingerprint import may_await
+from vfnb.tools.results import as_content
+from vfnb.tools.toolset import ToolOptions, options_of
+
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
+
+MAX_ITEMS = 10_000
+"""A field that holds more is taken for reference data, which would be slow to go through for every call."""
+
+_ATOMS = frozenset({str, int, float, bool, bytes, tuple, type(None)})
+_CONTAINERS = frozenset({dict, list, set, deque, defaultdict, Counter, OrderedDict})
+
+_Saved = dict[int, tuple[Any, list[Any]]]
+"""By id: an object, and a shallow copy of each of its `_holders`."""
+
+_INJECTED: dict[str, type] = {"state": State, "task": TaskData, "trace": Trace, "runtime": Runtime}
+
+
+def with_items(schema: Any) -> Any:
+    """OpenAI refuses an array that has no `items`, which JSON Schema allows and every tuple's schema is."""
+    if isinstance(schema, list):
+        return [with_items(member) for member in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = schema | {key: with_items(schema[key]) for key in _SCHEMAS if key in schema}
+    for key in _NAMED_SCHEMAS:
+        if isinstance(schema.get(key), dict):
+            schema[key] = {name: with_items(member) for name, member in schema[key].items()}
+    kind = schema.get("type")
+    if "items" not in schema and "array" in (kind if isinstance(kind, list) else [kind]):
+        schema["items"] = _later_item(schema)
+    return schema
+
+
+def _later_item(array: dict[str, Any]) -> Any:
+    """Some servers read only `items`, so it names a tuple's types. It must not narrow what may follow them."""
+    members = array.get("prefixItems") or []
+    if not members or array.get("maxItems") != len(members):
+        return {}
+    distinct = [member for position, member in enumerate(members) if member not in members[:position]]
+    return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
+
+
+class Checkpoint:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        contents = [holder.copy() for holder in _holders(state)]
+        self._saved: _Saved = {id(state): (state, contents)}
+        for fields in contents:
+            for value in fields.values():
+                if type(value) not in _ATOMS:
+                    self._save(value)
+
+    def restore(self) -> State:
+        """The same objects with their old contents, so that whoever else holds one of them still has the state's."""
+        for value, contents in self._saved.values():
+            for holder, old in zip(_holders(value), contents, strict=False):
+                if _differs(holder, old):
+                    _refill(holder, old)
+        return self._state
+
+    def rebuild(self) -> State:
+        """New objects with the old contents, for when an abandoned thread may go on writing to the old ones."""
+        twins = {key: copy.copy(value) for key, (value, _) in self._saved.items()}
+        for key, (_, contents) in self._saved.items():
+            for holder, old in zip(_holders(twins[key]), contents, strict=False):
+                if isinstance(old, dict):
+                    _refill(holder, {name: twins.get(id(item), item) for name, item in old.items()})
+                else:
+                    _refill(holder, old if isinstance(old, set) else [twins.get(id(item), item) for item in old])
+        state: State = twins[id(self._state)]
+        return state
+
+    def _save(self, field: Any) -> None:
+        found: _Saved = {}
+        waiting, size = [field], 0
+        while waiting:
+            value = waiting.pop()
+            if id(value) in found or id(value) in self._saved or not (holders := _holders(value)):
+                continue
+            size += sum(map(len, holders))
+            if size > MAX_ITEMS:
+                return
+            contents = [holder.copy() for holder in holders]
+            found[id(value)] = value, contents
+            for old in contents:
+                waiting += [
+                    item for item in (old.values() if isinstance(old, dict) else old) if type(item) not in _ATOMS
+                ]
+        self._saved.update(found)
+
+
+def _holders(value: Any) -> list[Any]:
+    """The containers in which an object keeps its data; none for an object that it is not safe to turn back."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        return [value]
+    if not isinstance(value, State) and kind.__module__.startswith("vfnb."):
+        return []
+    if isinstance(value, BaseModel):
+        holders = (value.__dict__, value.__pydantic_extra__, value.__pydantic_private__)
+        return [holder for holder in holders if holder is not None]
+    return [vars(value)] if hasattr(kind, "__dataclass_fields__") and hasattr(value, "__dict__") else []
+
+
+def _differs(holder: Any, old: Any) -> bool:
+    if len(holder) != len(old) or not all(map(operator.is_, holder, old)):
+        return True
+    return isinstance(old, dict) and not all(map(operator.is_, holder.values(), old.values()))
+
+
+def _refill(holder: Any, contents: Any) -> None:
+    holder.clear()
+    (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
+
+
+class LiveTool(ABC):
+    definition: Tool
+    timeout: float | None = None
+    """Its own limit, which replaces the harness's; 0 for none."""
+    is_ordered: bool
+    """Whether it may touch something that another call of the same turn does."""
+
+    uses_runtime = False
+    """Whether it works in the agent's sandbox, where it is the policy's commands that take the time."""
+    has_outages = True
+    """False for a package written for verifiers, which counts every error of a tool against the model."""
+
+    @abstractmethod
+    async def call(self, arguments: str, trace: Trace) -> Content:
+        """Raises ToolsetError for a fault that is not the call's. Any other exception is told to the model."""
+
+    async def check_after_timeout(self) -> None:  # noqa: B027
+        """Raise ToolsetError if it was not the call that was slow."""
+
+
+def parse_arguments(arguments: str) -> dict[str, Any]:
+    try:
+        values = json.loads(arguments) if arguments.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise ToolError(f"the arguments are not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ToolError("the arguments must be a JSON object")
+    return values
+
+
+class _UntitledSchema(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class FunctionTool(LiveTool):
+    """A parameter called `state`, `task`, `trace` or `runtime` is ours to fill, unless annotated otherwise."""
+
+    def __init__(
+        self, function: Callable[..., Any], options: ToolOptions | None = None, doc: str = "", *, is_native: bool = True
+    ) -> None:
+        if not callable(function):
+            raise ConfigError(f"A tool must be a function, a Toolset or a vf.MCPServer, not {type(function).__name__}.")
+        inner = function.func if isinstance(function, functools.partial) else function
+        options = options or options_of(function) or options_of(inner) or ToolOptions()
+        self.function = function
+        self.timeout, self.has_outages = options.timeout, is_native
+        self.name: str = getattr(inner, "__name__", type(inner).__name__) if options.name is None else options.name
+        if not isinstance(self.name, str) or self.name != plain_name(self.name):
+            raise ConfigError(
+                f"{self.name!r} cannot be a tool's name, which is up to 64 ASCII letters, digits, _ and -. "
+                "Define it with def, or name it with vf.tool(name=...)."
+            )
+        self.is_async = is_async(function)
+        # What a partial has bound is the author's setting, not the model's to change.
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        parameters = [item for item in self._parameters(inner) if item.name not in bound]
+        self._injected = [item.name for item in parameters if is_native and _is_injected(item)]
+        self.uses_state = "state" in self._injected or "trace" in self._injected
+        self.uses_runtime = "runtime" in self._injected
+        if self.uses_runtime and not may_await(function):
+            raise ConfigError(f"The tool {self.name} uses a sandbox, whose methods must be awaited. Use `async def`.")
+        self.is_ordered = (
+            self.uses_state or self.uses_runtime or inspect.ismethod(inner) or not inspect.isroutine(inner)
+        )
+        declared = [item.annotation for item in parameters if item.name == "state" and "state" in self._injected]
+        self.state_types: list[type[State]] = [kind for kind in declared if issubclass(kind, State)]
+        self._positional = [item.name for item in parameters if item.kind is item.POSITIONAL_ONLY]
+        docstring = docstring_parser.parse(doc or inspect.getdoc(inner) or "")
+        described = {item.arg_name: item.description for item in docstring.params}
+        self._arguments, schema = self._schema(
+            [item for item in parameters if item.name not in self._injected], described
+        )
+        self._names = {field: info.alias or field for field, info in self._arguments.model_fields.items()}
+        self.definition = Tool(name=self.name, description=(docstring.description or "").strip(), parameters=schema)
+
+    async def call(self, arguments: str, trace: Trace) -> Content:
+        positional, named = self.read(arguments, trace)
+        if not self.uses_state:
+            return await as_content(await call_user(self.function, self.is_async, *positional, **named))
+        return await self.undoing(lambda: call_user(self.function, self.is_async, *positional, **named), trace)
+
+    async def undoing(self, call: Callable[[], Awaitable[Any]], trace: Trace) -> Content:
+        """Make the call, and put the state back as it was unless the call returns."""
+        checkpoint = Checkpoint(trace.state)
+        try:
+            return await as_content(await call())
+        except BaseException as error:
+            runs_on = isinstance(error, asyncio.CancelledError) and not self.is_async
+            trace.state = checkpoint.rebuild() if runs_on else checkpoint.restore()
+            raise
+
+    def read(self, arguments: str, trace: Trace) -> tuple[list[Any], dict[str, Any]]:
+        """The function's positional and named arguments."""
+        try:
+            checked = self._arguments.model_validate(parse_arguments(arguments))
+        except ValidationError as error:
+            raise ToolError(explain(error)) from None
+        values = {self._names[field]: value for field, value in checked.__dict__.items()}
+        for name in self._injected:
+            values[name] = _supplied(name, trace)
+        return [values.pop(name) for name in self._positional], values
+
+    def _parameters(self, inner: Callable[..., Any]) -> list[inspect.Parameter]:
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+            annotated = inner if inspect.isroutine(inner) else type(inner).__call__
+            hints = typing.get_type_hints(annotated, include_extras=True)
+        except (NameError, TypeError, ValueError) as error:
+            raise ConfigError(f"The signature of tool {self.name} cannot be read: {error}.") from None
+        named = (item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD))
+        return [item.replace(annotation=hints.get(item.name, item.annotation)) for item in named]
+
+    def _schema(
+        self, parameters: list[inspect.Parameter], described: dict[str, str | None]
+    ) -> tuple[type[BaseModel], dict[str, Any]]:
+        fields: dict[str, Any] = {}
+        for position, item in enumerate(parameters):
+            note: dict[str, Any] = {"description": described[item.name]} if described.get(item.name) else {}
+            # The alias lets a parameter be called `json` or `schema`, as pydantic's own methods are.
+            kind = Any if item.annotation is item.empty else item.annotation
+            default = ... if item.default is item.empty else item.default
+            fields[f"field{position}"] = (typing.Annotated[kind, Field(alias=item.name, **note)], default)
+        try:
+            model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            schema = model.model_json_schema(schema_generator=_UntitledSchema)
+        except PydanticUserError as error:
+            raise ConfigError(
+                f"Tool {self.name} has a parameter that JSON cannot supply: {str(error).split('. ')[0]}. "
+                "Use str, numbers, bool, lists, dicts or pydantic models, or bind it with functools.partial."
+            ) from None
+        del schema["title"]
+        return model, with_items(schema)
+
+
+def _supplied(name: str, trace: Trace) -> Any:
+    if name == "runtime":
+        return trace.deployment and trace.deployment.workspace
+    return trace.state if name == "state" else trace.task.data if name == "task" else trace
+
+
+def _is_injected(parameter: inspect.Parameter) -> bool:
+    kind, annotation = _INJECTED.get(parameter.name), parameter.annotation
+    return kind is not None and (
+        annotation is parameter.empty or (isinstance(annotation, type) and issubclass(annotation, kind))
+    )

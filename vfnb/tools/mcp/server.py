@@ -1,0 +1,216 @@
+"""Our tools, served to any MCP client."""
+
+import asyncio
+import contextlib
+import json
+import re
+import secrets
+import socket
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import uvicorn
+from mcp import MCPError, types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from mcp.server.transport_security import TransportSecuritySettings
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
+from vfnb.records.messages import Content, ContentPart, TextContentPart, ToolCall
+from vfnb.records.state import combine_states
+from vfnb.records.task_data import TaskData, TraceTask
+from vfnb.records.trace import Trace
+from vfnb.support.concurrency import kernel_version, wait
+from vfnb.support.text import redact
+from vfnb.support.version import __version__
+from vfnb.tools.mcp.config import MCPServer
+from vfnb.tools.service import Service, stop_all
+from vfnb.tools.session import ToolFailure, ToolSession
+from vfnb.tools.toolbox import Toolbox, ToolHost
+
+_SESSION_HEADER = "mcp-session-id"
+_ONLY_THIS_MACHINE = TransportSecuritySettings(
+    allowed_hosts=["127.0.0.1:*", "localhost:*"], allowed_origins=["http://127.0.0.1:*", "http://localhost:*"]
+)
+
+
+@dataclass
+class McpSession:
+    """What one client session has, as an episode would."""
+
+    trace: Trace
+    tool_session: ToolSession | None = None
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class McpHandler:
+    """Answers the requests of any number of sessions, whatever carries them."""
+
+    def __init__(self, tools: Any, task: TaskData | None) -> None:
+        if not isinstance(task, TaskData | None):
+            raise ConfigError(f"task must be a TaskData, such as env.tasks[0].data, not {type(task).__name__}.")
+        self.toolbox, self.host = Toolbox(tools if isinstance(tools, list | tuple) else [tools]), ToolHost()
+        self.server = Server("vfnb", version=__version__, on_list_tools=self._list, on_call_tool=self._call)
+        self._task = task or TaskData()
+        self._state_type = combine_states(self.toolbox.state_types)
+        self._visits: dict[str | None, McpSession] = {}
+
+    async def end(self, session: str | None) -> None:
+        if (visit := self._visits.pop(session, None)) and visit.tool_session:
+            try:
+                await visit.tool_session.close()
+            except ToolsetError as fault:
+                warnings.warn(str(fault), VfnbWarning, stacklevel=1)
+
+    async def _list(self, context: Any, _: Any) -> types.ListToolsResult:
+        with _as_server_fault():
+            _, tool_session = await self._open(context)
+        tools = [
+            types.Tool(name=tool.name, description=tool.description, input_schema=tool.parameters)
+            for tool in tool_session.definitions
+        ]
+        return types.ListToolsResult(tools=tools)
+
+    async def _call(self, context: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
+        call = ToolCall(name=request.name, arguments=json.dumps(request.arguments or {}))
+        with _as_server_fault():
+            visit, tool_session = await self._open(context)
+            async with visit.turn if tool_session.is_ordered(call) else contextlib.nullcontext():
+                content = await tool_session.run(call, visit.trace, None)
+        return types.CallToolResult(content=_blocks(content), is_error=isinstance(content, ToolFailure))
+
+    async def _open(self, context: Any) -> tuple[McpSession, ToolSession]:
+        session = context.request.headers[_SESSION_HEADER] if context.request else None
+        if session not in self._visits:
+            task = TraceTask(type="Task", data=self._task)
+            self._visits[session] = McpSession(Trace(task=task, state=self._state_type()))
+        visit = self._visits[session]
+        if visit.tool_session is None:
+            async with visit.turn:
+                visit.tool_session = visit.tool_session or await self.host.open(self.toolbox, visit.trace)
+        return visit, visit.tool_session
+
+
+@contextlib.contextmanager
+def _as_server_fault() -> Iterator[None]:
+    try:
+        yield
+    except ToolsetError as error:
+        raise MCPError(types.INTERNAL_ERROR, redact(str(error))) from None
+
+
+def _blocks(content: Content) -> list[Any]:
+    return [_block(part) for part in ([TextContentPart(text=str(content))] if isinstance(content, str) else content)]
+
+
+def _block(part: ContentPart) -> Any:
+    if part.type == "text":
+        return types.TextContent(type="text", text=part.text)
+    if inline := re.fullmatch(r"data:([^;,]+);base64,(.*)", part.image_url.url, re.DOTALL):
+        return types.ImageContent(type="image", mime_type=inline[1], data=inline[2])
+    return types.ResourceLink(type="resource_link", name="image", uri=part.image_url.url)
+
+
+def serve_stdio(tools: Any, task: TaskData | None) -> None:
+    async def serve() -> None:
+        desk = McpHandler(tools, task)
+        # From here on, what a tool prints goes to stderr and cannot be taken for a message.
+        async with stdio_server() as (source, sink), contextlib.aclosing(desk.host):
+            with contextlib.redirect_stdout(sys.stderr):
+                await desk.host.start(desk.toolbox)
+                await desk.server.run(source, sink, desk.server.create_initialization_options())
+
+    if kernel_version():
+        raise ConfigError(
+            "A notebook has no standard input to serve on. Use vf.MCPServer.serve, or put this in a script."
+        )
+    asyncio.run(serve())
+
+
+class _Listener(Service):
+    def __init__(self, desk: McpHandler, listening: socket.socket, path: str) -> None:
+        super().__init__("The MCP server")
+        self._desk, self._socket, self._path = desk, listening, path
+        self._sessions = StreamableHTTPSessionManager(
+            desk.server, json_response=True, security_settings=_ONLY_THIS_MACHINE, session_idle_timeout=None
+        )
+
+    async def _serve(self) -> None:
+        options: dict[str, Any] = {"interface": "asgi3", "lifespan": "off", "ws": "none", "log_config": None}
+        web = uvicorn.Server(
+            uvicorn.Config(self._handle, timeout_graceful_shutdown=1, timeout_keep_alive=75, **options)
+        )
+        async with contextlib.aclosing(self._desk.host), asyncio.TaskGroup() as group, self._sessions.run():
+            group.create_task(web.serve([self._socket]))
+            await self._until_stopped()
+            web.should_exit = True
+
+    async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        if refusal := self._refusal(scope, headers):
+            await refusal(scope, receive, send)
+            return
+        if scope["method"] == "DELETE":
+            await self._desk.end(headers.get(_SESSION_HEADER))
+        await self._sessions.handle_request(scope, receive, send)
+
+    def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
+        if not secrets.compare_digest(scope["path"].rstrip("/").encode(), self._path.rstrip("/").encode()):
+            return Response(status_code=404)
+        if self.is_over:
+            return Response(status_code=503)
+        if scope["method"] == "GET":  # A stream for what the server sends unasked, which is nothing.
+            return Response(status_code=405, headers={"Allow": "POST, DELETE"})
+        version = headers.get("mcp-protocol-version")
+        if version is None or version in HANDSHAKE_PROTOCOL_VERSIONS:
+            return None
+        # Later versions have no sessions to keep a state in. A client that is told so falls back.
+        data = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": version}
+        error = {"code": types.UNSUPPORTED_PROTOCOL_VERSION, "message": "Unsupported protocol version", "data": data}
+        return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
+
+
+class ServedTools(MCPServer):
+    """Tools that are being served at `.url` until `.close()`. In `tools=[...]`, each episode has its own session."""
+
+    def __init__(self, tools: Any, port: int, path: str | None, task: TaskData | None) -> None:
+        path = f"/{secrets.token_urlsafe(16)}/mcp" if path is None else path
+        if not isinstance(path, str) or not re.fullmatch(r"/[A-Za-z0-9_./-]*", path):
+            raise ConfigError(f"path must look like '/mcp', not {path!r}.")
+        desk = McpHandler(tools, task)
+        try:
+            self._socket = socket.create_server(("127.0.0.1", port))
+        except (OSError, OverflowError, TypeError) as error:
+            raise ConfigError(f"Port {port!r} cannot be used ({error}). Leave port= out to get a free one.") from None
+        super().__init__(f"http://127.0.0.1:{self._socket.getsockname()[1]}{path}", shared=False)
+        self._listener = wait(self._listen(desk, path))
+
+    def close(self) -> None:
+        """Stop serving, and tear every toolset down."""
+        wait(stop_all([self._listener]))
+        self._socket.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _listen(self, desk: McpHandler, path: str) -> _Listener:
+        try:
+            await desk.host.start(desk.toolbox)
+            listener = _Listener(desk, self._socket, path)
+            await listener.ready()
+        except BaseException:
+            self._socket.close()
+            await desk.host.aclose()
+            raise
+        return listener

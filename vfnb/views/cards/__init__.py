@@ -1,0 +1,1 @@
+"""Static HTML for each kind of result."""

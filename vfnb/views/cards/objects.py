@@ -1,0 +1,296 @@
+"""The HTML repr of each public object."""
+
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from vfnb.analysis.agreement import Agreement
+from vfnb.analysis.comparison import Comparison, signed
+from vfnb.analysis.diagnosis import Diagnosis, Finding
+from vfnb.analysis.groups import Groups
+from vfnb.analysis.summary import Summary
+from vfnb.models.model import PLACES, Model, describe_model
+from vfnb.records.episode import Episode
+from vfnb.records.images import images_as_labels
+from vfnb.records.task_data import opening_messages, to_json
+from vfnb.records.trace import STATUSES, Trace
+from vfnb.rollout.config import Role
+from vfnb.rollout.context import EnvSpec
+from vfnb.rollout.flows.base import SingleAgent, flow_name
+from vfnb.scoring.signal import Signal
+from vfnb.support.text import count, figure, one_line
+from vfnb.tasks.task import Task
+from vfnb.tasks.taskset import Taskset, size_in_words
+from vfnb.views import html
+from vfnb.views.cards import run, transcript
+from vfnb.views.cards.run import line_end
+from vfnb.views.html import Markup, tag
+
+_EXAMPLES = 4
+_WIDTH = 76
+
+_TASKS_SHOWN = 5
+_FIELDS_SHOWN = 4
+_VERDICT_HUES = {"b is ahead": "scored", "a is ahead": "failed", "no clear difference": "dropped"}
+
+
+def diagnosis_card(diagnosis: Diagnosis) -> Markup:
+    hue = "failed" if diagnosis.findings else "scored" if diagnosis.ok else "dropped"
+    passed, unchecked = (
+        [(_words(result.check), result.message) for result in diagnosis._others if result.verdict == verdict]
+        for verdict in ("passed", "not checked")
+    )
+    return html.card(
+        html.head("Diagnosis", html.pill(diagnosis._verdict, hue), tag("span.right.dim", diagnosis._name)),
+        *(_finding(finding, number) for number, finding in enumerate(diagnosis.findings)),
+        tag("div.note.unscored", "Not checked", html.facts(unchecked)) if unchecked else None,
+        html.folded(f"{count(len(passed), 'check')} passed", html.facts(passed), is_open=diagnosis.ok)
+        if passed
+        else None,
+    )
+
+
+def _finding(finding: Finding, number: int) -> Markup:
+    episodes = list(dict.fromkeys(slot[:3] for slot in finding._slots))
+    label = f"{count(len(episodes), 'episode')} to read: run.filter(diagnosis.findings[{number}].episodes)"
+    examples = html.table(["task", "rollout", "score", "characters", "end of the reply, or error"], _examples(finding))
+    message = tag("div", tag("b", finding.message))
+    return tag("div.note.failed", message, tag("div", finding.advice), html.folded(label, examples, is_open=not number))
+
+
+def _examples(finding: Finding) -> Iterator[list[object]]:
+    frame = finding._frames.rows_of(finding._slots[:_EXAMPLES], finding.agent)
+    column = f"reward_{finding.reward}" if f"reward_{finding.reward}" in frame else "reward"
+    for _, repeats in frame.groupby(["task_idx", "rollout"], sort=False):
+        first, errors = repeats.iloc[0], repeats["error"].dropna()
+        reply = first["reply"] if isinstance(first["reply"], str) else ""
+        is_fault = finding.check in ("failed", "unscored") and len(errors)
+        said = one_line(errors.iloc[0], _WIDTH) if is_fault else line_end(reply, _WIDTH)
+        yield [first["task_idx"], first["rollout"], figure(repeats[column].mean()), f"{len(reply):,}", said]
+
+
+def agreement_card(agreement: Agreement) -> Markup:
+    rule = "grade by grade" if agreement._is_graded else f"right is a reward of {agreement.threshold:g} or more"
+    wrong = agreement.disagreements
+    examples = (
+        [row["task_idx"], row["rollout"], f"{row['label']:g}", figure(row["reward"]), line_end(row["reply"], _WIDTH)]
+        for row in wrong.head(_EXAMPLES).fillna({"reply": ""}).to_dict("records")
+    )
+    header = ["task", "rollout", "label", "reward", "end of the reply; all are in .disagreements"]
+    return html.card(
+        html.head("Agreement", tag("span.dim", " with ".join(agreement._names)), tag("span.right.dim", rule)),
+        tag(
+            "div.stats",
+            html.stat(figure(agreement.kappa), "Cohen's kappa"),
+            html.stat(figure(agreement.weighted_kappa), "weighted kappa") if agreement._is_graded else None,
+            html.stat(figure(agreement.accuracy), f"accuracy, over {count(agreement.compared, 'episode')}"),
+            html.stat(f"{len(wrong):,}", "disagree", "failed" if len(wrong) else None),
+        ),
+        _confusion(agreement) if agreement.compared else None,
+        *(tag("div.note.unscored", note) for note in _cautions(agreement)),
+        html.table(header, examples) if len(wrong) else None,
+    )
+
+
+def _confusion(agreement: Agreement) -> Markup:
+    table = agreement.confusion
+    names = [f"{name:g}" if agreement._is_graded else "right" if name else "wrong" for name in table.index]
+    body = []
+    for row, (name, counts) in enumerate(zip(names, table.to_numpy().tolist(), strict=True)):
+        hues = ("scored" if column == row else "failed" for column in range(len(counts)))
+        cells = (
+            html.pill(f"{number:,}", hue) if number else tag("span.dim.zero", 0)
+            for number, hue in zip(counts, hues, strict=True)
+        )
+        body.append([tag("span.dim", f"label {name}"), *cells])
+    return html.table(["", *(f"reward {name}" for name in names)], body)
+
+
+def _cautions(agreement: Agreement) -> Iterator[str]:
+    if agreement.left_out:
+        yield f"Left out: {agreement.left_out}."
+    if agreement.compared and math.isnan(agreement.kappa):
+        yield "Kappa is undefined: the labels and the reward always say one same thing. Label episodes of both kinds."
+    rewards = {score.reward for score, _, _ in agreement._episodes}
+    if not agreement._is_graded and len(rewards) > 1 and len({verdict for _, verdict in agreement._verdicts}) == 1:
+        span = f"from {figure(min(rewards))} to {figure(max(rewards))}"
+        yield f"The reward runs {span}, all on one side of {agreement.threshold:g}. Choose a threshold in between."
+
+
+def _words(check: str) -> str:
+    return check.replace("_", " ")
+
+
+def env_page(env_spec: EnvSpec, taskset: Taskset) -> str:
+    first = next(iter(taskset), None)
+    added = env_spec.setups(taskset).added
+    methods, functions = added.signals_for(first) if first else ([], added.functions)
+    signals = [*methods, *functions]
+    flow = env_spec.flow
+    roles = (_described(name, _role_in_brief(role)) for name, role in flow.roles.items())
+    settings = env_spec.agent.model_dump(exclude_defaults=True)
+    rows = [
+        ("first prompt", first and one_line(first.data.prompt_text, 200)),
+        ("system prompt", env_spec.system_prompt and one_line(env_spec.system_prompt, 200)),
+        ("rewards", html.join(_signal(item) for item in signals if item.kind == "reward")),
+        ("metrics", html.join(_signal(item) for item in signals if item.kind == "metric")),
+        ("tools", html.join(_described(tool.name, tool.description) for tool in env_spec.toolbox.definitions)),
+        ("stops", html.join(_signal(item) for item in signals if item.kind == "stop")),
+        ("intercepts", html.join(_signal(item) for item in signals if item.kind == "intercept")),
+        ("flow", None if type(flow) is SingleAgent else html.join([tag("div", flow_name(flow)), *roles])),
+        ("agent", ", ".join(f"{key}={value!r}" for key, value in settings.items())),
+    ]
+    head = html.head(env_spec.name, tag("span.dim", f"Env, {size_in_words(taskset)}"))
+    return html.page(html.card(head, html.facts(rows)))
+
+
+def _role_in_brief(role: Role) -> str:
+    limits = [f"{name}={value}" for name, value in role if name.startswith("max_") and value]
+    return ", ".join(
+        [role.model.name if role.model else "the run's model", *limits, *["not trained"] * (not role.trainable)]
+    )
+
+
+def _signal(signal: Signal) -> Markup:
+    weight = f" × {signal.weight:g}" if signal.kind == "reward" and signal.weight != 1 else ""
+    return _described(f"{signal.name}{weight}", inspect.cleandoc(signal.__doc__ or ""))
+
+
+def _described(name: str, description: str) -> Markup:
+    return tag("div", tag("code", name), " ", tag("span.dim", one_line(description.partition("\n")[0], 100)))
+
+
+def to_html(value: object) -> str:
+    return html.page(_card(value))
+
+
+@functools.singledispatch
+def _card(value: object) -> Markup:
+    return html.card(repr(value))
+
+
+_card.register(Episode, transcript.episode_card)
+_card.register(Trace, transcript.trace_card)
+_card.register(Diagnosis, diagnosis_card)
+_card.register(Agreement, agreement_card)
+
+
+@_card.register
+def _summary_card(summary: Summary) -> Markup:
+    counts = {name: getattr(summary, name) for name in STATUSES}
+    others = (summary.skipped, "skipped", None), (summary.owed, "not run", "stopped")
+    owed = html.join(html.stat(f"{number:,}", label, hue) for number, label, hue in others if number)
+    spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
+    counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
+    stats = *run.status_stats(counts), owed, run.repeats_stat(summary.unscored_repeats)
+    return html.card(tag("div.stats", run.mean_stat(summary), spread, *stats), run.bounds_note(summary), counted)
+
+
+@_card.register
+def _comparison_card(comparison: Comparison) -> Markup:
+    low, high = comparison.interval
+    interval = "" if math.isnan(low) else f", 95% interval {signed(low)} to {signed(high)}"
+    tallies = {"wins for b": comparison.wins, "losses": comparison.losses, "ties": comparison.ties}
+    sides = zip("ab", comparison.names, (comparison.a, comparison.b), strict=True)
+    runs = ((side, _side(comparison, position, name, summary)) for position, (side, name, summary) in enumerate(sides))
+    changed = [
+        [old.task_idx, figure(old.mean), figure(new.mean), signed(new.mean - old.mean), one_line(old.prompt, 100)]
+        for old, new in comparison._ranked()[: min(_TASKS_SHOWN, comparison.wins + comparison.losses)]
+    ]
+    paired = tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")
+    return html.card(
+        html.head(
+            "Comparison", html.pill(comparison._verdict, _VERDICT_HUES.get(comparison._verdict, "unscored")), paired
+        ),
+        tag(
+            "div.stats",
+            html.stat(signed(comparison.difference), f"{comparison._label}, b − a{interval}"),
+            *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
+        ),
+        html.facts(runs),
+        tag("div.note.unscored", f"b − a could be {comparison._caution}.") if comparison._caution else None,
+        tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
+        html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
+    )
+
+
+def _side(comparison: Comparison, position: int, name: str, summary: Summary) -> Markup:
+    """With those of its settings that the other run does not share."""
+    settings = (
+        tag("div", tag("span.dim", f"{setting}: "), one_line(values[position], 300) or "(not set)")
+        for setting, values in comparison._changes.items()
+    )
+    return html.join([name, tag("span.dim", f" · {_in_brief(summary)}"), *settings])
+
+
+def _in_brief(summary: Summary) -> str:
+    return ", ".join(filter(None, [f"mean {figure(summary.mean)}", f"{summary.scored:,} scored", summary.left_out]))
+
+
+@_card.register
+def _groups_card(groups: Groups) -> Markup:
+    kinds = {"always_wrong": "failed", "mixed": "running", "always_right": "scored"}
+    shares = {kind: getattr(groups, kind) for kind in kinds}
+    too_few = f"{count(groups.counts['too_few'], 'task')} left out, with fewer than two scored rollouts."
+    head = html.head("Tasks by outcome", tag("span.right.dim", f"right is a reward of {groups.threshold:g} or more"))
+    if math.isnan(groups.mixed):
+        return html.card(head, tag("div.note.unscored", f"{too_few} Run with rollouts=4 or more."))
+    labels = {kind: f"{kind.replace('_', ' ')}: {count(groups.counts[kind], 'task')}" for kind in kinds}
+    return html.card(
+        head,
+        tag("div.bar", *(tag(f"div.{hue}", style=f"width:{shares[kind]:.2%}") for kind, hue in kinds.items())),
+        tag(
+            "div.stats",
+            *(html.stat(f"{shares[kind]:.0%}", labels[kind], hue) for kind, hue in kinds.items()),
+            html.stat(f"{groups.flat:.0%}", "flat: the same reward every time"),
+        ),
+        tag("div.dim", too_few) if groups.counts["too_few"] else None,
+    )
+
+
+@_card.register
+def _model_card(model: Model) -> Markup:
+    described = describe_model(model)
+    kind = PLACES.get(described["kind"])
+    rows = [
+        ("endpoint", described.get("base_url")),
+        ("dialect", described.get("dialect")),
+        ("key from", described.get("api_key_var")),
+        ("headers", ", ".join([*described.get("header_names", ()), *described.get("headers_from_env", ())])),
+        ("sampling", ", ".join(f"{key}={value!r}" for key, value in model.sampling.items())),
+    ]
+    return html.card(html.head(model.name, tag("span.dim", f"Model {kind or ''}")), html.facts(rows))
+
+
+@_card.register(Task)
+def task_card(task: Task[Any, Any, Any]) -> Markup:
+    title = type(task).__name__ + ("" if task.data.idx is None else f" {task.data.idx}")
+    return html.card(
+        html.head(title, tag("span.right.dim", f"key {str(task.key)[:12]}")),
+        transcript.conversation(opening_messages(task.data, None)),
+        transcript.task_fields(task.data, is_open=True),
+    )
+
+
+@_card.register(Taskset)
+def _taskset_card(taskset: Taskset) -> Markup:
+    first = list(itertools.islice(taskset, _TASKS_SHOWN + 1))
+    shown = [(task, images_as_labels(to_json(task.data))) for task in first[:_TASKS_SHOWN]]
+    names = [
+        name for name in dict.fromkeys(name for _, data in shown for name in data) if name not in ("idx", "prompt")
+    ]
+    rows = (
+        [task.data.idx, one_line(task.data.prompt_text, 110)]
+        + [one_line(str(data.get(name, "")), 40) for name in names[:_FIELDS_SHOWN]]
+        for task, data in shown
+    )
+    more_fields = f" Also: {one_line(', '.join(names[_FIELDS_SHOWN:]), 200)}." if names[_FIELDS_SHOWN:] else ""
+    more = f"The first {_TASKS_SHOWN}.{more_fields}" if first[_TASKS_SHOWN:] else more_fields
+    return html.card(
+        html.head(taskset.name, tag("span.dim", f"Taskset, {size_in_words(taskset)}")),
+        html.table(["idx", "prompt", *names[:_FIELDS_SHOWN]], rows),
+        tag("div.dim", more) if more else None,
+    )

@@ -1,0 +1,337 @@
+"""An episode as a transcript, in static HTML."""
+
+import bisect
+import json
+import math
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from vfnb.records.episode import Episode
+from vfnb.records.errors import Error
+from vfnb.records.graph import MessageNode, conversations
+from vfnb.records.images import images_as_labels
+from vfnb.records.messages import AssistantMessage, Content, Message, TextContentPart, ToolCall, ToolMessage
+from vfnb.records.state import SavedState, save_state
+from vfnb.records.task_data import TaskData, to_json
+from vfnb.records.trace import TIMED_STAGES, Rewrite, Trace
+from vfnb.support.jsonable import jsonable
+from vfnb.support.text import count, duration, figure, one_line
+from vfnb.views import html
+from vfnb.views.html import Markup, tag
+
+# A token costs some 50 bytes of the notebook.
+_SHOWN_IN_A_TRACE = 4000
+_CHANCES = (0.01, 0.1, 0.4, 0.8)
+_KEY = ("under 1%", "under 10%", "under 40%", "under 80%")
+
+# Only pictures that are inside the record: a web address would be fetched, and SVG can hold script.
+_INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|jpg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
+_THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+_TURNS_SHOWN_AT_EACH_END = 15
+_SCORE_COLUMNS = ["signal", "score", "weight", "value"]
+
+Rewrites = Mapping[int, list[Rewrite]]
+"""By the number of the message that they changed."""
+
+
+def shaded_replies(nodes: Sequence[MessageNode]) -> dict[int, Markup]:
+    """By node. verifiers saves no text for its tokens, so its runs have none."""
+    known = {i: node for i, node in enumerate(nodes) if 0 < len(node.token_texts) == len(node.logprobs)}
+    return {index: _shaded(node, max(2, _SHOWN_IN_A_TRACE // len(known))) for index, node in known.items()}
+
+
+def _shaded(node: MessageNode, room: int) -> Markup:
+    logprobs, pairs = node.logprobs, list(zip(node.token_texts, node.logprobs, strict=True))
+    if len(pairs) <= room:
+        tokens = [_token(*pair) for pair in pairs]
+    else:
+        gap = tag("span.dim", f"\n… {count(len(pairs) - room // 2 * 2, 'more token')} …\n")
+        tokens = [
+            *(_token(*pair) for pair in pairs[: room // 2]),
+            gap,
+            *(_token(*pair) for pair in pairs[-(room // 2) :]),
+        ]
+    label = (
+        f"{count(len(pairs), 'token')} by logprob: mean {sum(logprobs) / len(pairs):.2f}, lowest {min(logprobs):.2f}"
+    )
+    key = (html.join([" ", tag(f"span.p{level}", text)]) for level, text in reversed(list(enumerate(_KEY))))
+    return html.folded(
+        label + (" (quantised weights)" if node.is_quantized else ""),
+        tag("pre.tokens", Markup("\n"), *tokens),
+        tag("div.dim.tokens", "Probability:", *key),
+    )
+
+
+def _token(text: str, logprob: float) -> Markup:
+    level = bisect.bisect(_CHANCES, math.exp(min(0, logprob)))
+    # A token with nothing to see would have nowhere to be shaded.
+    shown = text.replace("\n", "↵\n") or "·"
+    return tag(f"span.p{level}" if level < len(_CHANCES) else "span", shown, title=f"{logprob:.3f}")
+
+
+def episode_card(episode: Episode, state: str | None = None, title: str | None = None) -> Markup:
+    """`state`, such as `running`, stands in for the status of an episode that has not come to its end."""
+    reward = f"reward {figure(episode.reward)}" if episode.status == "scored" and not state else None
+    several = len(episode.traces) > 1
+    traces = (
+        trace_card(trace, state, position) if several else tag("div.body", *_trace_parts(trace, state))
+        for position, trace in enumerate(episode.traces)
+    )
+    source = "mean of the trained traces" if episode.headline is None else f"that of {episode.headline}"
+    shared = tag("span.dim", f" · {source}") if several else None
+    return html.card(
+        html.head(
+            title or f"Task {place_of(episode)}",
+            html.pill(state or episode.status),
+            reward and tag("span.right", tag("b", reward), shared),
+        ),
+        *traces,
+        *map(_error, episode.errors),
+        task_fields(episode.task.data),
+    )
+
+
+def place_of(episode: Episode) -> str:
+    """`3, rollout 0`, and which repeat it is."""
+    repeat = "" if episode.repeat is None else f", repeat {episode.repeat}"
+    return f"{episode.task.data.idx}, rollout {episode.rollout}{repeat}"
+
+
+def stamp(episode: Episode) -> object:
+    """Changes when a live episode has something new to show, and costs less than drawing it."""
+    return [(trace.id, len(trace.nodes), len(trace.calls), trace.is_completed) for trace in episode.traces]
+
+
+def trace_card(trace: Trace, state: str | None = None, position: int | None = None) -> Markup:
+    state = None if trace.is_completed and trace.status != "failed" else state
+    reward = tag("b.right", f"reward {figure(trace.reward)}") if trace.status == "scored" and not state else None
+    untrained = None if trace.agent.trainable else html.pill("not trained", "dropped")
+    # A helper role that nothing scores is as it should be.
+    status = None if untrained and trace.ok and not trace.rewards else html.pill(state or trace.status)
+    number = None if position is None else tag("span.dim", f"trace {position}")
+    head = html.head(trace.agent.name, number, status, untrained, reward)
+    return html.card(head, tag("div.body", *_trace_parts(trace, state)))
+
+
+def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
+    saved = images_as_labels(to_json(data))
+    fields = {name: _as_text(value) for name, value in saved.items() if name not in ("idx", "prompt")}
+    brief = " · ".join(f"{name}: {text}" for name, text in fields.items())
+    if not fields or (one_line(brief, 120) == brief and not is_open):
+        return tag("div.dim", brief) if fields else None
+    table = html.facts((name, html.text_block(text)) for name, text in fields.items())
+    return table if is_open else html.folded(one_line(brief, 120), table)
+
+
+def conversation(messages: Sequence[Message]) -> Markup:
+    """Messages that belong to no trace, and so have no numbers."""
+    return _folding(list(_Rows(messages, [None] * len(messages))))
+
+
+def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
+    """Each conversation in a trace. Where there are several, only the last is open."""
+    nodes, rewrites = trace.nodes, _rewrites(trace)
+    paths, shaded = conversations(nodes), {} if is_live else shaded_replies(nodes)
+    summaries = {index for index, node in enumerate(nodes) if node.is_summary}
+    for number, path in enumerate(paths, start=1):
+        messages = [nodes[index].message for index in path]
+        body = _folding(list(_Rows(messages, path, rewrites, summaries, is_live, shaded)))
+        label = f"Branch {number} of {len(paths)}: {count(len(path), 'message')}"
+        if path[-1] in summaries:
+            label += ", then the context was compacted"
+        yield body if len(paths) == 1 else html.folded(label, body, is_open=number == len(paths))
+
+
+def _folding(rows: list[Markup]) -> Markup:
+    ends = _TURNS_SHOWN_AT_EACH_END
+    if len(rows) > 3 * ends:
+        rows[ends:-ends] = [html.folded(f"{len(rows) - 2 * ends} more messages", *rows[ends:-ends])]
+    return tag("div.body", *rows)
+
+
+def _trace_parts(trace: Trace, state: str | None) -> Iterator[Markup | None]:
+    if isinstance(origin := trace.info.get("forked_from"), dict):
+        edited = f", with an edit to {_as_text(origin['edited']).strip('[]')}" if origin.get("edited") else ""
+        yield tag("div.dim", f"A fork: the messages before number {origin.get('messages_kept')} were kept{edited}.")
+    yield from branches(trace, is_live=state == "running")
+    yield from map(_error, trace.errors)
+    if trace.dropped is not None:
+        yield tag("div.note", f"Dropped: {trace.dropped}")
+    elif stop := trace.info.get("scoring_skipped"):
+        yield tag("div.note.unscored", f"Not scored: the stop {stop} skips scoring.")
+    elif not state and trace.status == "unscored" and not (trace.rewards or trace.errors) and trace.agent.trainable:
+        yield tag("div.note.unscored", "No reward applied to this attempt.")
+    yield _scores(trace)
+    yield tag("div.dim", html.pill("truncated") if trace.is_truncated else None, " ", " · ".join(_measures(trace)))
+    yield _details(trace)
+
+
+def _rewrites(trace: Trace) -> Rewrites:
+    found: dict[int, list[Rewrite]] = {}
+    for rewrite in (*trace.request_rewrites, *trace.response_rewrites):
+        found.setdefault(rewrite.node, []).append(rewrite)
+    return found
+
+
+@dataclass
+class _Rows:
+    """One conversation, with each tool result beside its call. `numbers` are the messages' places in their trace."""
+
+    messages: Sequence[Message]
+    numbers: Sequence[int | None]
+    rewrites: Rewrites = field(default_factory=dict)
+    summaries: Collection[int] = ()
+    is_live: bool = False
+    shaded: Mapping[int, Markup] = field(default_factory=dict)
+
+    def __iter__(self) -> Iterator[Markup]:
+        shown: set[int | None] = set()
+        for position, message in enumerate(self.messages):
+            if isinstance(message, AssistantMessage):
+                results = self._results_after(position) if message.tool_calls else {}
+                calls = [(call, results.pop(call.id, None)) for call in message.tool_calls or ()]
+                shown.update(result for _, result in calls)
+                yield self._row(position, *_reply(message), *(self._call(*pair) for pair in calls))
+            elif position not in shown:
+                yield self._row(position, *_content(message.content))
+
+    def _results_after(self, position: int) -> dict[str, int]:
+        results: dict[str, int] = {}
+        for index in range(position + 1, len(self.messages)):
+            message = self.messages[index]
+            if not isinstance(message, ToolMessage):
+                break
+            results.setdefault(message.tool_call_id, index)
+        return results
+
+    def _row(self, position: int, *body: object) -> Markup:
+        role, number = self.messages[position].role, self.numbers[position]
+        summary = html.pill("summary, to compact the context", "dropped") if number in self.summaries else None
+        notes = map(_rewrite, self._rewrites_at(position))
+        tokens = None if number is None else self.shaded.get(number)
+        content = tag("div.body", summary, *body, *notes, tokens)
+        return tag(f"div.msg.{role}", _number(number), tag("div.role", role), content)
+
+    def _call(self, call: ToolCall, position: int | None) -> Markup:
+        rewrites = [] if position is None else self._rewrites_at(position)
+        asked = tag("div.body", _invocation(call), *(_rewrite(item) for item in rewrites if item.blocked or item.ran))
+        if position is None:
+            number, answer = None, [tag("span.dim", "(running)" if self.is_live else "(not run)")]
+        else:
+            number, answer = self.numbers[position], _content(self.messages[position].content or "", code=True)
+        notes = (_rewrite(item) for item in rewrites if not (item.blocked or item.ran))
+        return tag("div.call", asked, tag("span.dim", "→"), tag("div.body", *answer, *notes), _number(number))
+
+    def _rewrites_at(self, position: int) -> list[Rewrite]:
+        number = self.numbers[position]
+        return [] if number is None else self.rewrites.get(number, [])
+
+
+def _number(number: int | None) -> Markup:
+    """The style draws it, so that it is not copied with the text."""
+    title = None if number is None else f"Message {number}, for env.fork(edit=...)"
+    return tag("span.number", title=title, **{"data-number": number})
+
+
+def _rewrite(rewrite: Rewrite) -> Markup:
+    verb = "blocked" if rewrite.blocked else "replaced" if rewrite.ran else "rewritten"
+    mark = html.pill(f"{verb} by {rewrite.handler}", "failed" if rewrite.blocked else "unscored")
+    if rewrite.original:
+        own = *_reply(rewrite.original), *map(_invocation, rewrite.original.tool_calls or ())
+        return tag("details", tag("summary", mark, " What the model wrote"), *own)
+    return tag("div", mark, rewrite.ran and _invocation(rewrite.ran))
+
+
+def _invocation(call: ToolCall) -> Markup:
+    return html.text_block(f"{call.name}({call.arguments})", code=True)
+
+
+def _reply(message: AssistantMessage) -> Iterator[Markup]:
+    text, reasoning = message.text, message.reasoning_content
+    if inline := _THINKING.match(text):
+        text, reasoning = text[inline.end() :], "\n".join(filter(None, [reasoning, inline[1].strip()]))
+    if reasoning:
+        yield html.folded(f"Reasoning, {count(len(reasoning), 'character')}", html.text_block(reasoning))
+    if text.strip():
+        yield html.text_block(text)
+    elif not message.tool_calls:
+        yield tag("span.dim", "(empty reply)")
+
+
+def _content(content: Content, *, code: bool = False) -> list[Markup]:
+    parts = [TextContentPart(text=content)] if isinstance(content, str) else content
+    return [
+        html.text_block(part.text, code=code) if part.type == "text" else _image(part.image_url.url) for part in parts
+    ]
+
+
+def _image(url: str) -> Markup:
+    if _INLINE_IMAGE.fullmatch(url):
+        return tag("img", src=url, alt="image")
+    return tag("div.dim", f"Image, not loaded: {one_line(url, 200)}")
+
+
+def _error(error: Error) -> Markup:
+    kind = "" if error.retried else ".unscored" if error.stage in ("scoring", "finalize") else ".failed"
+    traceback = html.folded("Traceback", html.text_block(error.traceback, code=True)) if error.traceback else None
+    return tag(f"div.note{kind}", "Retried after " if error.retried else None, str(error), traceback)
+
+
+def _scores(trace: Trace) -> Markup | None:
+    rows: list[list[object]] = []
+    for name, reward in trace.rewards.items():
+        label = (
+            html.join([name, " ", html.pill("carried over", "unscored")]) if reward and reward.carried_over else name
+        )
+        cells = [figure(reward.score), f"{reward.weight:g}", figure(reward.value)] if reward else ["missing", "", ""]
+        rows.append([label, *cells, reward and reward.reason])
+    reasons = {name: reason for run in trace.signals.values() for name, reason in (run.reasons or {}).items()}
+    for name, value in trace.metrics.items():
+        shown = "missing" if value is None else f"{value:.6g}"
+        rows.append([name, shown, tag("span.dim", "metric"), "", reasons.get(name)])
+    if any(row[-1] for row in rows):
+        return html.table([*_SCORE_COLUMNS, "why"], [[*row[:-1], _reason(row[-1])] for row in rows])
+    return html.table(_SCORE_COLUMNS, [row[:-1] for row in rows]) if rows else None
+
+
+def _reason(reason: object) -> object:
+    text = str(reason or "").strip()
+    brief = one_line(text, 100)
+    return text if brief == text else html.folded(brief, html.text_block(text))
+
+
+def _measures(trace: Trace) -> Iterator[str]:
+    yield count(trace.num_turns, "turn")
+    if usage := trace.usage:
+        yield f"{usage.input_tokens:,} tokens in, {usage.completion_tokens:,} out"
+        if usage.cost is not None:
+            yield f"cost {usage.cost:.3g}"
+    if any(node.copy_of is not None for node in trace.nodes):
+        yield f"tokens in {trace.num_branches} branches"
+    if failed := sum(call.error is not None for call in trace.calls):
+        yield count(failed, "failed call")
+    if trace.tool_errors:
+        yield count(len(trace.tool_errors), "tool error")
+    spans = ((stage, getattr(trace.timing, stage)) for stage in TIMED_STAGES)
+    yield from (f"{stage} {duration(span.duration)}" for stage, span in spans if span.end)
+    if trace.stop_condition:
+        yield f"ended by {trace.stop_condition}"
+
+
+def _details(trace: Trace) -> Markup | None:
+    # The state is saved only once scoring is reached.
+    state = trace.saved_state or (save_state(trace.state) if trace.is_completed else None)
+    facts = state_facts(state, trace.info)
+    brief = state and state.values and f"State: {one_line(_as_text(state.values), 100)}"
+    return facts and html.folded(brief or "State and info", facts)
+
+
+def state_facts(state: SavedState | None, info: Mapping[str, object]) -> Markup | None:
+    parts = {"state": state and state.values, "state not saved": state and state.lost, "info": info}
+    shown = [(name, html.text_block(_as_text(value), code=True)) for name, value in parts.items() if value]
+    return html.facts(shown) if shown else None
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)

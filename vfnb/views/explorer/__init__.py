@@ -1,0 +1,1 @@
+"""Widgets for browsing episodes and tasks."""
