@@ -25,7 +25,7 @@ RETURNED = {
     "Audit": "checks.audit",
     "Comparison": "analysis.comparison",
     "Diagnosis": "analysis.diagnosis",
-    "Export": "packaging.report",
+    "Export": "export.report",
     "Finding": "analysis.diagnosis",
     "GRPOReward": "training.grpo",
     "Groups": "analysis.groups",
@@ -33,7 +33,7 @@ RETURNED = {
     "Plots": "views.plots.accessor",
     "PromptSearch": "training.optimize.result",
     "Samples": "training.samples",
-    "Server": "serving.server",
+    "Server": "serving.server.server",
     "Summary": "analysis.summary",
     "Validation": "checks.validation",
 }

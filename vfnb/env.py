@@ -9,10 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from vfnb.records.config import as_config
-from vfnb.records.errors import ConfigError
 from vfnb.rollout.config import AgentConfig
 from vfnb.rollout.flows.base import flow_name
-from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import as_signals
 from vfnb.support.text import missing_attribute, printable
 from vfnb.tasks.rows import PromptSource
@@ -97,10 +95,10 @@ class Env:
         name: str | None = None,
         config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     ) -> None:
-        self.tasks: Taskset = as_taskset(_saved_tasks(tasks), prompt, answer)
+        self.tasks: Taskset = as_taskset(tasks, prompt, answer)
         self.rewards = as_signals(rewards, "reward")
         self.metrics = as_signals(metrics, "metric")
-        self.tools = _listed(tools)
+        self.tools = list(tools) if isinstance(tools, Iterable) else [tools]
         self.stops = as_signals(stops, "stop")
         self.intercepts = as_signals(intercepts, "intercept")
         self.system_prompt = system_prompt
@@ -181,7 +179,7 @@ class Env:
         request = RunRequest(
             model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor
         )
-        launch = request.prepare(self._env_spec(), self._taskset(), threading.Event())
+        launch = request.prepare(self._env_spec(), as_taskset(self.tasks), threading.Event())
         run = self._open(launch, progress, in_background=True)
         launch.scheduler.start()
         return run
@@ -249,7 +247,7 @@ class Env:
 
         return await validate(
             self._env_spec(),
-            self._taskset(),
+            as_taskset(self.tasks),
             n=n,
             only=only,
             reference=reference,
@@ -281,7 +279,7 @@ class Env:
         """
         from vfnb.checks.audit import audit
 
-        env_spec, tasks = self._env_spec(), self._taskset()
+        env_spec, tasks = self._env_spec(), as_taskset(self.tasks)
         return await audit(
             env_spec, tasks, n=n, probes=probes, reference=reference, concurrency=concurrency, progress=progress
         )
@@ -354,7 +352,7 @@ class Env:
         __tracebackhide__ = True
         from vfnb.views.debugging import debug
 
-        return await debug(self._env_spec(), self._taskset(), model, i, sampling)
+        return await debug(self._env_spec(), as_taskset(self.tasks), model, i, sampling)
 
     @guided
     async def shell(self, i: int, command: str | Sequence[str], *, timeout: float | None = None) -> ProgramResult:
@@ -364,7 +362,7 @@ class Env:
         """
         from vfnb.engine.unsaved import run_in_task
 
-        return await run_in_task(self._env_spec(), self._taskset(), i, command, timeout)
+        return await run_in_task(self._env_spec(), as_taskset(self.tasks), i, command, timeout)
 
     def play(self, i: int = 0, *, role: str | None = None, model: Model | None = None) -> Playground:
         """A widget in which you take the model's seat on task `i`: type replies, call tools, and see the reward.
@@ -381,7 +379,7 @@ class Env:
         """
         from vfnb.views.playing import Playground
 
-        return Playground(self._env_spec(), self._taskset(), i, role, model)
+        return Playground(self._env_spec(), as_taskset(self.tasks), i, role, model)
 
     @guided
     async def fork(
@@ -409,7 +407,7 @@ class Env:
         """
         from vfnb.engine.forking import fork_episode
 
-        return await fork_episode(self._env_spec(), self._taskset(), episode, model, sampling, turn, edit, trace)
+        return await fork_episode(self._env_spec(), as_taskset(self.tasks), episode, model, sampling, turn, edit, trace)
 
     def to_grpo(self, tokenizer: Any, *, n: int | None = None, concurrency: int = 64) -> tuple[Any, GRPOReward]:
         """The prompts as a `datasets.Dataset`, and the total reward as one function, for TRL's GRPOTrainer.
@@ -427,7 +425,7 @@ class Env:
         """
         from vfnb.training.grpo import to_grpo
 
-        return to_grpo(self._env_spec(), self._taskset(), tokenizer, n, concurrency)
+        return to_grpo(self._env_spec(), as_taskset(self.tasks), tokenizer, n, concurrency)
 
     def export(self, folder: str | os.PathLike[str], *, name: str | None = None, overwrite: bool = False) -> Export:
         """Write this Env as an installable package, with the source of what you defined in cells, and its data.
@@ -470,12 +468,12 @@ class Env:
         from vfnb.serving.server.server import Server, Size
 
         size = Size.of(workers, max_workers, multiplex, concurrency)
-        return Server(self._env_spec(), self._taskset(), models, address, secret_var, size)
+        return Server(self._env_spec(), as_taskset(self.tasks), models, address, secret_var, size)
 
     async def _await(self, prepare: Callable[[EnvSpec, Taskset, threading.Event], Launch], progress: bool) -> Run:
         from vfnb.engine.launch import prepare_off_loop
 
-        launch = await prepare_off_loop(functools.partial(prepare, self._env_spec(), self._taskset()))
+        launch = await prepare_off_loop(functools.partial(prepare, self._env_spec(), as_taskset(self.tasks)))
         run = self._open(launch, progress, in_background=False)
         await launch.scheduler.run()
         return run
@@ -485,32 +483,17 @@ class Env:
         from vfnb.run import Run
         from vfnb.views.live.progress import show_progress
 
-        self.last_run = run = Run(launch.saved, launch.scheduler, self._taskset())
+        self.last_run = run = Run(launch.saved, launch.scheduler, as_taskset(self.tasks))
         if progress:
             show_progress(launch, in_background=in_background)
         elif in_background:
             launch.scheduler.subscribers.append(warn_of_failure)
         return run
 
-    def _taskset(self) -> Taskset:
-        return as_taskset(_saved_tasks(self.tasks), None, None)
-
     def _env_spec(self) -> EnvSpec:
-        """The attributes as they are now, so that changing one affects later runs and not those under way."""
-        from vfnb.rollout.context import EnvSpec
-        from vfnb.rollout.flows.base import as_flow
+        from vfnb.rollout.context import env_spec_of
 
-        if self.system_prompt is not None and not isinstance(self.system_prompt, str):
-            raise ConfigError(f"system_prompt must be text, not {type(self.system_prompt).__name__}.")
-        if isinstance(self.agent, AgentConfig) and type(self.agent) is not AgentConfig:
-            raise ConfigError("agent= takes the limits for every role. A vf.Role goes in a flow.")
-        rewards, metrics = as_signals(self.rewards, "reward"), as_signals(self.metrics, "metric")
-        agent = as_config(AgentConfig, self.agent, "agent").model_copy(deep=True)
-        controls = [*as_signals(self.stops, "stop"), *as_signals(self.intercepts, "intercept")]
-        tools, flow, settings = _listed(self.tools), as_flow(self.flow), SignalSettings._read(self.config)
-        return EnvSpec(
-            self.name, rewards, metrics, controls, tools, self.system_prompt, agent, flow, settings, self._origin
-        )
+        return env_spec_of(self)
 
     if not TYPE_CHECKING:
 
@@ -532,19 +515,9 @@ class Env:
         }
         listed = "".join(f"; {kind} {', '.join(item.name for item in items)}" for kind, items in parts.items() if items)
         listed += "" if self.flow is None else f"; flow {flow_name(env_spec.flow)}"
-        return printable(f"<Env {self.name}: {size_in_words(self._taskset())}{listed}>")
+        return printable(f"<Env {self.name}: {size_in_words(as_taskset(self.tasks))}{listed}>")
 
     def _repr_html_(self) -> str:
         from vfnb.views.cards.objects import env_page
 
-        return env_page(self._env_spec(), self._taskset())
-
-
-def _listed(tools: Any) -> list[Any]:
-    return list(tools) if isinstance(tools, Iterable) else [tools]
-
-
-def _saved_tasks(source: Any) -> Any:
-    """A Run's tasks. Any other source is given back as it is."""
-    as_tasks = getattr(type(source), "_saved_tasks", None)
-    return as_tasks(source) if as_tasks else source
+        return env_page(self._env_spec(), as_taskset(self.tasks))

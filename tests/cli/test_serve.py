@@ -13,6 +13,7 @@ import pytest
 
 import vfnb as vf
 from tests.support import needs, until
+from vfnb.models.model import spec_of
 
 TESTS = Path(__file__).parents[1]
 PACKAGES = TESTS / "v1/packages"
@@ -50,7 +51,7 @@ def test_it_takes_an_evals_config_and_verifiers_serve_table(vfnb, adds, asked, m
     )
     vfnb("serve @ eval.toml --allow http://127.0.0.1:2/v1", code=1)
     [(models, options)] = asked
-    assert [(model._address.url()[-4:], model._address.key()) for model in models] == [
+    assert [(spec_of(model).address.url()[-4:], spec_of(model).address.key()) for model in models] == [
         ("1/v1", "the-key"),
         ("2/v1", "the-key"),
     ]

@@ -11,6 +11,7 @@ from tests.endpoint import completion, in_turn, refusal
 from tests.llama_server import TOOL_TEMPLATE
 from tests.models.tiny import chat_env, ids, length, sampled, text, write_tokenizer
 from tests.support import read_with_verifiers, rows_in
+from vfnb.models.model import spec_of
 
 END = "<|im_end|>"
 THINKING = (
@@ -243,7 +244,9 @@ async def test_tokens_survive_opening_replay_and_resume(chat_server):
     assert arrays(vf.open_run(replayed.path)) == arrays(vf.open_run(resumed.path)) == first
     assert resumed.episodes.reward.tolist() == [7, 7]
     with pytest.raises(vf.ResumeError, match="tokens"):
-        await changed.run(vf.Model("m", base_url=model._address.base_url), name="r", resume=True, progress=False)
+        await changed.run(
+            vf.Model("m", base_url=spec_of(model).address.base_url), name="r", resume=True, progress=False
+        )
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ import yaml
 import vfnb as vf
 from tests.support import python_command, says, soon, until
 from vfnb.runtimes.containers import compose_file, docker
+from vfnb.runtimes.deployment import ManagedDeployment
 
 OPEN = vf.NetworkPolicy(allow=["*"])
 SHOP = {"services": {"main": {"image": "python"}, "db": {"image": "redis"}}}
@@ -129,7 +130,7 @@ def folder(tmp_path):
 def project(folder, content=SHOP, *, trusted=False, runtime=None, **spec):
     text = content if isinstance(content, str) else json.dumps(content)
     (folder / "environment/docker-compose.yaml").write_text(text)
-    return vf.Deployment(vf.RuntimeConfig(**runtime or {}), vf.ComposeSpec(folder, **spec), trust_compose=trusted)
+    return ManagedDeployment(vf.RuntimeConfig(**runtime or {}), vf.ComposeSpec(folder, **spec), trust_compose=trusted)
 
 
 POWERS = [
@@ -193,9 +194,9 @@ POWERS = [
 def test_power_over_the_host_is_refused_unless_trusted(fake, folder):
     for text, named in POWERS:
         with pytest.raises(vf.ConfigError, match="trust_compose") as caught:
-            project(folder, text)._check(OPEN)
+            project(folder, text).check(OPEN)
         assert named in str(caught.value).partition(".yaml: ")[2], text
-        project(folder, text, trusted=True)._check(OPEN)
+        project(folder, text, trusted=True).check(OPEN)
     assert not fake.calls("compose")
 
 
@@ -223,7 +224,7 @@ secrets: {word: {file: plain.env}}
 
 
 def test_an_ordinary_file_needs_no_trust(fake, folder):
-    assert project(folder, ORDINARY)._check(None) is None
+    assert project(folder, ORDINARY).check(None) is None
 
 
 @pytest.mark.parametrize(
@@ -245,7 +246,7 @@ def test_an_ordinary_file_needs_no_trust(fake, folder):
 )
 def test_what_cannot_work_is_refused(fake, folder, settings, policy, complaint):
     with pytest.raises(vf.ConfigError, match=complaint):
-        project(folder, **settings)._check(policy and vf.NetworkPolicy(**policy))
+        project(folder, **settings).check(policy and vf.NetworkPolicy(**policy))
 
 
 @pytest.mark.parametrize(
@@ -264,9 +265,9 @@ def test_root_can_always_end_another_users_commands(given, dropped, added):
 
 def test_podman_is_taken_only_with_an_open_network(fake, folder):
     fake.script(podman=True)
-    project(folder)._check(OPEN)
+    project(folder).check(OPEN)
     with pytest.raises(vf.ConfigError, match=r"podman.*cannot be closed"):
-        project(folder)._check(None)
+        project(folder).check(None)
 
 
 @pytest.mark.slow
@@ -274,7 +275,7 @@ async def test_what_compose_resolves_is_checked_again_and_it_sees_no_variables(f
     monkeypatch.setenv("SHOP_KEY", "secret")
     fake.script(resolved={"services": {"main": {"image": "python", "privileged": True}}})
     with pytest.raises(vf.ConfigError, match="privileged"):
-        await project(folder)._start()
+        await project(folder).start()
     assert [call["sees_key"] for call in fake.calls("config")] == [False]
     assert not fake.calls("up")
 
@@ -285,7 +286,7 @@ async def test_a_project_from_start_to_stop(fake, folder):
     services = {"db": {"image": "redis", "deploy": {"resources": {"limits": {"memory": "5000000"}}}}, "job": {}}
     fake.script(states={"job": {"Status": "exited"}})
     boxes = project(folder, {"services": services}, runtime={"memory": 1})
-    await boxes._start()
+    await boxes.start()
     try:
         model, name = fake.model, fake.projects[0].stem
         main, db = model["services"]["main"], model["services"]["db"]
@@ -296,19 +297,19 @@ async def test_a_project_from_start_to_stop(fake, folder):
         assert model["networks"]["default"]["internal"]
         assert (sorted(boxes.services), boxes.target("main")) == (["db", "job"], boxes.workspace)
 
-        await boxes._set_network(None)
+        await boxes.set_network(None)
         assert sorted(fake.model["cut"]) == [f"{name}_vfnb-out-{service}" for service in ("db", "job", "main")]
-        await boxes._set_network(OPEN)
+        await boxes.set_network(OPEN)
         assert fake.model["cut"] == []
 
-        await boxes._stop_workspace()
+        await boxes.stop_workspace()
         assert [call["words"][-1] for call in fake.calls("stop")] == [f"{name}.main"]
         assert (await boxes.target("db").run(["hostname"])).stdout == "db"
         fake.script(states={"db": {"Status": "exited", "ExitCode": 137}})
         with pytest.raises(vf.SandboxError, match=r"(?s)'db' exited with 137.*last words of db"):
-            await boxes._require_services()
+            await boxes.require_services()
     finally:
-        await boxes._stop()
+        await boxes.stop()
     assert not fake.projects
 
 
@@ -347,25 +348,25 @@ async def test_each_attempt_of_a_run_gets_a_project(fake, folder):
 async def test_a_failed_start_says_why_and_leaves_nothing(fake, folder, script, complaint):
     fake.script(**script)
     with pytest.raises(vf.SandboxError, match=f"(?s){complaint}"):
-        await project(folder, ready_timeout=1e-6)._start()
+        await project(folder, ready_timeout=1e-6).start()
     assert not fake.projects
 
 
 @pytest.mark.slow
 async def test_a_network_that_stays_connected_is_an_error(fake, folder):
     fake.script(stuck=True)
-    await (boxes := project(folder))._start()
+    await (boxes := project(folder)).start()
     with pytest.raises(vf.SandboxError, match="still on the network"):
-        await boxes._set_network(None)
-    await boxes._stop()
+        await boxes.set_network(None)
+    await boxes.stop()
 
 
 @pytest.mark.slow
 async def test_a_project_that_could_not_be_removed_is_reported(fake, folder):
-    await (boxes := project(folder))._start()
+    await (boxes := project(folder)).start()
     fake.projects[0].unlink()
     with pytest.warns(UserWarning, match="compose --project-name vfnb-.* down"):
-        await boxes._stop()
+        await boxes.stop()
 
 
 def has_ended(call):
@@ -378,7 +379,7 @@ def has_ended(call):
 @pytest.mark.slow
 async def test_a_cancel_during_up_leaves_nothing(fake, folder):
     fake.script(up_takes=600)
-    starting = asyncio.create_task(project(folder)._start())
+    starting = asyncio.create_task(project(folder).start())
     await soon(lambda: fake.projects)
     starting.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -392,7 +393,8 @@ def test_nothing_outlives_a_killed_process(fake, folder):
     fake.script(up_takes=600)
     source = f"""
         import asyncio, vfnb as vf
-        asyncio.run(vf.Deployment(vf.RuntimeConfig(), vf.ComposeSpec({str(folder)!r}))._start())
+        from vfnb.runtimes.deployment import ManagedDeployment
+        asyncio.run(ManagedDeployment(vf.RuntimeConfig(), vf.ComposeSpec({str(folder)!r})).start())
     """
     with subprocess.Popen(python_command(source)) as host:
         try:

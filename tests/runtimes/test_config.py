@@ -8,7 +8,7 @@ from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy, Resources
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.config import RuntimeConfig, check_runtime, runtime_for_task
 
 
 def config(value):
@@ -34,14 +34,14 @@ def test_the_default_isolates():
 
 def test_with_no_sandbox_the_error_gives_the_ways_on(only_programs):
     with pytest.raises(ConfigError, match=r'bubblewrap.*Neither docker nor podman.*runtime="subprocess"'):
-        config(None)._check()
+        check_runtime(config(None))
 
 
 def test_a_bwrap_that_fails_is_quoted(tmp_path, monkeypatch):
     config_for("bubblewrap")
     monkeypatch.setattr("vfnb.runtimes.bubblewrap._program", lambda: "/bin/false")
     with pytest.raises(ConfigError, match=r"does not work here \(bwrap ended at once\).*user namespaces"):
-        config("bubblewrap")._check()
+        check_runtime(config("bubblewrap"))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_bwrap_that_fails_is_quoted(tmp_path, monkeypatch):
 )
 def test_what_cannot_be_honoured_is_refused(value, complaint):
     with pytest.raises(ConfigError, match=complaint):
-        config(value)._check()
+        check_runtime(config(value))
 
 
 @pytest.mark.parametrize(
@@ -76,31 +76,31 @@ def test_what_cannot_be_honoured_is_refused(value, complaint):
 )
 def test_bubblewrap_refuses_what_it_cannot_give(settings, complaint):
     with pytest.raises(ConfigError, match=complaint):
-        config_for("bubblewrap", **settings)._check()
+        check_runtime(config_for("bubblewrap", **settings))
 
 
 def test_a_tasks_policy_is_checked_too():
-    config("subprocess")._check(NetworkPolicy())
+    check_runtime(config("subprocess"), NetworkPolicy())
     with pytest.raises(ConfigError, match="cannot enforce"):
-        config("subprocess")._check(NetworkPolicy(block=["a.com"]))
+        check_runtime(config("subprocess"), NetworkPolicy(block=["a.com"]))
 
 
 def test_a_class_that_isolates_but_cannot_close_the_network_needs_that_said():
     class Remote(Folder):
         isolates = True
 
-    config({"type": Remote, "allow": ["*"]})._check()
+    check_runtime(config({"type": Remote, "allow": ["*"]}))
     with pytest.raises(ConfigError, match="restrict"):
-        config(Remote)._check()
+        check_runtime(config(Remote))
 
 
 def test_a_tasks_image_always_applies_and_the_rest_only_where_nothing_is_set():
     ours = RuntimeConfig(image="ours", workdir="/ours", memory=4, mounts=["/tmp"])
     task = {"image": "theirs", "workdir": "/theirs", "resources": Resources(memory=1, cpu=2), "user": "agent"}
-    merged = ours._for_task(**task)
+    merged = runtime_for_task(ours, **task)
     assert (merged.image, merged.workdir, merged.memory, merged.cpu, merged.user) == ("theirs", "/ours", 4, 2, "agent")
-    assert merged.mounts == ours.mounts and ours._for_task() == ours
-    assert RuntimeConfig()._for_task(**task).workdir == "/theirs"
+    assert merged.mounts == ours.mounts and runtime_for_task(ours) == ours
+    assert runtime_for_task(RuntimeConfig(), **task).workdir == "/theirs"
 
 
 def test_a_description_is_json_that_gives_the_same_config():

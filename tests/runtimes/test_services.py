@@ -10,6 +10,7 @@ import pytest
 
 import vfnb as vf
 from tests.support import calls_tools, python_command, soon, until
+from vfnb.runtimes.deployment import ManagedDeployment
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
@@ -46,7 +47,7 @@ def runs(*commands):
 
 
 def deployment(**services):
-    return vf.Deployment(vf.RuntimeConfig(), services)
+    return ManagedDeployment(vf.RuntimeConfig(), services)
 
 
 def marked(mark):
@@ -141,9 +142,9 @@ async def test_only_declared_ports_cross_and_services_reach_each_other(tmp_path)
     hidden = ledger(files=files, ports=[], ready=["bash", "-c", send("x", 7001)], env={"WORD": "mine"})
     client = vf.Service(command="sleep 600", ready=["bash", "-c", send("hello")], files={"/data/note": source})
     boxes = deployment(ledger=ledger(), hidden=hidden, client=client)
-    await boxes._start()
+    await boxes.start()
     try:
-        await boxes._set_network(None)
+        await boxes.set_network(None)
         await boxes.workspace.kill_processes()
         assert await bash(send("!"), boxes.workspace) == "hello!"
         assert "refused" in await bash(send("x", 7001), boxes.workspace)
@@ -152,7 +153,7 @@ async def test_only_declared_ports_cross_and_services_reach_each_other(tmp_path)
         with pytest.raises(vf.ConfigError, match=r"no service 'legder'.*ledger"):
             boxes.target("legder")
     finally:
-        await boxes._stop()
+        await boxes.stop()
 
 
 async def test_a_service_obeys_the_policy_after_setup():
@@ -165,16 +166,16 @@ async def test_a_service_obeys_the_policy_after_setup():
         address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
         fetch = send(f"'GET http://{address}/ HTTP/1.0\\r\\n\\r\\n'", "${http_proxy##*:}")
         boxes = deployment(idle=vf.Service(command="sleep 600", runtime={"allow": [address]}))
-        await boxes._start()
+        await boxes.start()
         try:
             assert " 200 " in await bash(fetch, boxes.target("idle"))
             # As a flow does with a sandbox from agent.provision.
-            borrowed = vf.Deployment._borrowing(boxes.workspace)
-            await borrowed._set_network(vf.NetworkPolicy(allow=[]))
-            await borrowed._stop()
+            borrowed = ManagedDeployment.borrowing(boxes.workspace)
+            await borrowed.set_network(vf.NetworkPolicy(allow=[]))
+            await borrowed.stop()
             assert " 403 " in await bash(fetch, borrowed.target("idle"))
         finally:
-            await boxes._stop()
+            await boxes.stop()
 
 
 @pytest.mark.slow
@@ -192,7 +193,7 @@ async def test_a_service_obeys_the_policy_after_setup():
 async def test_a_failed_start_says_why_and_leaves_nothing(service, complaint):
     mark = secrets.token_hex(8)
     with pytest.raises(vf.SandboxError, match=complaint) as caught:
-        await deployment(first=sleeper(mark), second=service)._start()
+        await deployment(first=sleeper(mark), second=service).start()
     assert str(caught.value).startswith("The service 'second'")
     assert len(str(caught.value)) < 2200
     assert not marked(mark)
@@ -211,7 +212,7 @@ async def test_a_service_that_cannot_start_fails_the_episode():
 
 async def test_a_cancel_while_it_waits_leaves_nothing():
     mark = secrets.token_hex(8)
-    starting = asyncio.create_task(deployment(slow=sleeper(mark, ready="false", ready_timeout=600))._start())
+    starting = asyncio.create_task(deployment(slow=sleeper(mark, ready="false", ready_timeout=600)).start())
     await soon(lambda: marked(mark))
     starting.cancel()
     with pytest.raises(asyncio.CancelledError):
@@ -224,8 +225,9 @@ def test_nothing_outlives_a_killed_process():
     mark = secrets.token_hex(8)
     source = f"""
         import asyncio, vfnb as vf
+        from vfnb.runtimes.deployment import ManagedDeployment
         service = vf.Service(command={sleeper(mark).command}, ready="false", ready_timeout=600)
-        asyncio.run(vf.Deployment(vf.RuntimeConfig(), dict(slow=service))._start())
+        asyncio.run(ManagedDeployment(vf.RuntimeConfig(), dict(slow=service)).start())
     """
     with subprocess.Popen(python_command(source)) as host:
         try:
@@ -251,7 +253,7 @@ def test_nothing_outlives_a_killed_process():
 )
 def test_a_bad_spec_is_refused(spec, complaint):
     with pytest.raises(vf.ConfigError, match=complaint):
-        vf.Deployment(vf.RuntimeConfig(), spec)._check(None)
+        ManagedDeployment(vf.RuntimeConfig(), spec).check(None)
 
 
 async def test_a_runtime_that_does_not_isolate_is_refused_before_the_run():

@@ -16,6 +16,7 @@ from tests.endpoint import completion, question_in, refusal, solve, sums, tool_c
 from tests.kernel import Kernel
 from tests.serving.scenes import hold_the_lock, is_alive, pid, workers_of
 from tests.support import Policy, cell, correct, files_in, python_command, resume, rows_in, says, until
+from vfnb.rollout.context import env_spec_of
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +90,7 @@ class Twice(vf.Flow):
 def test_an_env_from_a_cell_saves_the_rows_that_it_would_in_process(flow):
     names = cell(CELL)
     env = vf.Env(names["Sums"](), tools=[names["Adder"]], flow=names.get(flow))
-    names["TOOL"] = env._env_spec().toolbox.definitions[0].name
+    names["TOOL"] = env_spec_of(env).toolbox.definitions[0].name
     model = vf.Model.from_function(names["model"], name="m")
     there, here = run(env, model, ONE, rollouts=2, name="a"), run(env, model, None, rollouts=2)
     assert there.summary().mean == (1.5 if flow else 1)

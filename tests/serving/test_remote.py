@@ -14,6 +14,8 @@ from tests.serving.rig import ANY_PORT, HELD, ONE, remote
 from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import cell, correct, rows_in, soon
+from vfnb.models.model import spec_of
+from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.serving.deltas import BrokenStream
 from vfnb.serving.server import remote as client
 from vfnb.serving.server.remote import Connection
@@ -45,7 +47,7 @@ class TestRemote:
         env = vf.Env(sums(3), rewards=rewards, tools=[double], flow=vf.BestOfN(2))
         prices = {"input": 1, "output": 2}
         model = vf.Model("m", base_url=serve(respond).url, sampling={"temperature": 0.3}, prices=prices)
-        server, _ = start(env, vf.Model("other", base_url=model._address.url(), sampling={"top_p": 0.1}))
+        server, _ = start(env, vf.Model("other", base_url=spec_of(model).address.url(), sampling={"top_p": 0.1}))
         options = {"rollouts": 2, "sampling": {"max_tokens": 9}}
         here, there = await env.run(model, progress=False, **options), await remote(env, model, server, **options)
         assert comparable(there) == comparable(here)
@@ -105,7 +107,7 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
         def submit(ticket):
             answer, version = (
                 ticket.answer,
-                env._env_spec().kits(None).of(env.tasks[0]).scorer.signals["reward/correct"].version,
+                RunContext(env_spec_of(env)).setups.of(env.tasks[0]).scorer.signals["reward/correct"].version,
             )
             ticket.answer = lambda kind, data: answer(
                 kind, data.replace(version.encode(), b"x" * 12) if kind == b"delta" else data

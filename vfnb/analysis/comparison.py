@@ -21,7 +21,7 @@ from vfnb.analysis.summary import (
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.notebook import Shown
+from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, figure, printable
 
 if TYPE_CHECKING:
@@ -155,9 +155,8 @@ class Comparison(Shown):
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each task's mean reward in `b` against that in `a`."""
-        from vfnb.views.plots.draw import draw_versus
-
-        return draw_versus(ax, self)
+        drawn: Axes = view("plots.draw.draw_versus")(ax, self)
+        return drawn
 
     def _ranked(self) -> list[tuple[TaskResult, TaskResult]]:
         return sorted(self._pairs, key=lambda pair: -round(abs(pair[1].mean - pair[0].mean), 9))

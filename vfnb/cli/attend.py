@@ -152,7 +152,7 @@ def attend(env: Env, prepare: Prepare, keys: RunKeys, to_go_on: Callable[[str], 
     def display(launch: Launch) -> Subscriber:
         if not has_dashboard:
             return LineDisplay(launch.saved)
-        from vfnb.views.live.terminal import Dashboard
+        from vfnb.views.live.dashboard import Dashboard
 
         return Dashboard(launch.saved, log.tail if shows_logs else None)
 

@@ -14,7 +14,7 @@ from vfnb.engine.launch import Launch, PreparedRun, RunRequest
 from vfnb.engine.runner import Executor
 from vfnb.engine.settings import RECORD
 from vfnb.records.errors import ConfigError, ResumeError
-from vfnb.rollout.context import EnvSpec
+from vfnb.rollout.context import EnvSpec, env_spec_of
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter
@@ -94,7 +94,7 @@ def main(arguments: Sequence[str]) -> int:
         env = load_env(keys.env)
         request, loaded, given = _request(keys), env.tasks, sources.given
         env.tasks = selected(loaded, keys.select, sources, *earlier)
-        resolved = request.resolve(env._env_spec(), env.tasks, threading.Event())
+        resolved = request.resolve(env_spec_of(env), env.tasks, threading.Event())
         for saved in earlier:
             check_likeness(saved, resolved.config[RECORD], loaded, given, resumes=keys.resume, force=keys.force)
     if keys.dry_run:

@@ -12,7 +12,7 @@ from vfnb.engine.settings import describe_scoring, scoring_differences
 from vfnb.env import Env
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
-from vfnb.rollout.context import RunContext
+from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.store.saved_run import SavedRun
 from vfnb.tasks.selection import SelectConfig
 
@@ -101,13 +101,13 @@ def _check_rewards(saved: SavedConfig, env: Env, *, is_meant: bool) -> None:
 
 def _scoring_of(env: Env, saved: SavedConfig) -> Table:
     """Signals belong to classes of task, so only the run's own tasks count."""
-    env_spec, tasks = env._env_spec(), env.tasks
+    env_spec, tasks = env_spec_of(env), env.tasks
     if not is_selected_already(saved, tasks):
         tasks = as_config(SelectConfig, saved.table.get("select"), "select").apply(tasks)
-    setups = env_spec.setups(tasks)
+    context = RunContext(env_spec.for_taskset(tasks))
     for task in tasks if tasks.bounded else tasks.take(saved.record.get("num_tasks", 1)):
-        setups.of(task)
-    return describe_scoring(RunContext(env_spec, setups))
+        context.setups.of(task)
+    return describe_scoring(context)
 
 
 def _first(source: SavedRun, limit: int | None) -> SavedRun:

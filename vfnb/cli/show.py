@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vfnb.cli.console import print_json, reworded
-from vfnb.records.episode import to_row
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -22,6 +21,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def show(options: argparse.Namespace) -> int:
+    from vfnb.records.episode import to_row
     from vfnb.records.errors import ConfigError
     from vfnb.run import open_run
     from vfnb.store.saved_run import is_run, runs_under

@@ -172,7 +172,7 @@ class _CastWithPerson(RunContext):
 
     def __init__(self, env_spec: EnvSpec, taskset: Taskset, role: str | None, model: Model | None, ask: Ask) -> None:
         self._stand_in = Model.from_function(lambda messages: "", name=_NAME)
-        super().__init__(env_spec, env_spec.setups(taskset), model or self._stand_in)
+        super().__init__(env_spec.for_taskset(taskset), model or self._stand_in)
         self._role, self._person = role, _Person(ask)
         if self.flow.episode_timeout:
             self.flow = copy.copy(self.flow)

@@ -118,7 +118,7 @@ class Inheritance:
         self.carried.update([name] if reward else [])
 
     def _is_replaced(self, trace: Trace) -> bool:
-        return self.context.setups.added.replace_rewards and trace.task.origin != "flow"
+        return self.context.env_spec.replace_rewards and trace.task.origin != "flow"
 
     def _has_other_source(self, agent_task: AgentTask, trace: Trace, is_its_package: bool) -> bool:
         """Whether a reward that no signal gives is still this Env's. If not, it may be a new one's old name."""

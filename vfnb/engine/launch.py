@@ -183,7 +183,7 @@ class RunRequest:
 
     def resolve(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> PreparedRun:
         """Check all that can be checked without touching the disk."""
-        context = RunContext(env_spec, env_spec.setups(taskset), self.model, self.sampling)
+        context = RunContext(env_spec.for_taskset(taskset), self.model, self.sampling)
         plan = make_plan(taskset, self.n, self.rollouts, context, abandoned)
         context.check()
         path = layout.run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])

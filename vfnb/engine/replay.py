@@ -134,8 +134,8 @@ class ReplayRequest:
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
 
     def prepare(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> Launch:
-        setups = env_spec.setups(taskset, None if self.rewards is None else as_signals(self.rewards, "reward"))
-        context = RunContext(env_spec, setups)
+        scoring = env_spec if self.rewards is None else env_spec.with_rewards(as_signals(self.rewards, "reward"))
+        context = RunContext(scoring.for_taskset(taskset))
         context.check()
         saved_tasks: dict[str, Row] = {}
         entries = self.source.collect(lambda row, entry: _note_task(row, entry, saved_tasks))
@@ -149,7 +149,7 @@ class ReplayRequest:
             saved_tasks = with_omitted_nulls(saved_tasks)
         tasks, edited = match_tasks(saved_tasks, taskset, abandoned, use_edited=self.tasks == "current")
         for task in tasks.values():
-            setups.of(task).scorer.check(task.data)
+            context.setups.of(task).scorer.check(task.data)
         writer = self._begin(context, len(entries) * self.repeats, copies * self.repeats)
         run = RunRef(id=writer.manifest.id, name=writer.manifest.name)
         scheduler = Scheduler(
@@ -334,7 +334,7 @@ class ReplayedEpisodes(EpisodeSource):
         """Hooks and flows are not run again, so what they recorded is carried over, unless rewards are replaced."""
         owned = {name for run in trace.signals.values() for name in run.rewards}
         from_hooks = [name for name in trace.rewards if name not in owned]
-        if self.context.setups.added.replace_rewards and trace.task.origin != "flow":
+        if self.context.env_spec.replace_rewards and trace.task.origin != "flow":
             trace.rewards = {name: reward for name, reward in trace.rewards.items() if name in owned}
         else:
             self._mark_carried(trace, from_hooks)

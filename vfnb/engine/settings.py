@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from vfnb.models.model import Model, describe_model
+from vfnb.models.model import Model, describe_model, spec_of
 from vfnb.records.trace import LIMITS
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec, RunContext
@@ -260,34 +260,39 @@ def digest_of(tasks: Iterable[AnyTask]) -> str:
 
 def model_keys(model: Model) -> tuple[Settings, Gaps]:
     """`model` and `client`, with no key and no header's value, and what they cannot hold."""
-    if made_of := {"function": "a Python function", "transformers": "weights in memory"}.get(model._kind):
+    spec = spec_of(model)
+    if made_of := {"function": "a Python function", "transformers": "weights in memory"}.get(spec.kind):
         return {"model": None, "client": None}, {"model": f"its model, {model.name}, was {made_of}"}
-    if model._kind == "local":
-        return {"model": model.name, "client": {"type": "local"} | ({} if model._tokens else {"tokens": False})}, {}
-    described, retries = describe_model(model), model._retries
+    if spec.kind == "local":
+        return {
+            "model": model.name,
+            "client": {"type": "local"} | ({} if spec.tokens else {"tokens": False}),
+        }, {}
+    described, retries = describe_model(model), spec.retries
     client: Settings = {
         "type": "eval",
         **{key: described[key] for key in ("base_url", "api_key_var", "headers_from_env", "dialect")},
         **{key: described[key] for key in ("tokens", "tokenizer") if key in described},
         "headers": dict.fromkeys(described["header_names"]),
-        "stream": model._stream,
-        "timeout": model._timeout,
+        "stream": spec.stream,
+        "timeout": spec.timeout,
         # Unset, retries are automatic; set to the default, there are none.
         "retries": retries.model_dump(exclude_unset=True) or None,
-        "requests_per_minute": model._pace and round(60.0 / model._pace._interval, 6),
-        "prices": model._prices and model._prices.model_dump(),
+        "requests_per_minute": spec.pace and round(60.0 / spec.pace.interval, 6),
+        "prices": spec.prices and spec.prices.model_dump(),
     }
     return {"model": model.name, "client": client}, _endpoint_gaps(model)
 
 
 def _endpoint_gaps(model: Model) -> Gaps:
-    if model._client is not None:
+    spec = spec_of(model)
+    if spec.client is not None:
         return dict.fromkeys(("client.base_url", "client.api_key_var"), "its model had a client object of its own")
     gaps = {}
-    url = urlsplit(model._address.url())
+    url = urlsplit(spec.address.url())
     if url.query or "@" in url.netloc:
         gaps["client.base_url"] = "its URL had a query or credentials, which are never saved"
-    if model._address.api_key:
+    if spec.address.api_key:
         gaps["client.api_key_var"] = "its key was given as a value, which is never saved"
     return gaps
 

@@ -48,7 +48,7 @@ class UnsavedRun:
         task: AnyTask | None = None,
     ) -> contextlib.AbstractAsyncContextManager[Self]:
         """With no `model`, no agent speaks. The tools of `task` are started now, and checked against the model."""
-        context = RunContext(env_spec, env_spec.setups(taskset), model, sampling)
+        context = RunContext(env_spec.for_taskset(taskset), model, sampling)
         if task is not None:
             context.check_task(task)
         context.check()

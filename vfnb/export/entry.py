@@ -6,9 +6,10 @@ from vfnb.export import framework, tasksets
 from vfnb.export.layout import call, listed, quoted, shifted
 from vfnb.export.remarks import Uncarried
 from vfnb.export.writer import Writer
-from vfnb.scoring.plugged import SignalSettings
+from vfnb.rollout.context import env_spec_of
+from vfnb.scoring.plugged import changes_signals, read_signal_settings
 from vfnb.scoring.signal import Kind, Signal, as_signals
-from vfnb.tasks.taskset import RowTaskset
+from vfnb.tasks.taskset import RowTaskset, as_taskset
 
 if TYPE_CHECKING:
     from vfnb.env import Env
@@ -29,9 +30,9 @@ def write_load(writer: Writer, env: "Env", package: str) -> str:
             for tool, name in zip(env.tools, labels, strict=True)
         )
         named["tools"] = listed("[", tools, "]")
-    env_spec = env._env_spec()
+    env_spec = env_spec_of(env)
     agent = env_spec.agent if env_spec.agent.model_fields_set else None
-    config = SignalSettings._read(env.config) if env_spec.settings._changes_signals else None
+    config = read_signal_settings(env.config) if changes_signals(env_spec.settings) else None
     for argument, value in {
         "system_prompt": env.system_prompt,
         "flow": env.flow,
@@ -40,7 +41,7 @@ def write_load(writer: Writer, env: "Env", package: str) -> str:
     }.items():
         if value is not None:
             named[argument] = writer.or_placeholder(value, f"The Env's {argument}", argument)
-    named["name"] = quoted(package if env.name == env._taskset().name else env.name)
+    named["name"] = quoted(package if env.name == as_taskset(env.tasks).name else env.name)
     writer.finish()
     name = writer.module.claim("load", object())
     lines = [f"def {name}({'**settings' if has_settings else ''}) -> {vf}.Env:"]
@@ -54,7 +55,7 @@ def write_load(writer: Writer, env: "Env", package: str) -> str:
 
 
 def _tasks(writer: Writer, env: "Env") -> tuple[str, dict[str, str], bool]:
-    tasks = env._taskset()
+    tasks = as_taskset(env.tasks)
     try:
         if id(tasks) not in writer.survey.shared:
             if isinstance(tasks, RowTaskset) and tasks.bounded:

@@ -18,7 +18,9 @@ from vfnb.export.portrait import ENDLESS_SAMPLE, EnvDigest
 from vfnb.export.report import Export
 from vfnb.export.writer import Writer
 from vfnb.records.errors import ConfigError, VfnbWarning
+from vfnb.rollout.context import env_spec_of
 from vfnb.support.text import count
+from vfnb.tasks.taskset import as_taskset
 
 if TYPE_CHECKING:
     from vfnb.env import Env
@@ -52,7 +54,7 @@ def _refuse_a_package_for_verifiers(env: "Env", writer: Writer) -> None:
     """Only `load` can import one, and it builds the Env from the package's classes in a way that has no source."""
     spaces = writer.survey.namespaces.values()
     loaded = [space["__name__"] for space in spaces if type(space.get("__loader__")).__module__.startswith("vfnb.")]
-    modules = [*writer.helpers.rewriter.imported, *(base.__module__ for base in type(env._taskset()).__mro__)]
+    modules = [*writer.helpers.rewriter.imported, *(base.__module__ for base in type(as_taskset(env.tasks)).__mro__)]
     if loaded and any(f"{module}.".startswith(("verifiers.", "vfnb.v1.")) for module in modules):
         place = location(loaded[0].partition(".")[0])
         raise ConfigError(
@@ -94,8 +96,8 @@ def _report(env: "Env", path: Path, module: str, writer: Writer, faults: list[st
     remarks, survey = writer.remarks, writer.survey
     dependencies = requirements(writer.helpers.rewriter.imported, _extras(writer), remarks)
     problems = [writer.keys.hidden(text) for text in (*remarks.problems, *faults)]
-    notes = [writer.keys.hidden(text) for text in (*env._env_spec().redefinitions(), *remarks.notes)]
-    tasks = count(len(survey.tasks), "task") if env._taskset().bounded else f"first {ENDLESS_SAMPLE} tasks"
+    notes = [writer.keys.hidden(text) for text in (*env_spec_of(env).redefinitions(), *remarks.notes)]
+    tasks = count(len(survey.tasks), "task") if as_taskset(env.tasks).bounded else f"first {ENDLESS_SAMPLE} tasks"
     counts = [count(len(names), kind) for kind, names in (*survey.signals.items(), ("tool", survey.tools)) if names]
     checked = "" if problems else f"{', '.join([tasks, *counts])} and settings"
     name = project.project_name(module)
@@ -111,8 +113,8 @@ def _extras(writer: Writer) -> set[str]:
 
 
 def _files(env: "Env", module: str, writer: Writer, report: Export) -> dict[str, bytes]:
-    weights = {signal.name: signal.weight for signal in env._env_spec().rewards}
-    is_bounded, python = env._taskset().bounded, f"{sys.version_info.major}.{sys.version_info.minor}"
+    weights = {signal.name: signal.weight for signal in env_spec_of(env).rewards}
+    is_bounded, python = as_taskset(env.tasks).bounded, f"{sys.version_info.major}.{sys.version_info.minor}"
     texts = {
         "pyproject.toml": project.pyproject(module, report.dependencies, python),
         "README.md": paperwork.readme(module, report, writer.survey, is_bounded),

@@ -15,7 +15,7 @@ from vfnb.export.objects import with_keywords
 from vfnb.export.origins import is_installed_at, is_own
 from vfnb.export.portrait import CACHES
 from vfnb.export.remarks import Uncarried
-from vfnb.models.model import Model
+from vfnb.models.model import Model, spec_of
 from vfnb.rollout.flows.base import Flow, FunctionFlow
 from vfnb.rollout.flows.bundled import RankedBestOfN
 from vfnb.rollout.harnesses.program import Harness
@@ -24,7 +24,7 @@ from vfnb.scoring.judges.judge import Asker
 from vfnb.scoring.signal import Signal
 from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import Taskset
-from vfnb.tools.mcp.config import MCPServer
+from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
 from vfnb.tools.toolset import Toolset
 
 if TYPE_CHECKING:
@@ -82,23 +82,24 @@ def _changed(function: Callable[..., Any], values: dict[str, Any]) -> dict[str, 
 
 
 def _model(writer: "Writer", model: Model) -> str:
+    spec = spec_of(model)
     kind, sampling = writer.expression(type(model)), model.sampling or None
-    if model._kind == "function":
-        named = {"name": model.name} if model._named else {}
-        return with_keywords(writer, f"{kind}.from_function", named, writer.expression(model._function, "reply"))
-    if model._kind == "transformers":
+    if spec.kind == "function":
+        named = {"name": model.name} if spec.named else {}
+        return with_keywords(writer, f"{kind}.from_function", named, writer.expression(spec.function, "reply"))
+    if spec.kind == "transformers":
         cause = Uncarried("its weights are in memory. Serve them, and name the server.")
         return writer.placeholder(f"The model {model.name}", cause)
-    if model._kind == "local":
+    if spec.kind == "local":
         writer.extras.add("local")
         if os.path.isdir(model.name):
             writer.remarks.problem(f"The model in {model.name} was not copied. Name one on the Hugging Face hub.")
-        settings = _changed(Model.local, {"sampling": sampling, "tokens": model._tokens})
+        settings = _changed(Model.local, {"sampling": sampling, "tokens": spec.tokens})
         return with_keywords(writer, f"{kind}.local", settings, quoted(model.name))
-    address, owner = model._address, f"the model {model.name}"
+    address, owner = spec.address, f"the model {model.name}"
     if address.dialect == "vllm_tokens":
         writer.extras.add("local")
-        if os.path.isdir(folder := model._tokenizer or model.name):
+        if os.path.isdir(folder := spec.tokenizer or model.name):
             writer.remarks.problem(f"The tokenizer in {folder} was not copied. Name one on the Hugging Face hub.")
     variable = address.api_key_var
     if address.api_key is not None:
@@ -107,25 +108,25 @@ def _model(writer: "Writer", model: Model) -> str:
         name: writer.keys.variable(value, name, f"the {name} header for {owner}")
         for name, value in address.headers.items()
     }
-    if variable is None and address.base_url is None and model._client is None:
-        writer.keys.purposes.setdefault(address._vendor.key_variable, f"the key for {owner}")
-        if os.environ.get(address._vendor.url_variable):
-            writer.keys.purposes.setdefault(address._vendor.url_variable, f"where {owner} is served")
+    if variable is None and address.base_url is None and spec.client is None:
+        writer.keys.purposes.setdefault(address.vendor.key_variable, f"the key for {owner}")
+        if os.environ.get(address.vendor.url_variable):
+            writer.keys.purposes.setdefault(address.vendor.url_variable, f"where {owner} is served")
     for name in filter(None, [variable, *address.headers_from_env.values()]):
         writer.keys.purposes.setdefault(name, f"a key or header for {owner}")
     values = {
         "api_key_var": variable,
         "headers_from_env": headers | dict(address.headers_from_env) or None,
         "sampling": sampling,
-        "client": model._client,
+        "client": spec.client,
         "dialect": address.dialect,
-        "stream": model._stream,
-        "timeout": model._timeout,
-        "retries": model._retries if model._retries.model_fields_set else None,
-        "requests_per_minute": model._pace and round(60 / model._pace._interval, 9),
-        "prices": model._prices,
-        "tokens": model._tokens,
-        "tokenizer": model._tokenizer,
+        "stream": spec.stream,
+        "timeout": spec.timeout,
+        "retries": spec.retries if spec.retries.model_fields_set else None,
+        "requests_per_minute": spec.pace and round(60 / spec.pace.interval, 9),
+        "prices": spec.prices,
+        "tokens": spec.tokens,
+        "tokenizer": spec.tokenizer,
     }
     place = {"base_url": _url(writer, address.base_url, "base_url", owner)} if address.base_url else {}
     return call(kind, quoted(model.name), named=place | writer.arguments(_changed(Model, values)))
@@ -140,20 +141,26 @@ def _url(writer: "Writer", url: str, label: str, owner: str, *, is_private: bool
 
 def _server(writer: "Writer", server: MCPServer) -> str:
     writer.extras.add("mcp")
-    owner = f"the MCP server {server._label}"
+    owner = f"the MCP server {mcp_spec_of(server).label}"
     if server.url:
         target = _url(writer, server.url, "mcp_url", owner, is_private=urlsplit(server.url).path not in _PLAIN_ROUTES)
     else:
-        words = zip(["", *server._command], server._command, strict=False)
+        words = zip(["", *mcp_spec_of(server).command], mcp_spec_of(server).command, strict=False)
         target = listed("[", (_word(writer, server, before, word) for before, word in words), "]")
-    values = {"tools": server._only, "prefix": server._prefix, "shared": server._shared}
-    named = writer.arguments(_changed(MCPServer, values | {"start_timeout": server._start_timeout}))
-    for argument, held in (("headers", server._headers), ("env", server._env)):
+    values = {
+        "tools": mcp_spec_of(server).only,
+        "prefix": mcp_spec_of(server).prefix,
+        "shared": mcp_spec_of(server).shared,
+    }
+    named = writer.arguments(_changed(MCPServer, values | {"start_timeout": mcp_spec_of(server).start_timeout}))
+    for argument, held in (("headers", mcp_spec_of(server).headers), ("env", mcp_spec_of(server).env)):
         texts = {key: writer.from_variable(item, key, f"{key} for {owner}") for key, item in held.items()}
         named |= {argument: table(texts)} if texts else {}
-    if server._cwd is not None:
-        named["cwd"] = writer.expression(server._cwd)
-        writer.remarks.problem(f"The working folder of {owner}, {server._cwd}, was not copied. Leave cwd= out.")
+    if mcp_spec_of(server).cwd is not None:
+        named["cwd"] = writer.expression(mcp_spec_of(server).cwd)
+        writer.remarks.problem(
+            f"The working folder of {owner}, {mcp_spec_of(server).cwd}, was not copied. Leave cwd= out."
+        )
     return call(writer.expression(type(server)), target, named=named)
 
 
@@ -161,7 +168,7 @@ def _word(writer: "Writer", server: MCPServer, before: str, word: str) -> str:
     """One of a command's."""
     flag, _, value = word.partition("=") if "=" in word else (before, "", word)
     if flag.startswith("-") and re.search(r"key|token|secret|pass|auth", flag) and not value.startswith("-"):
-        return writer.from_variable(word, flag, f"an argument of the MCP server {server._label}")
+        return writer.from_variable(word, flag, f"an argument of the MCP server {mcp_spec_of(server).label}")
     if word == sys.executable:
         return f"{writer.imported('sys')}.executable"
     if word.endswith(".py") and os.path.isfile(word) and not is_installed_at(os.path.abspath(word)):

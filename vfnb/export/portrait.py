@@ -28,11 +28,13 @@ from vfnb.export.states import is_specialised, members_of, of_model, of_server, 
 from vfnb.models.model import Model
 from vfnb.records.images import images_as_labels
 from vfnb.records.task_data import field_values
+from vfnb.rollout.context import env_spec_of
+from vfnb.rollout.task_setup import signals_for
 from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import Signal
 from vfnb.support.fingerprint import enclosed, slot_names
 from vfnb.tasks.task import Task
-from vfnb.tasks.taskset import RowTaskset, Taskset
+from vfnb.tasks.taskset import RowTaskset, Taskset, as_taskset
 from vfnb.tools.mcp.config import MCPServer
 from vfnb.tools.toolbox import Toolbox
 
@@ -86,21 +88,21 @@ class EnvDigest:
         self._tracks = True
 
     def of(self, env: "Env") -> "EnvDigest":
-        env_spec, taskset = env._env_spec(), env._taskset()
+        env_spec, taskset = env_spec_of(env), as_taskset(env.tasks)
         tasks = sample(taskset)
         self.part("the system prompt", env_spec.system_prompt)
         self.part("the agent's settings", env_spec.agent)
         self.part("the flow", env_spec.flow)
         self.part(TASKS, taskset)
         self.tasks = [task.hash for task in tasks]
-        added = env_spec.setups(taskset).added
+        env_spec = env_spec.for_taskset(taskset)
         for task in _kinds_of(tasks)[0]:
-            methods, functions = added.signals_for(task)
+            methods, functions = signals_for(task, env_spec)
             for signal in (*methods, *functions):
                 self.signals.setdefault(signal.kind, {})[signal.name] = signal.weight
                 self.part(f"the {signal.kind} {signal.name}", signal)
             self.part("the order of the signals", [signal.name for signal in (*methods, *functions)])
-            tools = [*added.tools, *task._tools()]
+            tools = [*env_spec.all_tools, *task._tools()]
             definitions = Toolbox(tools).definitions
             self.tools = list(dict.fromkeys([*self.tools, *(item.name for item in definitions)]))
             self.part("what the model is told of the tools", [item.model_dump_json() for item in definitions])

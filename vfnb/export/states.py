@@ -10,8 +10,8 @@ from types import FunctionType, GeneratorType
 from typing import Any
 
 from vfnb.export.origins import is_own
-from vfnb.models.model import Model
-from vfnb.tools.mcp.config import MCPServer
+from vfnb.models.model import Model, spec_of
+from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
 
 _CLASS_NOISE = re.compile(r"__(?!orig_bases__|doc__).*__|_abc_.*|_is_protocol")
 
@@ -64,13 +64,14 @@ def state_of(value: Any, home: str) -> list[Any]:
 
 
 def of_model(model: Model) -> dict[str, Any]:
-    address = model._address
+    spec = spec_of(model)
+    address = spec.address
     headers = dict(address.headers) | {name: os.environ.get(held) for name, held in address.headers_from_env.items()}
     key = os.environ.get(address.api_key_var) if address.api_key_var else address.api_key
-    pace = model._pace and round(model._pace._interval, 9)
+    pace = spec.pace and round(spec.pace.interval, 9)
     place = address.dialect, address.base_url, key, sorted(headers.items())
-    return vars(model) | {"_address": place, "_pace": pace, "_weights": None}
+    return vars(model) | {"_spec": vars(spec) | {"address": place, "pace": pace, "weights": None}}
 
 
 def of_server(server: MCPServer) -> dict[str, Any]:
-    return {name: value for name, value in vars(server).items() if name not in ("_keys", "_private")}
+    return {name: value for name, value in vars(mcp_spec_of(server)).items() if name not in ("_keys", "_private")}

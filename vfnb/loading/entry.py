@@ -16,7 +16,9 @@ from vfnb.loading.importer import find_module
 from vfnb.loading.settings import apply_env_table, as_table, converted, read_file, refuse_unknown
 from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
-from vfnb.scoring.plugged import SignalSettings
+from vfnb.rollout.context import env_spec_of
+from vfnb.scoring.plugged import SignalSettings, changes_signals, read_signal_settings
+from vfnb.tasks.taskset import as_taskset
 
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password)|((hf|api|auth|access)_)?token", re.IGNORECASE)
 _FILES = re.compile(r"taskset\.(system_prompt|task\.judges\.\d+\.(path|prompt|rubric))|task\.(rubric|hint\.path)")
@@ -93,7 +95,7 @@ def make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> 
         env.system_prompt = read_file(prompt_file, "system_prompt")
     _add_signals(env, task)
     apply_env_table(env, table)
-    env._env_spec()
+    env_spec_of(env)
     savable = {key: value for key, value in arguments.items() if origin_of({key: value}) is not None}
     return env, table | {"taskset": taskset | savable}
 
@@ -135,8 +137,8 @@ def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
 
 def _add_signals(env: Env, task: Any) -> None:
     added = as_config(SignalSettings, as_table(task, "task"), "task")
-    if added._changes_signals:
-        own = SignalSettings._read(env.config)
+    if changes_signals(added):
+        own = read_signal_settings(env.config)
         merged: dict[str, Any] = {"judges": [*own.judges, *added.judges]}
         for kind in ("rewards", "metrics", "stops"):
             under, over = getattr(own, kind), getattr(added, kind)
@@ -174,7 +176,7 @@ def load_config(env: Mapping[str, Any]) -> Env:
         raise ConfigError("Name the environment: env.taskset.id is not set.")
     module, taskset["id"] = find_module(taskset["id"])
     made, settled = _maker(module)(module, taskset, table)
-    made.tasks = made._taskset()._as_loaded()
+    made.tasks = as_taskset(made.tasks)._as_loaded()
     made._origin = origin_of(settled)
     return made
 

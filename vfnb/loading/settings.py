@@ -16,6 +16,7 @@ from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, RetryConfig, as_config, explain, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.rollout.config import Role
+from vfnb.rollout.context import env_spec_of
 from vfnb.rollout.flows.agentic_judge import AgenticJudge
 from vfnb.rollout.flows.base import Flow, FunctionFlow, SingleAgent, as_flow, flow_name
 from vfnb.rollout.flows.bundled import BestOfN, SimulatedUser
@@ -323,7 +324,7 @@ def apply_env_table(env: Env, table: dict[str, Any]) -> None:
     for name in own.keys() - settings:
         _set_role(flow, name, role_from(own[name], f"env.{name}"))
     if for_all and not flow.roles:
-        env.agent = overlaid(env._env_spec().agent, role_from(for_all, "env.agent"))
+        env.agent = overlaid(env_spec_of(env).agent, role_from(for_all, "env.agent"))
     for name in flow.roles if for_all else ():
         _set_role(flow, name, role_from(for_all, f"env.{name}"))
     apply_common(flow, table)

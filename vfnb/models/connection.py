@@ -201,13 +201,13 @@ class Pace:
     """Even spacing for a requests-per-minute cap, shared by all runs of one Model."""
 
     def __init__(self, requests_per_minute: float) -> None:
-        self._interval = 60.0 / requests_per_minute
+        self.interval = 60.0 / requests_per_minute
         self._next = 0.0
 
     async def turn(self) -> None:
         while (now := time.monotonic()) < self._next:
             await asyncio.sleep(self._next - now)
-        self._next = now + self._interval
+        self._next = now + self.interval
 
 
 class Throttle:

@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
@@ -24,6 +25,27 @@ if TYPE_CHECKING:
 
 DialectName = Literal["chat_completions", "responses", "anthropic_messages", "vllm_tokens"]
 PLACES = {"local": "on this machine", "function": "from a function", "transformers": "in memory"}
+
+
+@dataclass
+class ModelSpec:
+    """A Model's settings, apart from its name and sampling."""
+
+    address: Address
+    client: Any
+    tokens: bool
+    tokenizer: str | None
+    stream: bool
+    timeout: float
+    retries: RetryConfig
+    pace: Pace | None
+    prices: Prices | None
+    kind: str = "endpoint"
+    """Or one of `PLACES`."""
+    function: Callable[..., Any] | None = None
+    weights: "InMemory | None" = None
+    named: bool = True
+    """False for a function model that was given no name, and so is known by its code."""
 
 
 class Model(Shown):
@@ -84,21 +106,17 @@ class Model(Shown):
         _check_token_settings(dialect, tokens, tokenizer, stream, base_url)
         self.name = name
         self.sampling = merge_sampling(sampling)
-        self._kind = "endpoint"
-        self._address = Address(
-            dialect, base_url, api_key, api_key_var, dict(headers or {}), dict(headers_from_env or {})
+        self._spec = ModelSpec(
+            Address(dialect, base_url, api_key, api_key_var, dict(headers or {}), dict(headers_from_env or {})),
+            client=client,
+            tokens=tokens,
+            tokenizer=None if tokenizer is None else os.fspath(tokenizer),
+            stream=stream,
+            timeout=timeout,
+            retries=as_config(RetryConfig, retries, "retries"),
+            pace=Pace(requests_per_minute) if requests_per_minute else None,
+            prices=None if prices is None else as_config(Prices, prices, "prices"),
         )
-        self._client = client
-        self._function: Callable[..., Any] | None = None
-        self._weights: InMemory | None = None
-        self._tokens = tokens
-        self._tokenizer = None if tokenizer is None else os.fspath(tokenizer)
-        self._named = True
-        self._stream = stream
-        self._timeout = timeout
-        self._retries = as_config(RetryConfig, retries, "retries")
-        self._pace = Pace(requests_per_minute) if requests_per_minute else None
-        self._prices = None if prices is None else as_config(Prices, prices, "prices")
 
     @classmethod
     def local(
@@ -115,7 +133,7 @@ class Model(Shown):
         Needs the `local` extra.
         """
         model = cls(os.fspath(name), sampling=sampling)
-        model._kind, model._tokens = "local", tokens
+        spec_of(model).kind, spec_of(model).tokens = "local", tokens
         return model
 
     @classmethod
@@ -140,7 +158,7 @@ class Model(Shown):
 
         weights = InMemory(model, tokenizer, name, batch_size)
         made = cls(weights.name, sampling=sampling)
-        made._kind, made._weights, made._tokens = "transformers", weights, True
+        spec_of(made).kind, spec_of(made).weights, spec_of(made).tokens = "transformers", weights, True
         return made
 
     @classmethod
@@ -156,52 +174,61 @@ class Model(Shown):
             raise ConfigError("Model.from_function takes a function of the messages, such as lambda messages: '42'.")
         inner = fn.func if isinstance(fn, functools.partial) else fn
         model = cls(name or getattr(inner, "__name__", type(inner).__name__).strip("<>"))
-        model._kind, model._function, model._named = "function", fn, name is not None
+        spec_of(model).kind, spec_of(model).function, spec_of(model).named = "function", fn, name is not None
         return model
 
     def _backend(self) -> Backend:
-        if self._function is not None:
-            return FunctionBackend(self._function)
-        if self._kind != "endpoint":
+        if self._spec.function is not None:
+            return FunctionBackend(self._spec.function)
+        if self._spec.kind != "endpoint":
             from vfnb.models.local.backend import LocalBackend
 
-            return LocalBackend(self.name, self._weights.load if self._weights else None, tokens=self._tokens)
-        if self._address.dialect == "vllm_tokens":
+            return LocalBackend(
+                self.name, self._spec.weights.load if self._spec.weights else None, tokens=self._spec.tokens
+            )
+        if self._spec.address.dialect == "vllm_tokens":
             from vfnb.models.http.tokens import VllmTokensBackend
 
-            return VllmTokensBackend(self.name, self._address, self._tokenizer, self._timeout or None)
-        if self._tokens:
+            return VllmTokensBackend(self.name, self._spec.address, self._spec.tokenizer, self._spec.timeout or None)
+        if self._spec.tokens:
             from vfnb.models.http.tokens import ChatTokensBackend
 
-            return ChatTokensBackend(self.name, self._address, self._client, self._timeout or None)
+            return ChatTokensBackend(self.name, self._spec.address, self._spec.client, self._spec.timeout or None)
         from vfnb.models.http.backend import HttpBackend
 
-        return HttpBackend(self.name, self._address, self._client, self._stream, self._timeout or None)
+        return HttpBackend(
+            self.name, self._spec.address, self._spec.client, self._spec.stream, self._spec.timeout or None
+        )
 
     def __vfnb_fingerprint__(self) -> object:
         described = describe_model(self)
-        return self.name, self.sampling, described.get("base_url") or described.get("weights"), self._function
+        return self.name, self.sampling, described.get("base_url") or described.get("weights"), self._spec.function
 
     def __repr__(self) -> str:
-        place = PLACES.get(self._kind)
+        place = PLACES.get(self._spec.kind)
         settings = "".join(f", {key}={value!r}" for key, value in self.sampling.items())
         place = place or f"at {describe_model(self)['base_url'] or 'your client'}"
         return printable(f"<Model {self.name} {place}{settings}>")
 
 
+def spec_of(model: Model) -> ModelSpec:
+    return model._spec
+
+
 def describe_model(model: Model) -> dict[str, Any]:
     """What may be saved and shown: never a key or a header's value."""
-    described: dict[str, Any] = {"name": model.name, "kind": model._kind}
-    if model._function is not None and not model._named:
-        described["code"] = fingerprint(model._function, Depth.CODE).digest
-    described |= {key: value for key, value in (("tokens", model._tokens), ("tokenizer", model._tokenizer)) if value}
-    if model._weights is not None:
-        described["weights"] = model._weights.digest()
-    if model._kind != "endpoint":
+    spec = spec_of(model)
+    described: dict[str, Any] = {"name": model.name, "kind": spec.kind}
+    if spec.function is not None and not spec.named:
+        described["code"] = fingerprint(spec.function, Depth.CODE).digest
+    described |= {key: value for key, value in (("tokens", spec.tokens), ("tokenizer", spec.tokenizer)) if value}
+    if spec.weights is not None:
+        described["weights"] = spec.weights.digest()
+    if spec.kind != "endpoint":
         return described
-    address = model._address
-    client = None if callable(model._client) else model._client
-    url = address.url() if model._client is None else getattr(client, "base_url", None)
+    address = spec.address
+    client = None if callable(spec.client) else spec.client
+    url = address.url() if spec.client is None else getattr(client, "base_url", None)
     return described | {
         "base_url": public_url(str(url)) if url else None,
         "dialect": address.dialect,
@@ -213,28 +240,31 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 def check_keys(model: Model) -> None:
     """Raise ConfigError now for a missing key or variable, before a run's folder is made."""
-    if model._kind == "endpoint":
-        model._address.own_headers()
-        if model._client is None:
-            model._address.key()
+    spec = spec_of(model)
+    if spec.kind == "endpoint":
+        spec.address.own_headers()
+        if spec.client is None:
+            spec.address.key()
 
 
 def renamed_model(model: Model, name: str) -> "Model":
     """Another model at the same endpoint."""
-    if model._kind != "endpoint" and name != model.name:
+    if spec_of(model).kind != "endpoint" and name != model.name:
         raise ConfigError(f"A role asks for {name!r} at the run's endpoint, but {model.name} has no endpoint.")
     other = copy.copy(model)
-    other.name, other._prices = name, model._prices if name == model.name else None
+    other.name = name
+    other._spec = replace(model._spec, prices=None) if name != model.name else model._spec
     return other
 
 
 @contextlib.asynccontextmanager
 async def open_connection(model: Model, tools: Sequence[Tool], sampling: dict[str, Any]) -> AsyncIterator[Connection]:
     """Connections belong to a loop, so each run opens its own."""
+    spec = spec_of(model)
     backend = model._backend()
     try:
         await backend.open(tools, sampling)
-        yield Connection(model.name, backend, model._retries, model._prices, model._pace)
+        yield Connection(model.name, backend, spec.retries, spec.prices, spec.pace)
     finally:
         await backend.aclose()
 

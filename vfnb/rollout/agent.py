@@ -20,7 +20,7 @@ from vfnb.rollout.fork import Fork
 from vfnb.rollout.grading import Retries, abandon
 from vfnb.rollout.rescoring import survives_saving
 from vfnb.rollout.rollout import NO_OPTIONS, AgentTask, Rollout, RolloutOptions
-from vfnb.rollout.sandbox import OnScore, SandboxPlan, scoring_policy
+from vfnb.rollout.sandbox import OnScore, SandboxPlan
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.scorer import unfinished
 from vfnb.scoring.signal import as_signals
@@ -209,7 +209,7 @@ class Agent:
         self._model = checked_model(model)
         role = as_role(settings, self.name)
         self._env_spec = EnvSpec(self.name, as_signals(rewards, "reward"), flow=SingleAgent(agent=role))
-        self._env_spec.setups(None)  # Raises for a bad tool in the cell that has it.
+        RunContext(self._env_spec)  # Raises for a bad tool in the cell that has it.
 
     @classmethod
     def _in(cls, episode_context: "EpisodeContext", agent_context: AgentContext) -> "Agent":
@@ -250,11 +250,11 @@ class Agent:
             agent, task = (self, task) if self._episode_context else await self._on_its_own(task, stack)
             assert agent._episode_context is not None
             task, role = agent._episode_context.assign(task).task, agent._agent_context.role
-            plan = SandboxPlan(task, role, scoring_policy(task.data, role), is_for_agent=True)
+            plan = SandboxPlan(task, role, is_for_agent=True)
             plan.check()
             deployment = plan.deployment(for_grader=False)
-            stack.push_async_callback(deployment._stop)
-            await deployment._start()
+            stack.push_async_callback(deployment.stop)
+            await deployment.start()
             yield deployment.workspace
 
     def interaction(
@@ -447,7 +447,7 @@ def as_task(given: Any) -> AnyTask:
 
 async def lone_episode(env_spec: EnvSpec, model: Model, given: Any, stack: contextlib.AsyncExitStack) -> EpisodeContext:
     """For an agent that is used outside any run."""
-    task, context = as_task(given), RunContext(env_spec, env_spec.setups(None), model)
+    task, context = as_task(given), RunContext(env_spec, model)
     context.check_task(task)
     context.check()
     await context.open(stack, notify, to_play=True)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import Field, field_validator, model_serializer, model_validator
 
 from vfnb.models.model import Model, checked_model
-from vfnb.records.config import BaseConfig, RetryConfig, merge_sampling
+from vfnb.records.config import BaseConfig, RetryConfig, merge_sampling, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import Artifact, SandboxData, ScoringPolicy, TaskData
 from vfnb.records.trace import LIMITS
@@ -23,6 +23,7 @@ _MAX_BYTES = 64 * 2**20
 HARNESSES = ["chat", "bash", "python", "command", "mini-swe-agent"]
 _HIDDEN = ("env", "skills", "command", "install")
 _RECORDED = {"harness", *LIMITS}
+_USUAL_SCORING = ScoringPolicy()
 DEFAULT_AGENT_SECONDS = 4 * 3600.0
 
 
@@ -305,3 +306,8 @@ class Role(AgentConfig):
     def __vfnb_fingerprint__(self) -> object:
         """A resume compares a role's settings one by one, so code that names it need count only whom it asks."""
         return self.model and self.model.name
+
+
+def scoring_policy(data: TaskData, role: Role) -> ScoringPolicy:
+    own = (data.scoring if isinstance(data, SandboxData) else None) or _USUAL_SCORING
+    return own if role.scoring is None else overlaid(own, role.scoring)

@@ -2,24 +2,34 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vfnb.models.connection import Connection
 from vfnb.models.model import Model, check_keys, open_connection, renamed_model
-from vfnb.records.config import merge_sampling, overlaid
-from vfnb.records.errors import EndpointError, describe, note_user_error
+from vfnb.records.config import as_config, merge_sampling, overlaid
+from vfnb.records.errors import ConfigError, EndpointError, describe, note_user_error
 from vfnb.records.trace import TraceAgent
 from vfnb.rollout.config import AgentConfig, Role, capped_sampling, saved_settings
-from vfnb.rollout.flows.base import Flow, FlowFinalizer, FunctionFlow, SingleAgent, flow_name, has_hook, hook_code
+from vfnb.rollout.flows.base import (
+    Flow,
+    FlowFinalizer,
+    FunctionFlow,
+    SingleAgent,
+    as_flow,
+    flow_name,
+    has_hook,
+    hook_code,
+)
 from vfnb.rollout.grading import Grader
-from vfnb.rollout.sandbox import plan_sandbox
-from vfnb.rollout.task_setup import EnvAdditions, TaskSetups
-from vfnb.scoring.plugged import SignalSettings
-from vfnb.scoring.signal import Signal
+from vfnb.rollout.sandbox import SandboxPlan
+from vfnb.rollout.task_setup import TaskSetups
+from vfnb.scoring.plugged import SignalSettings, read_signal_settings
+from vfnb.scoring.signal import Signal, as_signals
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.processes import ProcessPool
@@ -27,9 +37,14 @@ from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
 from vfnb.tools.toolbox import Toolbox, ToolHost
 
+if TYPE_CHECKING:
+    from vfnb.env import Env
+
 
 @dataclass
 class EnvSpec:
+    """All of an Env that decides how an episode goes, apart from its tasks and the model."""
+
     name: str
     rewards: Sequence[Signal] = ()
     metrics: Sequence[Signal] = ()
@@ -41,42 +56,72 @@ class EnvSpec:
     settings: SignalSettings = field(default_factory=SignalSettings)
     origin: dict[str, Any] | None = None
     """The config from which `vf.load` made the Env, if it did."""
-    toolbox: Toolbox = field(init=False)
+    taskset_tools: Sequence[Any] = ()
+    taskset_settings: SignalSettings = field(default_factory=SignalSettings)
+    """For tasks that were not handed their taskset's config."""
+    replace_rewards: bool = False
+    """Whether `rewards` stand in for all others, those of tasks and configs too."""
 
-    def __post_init__(self) -> None:
-        self.toolbox = Toolbox(self.tools)
+    @property
+    def functions(self) -> list[Signal]:
+        return [*self.metrics, *self.rewards, *self.controls]
+
+    @property
+    def all_tools(self) -> list[Any]:
+        return [*self.tools, *self.taskset_tools]
+
+    @functools.cached_property
+    def toolbox(self) -> Toolbox:
+        """The Env's own tools, checked."""
+        return Toolbox(self.tools)
 
     def role(self, name: str) -> Role:
         """The flow's own settings for it, over the Env's."""
         return overlaid(overlaid(Role(), self.agent), self.flow.roles.get(name) or Role())
 
-    def setups(self, taskset: Taskset | None, rewards: Sequence[Signal] | None = None) -> TaskSetups:
-        """`rewards`, if given, stand in for all others."""
-        config = getattr(taskset, "config", None)
-        added = EnvAdditions(
-            [*self.metrics, *(self.rewards if rewards is None else rewards), *self.controls],
-            [*self.tools, *(taskset._tools() if taskset is not None and config else ())],
-            self.system_prompt,
-            config.task if config else SignalSettings(),
-            self.settings,
-            replace_rewards=rewards is not None,
-        )
-        return self.setups_with(added)
+    def with_rewards(self, rewards: Sequence[Signal]) -> "EnvSpec":
+        return dataclasses.replace(self, rewards=rewards, replace_rewards=True)
 
-    def setups_with(self, added: EnvAdditions) -> TaskSetups:
-        own_tools = {name: role.tools for name, role in self.flow.roles.items() if role.tools is not None}
-        return TaskSetups(added, {name: Toolbox(tools) for name, tools in own_tools.items()}, self.role)
+    def for_taskset(self, taskset: Taskset) -> "EnvSpec":
+        """With the tools and signal settings that the taskset brings."""
+        config = getattr(taskset, "config", None)
+        if not config:
+            return self
+        return dataclasses.replace(self, taskset_tools=list(taskset._tools()), taskset_settings=config.task)
 
     def redefinitions(self) -> list[str]:
         """Warnings about functions and classes whose cell was edited and run again after the Env took them."""
-        signals = (signal.function for signal in (*self.rewards, *self.metrics, *self.controls))
+        signals = (signal.function for signal in self.functions)
         flow = hook_code(self.flow, "run") if isinstance(self.flow, FunctionFlow) else type(self.flow)
         return [
             f"{source.__name__} has been defined again since this Env was made, and the Env still has the old one. "
             "Run the cell that makes the Env again."
-            for source in (*signals, *self.toolbox.sources, flow)
+            for source in (*signals, *(self.toolbox.sources if self.tools else ()), flow)
             if _was_redefined(source)
         ]
+
+
+def env_spec_of(env: "Env") -> EnvSpec:
+    """An Env's settings as they are now, checked."""
+    if env.system_prompt is not None and not isinstance(env.system_prompt, str):
+        raise ConfigError(f"system_prompt must be text, not {type(env.system_prompt).__name__}.")
+    if isinstance(env.agent, Role):
+        raise ConfigError("agent= takes the limits for every role. A vf.Role goes in a flow.")
+    spec = EnvSpec(
+        env.name,
+        rewards=as_signals(env.rewards, "reward"),
+        metrics=as_signals(env.metrics, "metric"),
+        controls=[*as_signals(env.stops, "stop"), *as_signals(env.intercepts, "intercept")],
+        tools=list(env.tools) if isinstance(env.tools, Iterable) else [env.tools],
+        system_prompt=env.system_prompt,
+        agent=as_config(AgentConfig, env.agent, "agent").model_copy(deep=True),
+        flow=as_flow(env.flow),
+        settings=read_signal_settings(env.config),
+        origin=env._origin,
+    )
+    if spec.tools:
+        _ = spec.toolbox  # Raises now for a bad tool.
+    return spec
 
 
 def _was_redefined(source: Any) -> bool:
@@ -106,16 +151,16 @@ class AgentContext:
 
 
 class RunContext:
-    """`model` and `sampling` are the run's. With no model, no agent speaks, not even one with a model of its own."""
+    """What all the episodes of one run share: its task setups, model connections, tools and worker processes.
+
+    `model` and `sampling` are the run's. With no model, no agent speaks, not even one with a model of its own.
+    """
 
     def __init__(
-        self,
-        env_spec: EnvSpec,
-        setups: TaskSetups,
-        model: Model | None = None,
-        sampling: Mapping[str, Any] | None = None,
+        self, env_spec: EnvSpec, model: Model | None = None, sampling: Mapping[str, Any] | None = None
     ) -> None:
-        self.env_spec, self.setups, self.flow = env_spec, setups, env_spec.flow
+        self.env_spec, self.flow = env_spec, env_spec.flow
+        self.setups = TaskSetups(env_spec)
         self.finalizer = FlowFinalizer(env_spec.flow)
         self.role_names = list(env_spec.flow.roles)
         """Empty for a flow that declares none, and may use any."""
@@ -164,8 +209,9 @@ class RunContext:
         task_setup.check(task.data)
         for name in self.role_names or ["agent"]:
             task_setup.for_role(name).adapter.check(task)
-            if plan := plan_sandbox(task_setup, task, self.setups.role(name), name):
-                plan.check()
+            for_agent = task_setup.for_role(name).needs_sandbox
+            if for_agent or task_setup.scores_in_sandbox:
+                SandboxPlan(task, self.setups.role(name), is_for_agent=for_agent).check()
 
     async def open(self, stack: contextlib.AsyncExitStack, warn: Callable[[str], None], *, to_play: bool) -> None:
         """Get ready to score and, if `to_play`, to make episodes, for as long as `stack` lasts."""

@@ -14,8 +14,8 @@ from vfnb.records.errors import Error, RolloutError, SandboxError, Stage, TaskEr
 from vfnb.records.state import StateNotSaved, restore_state, save_state
 from vfnb.records.task_data import TaskData, private_copy
 from vfnb.records.trace import Trace, policy_fault
-from vfnb.rollout.config import Role, stage_seconds
-from vfnb.rollout.sandbox import GradingSandbox, OnScore, SandboxPlan, blame_full_disk, scoring_policy
+from vfnb.rollout.config import Role, scoring_policy, stage_seconds
+from vfnb.rollout.sandbox import GradingSandbox, OnScore, SandboxPlan, blame_full_disk
 from vfnb.rollout.task_setup import TaskSetup, TaskSetups
 from vfnb.scoring.scorer import Scorer, forget, unfinished
 from vfnb.support.concurrency import is_being_cancelled
@@ -177,7 +177,7 @@ class Grader:
         plan = None
         # A fresh sandbox will do only if the agent had none, whose files would be missing from it.
         if task_setup.scores_in_sandbox and not trace.workspace:
-            plan = SandboxPlan(task, self.role, scoring_policy(task.data, self.role), is_for_agent=False)
+            plan = SandboxPlan(task, self.role, is_for_agent=False)
         try:
             return await self.grade(task_setup, loan, trace, plan)
         finally:

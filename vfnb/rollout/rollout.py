@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from vfnb.models.connection import ReplyTooLong
+from vfnb.models.connection import Connection, ReplyTooLong
 from vfnb.records.errors import Error, HarnessError, RolloutError, SandboxError, ToolsetError, describe, note_user_error
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TraceTask, opening_messages
@@ -13,18 +13,20 @@ from vfnb.rollout.config import stage_seconds
 from vfnb.rollout.context import AgentContext
 from vfnb.rollout.fork import Tape
 from vfnb.rollout.grading import TaskCopy, run_stage
-from vfnb.rollout.harnesses.chat import ChatSession, HarnessSession, Setting
-from vfnb.rollout.sandbox import OnScore, SandboxPlan, blame_full_disk, plan_sandbox
+from vfnb.rollout.harnesses.chat import ChatSession, HarnessSession
+from vfnb.rollout.sandbox import OnScore, SandboxPlan, blame_full_disk
 from vfnb.rollout.stalls import endpoint_stall, tool_stall
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.deployment import Deployment
+from vfnb.runtimes.deployment import ManagedDeployment
 from vfnb.tasks.selection import AnyTask
 from vfnb.tools.session import ToolSession, standing_outage
 
 
 @dataclass(slots=True)
 class AgentTask:
+    """A task as a flow gave it to an agent: with the setup that applies to it, and its record on the trace."""
+
     task: AnyTask
     task_setup: TaskSetup
     record: TraceTask
@@ -46,61 +48,74 @@ NO_OPTIONS = RolloutOptions()
 
 
 class Rollout:
-    """Call `set_up`, `advance` any number of times, `finish`, and whatever happened, `release`."""
+    """One agent's attempt at one task, which it records as `trace`.
+
+    Call `set_up`, then `advance` any number of times, then `finish`, and whatever happened, `release`.
+    `earlier` are the errors of the attempts that this one retries.
+    """
+
+    tools: ToolSession
+    """Open from `set_up` until the agent has finished."""
 
     def __init__(
         self,
-        agent_context: AgentContext,
+        agent: AgentContext,
         agent_task: AgentTask,
-        agent: TraceAgent,
+        record: TraceAgent,
         earlier: list[Error],
         options: RolloutOptions = NO_OPTIONS,
     ) -> None:
-        self._agent_context, self._task_setup, self._data, self._options = (
-            agent_context,
-            agent_task.task_setup,
-            agent_task.task.data,
-            options,
-        )
-        self._equipment = self._task_setup.for_role(agent.name)
+        self.agent = agent
+        self.controls = agent_task.task_setup.controls
+        self.tape: Tape | None = None
+        self.has_failed = False
+        self._task_setup = agent_task.task_setup
+        self._role_setup = agent_task.task_setup.for_role(record.name)
+        self._data = agent_task.task.data
+        self._options = options
         self.trace = Trace(
             task=agent_task.record,
-            agent=agent,
-            state=self._equipment.state_type(),
+            agent=record,
+            state=self._role_setup.state_type(),
             errors=earlier,
             tool_errors=[],
             timing=Timing(start=time.time()),
         )
-        self.tape: Tape | None = None
-        self.has_failed = False
-        self._loan = TaskCopy(agent_task.task, self.trace)
-        for_agent, for_scoring = options.needs_sandbox or options.runtime is not None, options.on_score is not None
-        self._plan = plan_sandbox(
-            self._task_setup, self.task, agent_context.role, agent.name, for_agent=for_agent, for_scoring=for_scoring
-        )
-        self._deployment: Deployment | None = None
-        self._tool_session: ToolSession | None = None
+        self._task_copy = TaskCopy(agent_task.task, self.trace)
+        self._plan: SandboxPlan | None = None
+        for_agent = options.needs_sandbox or options.runtime is not None or self._role_setup.needs_sandbox
+        if for_agent or options.on_score or self._task_setup.scores_in_sandbox:
+            self._plan = SandboxPlan(self.task, agent.role, is_for_agent=for_agent)
+        self._deployment: ManagedDeployment | None = None
         self._session: HarnessSession | None = None
+        self._has_tools_open = False
         self._spent = 0.0
 
     @property
     def task(self) -> AnyTask:
-        """With this attempt's own copy of the data."""
-        return self._loan.task
+        """With this rollout's own copy of the data."""
+        return self._task_copy.task
+
+    @property
+    def connection(self) -> Connection:
+        """To the agent's model. A harness is started only for an agent that has one."""
+        assert self.agent.connection is not None
+        return self.agent.connection
 
     def opening(self, *, with_prompt: bool = True) -> list[Message]:
-        own = self._agent_context.role.system_prompt
+        own = self.agent.role.system_prompt
         data = self._data if with_prompt else self._data.model_copy(update={"prompt": None})
         return opening_messages(data, self._task_setup.system_prompt if own is None else own)
 
     async def set_up(self) -> bool:
+        """Start the sandbox, run the task's `setup` and then the harness's, and open the tools."""
         if self._plan and (warning := self._plan.ignored_columns()):
-            self._agent_context.warn(warning)
+            self.agent.warn(warning)
         plan = self._plan if self._plan and self._plan.is_for_agent else None
         self.has_failed = not (
-            (plan is None or await self._setup_step(lambda: self._boot(plan), SandboxError))
-            and await self._agent_context.grader.run_hook("setup", self._task_setup, self.task, self.trace)
-            and (plan is None or await self._setup_step(lambda: self._hand_over(plan), HarnessError))
+            (plan is None or await self._setup_step(lambda: self._start_sandbox(plan), SandboxError))
+            and await self.agent.grader.run_hook("setup", self._task_setup, self.task, self.trace)
+            and (plan is None or await self._setup_step(lambda: self._set_up_harness(plan), HarnessError))
             and await self._setup_step(self._open_tools, ToolsetError)
         )
         return not self.has_failed
@@ -108,35 +123,35 @@ class Rollout:
     async def advance(self, messages: list[Message]) -> None:
         """Let the agent work until it has replied. The clock runs only meanwhile."""
         trace, began = self.trace, time.perf_counter()
-        seconds = stage_seconds(self._agent_context.role.timeout, "agent", self._data)
+        seconds = stage_seconds(self.agent.role.timeout, "agent", self._data)
         if not await run_stage(trace, "agent", seconds, lambda: self._say(messages), HarnessError, spent=self._spent):
             await self._take_failure(trace.errors[-1], seconds)
         self._spent += time.perf_counter() - began
 
     async def finish(self, condition: str) -> None:
-        """`condition` is why it ended, unless something stopped it before."""
-        await self._end_talk()
-        if not self.has_failed and (outage := standing_outage(self.trace)):
+        """End the agent's work and score it. `condition` is why it ended, unless something stopped it before."""
+        await self._close_session()
+        if not self.has_failed and self.trace.tool_errors and (outage := standing_outage(self.trace)):
             self.has_failed = True
             self.trace.errors.append(outage)
             self.trace.stop("toolset_error", override=True)
-        if not self.has_failed:
-            self.trace.stop(condition)
-            await self._agent_context.grader.grade(
-                self._task_setup, self._loan, self.trace, self._plan, self._options.on_score
-            )
-            if self._plan and (warning := self.trace.info.get("artifacts_warning")):
-                self._agent_context.warn(warning)
+        if self.has_failed:
+            return
+        self.trace.stop(condition)
+        await self.agent.grader.grade(self._task_setup, self._task_copy, self.trace, self._plan, self._options.on_score)
+        if self._plan and (warning := self.trace.info.get("artifacts_warning")):
+            self.agent.warn(warning)
 
     async def release(self) -> None:
-        self._loan.end()
+        """Close whatever is still open, and stop the sandbox."""
+        self._task_copy.end()
         self.trace.is_completed = True
         try:
-            await self._end_talk()
+            await self._close_session()
         finally:
             if self._deployment:
                 self.trace.deployment = None
-                await self._deployment._stop()
+                await self._deployment.stop()
 
     async def _take_failure(self, error: Error, seconds: float | None) -> None:
         """Decide whether what ended the agent's stage fails the attempt, or is the policy's to be scored for."""
@@ -144,8 +159,7 @@ class Rollout:
         is_too_long = trace.stop_condition == ReplyTooLong.stop_condition and trace.agent.trainable
         if trace.stop_condition == "agent_timeout" and seconds:
             stall = endpoint_stall(trace, seconds)
-            if stall is None and self._tool_session:
-                stall = tool_stall(trace, seconds, self._tool_session.waits_on_backend)
+            stall = stall or tool_stall(trace, seconds, self.tools.waits_on_backend)
             if stall is None:
                 # Running out of time is a limit like any other.
                 trace.errors.pop()
@@ -161,58 +175,46 @@ class Rollout:
         self.has_failed = True
 
     async def _setup_step(self, work: Callable[[], Awaitable[None]], boundary: type[RolloutError]) -> bool:
-        return await run_stage(
-            self.trace, "setup", stage_seconds(self._agent_context.role.timeout, "setup", self._data), work, boundary
-        )
+        seconds = stage_seconds(self.agent.role.timeout, "setup", self._data)
+        return await run_stage(self.trace, "setup", seconds, work, boundary)
 
-    async def _boot(self, plan: SandboxPlan) -> None:
-        if borrowed := self._options.runtime:
-            deployment = Deployment._borrowing(borrowed)
+    async def _start_sandbox(self, plan: SandboxPlan) -> None:
+        if self._options.runtime:
+            deployment = ManagedDeployment.borrowing(self._options.runtime)
         else:
             plan.check()
             deployment = plan.deployment(for_grader=False)
         self.trace.deployment = self._deployment = deployment
-        await deployment._start()
+        await deployment.start()
         self.trace.workspace = deployment.workspace.type
         deployment.workspace.env.update(self.task.runtime_env())
 
-    async def _hand_over(self, plan: SandboxPlan) -> None:
-        await self._equipment.adapter.set_up(self.task, self.trace.deployment.workspace)
-        await self.trace.deployment._set_network(plan.network(for_grader=False))
+    async def _set_up_harness(self, plan: SandboxPlan) -> None:
+        await self._role_setup.adapter.set_up(self.task, self.trace.deployment.workspace)
+        await self.trace.deployment.set_network(plan.network(for_grader=False))
 
     async def _open_tools(self) -> None:
-        """As part of the setup, so that an attempt that never takes a turn is scored on the same state."""
-        self._tool_session = await self._agent_context.host.open(self._equipment.toolbox, self.trace)
-        self.trace.tools = self._tool_session.definitions
+        """As part of the setup, so that a rollout that never takes a turn is scored on the same state."""
+        self.tools = await self.agent.host.open(self._role_setup.toolbox, self.trace)
+        self._has_tools_open = True
+        self.trace.tools = self.tools.definitions
 
     async def _say(self, messages: list[Message]) -> None:
+        if self.agent.connection is None:
+            add_history(self.trace, messages, self.tools.definitions)
+            self.trace.stop("untouched")
+            return
         if self._session is None:
-            agent_context, trace, tool_session = self._agent_context, self.trace, self._tool_session
-            assert tool_session is not None
-            if agent_context.connection is None:
-                add_history(trace, messages, tool_session.definitions)
-                trace.stop("untouched")
-                return
-            setting = Setting(
-                agent_context,
-                agent_context.connection,
-                trace,
-                self.task,
-                self._task_setup.controls,
-                tool_session,
-                self.tape,
-            )
-            self._session = (
-                ChatSession(setting) if self._options.is_scripted else self._equipment.adapter.session(setting)
-            )
+            self._session = ChatSession(self) if self._options.is_scripted else self._role_setup.adapter.session(self)
         await self._session.carry_on(messages)
 
-    async def _end_talk(self) -> None:
-        session, tool_session, self._session, self._tool_session = self._session, self._tool_session, None, None
+    async def _close_session(self) -> None:
+        session, self._session = self._session, None
+        has_tools_open, self._has_tools_open = self._has_tools_open, False
         if session:
             await self._quietly(session.aclose(), "The harness's clean-up")
-        if tool_session:
-            await self._quietly(tool_session.close(), "A toolset's teardown")
+        if has_tools_open:
+            await self._quietly(self.tools.close(), "A toolset's teardown")
 
     async def _quietly(self, closing: Awaitable[None], what: str) -> None:
         """The transcript is paid for, and is no worse for a failure here."""
@@ -220,4 +222,4 @@ class Rollout:
             await closing
         except Exception as error:
             note_user_error(error.__cause__ or error)
-            self._agent_context.warn(f"{what} failed: {describe(error)}")
+            self.agent.warn(f"{what} failed: {describe(error)}")

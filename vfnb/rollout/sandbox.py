@@ -10,20 +10,19 @@ from typing import Any
 from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError, Error, RolloutError, SandboxError, TaskError, describe
 from vfnb.records.images import images_in
-from vfnb.records.task_data import SANDBOX_FIELDS, Artifact, NetworkPolicy, SandboxData, ScoringPolicy, TaskData
+from vfnb.records.task_data import SANDBOX_FIELDS, Artifact, NetworkPolicy, SandboxData, ScoringPolicy
 from vfnb.records.trace import Trace
-from vfnb.rollout.config import Role
+from vfnb.rollout.config import Role, scoring_policy
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.runtimes.artifacts import Archive, collect, restore
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.config import RuntimeConfig
-from vfnb.runtimes.deployment import Deployment
+from vfnb.runtimes.config import RuntimeConfig, backend_of, check_runtime, runtime_for_task
+from vfnb.runtimes.deployment import ManagedDeployment
 from vfnb.support.text import remember
 from vfnb.tasks.selection import AnyTask
 
 _ARTIFACT_BYTES = 32 * 2**20
 _FROM_HOST = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.DOTALL)
-_USUAL_SCORING = ScoringPolicy()
 _NO_NEEDS = SandboxData()
 
 OnScore = Callable[[Trace, Runtime], Awaitable[Any]]
@@ -39,11 +38,16 @@ _LEAST_FREE_BYTES = 2**16
 
 @dataclass(frozen=True)
 class SandboxPlan:
+    """The sandboxes that one rollout needs. Nothing here starts one."""
+
     task: AnyTask
     role: Role
-    scoring: ScoringPolicy
     is_for_agent: bool
     """False where only scoring needs one, which is then started afresh, for a replay as well."""
+
+    @property
+    def scoring(self) -> ScoringPolicy:
+        return scoring_policy(self.task.data, self.role)
 
     @property
     def needs(self) -> SandboxData:
@@ -73,10 +77,10 @@ class SandboxPlan:
         """The task's. The runtime lays its own beside it."""
         return (self.scoring.network if for_grader else None) or self.needs.network
 
-    def deployment(self, *, for_grader: bool) -> Deployment:
+    def deployment(self, *, for_grader: bool) -> ManagedDeployment:
         """Not yet started. A grader gets no services after the agent has had its own."""
         spec = None if for_grader and self.is_for_agent else self.task.deployment_spec()
-        return Deployment(self._config(for_grader), spec, trust_compose=self.role.trust_compose)
+        return ManagedDeployment(self._config(for_grader), spec, trust_compose=self.role.trust_compose)
 
     def grader_variables(self) -> dict[str, str]:
         return {name: _expanded(name, value) for name, value in (self.scoring.env or {}).items()}
@@ -85,37 +89,24 @@ class SandboxPlan:
         """Raise ConfigError if this machine cannot give what the task asks for."""
         has_own_grader = not self.is_for_agent or self.scoring.mode == "isolated"
         for for_grader in [False] * self.is_for_agent + [True] * has_own_grader:
-            self.deployment(for_grader=for_grader)._check(self.network(for_grader=for_grader))
+            self.deployment(for_grader=for_grader).check(self.network(for_grader=for_grader))
         if self.is_for_agent and self.scoring.network:
-            self._config(False)._check(self.scoring.network)
-        if self.is_for_agent and self.scoring.mode == "isolated" and not self._config(False)._backend().isolates:
+            check_runtime(self._config(False), self.scoring.network)
+        if self.is_for_agent and self.scoring.mode == "isolated" and not backend_of(self._config(False)).isolates:
             raise ConfigError("Isolated scoring needs a runtime that isolates, or the agent could reach the grader.")
-        if self.task.NEEDS_CONTAINER and not self._config(not self.is_for_agent)._backend().isolates:
+        if self.task.NEEDS_CONTAINER and not backend_of(self._config(not self.is_for_agent)).isolates:
             raise ConfigError(f"{type(self.task).__name__} needs a runtime that isolates, such as bubblewrap.")
         self.grader_variables()
 
     def _config(self, for_grader: bool) -> RuntimeConfig:
         needs, config = self.needs, self.role.runtime
         user = None if for_grader else needs.agent_user
-        config = config._for_task(image=needs.image, workdir=needs.workdir, resources=needs.resources, user=user)
+        config = runtime_for_task(
+            config, image=needs.image, workdir=needs.workdir, resources=needs.resources, user=user
+        )
         if for_grader and self.scoring.runtime:
             return overlaid(config, as_config(RuntimeConfig, self.scoring.runtime, "scoring.runtime"))
         return config
-
-
-def plan_sandbox(
-    task_setup: TaskSetup, task: AnyTask, role: Role, name: str, *, for_agent: bool = False, for_scoring: bool = False
-) -> SandboxPlan | None:
-    """None if nothing asks for one. The last two say that the caller does."""
-    for_agent = for_agent or task_setup.for_role(name).needs_sandbox
-    if for_agent or for_scoring or task_setup.scores_in_sandbox:
-        return SandboxPlan(task, role, scoring_policy(task.data, role), for_agent)
-    return None
-
-
-def scoring_policy(data: TaskData, role: Role) -> ScoringPolicy:
-    own = (data.scoring if isinstance(data, SandboxData) else None) or _USUAL_SCORING
-    return own if role.scoring is None else overlaid(own, role.scoring)
 
 
 def _expanded(name: str, value: str) -> str:
@@ -151,8 +142,8 @@ class GradingSandbox:
 
     def __init__(self, plan: SandboxPlan, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> None:
         self._plan, self._task_setup, self._task, self._trace = plan, task_setup, task, trace
-        self._agents: Deployment | None = trace.deployment
-        self._fresh: Deployment | None = None
+        self._agents: ManagedDeployment | None = trace.deployment
+        self._fresh: ManagedDeployment | None = None
         self._archive: Archive | None = None
         self.is_fresh = self._agents is None or plan.scoring.mode == "isolated"
 
@@ -163,7 +154,7 @@ class GradingSandbox:
     async def open(self) -> None:
         plan, trace = self._plan, self._trace
         if self._agents and self._archive is None:
-            await self._agents._require_services()
+            await self._agents.require_services()
         if self._agents and self.is_fresh and self._archive is None:
             self._archive = await self._take_evidence(self._agents)
         if self.is_fresh:
@@ -174,15 +165,15 @@ class GradingSandbox:
         trace.deployment.workspace.env.update(plan.grader_variables())
         await self._hook("stage_verifier", trace)
         if self.is_fresh or plan.scoring.network:
-            await trace.deployment._set_network(plan.network(for_grader=True))
+            await trace.deployment.set_network(plan.network(for_grader=True))
 
     async def close(self) -> None:
         fresh, self._fresh = self._fresh, None
         if fresh:
             self._trace.deployment = None
-            await fresh._stop()
+            await fresh.stop()
 
-    async def _take_evidence(self, deployment: Deployment) -> Archive:
+    async def _take_evidence(self, deployment: ManagedDeployment) -> Archive:
         # Nothing of the agent's may still be writing, or swapping a file for a link, while its files are read.
         await deployment.workspace.kill_processes()
         archive = await collect(deployment.workspace, self._plan.artifacts, self._plan.artifact_bytes)
@@ -190,14 +181,14 @@ class GradingSandbox:
             self._trace.info["artifacts_left_out"] = archive.left_out[:_LEFT_OUT_LISTED]
         if not (self._plan.artifacts or any(archive.packed.values()) or "finalize_services" in self._task_setup.hooks):
             self._trace.info["artifacts_warning"] = NOTHING_HANDED
-        await deployment._stop_workspace()
+        await deployment.stop_workspace()
         await self._hook("finalize_services", self._trace, targets=deployment.services)
-        await deployment._stop()
+        await deployment.stop()
         return archive
 
     async def _start_afresh(self) -> None:
         self._trace.deployment = self._fresh = deployment = self._plan.deployment(for_grader=True)
-        await deployment._start()
+        await deployment.start()
         deployment.workspace.env.update(self._task.runtime_env())
         if (setup := self._task_setup.hooks.get("setup")) and setup.arguments.uses_sandbox:
             # On a blank trace, so that what it does to the state does not reach the one that is scored.

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any, NamedTuple
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -12,10 +12,10 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.state import State, combine_states
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
-from vfnb.rollout.config import Role
+from vfnb.rollout.config import HarnessConfig
 from vfnb.rollout.controls import Controls
-from vfnb.rollout.harnesses.chat import HarnessAdapter, adapter_of
-from vfnb.scoring.plugged import SignalSettings, plug
+from vfnb.rollout.harnesses.chat import HarnessAdapter
+from vfnb.scoring.plugged import SignalSettings, changes_signals, plug
 from vfnb.scoring.scorer import Scorer, unfinished
 from vfnb.scoring.signal import Arguments, Signal, signals_of
 from vfnb.support.concurrency import call_user, is_async
@@ -23,6 +23,9 @@ from vfnb.support.fingerprint import fingerprint
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task
 from vfnb.tools.toolbox import Toolbox
+
+if TYPE_CHECKING:
+    from vfnb.rollout.context import EnvSpec
 
 _HOOKS = ("setup", "finalize", "stage_verifier", "finalize_services", "validate", "solve")
 
@@ -42,26 +45,30 @@ class Hook:
         return await call_user(getattr(task, self.name), self._on_loop, **self.arguments.build(trace), **given)
 
 
-@dataclass(frozen=True)
-class EnvAdditions:
-    """What an Env adds to its own tasks. A task that a flow makes itself gets none of it."""
+def signals_for(task: AnyTask, env_spec: "EnvSpec | None") -> tuple[Sequence[Signal], Sequence[Signal]]:
+    """The task's signal methods and the Env's functions, as the configs leave them."""
+    with_rewards = not (env_spec and env_spec.replace_rewards)
+    methods = [signal for signal in signals_of(type(task)) if with_rewards or signal.kind != "reward"]
+    functions = list(env_spec.functions) if env_spec else []
+    layers: list[SignalSettings] = [task.config]
+    if env_spec:
+        layers = [task.config if changes_signals(task.config) else env_spec.taskset_settings, env_spec.settings]
+    for settings in layers:
+        methods, functions = plug(settings, methods, functions, with_rewards=with_rewards)
+    return methods, functions
 
-    functions: Sequence[Signal] = ()
-    tools: Sequence[Any] = ()
-    system_prompt: str | None = None
-    taskset_settings: SignalSettings = field(default_factory=SignalSettings)
-    """For tasks that were not handed their taskset's config."""
-    settings: SignalSettings = field(default_factory=SignalSettings)
-    replace_rewards: bool = False
-    """Whether `functions` stand in for all other rewards."""
 
-    def signals_for(self, task: AnyTask) -> tuple[Sequence[Signal], Sequence[Signal]]:
-        """The task's methods and the Env's functions, as the configs leave them."""
-        methods = [item for item in signals_of(type(task)) if not (self.replace_rewards and item.kind == "reward")]
-        functions = self.functions
-        for settings in (task.config if task.config._changes_signals else self.taskset_settings, self.settings):
-            methods, functions = plug(settings, methods, functions, with_rewards=not self.replace_rewards)
-        return methods, functions
+def adapter_of(config: HarnessConfig) -> HarnessAdapter:
+    """The harness that a config names. All but `chat` are imported only when they are used."""
+    if config.program is None and config.id == "chat":
+        return HarnessAdapter(config)
+    if config.program is None and config.id in ("bash", "python"):
+        from vfnb.rollout.harnesses.coding import BashAdapter, PythonAdapter
+
+        return BashAdapter(config) if config.id == "bash" else PythonAdapter(config)
+    from vfnb.rollout.harnesses.command import ProgramAdapter
+
+    return ProgramAdapter(config)
 
 
 class RoleSetup(NamedTuple):
@@ -75,14 +82,16 @@ class RoleSetup(NamedTuple):
 
 
 class TaskSetup:
-    def __init__(self, task: AnyTask, added: EnvAdditions, setups: "TaskSetups") -> None:
+    """The signals, hooks and tools of one class of task. A task that a flow made itself has no `env_spec`."""
+
+    def __init__(self, task: AnyTask, env_spec: "EnvSpec | None", setups: "TaskSetups") -> None:
         kind = type(task)
-        methods, functions = added.signals_for(task)
+        methods, functions = signals_for(task, env_spec)
         self.scorer = Scorer(methods, functions, task)
         self.controls = Controls(methods, functions, task)
         self.hooks = {name: Hook(task, name) for name in _HOOKS if getattr(kind, name) is not getattr(Task, name)}
-        self.system_prompt = added.system_prompt
-        self._tools = [*added.tools, *task._tools()]
+        self.system_prompt = env_spec.system_prompt if env_spec else None
+        self._tools = [*(env_spec.all_tools if env_spec else ()), *task._tools()]
         self.toolbox = Toolbox(self._tools)
         for source in self.toolbox.sources:
             for signal in signals_of(source) if isinstance(source, type) else ():
@@ -140,12 +149,14 @@ class TaskSetup:
 
 
 class TaskSetups:
-    """`role_tools` are the toolboxes of those roles that have their own; `role` gives a role's settings by name."""
+    """A run's TaskSetup for each class and config of task, made when it is first needed."""
 
-    def __init__(self, added: EnvAdditions, role_tools: Mapping[str, Toolbox], role: Callable[[str], Role]) -> None:
-        self.added = added
-        self.role = functools.cache(role)
-        self.role_tools = role_tools
+    def __init__(self, env_spec: "EnvSpec") -> None:
+        self._env_spec = env_spec
+        self.role = functools.cache(env_spec.role)
+        roles = env_spec.flow.roles.items()
+        self.role_tools = {name: Toolbox(role.tools) for name, role in roles if role.tools is not None}
+        """The toolboxes of those roles that have their own."""
         self._by_settings: dict[tuple[type, object, bool], TaskSetup] = {}
         self._by_identity: dict[tuple[type, int], tuple[TaskSetup, object]] = {}
 
@@ -154,7 +165,7 @@ class TaskSetups:
         identity = type(task), id(task.config)
         if identity not in self._by_identity:
             # Holding the config keeps its id from being used again.
-            self._by_identity[identity] = self._task_setup(task, self.added), task.config
+            self._by_identity[identity] = self._task_setup(task, self._env_spec), task.config
         return self._by_identity[identity][0]
 
     def of_outsider(self, task: AnyTask) -> TaskSetup:
@@ -171,10 +182,10 @@ class TaskSetups:
         """Those of the Env's own tasks."""
         return [task_setup for (_, _, is_outsider), task_setup in self._by_settings.items() if not is_outsider]
 
-    def _task_setup(self, task: AnyTask, added: EnvAdditions | None) -> TaskSetup:
-        settings = type(task), _key_of(task.config), added is None
+    def _task_setup(self, task: AnyTask, env_spec: "EnvSpec | None") -> TaskSetup:
+        settings = type(task), _key_of(task.config), env_spec is None
         if settings not in self._by_settings:
-            self._by_settings[settings] = TaskSetup(task, added or EnvAdditions(), self)
+            self._by_settings[settings] = TaskSetup(task, env_spec, self)
         return self._by_settings[settings]
 
 

@@ -137,45 +137,10 @@ class RuntimeConfig(BaseConfig):
         rules = {name: value for name, value in (("allow", self.allow), ("block", self.block)) if value is not None}
         return [policy for policy in (*others, NetworkPolicy(**rules) if rules else None) if policy is not None]
 
-    def _for_task(
-        self,
-        *,
-        image: str | None = None,
-        workdir: str | None = None,
-        resources: Resources | None = None,
-        user: str | None = None,
-    ) -> Self:
-        """This config for one task. Its image and user always apply; the rest only where nothing is set here."""
-        offered = {"workdir": workdir, **dict(resources or ())}
-        changes = {name: value for name, value in offered.items() if getattr(self, name) is None}
-        changes = {name: value for name, value in (changes | {"image": image, "user": user}).items() if value}
-        if not changes:
-            return self
-        return as_config(
-            type(self), {name: getattr(self, name) for name in self.model_fields_set} | changes, "The task's sandbox"
-        )
-
-    def _check(self, task_policy: NetworkPolicy | None = None) -> None:
-        """Raise ConfigError unless the backend works on this machine and can honour these settings and that policy."""
-        backend = self._backend()
-        if backend.spawn is Runtime.spawn:
-            raise ConfigError(f"{backend.__name__} needs a method `async def spawn(self, argv, env)`.")
-        policies = self._policies(task_policy) or ([CLOSED] if backend.isolates else [])
-        for policy in policies:
-            for rule in policy.allow + policy.block:
-                parse_rule(rule)
-        if backend.restrict is Runtime.restrict and not all(map(is_open, policies)):
-            fix = 'Give it a `restrict` method, or set allow=["*"]' if backend.isolates else "Use bubblewrap or docker"
-            raise ConfigError(f"The {self._type_name} runtime cannot enforce a network policy. {fix}.")
-        for mount in self.mounts:
-            if not Path(mount.source).exists():
-                raise ConfigError(f"Cannot mount {mount.source}: it does not exist.")
-        backend.check(self)
-
     def make(self) -> Runtime:
         """A sandbox that has not started yet. Use it with `async with`."""
-        self._check()
-        return self._backend()(self)
+        check_runtime(self)
+        return backend_of(self)(self)
 
     def _describe(self) -> dict[str, Any]:
         """The settings as JSON, for a run's record."""
@@ -191,21 +156,6 @@ class RuntimeConfig(BaseConfig):
                 f'config sets. Leave that out, or use runtime="{other}".'
             )
 
-    def _backend(self) -> builtins.type[Runtime]:
-        kind = self.type or self._default_type()
-        if not isinstance(kind, str):
-            return kind
-        if kind in _BUILT_IN:
-            return getattr(_module(kind), _BUILT_IN[kind])  # type: ignore[no-any-return]
-        try:
-            file = Path(kind.rpartition(":")[0]).expanduser()
-            found = _imported(kind, file.stat().st_mtime_ns if file.suffix == ".py" and file.exists() else None)
-        except Exception as error:
-            raise ConfigError(f"Could not import the runtime {kind!r}: {describe(error)}") from error
-        if not (isinstance(found, type) and issubclass(found, Runtime)):
-            raise ConfigError(f"{kind!r} is not a subclass of vf.Runtime.")
-        return found
-
     def _default_type(self) -> str:
         if self.image:
             return "docker"
@@ -214,6 +164,59 @@ class RuntimeConfig(BaseConfig):
         if not (no_docker := _module("docker").problem()):
             return "docker"
         raise ConfigError(f"No sandbox works on this machine. {no_bubblewrap} {no_docker} {OPT_IN}")
+
+
+def check_runtime(config: RuntimeConfig, task_policy: NetworkPolicy | None = None) -> None:
+    """Raise ConfigError unless the backend works on this machine and can honour these settings and that policy."""
+    backend = backend_of(config)
+    if backend.spawn is Runtime.spawn:
+        raise ConfigError(f"{backend.__name__} needs a method `async def spawn(config, argv, env)`.")
+    policies = config._policies(task_policy) or ([CLOSED] if backend.isolates else [])
+    for policy in policies:
+        for rule in policy.allow + policy.block:
+            parse_rule(rule)
+    if backend.restrict is Runtime.restrict and not all(map(is_open, policies)):
+        fix = 'Give it a `restrict` method, or set allow=["*"]' if backend.isolates else "Use bubblewrap or docker"
+        raise ConfigError(f"The {config._type_name} runtime cannot enforce a network policy. {fix}.")
+    for mount in config.mounts:
+        if not Path(mount.source).exists():
+            raise ConfigError(f"Cannot mount {mount.source}: it does not exist.")
+    backend.check(config)
+
+
+def backend_of(config: RuntimeConfig) -> builtins.type[Runtime]:
+    kind = config.type or config._default_type()
+    if not isinstance(kind, str):
+        return kind
+    if kind in _BUILT_IN:
+        return getattr(_module(kind), _BUILT_IN[kind])  # type: ignore[no-any-return]
+    try:
+        file = Path(kind.rpartition(":")[0]).expanduser()
+        found = _imported(kind, file.stat().st_mtime_ns if file.suffix == ".py" and file.exists() else None)
+    except Exception as error:
+        raise ConfigError(f"Could not import the runtime {kind!r}: {describe(error)}") from error
+    if not (isinstance(found, type) and issubclass(found, Runtime)):
+        raise ConfigError(f"{kind!r} is not a subclass of vf.Runtime.")
+    return found
+
+
+def runtime_for_task(
+    config: RuntimeConfig,
+    *,
+    image: str | None = None,
+    workdir: str | None = None,
+    resources: Resources | None = None,
+    user: str | None = None,
+) -> RuntimeConfig:
+    """This config for one task. Its image and user always apply; the rest only where nothing is set here."""
+    offered = {"workdir": workdir, **dict(resources or ())}
+    changes = {name: value for name, value in offered.items() if getattr(config, name) is None}
+    changes = {name: value for name, value in (changes | {"image": image, "user": user}).items() if value}
+    if not changes:
+        return config
+    return as_config(
+        type(config), {name: getattr(config, name) for name in config.model_fields_set} | changes, "The task's sandbox"
+    )
 
 
 @functools.lru_cache(maxsize=32)

@@ -32,23 +32,7 @@ class Deployment:
     services: dict[str, Runtime]
     """The sandbox of each service, by name."""
 
-    def __init__(self, config: RuntimeConfig, spec: Any = None, *, trust_compose: bool = False) -> None:
-        self._group = _group_for(config, spec, trust_compose)
-        self._workspace_name = spec.workspace if isinstance(spec, ComposeSpec) else None
-        self._is_borrowed = False
-        self._stopping: asyncio.Task[None] | None = None
-        self.services = {}
-
-    @classmethod
-    def _borrowing(cls, runtime: Runtime) -> Self:
-        """Around a sandbox, and its services, that someone else starts and stops."""
-        if not isinstance(runtime, Runtime):
-            raise ConfigError(f"runtime= takes a running sandbox, as from agent.provision, not {runtime!r}.")
-        deployment = cls(runtime.config)
-        deployment._group = _with_services.get(runtime.name, deployment._group)
-        deployment._group.workspace = deployment.workspace = runtime
-        deployment.services, deployment._is_borrowed = dict(deployment._group.services), True
-        return deployment
+    _workspace_name: str | None
 
     def target(self, name: str) -> Runtime:
         """A service's sandbox, in which to run commands and read files."""
@@ -61,11 +45,33 @@ class Deployment:
             hint += " An isolated grader gets no services: read them in finalize_services."
         raise ConfigError(f"This deployment has no service {name!r}.{hint}")
 
-    def _check(self, policy: NetworkPolicy | None) -> None:
+
+class ManagedDeployment(Deployment):
+    """A Deployment with the methods that start and stop it, which are not for a task's own code."""
+
+    def __init__(self, config: RuntimeConfig, spec: Any = None, *, trust_compose: bool = False) -> None:
+        self._group = _group_for(config, spec, trust_compose)
+        self._workspace_name = spec.workspace if isinstance(spec, ComposeSpec) else None
+        self._is_borrowed = False
+        self._stopping: asyncio.Task[None] | None = None
+        self.services = {}
+
+    @classmethod
+    def borrowing(cls, runtime: Runtime) -> Self:
+        """Around a sandbox, and its services, that someone else starts and stops."""
+        if not isinstance(runtime, Runtime):
+            raise ConfigError(f"runtime= takes a running sandbox, as from agent.provision, not {runtime!r}.")
+        deployment = cls(runtime.config)
+        deployment._group = _with_services.get(runtime.name, deployment._group)
+        deployment._group.workspace = deployment.workspace = runtime
+        deployment.services, deployment._is_borrowed = dict(deployment._group.services), True
+        return deployment
+
+    def check(self, policy: NetworkPolicy | None) -> None:
         """Raise ConfigError if it could not be started, or could not enforce the policy."""
         self._group.check(policy)
 
-    async def _start(self) -> None:
+    async def start(self) -> None:
         """Start everything and wait until it is ready. If that fails or is cancelled, nothing is left behind."""
         if self._is_borrowed:
             return
@@ -74,18 +80,18 @@ class Deployment:
         try:
             await self._group.start()
         except BaseException:
-            await self._stop()
+            await self.stop()
             raise
         assert self._group.workspace
         self.workspace, self.services = self._group.workspace, dict(self._group.services)
         _with_services[self.workspace.name] = self._group
 
-    async def _set_network(self, policy: NetworkPolicy | None) -> None:
+    async def set_network(self, policy: NetworkPolicy | None) -> None:
         """End the open network of setup, for the workspace and every service. They still reach each other."""
-        await self._require_services()
+        await self.require_services()
         await self._group.set_network(policy)
 
-    async def _require_services(self) -> None:
+    async def require_services(self) -> None:
         """Raise SandboxError, with the end of its log, for a service that has ended and should not have."""
         try:
             await self._group.require_services()
@@ -93,13 +99,13 @@ class Deployment:
             # The agent may have crashed it.
             raise owned_by("unknown", error) from None
 
-    async def _stop_workspace(self) -> None:
+    async def stop_workspace(self) -> None:
         """Stop the agent's sandbox. The services go on."""
         if not self._is_borrowed and self._group.workspace:
             await self._group.workspace.stop()
-        await self._require_services()
+        await self.require_services()
 
-    async def _stop(self) -> None:
+    async def stop(self) -> None:
         """Stop everything. It can be called again, and a cancel does not cut it short."""
         if self._is_borrowed:
             return

@@ -14,7 +14,7 @@ from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError, SandboxError, describe
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.config import RuntimeConfig, backend_of, check_runtime
 from vfnb.runtimes.network.tunnels import splice
 from vfnb.runtimes.process import Reader, RuntimeProcess, Writer
 
@@ -72,7 +72,7 @@ class ServiceGroup:
         self.services: dict[str, Runtime] = {}
 
     def check(self, policy: NetworkPolicy | None) -> None:
-        self._config._check(policy)
+        check_runtime(self._config, policy)
         if not self._specs:
             return
         _require_isolation(self._config)
@@ -83,7 +83,7 @@ class ServiceGroup:
                 _require_isolation(config)
                 named: list[NetworkPolicy | None] = [*self._config._policies(policy)]
                 for rules in named or [None]:
-                    config._check(rules)
+                    check_runtime(config, rules)
                 for source in service.files.values():
                     if isinstance(source, Path) and not source.is_file():
                         raise ConfigError(f"{source} is not a file. To show it a folder, use its runtime's mounts.")
@@ -213,7 +213,7 @@ def _naming(name: str) -> Iterator[None]:
 
 
 def _require_isolation(config: RuntimeConfig) -> None:
-    if not config._backend().isolates:
+    if not backend_of(config).isolates:
         raise ConfigError(
             f"Services need a runtime that isolates, such as bubblewrap. Under {config._type_name}, attempts would "
             "share their ports and the agent could read their files."

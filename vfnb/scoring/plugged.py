@@ -6,7 +6,7 @@ import os
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -79,21 +79,21 @@ class SignalSettings(BaseConfig):
     stops: dict[str, StopConfig] = Field(default_factory=dict)
     judges: list[JudgeConfig] = Field(default_factory=list)
 
-    @classmethod
-    def _read(cls, given: Any) -> Self:
-        """From a dict, or a TOML or JSON file."""
-        if isinstance(given, str | os.PathLike):
-            file = Path(given).expanduser()
-            try:
-                text = file.read_text(encoding="utf-8-sig")
-                given = tomllib.loads(text) if file.suffix.lower() == ".toml" else json.loads(text)
-            except (OSError, ValueError) as error:
-                raise ConfigError(f"The config {file} cannot be read as TOML or JSON: {error}") from None
-        return as_config(cls, given, "config")
 
-    @property
-    def _changes_signals(self) -> bool:
-        return bool(self.rewards or self.metrics or self.stops or self.judges)
+def changes_signals(settings: SignalSettings) -> bool:
+    return bool(settings.rewards or settings.metrics or settings.stops or settings.judges)
+
+
+def read_signal_settings(given: Any) -> SignalSettings:
+    """From a dict, or a TOML or JSON file."""
+    if isinstance(given, str | os.PathLike):
+        file = Path(given).expanduser()
+        try:
+            text = file.read_text(encoding="utf-8-sig")
+            given = tomllib.loads(text) if file.suffix.lower() == ".toml" else json.loads(text)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"The config {file} cannot be read as TOML or JSON: {error}") from None
+    return as_config(SignalSettings, given, "config")
 
 
 def plug(

@@ -1,8 +1,10 @@
 """What lower layers need of IPython: its shell, tracebacks that name cells, and rich reprs."""
 
+import importlib
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -52,15 +54,24 @@ def _is_users(entry: TracebackType) -> bool:
     return top not in ("vfnb", "IPython", "pydantic") and not (is_standard and top in sys.stdlib_module_names)
 
 
+def view(name: str) -> Callable[..., Any]:
+    """A function of `vfnb.views`, such as `cards.objects.to_html`, for an object that shows itself.
+
+    Views are above the objects that they draw and import heavy packages, so they are looked up only when one is used.
+    """
+    module, _, function = name.rpartition(".")
+    found: Callable[..., Any] = getattr(importlib.import_module(f"vfnb.views.{module}"), function)
+    return found
+
+
 class Shown:
     """Gives a notebook the HTML that `vfnb.views` holds for this object's class."""
 
     __slots__ = ()
 
     def _repr_html_(self) -> str | None:
-        from vfnb.views.cards.objects import to_html
-
-        return to_html(self)
+        page: str = view("cards.objects.to_html")(self)
+        return page
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))

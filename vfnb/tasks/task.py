@@ -11,7 +11,7 @@ from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import State
 from vfnb.records.task_data import ScoringPolicy, TaskData, TraceTask, content_hash, field_values, to_json
-from vfnb.scoring.plugged import SignalSettings
+from vfnb.scoring.plugged import SignalSettings, changes_signals
 from vfnb.support.notebook import Shown
 from vfnb.support.text import one_line
 
@@ -38,7 +38,7 @@ def _default_config(task_type: Any) -> Any:
 def _config_for(task_type: Any, config: Any) -> Any:
     """A dict or a plain TaskConfig, which a taskset may hand to any task, becomes the class that the task names."""
     is_plain = type(config) is TaskConfig
-    if config is None or (is_plain and not config._changes_signals):
+    if config is None or (is_plain and not changes_signals(config)):
         return _default_config(task_type)
     if not (is_plain or isinstance(config, Mapping)):
         return config

@@ -18,7 +18,7 @@ from vfnb.records.config import BaseConfig, as_config, generic_argument
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
-from vfnb.support.notebook import Shown
+from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, missing_attribute, printable
 from vfnb.tasks.rows import (
     FRAME_COLUMNS,
@@ -229,9 +229,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
 
         It reads 20,000 tasks at a time, or 200 of an infinite taskset.
         """
-        from vfnb.views.explorer.tasks import TaskExplorer
-
-        return TaskExplorer(cast(Taskset, self))
+        return view("explorer.tasks.TaskExplorer")(cast(Taskset, self))
 
     def __iter__(self) -> Iterator[TaskT]:
         # Remembering an endless stream would take endless memory.
@@ -429,7 +427,9 @@ def _frame_row(task: AnyTask) -> dict[str, Any]:
     return row
 
 
-def as_taskset(tasks: Any, prompt: PromptSource, answer: str | None) -> Taskset:
+def as_taskset(tasks: Any, prompt: PromptSource = None, answer: str | None = None) -> Taskset:
+    if hasattr(type(tasks), "_saved_tasks"):  # A Run, whose module is above this one.
+        tasks = tasks._saved_tasks()
     if isinstance(tasks, type) and issubclass(tasks, Taskset):
         tasks = tasks()
     if isinstance(tasks, Taskset):

@@ -14,7 +14,7 @@ from vfnb.support.concurrency import in_thread
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.importing import require
 from vfnb.tools.function import FunctionTool, LiveTool
-from vfnb.tools.mcp.config import MCPServer
+from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
 from vfnb.tools.service import Service, stop_all
 from vfnb.tools.session import ToolSession, repeated_name
 from vfnb.tools.toolset import Toolset, options_of
@@ -55,7 +55,9 @@ class Toolbox:
                     method.tool.name: _described(method.tool, part.versions(method)) for method in part.methods
                 }
         servers = (part for part in self.parts if isinstance(part, MCPServer))
-        return described | {f"MCP server {number}": server._describe() for number, server in enumerate(servers, 1)}
+        return described | {
+            f"MCP server {number}": mcp_spec_of(server).describe() for number, server in enumerate(servers, 1)
+        }
 
 
 def _part(item: Any) -> Part:
@@ -135,7 +137,9 @@ class ToolHost:
         return ToolSession(tools, own)
 
     async def _tools_of(self, part: ToolsetPlan | MCPServer, trace: Trace | None, own: list[Service]) -> list[LiveTool]:
-        source, is_shared = (part.source, part.is_shared) if isinstance(part, ToolsetPlan) else (part, part._shared)
+        source, is_shared = (
+            (part.source, part.is_shared) if isinstance(part, ToolsetPlan) else (part, mcp_spec_of(part).shared)
+        )
         if isinstance(part, MCPServer):
             await _import_mcp()
         if not is_shared:
@@ -158,7 +162,7 @@ class ToolHost:
         else:
             from vfnb.tools.mcp.client import MCPSession
 
-            service = MCPSession(part, self._launches)
+            service = MCPSession(mcp_spec_of(part), self._launches)
         self._running[service] = None
         service.task.add_done_callback(lambda _: self._running.pop(service))
         return service

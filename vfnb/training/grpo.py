@@ -64,7 +64,7 @@ class GRPOReward:
         self.__name__ = env_spec.name
         self.last_episodes: list[Episode] = []
         """The latest batch, with each completion's scores and errors."""
-        self._env_spec, self._setups = env_spec, env_spec.setups(taskset)
+        self._env_spec = env_spec.for_taskset(taskset)
         self._concurrency = whole_number(concurrency, "concurrency", least=1)
         self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
         # A model may end its turn with another special token than the tokenizer's own end.
@@ -72,7 +72,8 @@ class GRPOReward:
         self._ends = {*self._tokenizer.all_special_ids, *(number for number in added if added[number].special)}
         self._model = Model.from_function(lambda messages: "", name="trainer")
         self._said: set[object] = set()
-        context = RunContext(env_spec, self._setups, self._model)
+        context = RunContext(self._env_spec, self._model)
+        self._setups = context.setups
         plan = make_plan(taskset, None if n is None else whole_number(n, "n", least=1), 1, context, threading.Event())
         context.check()
         for task in plan.tasks:
@@ -199,7 +200,8 @@ class GRPOReward:
 
     async def _score(self, tasks: list[AnyTask], responses: list[Response]) -> list[Episode]:
         """Each batch opens and closes its own connections, since nothing tells a reward that training is over."""
-        context, places = RunContext(self._env_spec, self._setups, self._model), asyncio.Semaphore(self._concurrency)
+        context, places = RunContext(self._env_spec, self._model), asyncio.Semaphore(self._concurrency)
+        context.setups = self._setups
 
         async def score(task: AnyTask, response: Response) -> Episode:
             async with places:

@@ -11,6 +11,7 @@ from vfnb.env import Env
 from vfnb.loading.importer import import_object
 from vfnb.loading.settings import apply_common
 from vfnb.records.errors import ConfigError, describe
+from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.rollout.flows.base import Flow, SingleAgent
 from vfnb.v1.env import SingleAgentEnv
 from vfnb.v1.envs import AgenticJudgeEnv
@@ -40,7 +41,7 @@ def make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> 
         flow = theirs._flow
         apply_common(flow, theirs._common_settings())
     env = Env(theirs.taskset, flow=flow, name=config.env_id)
-    env._env_spec().setups(env.tasks)
+    RunContext(env_spec_of(env).for_taskset(env.tasks))
     return env, settled
 
 

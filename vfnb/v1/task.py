@@ -13,9 +13,9 @@ from vfnb.records.errors import ConfigError, TaskError
 from vfnb.records.state import State
 from vfnb.records.task_data import Artifact, NetworkPolicy, Resources
 from vfnb.records.trace import Trace, has_whole_transcript
-from vfnb.rollout.task_setup import EnvAdditions
+from vfnb.rollout.task_setup import signals_for
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.deployment import Deployment
+from vfnb.runtimes.deployment import Deployment, ManagedDeployment
 from vfnb.scoring.scorer import Scorer, forget
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks import task
@@ -115,7 +115,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
         before, trace.task = len(trace.errors), task_record(self)
         own = trace.deployment
         if deployment or runtime:
-            trace.deployment = deployment or Deployment._borrowing(cast(Runtime, runtime))
+            trace.deployment = deployment or ManagedDeployment.borrowing(cast(Runtime, runtime))
         try:
             await scorer.score(self, trace, pool, None)
         finally:
@@ -138,7 +138,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
         raise refusal("Task.defer_scoring", DEFER_ADVICE)
 
     def _scorer(self) -> Scorer:
-        return Scorer(*EnvAdditions().signals_for(self), self)
+        return Scorer(*signals_for(self, None), self)
 
     def _tools(self) -> Iterable[Any]:
         return as_tools(self.toolsets(self.config), shared=False)

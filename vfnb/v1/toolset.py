@@ -15,7 +15,7 @@ from vfnb.records.errors import VfnbWarning
 from vfnb.records.state import State
 from vfnb.support.fingerprint import use_of
 from vfnb.tools import toolset
-from vfnb.tools.mcp.config import MCPServer
+from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
 from vfnb.v1.judge import snake_case
 from vfnb.v1.needs import check_endpoints, own_functions
 from vfnb.v1.runtimes import SubprocessConfig
@@ -77,12 +77,6 @@ class Toolset(toolset.Toolset[ConfigT, StateT]):
         return type(self)(copy.deepcopy(self.config, memo))
 
 
-class _ServedElsewhere(MCPServer):
-    """The server at a toolset's `url`."""
-
-    _IS_NATIVE = False
-
-
 def as_tools(listed: Iterable[Any], *, shared: bool) -> list[Any]:
     """What a `toolsets` method gave, as an Env takes it."""
     return [_placed(item, shared) if isinstance(item, Toolset) else item for item in listed]
@@ -94,7 +88,9 @@ def _placed(tools: Toolset[Any, Any], shared: bool) -> Any:
     for key in ["runtime"] * is_elsewhere + [key for key in ("colocated", "service") if getattr(config, key, None)]:
         raise refusal(f"{name}'s setting `{key}`", "A toolset runs in this process. Serve it yourself and set `url`.")
     if url := getattr(config, "url", None):
-        return _ServedElsewhere(url, prefix=tools.TOOL_PREFIX, shared=shared)
+        server = MCPServer(url, prefix=tools.TOOL_PREFIX, shared=shared)
+        mcp_spec_of(server).is_native = False
+        return server
     if hasattr(tools, "register"):
         raise refusal(f"{name}.register", "Mark the methods with @vf.tool, or serve them yourself and set `url`.")
     check_endpoints([config])

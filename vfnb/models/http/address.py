@@ -51,12 +51,12 @@ class Address:
         remember(self.api_key, *self.headers.values())
 
     @property
-    def _vendor(self) -> _Vendor:
+    def vendor(self) -> _Vendor:
         return _ANTHROPIC if self.dialect == "anthropic_messages" else _OPENAI
 
     def url(self) -> str:
         """The base URL, credentials and query included."""
-        vendor = self._vendor
+        vendor = self.vendor
         if self.base_url is None and (named := os.environ.get(vendor.url_variable)):
             return _check_url(named, vendor.url_variable)
         return (self.base_url or vendor.url).strip()
@@ -65,7 +65,7 @@ class Address:
         parts = urlsplit(self.url())
         base = parts.path.rstrip("/")
         # Anthropic's own tools take a base URL without the version.
-        if self._vendor is _ANTHROPIC and not base.endswith("/v1"):
+        if self.vendor is _ANTHROPIC and not base.endswith("/v1"):
             base += "/v1"
         return parts._replace(path=base + path).geturl()
 
@@ -76,7 +76,7 @@ class Address:
 
     def key(self) -> str | None:
         """The key. A vendor's variable is used only for that vendor's host or the one in its URL variable."""
-        vendor = self._vendor
+        vendor = self.vendor
         if self.api_key is not None:
             key = self.api_key
         elif self.api_key_var is not None:

@@ -13,14 +13,9 @@ from vfnb.rollout.config import AgentConfig, CompactionConfig, HarnessConfig, ha
 from vfnb.support.text import keep_ends
 
 if TYPE_CHECKING:
-    from vfnb.models.connection import Connection
-    from vfnb.records.trace import Trace
-    from vfnb.rollout.context import AgentContext
-    from vfnb.rollout.controls import Controls
-    from vfnb.rollout.fork import Tape
+    from vfnb.rollout.rollout import Rollout
     from vfnb.runtimes.base import Runtime
     from vfnb.tasks.selection import AnyTask
-    from vfnb.tools.session import ToolSession
 
 _CHARACTERS_PER_TOKEN = 4
 _SHORTENED_RESULT = 1000
@@ -55,11 +50,11 @@ class UsageCount:
 
 
 class ModelSession:
-    def __init__(self, setting: "Setting") -> None:
-        self._agent_context, self._connection = setting.agent_context, setting.connection
-        self._trace, self._task = setting.trace, setting.task
-        self._controls = setting.controls if setting.controls.all else None
-        self._tool_session, self._tape = setting.tool_session, setting.tape
+    def __init__(self, rollout: "Rollout") -> None:
+        self._agent_context, self._connection = rollout.agent, rollout.connection
+        self._trace, self._task = rollout.trace, rollout.task
+        self._controls = rollout.controls if rollout.controls.all else None
+        self._tool_session, self._tape = rollout.tools, rollout.tape
         self._tally = UsageCount()
 
     async def _is_over(self) -> bool:
@@ -149,8 +144,8 @@ def handover(summary: str) -> UserMessage:
 class ChatSession(ModelSession):
     """One trace's exchange with its model."""
 
-    def __init__(self, setting: "Setting") -> None:
-        super().__init__(setting)
+    def __init__(self, rollout: "Rollout") -> None:
+        super().__init__(rollout)
         self._opening: list[Message] = []
         self._messages: list[Message] = []
         self._leaf: int | None = None
@@ -303,19 +298,6 @@ class ChatSession(ModelSession):
         return response
 
 
-@dataclass(slots=True)
-class Setting:
-    """All that one trace's talk works with. Its sandbox, if it has one, is `trace.deployment.workspace`."""
-
-    agent_context: "AgentContext"
-    connection: "Connection"
-    trace: "Trace"
-    task: "AnyTask"
-    controls: "Controls"
-    tool_session: "ToolSession"
-    tape: "Tape | None"
-
-
 class HarnessSession(Protocol):
     async def carry_on(self, new: "list[Message]") -> None:
         """Give the agent these messages, the opening ones first, and let it work until it has replied or is stopped."""
@@ -355,17 +337,6 @@ class HarnessAdapter:
     async def set_up(self, task: "AnyTask", runtime: "Runtime") -> None:
         """After the task's setup, while the network is still open."""
 
-    def session(self, setting: "Setting") -> HarnessSession:
+    def session(self, rollout: "Rollout") -> HarnessSession:
 
-        return ChatSession(setting)
-
-
-def adapter_of(config: HarnessConfig) -> HarnessAdapter:
-    if config.program is None and config.id == "chat":
-        return HarnessAdapter(config)
-    from vfnb.rollout.harnesses.coding import BashAdapter, PythonAdapter
-    from vfnb.rollout.harnesses.command import ProgramAdapter
-
-    if config.program is None and config.id in ("bash", "python"):
-        return BashAdapter(config) if config.id == "bash" else PythonAdapter(config)
-    return ProgramAdapter(config)
+        return ChatSession(rollout)

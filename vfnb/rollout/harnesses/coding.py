@@ -6,16 +6,19 @@ import json
 import math
 import secrets
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vfnb.records.errors import ConfigError, HarnessError, SandboxError, ToolError, owned_by
 from vfnb.records.messages import Message, SystemMessage
 from vfnb.rollout.config import HarnessConfig, harness_variables, own_folder, skills_of
-from vfnb.rollout.harnesses.chat import ChatSession, HarnessAdapter, HarnessSession, Setting
+from vfnb.rollout.harnesses.chat import ChatSession, HarnessAdapter, HarnessSession
 from vfnb.runtimes.base import Runtime, RuntimeProcess
 from vfnb.runtimes.process import Capture
 from vfnb.tasks.selection import AnyTask
 from vfnb.tools.toolset import Toolset, tool
+
+if TYPE_CHECKING:
+    from vfnb.rollout.rollout import Rollout
 
 _MAX_EDITED_BYTES = 16 * 2**20
 # The command comes on standard input, since one argument holds only 128 KiB. Small images have no bash.
@@ -216,13 +219,13 @@ class _CodingAdapter(HarnessAdapter):
         for skill in skills_of(self.config.skills, task.data):
             await skill.copy(runtime, f"{own_folder(runtime)}/skills")
 
-    def session(self, setting: Setting) -> HarnessSession:
+    def session(self, rollout: "Rollout") -> HarnessSession:
         text = self._briefing
-        if skills := skills_of(self.config.skills, setting.task.data):
-            folder = f"{own_folder(setting.trace.deployment.workspace)}/skills"
+        if skills := skills_of(self.config.skills, rollout.task.data):
+            folder = f"{own_folder(rollout.trace.deployment.workspace)}/skills"
             names = ", ".join(skill.name for skill in skills)
             text += f"\n\nThese folders in {folder} hold instructions and files that may help you: {names}."
-        return _Briefed(setting, text)
+        return _Briefed(rollout, text)
 
     def _offered(self) -> dict[str, tuple[Any, str]]:
         """Each tool, and what the system prompt says of it."""
@@ -252,8 +255,8 @@ class PythonAdapter(_CodingAdapter):
 
 
 class _Briefed(ChatSession):
-    def __init__(self, setting: Setting, briefing: str) -> None:
-        super().__init__(setting)
+    def __init__(self, rollout: "Rollout", briefing: str) -> None:
+        super().__init__(rollout)
         self._briefing = briefing
 
     async def carry_on(self, new: list[Message]) -> None:

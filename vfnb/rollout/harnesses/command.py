@@ -5,7 +5,7 @@ import json
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -15,12 +15,15 @@ from vfnb.records.errors import ConfigError, HarnessError
 from vfnb.records.task_data import TaskData, opening_messages
 from vfnb.records.trace import Trace
 from vfnb.rollout.config import HarnessConfig, harness_variables, own_folder, skills_of
-from vfnb.rollout.harnesses.chat import HarnessAdapter, HarnessSession, Setting
+from vfnb.rollout.harnesses.chat import HarnessAdapter, HarnessSession
 from vfnb.rollout.harnesses.program import METHODS, Harness, Method, ModelContext, ProgramSession, failure_of
 from vfnb.runtimes.base import ProgramResult, Runtime
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import may_await, reads_parameter
 from vfnb.tasks.selection import AnyTask
+
+if TYPE_CHECKING:
+    from vfnb.rollout.rollout import Rollout
 
 KEPT_OUTPUT = 20_000
 
@@ -191,14 +194,14 @@ class ProgramAdapter(HarnessAdapter):
         if setup := self._methods.get("setup"):
             await setup.call({"runtime": runtime})
 
-    def session(self, setting: Setting) -> HarnessSession:
+    def session(self, rollout: "Rollout") -> HarnessSession:
         # A task that a flow makes itself has not been checked.
-        self.check(setting.task)
-        if setting.tool_session.definitions:
+        self.check(rollout.task)
+        if rollout.tools.definitions:
             self.check_tools()
-        if setting.tape:
+        if rollout.tape:
             raise HarnessError(f"The {self.config.id} harness keeps its own history, so its episodes cannot be forked.")
-        return ProgramSession(self._harness, self._methods, setting)
+        return ProgramSession(self._harness, self._methods, rollout)
 
 
 def _method(harness: Harness, name: str) -> Method:

@@ -15,13 +15,15 @@ from vfnb.records.errors import ContextLengthError, HarnessError, SandboxError, 
 from vfnb.records.messages import Message, TextContentPart, UserMessage
 from vfnb.records.task_data import TaskData
 from vfnb.rollout.config import HarnessConfig, own_folder, skills_of
-from vfnb.rollout.harnesses.chat import Setting
 from vfnb.rollout.proxy.server import serving
 from vfnb.rollout.proxy.session import ProxySession
 from vfnb.runtimes.base import ProgramResult, Runtime
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
+
+if TYPE_CHECKING:
+    from vfnb.rollout.rollout import Rollout
 
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig, default=HarnessConfig)
 
@@ -126,11 +128,11 @@ class Method(NamedTuple):
 
 
 class ProgramSession:
-    def __init__(self, harness: Harness, methods: dict[str, Method], setting: Setting) -> None:
-        self._harness, self._methods, self._setting = harness, methods, setting
-        self._trace, self._name = setting.trace, setting.agent_context.role.harness.id
+    def __init__(self, harness: Harness, methods: dict[str, Method], rollout: "Rollout") -> None:
+        self._harness, self._methods, self._rollout = harness, methods, rollout
+        self._trace, self._name = rollout.trace, rollout.agent.role.harness.id
         self._runtime: Runtime | None = self._trace.deployment and self._trace.deployment.workspace
-        self._session = ProxySession(setting)
+        self._session = ProxySession(rollout)
         self._stack = contextlib.AsyncExitStack()
         self._system: str | None = None
         self._values: dict[str, Any] = {}
@@ -156,18 +158,18 @@ class ProgramSession:
                 await cleanup.call(self._values)
 
     async def _begin(self, opening: list[Message]) -> tuple[Method, dict[str, Any]]:
-        setting, runtime, secret, launch = self._setting, self._runtime, self._session.secret, self._methods["launch"]
+        rollout, runtime, secret, launch = self._rollout, self._runtime, self._session.secret, self._methods["launch"]
         origin = await self._stack.enter_async_context(serving(self._session))
         if runtime and launch.uses_runtime and not self._harness.IN_PROCESS:
             origin = await runtime.host_url(origin)
-        has_skills = skills_of(self._harness.config.skills, setting.task.data)
+        has_skills = skills_of(self._harness.config.skills, rollout.task.data)
         self._values = {
-            "ctx": ModelContext(setting.connection.name, dict(setting.agent_context.sampling)),
+            "ctx": ModelContext(rollout.connection.name, dict(rollout.agent.sampling)),
             "trace": self._trace,
             "runtime": runtime,
             "endpoint": f"{origin}/v1",
             "secret": secret,
-            "mcp_urls": {"tools": f"{origin}/mcp/{secret}"} if setting.tool_session.definitions else {},
+            "mcp_urls": {"tools": f"{origin}/mcp/{secret}"} if rollout.tools.definitions else {},
             "skills": f"{own_folder(runtime)}/skills" if runtime and has_skills else None,
         }
         if opening[0].role == "system":
@@ -195,7 +197,7 @@ class ProgramSession:
     def _data(self, messages: list[Message]) -> TaskData:
         is_text = len(messages) == 1 and messages[0].role == "user" and isinstance(messages[0].content, str)
         prompt = messages[0].content if is_text else messages
-        data: TaskData = self._setting.task.data
+        data: TaskData = self._rollout.task.data
         return data.model_copy(update={"prompt": prompt, "system_prompt": self._system})
 
     async def _run(self, method: Method, values: dict[str, Any]) -> "asyncio.Task[Any]":

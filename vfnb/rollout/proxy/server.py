@@ -61,13 +61,13 @@ async def _result(session: ProxySession, method: str, params: Json) -> Json | No
         server = {"name": "vfnb", "version": __version__}
         return {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": server}
     if method == "tools/list":
-        tools = session.setting.tool_session.definitions
+        tools = session.rollout.tools.definitions
         return {"tools": [{"name": t.name, "description": t.description, "inputSchema": t.parameters} for t in tools]}
     if method == "tools/call":
         call = ToolCall(name=params["name"], arguments=params.get("arguments") or "{}")
         content = await asyncio.shield(session.start_tool(call))
         parts = [TextContentPart(text=str(content))] if isinstance(content, str) else content
-        limit = session.setting.agent_context.role.harness.max_tool_result_characters
+        limit = session.rollout.agent.role.harness.max_tool_result_characters
         return {"content": [_block(part, limit) for part in parts], "isError": isinstance(content, ToolFailure)}
     return {} if method == "ping" else None
 
@@ -87,7 +87,7 @@ def _block(part: ContentPart, limit: int) -> Json:
 @contextlib.asynccontextmanager
 async def serving(session: ProxySession) -> AsyncIterator[str]:
     """Gives the server's address, with no path."""
-    run = session.setting.agent_context.host
+    run = session.rollout.agent.host
     server = _running.get(run) or _running.setdefault(run, _Server())
     server.sessions[session.secret] = session
     try:
@@ -127,7 +127,7 @@ class _Server:
         try:
             session = self._session(request)
             if (request.method, path) == ("GET", "/v1/models"):
-                return web.json_response(_models(session.setting.connection.name))
+                return web.json_response(_models(session.rollout.connection.name))
             if request.method != "POST" or path not in _FRONTS:
                 raise Refusal(f"There is no such route. POST to {', '.join(_FRONTS)}, or GET /v1/models.", 404)
             if path.endswith("count_tokens"):

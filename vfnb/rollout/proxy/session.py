@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from vfnb.models.dialects.base import arguments_object, finish_reason
 from vfnb.models.dialects.serving import RECEIPT, Asked, Refusal, Reply
@@ -28,8 +28,11 @@ from vfnb.records.graph import path_to, with_past
 from vfnb.records.messages import AssistantMessage, Content, Message, Tool, ToolCall, ToolMessage
 from vfnb.records.trace import add_history, add_message
 from vfnb.rollout.controls import Controls
-from vfnb.rollout.harnesses.chat import ModelSession, Setting, give_distinct_ids
+from vfnb.rollout.harnesses.chat import ModelSession, give_distinct_ids
 from vfnb.tools.session import ToolFailure
+
+if TYPE_CHECKING:
+    from vfnb.rollout.rollout import Rollout
 
 _KEPT = 1024
 
@@ -180,8 +183,8 @@ class Repeats:
 
 
 class ProxyRecorder(ModelSession):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
+    def __init__(self, rollout: "Rollout") -> None:
+        super().__init__(rollout)
         self._history = History()
         # Intercepts wait, and name nodes by number, so only the model calls themselves overlap.
         self._pen = asyncio.Condition()
@@ -349,10 +352,10 @@ class ProxyRecorder(ModelSession):
 
 
 class ProxySession:
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    def __init__(self, rollout: "Rollout") -> None:
+        self.rollout = rollout
         self.secret = f"sk-{secrets.token_urlsafe(24)}"
-        self.recorder, self.repeats = ProxyRecorder(setting), Repeats()
+        self.recorder, self.repeats = ProxyRecorder(rollout), Repeats()
         self.ended = asyncio.Event()
         """Set once the program must not go on."""
         self.fault: BaseException | None = None

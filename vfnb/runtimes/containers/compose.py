@@ -14,7 +14,7 @@ from pathlib import Path
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.config import RuntimeConfig, check_runtime
 from vfnb.runtimes.containers import compose_file
 from vfnb.runtimes.containers.compose_file import ComposeSpec, Inspection, Model, read_model
 from vfnb.runtimes.containers.docker import DockerRuntime, end, find_engine
@@ -163,7 +163,7 @@ class ComposeProject:
             )
         if given := [name for name in ("disk", "gpu") if getattr(self._config, name)]:
             raise ConfigError(f"Under Compose, {given[0]} is set in the file, not by the task or the runtime.")
-        self._config._check()
+        check_runtime(self._config)
 
     def _must_close(self, policies: list[NetworkPolicy], model: Model) -> bool:
         """Raises ConfigError for a policy that cannot be enforced."""

@@ -11,6 +11,7 @@ from typing import Any, Self
 from vfnb.engine.runner import EpisodeRunner, Executor, Notify, Order, fill
 from vfnb.engine.settings import env_differences
 from vfnb.models.http.address import public_url
+from vfnb.models.model import spec_of
 from vfnb.records.config import merge_sampling
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, EndpointError, EnvError, VfnbError, capture_error, describe
@@ -213,7 +214,7 @@ class _RemoteCrew(EpisodeRunner):
         self._address, self._keys, self._order = address, keys, order
         context, model = order.context, order.model
         self._sampling = merge_sampling(model.sampling, order.sampling)
-        url = public_url(model._address.url()) if has_url(model) else None
+        url = public_url(spec_of(model).address.url()) if has_url(model) else None
         self._request = {"client": {"base_url": url}, "model": model.name, "sampling": self._sampling}
         self._extras = {"model": options_of(model), "retries": order.retries.model_dump(exclude_unset=True)}
         # Taken now, since a resume adds marks of its own to the signals' versions.

@@ -423,15 +423,15 @@ class Server:
 
     def _stock(self, env_spec: EnvSpec, taskset: Taskset, models: list[Model], workers: int) -> bytes:
         """Packed once, so that a later worker gets the Env as it was, whatever a cell has changed since."""
-        samples, context = self._catalogue.samples, RunContext(env_spec, env_spec.setups(taskset))
+        samples, context = self._catalogue.samples, RunContext(env_spec.for_taskset(taskset))
         for task in samples:
             context.check_task(task)
 
         def share_of_cap(value: Any) -> tuple[int, float] | None:
-            return (id(value), 60.0 / value._interval / workers) if isinstance(value, Pace) else None
+            return (id(value), 60.0 / value.interval / workers) if isinstance(value, Pace) else None
 
         try:
-            stock = Stock(env_spec, context.setups.added, models, samples, self._shared)
+            stock = Stock(context.env_spec, models, samples, self._shared)
             return dump(pack_env(stock, context, samples, models, share_of_cap))
         except Exception as error:
             orders = (

@@ -18,14 +18,14 @@ from pydantic import ValidationError
 from vfnb.engine.settings import Settings, resolve_settings
 from vfnb.models.connection import Pace
 from vfnb.models.http.address import Address, public_url
-from vfnb.models.model import Model, describe_model, revive_shared, sharing_connections
+from vfnb.models.model import Model, describe_model, revive_shared, sharing_connections, spec_of
 from vfnb.records.config import RetryConfig, explain, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
 from vfnb.records.errors import ConfigError, VfnbError, describe
 from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, TaskData, content_hash, to_json
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.episode import play
-from vfnb.rollout.task_setup import EnvAdditions, TaskSetup
+from vfnb.rollout.task_setup import TaskSetup
 from vfnb.serving.deltas import Delta, DeltaSender
 from vfnb.serving.server.protocol import CANCELLED, Client, RunRequest, pack_delta, refusal, reply
 from vfnb.serving.workers.shipping import load_env
@@ -153,7 +153,7 @@ class Endpoints:
     """With no model, any endpoint on loopback is allowed, and gets no key."""
 
     def __init__(self, models: Sequence[Model]) -> None:
-        self._at_url = [(_place(model._address.url()), model) for model in models if has_url(model)]
+        self._at_url = [(_place(spec_of(model).address.url()), model) for model in models if has_url(model)]
         self._by_name = {model.name: model for model in models if not has_url(model)}
 
     def sampling_for(self, request: RunRequest) -> dict[str, Any]:
@@ -170,7 +170,7 @@ class Endpoints:
             model = copy.copy(allowed)
             model.sampling = {}
             return model
-        address = allowed._address
+        address = spec_of(allowed).address
         options = options_of(allowed) | _asked_for(request, allowed)
         if options["dialect"] == _TRAIN:
             options["tokenizer"] = self._tokenizer(options["tokenizer"] or request.model)
@@ -179,12 +179,12 @@ class Endpoints:
         headers = _headers(client, address) | address.own_headers()
         # An empty key stands for none, where None would let a vendor's variable be read.
         model = Model(request.model, base_url=address.url(), api_key=address.key() or "", headers=headers, **options)
-        model._pace = allowed._pace
+        spec_of(model).pace = spec_of(allowed).pace
         return model
 
     def _tokenizer(self, name: str) -> str:
         """It is fetched with this machine's hub token, and its chat template runs beside the keys."""
-        known = {model._tokenizer or model.name for _, model in self._at_url}
+        known = {spec_of(model).tokenizer or model.name for _, model in self._at_url}
         if known and name not in known:
             raise ConfigError(
                 f"This server does not allow the tokenizer {one_line(name)!r}. Its operator can name it, with "
@@ -200,7 +200,7 @@ class Endpoints:
             return model
         if url and not self._at_url and not self._by_name and _is_loopback(url):
             return Model(request.model, base_url=url, api_key="")
-        allowed = [*(public_url(model._address.url()) for _, model in self._at_url), *self._by_name]
+        allowed = [*(public_url(spec_of(model).address.url()) for _, model in self._at_url), *self._by_name]
         raise ConfigError(
             f"This server does not allow {one_line(public_url(url) if url else request.model)}. It allows "
             f"{', '.join(allowed) or 'only endpoints on loopback'}. Its operator can add an endpoint, with "
@@ -209,19 +209,21 @@ class Endpoints:
 
 
 def has_url(model: Model) -> bool:
-    return model._kind == "endpoint" and model._client is None
+    spec = spec_of(model)
+    return spec.kind == "endpoint" and spec.client is None
 
 
 def options_of(model: Model) -> dict[str, Any]:
     """Those that hold no secret, as `Model` takes them."""
+    spec = spec_of(model)
     return {
-        "dialect": model._address.dialect,
-        "stream": model._stream,
-        "timeout": model._timeout,
-        "retries": model._retries.model_dump(exclude_unset=True),
-        "prices": model._prices and model._prices.model_dump(),
-        "tokens": model._tokens,
-        "tokenizer": model._tokenizer,
+        "dialect": spec.address.dialect,
+        "stream": spec.stream,
+        "timeout": spec.timeout,
+        "retries": spec.retries.model_dump(exclude_unset=True),
+        "prices": spec.prices and spec.prices.model_dump(),
+        "tokens": spec.tokens,
+        "tokenizer": spec.tokenizer,
     }
 
 
@@ -230,8 +232,8 @@ def _asked_for(request: RunRequest, allowed: Model) -> dict[str, Any]:
     if request.vfnb:
         return {key: value for key, value in request.vfnb.model.items() if key in _OPTIONS}
     if client.type == "eval":
-        return {"dialect": "chat_completions", "tokenizer": None} if allowed._address.dialect == _TRAIN else {}
-    return {"dialect": _TRAIN, "stream": False, "tokenizer": client.renderer_model_name or allowed._tokenizer}
+        return {"dialect": "chat_completions", "tokenizer": None} if spec_of(allowed).address.dialect == _TRAIN else {}
+    return {"dialect": _TRAIN, "stream": False, "tokenizer": client.renderer_model_name or spec_of(allowed).tokenizer}
 
 
 def _template_options(client: Client) -> dict[str, Any]:
@@ -282,7 +284,6 @@ class Stock:
     """What every worker gets, as one pickle."""
 
     env_spec: EnvSpec
-    added: EnvAdditions
     models: list[Model]
     samples: list[AnyTask]
     shared: list[Any]
@@ -316,16 +317,17 @@ def describe_env(context: RunContext, task_setup: TaskSetup, model: Model) -> Se
 
 def function_digest(model: Model | None) -> str | None:
     """A resume goes by a function Model's code or name. A server's copy must also read the same values."""
-    return fingerprint(model._function).digest if model and model._function else None
+    function = model and spec_of(model).function
+    return fingerprint(function).digest if function else None
 
 
 class _Worker:
     def __init__(self, channel: Channel, stock: Stock) -> None:
         self._channel, self._stock = channel, stock
         self._endpoints = Endpoints(stock.models)
-        self._base = RunContext(stock.env_spec, stock.env_spec.setups_with(stock.added))
+        self._base = RunContext(stock.env_spec)
         self._descriptions: dict[TaskSetup, Settings] = {}
-        self._functions = {model.name: function_digest(model) for model in stock.models if model._function}
+        self._functions = {model.name: function_digest(model) for model in stock.models if spec_of(model).function}
         self._lines: dict[str, _Line] = {}
         self._in_flight: dict[int, asyncio.Task[bytes]] = {}
 
@@ -364,7 +366,7 @@ class _Worker:
                 context.check()
                 client = describe_model(line.model)
                 name = client.pop("name")
-                function = self._functions.get(name) if line.model._function else None
+                function = self._functions.get(name) if spec_of(line.model).function else None
                 return reply(settings=description | {"model": name, "client": client, "function": function})
             async with line.opening:
                 await context.connect(line.stack)

@@ -19,13 +19,12 @@ from pydantic import BaseModel
 from vfnb.engine.runner import Order
 from vfnb.models.connection import Pace
 from vfnb.models.http.address import Address
-from vfnb.models.model import Model
+from vfnb.models.model import Model, spec_of
 from vfnb.records.config import RetryConfig
 from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import field_values
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.flows.base import flow_name
-from vfnb.rollout.task_setup import EnvAdditions
 from vfnb.scoring.scorer import Scorer
 from vfnb.support.fingerprint import Reach, enclosed, fingerprint, installed_packages, reach, use_of
 from vfnb.support.pickling import CACHED, at, dump, goes_by_value, load, name_of
@@ -204,7 +203,6 @@ class Cargo:
     """What every worker gets. It is one pickle, so functions that share a global in a cell share it there too."""
 
     env_spec: EnvSpec
-    added: EnvAdditions
     model: Model
     sampling: Mapping[str, Any] | None
     retries: RetryConfig
@@ -226,9 +224,9 @@ def pack_env(
             met[id(part)] = part
         return refer(part)
 
-    packed, added = dump(value, note), context.setups.added
-    functions = [*(signal.function for signal in added.functions), *(model._function for model in models)]
-    packages = installed_packages([*functions, *added.tools, context.flow, *map(type, tasks)])
+    packed, env_spec = dump(value, note), context.env_spec
+    functions = [*(signal.function for signal in env_spec.functions), *(spec_of(model).function for model in models)]
+    packages = installed_packages([*functions, *env_spec.all_tools, context.flow, *map(type, tasks)])
     return packed, OwnModules.of(met.values(), packages, refer)
 
 
@@ -267,7 +265,7 @@ class Shipment:
             return shared.place(value) if is_shared else None
 
         def keep_back(value: Any) -> int | None:
-            if isinstance(value, Model) and value._kind == "transformers":
+            if isinstance(value, Model) and spec_of(value).kind == "transformers":
                 raise ConfigError(
                     f"{value.name}'s weights are in this process, and a worker's copy would not follow their training. "
                     "Leave executor= out, or put the model behind a server."
@@ -281,9 +279,7 @@ class Shipment:
                 for task_setup, task in {context.setups.of(task): task for task in tasks}.items()
             ]
             settings = order.model, order.sampling, order.retries
-            cargo = Cargo(
-                context.env_spec, context.setups.added, *settings, scorers, context.finalizer.version, shared.items
-            )
+            cargo = Cargo(context.env_spec, *settings, scorers, context.finalizer.version, shared.items)
             self.cargo, modules = pack_env(cargo, context, (task for task, _ in scorers), [order.model], keep_back)
         except ConfigError:
             raise
@@ -301,7 +297,7 @@ def unpack(private: bytes, cargo: bytes, pace_at: Callable[[int, float], Pace], 
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     # Making an Address anew has its secrets hidden from this process's error texts too.
     kept_back = [
-        pace_at(place, 60.0 / item._interval) if isinstance(item, Pace) else dataclasses.replace(item)
+        pace_at(place, 60.0 / item.interval) if isinstance(item, Pace) else dataclasses.replace(item)
         for place, item in enumerate(items)
     ]
     unpacked: Cargo = load_env(cargo, modules, kept_back.__getitem__, warn)
@@ -315,7 +311,7 @@ def unpack_task(packed: bytes, cargo: Cargo) -> AnyTask:
 
 def _variables(address: Address) -> Iterator[str]:
     """Those that decide where its requests go, and with which key. A key that it does not use stays here."""
-    vendor = address._vendor
+    vendor = address.vendor
     yield vendor.url_variable
     yield from address.headers_from_env.values()
     if address.api_key_var:
@@ -336,7 +332,7 @@ def explain_unpicklable(order: Order, error: Exception) -> str:
         *((f"the {signal.kind} {signal.name}", signal.function) for signal in signals),
         *(
             (f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool)
-            for tool in order.context.setups.added.tools
+            for tool in order.context.env_spec.all_tools
         ),
         (f"the flow {flow_name(env_spec.flow)}", env_spec.flow),
         (f"the model {order.model.name}", order.model),
@@ -353,7 +349,7 @@ def _fault(label: str, value: Any) -> str:
     path: list[str] = []
     seen = {id(value)}
     while len(path) < _DEEPEST:
-        if isinstance(value, Model) and not callable(value._client) and not _travels(value._client):
+        if isinstance(value, Model) and not callable(spec_of(value).client) and not _travels(spec_of(value).client):
             return f"{label} has a client of your own. Pass a function that makes it: client=lambda: AsyncOpenAI(...)."
         step = next(((name, part) for name, part in _parts(value) if id(part) not in seen and not _travels(part)), None)
         if step is None:

@@ -117,7 +117,7 @@ class _RunsPace(Pace):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A reward with process=True takes its own copy of a judge's cap along, as it does from the run's process.
-        return Pace, (60.0 / self._interval,)
+        return Pace, (60.0 / self.interval,)
 
 
 class _Worker:
@@ -153,10 +153,9 @@ class _Worker:
             raise ConfigError(f"A worker has vfnb {__version__}, and the run has {setting['version']}. Install one.")
         sys.path += [folder for folder in setting["path"] if folder not in sys.path and os.path.exists(folder)]
         cargo = self._cargo = unpack(private, packed, functools.partial(_RunsPace, self), self._warn)
-        setups = cargo.env_spec.setups_with(cargo.added)
+        context = self._context = RunContext(cargo.env_spec, cargo.model, cargo.sampling)
         for task, scorer in cargo.scorers:
-            setups.of(task).scorer = scorer
-        context = self._context = RunContext(cargo.env_spec, setups, cargo.model, cargo.sampling)
+            context.setups.of(task).scorer = scorer
         context.finalizer, context.grader_type = (
             _DepositingFinale(context.flow, cargo.finale_version),
             _DepositingGrading,

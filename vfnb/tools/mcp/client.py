@@ -24,7 +24,7 @@ from vfnb.records.messages import Content, Tool
 from vfnb.records.trace import Trace
 from vfnb.support.text import did_you_mean, printable
 from vfnb.tools.function import LiveTool, parse_arguments, with_items
-from vfnb.tools.mcp.config import MCPServer
+from vfnb.tools.mcp.config import McpSpec
 from vfnb.tools.results import mcp_content
 from vfnb.tools.service import Service
 
@@ -42,16 +42,16 @@ _MAX_PAGES = 1_000
 
 
 class Stdio:
-    def __init__(self, server: MCPServer, on_exit: Callable[[], None]) -> None:
+    def __init__(self, server: McpSpec, on_exit: Callable[[], None]) -> None:
         self._server, self._on_exit = server, on_exit
         self._log: IO[bytes] | None = None
         self._last_words = b""
 
     @contextlib.asynccontextmanager
     async def connect(self) -> AsyncIterator[Any]:
-        program, *arguments = [*_WRITE_PID, *self._server._command]
-        folder = self._server._cwd and os.fspath(self._server._cwd)
-        parameters = StdioServerParameters(command=program, args=arguments, env=self._server._env, cwd=folder)
+        program, *arguments = [*_WRITE_PID, *self._server.command]
+        folder = self._server.cwd and os.fspath(self._server.cwd)
+        parameters = StdioServerParameters(command=program, args=arguments, env=self._server.env, cwd=folder)
         # A kernel's stderr is no file, and a server's chatter does not belong in a notebook.
         with tempfile.TemporaryFile("a+b", buffering=0) as self._log:
             try:
@@ -73,7 +73,7 @@ class Stdio:
                 os.killpg(int(os.pread(self._log.fileno(), 32, 0).partition(b"\n")[0]), signal.SIGKILL)
 
     def clue(self) -> str:
-        text = self._server._hidden(self._tail().decode(errors="replace"))
+        text = self._server.hidden(self._tail().decode(errors="replace"))
         words = re.sub(r"^\d+\n", "", text).strip()[-_LOG_TAIL:]
         return f"\nIts standard error ended with:\n{printable(words)}" if words else ""
 
@@ -92,7 +92,7 @@ class Stdio:
 
 
 class Http:
-    def __init__(self, server: MCPServer) -> None:
+    def __init__(self, server: McpSpec) -> None:
         self._server = server
         self._status = 200
 
@@ -100,7 +100,7 @@ class Http:
     async def connect(self) -> AsyncIterator[Any]:
         url = self._server.url or ""
         client = httpx2.AsyncClient(
-            headers=self._server._headers,
+            headers=self._server.headers,
             timeout=httpx2.Timeout(30, read=None),
             limits=httpx2.Limits(max_connections=None),
             verify=_certificates(),
@@ -131,8 +131,8 @@ def _is_loopback(host: str) -> bool:
 
 
 class MCPSession(Service):
-    def __init__(self, server: MCPServer, launches: asyncio.Semaphore) -> None:
-        super().__init__(f"The MCP server {server._label}")
+    def __init__(self, server: McpSpec, launches: asyncio.Semaphore) -> None:
+        super().__init__(f"The MCP server {server.label}")
         self._server, self._launches = server, launches
         self._transport = Http(server) if server.url else Stdio(server, self._exited)
         # The SDK cleans up after its own kind of cancellation, and not always after asyncio's.
@@ -146,12 +146,12 @@ class MCPSession(Service):
             result = await self._client.call_tool(name, arguments)
         except Exception as error:
             if isinstance(error, MCPError) and error.code == types.INVALID_PARAMS:
-                raise ToolError(self._server._without_keys(error.message)) from None
+                raise ToolError(self._server.without_keys(error.message)) from None
             fault = self._lost(f"failed during a call to {name}: {_reason(error)}")
             with contextlib.suppress(ToolsetError):
                 await self.probe()
             raise fault from None
-        return mcp_content(result, self._server._without_keys)
+        return mcp_content(result, self._server.without_keys)
 
     async def probe(self) -> None:
         """Give up on a server that does not answer, so that later episodes start it again."""
@@ -180,7 +180,7 @@ class MCPSession(Service):
         with self._scope:
             async with contextlib.AsyncExitStack() as stack:
                 async with contextlib.nullcontext() if self._server.url else self._launches:
-                    limit = self._server._start_timeout
+                    limit = self._server.start_timeout
                     late = asyncio.get_running_loop().call_later(limit, self._time_out)
                     try:
                         self._client = await stack.enter_async_context(client)
@@ -199,7 +199,7 @@ class MCPSession(Service):
         raise ToolsetError("its list of tools has no end")
 
     def _choose(self, listed: list[types.Tool]) -> list[LiveTool]:
-        names, only = [tool.name for tool in listed], self._server._only
+        names, only = [tool.name for tool in listed], self._server.only
         for name in only or ():
             if name not in names:
                 raise ToolsetError(f"it has no tool {name!r}.{did_you_mean(name, names)} It has: {', '.join(names)}")
@@ -214,7 +214,7 @@ class MCPSession(Service):
             self.stop()
 
     def _time_out(self) -> None:
-        self._fault = ToolsetError(f"no answer in {self._server._start_timeout:g} seconds (start_timeout=)")
+        self._fault = ToolsetError(f"no answer in {self._server.start_timeout:g} seconds (start_timeout=)")
         self.stop()
 
     def _abandon_start(self) -> None:
@@ -234,12 +234,12 @@ class MCPSession(Service):
 
     def _lost(self, what: str) -> ToolsetError:
         """It has no cause, whose traceback could hold a header."""
-        return ToolsetError(f"{self.label} {self._server._hidden(what).rstrip('.')}.{self._transport.clue()}")
+        return ToolsetError(f"{self.label} {self._server.hidden(what).rstrip('.')}.{self._transport.clue()}")
 
 
 class _RemoteTool(LiveTool):
-    def __init__(self, session: MCPSession, tool: types.Tool, server: MCPServer, is_ordered: bool) -> None:
-        prefix, self.has_outages = server._prefix, server._IS_NATIVE
+    def __init__(self, session: MCPSession, tool: types.Tool, server: McpSpec, is_ordered: bool) -> None:
+        prefix, self.has_outages = server.prefix, server.is_native
         self._session, self._name, self.is_ordered = session, tool.name, is_ordered
         # MCP allows longer names than endpoints do, and dots in them.
         name = plain_name(f"{prefix}_{tool.name}" if prefix else tool.name)

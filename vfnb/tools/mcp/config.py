@@ -35,8 +35,6 @@ class MCPServer:
     >>> search = MCPServer("http://localhost:8000/mcp", headers={"Authorization": f"Bearer {key}"})
     """
 
-    _IS_NATIVE = True
-
     def __init__(
         self,
         target: str | Sequence[str | os.PathLike[str]],
@@ -50,18 +48,8 @@ class MCPServer:
         cwd: str | os.PathLike[str] | None = None,
         start_timeout: float = 60,
     ) -> None:
-        self.url = _url(target) if isinstance(target, str) and re.match(r"[\w+]+://", target) else None
-        self._command = [] if self.url else _command(target)
-        self._only = None if tools is None else [tools] if isinstance(tools, str) else list(tools)
-        self._prefix, self._shared, self._cwd, self._start_timeout = prefix, shared, cwd, start_timeout
-        self._headers, self._env = _strings(headers, "headers"), _strings(env, "env")
-        self._check()
-        values = self._headers | self._env
-        keys = [value for name, value in values.items() if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_KEY]
-        remember(*keys)
-        self._keys = _words(keys)
-        address = urlsplit(self.url or "")
-        self._private = _words([*values.values(), address.password or "", address.query])
+        self._spec = McpSpec(target, tools, prefix, shared, headers, env, cwd, start_timeout)
+        self.url = self._spec.url
 
     @staticmethod
     def serve(tools: Any, *, port: int = 0, path: str | None = None, task: TaskData | None = None) -> "ServedTools":
@@ -87,54 +75,88 @@ class MCPServer:
         serve_stdio(tools, task)
 
     def __repr__(self) -> str:
-        return f"<MCPServer {self._label}>"
+        return f"<MCPServer {self._spec.label}>"
+
+
+class McpSpec:
+    """An MCPServer's settings, checked, with the means to keep its secrets out of text."""
+
+    def __init__(
+        self,
+        target: str | Sequence[str | os.PathLike[str]],
+        tools: Iterable[str] | None,
+        prefix: str | None,
+        shared: bool,
+        headers: Mapping[str, str] | None,
+        env: Mapping[str, str] | None,
+        cwd: str | os.PathLike[str] | None,
+        start_timeout: float,
+    ) -> None:
+        self.is_native = True
+        """False for the server of a toolset that was written for verifiers."""
+        self.url = _url(target) if isinstance(target, str) and re.match(r"[\w+]+://", target) else None
+        self.command = [] if self.url else _command(target)
+        self.only = None if tools is None else [tools] if isinstance(tools, str) else list(tools)
+        self.prefix, self.shared, self.cwd, self.start_timeout = prefix, shared, cwd, start_timeout
+        self.headers, self.env = _strings(headers, "headers"), _strings(env, "env")
+        self._check()
+        values = self.headers | self.env
+        keys = [value for name, value in values.items() if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_KEY]
+        remember(*keys)
+        self._keys = _words(keys)
+        address = urlsplit(self.url or "")
+        self._private = _words([*values.values(), address.password or "", address.query])
 
     @property
-    def _label(self) -> str:
+    def label(self) -> str:
         """Without a URL's path or a command's options, where keys are often put."""
         if self.url:
             address = urlsplit(self.url)
             return f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
-        words = [Path(self._command[0]).name]
-        for word in self._command[1:3]:
+        words = [Path(self.command[0]).name]
+        for word in self.command[1:3]:
             if not _PLAIN_WORD.fullmatch(word):
                 break
             words.append(Path(word).name)
             if not word.startswith("-"):
                 break
-        return self._hidden(" ".join(words))
+        return self.hidden(" ".join(words))
 
-    def _hidden(self, text: str) -> str:
+    def hidden(self, text: str) -> str:
         """A report of a fault, without anything that was given in confidence."""
         return redact(self._private.sub("[redacted]", text))
 
-    def _without_keys(self, text: str) -> str:
+    def without_keys(self, text: str) -> str:
         """A result keeps the other values: a server that is given a folder has to be able to name files in it."""
         return self._keys.sub("[redacted]", text)
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """A resume refuses another command, and warns of another address, as it does for a model."""
         return {
             "description": "by HTTP" if self.url else "by stdio",
-            "parameters": {"tools": self._only and sorted(self._only), "prefix": self._prefix, "shared": self._shared},
-            "code": fingerprint([Path(word).name for word in self._command]).digest,
-            "data": fingerprint(self._label if self.url else self._command).digest,
+            "parameters": {"tools": self.only and sorted(self.only), "prefix": self.prefix, "shared": self.shared},
+            "code": fingerprint([Path(word).name for word in self.command]).digest,
+            "data": fingerprint(self.label if self.url else self.command).digest,
         }
 
     def _check(self) -> None:
-        if self.url and (self._env or self._cwd):
+        if self.url and (self.env or self.cwd):
             raise ConfigError("env= and cwd= are for an MCP server's command. A URL takes headers=.")
-        if self._headers and not self.url:
+        if self.headers and not self.url:
             raise ConfigError("headers= is for an MCP server's URL. A command takes env=.")
-        for name, value in self._headers.items():
+        for name, value in self.headers.items():
             if not re.fullmatch(r"([!-~]([ -~]*[!-~])?)?", value):
                 raise ConfigError(f"headers[{name!r}] must be ASCII on one line, with no space at either end.")
-        if self._only is not None and not (self._only and all(isinstance(name, str) for name in self._only)):
+        if self.only is not None and not (self.only and all(isinstance(name, str) for name in self.only)):
             raise ConfigError("An MCPServer's tools= is a list of names. Leave it out to use them all.")
-        if self._prefix and not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", str(self._prefix)):
-            raise ConfigError(f"A prefix is up to 32 ASCII letters, digits, _ and -, not {self._prefix!r}.")
-        if not isinstance(self._start_timeout, int | float) or not self._start_timeout > 0:
-            raise ConfigError(f"start_timeout is a number of seconds above 0, not {self._start_timeout!r}.")
+        if self.prefix and not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", str(self.prefix)):
+            raise ConfigError(f"A prefix is up to 32 ASCII letters, digits, _ and -, not {self.prefix!r}.")
+        if not isinstance(self.start_timeout, int | float) or not self.start_timeout > 0:
+            raise ConfigError(f"start_timeout is a number of seconds above 0, not {self.start_timeout!r}.")
+
+
+def mcp_spec_of(server: MCPServer) -> McpSpec:
+    return server._spec
 
 
 def _url(text: str) -> str:

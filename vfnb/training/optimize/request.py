@@ -19,13 +19,13 @@ from vfnb.env import Env
 from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import opening_messages, to_json
-from vfnb.rollout.context import EnvSpec
+from vfnb.rollout.context import EnvSpec, env_spec_of
 from vfnb.store import layout
 from vfnb.support.importing import require
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task
-from vfnb.tasks.taskset import Taskset, whole_number
+from vfnb.tasks.taskset import Taskset, as_taskset, whole_number
 
 _MOST_BY_DEFAULT = {"test": 50, "val": 30, "train": 100}
 _READ_OF_AN_ENDLESS_TASKSET = 1000
@@ -167,7 +167,7 @@ class SearchRequest:
     def prepare(self, env: Env, abandoned: threading.Event) -> Prepared:
         require("gepa", extra="optimize", purpose="A prompt search")
         check_keys(self.reflection_model)
-        env_spec, taskset = env._env_spec(), env._taskset()
+        env_spec, taskset = env_spec_of(env), as_taskset(env.tasks)
         splits = split(taskset, env_spec, self._sizes, self.seed, abandoned)
         prompt = starting_prompt(env_spec, splits.all)
         resolved = self._run.resolve(env_spec, subset(taskset, splits.all), abandoned)

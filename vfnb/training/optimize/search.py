@@ -29,6 +29,7 @@ from vfnb.run import Run, compare, open_run
 from vfnb.support.concurrency import in_thread, interruptible, show_briefly
 from vfnb.support.text import count, keep_ends, one_line
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.taskset import as_taskset
 from vfnb.training.optimize.request import Prepared, SearchRequest, digest, subset
 from vfnb.training.optimize.result import STEPS, Candidate, Journal, PromptSearch
 from vfnb.views.live.prompt_search import SearchProgress
@@ -358,7 +359,7 @@ class _Searcher:
         self.found._activity = f"candidate {candidate.candidate} on {count(len(tasks), f'{_WORDS[split]} task')}"
         step = self._journal.begin(name, digest([candidate.prompt, [task.hash for task in tasks]]), len(tasks))
         env = copy.copy(self._env)
-        env.tasks, env.last_run = subset(env._taskset(), tasks), None
+        env.tasks, env.last_run = subset(as_taskset(env.tasks), tasks), None
         if candidate.candidate:
             env.system_prompt = candidate.prompt
         options = {"concurrency": self._request.concurrency, "sampling": self._request.sampling}

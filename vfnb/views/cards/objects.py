@@ -20,6 +20,7 @@ from vfnb.records.trace import STATUSES, Trace
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import SingleAgent, flow_name
+from vfnb.rollout.task_setup import signals_for
 from vfnb.scoring.signal import Signal
 from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.task import Task
@@ -126,8 +127,7 @@ def _words(check: str) -> str:
 
 def env_page(env_spec: EnvSpec, taskset: Taskset) -> str:
     first = next(iter(taskset), None)
-    added = env_spec.setups(taskset).added
-    methods, functions = added.signals_for(first) if first else ([], added.functions)
+    methods, functions = signals_for(first, env_spec.for_taskset(taskset)) if first else ([], env_spec.functions)
     signals = [*methods, *functions]
     flow = env_spec.flow
     roles = (_described(name, _role_in_brief(role)) for name, role in flow.roles.items())
