@@ -12,10 +12,9 @@ from vfnb.records.config import as_config
 from vfnb.rollout.config import AgentConfig
 from vfnb.rollout.flows.base import flow_name
 from vfnb.scoring.signal import as_signals
-from vfnb.support.text import missing_attribute, printable
+from vfnb.support.text import did_you_mean, explaining_arguments, missing_attribute, printable
 from vfnb.tasks.rows import PromptSource
 from vfnb.tasks.taskset import Taskset, as_taskset, size_in_words
-from vfnb.views.mistakes import guided
 
 # The engine and the views are imported where they are used, which halves the time to a first Env.
 if TYPE_CHECKING:
@@ -49,6 +48,26 @@ _INSTEAD = {
     **dict.fromkeys(["taskset", "dataset"], "env.tasks"),
     "explore": "env.tasks.explore(), or run.explore()",
 }
+_SAMPLING = ("temperature", "top_p", "top_k", "max_tokens", "reasoning_effort", "stop", "seed")
+_OTHER_WORDS = {
+    **dict.fromkeys(["num_tasks", "num_examples", "limit"], "n"),
+    **dict.fromkeys(["num_rollouts", "rollouts_per_example", "epochs"], "rollouts"),
+    "max_concurrent": "concurrency",
+    "dataset": "tasks",
+}
+
+
+def _place_of(name: str, taken: list[str]) -> str:
+    if name in _SAMPLING and "sampling" in taken:
+        return f" Pass sampling={{{name!r}: ...}}."
+    if name in AgentConfig.model_fields and {"agent", "model"} & set(taken):
+        return f" Pass it to vf.Env, as agent={{{name!r}: ...}}."
+    if name in ("system_prompt", "rewards", "metrics", "tools"):
+        return f" Pass it to vf.Env, or set env.{name} first."
+    return did_you_mean(_OTHER_WORDS.get(name, name), taken)
+
+
+_explained = explaining_arguments(_place_of)
 
 
 class Env:
@@ -77,7 +96,7 @@ class Env:
         config: A dict, or a TOML or JSON file, that retunes, replaces or adds signals and judges; see `vf.TaskConfig`.
     """
 
-    @guided
+    @_explained
     def __init__(
         self,
         tasks: Any,
@@ -114,7 +133,7 @@ class Env:
         if self.tools or flow or config or not isinstance(system_prompt, str | None):
             self._env_spec()  # Raises in the cell that has the mistake.
 
-    @guided
+    @_explained
     async def run(
         self,
         model: Model,
@@ -153,7 +172,7 @@ class Env:
         )
         return await self._await(request.prepare, progress)
 
-    @guided
+    @_explained
     def start(
         self,
         model: Model,
@@ -184,7 +203,7 @@ class Env:
         launch.scheduler.start()
         return run
 
-    @guided
+    @_explained
     async def replay(
         self,
         run_or_path: Run | str | os.PathLike[str],
@@ -218,7 +237,7 @@ class Env:
         request = ReplayRequest(SavedRun.of(run_or_path), rewards, only, tasks, repeats, concurrency, name, output_dir)
         return await self._await(request.prepare, progress)
 
-    @guided
+    @_explained
     async def validate(
         self,
         *,
@@ -259,7 +278,7 @@ class Env:
             progress=progress,
         )
 
-    @guided
+    @_explained
     async def audit(
         self,
         *,
@@ -284,7 +303,7 @@ class Env:
             env_spec, tasks, n=n, probes=probes, reference=reference, concurrency=concurrency, progress=progress
         )
 
-    @guided
+    @_explained
     async def optimize_prompt(
         self,
         model: Model,
@@ -342,7 +361,7 @@ class Env:
         )
         return await optimize_prompt(self, request, progress=progress)
 
-    @guided
+    @_explained
     async def debug(self, model: Model, i: int = 0, *, sampling: Mapping[str, Any] | None = None) -> Episode:
         """Run one episode of task `i`, showing its turns as they come. It is not saved.
 
@@ -354,7 +373,7 @@ class Env:
 
         return await debug(self._env_spec(), as_taskset(self.tasks), model, i, sampling)
 
-    @guided
+    @_explained
     async def shell(self, i: int, command: str | Sequence[str], *, timeout: float | None = None) -> ProgramResult:
         """Set task `i` up in a sandbox, as for an agent, and run one command in it. Text is run by `sh -c`.
 
@@ -365,7 +384,7 @@ class Env:
         return await run_in_task(self._env_spec(), as_taskset(self.tasks), i, command, timeout)
 
     def play(self, i: int = 0, *, role: str | None = None, model: Model | None = None) -> Playground:
-        """A widget in which you take the model's seat on task `i`: type replies, call tools, and see the reward.
+        """A widget in which you play the model's part on task `i`: type replies, call tools, and see the reward.
 
         >>> game = env.play(0)  # show it, or drive it from code:
         >>> await game.call("search", {"query": "x"})
@@ -381,7 +400,7 @@ class Env:
 
         return Playground(self._env_spec(), as_taskset(self.tasks), i, role, model)
 
-    @guided
+    @_explained
     async def fork(
         self,
         episode: Episode | Trace,

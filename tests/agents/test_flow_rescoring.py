@@ -150,3 +150,82 @@ async def test_a_replay_of_repeats_has_the_first_episode_ids():
     env = vf.Env(["q"], rewards=[lambda: 1])
     run = await env.run(MODEL)
     assert (await env.replay(await env.replay(run, repeats=3)))[0].id == run[0].id
+
+
+def looked_up(trace, name):
+    return getattr(trace, name)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda trace: looked_up(trace, "rew" + "ard"),
+        lambda trace: trace.rewards["right"].score,
+        lambda trace: {**trace.rewards},
+        lambda trace: trace.model_dump(),
+    ],
+)
+async def test_a_read_of_a_score_is_noticed_however_it_is_written(read):
+    async def flow(task, agents):
+        read(await agents.a.run(task))
+
+    await resume(vf.Env(["q"], rewards={"right": lambda: 1}, flow=flow), MODEL)
+    with pytest.raises(vf.ResumeError, match="the flow's run read its old score"):
+        await resume(vf.Env(["q"], rewards={"right": lambda: 0}, flow=flow), MODEL)
+
+
+async def test_words_in_a_flow_decide_nothing():
+    async def flow(task, agents):
+        first = await agents.a.run(task)
+        first.info["reward"] = {"metrics": first.status, "weight": "trainable"}
+        await agents.a.run("reward")
+
+    calls = []
+    model = vf.Model.from_function(lambda messages: calls.append(1) or "x", name="counted")
+    await resume(vf.Env(["q"], rewards={"right": lambda: 1}, flow=flow), model)
+    run = await resume(vf.Env(["q"], rewards={"right": lambda: 0.25}, flow=flow), model)
+    assert (run[0].traces[0].reward, run[0].flow_touched, len(calls)) == (0.25, [], 2)
+
+
+async def test_a_replay_keeps_trainable_only_where_the_flow_set_it():
+    class Pair(vf.Flow):
+        a, b = vf.Role(), vf.Role()
+        fixed = False
+
+        def setup(self, agents):
+            if self.fixed:
+                agents.b.trainable = True
+
+        async def run(self, task, agents):
+            await agents.a.run(task)
+            await agents.b.run(task)
+
+    for fixed in (False, True):
+        run = await vf.Env(["q"], rewards=[lambda: 1], flow=Pair(fixed=fixed)).run(MODEL)
+        again = await vf.Env(["q"], rewards=[lambda: 1], flow=Pair(fixed=fixed, b={"trainable": False})).replay(run)
+        assert list(again.traces.trainable) == [True, fixed]
+
+
+async def test_a_reward_follows_the_metrics_only_if_it_depended_on_them():
+    calls = []
+
+    def mentions(trace):
+        calls.append("metrics, state and info")
+        return 1
+
+    def reads(trace):
+        return looked_up(trace, "met" + "rics").get("m", 0)
+
+    def sees(state):
+        return state.get("seen", 0)
+
+    def writes(state):
+        state["seen"] = 10
+        return 0
+
+    totals = []
+    for metrics in ({}, {"m": lambda: 2}, {"m": lambda: 3}):
+        totals.append((await resume(vf.Env(["q"], rewards=[mentions, reads, sees], metrics=metrics), MODEL))[0].reward)
+    assert (totals, len(calls)) == ([1, 3, 4], 1)
+    for metrics, total in (({"m": lambda: 3, "w": writes}, 14), ({"m": lambda: 3}, 4)):
+        assert (await resume(vf.Env(["q"], rewards=[mentions, reads, sees], metrics=metrics), MODEL))[0].reward == total

@@ -23,20 +23,16 @@ def env():
 @pytest.mark.parametrize("method", ["run", "debug", "replay", "validate", "audit"])
 def test_a_forgotten_await_is_named(env, method):
     forgotten = getattr(env, method)(*[MODEL] * (method in ("run", "debug", "replay")))
-    assert repr(forgotten).startswith(f"<Nothing has run. Put `await` in front of Env.{method}(...)")
-    with pytest.raises(AttributeError, match=r"There is no .episodes yet. Put `await`"):
-        _ = forgotten.episodes
     with pytest.raises(vf.ConfigError, match="`await` missing"):
         vf.compare(forgotten, forgotten)
     forgotten.close()
 
 
-def test_it_is_a_coroutine_all_the_same(env):
+def test_a_method_is_a_plain_coroutine_function(env):
     work = env.run(MODEL, progress=False)
     assert (inspect.iscoroutinefunction(env.run), inspect.iscoroutine(work)) == (True, True)
     assert ("rollouts" in inspect.signature(env.run).parameters, env.run.__doc__) == (True, vf.Env.run.__doc__)
     assert asyncio.run(work).summary().mean == 1
-    assert "Nothing has run" not in repr(work)
 
     async def in_tasks():
         cancelled = asyncio.create_task(env.run(MODEL, progress=False))
@@ -62,14 +58,14 @@ def test_it_is_a_coroutine_all_the_same(env):
 )
 def test_a_misplaced_argument_is_told_its_place(env, mistake, advice):
     with pytest.raises(TypeError) as raised:
-        mistake(env)
+        vf.wait(mistake(env))
     assert str(raised.value).endswith(advice)
 
 
 def test_a_tools_arguments_are_told_their_place(env):
     game = env.play(0)
     with pytest.raises(TypeError, match=r"call\(tool, {'item': ...}\)"):
-        game.call("lookup", item="jam")
+        vf.wait(game.call("lookup", item="jam"))
     game.close()
 
 

@@ -90,9 +90,8 @@ class Marks:
 
 def rewards_tool_use(env_spec: EnvSpec, task_setup: TaskSetup) -> bool:
     """Whether a right reply might go unpaid only because no tool was called."""
-    signs = {"state", "tool_messages", "tool_calls", "num_turns", "runtime"}
     has_tools = any(task_setup.for_role(role).toolbox.sources for role in env_spec.flow.roles or ["agent"])
-    return has_tools and any(signs & bound.words for bound in task_setup.scorer.signals.values())
+    return has_tools and any(bound.reaches_state for bound in task_setup.scorer.signals.values())
 
 
 async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> list[AnyTask]:

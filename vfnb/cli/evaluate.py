@@ -10,8 +10,8 @@ from vfnb.cli.attend import attend, load_env
 from vfnb.cli.console import print_json, say, stdout_kept_clear
 from vfnb.cli.keys import EvalKeys, check_likeness, checked, fill_in_headers, selected
 from vfnb.cli.sources import SavedConfig, Sources, Table, get, has, is_rehearsed, merged, without_hosted
-from vfnb.engine.launch import Launch, PreparedRun, RunRequest
-from vfnb.engine.runner import Executor
+from vfnb.engine.launch import Launch, RunRequest
+from vfnb.engine.runner import Executor, PreparedRun
 from vfnb.engine.settings import RECORD
 from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.rollout.context import EnvSpec, env_spec_of

@@ -7,19 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vfnb.engine.resume import ResumeState, owes_scores
-from vfnb.engine.runner import Budget, EpisodeRunner, Plan
+from vfnb.engine.resume import ResumeState
+from vfnb.engine.runner import Budget, EpisodeRunner, LocalRunner, PreparedRun
 from vfnb.engine.scheduler import EpisodeSource, Halt, Scheduler, Work
 from vfnb.models.model import Model, sharing_connections
-from vfnb.records.config import RetryConfig
-from vfnb.records.episode import EnvRef, Episode, RunRef, Slot, settle_episode, slot_of
+from vfnb.records.episode import EnvRef, Episode, RunRef, Slot, slot_of
 from vfnb.records.errors import REFUSED_REQUEST, ConfigError, EndpointError, Error, ProviderError
 from vfnb.records.trace import Trace
-from vfnb.rollout.agent import lend
-from vfnb.rollout.context import RunContext
-from vfnb.rollout.episode import play
-from vfnb.rollout.rescoring import agent_tasks, cannot_rebuild, restore_final_states
-from vfnb.scoring.scorer import unfinished
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.fingerprint import Depth
@@ -36,7 +30,7 @@ _STILL_ANSWERING = (400, 402, 429)
 
 
 class Breaker:
-    """Counts the different tasks that have failed since the endpoint last gave a reply."""
+    """Finds a dead endpoint, by counting the different tasks that have failed since it last gave a reply."""
 
     def __init__(self, *, has_worked: bool) -> None:
         self._has_worked = has_worked
@@ -61,16 +55,18 @@ class Breaker:
 
 @dataclass
 class NewEpisodes(EpisodeSource):
-    context: RunContext
-    plan: Plan
+    """The source of a run's episodes: those that it owes, made by `runner`."""
+
+    prepared: PreparedRun
+    runner: EpisodeRunner
     found: ResumeState
-    retries: RetryConfig
     budget: Budget | None
     manifest: layout.Manifest
     path: Path
-    runner: EpisodeRunner | None = None
 
     def __post_init__(self) -> None:
+        self.context, self.plan = self.prepared.context, self.prepared.plan
+        self._rescorer = self.runner if self.runner.can_rescore else LocalRunner(self.prepared)
         self.reused = list(self.found.reused.values())
         self.owed = len(self.plan) - len(self.reused)
         self._rescores_unstarted = len(self.found.to_rescore)
@@ -87,11 +83,10 @@ class NewEpisodes(EpisodeSource):
             await stack.enter_async_context(sharing_connections())
             stack.callback(self._say_what_went_wrong)
             to_play = self.owed > len(self.found.to_rescore)
-            if self.runner is None or (self.found.to_rescore and not self.runner.can_rescore):
-                await self.context.open(stack, scheduler.notify, to_play=to_play and self.runner is None)
-            if self.runner and (to_play or (self.owed and self.runner.can_rescore)):
+            if self.found.to_rescore and self._rescorer is not self.runner:
+                await self._rescorer.open(stack, scheduler.notify, to_play=False)
+            if to_play or (self.owed and self._rescorer is self.runner):
                 await self.runner.open(stack, scheduler.notify, to_play=to_play)
-            self._mind_open_files()
             yield stack.enter_context(contextlib.closing(self._work()))
 
     def admits(self, in_flight: int) -> bool | Halt:
@@ -111,18 +106,18 @@ class NewEpisodes(EpisodeSource):
         if self.budget:
             self._count_spending(episode, self.budget)
         self._ended += 1
-        if self.runner:
-            self._replies.update(_replies(episode))
+        self._replies.update(_replies(episode))
         if episode.ok:
             self._explain_missing_rewards(episode)
         if episode.ok or episode.status != "failed":
             return True
         self._failed += 1
         self._last_failure = episode.last_error
-        for trace in episode.traces if self._scheduler.has_unstarted else ():
-            if trace.status == "failed":
+        for trace in episode.traces:
+            if trace.status == "failed" and self._scheduler.has_unstarted and not self.runner.fatal:
                 self._check_endpoint(slot_of(episode), trace)
-        if (fatal := (self.runner or self.context).fatal) is None:
+        fatal = self.runner.fatal
+        if fatal is None:
             return True
         self._halt_for(fatal)
         # Only the endpoint is at fault, so an episode that it never spoke in is simply still owed.
@@ -130,16 +125,13 @@ class NewEpisodes(EpisodeSource):
 
     def _check_endpoint(self, slot: Slot, trace: Trace) -> None:
         role = trace.agent.name
-        if (model := self.context.role_settings(role)[1]) is None:
+        model = self.context.role_settings(role)[1]
+        if model is None:
             return
-        if self.runner is None:
-            if (connection := self.context.agent_context(role).connection) and not connection.fatal:
-                connection.fatal = self._breakers[model].check(slot, trace.last_error, connection.successes)
-        elif not self.runner.fatal:
-            replies = self._replies + Counter(name for live in self._scheduler.in_flight for name in _replies(live))
-            successes = sum(n for name, n in replies.items() if self.context.role_settings(name)[1] is model)
-            if fatal := self._breakers[model].check(slot, trace.last_error, successes):
-                self.runner.give_up(role, fatal)
+        replies = self._replies + Counter(name for live in self._scheduler.in_flight for name in _replies(live))
+        successes = sum(n for name, n in replies.items() if self.context.role_settings(name)[1] is model)
+        if fatal := self._breakers[model].check(slot, trace.last_error, successes):
+            self.runner.give_up(role, fatal)
 
     def _explain_missing_rewards(self, episode: Episode) -> None:
         for trace in episode.traces:
@@ -175,13 +167,13 @@ class NewEpisodes(EpisodeSource):
             self._scheduler.halt(Halt(ConfigError(f"The budget cannot be kept: this endpoint reports no cost. {fix}")))
 
     def _say_what_went_wrong(self) -> None:
-        if self._failed and self._failed == self._ended and not (self.runner or self.context).fatal:
+        if self._failed and self._failed == self._ended and not self.runner.fatal:
             which = "new episode" if self.reused or self.found.to_rescore else "episode"
             self._scheduler.notify(
                 f"No {which} finished: {count(self._failed, 'episode')} failed. {self._last_failure}"
             )
-        if self.runner:
-            return  # It works on copies, which no cell can change.
+        if not isinstance(self.runner, LocalRunner):
+            return  # Other runners work on copies, which no cell can change.
         # No cell runs during a run in the foreground, so data that changed then was changed by the run's own tools.
         depth = Depth.EVERYTHING if self._scheduler.is_in_background else Depth.CONSTANTS
         for task_setup in self.context.setups.all():
@@ -202,18 +194,14 @@ class NewEpisodes(EpisodeSource):
             episode = Episode(
                 env=env, run=run, task=task_record(task), occurrence=slot.occurrence, rollout=slot.rollout
             )
-            yield (
-                episode,
-                self.runner.play(task, episode) if self.runner else play(self.context, task, episode, self.retries),
-            )
+            yield episode, self.runner.play(task, episode)
 
     def _rescores(self, entries: dict[Slot, Any], load: Callable[[Any], Episode]) -> Iterator[Work]:
         for task, slot in self.plan:
             if slot in self.found.to_rescore:
                 self._rescores_unstarted -= 1
                 episode = load(entries[slot])
-                runner = self.runner if self.runner and self.runner.can_rescore else None
-                yield episode, runner.rescore(task, episode) if runner else rescore(self.context, task, episode)
+                yield episode, self._rescorer.rescore(task, episode)
 
     def _owed_slots(self) -> Iterator[tuple[AnyTask, Slot]]:
         """Those that failed before come last, so that a few hopeless tasks cannot stop the run again and again."""
@@ -223,34 +211,7 @@ class NewEpisodes(EpisodeSource):
         if found.failed:
             yield from (item for item in self.plan if item[1] in found.failed)
 
-    def _mind_open_files(self) -> None:
-        for connection in self.context.connections.values():
-            allowed = connection.backend.max_in_flight
-            if allowed is not None and allowed < min(self._scheduler.concurrency, self.owed):
-                self._scheduler.notify(
-                    f"The open-file limit allows only {count(allowed, 'request')} at once. Raise it with `ulimit -n` "
-                    "before starting Python.",
-                    is_warning=False,
-                )
-
 
 def _replies(episode: Episode) -> list[str]:
     """The role of each call that was answered."""
     return [trace.agent.name for trace in episode.traces for call in trace.calls if call.node is not None]
-
-
-async def rescore(context: RunContext, task: AnyTask, episode: Episode) -> None:
-    context.finalizer.undo(episode)
-    try:
-        for trace, agent_task in agent_tasks(context, task, episode):
-            if agent_task:
-                grader = context.agent_context(trace.agent.name).grader
-                await grader.regrade(agent_task.task_setup, agent_task.task, trace, unfinished(trace))
-            elif owes_scores(trace):
-                context.warn(cannot_rebuild(trace))
-    except BaseException:
-        context.finalizer.withhold(episode)
-        raise
-    settle_episode(episode)
-    restore_final_states(episode)
-    await context.finalizer.run(lend(task), episode)

@@ -1,4 +1,4 @@
-"""An episode in which a person takes the model's seat."""
+"""An episode in which a person plays the model's part."""
 
 import asyncio
 import contextlib
@@ -40,14 +40,14 @@ class Turn:
 
 
 class Game(UnsavedRun):
-    """Making one checks the arguments. All else happens on one event loop."""
+    """An episode played by a person. Making one checks the arguments; all else happens on one event loop."""
 
     def __init__(
         self, env_spec: EnvSpec, taskset: Taskset, task: AnyTask, role: str | None, model: Model | None
     ) -> None:
         self.role = _role_to_take(env_spec, role, model)
         """None means every role that has no model of its own."""
-        super().__init__(_CastWithPerson(env_spec, taskset, self.role, model, self._ask))
+        super().__init__(_ContextWithPerson(env_spec, taskset, self.role, model, self._ask))
         self._context.check_task(task)
         self._context.check()
         self.task = task
@@ -73,7 +73,7 @@ class Game(UnsavedRun):
 
     async def run(self) -> None:
         try:
-            async with self.at_work():
+            async with self.opened():
                 self.episode, work = self.begin(self.task)
                 await work
                 self.is_finished = True
@@ -167,8 +167,8 @@ def _role_to_take(env_spec: EnvSpec, role: str | None, model: Model | None) -> s
     return role
 
 
-class _CastWithPerson(RunContext):
-    """A person may think for as long as they like, so the timeouts that would count that are off."""
+class _ContextWithPerson(RunContext):
+    """A RunContext in which a person fills some roles. They may think at leisure, so those timeouts are off."""
 
     def __init__(self, env_spec: EnvSpec, taskset: Taskset, role: str | None, model: Model | None, ask: Ask) -> None:
         self._stand_in = Model.from_function(lambda messages: "", name=_NAME)
@@ -198,7 +198,7 @@ class _CastWithPerson(RunContext):
 
 
 class _Person(Connection):
-    """Unlike a function Model it knows which trace is asking: by the list that the call is recorded in."""
+    """A connection that asks the person. It tells which trace is asking by the list that the call is recorded in."""
 
     def __init__(self, ask: Ask) -> None:
         super().__init__(_NAME, FunctionBackend(ask), RetryConfig(), None, None)

@@ -9,12 +9,11 @@ from typing import Any, NoReturn
 from vfnb.records.state import State, StateNotSaved
 from vfnb.records.trace import INHERITED, Reward, SignalRun, Trace
 from vfnb.rollout.context import RunContext
-from vfnb.rollout.flows.base import hook_code
+from vfnb.rollout.flows.base import SingleAgent
 from vfnb.rollout.grading import TaskCopy
 from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import BoundSignal, forget
 from vfnb.store.foreign.reader import WEIGHTS_FOLDED_IN
-from vfnb.support.fingerprint import fingerprint
 from vfnb.support.text import count
 
 _CHANGED = ("rewards", "metrics", "signals", "errors", "info")
@@ -22,14 +21,16 @@ _CHANGED = ("rewards", "metrics", "signals", "errors", "info")
 
 @dataclass
 class Inheritance:
-    """`plugged` names the rewards that the source's config added. `carried` counts traces by reward."""
+    """Scores verifiers' traces again, carrying over what cannot be worked out.
+
+    `plugged` names the rewards that the source's config added. `carried` counts traces by reward.
+    """
 
     context: RunContext
     plugged: set[str]
     carried: Counter[str]
     _left_out: Counter[str] = field(default_factory=Counter)
     _carried_metrics: Counter[str] = field(default_factory=Counter)
-    _records_rewards: dict[type, bool] = field(default_factory=dict)
 
     def notices(self) -> Iterator[str]:
         for name, traces in self._carried_metrics.items():
@@ -60,13 +61,13 @@ class Inheritance:
         spared = [bound for bound in scorer.signals.values() if mends and _old_score(old, bound) is not None]
         for bound in spared:
             trace.signals[bound.key] = SignalRun(bound.version, bound.signal.weight)
-        loan = TaskCopy(agent_task.task, trace)
+        task_copy = TaskCopy(agent_task.task, trace)
         try:
             offline = await self.context.agent_context(trace.agent.name).grader.grade(
-                agent_task.task_setup, loan, trace, plan=None
+                agent_task.task_setup, task_copy, trace, plan=None
             )
         finally:
-            loan.end()
+            task_copy.end()
             trace.saved_state = None
         self._carry(agent_task, trace, old, [*spared, *(scorer.signals[key] for key in offline)], mends=mends)
 
@@ -78,7 +79,7 @@ class Inheritance:
         unclaimed = [name for name in old.signals[INHERITED].rewards if name not in named]
         fresh_metrics = {name for key, run in trace.signals.items() if key != INHERITED for name in run.metrics}
         theirs.metrics = [name for name in theirs.metrics if name not in fresh_metrics]
-        keeps_all = mends or self._has_other_source(agent_task, trace, is_its_package)
+        keeps_all = mends or self._has_other_source(agent_task, trace, old, is_its_package)
         for bound in idle:
             is_reward, name = bound.signal.kind == "reward", bound.signal.name
             # A method that gave a dict left its scores under other names.
@@ -120,20 +121,16 @@ class Inheritance:
     def _is_replaced(self, trace: Trace) -> bool:
         return self.context.env_spec.replace_rewards and trace.task.origin != "flow"
 
-    def _has_other_source(self, agent_task: AgentTask, trace: Trace, is_its_package: bool) -> bool:
-        """Whether a reward that no signal gives is still this Env's. If not, it may be a new one's old name."""
-        if self._is_replaced(trace):
+    def _has_other_source(self, agent_task: AgentTask, trace: Trace, old: Trace, is_its_package: bool) -> bool:
+        """Whether a reward that no signal gives comes from this Env's hooks or flow, and is not a renamed one."""
+        if self._is_replaced(trace) or self.context.flow._judges_attempts:
             return False
         if not agent_task.task_setup.scorer.rewards:
-            return not self.context.flow._judges_attempts
-        return is_its_package and self._hooks_record_rewards(agent_task)
-
-    def _hooks_record_rewards(self, agent_task: AgentTask) -> bool:
-        kind = type(agent_task.task)
-        if kind not in self._records_rewards:
-            code = [*(getattr(kind, hook) for hook in agent_task.task_setup.hooks), hook_code(self.context.flow, "run")]
-            self._records_rewards[kind] = any("record_reward" in fingerprint(item).words for item in code)
-        return self._records_rewards[kind]
+            return True
+        task_setup, saved_names = agent_task.task_setup, old.signals[INHERITED].rewards
+        has_own_code = bool(task_setup.hooks) or type(self.context.flow) is not SingleAgent
+        has_new_name = any(name not in saved_names for name in trace.rewards)
+        return is_its_package and has_own_code and not has_new_name
 
 
 def _old_score(old: Trace, bound: BoundSignal) -> Reward | float | None:

@@ -7,12 +7,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 from vfnb.engine.episodes import NewEpisodes
 from vfnb.engine.resume import SavedEpisodes
-from vfnb.engine.runner import Budget, EpisodeRunner, Executor, Order, Plan, make_plan
+from vfnb.engine.runner import Budget, EpisodeRunner, Executor, LocalRunner, PreparedRun, make_plan
 from vfnb.engine.scheduler import EpisodeEnded, Event, Notice, RunEnded, Scheduler, Tick
 from vfnb.engine.settings import MOVED, RECORD, Settings, cautions, differences, model_keys, resolve_settings, task_keys
 from vfnb.models.model import Model, checked_model
@@ -35,7 +34,7 @@ Resume = bool | Literal["force"]
 
 
 class Recorder:
-    """`supersedes` says that rows will replace earlier ones, so the file needs compacting at the end."""
+    """Writes a run's events to its folder. With `supersedes`, rows replace earlier ones, and the file is compacted."""
 
     def __init__(self, writer: RunWriter, *, supersedes: bool) -> None:
         self._writer = writer
@@ -93,7 +92,7 @@ def _warn(text: str) -> None:
 
 @dataclass
 class Launch:
-    """A job that holds its directory's lock, and the directory to read its results from."""
+    """A run that is ready to start: its scheduler, and its folder, which is locked."""
 
     scheduler: Scheduler
     saved: SavedRun
@@ -117,7 +116,10 @@ async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Laun
     def work() -> Launch:
         launch = prepare(abandoned)
         with handover:
-            launch.discard() if abandoned.is_set() else ready.append(launch)
+            if abandoned.is_set():
+                launch.discard()
+            else:
+                ready.append(launch)
         return launch
 
     try:
@@ -131,18 +133,9 @@ async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Laun
 
 
 @dataclass
-class PreparedRun:
-    """A request that has passed its checks, and the config that its run saves."""
-
-    context: RunContext
-    plan: Plan
-    path: Path
-    config: Settings
-    runner: EpisodeRunner | None = None
-
-
-@dataclass
 class RunRequest:
+    """The arguments of `Env.run`, checked."""
+
     model: Model
     n: int | None
     rollouts: int
@@ -203,14 +196,18 @@ class RunRequest:
             "run": {"name": path.name},
             RECORD: record | {"by_command": self.by_command, "unsaved": task_gaps | model_gaps},
         }
-        order = Order(context, plan, self.model, self.sampling, self.retries, self.concurrency)
-        runner = self.executor._runner(order) if self.executor else None
-        return PreparedRun(context, plan, path, jsonable(config), runner)
+        return PreparedRun(
+            context, plan, self.model, self.sampling, self.retries, self.concurrency, path, jsonable(config)
+        )
 
-    def launch(self, resolved: PreparedRun, abandoned: threading.Event) -> Launch:
-        context, plan, settings = resolved.context, resolved.plan, resolved.config
+    def runner(self, prepared: PreparedRun) -> EpisodeRunner:
+        """Raises ConfigError for what cannot run on the executor."""
+        return self.executor._runner(prepared) if self.executor else LocalRunner(prepared)
+
+    def launch(self, prepared: PreparedRun, abandoned: threading.Event) -> Launch:
+        context, plan, settings, runner = prepared.context, prepared.plan, prepared.config, self.runner(prepared)
         env_spec, setups = context.env_spec, context.setups
-        writer = RunWriter(resolved.path)
+        writer = RunWriter(prepared.path)
         try:
             manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
             setups.count_edits(manifest.edits)
@@ -229,23 +226,22 @@ class RunRequest:
         except BaseException:
             writer.close(tidy=True)
             raise
-        executor = NewEpisodes(
-            context, plan, found, self.retries, self.budget, writer.manifest, writer.path, resolved.runner
-        )
-        scheduler = Scheduler(executor, self.concurrency)
+        source = NewEpisodes(prepared, runner, found, self.budget, writer.manifest, writer.path)
+        scheduler = Scheduler(source, self.concurrency)
         for text in [*caveats, *found.warnings, *env_spec.redefinitions()]:
             scheduler.notify(text, is_warning=not text.startswith(MOVED))
         for text in found.notes:
             scheduler.notify(text, is_warning=False)
         return Launch.of(scheduler, writer, supersedes=bool(found.failed or found.to_rescore))
 
-    def check_folder(self, resolved: PreparedRun) -> None:
-        """Raise what `launch` would about the run's folder, and leave its rows as they are."""
-        refuse_if_foreign(resolved.path)
-        if (resolved.path / layout.TRACES).exists():
-            with contextlib.closing(RunWriter(resolved.path)) as writer:
+    def check_folder(self, prepared: PreparedRun) -> None:
+        """Raise what `launch` would about the executor and the run's folder, and leave its rows as they are."""
+        self.runner(prepared)
+        refuse_if_foreign(prepared.path)
+        if (prepared.path / layout.TRACES).exists():
+            with contextlib.closing(RunWriter(prepared.path)) as writer:
                 manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
-                self._check_saved(SavedEpisodes(writer, manifest.id), writer, resolved.config[RECORD])
+                self._check_saved(SavedEpisodes(writer, manifest.id), writer, prepared.config[RECORD])
 
     def _check_saved(self, saved: SavedEpisodes, writer: RunWriter, now: Settings) -> list[str]:
         """Refuse to mix unlike episodes. Returns caveats about what is let through."""

@@ -19,14 +19,13 @@ from vfnb.engine.scheduler import EpisodeSource, Scheduler
 from vfnb.engine.settings import replayed_config
 from vfnb.models.model import sharing_connections
 from vfnb.records.config import explain
-from vfnb.records.episode import Episode, RunRef, settle_episode, slot_of
+from vfnb.records.episode import Episode, RunRef, slot_of
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import restore_state
 from vfnb.records.task_data import FRAMEWORK_FIELDS, RowData, prompt_identity, to_json
 from vfnb.records.trace import INHERITED, Trace, has_whole_transcript, new_id
-from vfnb.rollout.agent import lend
 from vfnb.rollout.context import EnvSpec, RunContext
-from vfnb.rollout.rescoring import agent_tasks, cannot_rebuild, recast, restore_final_states
+from vfnb.rollout.rescoring import agent_tasks, cannot_rebuild, rescore_episode, update_roles
 from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import put_back, scores_of, unfinished
 from vfnb.scoring.signal import as_signals
@@ -104,6 +103,8 @@ def _rebuild(model_task: AnyTask, data: Row, saved_hash: str) -> AnyTask:
 
 @dataclass
 class ReplayRequest:
+    """The arguments of `Env.replay`, checked."""
+
     source: SavedRun
     rewards: Any
     only: Only
@@ -215,6 +216,8 @@ def _give_task(episode: Episode, task: AnyTask, assigned: Assigned) -> None:
 
 @dataclass
 class ReplayedEpisodes(EpisodeSource):
+    """The source of a replay's episodes: those of a saved run, each scored again."""
+
     source: SavedRun
     entries: list[Entry]
     tasks: dict[str, AnyTask]
@@ -272,34 +275,27 @@ class ReplayedEpisodes(EpisodeSource):
             task = task.with_data(idx=episode.task.data.idx)
         assigned = list(agent_tasks(self.context, task, episode))
         _give_task(episode, task, assigned)
-        recast(self.context, episode)
+        update_roles(self.context, episode)
         is_final = episode.finalized or (
             finalizer.version and any(INHERITED in item.signals for item in episode.traces)
         )
         if self.only == "unscored" and is_final and episode.status != "unscored":
             is_current = all(item.task_setup.scorer.is_current(trace) for trace, item in assigned if item)
-            for trace in () if is_current and episode.finalized == finalizer.version else episode.traces:
-                self._mark_carried(trace, list(trace.rewards))
-        else:
-            await self._rescore_traces(task, episode, assigned)
-
-    async def _rescore_traces(self, task: AnyTask, episode: Episode, assigned: Assigned) -> None:
-        finalizer = self.context.finalizer
+            if not is_current or episode.finalized != finalizer.version:
+                for trace in episode.traces:
+                    self._mark_carried(trace, list(trace.rewards))
+            return
         if episode.finalized and not finalizer.version:
             self.context.warn("The run's flow had a finalize and this Env's has none, so what that gave is left out.")
-        finalizer.undo(episode)
-        for trace, agent_task in assigned:
-            if agent_task is None:
-                self.context.warn(cannot_rebuild(trace))
-                self._mark_carried(trace, list(trace.rewards))
-            elif has_whole_transcript(trace) and INHERITED in trace.signals:
-                await self._rescore_inherited(agent_task, trace)
-            elif has_whole_transcript(trace):
-                await self._rescore_trace(agent_task, trace)
-        settle_episode(episode)
-        if finalizer.version:
-            restore_final_states(episode)
-            await finalizer.run(lend(task), episode)
+        await rescore_episode(self.context, task, episode, self._rescore_any)
+
+    async def _rescore_any(self, context: RunContext, agent_task: AgentTask | None, trace: Trace) -> None:
+        if agent_task is None:
+            context.warn(cannot_rebuild(trace))
+            self._mark_carried(trace, list(trace.rewards))
+        elif has_whole_transcript(trace):
+            rescore = self._rescore_inherited if INHERITED in trace.signals else self._rescore_trace
+            await rescore(agent_task, trace)
 
     async def _rescore_trace(self, agent_task: AgentTask, trace: Trace) -> None:
         task_setup, scorer = agent_task.task_setup, agent_task.task_setup.scorer

@@ -8,17 +8,20 @@ from dataclasses import dataclass, field
 from vfnb.engine.runner import Abandoned, Plan, Spending
 from vfnb.records.episode import Episode, Slot, fault_owner, to_row
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
+from vfnb.records.state import restore_state
 from vfnb.records.task_data import prompt_identity, to_json
 from vfnb.records.trace import Trace
 from vfnb.rollout.context import RunContext
 from vfnb.rollout.flows.base import flow_name
-from vfnb.rollout.rescoring import agent_tasks, recast
-from vfnb.scoring.scorer import Scorer, unfinished
+from vfnb.rollout.rescoring import agent_tasks, owes_scores, update_roles
+from vfnb.rollout.rollout import AgentTask
+from vfnb.scoring.scorer import BoundSignal, lost_state_read_by, unfinished
 from vfnb.store import layout
 from vfnb.store import writer as rescue
 from vfnb.store.reader import Entry, RowReader, parse_episode, parse_row
 from vfnb.store.saved_run import describe_damage
 from vfnb.store.writer import RunWriter
+from vfnb.support.concurrency import wait
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 
@@ -27,7 +30,7 @@ LineOf = Callable[[Entry], bytes]
 
 @dataclass
 class ResumeState:
-    """What there is already. Every other slot of the plan is owed."""
+    """What a resume found saved. Every other slot of the plan is owed."""
 
     reused: dict[Slot, Entry] = field(default_factory=dict)
     to_rescore: set[Slot] = field(default_factory=set)
@@ -122,6 +125,8 @@ class SavedEpisodes:
 
 
 class _Survey:
+    """Sorts saved episodes into those to keep, to score again and to play again."""
+
     def __init__(self, context: RunContext, force: bool) -> None:
         self.found = ResumeState()
         self.force = force
@@ -130,6 +135,7 @@ class _Survey:
         self.unreadable = 0
         self.beyond_scoring = 0
         self._context = context
+        self._tried: set[str] = set()
         self._added: list[tuple[AnyTask, Entry, LineOf, bool]] = []
 
     @property
@@ -180,22 +186,22 @@ class _Survey:
         if revised:
             for record in [episode.task, *(trace.task for trace in episode.traces if trace.task.origin != "flow")]:
                 record.data = record.data.model_copy(update={"idx": task.data.idx})
-        revised |= recast(self._context, episode)
+        revised |= update_roles(self._context, episode)
         finalizer = self._context.finalizer
-        scorers = [
-            (trace, agent_task.task_setup.scorer)
+        scored = [
+            (trace, agent_task, agent_task.task_setup.scorer)
             for trace, agent_task in agent_tasks(self._context, task, episode)
             if agent_task and trace.timing.scoring.start
         ]
-        finale_is_current = episode.finalized == finalizer.version or episode.status == "failed"
-        if finale_is_current and all(scorer.is_current(trace) for trace, scorer in scorers):
+        is_finalized = episode.finalized == finalizer.version or episode.status == "failed"
+        if is_finalized and all(scorer.is_current(trace) for trace, _, scorer in scored):
             return revised
-        if episode.finalized and not finale_is_current:
+        if episode.finalized and not is_finalized:
             self.changed.add("the flow's finalize")
         finalizer.undo(episode)
-        for trace, scorer in scorers:
+        for trace, agent_task, scorer in scored:
             if is_kept and episode.status != "failed":
-                self._check_can_rescore(scorer, trace)
+                self._check_can_rescore(episode, trace, agent_task)
             if keys := scorer.outdated(trace):
                 scorer.mark_outdated(trace, keys)
                 self.changed.update(key.replace("/", " ", 1) for key in keys if key in scorer.signals)
@@ -213,7 +219,7 @@ class _Survey:
             is_lost = (
                 trace.workspace and owes_scores(trace) and not (agent_task and agent_task.task_setup.can_finish(trace))
             )
-            if is_lost or any(map(self._context.flow_reads, unfinished(trace))):
+            if is_lost or any(self._context.flow_read(episode, key) for key in unfinished(trace)):
                 return False
         return True
 
@@ -226,24 +232,33 @@ class _Survey:
             for trace, agent_task in agent_tasks(self._context, task, episode)
         )
 
-    def _check_can_rescore(self, scorer: Scorer, trace: Trace) -> None:
-        lost = set(trace.saved_state.lost) if trace.saved_state else set()
+    def _check_can_rescore(self, episode: Episode, trace: Trace, agent_task: AgentTask) -> None:
+        scorer = agent_task.task_setup.scorer
         outdated = scorer.outdated(trace)
         for key in [*outdated, *scorer.reweighted(trace)]:
-            bound = scorer.signals.get(key) if key in outdated else None
-            if self._context.flow_reads(key):
-                why = "the flow's run read its old score (a comparison in finalize can be made again)"
-            elif bound and trace.workspace and bound.arguments.uses_sandbox:
-                why = "it needs the agent's sandbox, which is gone"
-            elif bound and "state" in bound.words and (names := sorted(lost & bound.words)):
-                why = f"it reads state.{names[0]}, which JSON could not hold"
-            else:
-                continue
-            raise ResumeError(
-                f"The {key.replace('/', ' ', 1)} has changed, and the saved episodes cannot be scored again: {why}. "
-                "Nothing was changed. To resume, undo the edit, or go back to the Python and the libraries that it "
-                "had. Or run under another name."
-            )
+            obstacle = None
+            if self._context.flow_read(episode, key):
+                obstacle = "the flow's run read its old score (a comparison in finalize can be made again)"
+            elif key in outdated and key in scorer.signals:
+                obstacle = self._obstacle(scorer.signals[key], trace, agent_task)
+            if obstacle:
+                raise ResumeError(
+                    f"The {key.replace('/', ' ', 1)} has changed, and the saved episodes cannot be scored again: "
+                    f"{obstacle}. Nothing was changed. To resume, undo the edit, or go back to the Python and the "
+                    "libraries that it had. Or run under another name."
+                )
+
+    def _obstacle(self, bound: BoundSignal, trace: Trace, agent_task: AgentTask) -> str | None:
+        """What keeps a signal from running on a saved trace. Where state was lost, it is tried once to find out."""
+        if trace.workspace and bound.arguments.uses_sandbox:
+            return "it needs the agent's sandbox, which is gone"
+        has_lost_state = trace.saved_state is not None and trace.saved_state.lost
+        if not (has_lost_state and bound.reaches_state) or bound.is_built_in or bound.key in self._tried:
+            return None
+        self._tried.add(bound.key)
+        state = restore_state(agent_task.task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
+        scratch = trace.model_copy(deep=True, update={"state": state})
+        return wait(lost_state_read_by(bound, agent_task.task, scratch))
 
     def _owes_scores(self, episode: Episode) -> bool:
         return episode.finalized != self._context.finalizer.version or any(map(owes_scores, episode.traces))
@@ -257,7 +272,3 @@ def _count_edited(plan: Plan, found: ResumeState, left_out: Iterable[tuple[Entry
     present = {slot.hash for slot in (*found.reused, *found.to_rescore)}
     owed = (task for task in plan.tasks if prompts and task.hash not in present)
     return sum(prompt_identity(to_json(task.data)) in prompts for task in owed)
-
-
-def owes_scores(trace: Trace) -> bool:
-    return not trace.timing.scoring.start or bool(unfinished(trace))

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, Self
 
 from pydantic import Field, model_validator
@@ -16,6 +17,9 @@ from vfnb.records.config import BaseConfig, RetryConfig
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import ConfigError, EndpointError
 from vfnb.rollout.context import RunContext
+from vfnb.rollout.episode import play
+from vfnb.rollout.rescoring import rescore_episode
+from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
 
@@ -28,6 +32,8 @@ class Abandoned(Exception):
 
 @dataclass
 class Plan:
+    """The episodes that a run is to have: `rollouts` for each task."""
+
     tasks: list[AnyTask]
     occurrences: list[int]
     rollouts: int
@@ -91,6 +97,8 @@ class Budget(BaseConfig):
 
 
 class Spending:
+    """What a run has used so far, to hold against its Budget."""
+
     def __init__(self) -> None:
         self.episodes = 0
         self.tokens = 0
@@ -117,23 +125,28 @@ class Spending:
 
 
 class Notify(Protocol):
+    """Tells the user something, once."""
+
     def __call__(self, text: str, is_warning: bool = True) -> None: ...
 
 
 @dataclass
-class Order:
-    """What a run asks for. Its `context` has passed its checks, and is not open."""
+class PreparedRun:
+    """A run that has passed its checks, and has no folder yet. Its `context` is not open."""
 
     context: RunContext
     plan: Plan
     model: Model
     sampling: Mapping[str, Any] | None
     retries: RetryConfig
-    concurrency: int = 64
+    concurrency: int
+    path: Path
+    config: dict[str, Any]
+    """What its folder will hold as its settings."""
 
 
 class EpisodeRunner(ABC):
-    """Makes one run's episodes outside this process. The run keeps the plan, budget, breaker, directory and display."""
+    """Makes one run's episodes, here or elsewhere. The run keeps the plan, budget, breaker, directory and display."""
 
     fatal: EndpointError | None = None
     """Set it, before `play` returns, when the model's endpoint will answer no more. The run then halts."""
@@ -161,11 +174,44 @@ class EpisodeRunner(ABC):
         self.fatal = self.fatal or error
 
 
+class LocalRunner(EpisodeRunner):
+    """Makes episodes in this process."""
+
+    can_rescore = True
+
+    def __init__(self, prepared: PreparedRun) -> None:
+        self._prepared, self._context = prepared, prepared.context
+
+    async def open(self, stack: contextlib.AsyncExitStack, notify: Notify, *, to_play: bool) -> None:
+        await self._context.open(stack, notify, to_play=to_play)
+        for connection in self._context.connections.values():
+            allowed = connection.backend.max_in_flight
+            if allowed is not None and allowed < min(self._prepared.concurrency, len(self._prepared.plan)):
+                notify(
+                    f"The open-file limit allows only {count(allowed, 'request')} at once. Raise it with `ulimit -n` "
+                    "before starting Python.",
+                    is_warning=False,
+                )
+
+    async def play(self, task: AnyTask, episode: Episode) -> None:
+        await play(self._context, task, episode, self._prepared.retries)
+        if not episode.ok:
+            self.fatal = self.fatal or self._context.fatal
+
+    async def rescore(self, task: AnyTask, episode: Episode) -> None:
+        await rescore_episode(self._context, task, episode)
+
+    def give_up(self, role: str, error: EndpointError) -> None:
+        super().give_up(role, error)
+        if connection := self._context.agent_context(role).connection:
+            connection.fatal = error
+
+
 class Executor(ABC):
     """What `executor=` takes. It holds only settings, so that any number of runs can use it."""
 
     @abstractmethod
-    def _runner(self, order: Order) -> EpisodeRunner:
+    def _runner(self, prepared: PreparedRun) -> EpisodeRunner:
         """Raise ConfigError for what cannot run there. It may block, and comes before the run's directory is made."""
 
 

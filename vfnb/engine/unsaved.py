@@ -31,6 +31,8 @@ from vfnb.tasks.taskset import Taskset
 
 
 class UnsavedRun:
+    """Makes single episodes of an Env, with no folder and no scheduler."""
+
     def __init__(self, context: RunContext) -> None:
         self._context = context
         self._said: set[str] = set()
@@ -52,10 +54,10 @@ class UnsavedRun:
         if task is not None:
             context.check_task(task)
         context.check()
-        return cls(context).at_work()
+        return cls(context).opened()
 
     @contextlib.asynccontextmanager
-    async def at_work(self) -> AsyncIterator[Self]:
+    async def opened(self) -> AsyncIterator[Self]:
         """Connections and shared tools last as long as this does."""
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(sharing_connections())
@@ -73,7 +75,7 @@ class UnsavedRun:
         return episode, play(self._context, task, episode, RetryConfig(), fork)
 
     async def untouched(self, task: AnyTask) -> Episode:
-        """The episode of a studio that has no model."""
+        """An episode in which no agent speaks. The run must have no model."""
         episode, work = self.begin(task)
         await work
         return episode

@@ -7,8 +7,9 @@ from vfnb.export.layout import call, listed, quoted, shifted
 from vfnb.export.remarks import Uncarried
 from vfnb.export.writer import Writer
 from vfnb.rollout.context import env_spec_of
-from vfnb.scoring.plugged import changes_signals, read_signal_settings
+from vfnb.scoring.plugged import read_signal_settings
 from vfnb.scoring.signal import Kind, Signal, as_signals
+from vfnb.tasks.task import changes_signals
 from vfnb.tasks.taskset import RowTaskset, as_taskset
 
 if TYPE_CHECKING:

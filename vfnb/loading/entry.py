@@ -17,7 +17,8 @@ from vfnb.loading.settings import apply_env_table, as_table, converted, read_fil
 from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.rollout.context import env_spec_of
-from vfnb.scoring.plugged import SignalSettings, changes_signals, read_signal_settings
+from vfnb.scoring.plugged import SignalSettings, read_signal_settings
+from vfnb.tasks.task import changes_signals
 from vfnb.tasks.taskset import as_taskset
 
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password)|((hf|api|auth|access)_)?token", re.IGNORECASE)

@@ -68,6 +68,8 @@ class Episode(Shown, BaseModel):
     """In the order in which they began."""
     finalized: str | None = None
     """The version of the flow's `finalize` that the scores come from."""
+    flow_touched: list[str] | None = None
+    """What the flow's `run` did after scoring: read `rewards` or `metrics`, set `weights` or `trainable`."""
     flow_is_running: bool = Field(default=False, exclude=True)
     """True only in a live episode whose flow may yet add to it. It is not saved."""
 
@@ -75,7 +77,7 @@ class Episode(Shown, BaseModel):
     @property
     def status(self) -> Status:
         """`scored`, `unscored` (transcript whole, score missing), `failed` (no whole transcript) or `dropped`."""
-        if not self.ok and self._failed:
+        if not self.ok and _has_failed(self):
             return "failed"
         if len(self.traces) == 1 and self.headline is None:
             return self.traces[0].status
@@ -91,7 +93,7 @@ class Episode(Shown, BaseModel):
         if self.ok and len(self.traces) == 1 and self.headline is None:
             return self.traces[0].reward
         rewards = [trace.reward for trace in self.counted_traces if trace.dropped is None]
-        return math.fsum(rewards) / len(rewards) if rewards and (self.ok or not self._failed) else math.nan
+        return math.fsum(rewards) / len(rewards) if rewards and (self.ok or not _has_failed(self)) else math.nan
 
     @property
     def counted_traces(self) -> list[Trace]:
@@ -140,14 +142,6 @@ class Episode(Shown, BaseModel):
         errors = [*(error for trace in self.traces for error in trace.errors), *self.errors]
         return next((error for error in reversed(errors) if not error.retried), None)
 
-    @property
-    def _failed(self) -> bool:
-        return not self.traces or self._flow_failed or any(trace.status == "failed" for trace in self.traces)
-
-    @property
-    def _flow_failed(self) -> bool:
-        return any(not error.retried and error.stage != "finalize" for error in self.errors)
-
     def __class_getitem__(cls, _: Any) -> Any:
         """verifiers' authors annotate with `Episode[Data, State]`."""
         return cls
@@ -162,7 +156,15 @@ class Episode(Shown, BaseModel):
 
 def settle_episode(episode: Episode) -> None:
     """Set `ok` from the flow's errors and the traces."""
-    episode.ok = bool(episode.traces) and all(trace.ok for trace in episode.traces) and not episode._flow_failed
+    episode.ok = bool(episode.traces) and all(trace.ok for trace in episode.traces) and not _flow_failed(episode)
+
+
+def _has_failed(episode: Episode) -> bool:
+    return not episode.traces or _flow_failed(episode) or any(trace.status == "failed" for trace in episode.traces)
+
+
+def _flow_failed(episode: Episode) -> bool:
+    return any(not error.retried and error.stage != "finalize" for error in episode.errors)
 
 
 def fault_owner(episode: Episode) -> Owner | None:

@@ -223,10 +223,14 @@ class Past:
 
 # Subclasses, so that a call without tokens pays nothing for them.
 class TokenRequest(Request):
+    """A request to a model that works in tokens, with those of the conversation so far."""
+
     past: Past
 
 
 class TokenResponse(Response):
+    """A reply with the tokens that the model sampled."""
+
     tokens: Tokens | None
     """None where the server did not account for every one."""
 

@@ -127,6 +127,8 @@ class ToolCall(BaseModel):
 
 
 class _Message(BaseModel):
+    """What the messages of every role have in common."""
+
     # A transcript is paid for, and a signal that edited it in place would overwrite the only copy.
     model_config = ConfigDict(frozen=True)
 

@@ -28,6 +28,8 @@ _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
 class _Frozen(BaseConfig):
+    """Settings that cannot be changed once made, since they are part of a task's identity."""
+
     model_config = ConfigDict(frozen=True)
 
 

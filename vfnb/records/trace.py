@@ -121,6 +121,10 @@ class SignalRun:
     dropped: bool | None = None
     reasons: dict[str, str] | None = None
     """Those of its metrics. A reward holds its own."""
+    inputs: str | None = None
+    """For a reward that read a metric or what one wrote: the version of the metrics, taken together."""
+    wrote_state: bool | None = None
+    """For a metric that could: whether the metrics changed the trace's `state` or `info`."""
 
     def note_reason(self, metric: str, value: object) -> None:
         if reason := reason_of(value):
@@ -161,6 +165,37 @@ class Rewrite(BaseModel):
 
 
 running_signal: ContextVar[SignalRun | None] = ContextVar("running_signal", default=None)
+scores_read: ContextVar[set[str] | None] = ContextVar("scores_read", default=None)
+"""Where WatchedScores report a read by the flow or the signal that is running."""
+
+
+def _reporting(method: Any) -> Any:
+    def read(self: "WatchedScores", *arguments: Any) -> Any:
+        if (kinds := scores_read.get()) is not None:
+            kinds.add(self.kind)
+        return method(self, *arguments)
+
+    return read
+
+
+class WatchedScores(dict[str, Any]):
+    """A trace's `rewards` or `metrics` that report being read, so that a resume knows what depended on them."""
+
+    def __init__(self, kind: Literal["rewards", "metrics"], scores: dict[str, Any]) -> None:
+        super().__init__(dict.items(scores))
+        self.kind = kind
+
+    __getitem__, __contains__, __iter__, __or__, __repr__ = map(
+        _reporting, (dict.__getitem__, dict.__contains__, dict.__iter__, dict.__or__, dict.__repr__)
+    )
+    get, values, items, copy = map(_reporting, (dict.get, dict.values, dict.items, dict.copy))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (self.copy(),)
+
+
+def unwatched(scores: dict[str, Any]) -> dict[str, Any]:
+    return dict(dict.items(scores))
 
 
 @dataclass(slots=True)
@@ -241,7 +276,8 @@ class Trace(Shown, BaseModel):
         if self.dropped is not None:
             return "dropped"
         if self.ok:
-            is_whole = self.rewards and all(self.rewards.values()) and "scoring_skipped" not in self.info
+            # Past WatchedScores, since knowing that a score is there is not reading it.
+            is_whole = self.rewards and all(dict.values(self.rewards)) and "scoring_skipped" not in self.info
             return "scored" if is_whole else "unscored"
         return "unscored" if has_whole_transcript(self) else "failed"
 
@@ -249,9 +285,8 @@ class Trace(Shown, BaseModel):
     @property
     def reward(self) -> float:
         """The weighted sum of the rewards; NaN unless the trace is scored."""
-        if self.status != "scored":
-            return math.nan
-        return math.fsum([reward.score * reward.weight for reward in self.rewards.values() if reward])
+        total = math.fsum([reward.score * reward.weight for reward in self.rewards.values() if reward])
+        return total if self.status == "scored" else math.nan
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -2,22 +2,21 @@
 
 import asyncio
 import contextlib
-import copy
-from collections.abc import AsyncIterator, Iterator, Mapping
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import TracebackType
 from typing import Any, Self
 
 from vfnb.models.model import Model, checked_model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, Error, notify
 from vfnb.records.messages import AssistantMessage, Message, UserMessage, parse_messages
-from vfnb.records.task_data import RowData, TaskData, private_copy
-from vfnb.records.trace import Trace, has_whole_transcript, policy_fault
+from vfnb.records.task_data import RowData, TaskData
+from vfnb.records.trace import Reward, Trace, WatchedScores, has_whole_transcript, policy_fault, unwatched
 from vfnb.rollout.context import AgentContext, EnvSpec, RunContext
 from vfnb.rollout.flows.base import SingleAgent, as_role
 from vfnb.rollout.fork import Fork
-from vfnb.rollout.grading import Retries, abandon
+from vfnb.rollout.grading import Retries, abandon, copy_for_flow
 from vfnb.rollout.rescoring import survives_saving
 from vfnb.rollout.rollout import NO_OPTIONS, AgentTask, Rollout, RolloutOptions
 from vfnb.rollout.sandbox import OnScore, SandboxPlan
@@ -54,47 +53,74 @@ class Segment:
 
 
 class Interaction:
-    """Get one from `Agent.interaction`. Outside an `async with`, as across cells, the first `turn` opens it."""
+    """A conversation in which the flow is the agent's user. Get one from `Agent.interaction`.
 
-    _rollout: Rollout | None = None
+    Outside an `async with`, as across cells, the first `turn` opens it.
+    """
 
-    def __init__(self, _agent: "Agent", _task: Any, _options: RolloutOptions, _hide_prompt: bool) -> None:
-        self._agent, self._task, self._options, self._hide_prompt = _agent, _task, _options, _hide_prompt
-        self._stack = contextlib.AsyncExitStack()
-        self._lock = asyncio.Lock()
-        self._has_begun = self._is_over = self._is_closed = False
+    def __init__(self, _conversation: "Conversation") -> None:
+        self._conversation = _conversation
 
     @property
     def trace(self) -> Trace:
         """The attempt so far, with its `state`; once it is closed, with its rewards."""
-        if self._rollout is None:
+        if self._conversation.rollout is None:
             raise ConfigError("This interaction has not begun. Enter it with `async with`, or take a turn.")
-        return self._rollout.trace
+        return self._conversation.rollout.trace
 
     async def turn(self, message: Any = None) -> Segment:
         """Send text or messages, and let the agent work until it replies. A task's prompt is sent by a bare `turn()`.
 
         Check `.terminated` on the result: after such a turn, another one raises.
         """
-        async with self._alone():
-            rollout = await self._open()
+        return await self._conversation.turn(message)
+
+    async def close(self) -> Trace:
+        """End the conversation and score it. Closing it again does nothing."""
+        return await self._conversation.close()
+
+    async def __aenter__(self) -> Self:
+        async with self._conversation.opened():
+            return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await (self.close() if kind is None else self._conversation.release())
+
+
+@dataclass(eq=False)
+class Conversation:
+    """The state of an Interaction. `begin` starts its rollout, and `first_messages` may add to its opening."""
+
+    begin: Callable[[contextlib.AsyncExitStack], Awaitable[tuple["EpisodeContext", Rollout]]]
+    first_messages: Callable[[list[Message]], list[Message]]
+    hide_prompt: bool
+    is_in_a_cell: bool
+    rollout: Rollout | None = None
+
+    def __post_init__(self) -> None:
+        self._stack = contextlib.AsyncExitStack()
+        self._lock = asyncio.Lock()
+        self._has_begun = self._is_over = self._is_closed = False
+
+    @contextlib.asynccontextmanager
+    async def opened(self) -> AsyncIterator[Rollout]:
+        """Its rollout, set up on first use, for one caller at a time."""
+        async with self._lock:
+            with interruptible() if self.is_in_a_cell else contextlib.nullcontext():
+                yield self.rollout or await self._open()
+
+    async def turn(self, message: Any) -> Segment:
+        async with self.opened() as rollout:
             trace = rollout.trace
             if self._is_closed or self._is_over:
                 why = trace.last_error or "a turn was cancelled" if rollout.has_failed else trace.stop_condition
                 raise ConfigError(f"The conversation is over ({why}). Stop when a turn's `.terminated` is true.")
             messages = self._to_send(rollout, message)
             if not self._has_begun:
-                messages = self._agent._first_messages(messages)
+                messages = self.first_messages(messages)
             self._has_begun, before = True, len(trace.nodes)
             if trace.stop_condition is None:
-                with self._episode_context.at_work():
-                    try:
-                        async with self._episode_context.gate:
-                            await rollout.advance(messages)
-                    except asyncio.CancelledError:
-                        # The turn is half done, so what there is must not be scored as if it were whole.
-                        self._is_over = rollout.has_failed = True
-                        raise
+                await self._advance(rollout, messages)
             produced = [
                 node.message
                 for node in trace.nodes[before:]
@@ -108,63 +134,46 @@ class Interaction:
             return Segment([], terminated=True, failed=rollout.has_failed) if self._is_over else Segment(produced)
 
     async def close(self) -> Trace:
-        """End the conversation and score it. Closing it again does nothing."""
-        async with self._alone():
-            rollout = await self._open()
+        async with self.opened() as rollout:
             if not self._is_closed:
                 try:
                     await rollout.finish("user_closed")
                 finally:
-                    await self._release()
+                    await self.release()
+                self._episode_context.watch(rollout.trace)
             return rollout.trace
 
-    async def __aenter__(self) -> Self:
-        async with self._lock:
-            await self._open()
-        return self
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        await (self.close() if error is None else self._release())
-
-    @contextlib.asynccontextmanager
-    async def _alone(self) -> AsyncIterator[None]:
-        async with self._lock:
-            with contextlib.nullcontext() if self._agent._episode_context else interruptible():
-                yield
-
-    async def _open(self) -> Rollout:
-        if self._rollout is None:
-            agent, task = self._agent, self._task
-            try:
-                if agent._episode_context is None:
-                    agent, task = await agent._on_its_own(task, self._stack)
-                assert agent._episode_context is not None
-                self._episode_context: EpisodeContext = agent._episode_context
-                self._rollout = agent._begin(
-                    self._episode_context, self._episode_context.assign(task), [], self._options
-                )
-                self._episode_context.open_interactions.append(self)
-                await self._rollout.set_up()
-            except BaseException:
-                await self._release()
-                raise
-            if self._rollout.has_failed:
-                await self._release()
-                raise SetupFailed(str(self.trace.last_error))
-        return self._rollout
-
-    async def _release(self) -> None:
+    async def release(self) -> None:
         """Without `close` before it, the trace stays unfinished and counts as failed."""
-        if self._rollout and not self._is_closed:
+        if self.rollout and not self._is_closed:
             self._is_closed = True
-            self._episode_context.open_interactions.remove(self)
-            await self._rollout.release()
+            self._episode_context.conversations.remove(self)
+            await self.rollout.release()
         await self._stack.aclose()
 
+    async def _open(self) -> Rollout:
+        try:
+            self._episode_context, self.rollout = await self.begin(self._stack)
+            self._episode_context.conversations.append(self)
+            if not await self.rollout.set_up():
+                raise SetupFailed(str(self.rollout.trace.last_error))
+        except BaseException:
+            await self.release()
+            raise
+        return self.rollout
+
+    async def _advance(self, rollout: Rollout, messages: list[Message]) -> None:
+        with self._episode_context.at_work():
+            try:
+                async with self._episode_context.gate:
+                    await rollout.advance(messages)
+            except asyncio.CancelledError:
+                # The turn is half done, so what there is must not be scored as if it were whole.
+                self._is_over = rollout.has_failed = True
+                raise
+
     def _to_send(self, rollout: Rollout, message: Any) -> list[Message]:
-        opening = [] if self._has_begun else rollout.opening(with_prompt=not self._hide_prompt)
+        opening = [] if self._has_begun else rollout.opening(with_prompt=not self.hide_prompt)
         if any(item.role != "system" for item in opening):
             if message is not None:
                 raise ConfigError(
@@ -203,7 +212,6 @@ class Agent:
     trainable = True
     """Whether the traces that it starts from now on count towards the episode's reward."""
     _episode_context: "EpisodeContext | None" = None
-    _agent_context: AgentContext
 
     def __init__(self, model: Model, *, rewards: Any = (), **settings: Any) -> None:
         self._model = checked_model(model)
@@ -211,16 +219,15 @@ class Agent:
         self._env_spec = EnvSpec(self.name, as_signals(rewards, "reward"), flow=SingleAgent(agent=role))
         RunContext(self._env_spec)  # Raises for a bad tool in the cell that has it.
 
-    @classmethod
-    def _in(cls, episode_context: "EpisodeContext", agent_context: AgentContext) -> "Agent":
-        agent = cls.__new__(cls)
-        agent._episode_context, agent._agent_context, agent.name, agent.trainable = (
-            episode_context,
-            agent_context,
-            agent_context.record.name,
-            agent_context.record.trainable,
-        )
-        return agent
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainable" and self._episode_context:
+            self._episode_context.touched.add("trainable")
+        super().__setattr__(name, value)
+
+    @property
+    def _agent_context(self) -> AgentContext:
+        assert self._episode_context is not None
+        return self._episode_context.context.agent_context(self.name)
 
     async def run(self, task: Any, *, runtime: Runtime | None = None, on_score: OnScore | None = None) -> Trace:
         """Attempt the task until the model replies with no tool call or something stops it, and score that.
@@ -238,19 +245,25 @@ class Agent:
         agent_task = episode_context.assign(task)
         if not agent_task.task.data.prompt:
             raise ConfigError("This task has no prompt. Open the conversation yourself, with agent.interaction(task).")
-        options = RolloutOptions(runtime, on_score) if runtime or on_score else NO_OPTIONS
+        options = NO_OPTIONS
+        if runtime or on_score:
+            options = RolloutOptions(runtime, on_score and episode_context.watching(on_score))
         with episode_context.at_work():
             trace = await self._rollout(episode_context, agent_task, [], options)
-            return trace if trace.ok or runtime else await self._retry(episode_context, agent_task, trace, options)
+            if not (trace.ok or runtime):
+                trace = await self._retry(episode_context, agent_task, trace, options)
+        episode_context.watch(trace)
+        return trace
 
     @contextlib.asynccontextmanager
     async def provision(self, task: Any = None) -> AsyncIterator[Runtime]:
         """A sandbox such as this agent would get for the task, to lend to several attempts with `runtime=`."""
         async with contextlib.AsyncExitStack() as stack:
-            agent, task = (self, task) if self._episode_context else await self._on_its_own(task, stack)
-            assert agent._episode_context is not None
-            task, role = agent._episode_context.assign(task).task, agent._agent_context.role
-            plan = SandboxPlan(task, role, is_for_agent=True)
+            if self._episode_context is None:
+                agent, task = await self._on_its_own(task, stack)
+                yield await stack.enter_async_context(agent.provision(task))
+                return
+            plan = SandboxPlan(self._episode_context.assign(task).task, self._agent_context.role, is_for_agent=True)
             plan.check()
             deployment = plan.deployment(for_grader=False)
             stack.push_async_callback(deployment.stop)
@@ -272,13 +285,22 @@ class Agent:
             hide_prompt: Do not send the task's prompt. Its signals still see it.
             runtime: As for `run`.
         """
-        return Interaction(self, task, RolloutOptions(runtime), hide_prompt)
+        begin = functools.partial(self._begin_interaction, task, RolloutOptions(runtime))
+        return Interaction(Conversation(begin, self._first_messages, hide_prompt, self._episode_context is None))
+
+    async def _begin_interaction(
+        self, task: Any, options: RolloutOptions, stack: contextlib.AsyncExitStack
+    ) -> tuple["EpisodeContext", Rollout]:
+        episode_context = self._episode_context
+        if episode_context is None:
+            agent, task = await self._on_its_own(task, stack)
+            return await agent._begin_interaction(task, options, stack)
+        return episode_context, self._begin(episode_context, episode_context.assign(task), [], options)
 
     async def _on_its_own(self, task: Any, stack: contextlib.AsyncExitStack) -> tuple["Agent", Any]:
-        """This agent in a scene of its own, which lasts as long as `stack`, and the task as that scene lends it."""
-
+        """This agent in an episode of its own, which lasts as long as `stack`, and that episode's copy of the task."""
         episode_context = await lone_episode(self._env_spec, self._model, task, stack)
-        return episode_context.agents[self.name], episode_context.lent_task
+        return episode_context.agents[self.name], episode_context.flow_task
 
     def _first_messages(self, messages: list[Message]) -> list[Message]:
         """What an interaction opens with. A flow's own class of agent may add to it."""
@@ -313,10 +335,8 @@ class Agent:
     ) -> Trace:
         retries = Retries(self._agent_context.role.retries)
         while not (trace.ok or policy_fault(trace) or episode_context.context.fatal):
-            failed_signals, can_rescore = (
-                unfinished(trace),
-                not options.on_score and agent_task.task_setup.can_finish(trace),
-            )
+            failed_signals = unfinished(trace)
+            can_rescore = not options.on_score and agent_task.task_setup.can_finish(trace)
             if not await retries.allow_another(trace.errors):
                 break
             if has_whole_transcript(trace) and can_rescore:
@@ -344,9 +364,10 @@ class Agents:
             if context.role_names and name not in context.role_names:
                 hint = did_you_mean(name, context.role_names) or f" It has: {', '.join(context.role_names)}."
                 raise UnknownRole(f"The flow has no role {name!r}.{hint}")
-            self._made[name] = (context.flow._agent_type or Agent)._in(
-                self._episode_context, context.agent_context(name)
-            )
+            # Its model and settings are its role's, so `__init__`, which takes them, is passed over.
+            agent = self._made[name] = object.__new__(context.flow._agent_type or Agent)
+            trainable = context.setups.role(name).trainable
+            vars(agent).update(name=name, trainable=trainable, _episode_context=self._episode_context)
         return self._made[name]
 
     def __getattr__(self, name: str) -> Agent:
@@ -363,10 +384,16 @@ class UnknownRole(AttributeError):
 
 
 class EpisodeContext:
+    """One episode while its flow runs: its task, the agents at work, and what the flow does with their scores."""
+
     def __init__(self, context: RunContext, task: AnyTask, episode: Episode, fork: Fork | None = None) -> None:
         self.context, self.episode = context, episode
-        self.lent_task = lend(task)
-        self.open_interactions: list[Interaction] = []
+        self.flow_task = copy_for_flow(task)
+        self.conversations: list[Conversation] = []
+        """Those that are open."""
+        self.touched: set[str] = set()
+        """Becomes the episode's `flow_touched`."""
+        self._weights: list[tuple[Reward, float]] = []
         limit = context.flow.max_concurrent_agents
         self.gate: contextlib.AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else _UNLIMITED
         self._task, self._fork = task, fork
@@ -381,7 +408,7 @@ class EpisodeContext:
     def assign(self, given: Any) -> AgentTask:
         """Work out whether a flow's task is the episode's own, a changed copy of it, or one that it made itself."""
         task, setups = as_task(given), self.context.setups
-        if task is self.lent_task and task.data is self._task.data:
+        if task is self.flow_task and task.data is self._task.data:
             return AgentTask(self._task, setups.of(self._task), self.episode.task)
         task = task.with_data()
         record = task_record(task)
@@ -402,7 +429,7 @@ class EpisodeContext:
         if self._has_ended:
             raise ConfigError("This agent's episode has ended. A flow must await all that it starts.")
         if self._fork:
-            rollout.tape = self._fork.tape(len(self.episode.traces), rollout.trace.agent.name)
+            rollout.saved_replies = self._fork.saved_replies(len(self.episode.traces), rollout.trace.agent.name)
         self.episode.traces.append(rollout.trace)
 
     @contextlib.contextmanager
@@ -421,15 +448,32 @@ class EpisodeContext:
             for worker in workers:
                 worker.cancel()
             await asyncio.wait(workers)
-        for interaction in list(self.open_interactions):
-            await (interaction.close() if in_good_order else interaction._release())
+        for conversation in list(self.conversations):
+            await (conversation.close() if in_good_order else conversation.release())
 
+    def watch(self, trace: Trace) -> None:
+        """A scored trace is handed to the flow: notice from now on what that does with its scores."""
+        if self.episode.flow_is_running:
+            self._weights += [(reward, reward.weight) for reward in unwatched(trace.rewards).values() if reward]
+            trace.rewards = WatchedScores("rewards", trace.rewards)
+            trace.metrics = WatchedScores("metrics", trace.metrics)
 
-def lend(task: AnyTask) -> AnyTask:
-    """A copy for one episode's flow, so that nothing that it changes reaches another."""
-    lent = copy.copy(task)
-    lent.data, lent._is_from_env = private_copy(task.data), True
-    return lent
+    def watching(self, on_score: OnScore) -> OnScore:
+        def call(trace: Trace, runtime: Runtime) -> Awaitable[Any]:
+            self.watch(trace)
+            return on_score(trace, runtime)
+
+        return call
+
+    def stop_watching(self) -> None:
+        """Put what was noticed on the episode."""
+        if any(reward.weight != weight for reward, weight in self._weights):
+            self.touched.add("weights")
+        for trace in self.episode.traces:
+            trace.rewards, trace.metrics = unwatched(trace.rewards), unwatched(trace.metrics)
+            if trace.agent.trainable != self.context.setups.role(trace.agent.name).trainable:
+                self.touched.add("trainable")
+        self.episode.flow_touched = sorted(self.touched)
 
 
 def as_task(given: Any) -> AnyTask:

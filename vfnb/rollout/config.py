@@ -28,6 +28,8 @@ DEFAULT_AGENT_SECONDS = 4 * 3600.0
 
 
 class Skill:
+    """A folder of instructions and scripts that is copied into the agent's sandbox."""
+
     def __init__(self, folder: Any) -> None:
         if not isinstance(folder, str | os.PathLike):
             raise ConfigError(f"A skill is the path of a folder on this machine, not {folder!r}.")

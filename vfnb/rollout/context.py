@@ -1,10 +1,10 @@
-"""What an Env says about its episodes, and what all the agents of one run share."""
+"""EnvSpec, an Env's settings at one moment, and RunContext, which all the episodes of one run share."""
 
 import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from vfnb.models.connection import Connection
 from vfnb.models.model import Model, check_keys, open_connection, renamed_model
 from vfnb.records.config import as_config, merge_sampling, overlaid
+from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, EndpointError, describe, note_user_error
 from vfnb.records.trace import TraceAgent
 from vfnb.rollout.config import AgentConfig, Role, capped_sampling, saved_settings
@@ -116,7 +117,7 @@ def env_spec_of(env: "Env") -> EnvSpec:
         system_prompt=env.system_prompt,
         agent=as_config(AgentConfig, env.agent, "agent").model_copy(deep=True),
         flow=as_flow(env.flow),
-        settings=read_signal_settings(env.config),
+        settings=SignalSettings() if env.config is None else read_signal_settings(env.config),
         origin=env._origin,
     )
     if spec.tools:
@@ -139,7 +140,7 @@ def _was_redefined(source: Any) -> bool:
 
 @dataclass
 class AgentContext:
-    """With no `connection`, its agents never speak."""
+    """What the agents of one role share during a run. With no `connection`, they never speak."""
 
     role: Role
     connection: Connection | None
@@ -176,15 +177,16 @@ class RunContext:
     def fatal(self) -> EndpointError | None:
         return next((connection.fatal for connection in self.connections.values() if connection.fatal), None)
 
-    @functools.cached_property
-    def flow_words(self) -> frozenset[str]:
-        """The names in the code that plays an episode."""
-        hooks = (hook for hook in ("setup", "run") if has_hook(self.flow, hook))
-        return frozenset().union(*(self.flow._fingerprint(hook, Depth.CODE).words for hook in hooks))
+    def flow_touched(self, episode: Episode) -> Collection[str]:
+        """`episode.flow_touched`. Where that was not recorded, a user's own flow may have done any of it."""
+        if episode.flow_touched is not None:
+            return episode.flow_touched
+        is_bundled = str(getattr(hook_code(self.flow, "run"), "__module__", "")).startswith("vfnb.")
+        return () if is_bundled else ("rewards", "metrics", "weights", "trainable")
 
-    def flow_reads(self, key: str) -> bool:
+    def flow_read(self, episode: Episode, key: str) -> bool:
         """Whether the course of an episode may have depended on this signal's score."""
-        return bool(self.flow_words & ({"reward", "rewards"} if key.startswith("reward/") else {"metrics"}))
+        return ("rewards" if key.startswith("reward/") else "metrics") in self.flow_touched(episode)
 
     def role_settings(self, name: str) -> tuple[Role, Model | None, dict[str, Any]]:
         """A role's settings, its model, and the sampling that it sends."""
@@ -239,7 +241,7 @@ class RunContext:
                 ]
                 self.connections[model] = await stack.enter_async_context(open_connection(model, tools, sampling))
 
-    def recast(self, model: Model, sampling: Mapping[str, Any]) -> "RunContext":
+    def with_model(self, model: Model, sampling: Mapping[str, Any]) -> "RunContext":
         """The same tools and flow with other settings. It shares its connections only if the model is the same."""
         if model is self._model and sampling == self._sampling:
             return self
@@ -255,7 +257,7 @@ class RunContext:
             config = {"model": model.name, "sampling": sampling} if model else {}
             record = TraceAgent(config=config | saved_settings(role), name=name, trainable=role.trainable)
             connection = self.connections.get(model) if model else None
-            grader = self.grader_type(role, self.setups, self._pool, keeps_weights="weight" in self.flow_words)
+            grader = self.grader_type(role, self.setups, self._pool)
             self._agent_contexts[name] = AgentContext(role, connection, sampling, record, grader, self._host, self.warn)
         return self._agent_contexts[name]
 

@@ -1,7 +1,7 @@
 """Stops and intercepts, ready to run."""
 
 import inspect
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from vfnb.records.calls import Request, Response
@@ -17,7 +17,7 @@ _SUBJECTS = {"Request": "request", "Response": "response", "ToolCall": "tool_cal
 
 
 class Control:
-    """`subject` is what it looks at: one of the values of `_SUBJECTS`, or `trace`."""
+    """A stop or an intercept. Its `subject` is what it looks at: one of the values of `_SUBJECTS`, or `trace`."""
 
     def __init__(self, signal: Signal, owner: object | None) -> None:
         self.signal = signal
@@ -64,13 +64,11 @@ def _meaning(parameter: inspect.Parameter) -> str | None:
     return "trace" if name == "Trace" else _SUBJECTS.get(name)
 
 
+@dataclass
 class Controls:
-    """A kind of task's stops and intercepts. Each method records on the trace what it changed."""
+    """The stops and intercepts of one class of task. Each method records on the trace what it changed."""
 
-    def __init__(self, methods: Sequence[Signal], functions: Sequence[Signal], owner: object) -> None:
-        listed = [*((signal, owner) for signal in methods), *((signal, None) for signal in functions)]
-        listed.sort(key=lambda item: -item[0].priority)
-        self.all = [Control(*item) for item in listed if item[0].kind in ("stop", "intercept")]
+    all: list[Control]
 
     async def stops(self, task: object, trace: Trace, kind: str, subject: object = None) -> bool:
         """Whether the attempt is over, once the stops that look at this kind of thing have been tested."""

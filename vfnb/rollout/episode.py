@@ -6,11 +6,12 @@ from vfnb.records.config import RetryConfig
 from vfnb.records.episode import Episode, settle_episode
 from vfnb.records.errors import EnvError, capture_error
 from vfnb.records.state import save_state
-from vfnb.rollout.agent import EpisodeContext, SetupFailed, lend
+from vfnb.records.trace import scores_read
+from vfnb.rollout.agent import EpisodeContext, SetupFailed
 from vfnb.rollout.context import RunContext
 from vfnb.rollout.flows.base import SingleAgent, flow_name, has_hook, within
 from vfnb.rollout.fork import Fork
-from vfnb.rollout.grading import Retries, abandon
+from vfnb.rollout.grading import Retries, abandon, copy_for_flow
 from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
 from vfnb.tasks.selection import AnyTask
 
@@ -35,12 +36,12 @@ async def play(
         for trace in episode.traces:
             trace.final_state = state if (state := save_state(trace.state)) != trace.saved_state else None
     if context.finalizer.version:
-        await context.finalizer.run(lend(task), episode)
+        await context.finalizer.run(copy_for_flow(task), episode)
 
 
 async def _run_flow(episode_context: EpisodeContext) -> None:
     flow, episode = episode_context.context.flow, episode_context.episode
-    # Only of one agent's one attempt is it known that nothing but scoring follows its transcript.
+    # Any other flow may start another agent after scoring, so its episode is not whole until it returns.
     episode.flow_is_running = type(flow) is not SingleAgent
     try:
         try:
@@ -59,6 +60,8 @@ async def _run_flow(episode_context: EpisodeContext) -> None:
             if not episode.num_turns:
                 episode.errors[-1].owner = "outside"
     finally:
+        if episode.flow_is_running:
+            episode_context.stop_watching()
         settle_episode(episode)
     episode.flow_is_running = False
 
@@ -67,7 +70,12 @@ async def _set_up_and_run(episode_context: EpisodeContext) -> None:
     flow, agents = episode_context.context.flow, episode_context.agents
     if has_hook(flow, "setup"):
         await call_user(flow.setup, is_async(flow.setup), agents)
-    if isinstance(await flow.run(episode_context.lent_task, agents), int | float):
+    reading = scores_read.set(episode_context.touched)
+    try:
+        result = await flow.run(episode_context.flow_task, agents)
+    finally:
+        scores_read.reset(reading)
+    if isinstance(result, int | float):
         raise EnvError("what it returns is not used; give a score with trace.record_reward(name, value)")
 
 

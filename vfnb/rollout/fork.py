@@ -12,7 +12,10 @@ from vfnb.records.trace import Trace
 
 @dataclass
 class Fork:
-    """`traces[target]` keeps its nodes before `end`, with `edits`. From there on, every agent asks its model."""
+    """Where a saved episode is to be left: `traces[target]` keeps its nodes before `end`, with `edits`.
+
+    From there on, every agent asks its model.
+    """
 
     traces: list[Trace]
     target: int
@@ -22,15 +25,16 @@ class Fork:
     drift: list[int] = field(default_factory=list)
     """Nodes that came out otherwise this time, and were given their saved text."""
 
-    def tape(self, position: int, role: str) -> "Tape | None":
+    def saved_replies(self, position: int, role: str) -> "SavedReplies | None":
         """For the trace that starts at this position in the episode."""
         matches = position < len(self.traces) and self.traces[position].agent.name == role
-        return Tape(self, position) if matches and not self.is_reached else None
+        return SavedReplies(self, position) if matches and not self.is_reached else None
 
 
-class Tape:
-    """Replies are played without their tokens, which this episode's model did not sample. So nothing forks them either,
-    and the nodes that come about are the saved ones less their copies.
+class SavedReplies:
+    """One saved trace's replies, given in place of the model's until the fork is reached.
+
+    They come without their tokens, which this episode's model did not sample, so the new trace has no copied nodes.
     """
 
     def __init__(self, fork: Fork, position: int) -> None:

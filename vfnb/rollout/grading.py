@@ -63,7 +63,7 @@ async def run_stage(
 
 
 class TaskCopy:
-    """Lends a trace and its task a private copy of the data. What is saved or scored is pristine."""
+    """A private copy of a task's data for one rollout, so that what it changes is neither saved nor scored."""
 
     def __init__(self, task: AnyTask, trace: Trace) -> None:
         self._trace, self._record, self._pristine = trace, trace.task, task.data
@@ -85,7 +85,16 @@ class TaskCopy:
         self._trace.task = self._record.model_copy(update={"data": data})
 
 
+def copy_for_flow(task: AnyTask) -> AnyTask:
+    """A copy of an Env's task for one episode's flow, so that nothing that it changes reaches another."""
+    own = copy.copy(task)
+    own.data, own._is_from_env = private_copy(task.data), True
+    return own
+
+
 class Retries:
+    """Counts the retries of one episode, rollout or scoring against their rules."""
+
     def __init__(self, config: RetryConfig) -> None:
         self._config = config
         self._used: dict[int | None, int] = {}
@@ -110,11 +119,11 @@ def abandon(episode: Episode, traces: list[Trace]) -> None:
 
 @dataclass
 class Grader:
+    """Runs the hooks and the scoring of one role's rollouts."""
+
     role: Role
     setups: TaskSetups
     pool: ProcessPool
-    keeps_weights: bool = False
-    """Whether the flow's `run`, which is not run again, may have changed a score's weight."""
 
     async def run_hook(self, name: Stage, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> bool:
         hook = task_setup.hooks.get(name)
@@ -126,13 +135,13 @@ class Grader:
     async def grade(
         self,
         task_setup: TaskSetup,
-        loan: TaskCopy,
+        task_copy: TaskCopy,
         trace: Trace,
         plan: SandboxPlan | None,
         on_score: OnScore | None = None,
     ) -> list[str]:
         """Finalize, unless that is done, and run the signals that are due. Returns those that need a live episode."""
-        task = loan.task
+        task = task_copy.task
         if not trace.timing.scoring.start:
             if "finalize" in task_setup.hooks:
                 # If finalize fails halfway, a later attempt must start from the state that this one had.
@@ -146,7 +155,7 @@ class Grader:
             trace.timing.scoring.start = trace.timing.scoring.end = time.time()
             trace.rewards, trace.ok = {}, True
             return []
-        loan.renew()
+        task_copy.renew()
         seconds = stage_seconds(self.role.timeout, "scoring", task.data)
         is_due = task_setup.scores_in_sandbox and task_setup.scorer.is_sandbox_due(trace)
         wants_sandbox = on_score or is_due or (trace.deployment and task_setup.scorer.signals)
@@ -160,31 +169,22 @@ class Grader:
         """Run these signals again on a saved trace; see `grade`."""
         if trace.workspace and not trace.timing.scoring.start and task_setup.finalizes_in_sandbox:
             return []
-        flows_weights = {
-            name: reward.weight
-            for run in trace.signals.values()
-            for name in run.rewards
-            if (reward := trace.rewards.get(name)) and reward.weight != run.weight
-        }
-        forget(trace, task_setup.scorer.with_prerequisites(keys))
+        forget(trace, task_setup.scorer.with_prerequisites(trace, keys))
         if trace.errors or trace.is_timeout:
             trace.errors = [
                 error for error in trace.errors if error.retried or error.stage != "finalize" or error.owner == "policy"
             ]
             trace.is_timeout = trace.stop_condition == "agent_timeout"
         trace.state = restore_state(task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
-        loan = TaskCopy(task, trace)
+        task_copy = TaskCopy(task, trace)
         plan = None
         # A fresh sandbox will do only if the agent had none, whose files would be missing from it.
         if task_setup.scores_in_sandbox and not trace.workspace:
             plan = SandboxPlan(task, self.role, is_for_agent=False)
         try:
-            return await self.grade(task_setup, loan, trace, plan)
+            return await self.grade(task_setup, task_copy, trace, plan)
         finally:
-            loan.end()
-            for name, weight in flows_weights.items() if self.keeps_weights else ():
-                if reward := trace.rewards.get(name):
-                    reward.weight = weight
+            task_copy.end()
 
     def _note_skipping(self, task: AnyTask, trace: Trace) -> None:
         policy = scoring_policy(task.data, self.role)

@@ -1,22 +1,68 @@
 """Scores a saved episode again, for a resume or a replay."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from pydantic import ValidationError
 
 from vfnb.records.config import as_config, generic_argument
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, settle_episode
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import SavedState, restore_state, save_state
 from vfnb.records.task_data import RowData, TaskData, field_values, to_json
 from vfnb.records.trace import INHERITED, Trace
 from vfnb.rollout.context import RunContext
 from vfnb.rollout.flows.base import SingleAgent, hook_code
+from vfnb.rollout.grading import copy_for_flow
 from vfnb.rollout.rollout import AgentTask
+from vfnb.scoring.scorer import unfinished
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, TaskConfig
+
+RescoreTrace = Callable[[RunContext, AgentTask | None, Trace], Awaitable[None]]
+
+
+async def finish_scoring(context: RunContext, agent_task: AgentTask | None, trace: Trace) -> None:
+    """Give a saved trace the scores that it lacks."""
+    if agent_task:
+        grader = context.agent_context(trace.agent.name).grader
+        await grader.regrade(agent_task.task_setup, agent_task.task, trace, unfinished(trace))
+    elif owes_scores(trace):
+        context.warn(cannot_rebuild(trace))
+
+
+async def rescore_episode(
+    context: RunContext, task: AnyTask, episode: Episode, rescore_trace: RescoreTrace = finish_scoring
+) -> None:
+    """Take the flow's `finalize` off a saved episode, score each trace again, and run `finalize` anew."""
+    finalizer = context.finalizer
+    finalizer.undo(episode)
+    try:
+        for trace, agent_task in agent_tasks(context, task, episode):
+            # The flow's `run` is not run again, so the weights that it set are put back.
+            weights = _changed_weights(trace) if "weights" in context.flow_touched(episode) else {}
+            await rescore_trace(context, agent_task, trace)
+            for name, reward in trace.rewards.items():
+                if reward and name in weights:
+                    reward.weight = weights[name]
+    except BaseException:
+        finalizer.withhold(episode)
+        raise
+    settle_episode(episode)
+    if finalizer.version:
+        _restore_final_states(episode)
+        await finalizer.run(copy_for_flow(task), episode)
+
+
+def owes_scores(trace: Trace) -> bool:
+    return not trace.timing.scoring.start or bool(unfinished(trace))
+
+
+def _changed_weights(trace: Trace) -> dict[str, float]:
+    given = {name: run.weight for key, run in trace.signals.items() if key != INHERITED for name in run.rewards}
+    rewards = {name: reward for name, reward in trace.rewards.items() if reward and name in given}
+    return {name: reward.weight for name, reward in rewards.items() if reward.weight != given[name]}
 
 
 def agent_tasks(context: RunContext, task: AnyTask, episode: Episode) -> Iterator[tuple[Trace, AgentTask | None]]:
@@ -32,7 +78,7 @@ def agent_tasks(context: RunContext, task: AnyTask, episode: Episode) -> Iterato
             yield trace, AgentTask(own, context.setups.of(own), trace.task)
 
 
-def restore_final_states(episode: Episode) -> None:
+def _restore_final_states(episode: Episode) -> None:
     """For `finalize`: each state as the flow left it, with whatever scoring has written to it just now."""
     for trace in episode.traces:
         saved = trace.saved_state or SavedState()
@@ -43,7 +89,7 @@ def restore_final_states(episode: Episode) -> None:
         trace.state = restore_state(type(trace.state), SavedState(values=final.values | rewritten, lost=final.lost))
 
 
-def recast(context: RunContext, episode: Episode) -> bool:
+def update_roles(context: RunContext, episode: Episode) -> bool:
     """Give it the flow's present `headline` and `trainable`, which shape no transcript. Returns whether any changed."""
     flow, before = context.flow, (episode.headline, [trace.agent.trainable for trace in episode.traces])
     if type(flow) is SingleAgent or any(INHERITED in trace.signals for trace in episode.traces):
@@ -52,7 +98,7 @@ def recast(context: RunContext, episode: Episode) -> bool:
         episode.headline = flow.headline
     for trace in episode.traces:
         # Where the flow's code sets it, the saved value is that code's doing.
-        if trace.agent.name in context.role_names and "trainable" not in context.flow_words:
+        if trace.agent.name in context.role_names and "trainable" not in context.flow_touched(episode):
             trace.agent = trace.agent.model_copy(update={"trainable": context.setups.role(trace.agent.name).trainable})
     return before != (episode.headline, [trace.agent.trainable for trace in episode.traces])
 

@@ -11,7 +11,7 @@ from vfnb.records.task_data import TraceTask, opening_messages
 from vfnb.records.trace import Timing, Trace, TraceAgent, add_history
 from vfnb.rollout.config import stage_seconds
 from vfnb.rollout.context import AgentContext
-from vfnb.rollout.fork import Tape
+from vfnb.rollout.fork import SavedReplies
 from vfnb.rollout.grading import TaskCopy, run_stage
 from vfnb.rollout.harnesses.chat import ChatSession, HarnessSession
 from vfnb.rollout.sandbox import OnScore, SandboxPlan, blame_full_disk
@@ -67,7 +67,7 @@ class Rollout:
     ) -> None:
         self.agent = agent
         self.controls = agent_task.task_setup.controls
-        self.tape: Tape | None = None
+        self.saved_replies: SavedReplies | None = None
         self.has_failed = False
         self._task_setup = agent_task.task_setup
         self._role_setup = agent_task.task_setup.for_role(record.name)

@@ -138,7 +138,7 @@ async def blame_full_disk(trace: Trace, error: Error) -> bool:
 
 
 class GradingSandbox:
-    """`task` is the attempt's own copy. Call `open` for each try, and `close` after it whatever happened."""
+    """The sandbox in which a rollout is scored. Call `open` for each try, and `close` after it whatever happened."""
 
     def __init__(self, plan: SandboxPlan, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> None:
         self._plan, self._task_setup, self._task, self._trace = plan, task_setup, task, trace

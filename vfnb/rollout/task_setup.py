@@ -1,8 +1,8 @@
-"""What is worked out once for each class of task: its signals, hooks, tools and state."""
+"""TaskSetup: the signals, hooks, tools and state of a class of task, worked out once for a run."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import BaseModel
@@ -13,15 +13,15 @@ from vfnb.records.state import State, combine_states
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
 from vfnb.rollout.config import HarnessConfig
-from vfnb.rollout.controls import Controls
+from vfnb.rollout.controls import Control, Controls
 from vfnb.rollout.harnesses.chat import HarnessAdapter
-from vfnb.scoring.plugged import SignalSettings, changes_signals, plug
+from vfnb.scoring.plugged import SignalSettings, plug
 from vfnb.scoring.scorer import Scorer, unfinished
-from vfnb.scoring.signal import Arguments, Signal, signals_of
+from vfnb.scoring.signal import Arguments, Signal, by_priority, signals_of
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task
+from vfnb.tasks.task import Task, changes_signals
 from vfnb.tools.toolbox import Toolbox
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def signals_for(task: AnyTask, env_spec: "EnvSpec | None") -> tuple[Sequence[Sig
     layers: list[SignalSettings] = [task.config]
     if env_spec:
         layers = [task.config if changes_signals(task.config) else env_spec.taskset_settings, env_spec.settings]
-    for settings in layers:
+    for settings in filter(changes_signals, layers):
         methods, functions = plug(settings, methods, functions, with_rewards=with_rewards)
     return methods, functions
 
@@ -88,7 +88,8 @@ class TaskSetup:
         kind = type(task)
         methods, functions = signals_for(task, env_spec)
         self.scorer = Scorer(methods, functions, task)
-        self.controls = Controls(methods, functions, task)
+        signals = by_priority(methods, functions, task)
+        self.controls = Controls([Control(*pair) for pair in signals if pair[0].kind in ("stop", "intercept")])
         self.hooks = {name: Hook(task, name) for name in _HOOKS if getattr(kind, name) is not getattr(Task, name)}
         self.system_prompt = env_spec.system_prompt if env_spec else None
         self._tools = [*(env_spec.all_tools if env_spec else ()), *task._tools()]
@@ -111,11 +112,11 @@ class TaskSetup:
         )
         self._state_type = generic_argument(kind, State)
         self._setups = setups
-        self._equipment: dict[str, RoleSetup] = {}
+        self._role_setups: dict[str, RoleSetup] = {}
         combine_states([self._state_type, *self.toolbox.state_types])  # Raises now for a State that cannot be made.
 
     def for_role(self, name: str) -> RoleSetup:
-        if name not in self._equipment:
+        if name not in self._role_setups:
             role = self._setups.role(name)
             adapter, toolbox = adapter_of(role.harness), self._setups.role_tools.get(name, self.toolbox)
             if toolbox.parts:
@@ -124,8 +125,8 @@ class TaskSetup:
                 toolbox = Toolbox([*adapter.tools, *(self._tools if role.tools is None else role.tools)])
             needs_sandbox = self._plays_in_sandbox or adapter.needs_runtime or toolbox.needs_runtime
             state_type = combine_states([self._state_type, *toolbox.state_types])
-            self._equipment[name] = RoleSetup(toolbox, state_type, adapter, needs_sandbox)
-        return self._equipment[name]
+            self._role_setups[name] = RoleSetup(toolbox, state_type, adapter, needs_sandbox)
+        return self._role_setups[name]
 
     def can_finish(self, trace: Trace) -> bool:
         """Whether the scores that a whole transcript lacks can be had without the sandbox that its agent worked in."""
@@ -206,12 +207,14 @@ def _key_of(setting: Any) -> object:
     return type(setting), setting
 
 
+@dataclass(eq=False)
 class _ByIdentity:
-    def __init__(self, value: object) -> None:
-        self._value = value
+    """A dict key for an object that cannot be hashed."""
+
+    value: object
 
     def __hash__(self) -> int:
-        return id(self._value)
+        return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other._value is self._value
+        return isinstance(other, _ByIdentity) and other.value is self.value

@@ -43,7 +43,7 @@ class StopConfig(BaseConfig):
 
 
 class JudgeConfig(BaseConfig):
-    """Every other key goes to the judge's class or, if `model` is a name, to its Model."""
+    """An entry of a config's `judges`. Other keys go to the judge's class or, if `model` is a name, to its Model."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -74,14 +74,12 @@ class JudgeConfig(BaseConfig):
 
 
 class SignalSettings(BaseConfig):
+    """The tables of a config that change signals."""
+
     rewards: dict[str, RewardConfig] = Field(default_factory=dict)
     metrics: dict[str, MetricConfig] = Field(default_factory=dict)
     stops: dict[str, StopConfig] = Field(default_factory=dict)
     judges: list[JudgeConfig] = Field(default_factory=list)
-
-
-def changes_signals(settings: SignalSettings) -> bool:
-    return bool(settings.rewards or settings.metrics or settings.stops or settings.judges)
 
 
 def read_signal_settings(given: Any) -> SignalSettings:

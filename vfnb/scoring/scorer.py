@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from vfnb.records.errors import ConfigError, Error, RolloutError, TaskError, capture_error, describe, owned_by
-from vfnb.records.state import StateNotSaved
+from vfnb.records.state import StateNotSaved, save_state
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import (
     INHERITED,
@@ -18,14 +18,18 @@ from vfnb.records.trace import (
     Score,
     SignalRun,
     Trace,
+    WatchedScores,
     as_score,
     policy_fault,
     reason_of,
     running_signal,
+    scores_read,
+    unwatched,
 )
-from vfnb.scoring.signal import SKIP, Arguments, Signal
+from vfnb.scoring.signal import SKIP, Arguments, Signal, by_priority
 from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
 from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.jsonable import jsonable
 from vfnb.support.processes import ProcessPool, WorkerFailure, pack
 from vfnb.support.text import redact
 
@@ -41,34 +45,32 @@ class SignalTimeout(Exception):
 
 
 class BoundSignal:
-    """`owner` is a task, if the signal is one of its methods; `metrics` are those that run before it."""
+    """A reward or metric that is ready to call, with its version. `owner` is a task, if it is one's method."""
 
-    def __init__(self, signal: Signal, owner: object | None, metrics: Sequence["BoundSignal"] = ()) -> None:
+    def __init__(self, signal: Signal, owner: object | None) -> None:
         self.signal = signal
         self.key = f"{signal.kind}/{signal.name}"
         self.label = f"{signal.kind} {signal.name}"
         self._on_loop = is_async(signal.function)
         self._owner = owner if signal.takes_self else None
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._owner is not None)
-        code = fingerprint(signal.function, owner=self._owner)
-        self.words = code.words | set(self.arguments.names) | ({"state"} if self.arguments.takes_all else set())
-        inputs = [metric.version for metric in metrics if self._may_read_from(metric)]
-        self.version: str = hashlib.sha256(ascii((code.digest, inputs)).encode()).hexdigest()[:12]
-        self._digests = {Depth.EVERYTHING: code.digest, Depth.CONSTANTS: self._digest(Depth.CONSTANTS)}
+        self.reaches_state = self.arguments.takes_all or not {"state", "trace"}.isdisjoint(self.arguments.names)
+        self._digests = {depth: self._digest(depth) for depth in (Depth.EVERYTHING, Depth.CONSTANTS)}
+        # Saved runs hold versions of this form.
+        self.version: str = _short_digest((self._digests[Depth.EVERYTHING], []))
         if signal.process and self.arguments.uses_sandbox:
             raise ConfigError(f"The {self.label} uses a sandbox, which cannot be sent to a process. Drop process=True.")
         if signal.process:
             self._check_it_travels()
         # A grader's package or a judge's key must not turn out to be missing after the policy has been paid.
-        if check := getattr(getattr(signal.function, "func", signal.function), "__vfnb_check__", None):
+        check = getattr(getattr(signal.function, "func", signal.function), "__vfnb_check__", None)
+        self.is_built_in = check is not None
+        if check:
             check()
 
     def was_edited(self, depth: Depth) -> bool:
         """Whether something that this signal reads has changed since it was bound."""
         return self._digest(depth) != self._digests[depth]
-
-    def _may_read_from(self, metric: "BoundSignal") -> bool:
-        return "metrics" in self.words or bool({"state", "info"} & self.words & metric.words)
 
     async def call(self, task: object, trace: Trace, pool: ProcessPool) -> Any:
         signal = self.signal
@@ -110,14 +112,17 @@ class BoundSignal:
             ) from None
 
 
+def _short_digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
+
+
 class Scorer:
-    """The signals for tasks of one class and config. `owner` is one such task."""
+    """Scores traces with the signals for tasks of one class and config. `owner` is one such task."""
 
     def __init__(self, methods: Sequence[Signal], functions: Sequence[Signal], owner: object) -> None:
-        listed = [*((signal, owner) for signal in methods), *((signal, None) for signal in functions)]
-        listed.sort(key=lambda item: -item[0].priority)
+        listed = by_priority(methods, functions, owner)
         self.metrics = [BoundSignal(*item) for item in listed if item[0].kind == "metric"]
-        self.rewards = [BoundSignal(*item, self.metrics) for item in listed if item[0].kind == "reward"]
+        self.rewards = [BoundSignal(*item) for item in listed if item[0].kind == "reward"]
         self.signals: dict[str, BoundSignal] = {}
         for bound in (*self.metrics, *self.rewards):
             if self.signals.setdefault(bound.key, bound) is not bound:
@@ -131,8 +136,11 @@ class Scorer:
     @functools.cached_property
     def may_need_live_episode(self) -> list[str]:
         """Keys of the signals that might not be able to run on a saved trace."""
-        reach = {"state", "trace", "runtime", "deployment"}
-        return [key for key, bound in self.signals.items() if reach & bound.words]
+        return [key for key, bound in self.signals.items() if bound.reaches_state or bound.arguments.uses_sandbox]
+
+    @property
+    def metrics_version(self) -> str:
+        return _short_digest([metric.version for metric in self.metrics])
 
     def check(self, data: TaskData) -> None:
         """Raise ConfigError if a signal asks for something that this task does not supply."""
@@ -161,14 +169,14 @@ class Scorer:
             async with turn, (deadline := asyncio.timeout(timeout) if timeout else None) or _NOTHING:
                 if prepare:
                     scorer, task = await self._prepared(prepare, task, trace)
-                await _run_waves(scorer._due(trace), task, trace, pool, offline)
+                await _run_signals(scorer, task, trace, pool, offline)
         except asyncio.CancelledError:
-            scorer._fail_the_rest(trace, owned_by("outside", TaskError("the run stopped before it finished")))
+            _fail_the_rest(scorer, trace, owned_by("outside", TaskError("the run stopped before it finished")))
             raise
         except Exception as error:
             is_late = deadline is not None and deadline.expired()
             trace.is_timeout |= is_late
-            scorer._fail_the_rest(trace, TaskError(f"scoring timed out after {timeout:g} s") if is_late else error)
+            _fail_the_rest(scorer, trace, TaskError(f"scoring timed out after {timeout:g} s") if is_late else error)
         finally:
             if trace.errors and not scorer.rewards and (fault := policy_fault(trace)):
                 # The reward was to come from a grader or a flow that the policy kept from running.
@@ -186,18 +194,6 @@ class Scorer:
             trace.errors.append(capture_error(error, TaskError, stage="scoring"))
             return self, task
 
-    def _due(self, trace: Trace) -> list[list[BoundSignal]]:
-        return [[bound for bound in wave if bound.key not in trace.signals] for wave in (self.metrics, self.rewards)]
-
-    def _fail_the_rest(self, trace: Trace, error: Exception) -> None:
-        for wave in self._due(trace):
-            for bound in wave:
-                _fail(bound, trace, error)
-        if trace.deployment and not self.rewards and not any(run.rewards for run in trace.signals.values()):
-            # The reward was to come from the sandbox that did not start, and something must show that it is missing.
-            trace.signals[_UNKNOWN], trace.rewards["reward"] = SignalRun("", rewards=["reward"]), None
-            trace.errors.append(capture_error(error, TaskError, stage="scoring", signal=_UNKNOWN))
-
     def settle(self, trace: Trace) -> None:
         """Set `ok`, and list the scores in the signals' order whichever finished first."""
         trace.ok = trace.dropped is not None or all(trace.rewards.values())
@@ -210,9 +206,13 @@ class Scorer:
         """Keys of the signals whose scores on this trace come from another version, or that are new or gone."""
         if "scoring_skipped" in trace.info:
             return []
-        versions = {key: bound.version for key, bound in self.signals.items()}
-        saved = {key: run.version for key, run in trace.signals.items()}
-        return [key for key in versions | saved if versions.get(key) != saved.get(key)]
+        keys = dict.fromkeys([*self.signals, *trace.signals])
+        return [key for key in keys if not self._is_up_to_date(key, trace.signals.get(key))]
+
+    def _is_up_to_date(self, key: str, run: SignalRun | None) -> bool:
+        if run is None or key not in self.signals or run.version != self.signals[key].version:
+            return False
+        return run.inputs is None or run.inputs == self.metrics_version
 
     def is_current(self, trace: Trace) -> bool:
         """Whether the trace's scores come from these very signals, with their present weights."""
@@ -223,11 +223,12 @@ class Scorer:
         saved = ((bound, trace.signals.get(bound.key)) for bound in self.rewards)
         return [bound.key for bound, run in saved if run and run.weight != bound.signal.weight]
 
-    def with_prerequisites(self, keys: Collection[str]) -> list[str]:
-        """The keys, and the metrics that may have written state which they read: saved state is from before those."""
-        if not any("state" in self.signals[key].words for key in keys if key in self.signals):
+    def with_prerequisites(self, trace: Trace, keys: Collection[str]) -> list[str]:
+        """The keys, and the metrics that wrote state which they can read, since saved state is from before those."""
+        if not any(self.signals[key].reaches_state for key in keys if key in self.signals):
             return list(keys)
-        return [*keys, *(metric.key for metric in self.metrics if "state" in metric.words)]
+        saved = {metric.key: trace.signals.get(metric.key) for metric in self.metrics if metric.reaches_state}
+        return [*keys, *(key for key, run in saved.items() if run and run.wrote_state is not False)]
 
     def mark_outdated(self, trace: Trace, keys: Collection[str]) -> None:
         """Replace these signals' scores with missing ones, so that no mean can include them.
@@ -240,7 +241,7 @@ class Scorer:
         trace.earlier_scores = earlier or None
         forget(trace, keys)
         for key in filter(self.signals.__contains__, keys):
-            if key in returning and returning[key].run.version == self.signals[key].version:
+            if key in returning and self._is_up_to_date(key, returning[key].run):
                 put_back(trace, key, returning[key])
             else:
                 changed = TaskError("it has changed; resume the run to score this episode again")
@@ -296,19 +297,61 @@ def forget_judge_calls(trace: Trace, version: str) -> None:
         judge_calls[:] = [call for call in judge_calls if call.get("version") != version]
 
 
-async def _run_waves(
-    waves: list[list[BoundSignal]], task: object, trace: Trace, pool: ProcessPool, offline: list[str]
+def _due(signals: list[BoundSignal], trace: Trace) -> list[BoundSignal]:
+    return [bound for bound in signals if bound.key not in trace.signals]
+
+
+def _fail_the_rest(scorer: Scorer, trace: Trace, error: Exception) -> None:
+    for bound in _due([*scorer.metrics, *scorer.rewards], trace):
+        _fail(bound, trace, error)
+    if trace.deployment and not scorer.rewards and not any(run.rewards for run in trace.signals.values()):
+        # The reward was to come from the sandbox that did not start, and something must show that it is missing.
+        trace.signals[_UNKNOWN], trace.rewards["reward"] = SignalRun("", rewards=["reward"]), None
+        trace.errors.append(capture_error(error, TaskError, stage="scoring", signal=_UNKNOWN))
+
+
+async def _run_signals(scorer: Scorer, task: object, trace: Trace, pool: ProcessPool, offline: list[str]) -> None:
+    """Run the metrics and then the rewards, and note which rewards depend on the metrics."""
+
+    async def run_all(signals: list[BoundSignal]) -> None:
+        if len(signals) == 1:
+            await _run(scorer, signals[0], task, trace, pool, offline)
+        elif signals:
+            await asyncio.gather(*(_run(scorer, bound, task, trace, pool, offline) for bound in signals))
+
+    readers = [bound for bound in scorer.rewards if bound.reaches_state]
+    metrics = _due(scorer.metrics, trace)
+    writers = [bound for bound in metrics if bound.reaches_state]
+    notes_before = _notes(trace) if writers else None
+    await run_all(metrics)
+    if writers:
+        has_written = _notes(trace) != notes_before or save_state(trace.state) != trace.saved_state
+        for bound in writers:
+            trace.signals[bound.key].wrote_state = has_written
+        if has_written:
+            # Rewards from before these metrics did not see what they write.
+            stale = {key for key, run in trace.signals.items() if run.inputs != scorer.metrics_version}
+            forget(trace, [bound.key for bound in readers if bound.key in stale])
+    if not readers:
+        await run_all(_due(scorer.rewards, trace))
+        return
+    trace.metrics = WatchedScores("metrics", trace.metrics)
+    try:
+        await run_all(_due(scorer.rewards, trace))
+    finally:
+        trace.metrics = unwatched(trace.metrics)
+
+
+def _notes(trace: Trace) -> Any:
+    return jsonable({key: value for key, value in trace.info.items() if key != "judge_calls"})
+
+
+async def _run(
+    scorer: Scorer, bound: BoundSignal, task: object, trace: Trace, pool: ProcessPool, offline: list[str]
 ) -> None:
-    for wave in waves:
-        if len(wave) == 1:
-            await _run(wave[0], task, trace, pool, offline)
-        elif wave:
-            await asyncio.gather(*(_run(bound, task, trace, pool, offline) for bound in wave))
-
-
-async def _run(bound: BoundSignal, task: object, trace: Trace, pool: ProcessPool, offline: list[str]) -> None:
     run = trace.signals[bound.key] = SignalRun(bound.version, bound.signal.weight)
-    token = running_signal.set(run)
+    read: set[str] = set()
+    token, reading = running_signal.set(run), scores_read.set(read)
     try:
         fault = policy_fault(trace) if trace.errors else None
         if fault and (fault.stage != "scoring" or bound.arguments.uses_sandbox):
@@ -329,6 +372,10 @@ async def _run(bound: BoundSignal, task: object, trace: Trace, pool: ProcessPool
         _fail(bound, trace, TaskError(str(error)) if isinstance(error, SignalTimeout | _Offline) else error)
     finally:
         running_signal.reset(token)
+        scores_read.reset(reading)
+    could_read = bound.reaches_state and bound.signal.kind == "reward"
+    if could_read and ("metrics" in read or any(other.wrote_state for other in trace.signals.values())):
+        run.inputs = scorer.metrics_version
 
 
 def _forfeit(bound: BoundSignal, trace: Trace, fault: Error) -> None:
@@ -352,6 +399,16 @@ async def _call(bound: BoundSignal, task: object, trace: Trace, pool: ProcessPoo
         if error.kind == StateNotSaved.__name__:
             raise _Offline("it reads state that was not saved with the episode") from None
         raise
+
+
+async def lost_state_read_by(bound: BoundSignal, task: object, trace: Trace) -> str | None:
+    """Try a signal on a copy of a saved trace. Returns why it cannot run, if it reads state that was not saved."""
+    with contextlib.closing(ProcessPool()) as pool:
+        try:
+            await _call(bound, task, trace, pool)
+        except (Exception, SystemExit) as error:
+            return str(error) if isinstance(error, _Offline) else None
+    return None
 
 
 def _record(bound: BoundSignal, trace: Trace, result: Any) -> None:

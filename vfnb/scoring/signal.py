@@ -30,8 +30,9 @@ DEFAULT_PROCESS_TIMEOUT = 60.0
 
 
 class Arguments:
-    """What one function asks for. `label` names it in errors. The caller fills the first `skip`, and those `given`.
+    """The arguments that one function asks for. `label` names it in errors.
 
+    The caller fills the first `skip`, and those `given`.
     For a function that runs `before_reply`, `reasoning` can only be a field of the task.
     """
 
@@ -171,6 +172,8 @@ _FALLBACK_HINTS = {"answer": ' Name its column with vf.Env(..., answer="column")
 
 
 class _Skip(enum.Enum):
+    """The type of `vf.SKIP`."""
+
     SKIP = "SKIP"
 
     def __repr__(self) -> str:
@@ -398,6 +401,12 @@ def _as_signal(item: Any, kind: Kind) -> Signal:
     if item.kind != kind and not {item.kind, kind} <= {"reward", "metric"}:
         raise ConfigError(f"{item.name} was made with vf.{item.kind}, so it goes in {item.kind}s=, not in {kind}s=.")
     return item if item.kind == kind else Signal(item.function, kind, **item.settings())
+
+
+def by_priority(methods: Iterable[Signal], functions: Iterable[Signal], task: object) -> list[tuple[Signal, object]]:
+    """The signals, highest priority first. A method comes with its task, and a function with None."""
+    signals = [*((signal, task) for signal in methods), *((signal, None) for signal in functions)]
+    return sorted(signals, key=lambda pair: -pair[0].priority)
 
 
 def signals_of(kind: type) -> list[Signal]:

@@ -41,6 +41,8 @@ _before = _ours = gc.get_threshold()
 
 
 class _Pool:
+    """Daemon threads, made as they are needed, so that a call which never returns blocks nothing."""
+
     def __init__(self) -> None:
         self.reset()
 

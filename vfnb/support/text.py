@@ -1,9 +1,13 @@
 """The wording of messages, and the hiding of keys in them."""
 
+import functools
+import inspect
 import re
 import threading
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -76,6 +80,31 @@ def missing_attribute(owner: object, name: str, instead: Mapping[str, str]) -> A
     public = [item for item in dir(owner) if not item.startswith("_")]
     fix = f" Use {instead[name]}." if name in instead else did_you_mean(name, public)
     raise AttributeError(f"{type(owner).__name__} has no attribute {name!r}.{fix}")
+
+
+def explaining_arguments(place_of: Callable[[str, list[str]], str]) -> Callable[[F], F]:
+    """A decorator: where a method gets an argument that it does not take, `place_of` says where that belongs."""
+
+    def decorate(method: F) -> F:
+        taken = list(inspect.signature(method).parameters)[1:]
+
+        @functools.wraps(method)
+        def call(*arguments: Any, **options: Any) -> Any:
+            __tracebackhide__ = True
+            for name in options:
+                if name not in taken:
+                    hint = place_of(name, taken) or did_you_mean(name, taken) or f" It takes: {', '.join(taken)}."
+                    raise TypeError(f"{method.__qualname__}() takes no argument {name!r}.{hint}")
+            return method(*arguments, **options)
+
+        @functools.wraps(method)
+        async def call_async(*arguments: Any, **options: Any) -> Any:
+            __tracebackhide__ = True
+            return await call(*arguments, **options)
+
+        return cast(F, call_async if inspect.iscoroutinefunction(method) else call)
+
+    return decorate
 
 
 def remember(*values: str | None) -> None:

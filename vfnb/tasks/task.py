@@ -11,7 +11,7 @@ from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import State
 from vfnb.records.task_data import ScoringPolicy, TaskData, TraceTask, content_hash, field_values, to_json
-from vfnb.scoring.plugged import SignalSettings, changes_signals
+from vfnb.scoring.plugged import SignalSettings
 from vfnb.support.notebook import Shown
 from vfnb.support.text import one_line
 
@@ -33,6 +33,10 @@ TaskConfigT = TypeVar("TaskConfigT", bound=TaskConfig, default=TaskConfig)
 @functools.lru_cache(maxsize=1024)
 def _default_config(task_type: Any) -> Any:
     return as_config(generic_argument(task_type, TaskConfig), None, "config")
+
+
+def changes_signals(settings: SignalSettings) -> bool:
+    return bool(settings.rewards or settings.metrics or settings.stops or settings.judges)
 
 
 def _config_for(task_type: Any, config: Any) -> Any:

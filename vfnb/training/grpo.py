@@ -210,7 +210,7 @@ class GRPOReward:
                 await work
                 return episode
 
-        async with UnsavedRun(context).at_work() as unsaved, asyncio.TaskGroup() as group:
+        async with UnsavedRun(context).opened() as unsaved, asyncio.TaskGroup() as group:
             context.connections[self._model].backend = _TrainersCompletion()
             scoring = [group.create_task(score(*pair)) for pair in zip(tasks, responses, strict=True)]
         return [done.result() for done in scoring]

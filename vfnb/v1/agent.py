@@ -91,7 +91,7 @@ class Agent(agent.Agent):
 
     def _recognised(self, task: Any) -> Any:
         """A task that is built anew from the episode's class and config is still the Env's, with its shared tools."""
-        own = self._episode_context and self._episode_context.lent_task
+        own = self._episode_context and self._episode_context.flow_task
         if own and isinstance(task, Task) and not task._is_from_env and type(task) is type(own):
             task = task.with_data()
             task._is_from_env = task.config is own.config

@@ -22,13 +22,12 @@ from vfnb.rollout.context import EnvSpec
 from vfnb.support.concurrency import HEARTBEAT_SECONDS, background_loop, in_thread, running_loop, show_briefly
 from vfnb.support.jsonable import clean_text, jsonable
 from vfnb.support.notebook import running_shell
-from vfnb.support.text import one_line, printable
+from vfnb.support.text import explaining_arguments, one_line, printable
 from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
 from vfnb.views.cards import transcript
 from vfnb.views.html import Markup, tag
 from vfnb.views.live.widget import close_widgets
-from vfnb.views.mistakes import guided
 
 _LEFT_OUT = object()
 
@@ -240,7 +239,6 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         """The finished episode, with its rewards; None until then."""
         return self._game.episode if self._game.is_finished else None
 
-    @guided
     async def reply(self, message: str | AssistantMessage, *, trace: int | str | None = None) -> str | None:
         """Take a turn, and wait for your next one or the end. Returns what you are told meanwhile, if anything.
 
@@ -254,7 +252,7 @@ class Playground(widgets.VBox):  # type: ignore[misc]
             raise ConfigError(f"reply takes text or a vf.AssistantMessage, not {type(message).__name__}.")
         return await self._from_code(lambda: self._move(message, trace))
 
-    @guided
+    @explaining_arguments(lambda name, _: f" A tool's arguments go in a dict: call(tool, {{{name!r}: ...}}).")
     async def call(
         self, name: str, arguments: Mapping[str, Any] | str | None = None, *, trace: int | str | None = None
     ) -> str | None:
@@ -264,7 +262,6 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         text = arguments if isinstance(arguments, str) else json.dumps(jsonable(arguments or {}), ensure_ascii=False)
         return await self.reply(AssistantMessage(tool_calls=[ToolCall(name=name, arguments=text)]), trace=trace)
 
-    @guided
     async def restart(self, i: int | None = None) -> None:
         """Begin afresh, on task `i` if it is given."""
         await self._from_code(lambda: self._restart(self._i if i is None else i))

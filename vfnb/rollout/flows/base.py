@@ -188,6 +188,8 @@ def flow_name(flow: Flow) -> str:
 
 
 class FunctionFlow(Flow):
+    """A flow made from an `async def flow(task, agents)`."""
+
     def __init__(
         self, function: Callable[..., Awaitable[Any]], headline: str | None, roles: Mapping[str, RoleSettings]
     ) -> None:
@@ -237,6 +239,8 @@ def check_takes(function: Callable[..., Any], label: str, *names: str) -> None:
 
 
 class FlowFinalizer:
+    """Runs a flow's `finalize` on an episode, and takes its effects off again for a new scoring."""
+
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self.version = flow._version("finalize", Depth.EVERYTHING)

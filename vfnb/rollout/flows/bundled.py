@@ -114,7 +114,7 @@ class _AgentWithImages(Agent):
 
     def _first_messages(self, messages: list[Message]) -> list[Message]:
         assert self._episode_context is not None
-        images = prompt_images(self._episode_context.lent_task.data.prompt) if self.name == "user" else []
+        images = prompt_images(self._episode_context.flow_task.data.prompt) if self.name == "user" else []
         return [*messages[:-1], UserMessage(content=joined([*images, messages[-1].text]))] if images else messages
 
 

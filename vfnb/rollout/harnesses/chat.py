@@ -23,7 +23,7 @@ _SHORTENED_RESULT = 1000
 
 @dataclass
 class UsageCount:
-    """Running totals; counting the graph again each turn would be quadratic."""
+    """The turns and tokens that a rollout has used. Counting the graph again each turn would be quadratic."""
 
     turns: int = 0
     input_tokens: int = 0
@@ -50,15 +50,17 @@ class UsageCount:
 
 
 class ModelSession:
+    """What the chat loop and the proxy share: limits, stops, and the recording of replies."""
+
     def __init__(self, rollout: "Rollout") -> None:
         self._agent_context, self._connection = rollout.agent, rollout.connection
         self._trace, self._task = rollout.trace, rollout.task
         self._controls = rollout.controls if rollout.controls.all else None
-        self._tool_session, self._tape = rollout.tools, rollout.tape
-        self._tally = UsageCount()
+        self._tool_session, self._saved_replies = rollout.tools, rollout.saved_replies
+        self._used = UsageCount()
 
     async def _is_over(self) -> bool:
-        if self._tally.turns and (limit := self._tally.limit_reached(self._agent_context.role)):
+        if self._used.turns and (limit := self._used.limit_reached(self._agent_context.role)):
             self._trace.stop(limit)
         if self._controls:
             await self._controls.stops(self._task, self._trace, "trace")
@@ -173,8 +175,8 @@ class ChatSession(ModelSession):
         trace = self._trace
         if self._controls:
             new = await self._controls.rewrite_request(self._task, trace, self._request(*new), len(new))
-        if self._tape:
-            new = self._tape.inputs(new, len(trace.nodes))
+        if self._saved_replies:
+            new = self._saved_replies.inputs(new, len(trace.nodes))
         if self._leaf is None:
             self._leaf = add_history(trace, new, self._tool_session.definitions)
         else:
@@ -185,7 +187,7 @@ class ChatSession(ModelSession):
     async def _next_reply(self) -> AssistantMessage | None:
         policy = self._agent_context.role.harness.compaction
         limit = policy and policy.summarize_at_tokens
-        is_long = limit and self._tally.turns and size_in_tokens(self._messages, self._tally.last) >= limit
+        is_long = limit and self._used.turns and size_in_tokens(self._messages, self._used.last) >= limit
         if is_long and not await self._compact(overflowed=False):
             return None
         may_compact = policy is not None and not is_long
@@ -195,7 +197,7 @@ class ChatSession(ModelSession):
             try:
                 return await self._reply()
             except ContextLengthError:
-                if not self._tally.turns:
+                if not self._used.turns:
                     raise
             if not may_compact:
                 self._trace.stop("context_length")
@@ -206,16 +208,18 @@ class ChatSession(ModelSession):
 
     async def _reply(self) -> AssistantMessage:
         trace, controls = self._trace, self._controls
-        saved = self._tape and self._tape.reply(trace, is_summary=False)
+        saved = self._saved_replies and self._saved_replies.reply(trace, is_summary=False)
         response = saved or await self._complete()
         if response.message.tool_calls:
             give_distinct_ids(response.message, len(trace.nodes))
         try:
             if controls and not saved:
                 response = await controls.rewrite_response(self._task, trace, response)
-            elif controls and self._tape and (original := self._tape.as_it_came(response, len(trace.nodes))):
+            elif controls and self._saved_replies:
                 # For what the intercepts do to the state. The conversation keeps the saved text.
-                await controls.rewrite_response(self._task, trace, original)
+                original = self._saved_replies.as_it_came(response, len(trace.nodes))
+                if original:
+                    await controls.rewrite_response(self._task, trace, original)
         finally:
             # The reply is paid for, so it is recorded even if an intercept fails on it.
             self._commit(response)
@@ -229,7 +233,7 @@ class ChatSession(ModelSession):
         trace = self._trace
         self._messages.append(response.message)
         trace.calls[-1].node = self._leaf = self._record_reply(response, self._leaf)
-        self._tally.add(response.usage)
+        self._used.add(response.usage)
 
     async def _run_tools(self, calls: list[ToolCall]) -> list[Message]:
         trace, controls, first = self._trace, self._controls, len(self._trace.nodes)
@@ -257,12 +261,12 @@ class ChatSession(ModelSession):
         earlier, unanswered = split_off_unanswered(self._messages)
         summary = None if overflowed and not unanswered else await self._summarise(earlier)
         if summary is None:
-            self._tally.last = None
+            self._used.last = None
             summary = await self._summarise(shortened(earlier))
         if not summary:
             self._trace.stop("compaction_failed")
             return False
-        self._tally.last = None
+        self._used.last = None
         self._branch([*self._opening, handover(summary), *unanswered])
         return True
 
@@ -271,14 +275,14 @@ class ChatSession(ModelSession):
         trace, policy = self._trace, self._agent_context.role.harness.compaction or CompactionConfig()
         self._branch([*messages, UserMessage(content=policy.prompt)])
         try:
-            saved = self._tape and self._tape.reply(trace, is_summary=True)
+            saved = self._saved_replies and self._saved_replies.reply(trace, is_summary=True)
             response = saved or await self._complete()
         except ContextLengthError:
             return None
         self._commit(response)
         trace.nodes[-1].is_summary = True
         # The summary is the harness's doing, so it costs the agent tokens but no turn.
-        self._tally.turns -= 1
+        self._used.turns -= 1
         return response.message.text.strip()
 
     def _branch(self, messages: list[Message]) -> None:
@@ -294,11 +298,13 @@ class ChatSession(ModelSession):
         if self._connection.backend.extends_tokens:
             request = with_past(request, self._trace.nodes, self._leaf)
         response = await self._connection.complete(request, self._trace.calls)
-        self._check_usage(response.usage, self._tally.last)
+        self._check_usage(response.usage, self._used.last)
         return response
 
 
 class HarnessSession(Protocol):
+    """One rollout's use of a harness."""
+
     async def carry_on(self, new: "list[Message]") -> None:
         """Give the agent these messages, the opening ones first, and let it work until it has replied or is stopped."""
 
@@ -338,5 +344,4 @@ class HarnessAdapter:
         """After the task's setup, while the network is still open."""
 
     def session(self, rollout: "Rollout") -> HarnessSession:
-
         return ChatSession(rollout)

@@ -125,11 +125,13 @@ async def require_alive(runtime: Runtime) -> None:
         raise owned_by("unknown", SandboxError("The sandbox has died."))
 
 
-class _Flood(Exception):
-    pass
+class _TooMuchOutput(Exception):
+    """The interpreter printed more than can be read."""
 
 
 class Interpreter(Toolset):
+    """The `python` harness's tool: one interpreter that lasts through a rollout."""
+
     def __init__(self, harness: HarnessConfig) -> None:
         self._harness = harness
         self._process: RuntimeProcess | None = None
@@ -150,7 +152,7 @@ class Interpreter(Toolset):
             return output.take().decode(errors="replace") or "[no output]"
         except TimeoutError:
             why = f"was killed after {seconds:g} seconds"
-        except _Flood:
+        except _TooMuchOutput:
             why = "was killed for too much output"
         except EOFError as ended:
             why = f"ended with exit code {ended}"
@@ -199,10 +201,12 @@ async def _next_chunk(process: RuntimeProcess) -> bytes:
 
 
 def _flood() -> None:
-    raise _Flood
+    raise _TooMuchOutput
 
 
 class _CodingAdapter(HarnessAdapter):
+    """A chat harness that adds tools which work in a sandbox, and tells the model about them."""
+
     needs_runtime = True
 
     def __init__(self, config: HarnessConfig) -> None:
@@ -225,7 +229,7 @@ class _CodingAdapter(HarnessAdapter):
             folder = f"{own_folder(rollout.trace.deployment.workspace)}/skills"
             names = ", ".join(skill.name for skill in skills)
             text += f"\n\nThese folders in {folder} hold instructions and files that may help you: {names}."
-        return _Briefed(rollout, text)
+        return _BriefedSession(rollout, text)
 
     def _offered(self) -> dict[str, tuple[Any, str]]:
         """Each tool, and what the system prompt says of it."""
@@ -233,6 +237,8 @@ class _CodingAdapter(HarnessAdapter):
 
 
 class BashAdapter(_CodingAdapter):
+    """The `bash` harness: a shell and an editor."""
+
     unused = ("command", "install")
 
     def _offered(self) -> dict[str, tuple[Any, str]]:
@@ -243,6 +249,8 @@ class BashAdapter(_CodingAdapter):
 
 
 class PythonAdapter(_CodingAdapter):
+    """The `python` harness: an interpreter."""
+
     unused = ("command", "install", "edit")
 
     async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
@@ -254,7 +262,9 @@ class PythonAdapter(_CodingAdapter):
         return {"python": (Interpreter(self.config), "Use the python tool to run code.")}
 
 
-class _Briefed(ChatSession):
+class _BriefedSession(ChatSession):
+    """A chat whose system prompt also describes the harness's tools."""
+
     def __init__(self, rollout: "Rollout", briefing: str) -> None:
         super().__init__(rollout)
         self._briefing = briefing

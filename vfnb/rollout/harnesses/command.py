@@ -63,6 +63,8 @@ _OFFERED = {"setup": ("runtime",), "launch": _LAUNCH, "resume": (*_LAUNCH, "mess
 
 
 class Command(Harness):
+    """The `command` harness: any program, given by its command line."""
+
     def __init__(self, config: HarnessConfig) -> None:
         super().__init__(config)
         if not config.command:
@@ -127,6 +129,8 @@ def _filled(template: str, values: dict[str, str]) -> str:
 
 
 class MiniSweAgent(Harness):
+    """The `mini-swe-agent` harness."""
+
     async def setup(self, runtime: Runtime) -> None:
         await self._program(runtime)
 
@@ -161,6 +165,8 @@ _PRESETS = {"command": Command, "mini-swe-agent": MiniSweAgent}
 
 
 class ProgramAdapter(HarnessAdapter):
+    """Runs a `vf.Harness` as a role's harness."""
+
     def __init__(self, config: HarnessConfig) -> None:
         if config.program is None and config.id not in _PRESETS:
             raise ConfigError(f"There is no harness {config.id!r}. Pass its vf.Harness class, given this config.")
@@ -199,7 +205,7 @@ class ProgramAdapter(HarnessAdapter):
         self.check(rollout.task)
         if rollout.tools.definitions:
             self.check_tools()
-        if rollout.tape:
+        if rollout.saved_replies:
             raise HarnessError(f"The {self.config.id} harness keeps its own history, so its episodes cannot be forked.")
         return ProgramSession(self._harness, self._methods, rollout)
 

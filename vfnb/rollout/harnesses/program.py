@@ -123,11 +123,15 @@ class Harness(Generic[ConfigT]):
 
 
 class Method(NamedTuple):
+    """One of a Harness's methods, ready to call with the values that it asks for."""
+
     call: Callable[[dict[str, Any]], Awaitable[Any]]
     uses_runtime: bool
 
 
 class ProgramSession:
+    """One rollout of an agent program: starts it, serves its model calls, and judges how it ended."""
+
     def __init__(self, harness: Harness, methods: dict[str, Method], rollout: "Rollout") -> None:
         self._harness, self._methods, self._rollout = harness, methods, rollout
         self._trace, self._name = rollout.trace, rollout.agent.role.harness.id

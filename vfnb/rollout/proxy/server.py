@@ -101,6 +101,8 @@ async def serving(session: ProxySession) -> AsyncIterator[str]:
 
 
 class _Server:
+    """The HTTP server on loopback that the proxy sessions of one event loop share."""
+
     def __init__(self) -> None:
         self.sessions: dict[str, ProxySession] = {}
         self._socket = socket.create_server(("127.0.0.1", 0))

@@ -45,15 +45,15 @@ _TOO_LONG = "The prompt is too long for this model's maximum context length"
 
 
 @dataclass(eq=False)
-class Place:
-    """The end of a conversation. `seen` is its last message as the model knows it, and `usage` its last call's."""
+class HistoryNode:
+    """The end of a known conversation: its last message as the model has `seen` it, and its last call's `usage`."""
 
     seen: Message | None = None
     usage: Usage | None = None
-    following: dict[Hashable, list["Place"]] = field(default_factory=dict)
+    following: dict[Hashable, list["HistoryNode"]] = field(default_factory=dict)
 
-    def add(self, sent: Message, seen: Message, usage: Usage | None) -> "Place":
-        place = Place(seen, usage)
+    def add(self, sent: Message, seen: Message, usage: Usage | None) -> "HistoryNode":
+        place = HistoryNode(seen, usage)
         # A program that is resumed from the trace sends what was seen.
         for key in {_key(sent), _key(seen)}:
             self.following.setdefault(key, []).append(place)
@@ -61,14 +61,16 @@ class Place:
 
 
 class History:
+    """The conversations that a program has sent, as a tree, to tell what is new in its next request."""
+
     def __init__(self) -> None:
-        self._roots: dict[str, Place] = {}
+        self._roots: dict[str, HistoryNode] = {}
         self._by_receipt: dict[str, AssistantMessage] = {}
         self._by_calls: dict[Hashable, AssistantMessage] = {}
 
-    def follow(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[Place, list[Message]]:
+    def follow(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[HistoryNode, list[Message]]:
         """How far the conversation is known, and that part as it was seen."""
-        place = self._roots.setdefault(repr(tools), Place())
+        place = self._roots.setdefault(repr(tools), HistoryNode())
         seen: list[Message] = []
         for message in messages:
             if not (candidates := place.following.get(_key(message))):
@@ -90,7 +92,7 @@ class History:
             messages.append(message)
         return messages[len(known) :]
 
-    def add_reply(self, place: Place, sent: AssistantMessage, seen: AssistantMessage, usage: Usage | None) -> str:
+    def add_reply(self, place: HistoryNode, sent: AssistantMessage, seen: AssistantMessage, usage: Usage | None) -> str:
         """Returns its receipt."""
         place.add(sent, seen, usage or place.usage)
         receipt = f"{RECEIPT}{len(self._by_receipt)}"
@@ -139,6 +141,8 @@ def _name_of(call_id: str, earlier: list[Message]) -> str | None:
 
 @dataclass(eq=False)
 class _Entry:
+    """A request that was received, and the work that answers it."""
+
     digest: bytes
     key: str | None
     turn: "asyncio.Task[Reply]"
@@ -151,6 +155,8 @@ class _Entry:
 
 
 class Repeats:
+    """Gives a request that a client sends again the reply to its first copy, so that it is paid for once."""
+
     def __init__(self) -> None:
         self._entries: list[_Entry] = []
 
@@ -183,11 +189,13 @@ class Repeats:
 
 
 class ProxyRecorder(ModelSession):
+    """Answers a program's model and tool calls, and records them on the trace."""
+
     def __init__(self, rollout: "Rollout") -> None:
         super().__init__(rollout)
         self._history = History()
         # Intercepts wait, and name nodes by number, so only the model calls themselves overlap.
-        self._pen = asyncio.Condition()
+        self._recording = asyncio.Condition()
         self._in_flight = 0
         self._claimed: set[int] = set()
         self._tool_turn = asyncio.Lock()
@@ -195,7 +203,7 @@ class ProxyRecorder(ModelSession):
 
     @property
     def turns(self) -> int:
-        return self._tally.turns
+        return self._used.turns
 
     async def is_over(self) -> bool:
         return await self._is_over()
@@ -206,8 +214,8 @@ class ProxyRecorder(ModelSession):
             self._agent_context.warn(
                 f"The agent program set {', '.join(asked.left_out)}, which the model was not sent."
             )
-        async with self._pen:
-            await self._pen.wait_for(self._has_room)
+        async with self._recording:
+            await self._recording.wait_for(self._has_room)
             request, place, leaf = await self._take_in(asked.request)
             if await self._is_over():
                 return None
@@ -217,11 +225,11 @@ class ProxyRecorder(ModelSession):
         try:
             response, call = await self._complete(request, leaf)
         except BaseException:
-            async with self._pen:
-                self._land()
+            async with self._recording:
+                self._end_call()
             raise
-        async with self._pen:
-            self._land()
+        async with self._recording:
+            self._end_call()
             reply = await self._commit(request, response, call, place, leaf)
         if reply and not asked.takes_reasoning:
             return dataclasses.replace(reply, message=reply.message.model_copy(update={"reasoning_content": None}))
@@ -260,13 +268,13 @@ class ProxyRecorder(ModelSession):
     def _has_room(self) -> bool:
         """A request that could pass `max_turns` waits to see whether those before it succeed."""
         limit = self._agent_context.role.max_turns
-        return not (limit and self._in_flight and self._tally.turns + self._in_flight >= limit)
+        return not (limit and self._in_flight and self._used.turns + self._in_flight >= limit)
 
-    def _land(self) -> None:
+    def _end_call(self) -> None:
         self._in_flight -= 1
-        self._pen.notify_all()
+        self._recording.notify_all()
 
-    async def _take_in(self, asked: Request) -> tuple[Request, Place, int]:
+    async def _take_in(self, asked: Request) -> tuple[Request, HistoryNode, int]:
         trace, tools, sampling = self._trace, asked.tools, self._sampling(asked)
         place, known = self._history.follow(asked.messages, tools)
         sent = asked.messages[len(known) :]
@@ -306,7 +314,7 @@ class ProxyRecorder(ModelSession):
         return sampling
 
     async def _commit(
-        self, request: Request, response: Response, call: ModelCall, place: Place, leaf: int
+        self, request: Request, response: Response, call: ModelCall, place: HistoryNode, leaf: int
     ) -> Reply | None:
         trace, controls = self._trace, self._controls
         self._check_usage(response.usage, place.usage)
@@ -317,8 +325,8 @@ class ProxyRecorder(ModelSession):
         finally:
             # The reply is paid for, so it is recorded even if an intercept fails on it.
             call.node = node = self._record_reply(response, leaf)
-            self._tally.last = place.usage
-            self._tally.add(response.usage)
+            self._used.last = place.usage
+            self._used.add(response.usage)
         message = response.message
         if controls:
             await controls.stops(self._task, trace, "response", response)
@@ -352,6 +360,8 @@ class ProxyRecorder(ModelSession):
 
 
 class ProxySession:
+    """One rollout's place at the proxy: its secret, its requests in hand, and what has ended it."""
+
     def __init__(self, rollout: "Rollout") -> None:
         self.rollout = rollout
         self.secret = f"sk-{secrets.token_urlsafe(24)}"

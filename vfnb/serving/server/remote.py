@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from vfnb.engine.runner import EpisodeRunner, Executor, Notify, Order, fill
+from vfnb.engine.runner import EpisodeRunner, Executor, Notify, PreparedRun, fill
 from vfnb.engine.settings import env_differences
 from vfnb.models.http.address import public_url
 from vfnb.models.model import spec_of
@@ -200,7 +200,7 @@ class Remote(Executor):
         self._address, self._secret_var = checked_address(address)[0], secret_var
         keys_for(address, secret_var)
 
-    def _runner(self, order: Order) -> EpisodeRunner:
+    def _runner(self, order: PreparedRun) -> EpisodeRunner:
         runner = _RemoteCrew(self._address, keys_for(self._address, self._secret_var), order)
         wait(runner.check())
         return runner
@@ -210,7 +210,7 @@ class Remote(Executor):
 
 
 class _RemoteCrew(EpisodeRunner):
-    def __init__(self, address: str, keys: Keys | None, order: Order) -> None:
+    def __init__(self, address: str, keys: Keys | None, order: PreparedRun) -> None:
         self._address, self._keys, self._order = address, keys, order
         context, model = order.context, order.model
         self._sampling = merge_sampling(model.sampling, order.sampling)

@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
-from vfnb.engine.runner import Order, Plan
+from vfnb.engine.runner import Plan, PreparedRun
 from vfnb.models.connection import Pace
 from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.records.config import RetryConfig, explain
@@ -435,7 +435,8 @@ class Server:
             return dump(pack_env(stock, context, samples, models, share_of_cap))
         except Exception as error:
             orders = (
-                Order(context, Plan(samples, [], 1), model, None, RetryConfig()) for model in models or [Model("none")]
+                PreparedRun(context, Plan(samples, [], 1), model, None, RetryConfig())
+                for model in models or [Model("none")]
             )
             raise ConfigError(max((explain_unpicklable(order, error) for order in orders), key=len)) from None
 

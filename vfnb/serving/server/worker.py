@@ -360,7 +360,7 @@ class _Worker:
         method, request, task = load(work, self._stock.shared.__getitem__)
         description = self._describe(task)
         async with self._line_for(request) as line:
-            context = line.context = line.context.recast(line.model, self._endpoints.sampling_for(request))
+            context = line.context = line.context.with_model(line.model, self._endpoints.sampling_for(request))
             context.check_task(task)
             if method == "describe":
                 context.check()
@@ -417,7 +417,7 @@ class _Worker:
                 await asyncio.shield(other.stack.aclose())
 
     def _new_line(self, model: Model) -> _Line:
-        line = _Line(model, self._base.recast(model, {}))
+        line = _Line(model, self._base.with_model(model, {}))
         line.context.warn = lambda text: line.warnings.setdefault(redact(clean_text(text)))
         return line
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vfnb.engine.runner import EpisodeRunner, Executor, Order
+from vfnb.engine.runner import EpisodeRunner, Executor, PreparedRun
 from vfnb.records.errors import ConfigError
 from vfnb.serving.workers.ray import RayLauncher
 from vfnb.serving.workers.runner import Link, WorkerLauncher, WorkerRunner
@@ -34,7 +34,7 @@ class Processes(Executor):
     def __post_init__(self) -> None:
         _check_workers(self.workers)
 
-    def _runner(self, order: Order) -> EpisodeRunner:
+    def _runner(self, order: PreparedRun) -> EpisodeRunner:
         return WorkerRunner(order, _ThisMachine(self.workers or cores()))
 
 
@@ -60,7 +60,7 @@ class Ray(Executor):
             raise ConfigError(f'address must be text such as "10.0.0.1:6379", not {self.address!r}. Is it workers=?')
         _check_workers(self.workers)
 
-    def _runner(self, order: Order) -> EpisodeRunner:
+    def _runner(self, order: PreparedRun) -> EpisodeRunner:
         return WorkerRunner(order, RayLauncher(self.address, self.workers, self.options or {}))
 
 

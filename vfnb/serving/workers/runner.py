@@ -12,7 +12,7 @@ from collections.abc import Coroutine, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from vfnb.engine.runner import EpisodeRunner, Notify, Order, fill
+from vfnb.engine.runner import EpisodeRunner, Notify, PreparedRun, fill
 from vfnb.records import errors
 from vfnb.records.calls import Usage, sum_usage
 from vfnb.records.episode import Episode, to_row
@@ -107,7 +107,7 @@ class _Worker:
 class WorkerRunner(EpisodeRunner):
     can_rescore = True
 
-    def __init__(self, order: Order, site: WorkerLauncher) -> None:
+    def __init__(self, order: PreparedRun, site: WorkerLauncher) -> None:
         self._shipment, self._site = Shipment(order), site
         self._most = min(order.concurrency, len(order.plan))
         self._numbers = itertools.count()

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from vfnb.engine.runner import Order
+from vfnb.engine.runner import PreparedRun
 from vfnb.models.connection import Pace
 from vfnb.models.http.address import Address
 from vfnb.models.model import Model, spec_of
@@ -255,7 +255,7 @@ class _Table:
 class Shipment:
     """A run as it is now, so that a worker that starts later gets the same. Raises ConfigError if it cannot travel."""
 
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: PreparedRun) -> None:
         context, tasks = order.context, order.plan.tasks
         shared, kept_back = _Table(), _Table()
         common = _held_by_several(tasks)
@@ -325,7 +325,7 @@ def _held_by_several(tasks: Sequence[AnyTask]) -> set[int]:
     return {key for key, n in Counter(id(value) for value in values if type(value) not in _SMALL).items() if n > 1}
 
 
-def explain_unpicklable(order: Order, error: Exception) -> str:
+def explain_unpicklable(order: PreparedRun, error: Exception) -> str:
     env_spec = order.context.env_spec
     signals = [*env_spec.rewards, *env_spec.metrics, *env_spec.controls]
     parts: list[tuple[str, Any]] = [

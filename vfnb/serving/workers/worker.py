@@ -14,7 +14,6 @@ from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from vfnb.engine.episodes import rescore
 from vfnb.engine.scheduler import SCORING_GRACE_SECONDS
 from vfnb.models.connection import Pace
 from vfnb.models.model import sharing_connections
@@ -26,6 +25,7 @@ from vfnb.rollout.context import RunContext
 from vfnb.rollout.episode import play
 from vfnb.rollout.flows.base import Flow, FlowFinalizer
 from vfnb.rollout.grading import Grader
+from vfnb.rollout.rescoring import rescore_episode
 from vfnb.serving.deltas import DeltaSender
 from vfnb.serving.workers.shipping import unpack, unpack_task
 from vfnb.store.reader import parse_episode
@@ -75,7 +75,7 @@ async def _deposit(line: Line, number: int, episode: Episode) -> None:
 
 
 class _DepositingGrading(Grader):
-    async def grade(self, task_setup: Any, loan: Any, trace: Any, plan: Any, on_score: Any = None) -> list[str]:
+    async def grade(self, task_setup: Any, task_copy: Any, trace: Any, plan: Any, on_score: Any = None) -> list[str]:
         if (current := _current.get()) and not current[2].flow_is_running and not has_whole_transcript(trace):
             line, number, episode = current
             copy = trace.model_copy(update={"saved_state": save_state(trace.state), "is_completed": True})
@@ -86,7 +86,7 @@ class _DepositingGrading(Grader):
             copy.timing.finalize.start = copy.timing.finalize.end = time.time()
             if len(episode.traces) == 1 and episode.traces[0] is trace:
                 await _deposit(line, number, episode.model_copy(update={"traces": [copy]}))
-        return await super().grade(task_setup, loan, trace, plan, on_score)
+        return await super().grade(task_setup, task_copy, trace, plan, on_score)
 
 
 class _DepositingFinale(FlowFinalizer):
@@ -179,7 +179,9 @@ class _Worker:
         if kind in ("play", "rescore"):
             task = unpack_task(body, self._cargo)
             episode = Episode(task=task_record(task), **detail) if kind == "play" else parse_episode(detail.encode())
-            making = self._play(number, task, episode) if kind == "play" else rescore(self._context, task, episode)
+            making = (
+                self._play(number, task, episode) if kind == "play" else rescore_episode(self._context, task, episode)
+            )
             work = asyncio.create_task(making)
             self._in_flight[number] = work, episode
             work.add_done_callback(lambda _: self._report(number))
