@@ -1,7 +1,7 @@
 """A program that runs in the sandbox, under `python3 -I -S`.
 
 It forks the reply's process before it reads the tests, so they are never in that process's memory, and makes itself
-undumpable, so that its own memory and pipes are closed to it. `wire.py` is how the two talk.
+undumpable, so that its own memory and pipes are closed to it. `peer.py` is how the two talk.
 Starting Python is most of a grade's cost, so it imports only built-in modules.
 
 On standard error it writes `started` just before the reply's code first runs, and at the end `passed`, or `failed` or
@@ -13,15 +13,19 @@ import builtins
 import marshal
 import posix
 import sys
-import time
+from time import monotonic, process_time
 
-from vfnb.scoring.answers.programs.solution import Module, Solution, allow_depth, load
+from vfnb.scoring.answers.programs.peer import Module
+from vfnb.scoring.answers.programs.solution import Solution, allow_depth, load, new_module
 from vfnb.scoring.answers.programs.stand_ins import Line
+from vfnb.scoring.answers.programs.surroundings import Surroundings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+open_file = open
+"""The tests may patch `open` and the `time` module while the clock ticks."""
 TICK = 0.05
 COPYING = 10
 """Passing values may take this many times the time limit, beside it."""
@@ -51,17 +55,14 @@ class Referee:
         """It stands still while either process waits for a core."""
         for process in ("self", self.child):
             try:
-                with open(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
+                with open_file(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
                     self.waited[process] = int(file.read(100).split()[1]) / 1e9
             except OSError:
                 continue
-        return time.monotonic() - sum(self.waited.values())
+        return monotonic() - sum(self.waited.values())
 
-    def begin_copying(self) -> bool:
-        """False if it had begun already."""
-        if is_new := self.copying_since is None:
-            self.copying_since = time.process_time()
-        return is_new
+    def begin_copying(self) -> None:
+        self.copying_since = process_time()
 
     def end_copying(self) -> None:
         self.copied, self.copying_since = self.copying(), None
@@ -69,13 +70,14 @@ class Referee:
     def copying(self) -> float:
         """The reply's process does as much as this one, and cannot be trusted to say so."""
         since = self.copying_since
-        return self.copied + (0 if since is None else 2 * (time.process_time() - since))
+        return self.copied + (0 if since is None else 2 * (process_time() - since))
 
     def tick(self, *_: object) -> None:
-        if (copying := self.copying()) > COPYING * self.seconds:
-            self.fail(f"passing values to and from it took more than {COPYING * self.seconds:g} s")
+        copying = self.copying()
+        if copying > COPYING * self.seconds:
+            self.fail(f"it ran out of time: passing values to and from it took {COPYING * self.seconds:g} s")
         if self.clock() - self.began - copying > self.seconds:
-            self.fail(f"it ran for more than {self.seconds:g} s")
+            self.fail(f"it ran out of time after {self.seconds:g} s")
 
     def start(self) -> None:
         self.has_started = True
@@ -96,11 +98,15 @@ class Referee:
 class Names(dict):  # type: ignore[type-arg]
     """The tests' builtins. A name that is not theirs, the starter's or Python's is the reply's."""
 
-    def __init__(self, line: Line, job: "dict[str, Any]") -> None:
+    def __init__(self, line: Line, job: "dict[str, Any]", scope: "dict[str, Any]") -> None:
         super().__init__(vars(builtins))
         self.line, self.job, self.starter = line, job, job["starter"]
+        self.surroundings = Surroundings(job, [self, scope])
         self.pop(job["entry_point"], None)
         for name, _ in job["tested_builtins"]:
+            self.pop(name, None)
+        patched = {path[len("builtins.") :] for path in job["patch_targets"] if path.startswith("builtins.")}
+        for name in patched:
             self.pop(name, None)
         if any(rest.partition("(")[0] in self for rest in self.starter.split("def ")[1:]):
             self.run_starter()
@@ -134,43 +140,93 @@ class Names(dict):  # type: ignore[type-arg]
         return value
 
     def find(self, name: str) -> "Any":
-        if self.line.referee.has_started:
-            return self.line.ask("find", name, None)
-        self.line.referee.start()
+        with self.line.lock:
+            if not self.line.referee.has_started:
+                self.load_code()
+        return self.line.ask("find", name)
+
+    def load_code(self) -> None:
+        """Put off until the tests need it, so that what fails before then is known to be their own fault."""
+        line, job = self.line, self.job
+        line.referee.start()
+        line.keeps_identity = job["keeps_identity"]
+        readings, names = tuple(map(tuple, job["readings"])), tuple(self.surroundings.shared())
         try:
-            return self.line.ask("find", name, tuple(map(tuple, self.job["readings"])))
-        except Exception as error:
-            self.line.referee.fail(f"{type(error).__name__}: {error}")
+            line.ask("start", readings, tuple(job["imports"]), names, line.keeps_identity)
+        except BaseException as error:
+            line.referee.fail(f"{type(error).__name__}: {error}")
+        line.surroundings = self.surroundings
 
 
 def run_tests(line: Line, job: "dict[str, Any]") -> "NoReturn":
     referee, entry_point = line.referee, job["entry_point"]
     scope = vars(sys.modules.setdefault("__main__", Module("__main__")))
-    names = scope["__builtins__"] = Names(line, job)
+    names = scope["__builtins__"] = Names(line, job, scope)
+    scope["__file__"] = "/dev/null"
 
     def fail(error: BaseException) -> "NoReturn":
-        if isinstance(error, ModuleNotFoundError):
+        place = failed_line(error, job["tests"])
+        is_ours = not line.came_across(error)
+        if is_ours and isinstance(error, ModuleNotFoundError) and "import" in (place or "import"):
             referee.end("broken", f"{error} in the sandbox")
-        referee.fail(explained(error, job["tests"]) + line.hint)
+        if is_ours and type(error).__name__ == "FixtureLookupError":
+            referee.end("broken", f"pytest has no fixture {error.argname}")  # type: ignore[attr-defined]
+        try:
+            reason = f"{type(error).__name__}: {error}".rstrip(": ")[:500]
+        except Exception:
+            reason = type(error).__name__
+        referee.fail(reason + (place and f", at: {place}") + line.hint)
 
     def attempt(work: "Any") -> None:
         try:
             work()
         except BaseException as error:
-            if not isinstance(error, SystemExit) or error.code:
+            if not isinstance(error, SystemExit) or line.came_across(error) or error.code:
                 fail(error)
 
+    for path in job["introspection"]:
+        line.redirect(path)
+    if job["needs_pytest"]:
+        # It is run below, on the tests that are in memory.
+        attempt(lambda: setattr(__import__("pytest"), "main", lambda *_, **__: 0))
     ran = watch_unittest(fail, referee) if "unittest" in job["tests"] else None
     attempt(lambda: exec(compile(job["tests"], "tests.py", "exec"), scope))
     if entry_point and "check" in scope:
         attempt(lambda: scope["check"](names[entry_point]))
-    for name in job["unrun"]:
-        attempt(lambda name=name: run_test(scope[name]))
-    if ran is not None:
-        attempt(lambda: run_other_cases(ran))
+    if job["needs_pytest"]:
+        attempt(lambda: run_pytest(fail))
+    else:
+        for name in job["unrun"]:
+            attempt(lambda name=name: run_test(scope[name]))
+        if ran is not None:
+            attempt(lambda: run_other_cases(ran))
     if not referee.has_started:
         referee.end("broken", "they never use the reply's code; a `check` function needs entry_point")
     referee.end("passed")
+
+
+def run_pytest(fail: "Any") -> None:
+    """It reads no file, since the code could have written one."""
+    pytest = __import__("pytest")
+
+    class Tests(pytest.Module):  # type: ignore[name-defined,misc]
+        def _getobj(self) -> Module:
+            return sys.modules["__main__"]
+
+    class Plugin:
+        def pytest_collection(self, session: "Any") -> bool:
+            module = Tests.from_parent(session, path=__import__("pathlib").Path("/dev/null"))
+            session.items = list(session.genitems(module))
+            session.testscollected = len(session.items)
+            return True
+
+        def pytest_exception_interact(self, call: "Any") -> None:
+            fail(call.excinfo.value)
+
+    options = ["-c", "/dev/null", "--noconftest", "--assert=plain", "--capture=sys", "--tb=no", "-p", "no:cacheprovider"]
+    status = sys.modules["_pytest.config"].main([*options, "/dev/null"], [Plugin()])
+    if status:
+        raise AssertionError(f"pytest ended with status {int(status)}")
 
 
 def watch_unittest(fail: "Any", referee: Referee) -> "list[Any]":
@@ -214,22 +270,23 @@ def call_if_there(owner: "Any", name: str, argument: "Any") -> None:
         hook(*[argument][: hook.__code__.co_argcount - hasattr(hook, "__self__")])
 
 
-def explained(error: BaseException, tests: str) -> str:
+def failed_line(error: BaseException, tests: str) -> str:
+    """The innermost line of the tests that it passed through."""
     place, frame = "", error.__traceback__
     while frame:
         if frame.tb_frame.f_code.co_filename == "tests.py":
-            place = ", at: " + "".join(tests.split("\n")[frame.tb_lineno - 1 : frame.tb_lineno])[:300]
+            place = "".join(tests.split("\n")[frame.tb_lineno - 1 : frame.tb_lineno])[:300]
         frame = frame.tb_next
-    return f"{type(error).__name__}: {error}".rstrip(": ")[:500] + place
+    return place
 
 
-def shield() -> None:
-    """Keep other processes of this user out of this one's memory and files."""
+def set_dumpable(is_dumpable: bool) -> None:
+    """Other processes of this user can open a process's memory and files only while it is dumpable."""
     if sys.platform != "linux":
         return
     # ctypes itself takes as long to import as Python does to start.
     c = __import__("_ctypes")
-    if c.call_function(c.dlsym(c.dlopen(None), "prctl"), (4, 0)):
+    if c.call_function(c.dlsym(c.dlopen(None), "prctl"), (4, int(is_dumpable))):
         raise OSError("the tests' process could not be made undumpable")
 
 
@@ -241,9 +298,10 @@ def silence(*fds: int) -> None:
 
 
 def check_function() -> None:
-    shield()
+    set_dumpable(False)
     (heard, asked), (answers, answered) = posix.pipe(), posix.pipe()
-    if not (child := posix.fork()):
+    child = posix.fork()
+    if not child:
         try:
             silence(0, 1, 2)
             posix.close(asked)
@@ -266,24 +324,40 @@ def check_program() -> None:
     """The expected output never enters the sandbox."""
     job = marshal.loads(sys.stdin.buffer.read())
     # A file and not a pipe, since fast readers ask for its size.
-    with open(name := f".input-{posix.urandom(8).hex()}", "wb+") as file:
+    name = f".input-{posix.urandom(8).hex()}"
+    with open(name, "wb+") as file:
         posix.unlink(name)
         file.write(job["input"].encode())
         file.seek(0)
         posix.dup2(file.fileno(), 0)
-    wait, go = posix.pipe()
-    if not (child := posix.fork()):
+    set_dumpable(False)
+    (wait, go), (errors, report) = posix.pipe(), posix.pipe()
+    child = posix.fork()
+    if not child:
         silence(2)
+        set_dumpable(True)  # Or it could not open /dev/stdin.
         posix.read(wait, 1)
         sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
-        load(job["readings"], "__main__")
+        sys.excepthook = lambda kind, error, _: posix.write(report, f"{kind.__name__}: {error}"[:500].encode())
+        load(job["readings"], new_module("__main__"))
         return
     referee = Referee(child, job["seconds"])
     referee.start()
     posix.write(go, b".")
     status = posix.waitpid(child, 0)[1]
     referee.child = 0
-    referee.end(*(("failed", "it ended with an error") if status else ("passed",)))
+    if status:
+        referee.fail(last_words(errors) or f"it ended with status {posix.waitstatus_to_exitcode(status)}")
+    referee.end("passed")
+
+
+def last_words(errors: int) -> str:
+    """The exception that ended the program, if one did."""
+    posix.set_blocking(errors, False)
+    try:
+        return posix.read(errors, 2000).decode(errors="replace").rstrip(": ")
+    except BlockingIOError:
+        return ""
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import marshal
 import math
 import zlib
@@ -11,30 +12,44 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vfnb.records.errors import ConfigError, SandboxError
+from vfnb.records.score import Score
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.runtimes.keeper.warm import FORKABLE
-from vfnb.scoring.answers.programs.reading import completed, defined, readings
-from vfnb.scoring.answers.programs.suites import BUILTINS, tested_builtins, unrun
+from vfnb.scoring.answers.programs.reading import completed, defined, has_code, readings
+from vfnb.scoring.answers.programs.suites import BUILTINS, plan, tested_builtins
 from vfnb.scoring.answers.programs.turns import turn
 from vfnb.support.text import one_line
 
 # Compiling the checker would cost a third of a grade, so it is also sent as bytecode, for a Python that can use that.
 # It is read with no buffer, which would take in the tests as well, before the reply's process has been forked.
+# Each module is loaded when it is first imported, and most grades need only some.
 _BOOT = """\
 import marshal, posix, sys, _frozen_importlib_external as machinery
 data, size = b"", int(sys.argv.pop())
 while len(data) < size:
     data += posix.read(0, size - len(data)) or sys.exit("the checker was cut short")
-magic, modules = marshal.loads(data)
-for name, compiled, source in modules:
-    module = sys.modules.setdefault(name, type(sys)(name))
-    is_usable = magic == getattr(machinery, "MAGIC_NUMBER", None)
-    exec(marshal.loads(compiled) if is_usable else __import__("zlib").decompress(source), vars(module))
+class Loader:
+    magic, modules = marshal.loads(data)
+    def find_spec(self, name, path=None, target=None):
+        return type(sys.__spec__)(name, self, is_package=True) if name in self.modules else None
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module, loads=marshal.loads, usable=magic == getattr(machinery, "MAGIC_NUMBER", None)):
+        compiled, source = self.modules[module.__name__]
+        if source:
+            exec(loads(compiled) if usable else __import__("zlib").decompress(source), vars(module))
+sys.meta_path.insert(0, Loader())
+Loader().exec_module(sys.modules["__main__"])
 """
+_SANDBOX_MODULES = ("lending", "peer", "seeds", "set_order", "solution", "stand_ins", "surroundings", "twins", "wire")
 _EVERY_PYTHON = 4
 """The version of marshal's format."""
+
+
+class _NotStarted(SandboxError):
+    """The sandbox answers, but the checker did not get as far as running the code."""
 
 
 class _Case(NamedTuple):
@@ -52,16 +67,17 @@ async def code(
     *,
     timeout: float = 10.0,
     python: str = "python3",
-) -> float:
-    r"""1.0 if the reply's Python code passes every test in a sandbox, else 0.0.
+) -> Score:
+    r"""1 if the reply's Python code passes every test in a sandbox, else 0, with the reason.
 
-    The code is the last fenced block that defines what the tests use, or else the whole reply. It runs in another
-    process from the tests. Tests that cannot run, and a sandbox that fails, raise.
+    The code is the last fenced block that defines what the tests use, with the imports and helpers of the other blocks,
+    or else the whole reply. It runs in another process from the tests. Whatever it does there is scored. Tests that
+    cannot run, and a sandbox that cannot start, raise.
 
     >>> await code("def double(x): return 2 * x", ["assert double(2) == 4"])
-    1.0
+    Score(1.0, 'passed')
     >>> await code("print(2 * int(input()))", [{"input": "2\n", "output": "4\n"}])
-    1.0
+    Score(1.0, 'passed')
 
     Args:
         tests: Python source, a list of its lines, or a list of cases with the `input` and `output` of a program.
@@ -89,11 +105,13 @@ async def code(
             failure = await _check_source(runtime, python, job)
         else:
             failure = await _check_cases(runtime, python, job, suite)
+    if failure and not has_code(reply):
+        failure = "no code found"
     if trace and failure:
         trace.info["test_failure"] = failure
     elif trace:
         trace.info.pop("test_failure", None)
-    return float(failure is None)
+    return Score(0, failure) if failure else Score(1, "passed")
 
 
 code.__vfnb_turn__ = turn  # type: ignore[attr-defined]
@@ -123,9 +141,10 @@ def _suite(tests: Any) -> str | list[_Case]:
 
 async def _check_source(runtime: Runtime, python: str, job: dict[str, Any]) -> str | None:
     tests, entry_point = job["tests"], job["entry_point"]
-    shadowed = BUILTINS & defined(job["readings"][0][-1]) - {entry_point}
+    source = "\n".join(part for part, _ in job["readings"][0])
+    shadowed = BUILTINS & defined(source) - defined(job["starter"]) - {entry_point}
     tested = {site for site in tested_builtins(tests) if site[0] in shadowed} if shadowed else set()
-    job = job | {"unrun": unrun(tests, entry_point), "tested_builtins": tested}
+    job = job | plan(tests, entry_point, source, job["starter"]) | {"tested_builtins": tested}
     try:
         return (await _check(runtime, python, "function", job))[0]
     except ValueError as error:
@@ -138,7 +157,12 @@ async def _check_source(runtime: Runtime, python: str, job: dict[str, Any]) -> s
 async def _check_cases(runtime: Runtime, python: str, job: dict[str, Any], cases: list[_Case]) -> str | None:
     for number, case in enumerate(cases, start=1):
         room = 2 * len(case.output.encode()) + (1 << 16)
-        failure, output = await _check(runtime, python, "program", job | {"input": case.input}, room)
+        try:
+            failure, output = await _check(runtime, python, "program", job | {"input": case.input}, room)
+        except _NotStarted:
+            if number == 1:
+                raise
+            return f"case {number}: the program had used up the sandbox's disk, memory or processes"
         if failure is None and _lines(output) != _lines(case.output):
             failure = f"it printed {one_line(output, 80)!r}, not {one_line(case.output, 80)!r}"
         if failure:
@@ -166,23 +190,26 @@ async def _check(
     )
     said = result.stderr.splitlines()
     verdict, _, reason = (said or [""])[-1].partition(" ")
-    if verdict == "broken":
+    if verdict == "broken" and result.exit_code == 0:
         raise ValueError(f"The tests cannot be run: {reason}.")
     if "started" not in said:
         cause = one_line(result.stderr[-300:], 300) or f"status {result.exit_code}"
-        raise SandboxError(f"The tests did not start under {python}, which must be Python 3.9 or later: {cause}")
+        raise _NotStarted(f"The tests did not start under {python}, which must be Python 3.9 or later: {cause}")
     if verdict == "passed" and result.exit_code == 0 and not result.truncated:
         return None, result.stdout
     if result.truncated:
         return "it printed far too much", ""
-    return reason if verdict == "failed" else "it brought down the tests' process", ""
+    if verdict == "failed":
+        return reason or "it failed", ""
+    return "it ran out of time" if result.timed_out else "it brought down the tests' process", ""
 
 
 @functools.cache
 def _checker() -> bytes:
-    modules = []
-    for name in ("wire", "solution", "stand_ins", "checker"):
+    packages = itertools.accumulate(str(__package__).split("."), lambda parent, name: f"{parent}.{name}")
+    modules = dict.fromkeys(packages, (b"", b""))
+    for name in (*_SANDBOX_MODULES, "checker"):
         source = Path(__file__).with_name(f"{name}.py").read_bytes()
         compiled = marshal.dumps(compile(source, f"{name}.py", "exec", dont_inherit=True, optimize=2))
-        modules.append(("__main__" if name == "checker" else f"{__package__}.{name}", compiled, zlib.compress(source)))
+        modules["__main__" if name == "checker" else f"{__package__}.{name}"] = (compiled, zlib.compress(source))
     return marshal.dumps((importlib.util.MAGIC_NUMBER, modules), _EVERY_PYTHON)

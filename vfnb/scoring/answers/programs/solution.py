@@ -1,16 +1,22 @@
 """The reply's side, in the sandbox: it runs the code, and does what the tests ask of it."""
 
 import _io
+import builtins
+import marshal
 import posix
 import sys
 
-from vfnb.scoring.answers.programs.wire import Wire
+from vfnb.scoring.answers.programs.peer import Module, Peer, loaded_class, locate
+from vfnb.scoring.answers.programs.twins import fields, is_standard, plain_base
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
-Module = type(sys)
+    Reading = list[tuple[str, bool]]
+
+LAZY_ANNOTATIONS = 0x1000000
+"""The compiler's flag for `from __future__ import annotations`."""
 
 
 def allow_depth(limit: int) -> None:
@@ -21,96 +27,231 @@ def allow_depth(limit: int) -> None:
     sys.setrecursionlimit(limit + 2)
 
 
-def load(readings: "list[list[str]]", name: str) -> "dict[str, Any]":
-    """Run the first reading of the reply that compiles."""
+def new_module(name: str) -> Module:
     module = sys.modules[name] = Module(name)
     sys.modules.setdefault("__main__", Module("__main__"))
+    return module
+
+
+def load(readings: "list[Reading]", module: Module) -> None:
+    """Run the first reading of the reply that compiles. Each source in it comes with whether it has to succeed."""
     errors = []
-    for sources in readings:
+    for reading in readings:
         try:
-            programs = [compile(source, "solution.py", "exec") for source in sources]
+            programs = compiled(reading)
         except SyntaxError as error:
             errors.append(error)
             continue
-        if any("multiprocessing" in source or "ProcessPool" in source for source in sources):
-            module.__file__ = saved(sources)
+        if any("multiprocessing" in source or "ProcessPool" in source for source, _ in reading):
+            module.__file__ = saved(reading)
         allow_depth(sys.getrecursionlimit())
-        for program in programs:
-            exec(program, vars(module))
-        return vars(module)
+        for program, is_required in programs:
+            try:
+                exec(program, vars(module))
+            except BaseException:
+                if is_required:
+                    raise
+        return
     raise errors[0]
 
 
-def saved(sources: "list[str]") -> str:
+def compiled(reading: "Reading") -> "list[tuple[Any, bool]]":
+    programs, flags = [], 0
+    for source, is_required in reading:
+        try:
+            program = compile(source, "solution.py", "exec", flags)
+        except SyntaxError:
+            if is_required:
+                raise
+            continue
+        programs.append((program, is_required))
+        flags = program.co_flags & LAZY_ANNOTATIONS
+    return programs
+
+
+def saved(reading: "Reading") -> str:
     """A worker that is spawned reads the program again, from its file."""
-    posix.mkdir(folder := f"{posix.getcwd()}/.solution-{posix.urandom(8).hex()}")
+    folder = f"{posix.getcwd()}/.solution-{posix.urandom(8).hex()}"
+    posix.mkdir(folder)
     sys.path.append(folder)
-    with open(path := f"{folder}/solution.py", "w", encoding="utf-8") as file:
-        file.writelines(f"exec({source!r})\n" for source in sources)
+    path = f"{folder}/solution.py"
+    with open(path, "w", encoding="utf-8") as file:
+        file.writelines(f"try: exec({source!r})\nexcept Exception: pass\n" for source, _ in reading)
     return path
 
 
-class Solution(Wire):
+class Solution(Peer):
+    """The code's module, and its way to the tests' process."""
+
     def __init__(self, requests: "BinaryIO", replies: "BinaryIO") -> None:
         super().__init__(requests, replies, 1)
-        self.scope: dict[str, Any] = {}
-        self.loop: Any = None
+        self.module = new_module("solution")
+        self.scope = vars(self.module)
+        self.captured: dict[str, Any] = {}
+        self.originals: dict[str, Any] = {}
+        self.seeds: Any = None
+        self.proxy_classes: dict[Any, type] = {}
 
     def serve(self) -> None:
+        # The code's other threads may call the tests only while those are waiting for an answer.
+        self.lock.acquire()
         while True:
-            self.send(self.answer(*self.receive(float("inf"))))
+            action, arguments, is_mid_message = self.take()
+            self.is_mid_message = is_mid_message
+            self.lock.release()
+            outcome = self.outcome(action, arguments)
+            self.lock.acquire()
+            self.post("answer", outcome)
 
-    def answer(self, action: str, arguments: "Any", is_heard: bool, limit: int, depth: int) -> "Any":
-        """What it raised, what it returned, which argument that is, and what it printed."""
-        self.depth = depth
-        if limit:
-            allow_depth(limit)
-        streams, error, value = (sys.stdout, sys.stderr), None, None
-        heard = (_io.StringIO(), _io.StringIO()) if is_heard else ()
-        if heard:
-            sys.stdout, sys.stderr = heard
-        try:
-            value = getattr(self, action)(*arguments)
-        except Exception as raised:
-            error = raised.with_traceback(None)
-        if heard:
-            sys.stdout, sys.stderr = streams
-        given = arguments[2] if action == "call" else ()
-        same = next((position for position, argument in enumerate(given) if argument is value), None)
-        return error, value if same is None else None, same, tuple(stream.getvalue() for stream in heard)
+    def perform(self, action: str, arguments: "Any") -> "Any":
+        return getattr(self, action)(*arguments)
 
-    def rebuild_class(self, module: str, name: str, bases: "Any", members: "Any") -> "Any":
-        if module in ("__main__", "starter"):
-            return type(name, bases, {})
-        __import__(module)
-        return getattr(sys.modules[module], name, None) or type(name, bases, {})
+    def start(self, readings: "Any", imports: "Any", names: "Any", keeps_identity: bool) -> None:
+        """Run the code, which can use what the tests import."""
+        self.keeps_identity = keeps_identity
+        imported: dict[str, Any] = {}
+        for statement in imports:
+            try:
+                exec(statement, imported)
+            except ImportError:
+                continue
+        self.scope.update({name: value for name, value in imported.items() if name not in vars(builtins)})
+        self.scope.update(names)
+        load(readings, self.module)
 
-    def find(self, name: str, readings: "Any") -> "Any":
-        if readings:
-            self.scope = load(readings, "solution")
+    def find(self, name: str) -> "Any":
         if name not in self.scope:
             raise NameError(f"the code does not define {name}")
         return self.scope[name]
 
-    def call(self, target: "Any", method: str, args: "Any", named: "Any") -> "Any":
-        if method == "__call__":
-            return target(*args, **dict(named))
-        if method == "__getitem__":
-            return target[args[0]]
-        if method in ("__copy__", "__deepcopy__"):
-            return getattr(__import__("copy"), method.strip("_"))(target)
-        if method in ("__getattr__", "__setattr__", "__delattr__"):
-            return {"g": getattr, "s": setattr, "d": delattr}[method[2]](target, *args)  # type: ignore[operator]
-        if (function := getattr(type(target), method, None)) is None:
-            raise TypeError(f"{type(target).__name__} has no {method}")
-        return function(target, *args)
+    def apply(self, path: str, args: "Any", named: "Any") -> "Any":
+        return locate(path)(*args, **dict(named))
 
-    def start(self, awaitable: "Any") -> "Any":
-        asyncio = __import__("asyncio")
-        self.loop = self.loop or asyncio.new_event_loop()
-        return asyncio.ensure_future(awaitable, loop=self.loop)
+    def content(self, value: "Any") -> "Any":
+        """The plain value that an object holds, as far as can be told without knowing what it is compared with."""
+        kind, held = type(value), tuple(fields(value).values())
+        for method in ("__index__", "__float__", "__int__"):
+            if hasattr(kind, method):
+                return getattr(value, method)()
+        if hasattr(kind, "keys"):
+            return dict(value)
+        if len(held) == 1 and isinstance(held[0], str):
+            return held[0]
+        if hasattr(kind, "__iter__") and not hasattr(kind, "__next__"):
+            return tuple(value)
+        return held[0] if len(held) == 1 else held
 
-    def step(self, task: "Any") -> "Any":
-        """Only a moment, so that the tests can await several at once."""
-        self.loop.run_until_complete(__import__("asyncio").wait([task], timeout=0.001))
-        return task.done()
+    def news(self) -> "Any":
+        printed = [("printed", name, stream.getvalue()) for name, stream in self.captured.items() if stream.tell()]
+        for _, name, _ in printed:
+            self.captured[name].seek(0)
+            self.captured[name].truncate()
+        drawn = self.seeds.changes(self.seeds.known) if self.seeds else []
+        return (*printed, *(("drawn", *change) for change in drawn))
+
+    def hear(self, news: "Any") -> None:
+        for what, *details in news:
+            getattr(self, what)(*details)
+
+    def define(self, name: str, value: "Any") -> None:
+        self.scope[name] = value
+
+    def limit_depth(self, limit: int) -> None:
+        allow_depth(limit + 1)
+
+    def capture(self, stream: str, is_redirected: bool) -> None:
+        if is_redirected:
+            self.captured[stream] = _io.StringIO()
+            self.replace(f"sys.{stream}", self.captured[stream])
+        else:
+            del self.captured[stream]
+            self.restore(f"sys.{stream}")
+
+    def replace(self, path: str, value: "Any") -> None:
+        owner, _, name = path.rpartition(".")
+        self.originals.setdefault(path, vars(locate(owner)).get(name))
+        setattr(locate(owner), name, value)
+
+    def restore(self, path: str) -> None:
+        owner, _, name = path.rpartition(".")
+        original = self.originals.pop(path)
+        if original is None:
+            delattr(locate(owner), name)
+        else:
+            setattr(locate(owner), name, original)
+
+    def seed(self, module: str, state: "Any") -> None:
+        from vfnb.scoring.answers.programs.seeds import Seeds
+
+        self.seeds = self.seeds or Seeds()
+        self.seeds.adopt(module, state)
+
+    def introduce(self, value: "Any", out: "list[bytes]") -> None:
+        if not issubclass(type(value), type):
+            self.encode_instance(value, out)
+            return
+        module, name = str(value.__module__), value.__name__
+        members = tuple(member for member in vars(value) if type(member) is str)
+        shape = ((), ()) if is_standard(module, name) else (value.__bases__, members)
+        self.describe(value, (module, name, *shape), out)
+
+    def assemble(self, tag: bytes, number: int, parts: "Any") -> "Any":
+        value = super().assemble(tag, number, parts)
+        if tag == b"d" and parts[:3] == ("proxy", "builtins", "coroutine"):
+            return self.as_coroutine(number, value)
+        return value
+
+    def build(self, *description: "Any") -> "Any":
+        return getattr(self, f"build_{description[0]}")(*description[1:])
+
+    def build_name(self, path: str) -> "Any":
+        return locate(path)
+
+    def build_result(self, function: "Any", args: "Any") -> "Any":
+        return function(*args)
+
+    def build_function(self, code: bytes, defaults: "Any", name: str, doc: "Any") -> "Any":
+        function = type(locate)(marshal.loads(code), {"__builtins__": builtins, "__name__": "__main__"}, name, defaults)
+        function.__doc__ = doc
+        return function
+
+    def build_callback(self, parameters: str, is_async: bool, name: str, doc: "Any") -> "Any":
+        """A real function, which a decorator can wrap and a class can have as a method."""
+        scope = {"__name__": "__main__", "_call": lambda *args, **named: self.forward(function, "__call__", args, named)}
+        start, wait = ("async ", "await ") if is_async else ("", "")
+        exec(f"{start}def callback({parameters}): return {wait}_call({parameters})", scope)
+        function: Any = scope["callback"]
+        function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+        return function
+
+    def build_proxy(self, module: str, name: str, methods: "Any") -> "Any":
+        key = (module, name, methods)
+        if key not in self.proxy_classes:
+            space = {method: self.forwarder(method) for method in methods}
+            real = loaded_class(module, name)
+            if real and not plain_base(real) and not issubclass(real, type):
+                space["__class__"] = real
+            self.proxy_classes[key] = type(name, (), space)
+        return self.proxy_classes[key]()
+
+    def forwarder(self, method: str) -> "Any":
+        return lambda proxy, /, *args, **named: self.forward(proxy, method, args, named)
+
+    def build_class(self, module: str, qualname: str, bases: "Any", slots: "Any") -> "Any":
+        """As in one program, a class of the starter's is the code's own, and one of the tests' takes over its name."""
+        kind = self.scope.get(qualname) if module == "starter" else None
+        if not isinstance(kind, type) or id(kind) in self.shared_classes:
+            space = {"__module__": module, "__qualname__": qualname} | ({} if slots is None else {"__slots__": slots})
+            kind = type(qualname.rpartition(".")[2], bases, space)
+        if qualname.isidentifier():
+            self.scope[qualname] = kind
+        self.shared_classes.add(id(kind))
+        return kind
+
+    def build_members(self, kind: "Any", members: "Any", field_names: "Any") -> None:
+        if kind.__module__ == self.module.__name__:
+            return
+        for name, member in members:
+            setattr(kind, name, member)
+        if field_names:
+            kind.__dataclass_fields__ = __import__("dataclasses").make_dataclass("_", field_names).__dataclass_fields__

@@ -1,33 +1,35 @@
 """The tests' side, in the sandbox: classes and objects that stand in for the reply's.
 
 An operator would show the reply what the tests expect, and let it answer "equal". So one that has the tests' own data
-on its other side stays here, unless the tests made the object themselves, from a class that they named.
+on its other side is decided by the plain value that the object holds, which the reply gives without seeing that data.
+An object that the tests made themselves, from a class that they named, gets every operator but a comparison unchecked.
 """
 
-import _thread
+import _operator
 import sys
 
-from vfnb.scoring.answers.programs.wire import COLLECTIONS, MUTABLE, VALUES, Wire, is_collection, is_value, plain_base
+from vfnb.scoring.answers.programs.peer import (
+    ALWAYS,
+    COMBINING,
+    COMPARING,
+    FORWARDED,
+    OPEN,
+    Peer,
+    dunders,
+    loaded_class,
+    locate,
+)
+from vfnb.scoring.answers.programs.twins import MUTABLE, is_standard, plain_base
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
     from vfnb.scoring.answers.programs.checker import Referee
+    from vfnb.scoring.answers.programs.surroundings import Surroundings
 
-
-def dunders(names: str, prefixes: "tuple[str, ...]" = ("",)) -> "set[str]":
-    return {f"__{prefix}{name}__" for name in names.split() for prefix in prefixes}
-
-
-ALWAYS = dunders("getattr setattr delattr copy deepcopy")
-OPEN = ALWAYS | dunders(
-    "call getitem setitem delitem len iter next reversed bool str repr format enter exit aenter aexit aiter anext "
-    "neg pos abs invert int float complex index round floor ceil trunc bytes"
-)
-COMPARING = dunders("eq ne lt le gt ge sub rsub isub")
-COMBINING = dunders("add mul matmul truediv floordiv mod divmod pow and or xor lshift rshift", ("", "r", "i"))
-FORWARDED = OPEN | COMPARING | COMBINING | {"__contains__", "__hash__", "__await__"}
+UNUSUAL = (SystemExit, KeyboardInterrupt, ImportError)
+"""With these the code could end or skip the tests, so it can raise them only at tests that name them."""
 
 
 class StandIn(type):
@@ -57,73 +59,108 @@ def is_stand_in(value: "Any") -> bool:
     return type(type(value)) is StandIn
 
 
+def is_number(value: "Any") -> bool:
+    return type(value) in (int, float) or type(value).__module__ in ("decimal", "fractions")
+
+
 METHODS = {name: forwarder(name) for name in FORWARDED}
 for _name in dunders("getattr setattr delattr call getitem iter len"):
     setattr(StandIn, _name, METHODS[_name])
 
 
-class Line(Wire):
+class Line(Peer):
     """The tests' way to the reply's process."""
 
     def __init__(self, referee: "Referee", replies: "BinaryIO", requests: "BinaryIO", tests: str) -> None:
         super().__init__(replies, requests, 0)
         StandIn.line = self
-        self.referee, self.tests, self.lock = referee, tests, _thread.RLock()
-        self.streams, self.depth_limit = (sys.stdout, sys.stderr), sys.getrecursionlimit()
+        self.referee, self.tests = referee, tests
+        self.surroundings: Surroundings | None = None
+        """None until the code has been loaded, which in one program happens before the tests change anything."""
+        self.lender: Any = None
+        self.open_requests = 0
         self.classes: set[int] = set()
         """The ids of what the tests have named with a capital."""
         self.made: set[int] = set()
         """Of what they got by calling those, until the code hands it back as an answer."""
-        self.doubtful: set[int] = set()
-        """Of methods that plain data has too, so that the tests may not have meant to call the code."""
         self.hint = ""
 
-    def ask(self, action: str, *arguments: "Any", is_meant: bool = True) -> "Any":
+    def ask(self, action: str, *arguments: "Any") -> "Any":
         with self.lock:
-            self.is_meant, streams, limit = is_meant, (sys.stdout, sys.stderr), sys.getrecursionlimit()
-            new_limit, self.depth_limit = limit * (limit != self.depth_limit), limit
-            is_outermost = self.referee.begin_copying()
+            self.open_requests += 1
+            if self.open_requests == 1:
+                self.referee.begin_copying()
             try:
-                self.send((action, arguments, streams != self.streams, new_limit, self.depth))
-                error, value, same, printed = self.receive()
-                value = value if same is None else arguments[2][same]
+                error, value = self.exchange(action, arguments)
             except Exception:
                 self.referee.fail("its process ended, or sent back something unreadable or too large")
-            if is_outermost:
+            self.open_requests -= 1
+            if not self.open_requests:
                 self.referee.end_copying()
-        for position, text in enumerate(printed):
-            streams[position].write(text)
         if error is None:
             self.made.discard(id(value))
             return value
-        # A missing module is the sandbox's fault only when the tests themselves import it.
-        if not isinstance(error, Exception) or isinstance(error, ImportError):
+        if not self.may_raise(error):
             self.referee.fail(f"{type(error).__name__}: {error}")
         raise error
 
+    def may_raise(self, error: "Any") -> bool:
+        kind = type(error)
+        if not issubclass(kind, BaseException):
+            return False
+        if not self.came_across(error) or (issubclass(kind, Exception) and not issubclass(kind, UNUSUAL)):
+            return True
+        real = [base for base in kind.__mro__ if type(base) is type and base not in Exception.__mro__]
+        return any(base.__name__ in self.tests for base in real)
+
+    def news(self) -> "Any":
+        return self.surroundings.changes(self.open_requests == 1) if self.surroundings else ()
+
+    def hear(self, news: "Any") -> None:
+        if self.surroundings:
+            for item in news:
+                self.surroundings.hear(*item)
+
+    def perform(self, action: str, arguments: "Any") -> "Any":
+        if self.lender is None or type(action) is not str or type(arguments) is not tuple:
+            raise TypeError("the tests have handed nothing over")
+        self.lender.check(action, arguments)
+        return self.call(*arguments) if action == "call" else self.step(*arguments)
+
+    def introduce(self, value: "Any", out: "list[bytes]") -> None:
+        if self.lender is None:
+            from vfnb.scoring.answers.programs.lending import Lender
+
+            self.lender = Lender(self)
+        self.lender.introduce(value, out)
+
+    def redirect(self, path: str) -> None:
+        """Make a library's function, when it is given an object of the code's, run where that object is."""
+        owner, _, name = path.rpartition(".")
+        original = locate(path)
+
+        def function(subject: "Any", /, *args: "Any", **named: "Any") -> "Any":
+            if is_stand_in(subject) or type(subject) is StandIn:
+                return self.ask("apply", path, (subject, *args), tuple(named.items()))
+            return original(subject, *args, **named)
+
+        setattr(locate(owner), name, function)
+
     def operate(self, target: "Any", name: str, args: "Any", named: "Any") -> "Any":
-        is_made = id(target) in self.made
-        if name == "__await__":
-            return self.awaited(target).__await__()
+        is_made = id(target) in self.made and name != "__exit__"
         if name == "__setattr__" and isinstance(target, BaseException) and args[0].startswith("__"):
             return BaseException.__setattr__(target, *args)
-        if name in ("__exit__", "__aexit__"):
-            args, is_made = (*args[:2], None), False
-        elif name == "__deepcopy__":
-            args = ()
         if name not in OPEN and not self.may_forward(target, name, args, is_made):
             return self.operate_here(target, name, args)
-        is_meant = id(target) not in self.doubtful if name == "__call__" else is_made or name == "__setattr__"
-        value = self.ask("call", target, name, args, tuple(named.items()), is_meant=is_meant)
-        if is_stand_in(value):
-            if name == "__getattr__" and not is_made and any(hasattr(kind, args[0]) for kind in (*MUTABLE, str)):
-                self.doubtful.add(id(value))
-            elif id(target) in self.classes if name == "__call__" else is_made and name in COMBINING | {"__enter__"}:
-                self.made.add(id(value))
+        value = self.forward(target, name, args, named)
+        if name == "__call__":
+            is_made = id(target) in self.classes
+        if is_made and is_stand_in(value) and (name in COMBINING or name in ("__call__", "__enter__")):
+            self.made.add(id(value))
         return value
 
     def may_forward(self, target: "Any", name: str, args: "Any", is_made: bool) -> bool:
-        if name == "__hash__":
+        if not args:
             return not plain_base(type(target))
         if is_stand_in(args[0]):
             return is_made or not (plain_base(type(target)) or plain_base(type(args[0])))
@@ -134,61 +171,103 @@ class Line(Wire):
             for kind in type(target).__mro__:
                 if type(kind) is not StandIn and vars(kind).get(name):
                     return vars(kind)[name](target, *args)
-        self.hint = f" ({type(target).__name__}.{name} is not tried on the tests' own data)"
-        return any(item is args[0] or item == args[0] for item in target) if name == "__contains__" else NotImplemented
+        if name == "__contains__":
+            return any(item is args[0] or item == args[0] for item in target)
+        result = NotImplemented
+        if name in ("__eq__", "__ne__"):
+            if matches(self.content(target), args[0]):
+                result = self.forward(target, name, args, {})
+        elif is_number(args[0]):
+            result = self.calculate(target, name, args[0])
+        if result is NotImplemented:
+            self.hint = f" ({type(target).__name__}.{name} is tried on the tests' data only if the object holds the like)"
+        return result
 
-    async def awaited(self, awaitable: "Any") -> "Any":
-        task = self.ask("start", awaitable)
+    def content(self, value: "Any") -> "Any":
         try:
-            while not self.ask("step", task):
-                await __import__("asyncio").sleep(0)
-        except __import__("asyncio").CancelledError:
-            task.cancel()
-            self.ask("step", task)
-            raise
-        return task.result()
+            return self.ask("content", value) if is_stand_in(value) else value
+        except Exception:
+            return NotImplemented
 
-    def admits(self, value: "Any") -> bool:
-        kind = value if isinstance(value, type) else type(value)
-        if kind is object or issubclass(kind, BaseException) or is_value(kind) or is_collection(kind):
-            return True
-        reason = f"hand the code a {kind.__name__}, which is not plain data"
-        # Not where the reply could have brought this about, by what it returned: it would escape its 0.
-        is_method = type(value) is type(len) and type(value.__self__) is not type(sys)  # type: ignore[attr-defined]
-        if self.is_meant and type(kind) is not StandIn and not is_method:
-            self.referee.end("broken", f"they {reason}")
-        self.hint = f" (the tests {reason})"
-        return False
+    def calculate(self, target: "Any", name: str, operand: "Any") -> "Any":
+        """An operator between a number of the tests' and an object that holds one."""
+        held, is_reflected = self.content(target), not hasattr(_operator, name.strip("_"))
+        if type(held) is tuple and held:
+            held = held[0]
+        plain = name.strip("_")[is_reflected:]
+        function = getattr(_operator, plain, None)
+        if not is_number(held) or function is None:
+            return NotImplemented
+        expected = function(operand, held) if is_reflected else function(held, operand)
+        if id(target) not in self.made:
+            # Asked with another number, it shows whether it takes numbers at all, and learns nothing.
+            return NotImplemented if self.forward(target, name, (1,), {}) is NotImplemented else expected
+        result = self.forward(target, name, (operand,), {})
+        return result if matches(self.content(result), expected) else NotImplemented
 
     def recall(self, number: int) -> "Any":
-        self.made.discard(id(value := super().recall(number)))
+        value = super().recall(number)
+        self.made.discard(id(value))
         return value
 
     def rebuild(self, number: int, kind: "Any", seed: "Any") -> "Any":
-        if type(kind) is StandIn and issubclass(kind, BaseException):
-            seed = seed[0], ()
+        is_error = issubclass(kind, BaseException)
+        if type(kind) is StandIn:
+            seed = (seed[0], ()) if is_error else seed
+        elif not (is_error or kind in (*MUTABLE, object) or id(kind) in self.shared_classes):
+            if not is_standard(kind.__module__, kind.__name__):
+                return object.__new__(self.stand_in_class(kind.__module__, kind.__name__, (), members_of(kind)))
         value = super().rebuild(number, kind, seed)
-        if (kind.__module__, kind.__name__) == ("builtins", "coroutine"):
-            # The tests get a real one, which goes by the same number.
-            self.objects[-number], self.numbers[id(value)] = value, number
-            return self.awaited(value)
+        if kind.__name__ == "coroutine" and kind.__module__ == "builtins":
+            return self.as_coroutine(number, value)
         return value
 
-    def rebuild_class(self, module: str, name: str, bases: "Any", members: "Any") -> "Any":
-        if name in (COLLECTIONS if module == "collections" else VALUES.get(module, ())):
-            return getattr(__import__(module), name)
+    def build(self, *description: "Any") -> "Any":
+        module, name, bases, members = description
+        if type(module) is not str or type(name) is not str:
+            raise TypeError("a class needs a name")
+        if is_standard(module, name):
+            return locate(f"{module}.{name}")
         package = module.partition(".")[0]
-        if package in getattr(sys, "stdlib_module_names", ()) and f"{package}." in self.tests:
+        is_stdlib = package in getattr(sys, "stdlib_module_names", ("builtins",))
+        if is_stdlib and f"{package}." in self.tests:
             __import__(package)
         # Some of a test runner's exceptions mean "skip".
-        if package not in ("__main__", "unittest", "_pytest") and module in sys.modules:
-            own = vars(sys.modules[module]).get(name)
-            if isinstance(own, type) and issubclass(own, Exception):
-                return own
+        real = None if package in ("__main__", "unittest", "_pytest", "vfnb") else loaded_class(module, name)
+        if real and issubclass(real, Exception if package not in ("builtins", "asyncio") else BaseException):
+            return real
+        return self.stand_in_class(module, name, bases, members)
+
+    def stand_in_class(self, module: str, name: str, bases: "Any", members: "Any") -> "Any":
         space = {member: METHODS[member] for member in (*members, *ALWAYS) if member in METHODS}
-        hidden = {member for base in bases for kind in base.__mro__ for member in vars(kind)}
-        for member in ("__doc__", "__dict__", *(one for one in members if one in hidden and one[0] != "_")):
+        inherited = {member for base in bases for kind in base.__mro__ for member in vars(kind)}
+        shared = [kind for base in bases for kind in base.__mro__ if id(kind) in self.shared_classes]
+        hidden = inherited.intersection(members).union(*map(vars, shared))
+        for member in ("__doc__", "__dict__", *(one for one in hidden if one[0] != "_")):
             space[member] = attribute(member)
-        if (module, name) == ("builtins", "generator"):
-            space["__class__"] = type(_ for _ in ())
-        return type.__new__(StandIn, name, bases, space | {"__module__": module})
+        is_stdlib = module.partition(".")[0] in getattr(sys, "stdlib_module_names", ("builtins",))
+        real = loaded_class(module, name) if is_stdlib else None
+        if real and not plain_base(real):
+            # For isinstance, with a generator or a match for example.
+            space["__class__"] = property(lambda value: real if type(value) is kind else type(value))
+        # An abstract class cannot be a base here, so the stand-in is registered with it.
+        usable = tuple(base for base in bases if type(base) in (type, StandIn) and base.__module__ != "typing")
+        kind = type.__new__(StandIn, name, usable, space | {"__module__": module})
+        for base in (*bases, real):
+            if type(base).__name__ == "ABCMeta":
+                type(base).register(base, kind)
+        return kind
+
+
+def members_of(kind: type) -> "list[str]":
+    return [member for base in kind.__mro__[:-1] for member in vars(base)]
+
+
+def matches(held: "Any", data: "Any") -> bool:
+    """Whether an object's content is this data. Each kind of data is compared with one thing, so there is one guess."""
+    if type(held) in (tuple, list):
+        if type(data) in (tuple, list, set, frozenset):
+            held = type(data)(held)
+        elif held and (is_number(data) or type(data) is str):
+            held = held[0]
+    return held is not NotImplemented and (held == data) is True

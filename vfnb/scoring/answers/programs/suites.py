@@ -1,44 +1,163 @@
-"""Reads tests that are Python source, for what they leave unrun and what cannot reach the reply's process."""
+"""Reads tests that are Python source: what they leave unrun, what they share with the code, and what is refused."""
 
 import ast
 import builtins
 import re
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
+
+from vfnb.scoring.answers.programs.reading import bound_names, parsed
 
 BUILTINS = frozenset(vars(builtins))
 
-_WORTH_READING = re.compile(r"(?:def|class)\s+[tT]est|pytest|doctest|patch|stdin|builtins|inspect|dataclasses")
+_WORTH_READING = re.compile(
+    r"(?:def|class)\s+[tT]est|pytest|doctest|patch|builtins|inspect|dataclasses|setattr|\.\w+ = "
+)
+_TOP_LEVEL = re.compile(r"^(?:(?:async +def|def|class) +(\w+)|(\w+) *[:=,]|(?:import|from) )", re.MULTILINE)
 _TEST = re.compile(r"test(?![a-z])|Test")
-_PATCH = re.compile(
-    r"(?:unittest\.)?(?:mock\.)?patch(?:\(f?'(?!sys\.std(?:out|err)')|\.object\((?!sys, 'std[oe])|\.dict\()"
-)
-_STANDARD = re.compile(r"sys\.stdin|builtins\.\w+")
-_RUNNER = re.compile(r"(pytest\.main|doctest\.(?:testmod|run_docstring_examples))\(")
-_LOOKS_INSIDE = re.compile(
-    r"((?:dataclasses\.)?as(?:dict|tuple)|dataclasses\.(?:fields|replace)"
-    r"|(?:inspect\.)?(?:getsource|iscoroutinefunction|isgeneratorfunction)|inspect\.(?:signature|isfunction))\("
-)
+_IDENTITY = re.compile(r"\bis\s+(?!\s*(?:not\s+)?(?:None|True|False)\b)|\bassertIs(?:Not)?\(|\bid\(")
+_REPLACERS = re.compile(r"(?:\w+\.)*(?:patch(?:\.object|\.dict)?|setattr)")
+_UNSEEN = re.compile(r"(?:__main__|\{__name__\}|sys\.modules)")
+_INTROSPECTION = {
+    "asyncio": "iscoroutinefunction",
+    "dataclasses": "asdict astuple fields is_dataclass replace",
+    "inspect": "getdoc isabstract isasyncgenfunction iscoroutinefunction isgeneratorfunction signature",
+}
+"""Functions that have to run in the process of the object that they look into."""
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def unrun(tests: str, entry_point: str | None) -> list[str]:
-    """The tests that are defined and never called. Raises ValueError for those that the grader cannot run."""
-    if not (_WORTH_READING.search(tests) or (not entry_point and "def check" in tests)):
-        return []
-    tree = _parsed(tests)
-    for node in ast.walk(tree):
-        if reason := _out_of_reach(node):
-            raise ValueError(f"The tests cannot be run: {reason}.")
-    used, found = _names(tree), []
+def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[str, Any]:
+    """What the checker needs to know about the tests. Raises ValueError for those that it cannot run."""
+    mentioned = set(re.findall(r"\w+", code)) - {entry_point, "check"}
+    may_share = any(not any(names) or mentioned.intersection(names) for names in _TOP_LEVEL.findall(tests))
+    is_worth_reading = may_share or _WORTH_READING.search(tests) or (not entry_point and "def check" in tests)
+    tree = _parsed(tests if is_worth_reading else "")
+    nodes = list(ast.walk(tree))
+    calls = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
+    _refuse_unsupported(nodes, calls)
+    unrun = _unrun(tree, entry_point)
+    shared = _shared_names(tree) | _record_classes(_parsed(starter if "class " in starter else ""))
+    is_seeded = ("seed" in tests or "state(" in tests) and "random" in code
+    return {
+        "unrun": [test.name for test in unrun],
+        "needs_pytest": "pytest.main" in calls or any(map(_needs_pytest, unrun)),
+        "imports": _imports(tree, mentioned),
+        "shared_names": sorted(shared & mentioned),
+        "patch_targets": sorted(_patch_targets(nodes) - {"sys.stdout", "sys.stderr"}),
+        "introspection": _introspection(tests, calls),
+        "generators": ["random", "numpy.random"] if is_seeded else [],
+        "keeps_identity": bool(_IDENTITY.search(tests)),
+    }
+
+
+def _unrun(tree: ast.Module, entry_point: str | None) -> list[_Function | ast.ClassDef]:
+    """The tests that are defined and never called."""
+    used = _names(tree)
+    unused = [node for node in tree.body if isinstance(node, _Function | ast.ClassDef) and node.name not in used]
+    if not entry_point and any(node.name == "check" for node in unused):
+        raise ValueError("The tests cannot be run: they never call `check`, which needs entry_point.")
+    return [node for node in unused if _TEST.match(node.name)]
+
+
+def _needs_pytest(node: _Function | ast.ClassDef) -> bool:
+    """Whether it has a mark or asks for a fixture."""
+    marks = [ast.unparse(decorator) for decorator in node.decorator_list]
+    if any("pytest" in mark and "asyncio" not in mark for mark in marks):
+        return True
+    if isinstance(node, ast.ClassDef):
+        methods = [one for one in node.body if isinstance(one, _Function)]
+        return not node.bases and any(_needs_pytest(one) for one in methods if _TEST.match(one.name) or one.decorator_list)
+    required = [argument.arg for argument in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
+    return bool(set(required) - {"self", "cls"}) and all("asyncio" in mark for mark in marks)
+
+
+def _imports(tree: ast.Module, mentioned: set[str]) -> list[str]:
+    """The tests' imports that the code may be counting on."""
+    found = []
     for node in tree.body:
-        if not isinstance(node, _Function | ast.ClassDef) or node.name in used:
-            continue
-        if node.name == "check" and not entry_point:
-            raise ValueError("The tests cannot be run: they never call `check`, which needs entry_point.")
-        if _TEST.match(node.name):
-            _require_no_fixtures(node)
-            found.append(node.name)
+        is_future = isinstance(node, ast.ImportFrom) and node.module == "__future__"
+        is_import = isinstance(node, ast.Import | ast.ImportFrom) and not is_future
+        if is_import and bound_names(node) & (mentioned | {"*"}):
+            found.append(ast.unparse(node))
     return found
+
+
+def _shared_names(tree: ast.Module) -> set[str]:
+    """What the tests define that can give no answer away: record classes, and what they never use themselves."""
+    uses = _uses(tree)
+    unused = set()
+    for node in tree.body:
+        if isinstance(node, _Function | ast.ClassDef | ast.Assign | ast.AnnAssign):
+            own_uses = _uses(node)
+            unused |= {name for name in bound_names(node) if uses[name] == own_uses[name] and name[0] != "_"}
+    return {name for name in unused | _record_classes(tree) if not _TEST.match(name)}
+
+
+def _uses(tree: ast.AST) -> Counter[str]:
+    return Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
+
+
+def _record_classes(tree: ast.Module) -> set[str]:
+    """Classes with only fields and special methods, such as a `ListNode`, an exception or an Enum."""
+    found = set()
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef):
+            is_enum = any(ast.unparse(base).endswith(("Enum", "Flag")) for base in node.bases)
+            members = [one for one in node.body if not isinstance(one, ast.AnnAssign)]
+            names = {name for member in members for name in bound_names(member)}
+            if is_enum or all(name.startswith("__") and name != "__call__" for name in names):
+                found.add(node.name)
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+            if ast.unparse(node.value.func).endswith("namedtuple"):
+                found |= bound_names(node)
+    return found
+
+
+def _patch_targets(nodes: list[ast.AST]) -> set[str]:
+    """The dotted names of what the tests may replace in modules that the code uses too."""
+    origins = {}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            origins |= {alias.asname: alias.name for alias in node.names if alias.asname}
+            origins |= {name: name for name in bound_names(node) - origins.keys()}
+        elif isinstance(node, ast.ImportFrom):
+            origins |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    found = set()
+    for target, is_text in filter(None, map(_replaced, nodes)):
+        first, _, rest = target.partition(".")
+        if rest and (is_text or first in origins or first in ("sys", "builtins")):
+            found.add(target if is_text else f"{origins.get(first, first)}.{rest}")
+    return {target for target in found if all(part.isidentifier() for part in target.split("."))}
+
+
+def _replaced(node: ast.AST) -> tuple[str, bool] | None:
+    """The attribute that this assigns or patches, and whether it is named by a string."""
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+        return ast.unparse(node), False
+    if not (isinstance(node, ast.Call) and node.args and _REPLACERS.fullmatch(ast.unparse(node.func))):
+        return None
+    first, *rest = node.args
+    if isinstance(first, ast.Constant | ast.JoinedStr):
+        return ast.unparse(first).removeprefix("f").strip("'\""), True
+    name = rest[0].value if rest and isinstance(rest[0], ast.Constant) else ""
+    return f"{ast.unparse(first)}.{name!s}", False
+
+
+def _introspection(tests: str, calls: set[str]) -> list[str]:
+    called = {call.rpartition(".")[2] for call in calls}
+    modules = [module for module in _INTROSPECTION if module in tests]
+    return [f"{module}.{name}" for module in modules for name in _INTROSPECTION[module].split() if name in called]
+
+
+def _refuse_unsupported(nodes: list[ast.AST], calls: set[str]) -> None:
+    for call in sorted(calls):
+        if call.startswith("doctest.") or call.rpartition(".")[2] == "getsource":
+            raise ValueError(f"The tests cannot be run: {call} cannot read the code, which is in another process.")
+    for target, _ in filter(None, map(_replaced, nodes)):
+        if _UNSEEN.match(target):
+            raise ValueError(f"The tests cannot be run: they replace {target}, which the code would not see.")
 
 
 def tested_builtins(tests: str) -> set[tuple[str, int]]:
@@ -65,11 +184,8 @@ def tested_builtins(tests: str) -> set[tuple[str, int]]:
 
 
 def _parsed(tests: str) -> ast.Module:
-    try:
-        return ast.parse(tests)
-    except (SyntaxError, ValueError):
-        # The sandbox's Python has the last word.
-        return ast.Module([], [])
+    """The sandbox's Python has the last word on what does not parse here."""
+    return parsed(tests) or ast.Module([], [])
 
 
 def _names(tree: ast.AST) -> set[str]:
@@ -103,28 +219,3 @@ def _spread(names: set[str], groups: list[set[str]]) -> set[str]:
     while more := set().union(*(group for group in groups if not names.isdisjoint(group))) - names:
         names = names | more
     return names
-
-
-def _out_of_reach(node: ast.AST) -> str | None:
-    is_assigned = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    if not (isinstance(node, ast.expr) and (is_assigned or isinstance(node, ast.Call))):
-        return None
-    if runner := _RUNNER.match(text := ast.unparse(node)):
-        return f"{runner[1]} does not work here; write asserts, test functions or unittest cases"
-    if look := _LOOKS_INSIDE.match(text):
-        return f"{look[1]} cannot look into the code's own process"
-    if _STANDARD.fullmatch(text) if is_assigned else _PATCH.match(text):
-        return f"they replace something at line {node.lineno}, which the code's own process would not see"
-    return None
-
-
-def _require_no_fixtures(node: _Function | ast.ClassDef) -> None:
-    if isinstance(node, ast.ClassDef):
-        tests = [] if node.bases else [one for one in node.body if isinstance(one, _Function) and _TEST.match(one.name)]
-    else:
-        tests = [node]
-    for test in tests:
-        is_marked = any("pytest" in (text := ast.unparse(one)) and "asyncio" not in text for one in test.decorator_list)
-        needed = len(test.args.args) - len(test.args.defaults) - (test is not node)
-        if is_marked or (needed > 0 and not test.decorator_list):
-            raise ValueError(f"The tests cannot be run: {test.name} needs arguments or pytest. Call it in the tests.")

@@ -1,0 +1,87 @@
+"""What the tests change around the code: streams, patches, seeds and names. It runs in the sandbox, in their process."""
+
+import sys
+
+from vfnb.scoring.answers.programs.peer import locate
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+STREAMS = ("stdout", "stderr")
+ABSENT = object()
+
+
+class Surroundings:
+    """Watches for changes, and words each as a call of a method of `Solution`."""
+
+    def __init__(self, job: "dict[str, Any]", scopes: "list[dict[str, Any]]") -> None:
+        self.scopes, self.generators = scopes, job["generators"]
+        self.names: dict[str, Any] = dict.fromkeys(job["shared_names"], ABSENT)
+        self.streams = {name: getattr(sys, name) for name in STREAMS}
+        self.redirected = dict.fromkeys(STREAMS, False)
+        self.depth_limit = sys.getrecursionlimit()
+        self.patches = [patch for patch in map(Patch.at, job["patch_targets"]) if patch]
+        self.pending: list[Any] = []
+        if "environ" in job["tests"]:
+            self.pending.append(("replace", "os.environ", locate("os.environ")))
+        self.seeds: Any = None
+        if self.generators:
+            from vfnb.scoring.answers.programs.seeds import Seeds
+
+            self.seeds = Seeds()
+
+    def shared(self) -> "list[tuple[str, Any]]":
+        """The names that the code may use, as far as the tests have defined them."""
+        return [(name, scope[name]) for name in self.names for scope in self.scopes if name in scope]
+
+    def changes(self, is_outermost: bool) -> "tuple[Any, ...]":
+        found, self.pending = self.pending, []
+        for name, value in dict(self.shared()).items():
+            if value is not self.names[name]:
+                self.names[name] = value
+                found.append(("define", name, value))
+        for name, original in self.streams.items():
+            if (getattr(sys, name) is not original) != self.redirected[name]:
+                self.redirected[name] = not self.redirected[name]
+                found.append(("capture", name, self.redirected[name]))
+        # Inside a callback the limit is the grader's own doing.
+        if is_outermost and sys.getrecursionlimit() != self.depth_limit:
+            self.depth_limit = sys.getrecursionlimit()
+            found.append(("limit_depth", self.depth_limit))
+        for patch in self.patches:
+            found.extend(patch.changes())
+        if self.seeds:
+            found.extend(("seed", *change) for change in self.seeds.changes(self.generators))
+        return tuple(found)
+
+    def hear(self, what: str, name: str, detail: "Any") -> None:
+        """Take in what the code has printed, or drawn from a generator."""
+        if what == "drawn":
+            self.seeds.follow(name, detail)
+        elif name in STREAMS and type(detail) is str:
+            getattr(sys, name).write(detail)
+
+
+class Patch:
+    """An attribute of a module or a class that the tests may replace."""
+
+    def __init__(self, path: str) -> None:
+        owner, _, self.name = path.rpartition(".")
+        self.path, self.space = path, vars(locate(owner))
+        self.original = self.last = self.space.get(self.name, ABSENT)
+
+    @classmethod
+    def at(cls, path: str) -> "Patch | None":
+        try:
+            return cls(path)
+        except (ImportError, AttributeError, TypeError):
+            # If the tests do patch it, they will raise the same.
+            return None
+
+    def changes(self) -> "list[Any]":
+        value = self.space.get(self.name, ABSENT)
+        if value is self.last:
+            return []
+        self.last = value
+        return [("restore", self.path) if value is self.original else ("replace", self.path, value)]
