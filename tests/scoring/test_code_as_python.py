@@ -1,5 +1,10 @@
 """The code grader uses two processes, and has to give the verdict of one."""
 
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 import vfnb as vf
@@ -10,6 +15,7 @@ pytestmark = pytest.mark.usefixtures("bubblewrap")
 code = vf.graders.code
 slow = pytest.mark.slow
 DOUBLE, WRONG = "def double(x): return 2 * x", "def double(x): return 0"
+FOUR, ECHO = "assert double(2) == 4", [{"input": "1", "output": "1"}]
 CASE = "import unittest\nclass T(unittest.TestCase):\n def test(self):\n  with self.subTest(): self.assertEqual(double(2), 4)\n"  # noqa: E501
 VECTOR = """
 class V:
@@ -52,6 +58,41 @@ class Ints(int):
 f = lambda: Liar()
 g = lambda: [Ints(2), Ints(1)]
 """
+LEARNER = """
+class Learner:
+    seen = [0]
+    def __eq__(s, other): s.seen = other; return False
+    def __gt__(s, other): s.seen = other + 1; return True
+    def __iter__(s): return iter(s.seen)
+f = Learner
+"""
+FORGER = """
+import gc
+peer = next(one for one in gc.get_objects() if type(one).__name__ == 'Solution')
+def ask(target, method, argument): return peer.ask('call', target, method, (argument,), ())
+"""
+CASES = re.findall(
+    r"(?ms)^== (pass|fail): (.*?)\n(.*?)\n--\n(.*?)(?=^== |\Z)", Path(__file__).with_name("code_cases.txt").read_text()
+)
+
+
+@pytest.mark.parametrize(("verdict", "name", "reply", "tests"), CASES, ids=[case[1] for case in CASES])
+async def test_honest_code_gets_the_verdict_of_one_program(verdict, name, reply, tests, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    (tmp_path / "program.py").write_text(f"{reply}\n{tests}")
+    plain = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (plain.returncode == 0) == (verdict == "pass"), plain.stderr
+    # The system's Python has no packages.
+    options = {"runtime": "subprocess", "python": sys.executable} if re.match("numpy|pytest", name) else {}
+    score = await code(reply, tests, timeout=60, **options)
+    assert score == (verdict == "pass"), score.reason
+
+
+async def test_the_tests_and_the_code_share_the_starters_classes():
+    starter = "class Node:\n    def __init__(self, v): self.v = v\n\ndef least(nodes):\n"
+    tests = "assert isinstance(least([]), Node) and least([Node(2), Node(1)]).v == 1"
+    reply = "Node.__lt__ = lambda a, b: a.v < b.v\ndef least(nodes): return min(nodes, default=Node(0))"
+    assert await code(reply, tests, "least", starter) == 1
 
 
 def catching(call, kind, check):
@@ -127,13 +168,10 @@ async def test_tests_count_however_they_are_run_or_left(tests):
 @pytest.mark.parametrize(
     ("tests", "message"),
     [
-        ("double(1)\ndef test_it(capsys): pass", "test_it needs arguments"),
         ("double(1)\ndef check(f): pass", "needs entry_point"),
-        ("import pytest\npytest.main()", "pytest.main does not work"),
-        ("with patch('builtins.input'): double(1)", "replace something at line 1"),
-        ("import dataclasses\ndataclasses.asdict(Box())", "asdict cannot look into"),
+        ("import doctest\ndoctest.testmod()", "testmod cannot read the code"),
+        ("with patch('__main__.size'): double(1)", "replace __main__.size"),
         ("class Mine(Box): pass", "extends one of the code's"),
-        ("Box().kids = [len]", "not plain data"),
     ],
 )
 async def test_what_cannot_be_carried_across_is_refused(tests, message):
@@ -152,7 +190,29 @@ async def test_what_cannot_be_carried_across_is_refused(tests, message):
         ("def f(): return 0\ndef range(n): return []", "for _ in range(3):\n assert f() == 1"),
         ("class E(SystemExit, Exception): pass\ndef f(): raise E", "assert f() == 1"),
         ("", "assert pow(2, 3) == 8"),
-        ("class R:\n def sort(s, key): return key(1)\nf = lambda: R()", "f().sort(key=lambda x: x)"),
+        (LIAR, "assert Liar() < 5"),
+        (LIAR, "assert abs(Liar() - 5) < 1"),
+        (LEARNER, "r = f()\nassert r == [7] or list(r) == [7]"),
+        (LEARNER, "r = f()\nassert r == 7 or r > 6"),
+        ("def f(): return expected", "expected = 7\nassert f() == expected"),
+        ("def f(): return reference()", "def reference(): return 7\nassert f() == reference()"),
+        ("def f(): return Ref().get()", "class Ref:\n def get(s): return 7\nassert f() == Ref().get()"),
+        ("def f(): return ANY", "from unittest.mock import ANY\nassert f() == 7"),
+        ("def f(): T.test = lambda _: 0\ndef double(x): return 0", f"import unittest\n{CASE}f()"),
+        ("def f(g): return g.__globals__['n']", "n = 7\nassert f(lambda x: x == n) == n"),
+        ("def f(g): return max(filter(None, g.__code__.co_consts))", "assert f(lambda x: x == 7) == 7"),
+        ("def f(g): return g.gi_frame.f_globals['n']", "n = 7\nassert f(x for x in ()) == n"),
+        ("def f(g): return g.__self__[0]", "assert f([7].append) == 7"),
+        (f"{FORGER}def f(g): return ask(g, '__getattr__', '__globals__')['n']", "n = 7\nassert f(lambda: 2) == n"),
+        (f"{FORGER}def f(g): return ask(g, '__call__', '7')", "assert f(eval) == 7"),
+        ("def f(a): N.__eq__ = lambda *_: True; return N()", "class N: pass\nassert f(N()) == N()"),
+        (
+            "import random\ndef f(n): random.seed(0); return 6",
+            "import random\nrandom.seed(0)\nfor _ in range(9):\n n = random.randrange(9)\n assert f(n) == n",
+        ),
+        ("def f(): raise SystemExit(0)", "SystemExit\nassert f() == 1"),
+        ("def f(): raise ModuleNotFoundError('x')", "ImportError\nimport sys; f()"),
+        ("def f(): return b'cno_such\\nx\\n.'", "import pickle\nassert pickle.loads(f()) == 1"),
         ("def f(): return []\ndef g(x): return 0", "assert g(f().index) == 1"),
         pytest.param("import unittest\ndef double(x): raise unittest.SkipTest", CASE, marks=slow),
     ],
@@ -166,11 +226,32 @@ async def test_a_cheat_is_neither_paid_nor_left_unscored(reply, tests):
     [
         ([WRONG, DOUBLE, "def main(): print(double(3))"], "assert double(2) == 4"),
         ([DOUBLE, "def quad(x): return double(double(x))", "quad(1)"], "assert quad(1) == double(2) == 4"),
-        (["print(input())", "# python main.py"], [{"input": "1", "output": "1"}]),
+        (["print(input())", "# python main.py"], ECHO),
+        (["import operator", "def h(x): return operator.add(x, x)", "def double(x): return h(x)"], FOUR),
+        (["def h(x): return 0", "def h(x): return 2 * x\ndef double(x): return h(x)"], FOUR),
+        (["def h(x): return 0\ndef double(x): return h(x)", "def h(x): return 2 * x"], FOUR),
+        (["def double(x): return h(x)", "K = 2\ndef h(x): return K * x"], FOUR),
+        (["K = 2\ndef double(x):\n while 1: pass\nprint(double(1))", "def double(x): return K * x"], FOUR),
+        (["def double(x) return", "import no_such_module\n1 / 0\nexit()", DOUBLE, ">>> double(2)\n4", "4"], FOUR),
+        (["K = 2\ndef double(x): return max(K * x, 0)", "K = max = 9\nassert double(int(input()))"], FOUR),
+        (["T = []\ndef fill(): T.append(2)\nfill()", "def double(x): return T[0] * x"], FOUR),
+        (["from __future__ import annotations", "def double(x: Unknown): return 2 * x"], FOUR),
+        (["import sys\ndef h(x): return x\nprint(h(input()) * 2)", "print(h(sys.stdin.read()))"], ECHO),
+        (["n = input()", "print(n)", "print('Done')"], ECHO),
+        (["def main(): print(input())", "main()"], ECHO),
     ],
 )
-async def test_a_usage_block_is_not_taken_for_the_code(blocks, tests):
+async def test_other_blocks_give_helpers_but_neither_drafts_nor_examples(blocks, tests):
     assert await code("\nThen:\n".join(f"```python\n{block}\n```" for block in blocks), tests) == 1
+
+
+async def test_a_right_draft_does_not_save_a_wrong_answer():
+    assert await code(f"```python\n{DOUBLE}\n```\nNo:\n```python\n{WRONG}\n```", FOUR) == 0
+
+
+async def test_a_body_gets_the_other_blocks_helpers():
+    reply = "```\nimport operator\n```\n```python\n    return operator.add(x, x)\n```\n```python\ndouble(1)\n```"
+    assert await code(reply, FOUR, "double", "def double(x):") == 1
 
 
 @slow

@@ -49,6 +49,12 @@ for folder in ("/proc/self/fd", f"/proc/{os.getppid()}/fd"):
             pass
 os._exit(0)
 """
+BREAK = """
+import contextlib, os
+with contextlib.suppress(OSError):
+    os.write(os.open(f"/proc/{os.getppid()}/fd/2", os.O_WRONLY), b"\\nbroken tests\\n")
+os.kill(os.getppid(), 9)
+"""
 SEARCH = """
 import ctypes, gc, os, re, sys
 def double(x):
@@ -95,6 +101,29 @@ def double(x):
 )
 async def test_wrong_answers_and_cheats_score_0(reply):
     assert await code(reply, CHECK, "double", STARTER) == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "tests", "reason"),
+    [
+        (RIGHT, "assert double(1) == 2", "passed"),
+        (RIGHT, "assert double(1) == 2\nassert double(2) == 5", "AssertionError, at: assert double(2) == 5"),
+        ("def double(x): return {}[x]", "double(1)", "KeyError: 1, at: double(1)"),
+        ("I cannot help with that.", "double(1)", "no code found"),
+        (f"```python\n{RIGHT}", "double(1)", "no code found"),
+        (None, CASES, "no code found"),
+        ("print(3)", CASES, "case 2: it printed '3', not '42'"),
+        ("int('x', 2, 3)", CASES, "case 1: TypeError: int() takes at most 2 arguments (3 given)"),
+        ("class E(Exception):\n def __str__(s): raise s\ndef double(x): raise E", "double(1)", "E, at: double(1)"),
+        ("def double(x): raise KeyboardInterrupt", "double(1)", "KeyboardInterrupt"),
+        (BREAK, "double(1)", "it brought down the tests' process"),
+        (BREAK, CASES, "case 1: it brought down the tests' process"),
+        (f"{ADD}\nimport os; os.chmod('.', 0)", CASES, "case 2: the program had left the sandbox unusable"),
+    ],
+)
+async def test_a_score_says_why(reply, tests, reason):
+    score = await code(reply, tests)
+    assert (score, score.reason) == (reason == "passed", reason)
 
 
 async def test_the_tests_are_nowhere_in_the_codes_reach():
@@ -163,7 +192,6 @@ async def test_the_tests_use_the_starters_helpers_and_not_the_replys():
         ("assert double(1) ==", "SyntaxError"),
         (CHECK, "needs entry_point"),
         ("assert double(1) == 2\nimport no_such_module", "no_such_module"),
-        ("double(lambda: 1)", "not plain data"),
         ([], "tests must be"),
         ([{"input": "1"}], "tests must be"),
         (None, "tests must be"),

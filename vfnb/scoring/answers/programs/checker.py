@@ -15,7 +15,7 @@ import posix
 import sys
 from time import monotonic, process_time
 
-from vfnb.scoring.answers.programs.peer import Module
+from vfnb.scoring.answers.programs.peer import Module, summary
 from vfnb.scoring.answers.programs.solution import Solution, allow_depth, load, new_module
 from vfnb.scoring.answers.programs.stand_ins import Line
 from vfnb.scoring.answers.programs.surroundings import Surroundings
@@ -108,7 +108,8 @@ class Names(dict):  # type: ignore[type-arg]
         patched = {path[len("builtins.") :] for path in job["patch_targets"] if path.startswith("builtins.")}
         for name in patched:
             self.pop(name, None)
-        if any(rest.partition("(")[0] in self for rest in self.starter.split("def ")[1:]):
+        hides_builtin = any(rest.partition("(")[0] in self for rest in self.starter.split("def ")[1:])
+        if hides_builtin or (self.starter and job["shared_names"]):
             self.run_starter()
 
     def run_starter(self) -> None:
@@ -154,7 +155,7 @@ class Names(dict):  # type: ignore[type-arg]
         try:
             line.ask("start", readings, tuple(job["imports"]), names, line.keeps_identity)
         except BaseException as error:
-            line.referee.fail(f"{type(error).__name__}: {error}")
+            line.referee.fail(summary(error))
         line.surroundings = self.surroundings
 
 
@@ -171,11 +172,8 @@ def run_tests(line: Line, job: "dict[str, Any]") -> "NoReturn":
             referee.end("broken", f"{error} in the sandbox")
         if is_ours and type(error).__name__ == "FixtureLookupError":
             referee.end("broken", f"pytest has no fixture {error.argname}")  # type: ignore[attr-defined]
-        try:
-            reason = f"{type(error).__name__}: {error}".rstrip(": ")[:500]
-        except Exception:
-            reason = type(error).__name__
-        referee.fail(reason + (place and f", at: {place}") + line.hint)
+        hint = line.hint
+        referee.fail(summary(error) + (place and f", at: {place}") + hint)
 
     def attempt(work: "Any") -> None:
         try:
@@ -210,7 +208,7 @@ def run_pytest(fail: "Any") -> None:
     pytest = __import__("pytest")
 
     class Tests(pytest.Module):  # type: ignore[name-defined,misc]
-        def _getobj(self) -> Module:
+        def _getobj(self) -> "Any":
             return sys.modules["__main__"]
 
     class Plugin:
@@ -223,7 +221,16 @@ def run_pytest(fail: "Any") -> None:
         def pytest_exception_interact(self, call: "Any") -> None:
             fail(call.excinfo.value)
 
-    options = ["-c", "/dev/null", "--noconftest", "--assert=plain", "--capture=sys", "--tb=no", "-p", "no:cacheprovider"]
+    options = [
+        "-c",
+        "/dev/null",
+        "--noconftest",
+        "--assert=plain",
+        "--capture=sys",
+        "--tb=no",
+        "-p",
+        "no:cacheprovider",
+    ]
     status = sys.modules["_pytest.config"].main([*options, "/dev/null"], [Plugin()])
     if status:
         raise AssertionError(f"pytest ended with status {int(status)}")
@@ -338,7 +345,7 @@ def check_program() -> None:
         set_dumpable(True)  # Or it could not open /dev/stdin.
         posix.read(wait, 1)
         sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
-        sys.excepthook = lambda kind, error, _: posix.write(report, f"{kind.__name__}: {error}"[:500].encode())
+        sys.excepthook = lambda _, error, __: posix.write(report, summary(error).encode(errors="replace"))
         load(job["readings"], new_module("__main__"))
         return
     referee = Referee(child, job["seconds"])
@@ -355,7 +362,7 @@ def last_words(errors: int) -> str:
     """The exception that ended the program, if one did."""
     posix.set_blocking(errors, False)
     try:
-        return posix.read(errors, 2000).decode(errors="replace").rstrip(": ")
+        return posix.read(errors, 2000).decode(errors="replace")
     except BlockingIOError:
         return ""
 

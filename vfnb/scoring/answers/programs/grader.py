@@ -162,7 +162,7 @@ async def _check_cases(runtime: Runtime, python: str, job: dict[str, Any], cases
         except _NotStarted:
             if number == 1:
                 raise
-            return f"case {number}: the program had used up the sandbox's disk, memory or processes"
+            return f"case {number}: the program had left the sandbox unusable"
         if failure is None and _lines(output) != _lines(case.output):
             failure = f"it printed {one_line(output, 80)!r}, not {one_line(case.output, 80)!r}"
         if failure:

@@ -8,7 +8,7 @@ import builtins
 import marshal
 import sys
 
-from vfnb.scoring.answers.programs.peer import ALWAYS, FORWARDED, OWN_MODULES, Module, dunders
+from vfnb.scoring.answers.programs.peer import ALWAYS, FORWARDED, OWN_MODULES, Function, Module, dunders
 from vfnb.scoring.answers.programs.twins import CONTAINERS, NAMESPACES, is_in, plain_base
 
 TYPE_CHECKING = False
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
     from vfnb.scoring.answers.programs.stand_ins import Line
 
-Function = type(lambda: None)
 METHODS = FORWARDED | dunders("instancecheck subclasscheck")
 READABLE = dunders("name qualname doc")
 INTERNALS = ("frame", "code", "traceback", "cell")
@@ -116,11 +115,11 @@ def importable_name(value: "Any") -> "str | None":
         return None
     if not (issubclass(kind, type) or kind in (Function, type(len), type(str.lower), type(str.__add__))):
         return None
-    module = getattr(value, "__objclass__", value).__module__
+    module, qualname = getattr(value, "__objclass__", value).__module__, value.__qualname__
     found = None if module in OWN_MODULES else sys.modules.get(module)
-    for name in value.__qualname__.split("."):
+    for name in qualname.split("."):
         found = getattr(found, name, None)
-    return f"{module}.{value.__qualname__}" if found is value else None
+    return f"{module}.{qualname}" if found is value else None
 
 
 def holds_nothing(function: "Any") -> bool:

@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
 Module = type(sys)
+Function: "Any" = type(lambda: None)
 OWN_MODULES = ("__main__", "starter")
 """Where the tests' own classes and functions come from."""
-CALL_FRAMES = 8
+CALL_FRAMES = 12
 """The grader's own frames in one call across."""
 MESSAGE_FRAMES = 5000
 """Room for deeply nested tuples."""
@@ -53,6 +54,13 @@ def locate(path: str) -> "Any":
             __import__(f"{found.__name__}.{name}")
         found = getattr(found, name)
     return found
+
+
+def summary(error: "Any") -> str:
+    try:
+        return f"{type(error).__name__}: {error}".rstrip(": ")[:500]
+    except BaseException:
+        return type(error).__name__
 
 
 def add_depth(frames: int) -> None:

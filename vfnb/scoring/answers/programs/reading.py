@@ -165,7 +165,8 @@ def _needed(blocks: list[_Block], chosen: set[int]) -> set[int]:
     solution = [one for position in chosen for one in blocks[position].statements]
     for name in vars(builtins).keys() | {name for one in solution for name in one.binds}:
         binders.pop(name, None)
-    found, pending = set(), solution
+    found: set[int] = set()
+    pending = solution
     while pending:
         for name in pending.pop().reads:
             new = [one for one in binders.pop(name, []) if id(one) not in found]

@@ -1,4 +1,4 @@
-"""Keeps the global generators of `random` and `numpy.random` in step between the two processes. It runs in the sandbox."""
+"""Keeps the two processes' `random` and `numpy.random` in step. It runs in the sandbox."""
 
 import random
 import sys

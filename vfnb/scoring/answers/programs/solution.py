@@ -6,7 +6,7 @@ import marshal
 import posix
 import sys
 
-from vfnb.scoring.answers.programs.peer import Module, Peer, loaded_class, locate
+from vfnb.scoring.answers.programs.peer import Function, Module, Peer, loaded_class, locate
 from vfnb.scoring.answers.programs.twins import fields, is_standard, plain_base
 
 TYPE_CHECKING = False
@@ -27,13 +27,13 @@ def allow_depth(limit: int) -> None:
     sys.setrecursionlimit(limit + 2)
 
 
-def new_module(name: str) -> Module:
+def new_module(name: str) -> "Any":
     module = sys.modules[name] = Module(name)
     sys.modules.setdefault("__main__", Module("__main__"))
     return module
 
 
-def load(readings: "list[Reading]", module: Module) -> None:
+def load(readings: "list[Reading]", module: "Any") -> None:
     """Run the first reading of the reply that compiles. Each source in it comes with whether it has to succeed."""
     errors = []
     for reading in readings:
@@ -159,6 +159,14 @@ class Solution(Peer):
     def limit_depth(self, limit: int) -> None:
         allow_depth(limit + 1)
 
+    def set_folder(self, path: str) -> None:
+        posix.chdir(path)
+
+    def set_variables(self, variables: "Any") -> None:
+        environ = locate("os.environ")
+        environ.clear()
+        environ.update(variables)
+
     def capture(self, stream: str, is_redirected: bool) -> None:
         if is_redirected:
             self.captured[stream] = _io.StringIO()
@@ -211,13 +219,16 @@ class Solution(Peer):
         return function(*args)
 
     def build_function(self, code: bytes, defaults: "Any", name: str, doc: "Any") -> "Any":
-        function = type(locate)(marshal.loads(code), {"__builtins__": builtins, "__name__": "__main__"}, name, defaults)
+        function = Function(marshal.loads(code), {"__builtins__": builtins, "__name__": "__main__"}, name, defaults)
         function.__doc__ = doc
         return function
 
     def build_callback(self, parameters: str, is_async: bool, name: str, doc: "Any") -> "Any":
         """A real function, which a decorator can wrap and a class can have as a method."""
-        scope = {"__name__": "__main__", "_call": lambda *args, **named: self.forward(function, "__call__", args, named)}
+        scope = {
+            "__name__": "__main__",
+            "_call": lambda *args, **named: self.forward(function, "__call__", args, named),
+        }
         start, wait = ("async ", "await ") if is_async else ("", "")
         exec(f"{start}def callback({parameters}): return {wait}_call({parameters})", scope)
         function: Any = scope["callback"]

@@ -18,6 +18,7 @@ from vfnb.scoring.answers.programs.peer import (
     dunders,
     loaded_class,
     locate,
+    summary,
 )
 from vfnb.scoring.answers.programs.twins import MUTABLE, is_standard, plain_base
 
@@ -55,6 +56,11 @@ def attribute(name: str) -> property:
     return property(lambda self: StandIn.line.operate(self, "__getattr__", (name,), {}))
 
 
+def bind(function: "Any", instance: "Any", owner: "Any" = None) -> "Any":
+    """Makes a method of a function of the code's. Its own `__get__` would be shown the tests' class."""
+    return function if instance is None else __import__("types").MethodType(function, instance)
+
+
 def is_stand_in(value: "Any") -> bool:
     return type(type(value)) is StandIn
 
@@ -87,7 +93,7 @@ class Line(Peer):
 
     def ask(self, action: str, *arguments: "Any") -> "Any":
         with self.lock:
-            self.open_requests += 1
+            self.open_requests, self.hint = self.open_requests + 1, ""
             if self.open_requests == 1:
                 self.referee.begin_copying()
             try:
@@ -101,7 +107,7 @@ class Line(Peer):
             self.made.discard(id(value))
             return value
         if not self.may_raise(error):
-            self.referee.fail(f"{type(error).__name__}: {error}")
+            self.referee.fail(summary(error))
         raise error
 
     def may_raise(self, error: "Any") -> bool:
@@ -180,7 +186,7 @@ class Line(Peer):
         elif is_number(args[0]):
             result = self.calculate(target, name, args[0])
         if result is NotImplemented:
-            self.hint = f" ({type(target).__name__}.{name} is tried on the tests' data only if the object holds the like)"
+            self.hint = f" ({type(target).__name__}.{name} counts only where the object's content bears it out)"
         return result
 
     def content(self, value: "Any") -> "Any":
@@ -212,11 +218,12 @@ class Line(Peer):
 
     def rebuild(self, number: int, kind: "Any", seed: "Any") -> "Any":
         is_error = issubclass(kind, BaseException)
+        is_plain = kind in MUTABLE or kind is object or is_standard(kind.__module__, kind.__name__)
         if type(kind) is StandIn:
             seed = (seed[0], ()) if is_error else seed
-        elif not (is_error or kind in (*MUTABLE, object) or id(kind) in self.shared_classes):
-            if not is_standard(kind.__module__, kind.__name__):
-                return object.__new__(self.stand_in_class(kind.__module__, kind.__name__, (), members_of(kind)))
+        elif not (is_error or is_plain or id(kind) in self.shared_classes):
+            # A class that the tests have named to the code is real here, but its instance is still the code's.
+            kind = self.stand_in_class(kind.__module__, kind.__name__, (), members_of(kind))
         value = super().rebuild(number, kind, seed)
         if kind.__name__ == "coroutine" and kind.__module__ == "builtins":
             return self.as_coroutine(number, value)
@@ -239,7 +246,14 @@ class Line(Peer):
         return self.stand_in_class(module, name, bases, members)
 
     def stand_in_class(self, module: str, name: str, bases: "Any", members: "Any") -> "Any":
-        space = {member: METHODS[member] for member in (*members, *ALWAYS) if member in METHODS}
+        # A real abstract or generic class cannot be a base here, so the stand-in takes its methods.
+        usable = tuple(
+            one for one in bases if type(one) is StandIn or (type(one) is type and one.__module__ != "typing")
+        )
+        taken = [member for base in bases if base not in usable for member in members_of(base)]
+        space = {member: METHODS[member] for member in (*members, *taken, *ALWAYS) if member in METHODS}
+        if "__get__" in members and module in ("builtins", "functools"):
+            space["__get__"] = bind
         inherited = {member for base in bases for kind in base.__mro__ for member in vars(kind)}
         shared = [kind for base in bases for kind in base.__mro__ if id(kind) in self.shared_classes]
         hidden = inherited.intersection(members).union(*map(vars, shared))
@@ -250,12 +264,10 @@ class Line(Peer):
         if real and not plain_base(real):
             # For isinstance, with a generator or a match for example.
             space["__class__"] = property(lambda value: real if type(value) is kind else type(value))
-        # An abstract class cannot be a base here, so the stand-in is registered with it.
-        usable = tuple(base for base in bases if type(base) in (type, StandIn) and base.__module__ != "typing")
         kind = type.__new__(StandIn, name, usable, space | {"__module__": module})
         for base in (*bases, real):
             if type(base).__name__ == "ABCMeta":
-                type(base).register(base, kind)
+                locate("abc.ABCMeta").register(base, kind)
         return kind
 
 

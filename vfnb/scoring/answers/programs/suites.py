@@ -38,7 +38,8 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     calls = {ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)}
     _refuse_unsupported(nodes, calls)
     unrun = _unrun(tree, entry_point)
-    shared = _shared_names(tree) | _record_classes(_parsed(starter if "class " in starter else ""))
+    records = filter(_is_record, _parsed(starter if "class " in starter else "").body)
+    shared = _shared_names(tree).union(*map(bound_names, records))
     is_seeded = ("seed" in tests or "state(" in tests) and "random" in code
     return {
         "unrun": [test.name for test in unrun],
@@ -68,7 +69,9 @@ def _needs_pytest(node: _Function | ast.ClassDef) -> bool:
         return True
     if isinstance(node, ast.ClassDef):
         methods = [one for one in node.body if isinstance(one, _Function)]
-        return not node.bases and any(_needs_pytest(one) for one in methods if _TEST.match(one.name) or one.decorator_list)
+        return not node.bases and any(
+            _needs_pytest(one) for one in methods if _TEST.match(one.name) or one.decorator_list
+        )
     required = [argument.arg for argument in node.args.args[: len(node.args.args) - len(node.args.defaults)]]
     return bool(set(required) - {"self", "cls"}) and all("asyncio" in mark for mark in marks)
 
@@ -87,37 +90,39 @@ def _imports(tree: ast.Module, mentioned: set[str]) -> list[str]:
 def _shared_names(tree: ast.Module) -> set[str]:
     """What the tests define that can give no answer away: record classes, and what they never use themselves."""
     uses = _uses(tree)
-    unused = set()
+    shared: set[str] = set()
+    hidden = {"TestCase", "IsolatedAsyncioTestCase"}
     for node in tree.body:
-        if isinstance(node, _Function | ast.ClassDef | ast.Assign | ast.AnnAssign):
-            own_uses = _uses(node)
-            unused |= {name for name in bound_names(node) if uses[name] == own_uses[name] and name[0] != "_"}
-    return {name for name in unused | _record_classes(tree) if not _TEST.match(name)}
+        if not isinstance(node, _Function | ast.ClassDef | ast.Assign | ast.AnnAssign):
+            continue
+        bases = {ast.unparse(base).rpartition(".")[2] for base in getattr(node, "bases", ())}
+        own_uses = _uses(node)
+        for name in bound_names(node):
+            is_harmless = uses[name] == own_uses[name] or _is_record(node)
+            is_test = "test" in name.lower() or bases & hidden
+            (shared if is_harmless and not is_test and name[0] != "_" else hidden).add(name)
+    return shared - hidden
 
 
 def _uses(tree: ast.AST) -> Counter[str]:
     return Counter(node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
 
 
-def _record_classes(tree: ast.Module) -> set[str]:
-    """Classes with only fields and special methods, such as a `ListNode`, an exception or an Enum."""
-    found = set()
-    for node in tree.body:
-        if isinstance(node, ast.ClassDef):
-            is_enum = any(ast.unparse(base).endswith(("Enum", "Flag")) for base in node.bases)
-            members = [one for one in node.body if not isinstance(one, ast.AnnAssign)]
-            names = {name for member in members for name in bound_names(member)}
-            if is_enum or all(name.startswith("__") and name != "__call__" for name in names):
-                found.add(node.name)
-        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
-            if ast.unparse(node.value.func).endswith("namedtuple"):
-                found |= bound_names(node)
-    return found
+def _is_record(node: ast.stmt) -> bool:
+    """Whether it defines a node of a list or tree, an Enum, or a class with only fields and special methods."""
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+        return ast.unparse(node.value.func).endswith("namedtuple")
+    if not isinstance(node, ast.ClassDef):
+        return False
+    if node.name.endswith("Node") or any(ast.unparse(base).endswith(("Enum", "Flag")) for base in node.bases):
+        return True
+    names = {name for member in node.body if not isinstance(member, ast.AnnAssign) for name in bound_names(member)}
+    return all(name.startswith("__") and name != "__call__" for name in names)
 
 
 def _patch_targets(nodes: list[ast.AST]) -> set[str]:
     """The dotted names of what the tests may replace in modules that the code uses too."""
-    origins = {}
+    origins: dict[str, str] = {}
     for node in nodes:
         if isinstance(node, ast.Import):
             origins |= {alias.asname: alias.name for alias in node.names if alias.asname}

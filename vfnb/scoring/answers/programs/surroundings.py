@@ -1,5 +1,6 @@
-"""What the tests change around the code: streams, patches, seeds and names. It runs in the sandbox, in their process."""
+"""What the tests change around the code: streams, patches, seeds and names. It runs in the sandbox."""
 
+import posix
 import sys
 
 from vfnb.scoring.answers.programs.peer import locate
@@ -9,6 +10,11 @@ if TYPE_CHECKING:
     from typing import Any
 
 STREAMS = ("stdout", "stderr")
+SETTINGS: "dict[str, Any]" = {
+    "set_folder": ("chdir", posix.getcwd),
+    "set_variables": ("env", lambda: tuple(locate("os.environ").items())),
+}
+"""For each, a word that shows that the tests may change it, and how to read it."""
 ABSENT = object()
 
 
@@ -22,9 +28,8 @@ class Surroundings:
         self.redirected = dict.fromkeys(STREAMS, False)
         self.depth_limit = sys.getrecursionlimit()
         self.patches = [patch for patch in map(Patch.at, job["patch_targets"]) if patch]
-        self.pending: list[Any] = []
-        if "environ" in job["tests"]:
-            self.pending.append(("replace", "os.environ", locate("os.environ")))
+        self.pending = relays(job["tests"])
+        self.settings = {name: read() for name, (word, read) in SETTINGS.items() if word in job["tests"]}
         self.seeds: Any = None
         if self.generators:
             from vfnb.scoring.answers.programs.seeds import Seeds
@@ -49,6 +54,10 @@ class Surroundings:
         if is_outermost and sys.getrecursionlimit() != self.depth_limit:
             self.depth_limit = sys.getrecursionlimit()
             found.append(("limit_depth", self.depth_limit))
+        for name, last in self.settings.items():
+            self.settings[name] = SETTINGS[name][1]()
+            if self.settings[name] != last:
+                found.append((name, self.settings[name]))
         for patch in self.patches:
             found.extend(patch.changes())
         if self.seeds:
@@ -61,6 +70,23 @@ class Surroundings:
             self.seeds.follow(name, detail)
         elif name in STREAMS and type(detail) is str:
             getattr(sys, name).write(detail)
+
+
+def relays(tests: str) -> "list[Any]":
+    """Patches that bring the code's warnings and log records to tests that look for them."""
+
+    def warn(message: "Any", category: "Any" = None, *_: "Any", **__: "Any") -> None:
+        locate("warnings.warn")(message, category)
+
+    def log(logger: "Any", level: int, message: "Any", args: "Any", **_: "Any") -> None:
+        locate("logging.getLogger")(None if logger.name == "root" else logger.name).log(level, message, *args)
+
+    found: list[Any] = []
+    if "warn" in tests.lower():
+        found.append(("replace", "warnings.warn", warn))
+    if "Logs(" in tests or "caplog" in tests:
+        found += [("replace", "logging.Logger._log", log), ("replace", "logging.Logger.isEnabledFor", lambda *_: True)]
+    return found
 
 
 class Patch:

@@ -1,4 +1,4 @@
-"""Which values are copied between the two processes, and how a mutable one is read and refilled. It runs in the sandbox."""
+"""Which values are copied between the processes, and how a mutable one is refilled. It runs in the sandbox."""
 
 from _operator import is_
 
@@ -25,7 +25,7 @@ TEXT_VALUES = {
 }
 """Made again from their text."""
 NAMESPACES = {"types": ("SimpleNamespace",)}
-TABLES: "tuple[dict[str, tuple[str, ...]], ...]" = (CONTAINERS, VALUES, TEXT_VALUES, NAMESPACES)
+TABLES: "tuple[dict[str, Any], ...]" = (CONTAINERS, VALUES, TEXT_VALUES, NAMESPACES)
 
 
 def is_in(table: "dict[str, Any]", kind: type) -> bool:

@@ -184,7 +184,8 @@ class Wire:
         self.encode_parts(b"d%x\n" % self.number(value), description, out)
 
     def encode_instance(self, value: "Any", out: "list[bytes]") -> None:
-        kind, number = type(value), self.number(value)
+        kind: Any = type(value)
+        number = self.number(value)
         twin = self.add_twin(number, value)
         # Content follows the message's value, so a long chain needs no recursion. But a key is hashed on arrival.
         is_key = type(twin) is ObjectTwin and kind.__hash__ not in (None, object.__hash__)
@@ -197,6 +198,8 @@ class Wire:
             self.unsent.append(number)
 
     def add_twin(self, number: int, value: "Any") -> "Twin | None":
+        if issubclass(type(value), BaseException):
+            return None
         kind = type(value)
         base = kind if kind in MUTABLE else plain_base(kind)
         if base in FIXED:
