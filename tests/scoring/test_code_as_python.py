@@ -272,4 +272,5 @@ async def test_a_spawned_worker_finds_the_code():
 async def test_another_version_of_python_gets_the_checkers_source(monkeypatch):
     monkeypatch.setattr("importlib.util.MAGIC_NUMBER", b"none")
     monkeypatch.setattr(grader, "_checker", grader._checker.__wrapped__)
+    monkeypatch.setattr(grader, "_other_pythons", set())
     assert [await code(reply, "assert double(2) == 4") for reply in (DOUBLE, WRONG)] == [1, 0]

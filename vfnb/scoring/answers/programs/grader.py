@@ -1,9 +1,9 @@
 """The code grader's side of the sandbox. `checker.py` is the other."""
 
+import ast
 import contextlib
 import functools
 import importlib.util
-import itertools
 import marshal
 import math
 import zlib
@@ -22,28 +22,36 @@ from vfnb.scoring.answers.programs.suites import BUILTINS, plan, tested_builtins
 from vfnb.scoring.answers.programs.turns import turn
 from vfnb.support.text import one_line
 
-# Compiling the checker would cost a third of a grade, so it is also sent as bytecode, for a Python that can use that.
-# It is read with no buffer, which would take in the tests as well, before the reply's process has been forked.
-# Each module is loaded when it is first imported, and most grades need only some.
+# The checker is read with no buffer, which would take in the tests as well, before the reply's process has been forked.
 _BOOT = """\
 import marshal, posix, sys, _frozen_importlib_external as machinery
 data, size = b"", int(sys.argv.pop())
 while len(data) < size:
     data += posix.read(0, size - len(data)) or sys.exit("the checker was cut short")
+magic, usual, rare = marshal.loads(data)
+if magic and magic != getattr(machinery, "MAGIC_NUMBER", None):
+    posix._exit(86)
 class Loader:
-    magic, modules = marshal.loads(data)
     def find_spec(self, name, path=None, target=None):
-        return type(sys.__spec__)(name, self, is_package=True) if name in self.modules else None
+        return type(sys.__spec__)(name, self) if name in rare else None
     def create_module(self, spec):
         return None
-    def exec_module(self, module, loads=marshal.loads, usable=magic == getattr(machinery, "MAGIC_NUMBER", None)):
-        compiled, source = self.modules[module.__name__]
-        if source:
-            exec(loads(compiled) if usable else __import__("zlib").decompress(source), vars(module))
-sys.meta_path.insert(0, Loader())
-Loader().exec_module(sys.modules["__main__"])
+    def exec_module(self, module):
+        exec(__import__("zlib").decompress(rare[module.__name__]), vars(module))
+sys.meta_path.append(Loader())
+for name, program in usual:
+    module = sys.modules.setdefault(name, type(sys)(name))
+    module.__path__ = []
+    exec(marshal.loads(program) if magic else program, vars(module))
 """
-_SANDBOX_MODULES = ("lending", "peer", "seeds", "set_order", "solution", "stand_ins", "surroundings", "twins", "wire")
+_OTHER_VERSION = 86
+"""Its exit status when it cannot use this Python's bytecode."""
+_USUAL_MODULES = ("twins", "wire", "peer", "solution", "stand_ins", "surroundings", "checker")
+"""Compiling these would cost more than the rest of a grade, so they go as bytecode to a Python that can use it."""
+_RARE_MODULES = ("borrowing", "lending", "runners", "seeds", "set_order")
+"""These go as compressed source, and are compiled when they are imported."""
+_other_pythons: set[tuple[str, str | None, str]] = set()
+"""The runtimes' types, images and interpreters that have been found to need source."""
 _EVERY_PYTHON = 4
 """The version of marshal's format."""
 
@@ -178,7 +186,9 @@ async def _check(
     runtime: Runtime, python: str, kind: str, job: dict[str, Any], room: int = 1 << 16
 ) -> tuple[str | None, str]:
     """Why the code failed, if it did, and what it printed."""
-    checker = _checker()
+    interpreter = (runtime.type, runtime.config.image, python)
+    as_bytecode = interpreter not in _other_pythons
+    checker = _checker(as_bytecode)
     # A whole program has to end as Python does, with its threads joined and its output flushed.
     options = FORKABLE[1:] if kind == "function" else ("-I", "-S", "-X", "utf8", "-c")
     result = await runtime.run(
@@ -188,6 +198,9 @@ async def _check(
         timeout=20 * job["seconds"] + 10,
         max_output=room,
     )
+    if as_bytecode and result.exit_code == _OTHER_VERSION and "started" not in result.stderr:
+        _other_pythons.add(interpreter)
+        return await _check(runtime, python, kind, job, room)
     said = result.stderr.splitlines()
     verdict, _, reason = (said or [""])[-1].partition(" ")
     if verdict == "broken" and result.exit_code == 0:
@@ -205,11 +218,24 @@ async def _check(
 
 
 @functools.cache
-def _checker() -> bytes:
-    packages = itertools.accumulate(str(__package__).split("."), lambda parent, name: f"{parent}.{name}")
-    modules = dict.fromkeys(packages, (b"", b""))
-    for name in (*_SANDBOX_MODULES, "checker"):
-        source = Path(__file__).with_name(f"{name}.py").read_bytes()
-        compiled = marshal.dumps(compile(source, f"{name}.py", "exec", dont_inherit=True, optimize=2))
-        modules["__main__" if name == "checker" else f"{__package__}.{name}"] = (compiled, zlib.compress(source))
-    return marshal.dumps((importlib.util.MAGIC_NUMBER, modules), _EVERY_PYTHON)
+def _checker(as_bytecode: bool) -> bytes:
+    """The sandbox's side of the grader, in the form that `_BOOT` reads."""
+    sources = {name: Path(__file__).with_name(f"{name}.py").read_bytes() for name in _USUAL_MODULES + _RARE_MODULES}
+    # An empty package, for the rare modules to be imported from.
+    usual = [(__package__, b""), *((f"{__package__}.{name}", sources[name]) for name in _USUAL_MODULES[:-1])]
+    usual.append(("__main__", sources["checker"]))
+    if as_bytecode:
+        usual = [(name, _bytecode(source)) for name, source in usual]
+    rare = {f"{__package__}.{name}": zlib.compress(sources[name]) for name in _RARE_MODULES}
+    return marshal.dumps((importlib.util.MAGIC_NUMBER if as_bytecode else None, usual, rare), _EVERY_PYTHON)
+
+
+def _bytecode(source: bytes) -> bytes:
+    """Without annotations or docstrings, since every grade pays for its size."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+        elif isinstance(node, ast.FunctionDef):
+            node.returns = None
+    return marshal.dumps(compile(tree, "checker", "exec", dont_inherit=True, optimize=2))

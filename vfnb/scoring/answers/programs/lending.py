@@ -1,7 +1,7 @@
 """How the tests' own functions, classes and objects reach the code. It runs in the sandbox, in the tests' process.
 
 What can be imported goes by name, and a plain class is copied. The rest is lent: it stays here, and the code may call
-it and use its public attributes. `Solution.build` makes the other side's version from each description.
+it and use its public attributes. `borrowing.py` makes the other side's version from each description.
 """
 
 import builtins

@@ -21,8 +21,8 @@ ABSENT = object()
 class Surroundings:
     """Watches for changes, and words each as a call of a method of `Solution`."""
 
-    def __init__(self, job: "dict[str, Any]", scopes: "list[dict[str, Any]]") -> None:
-        self.scopes, self.generators = scopes, job["generators"]
+    def __init__(self, job: "dict[str, Any]", scope: "dict[str, Any]", starter_scope: "dict[str, Any]") -> None:
+        self.scope, self.starter_scope, self.generators = scope, starter_scope, job["generators"]
         self.names: dict[str, Any] = dict.fromkeys(job["shared_names"], ABSENT)
         self.streams = {name: getattr(sys, name) for name in STREAMS}
         self.redirected = dict.fromkeys(STREAMS, False)
@@ -36,13 +36,13 @@ class Surroundings:
 
             self.seeds = Seeds()
 
-    def shared(self) -> "list[tuple[str, Any]]":
-        """The names that the code may use, as far as the tests have defined them."""
-        return [(name, scope[name]) for name in self.names for scope in self.scopes if name in scope]
+    def shared(self, scope: "dict[str, Any]") -> "dict[str, Any]":
+        """The names that the code may use, as far as they are defined there."""
+        return {name: scope[name] for name in self.names if name in scope}
 
     def changes(self, is_outermost: bool) -> "tuple[Any, ...]":
         found, self.pending = self.pending, []
-        for name, value in dict(self.shared()).items():
+        for name, value in (self.shared(self.starter_scope) | self.shared(self.scope)).items():
             if value is not self.names[name]:
                 self.names[name] = value
                 found.append(("define", name, value))
