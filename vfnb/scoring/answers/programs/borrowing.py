@@ -3,8 +3,7 @@
 import builtins
 import marshal
 
-from vfnb.scoring.answers.programs.peer import Function, loaded_class, locate
-from vfnb.scoring.answers.programs.twins import plain_base
+from vfnb.scoring.answers.programs.peer import Function, apparent_class, locate
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,9 +46,7 @@ class Borrower:
         key = (module, name, methods)
         if key not in self.proxy_classes:
             space = {method: self.forwarder(method) for method in methods}
-            real = loaded_class(module, name)
-            if real and not plain_base(real) and not issubclass(real, type):
-                space["__class__"] = real
+            space["__class__"] = property(lambda proxy: apparent_class(module, name, type(proxy)))
             self.proxy_classes[key] = type(name, (), space)
         return self.proxy_classes[key]()
 

@@ -40,13 +40,29 @@ class Packages:
         return next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
 
 
+class RareModules:
+    """Imports the checker's other modules, from their compressed source."""
+
+    def __init__(self, sources: "dict[str, bytes]") -> None:
+        self.sources = sources
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        return sys.modules["_frozen_importlib"].ModuleSpec(name, self) if name in self.sources else None
+
+    def create_module(self, spec: "Any") -> None:
+        return None
+
+    def exec_module(self, module: "Any") -> None:
+        exec(__import__("zlib").decompress(self.sources[module.__name__]), vars(module))
+
+
 class Referee:
     """Keeps the time and gives the verdict."""
 
     def __init__(self, child: int, seconds: float) -> None:
         self.child, self.seconds, self.has_started = child, seconds, False
         self.waited: dict[object, float] = {}
-        self.began, self.copied = self.clock(), 0.0
+        self.began, self.copied = monotonic(), 0.0
         self.copying_since: float | None = None
         _signal.signal(_signal.SIGALRM, self.tick)
         _signal.setitimer(_signal.ITIMER_REAL, TICK, TICK)
@@ -299,6 +315,7 @@ if __name__ == "__main__":
     # The code under test gets a `__main__` of its own, and this one must outlive the swap.
     own = sys.modules.pop("__main__")
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
-    sys.meta_path.append(Packages())
+    # The command that loads the checker has left their sources here.
+    sys.meta_path += [RareModules(own.rare), Packages()]
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     (check_program if sys.argv.pop() == "program" else check_function)()

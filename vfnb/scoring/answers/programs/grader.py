@@ -29,20 +29,10 @@ data, size = b"", int(sys.argv.pop())
 while len(data) < size:
     data += posix.read(0, size - len(data)) or sys.exit("the checker was cut short")
 magic, usual, rare = marshal.loads(data)
-if magic and magic != getattr(machinery, "MAGIC_NUMBER", None):
+if magic and magic != getattr(machinery, "MAGIC_NUMBER", 0):
     posix._exit(86)
-class Loader:
-    def find_spec(self, name, path=None, target=None):
-        return type(sys.__spec__)(name, self) if name in rare else None
-    def create_module(self, spec):
-        return None
-    def exec_module(self, module):
-        exec(__import__("zlib").decompress(rare[module.__name__]), vars(module))
-sys.meta_path.append(Loader())
 for name, program in usual:
-    module = sys.modules.setdefault(name, type(sys)(name))
-    module.__path__ = []
-    exec(marshal.loads(program) if magic else program, vars(module))
+    exec(marshal.loads(program) if magic else program, vars(sys.modules.setdefault(name, type(sys)(name))))
 """
 _OTHER_VERSION = 86
 """Its exit status when it cannot use this Python's bytecode."""
@@ -222,7 +212,10 @@ def _checker(as_bytecode: bool) -> bytes:
     """The sandbox's side of the grader, in the form that `_BOOT` reads."""
     sources = {name: Path(__file__).with_name(f"{name}.py").read_bytes() for name in _USUAL_MODULES + _RARE_MODULES}
     # An empty package, for the rare modules to be imported from.
-    usual = [(__package__, b""), *((f"{__package__}.{name}", sources[name]) for name in _USUAL_MODULES[:-1])]
+    usual = [
+        (__package__, b"__path__ = []"),
+        *((f"{__package__}.{name}", sources[name]) for name in _USUAL_MODULES[:-1]),
+    ]
     usual.append(("__main__", sources["checker"]))
     if as_bytecode:
         usual = [(name, _bytecode(source)) for name, source in usual]

@@ -6,6 +6,7 @@ A side that waits for an answer serves the other's requests meanwhile, which is 
 import _thread
 import sys
 
+from vfnb.scoring.answers.programs.twins import plain_base
 from vfnb.scoring.answers.programs.wire import Wire
 
 TYPE_CHECKING = False
@@ -39,10 +40,20 @@ FORWARDED = OPEN | COMPARING | COMBINING | dunders("contains hash await")
 def loaded_class(module: str, name: str) -> "Any":
     """The class of this name in a module that is already imported, or None."""
     found = vars(sys.modules[module]).get(name) if module in sys.modules else None
+    return found if issubclass(type(found), type) else None
+
+
+def apparent_class(module: str, name: str, default: type) -> type:
+    """What a stand-in for an instance of the standard library's gives as its `__class__`, for `isinstance`."""
+    found = loaded_class(module, name) if is_in_stdlib(module) else None
     if found is None and module == "builtins":
         # Generators, functions and iterators have no name there.
         found = next((one for one in object.__subclasses__() if (one.__module__, one.__name__) == (module, name)), None)
-    return found if issubclass(type(found), type) else None
+    return found if found and not plain_base(found) and not issubclass(found, type) else default
+
+
+def is_in_stdlib(module: str) -> bool:
+    return module.partition(".")[0] in getattr(sys, "stdlib_module_names", ("builtins", "collections", "re"))
 
 
 def locate(path: str) -> "Any":
@@ -100,15 +111,16 @@ class Peer(Wire):
         self.post(action, arguments)
         while True:
             action, arguments, is_mid_message = self.take()
-            if action == "answer":
+            if action is None:
                 return arguments
             was_mid_message, self.is_mid_message = self.is_mid_message, is_mid_message
             add_depth(CALL_FRAMES)
-            self.post("answer", self.outcome(action, arguments))
+            self.post(None, self.outcome(action, arguments))
             add_depth(-CALL_FRAMES)
             self.is_mid_message = was_mid_message
 
-    def post(self, action: str, arguments: "Any") -> None:
+    def post(self, action: "str | None", arguments: "Any") -> None:
+        """With no action, it is an answer."""
         news = () if self.is_mid_message else self.news()
         add_depth(MESSAGE_FRAMES)
         self.send((action, arguments, self.is_mid_message, news))

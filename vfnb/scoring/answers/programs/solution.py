@@ -100,7 +100,7 @@ class Solution(Peer):
             self.lock.release()
             outcome = self.outcome(action, arguments)
             self.lock.acquire()
-            self.post("answer", outcome)
+            self.post(None, outcome)
 
     def perform(self, action: str, arguments: "Any") -> "Any":
         return getattr(self, action)(*arguments)
@@ -141,6 +141,8 @@ class Solution(Peer):
         return held[0] if len(held) == 1 else held
 
     def news(self) -> "Any":
+        if not (self.captured or self.seeds):
+            return ()
         printed = [("printed", name, stream.getvalue()) for name, stream in self.captured.items() if stream.tell()]
         for _, name, _ in printed:
             self.captured[name].seek(0)
@@ -198,8 +200,8 @@ class Solution(Peer):
             self.encode_instance(value, out)
             return
         module, name = str(value.__module__), value.__name__
-        members = tuple(member for member in vars(value) if type(member) is str)
-        shape = ((), ()) if is_standard(module, name) else (value.__bases__, members)
+        members = " ".join(member for member in vars(value) if type(member) is str)
+        shape = ((), "") if is_standard(module, name) else (value.__bases__, members)
         self.describe(value, (module, name, *shape), out)
 
     def assemble(self, tag: bytes, number: int, parts: "Any") -> "Any":

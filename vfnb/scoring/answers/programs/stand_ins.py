@@ -15,7 +15,9 @@ from vfnb.scoring.answers.programs.peer import (
     FORWARDED,
     OPEN,
     Peer,
+    apparent_class,
     dunders,
+    is_in_stdlib,
     loaded_class,
     locate,
     summary,
@@ -236,14 +238,13 @@ class Line(Peer):
         if is_standard(module, name):
             return locate(f"{module}.{name}")
         package = module.partition(".")[0]
-        is_stdlib = package in getattr(sys, "stdlib_module_names", ("builtins",))
-        if is_stdlib and f"{package}." in self.tests:
+        if package not in sys.modules and is_in_stdlib(package) and f"{package}." in self.tests:
             __import__(package)
         # Some of a test runner's exceptions mean "skip".
         real = None if package in ("__main__", "unittest", "_pytest", "vfnb") else loaded_class(module, name)
         if real and issubclass(real, Exception if package not in ("builtins", "asyncio") else BaseException):
             return real
-        return self.stand_in_class(module, name, bases, members)
+        return self.stand_in_class(module, name, bases, members.split())
 
     def stand_in_class(self, module: str, name: str, bases: "Any", members: "Any") -> "Any":
         # A real abstract or generic class cannot be a base here, so the stand-in takes its methods.
@@ -259,13 +260,9 @@ class Line(Peer):
         hidden = inherited.intersection(members).union(*map(vars, shared))
         for member in ("__doc__", "__dict__", *(one for one in hidden if one[0] != "_")):
             space[member] = attribute(member)
-        is_stdlib = module.partition(".")[0] in getattr(sys, "stdlib_module_names", ("builtins",))
-        real = loaded_class(module, name) if is_stdlib else None
-        if real and not plain_base(real):
-            # For isinstance, with a generator or a match for example.
-            space["__class__"] = property(lambda value: real if type(value) is kind else type(value))
+        space["__class__"] = property(lambda _: apparent_class(module, name, kind))
         kind = type.__new__(StandIn, name, usable, space | {"__module__": module})
-        for base in (*bases, real):
+        for base in (*bases, loaded_class(module, name) if is_in_stdlib(module) else None):
             if type(base).__name__ == "ABCMeta":
                 locate("abc.ABCMeta").register(base, kind)
         return kind

@@ -42,7 +42,8 @@ class Surroundings:
 
     def changes(self, is_outermost: bool) -> "tuple[Any, ...]":
         found, self.pending = self.pending, []
-        for name, value in (self.shared(self.starter_scope) | self.shared(self.scope)).items():
+        shared = self.shared(self.starter_scope) | self.shared(self.scope) if self.names else {}
+        for name, value in shared.items():
             if value is not self.names[name]:
                 self.names[name] = value
                 found.append(("define", name, value))

@@ -78,7 +78,7 @@ class Wire:
         self.turn += 1
         earlier = [] if self.is_mid_message else list(self.twins)
         self.encode(value, out)
-        self.unsent.extend(earlier)
+        self.unsent += earlier
         while self.unsent:
             self.update(self.unsent.pop(), out)
         self.forget_unused(earlier, out)
@@ -126,21 +126,29 @@ class Wire:
             if number in self.twins:
                 self.twins[number].used = self.turn
             out.append(b"k%x\n" % number)
-        elif kind is str or kind is tuple or kind in FIXED:
+        elif kind is tuple and not self.keeps_identity:
+            self.encode_tuple(value, out)
+        elif kind is str or kind in FIXED:
             self.encode_fixed(value, out)
         elif kind is list or kind in MUTABLE:
             self.encode_instance(value, out)
         else:
             self.encode_other(value, out)
 
+    def encode_tuple(self, items: "tuple[Any, ...]", out: "list[bytes]") -> None:
+        # Most large inputs are lists of integers.
+        if len(items) > 3 and set(map(type, items)) == {int}:
+            data = b"%x " * len(items) % items
+            out.append(b"m%x\n%s" % (len(data), data))
+        else:
+            self.encode_parts(b"", items, out)
+
     def encode_fixed(self, value: "Any", out: "list[bytes]") -> None:
         kind = type(value)
         if self.keeps_identity:
             out.append(b"n0\n")
         if kind is tuple:
-            out.append(b"t%x\n" % len(value))
-            for item in value:
-                self.encode(item, out)
+            self.encode_parts(b"", value, out)
         elif kind is int:
             out.append(b"i%x\n" % value)
         elif kind is bytes:
@@ -198,10 +206,12 @@ class Wire:
             self.unsent.append(number)
 
     def add_twin(self, number: int, value: "Any") -> "Twin | None":
+        if type(value) in MUTABLE:
+            return self.twins.setdefault(number, Twin(value, type(value), self.turn))
         if issubclass(type(value), BaseException):
             return None
         kind = type(value)
-        base = kind if kind in MUTABLE else plain_base(kind)
+        base = plain_base(kind)
         if base in FIXED:
             base = None
         if base and base.__name__ == "array":
@@ -225,6 +235,8 @@ class Wire:
                 item, at = self.decode(data, at)
                 items.append(item)
             return tuple(items), at
+        if tag == b"m":
+            return tuple([int(digits, 16) for digits in data[at : at + number].split()]), at + number
         if tag in b"sbf":
             raw = data[at : at + number]
             text: Any = raw if tag == b"b" else raw.decode("utf-8", "surrogatepass")
@@ -294,7 +306,9 @@ def seed_of(value: "Any") -> "Any":
 
 
 def from_seed(kind: "Any", seed: "Any") -> "Any":
-    base = kind if kind in MUTABLE else plain_base(kind)
+    if kind in MUTABLE:
+        return kind()
+    base = plain_base(kind)
     if base is None:
         return kind() if is_in(NAMESPACES, kind) else object.__new__(kind)
     if base in FIXED:
