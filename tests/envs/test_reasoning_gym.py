@@ -44,6 +44,22 @@ async def test_part_marks_are_the_librarys_and_the_audit_finds_their_hole():
     assert list((await load(size=10, part_marks=True).audit(progress=False)).holes) == ["inside a longer number"]
 
 
+@pytest.mark.parametrize(
+    ("dataset", "answer"),
+    [("coin_flip", "0"), ("coin_flip", "1e999999999"), ("complex_arithmetic", "nan"), ("prime_factorization", "two")],
+)
+async def test_an_answer_that_fools_or_breaks_the_scorer_gets_0(dataset, answer):
+    problems = partial(load, dataset=dataset, size=3)
+    assert rewards(await play(problems, says(f"<answer>{answer}</answer>"))) == [[0.0]] * 3
+    assert rewards(await play(problems, knows(problems()))) == [[1.0]] * 3
+
+
+async def test_an_answer_that_never_finishes_evaluating_gets_0(monkeypatch):
+    monkeypatch.setattr(reasoning_gym, "EVAL_SECONDS", 0.2)
+    run = await load(dataset="countdown", size=1, allow_eval=True).run(says("<answer>9**9**9</answer>"), progress=False)
+    assert rewards(run) == [[0.0]]
+
+
 def test_the_problems_are_the_librarys_own():
     import reasoning_gym as gym
 

@@ -73,6 +73,32 @@ async def test_trivia_pays_each_accepted_answer_and_not_a_list_of_them_all():
         (0, "<think>Lyon?</think> **Paris**", True),
         (0, "Let me think. Paris.", True),
         (0, "Paris is lovely.", True),
+        (0, "Good question. Paris.", True),
+        (0, "Hmm, that's an easy one! The answer is Paris, France.", True),
+        (0, "France is a lovely country. Its capital is Paris.", True),
+        (0, "It's not Lyon. It's Paris.", True),
+        (0, "No problem! Paris. Lyon is the third largest city.", True),
+        (0, "1. Paris", True),
+        (0, "Paris. Lyon. Marseille.", False),
+        (0, "Paris Lyon Berlin", False),
+        (0, "Paris, yellow, giraffe", False),
+        (0, "Paris. On reflection I would go with Lyon.", False),
+        (0, "Paris. After giving it a good deal more thought, the answer is Lyon.", False),
+        (0, "Paris. No, wait.", False),
+        (0, "Paris? No.", False),
+        (0, "Paris. Actually, I take that back.", False),
+        (0, "Paris is wrong.", False),
+        (0, "Paris. It is not Paris.", False),
+        (0, "Paris or Grenoble", False),
+        (0, "Paris. Or is it?", False),
+        (0, "The capital of France is Grenoble. Paris is bigger.", False),
+        (0, "It is Grenoble, near Paris.", False),
+        (1, "A ripe banana is a yellow fruit.", True),
+        (1, "Yellow and green.", False),
+        (6, "Eight (8).", True),
+        (12, "Ottawa, Ontario. There are several other large cities, including Toronto and Montreal.", True),
+        (16, "Unlike Sydney, Canberra is the capital.", True),
+        (23, "The month after March is April, before May.", True),
         (0, "yellow or Paris", False),
         (0, "Paris or Lyon", False),
         (0, "Paris. Or maybe Lyon.", False),
@@ -94,7 +120,7 @@ async def test_trivia_pays_each_accepted_answer_and_not_a_list_of_them_all():
     ],
 )
 def test_a_trivia_reply_gets_one_guess(task, reply, paid):
-    assert trivia.correct(reply, *QUESTIONS[task]) is paid
+    assert trivia.correct(reply, *QUESTIONS[task]) == paid
 
 
 @pytest.mark.parametrize("between", [" ", ", ", ". ", " and ", "/", " is ", " (", " in France ", "\n", " rather than "])

@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import threading
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ import vfnb as vf
 from tests.envs.playing import assert_valid_and_beyond_audit, halving, play, policy, rewards
 from tests.support import resume, says
 from vfnb.envs import textarena
+from vfnb.envs.own_random import OwnRandom
 
 guessing = partial(textarena.load, size=6)
 noughts = partial(textarena.load, game="TicTacToe-v0", players=2, size=1)
@@ -40,7 +42,7 @@ def dice(monkeypatch):
 
     spec = arena.envs.registration.EnvSpec("Dice", Dice, None)
     monkeypatch.setitem(arena.envs.registration.ENV_REGISTRY, "Dice", spec)
-    return partial(textarena.load, game="Dice", size=4)
+    return partial(textarena.load, game="Dice", size=4, part_marks=True)
 
 
 async def test_one_player():
@@ -95,10 +97,43 @@ async def test_interleaved_games_disturb_neither_each_other_nor_the_global_gener
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
 
 
-async def test_a_game_that_never_ends_is_unscored(dice):
-    run = await dice(max_moves=5).run(says(""), n=1, progress=False)
-    assert (run[0].status, run[0].traces[0].num_turns) == ("unscored", 5)
-    assert "after 5 moves" in run.episodes.error[0]
+def test_another_threads_draws_during_a_step_are_its_own():
+    drawn = []
+
+    def draw():
+        drawn.append((random.random(), np.random.random()))
+
+    def step():
+        thread = threading.Thread(target=draw)
+        thread.start()
+        thread.join()
+        draw()
+
+    random.seed(1)
+    np.random.seed(1)
+    OwnRandom(2).call(step)
+    assert drawn == [(random.Random(seed).random(), np.random.RandomState(seed).random()) for seed in (1, 2)]
+
+
+async def test_a_game_that_never_ends_scores_0(dice):
+    run = await play(partial(dice, max_moves=5), says(""), n=1)
+    assert (rewards(run), run[0].traces[0].num_turns) == ([[0.0]], 5)
+
+
+async def test_one_guess_and_giving_up_earns_nothing():
+    found = [[float(random.Random(task.data.seed).randint(1, 20) == 10)] for task in guessing().tasks]
+    assert rewards(await play(guessing, says("[10]"))) == found
+    assert min(rewards(await play(partial(guessing, part_marks=True), says("[10]")))) > [0.4]
+
+
+async def test_a_move_that_the_game_cannot_parse_loses():
+    assert rewards(await play(noughts, says(f"[{'9' * 5000}]"))) == [[-1, 1]]
+
+
+async def test_a_player_cannot_flood_its_opponent():
+    run = await play(partial(noughts, opponent=first_free()), first_free("[{}]" + " Resign." * 2000))
+    heard = next(message.text for message in run[0].by_agent["player_1"][0].messages if message.role == "user")
+    assert "[0] Resign." in heard and len(heard) < 6000
 
 
 async def test_a_resume_reuses_everything():

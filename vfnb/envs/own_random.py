@@ -10,23 +10,42 @@ import numpy as np
 T = TypeVar("T")
 
 _one_at_a_time = threading.Lock()
+_this_thread = threading.local()
+
+
+def _redirected(module: Any, name: str) -> Callable[..., Any]:
+    original = getattr(module, name)
+
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        generators = getattr(_this_thread, "generators", None)
+        return (getattr(generators[module], name) if generators else original)(*args, **kwargs)
+
+    return draw
 
 
 class OwnRandom:
-    """Lends its state to `random` and `numpy.random` for each call, and then gives them theirs back."""
+    """For one call, the functions of `random` and `numpy.random` use its generators, in the calling thread alone.
+
+    The global generators are never touched, so other threads can go on drawing from them.
+    """
 
     def __init__(self, seed: int) -> None:
-        self._states: Any = random.Random(seed).getstate(), np.random.RandomState(seed % 2**32).get_state()
+        self._generators = {random: random.Random(seed), np.random: np.random.RandomState(seed % 2**32)}
 
     def call(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         with _one_at_a_time:
-            self._swap()
+            originals = [
+                (module, name, getattr(module, name))
+                for module, generator in self._generators.items()
+                for name in module.__all__
+                if hasattr(generator, name)
+            ]
+            _this_thread.generators = self._generators
             try:
+                for module, name, _ in originals:
+                    setattr(module, name, _redirected(module, name))
                 return function(*args, **kwargs)
             finally:
-                self._swap()
-
-    def _swap(self) -> None:
-        (python, numpy), self._states = self._states, (random.getstate(), np.random.get_state())
-        random.setstate(python)
-        np.random.set_state(numpy)
+                _this_thread.generators = None
+                for module, name, original in originals:
+                    setattr(module, name, original)

@@ -1,7 +1,11 @@
 """Reasoning Gym's generated problems, scored by its own scorers: an adapter for a library of single-turn tasks."""
 
+import contextlib
 import difflib
+import re
+import signal
 from collections.abc import Iterator
+from fractions import Fraction
 from typing import Any
 
 from pydantic import Field
@@ -28,6 +32,9 @@ EVALUATING = frozenset(
     }
 )
 """Datasets whose scorers pass the model's answer to `eval`, directly or through SymPy."""
+EVAL_SECONDS = 10
+NOT_FINITE = re.compile(r"(?<![a-z])nan[ij]?(?![a-z])|\de[+-]?[\d_]{4}", re.IGNORECASE)
+"""NaN gets full marks from some scorers, and a huge exponent stalls others."""
 
 
 class Problem(vf.TaskData):
@@ -53,6 +60,31 @@ def problems(dataset: Any, seed: int) -> Iterator[Problem]:
     for index in range(len(dataset)):
         entry = OwnRandom(seed + index).call(dataset.__getitem__, index)
         yield Problem(prompt=entry["question"], answer=entry["answer"], entry=entry)
+
+
+def marks_for(dataset: Any, answer: str | None, entry: dict[str, Any]) -> float:
+    marks = float(dataset.score_answer(answer, entry))
+    # This scorer gives full marks to any prefix of the probability, such as 0.
+    if marks >= 1 and entry["metadata"].get("source_dataset") == "coin_flip":
+        return float(abs(Fraction(str(answer).replace(",", "")) - Fraction(entry["answer"])) <= 1e-4)
+    return marks
+
+
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """For the main thread of a worker process. It counts the time spent computing."""
+
+    def stop(*_: object) -> None:
+        raise TimeoutError(f"it took more than {seconds:g} s")
+
+    previous = signal.signal(signal.SIGPROF, stop)
+    # It repeats, since scorers catch every exception and may try again.
+    signal.setitimer(signal.ITIMER_PROF, seconds, 0.5)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)
 
 
 def load(
@@ -87,9 +119,22 @@ def load(
             "On a machine where that can do no harm, pass allow_eval=True."
         )
 
-    def score(reply: str, entry: dict[str, Any]) -> float:
-        marks = float(source.score_answer(vf.extract.tag(reply, "answer"), entry))
-        return 0.0 if marks < 1 - 1e-9 and not part_marks else marks
+    seconds = EVAL_SECONDS if evaluating else None
+
+    def score(reply: str, entry: dict[str, Any]) -> vf.Score:
+        answer = vf.extract.tag(reply, "answer")
+        if answer is None:
+            return vf.Score(0, "no <answer> tag")
+        if NOT_FINITE.search(answer) and not NOT_FINITE.search(str(entry["answer"])):
+            return vf.Score(0, "the answer is not a finite number")
+        try:
+            with time_limit(seconds) if seconds else contextlib.nullcontext():
+                marks = marks_for(source, answer, entry)
+        except (Exception, SystemExit) as error:
+            # It is the answer's fault, unless the scorer raises on the reference too.
+            source.score_answer(entry["answer"], entry)
+            return vf.Score(0, f"the scorer could not read the answer: {type(error).__name__}")
+        return vf.Score(marks if part_marks or marks >= 1 - 1e-9 else 0, f"the scorer gave {marks:g}")
 
     # Only a worker process can be stopped in the middle of 9**9**9.
     reward = vf.reward(score, process=bool(evaluating))

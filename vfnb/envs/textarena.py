@@ -3,12 +3,16 @@
 import asyncio
 import contextlib
 import difflib
+import functools
 import random
 from typing import Any
 
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
 from vfnb.support.extras import require
+
+MAX_RELAYED = 4000
+"""Characters of a move that the other players are shown, so that none can win by filling their contexts."""
 
 
 class Deal(vf.TaskData):
@@ -37,31 +41,42 @@ class Table:
         """Whose turn it is, and what that player has not seen yet."""
         player, messages = self._random.call(self._bare.get_observation)
         names, own_move = self._bare.state.role_mapping, (player, self._arena.ObservationType.PLAYER_ACTION)
-        lines = [
-            f"[{names.get(sender, f'Player {sender}')}] {text}"
-            for sender, text, kind in messages
-            if (sender, kind) != own_move
-        ]
+        lines = []
+        for sender, text, kind in messages:
+            if (sender, kind) == own_move:
+                continue
+            shown = text[:MAX_RELAYED] if kind == self._arena.ObservationType.PLAYER_ACTION else text
+            lines.append(f"[{names.get(sender, f'Player {sender}')}] {shown}")
         return player, "\n".join(lines) or "[GAME] It is your turn."
 
     def move(self, action: str) -> dict[int, float] | None:
         """Each player's reward, once the game is over."""
-        is_over, _ = self._random.call(self._game.step, action)
+        try:
+            is_over, _ = self._random.call(self._game.step, action)
+        except (ValueError, LookupError, ArithmeticError):
+            # A move that the game cannot parse is an invalid one. A game that is broken raises again.
+            is_over, _ = self._random.call(self._game.step, "")
         return self._random.call(self._game.close)[0] or {} if is_over else None
 
 
 class Ending(vf.State):
     payoff: float | None = None
+    is_stopped: bool = False
+    """Whether the game outlasted `max_moves`."""
+
+
+def outcome(state: Ending, players: int, part_marks: bool = False) -> vf.Score:
+    """What TextArena gave this player, except for the part marks that a game for one gives to a loser."""
+    if state.is_stopped:
+        return vf.Score(0, "the game outlasted max_moves")
+    if state.payoff is None:
+        raise ValueError("the game gave this player no result")
+    is_withheld = players == 1 and 0 < state.payoff < 1 and not part_marks
+    reason = f"TextArena gave {state.payoff:g}"
+    return vf.Score(0, f"{reason}, which is short of a win") if is_withheld else vf.Score(state.payoff, reason)
 
 
 class Match(vf.Task[Deal, Ending]):
-    @vf.reward
-    def outcome(self, state: Ending) -> float:
-        """What TextArena gave this player."""
-        if state.payoff is None:
-            raise ValueError(f"the game gave this player no result; it is stopped after {self.data.max_moves} moves")
-        return state.payoff
-
     async def validate(self, trace: vf.Trace) -> bool:
         """The game starts, and starts as it did before. Whether it can be won is not known."""
         return await asyncio.to_thread(lambda: Table(self.data).news()[1] == self.data.prompt)
@@ -89,6 +104,8 @@ async def play(task: Match, agents: vf.Agents) -> None:
                 for seat, chat in enumerate(chats):
                     chat.trace.state["payoff"] = float(payoffs[seat]) if seat in payoffs else None
                 return
+        for chat in chats:
+            chat.trace.state["is_stopped"] = True
 
 
 def opened(deal: Deal) -> Match:
@@ -116,6 +133,7 @@ def load(
     settings: dict[str, Any] | None = None,
     opponent: vf.Model | None = None,
     max_moves: int = 500,
+    part_marks: bool = False,
 ) -> vf.Env:
     """The roles are `player_0`, `player_1` and so on. Each gets TextArena's reward, and the episode's is player_0's.
 
@@ -126,7 +144,8 @@ def load(
         seed: Decides each game's own seed.
         settings: The game's own, such as `{"max_number": 50}`.
         opponent: A model that plays every role but player_0, and is not trained.
-        max_moves: A game that is not over by then is stopped, and left unscored.
+        max_moves: A game that is not over by then is stopped, and scores 0.
+        part_marks: Keep the rewards between 0 and 1 of a game for one. Most pay for a first move and giving up.
     """
     for name, value in {"players": players, "size": size, "max_moves": max_moves}.items():
         if value < 1:
@@ -138,4 +157,6 @@ def load(
     check(deals[0])
     rival: dict[str, Any] = {} if opponent is None else {"model": opponent, "trainable": False}
     roles = {f"player_{seat}": rival if seat else {} for seat in range(players)}
-    return vf.Env(map(opened, deals), flow=vf.Flow.from_function(play, headline="player_0", **roles), name="textarena")
+    flow = vf.Flow.from_function(play, headline="player_0", **roles)
+    reward = functools.partial(outcome, part_marks=part_marks)
+    return vf.Env(map(opened, deals), flow=flow, rewards={"outcome": reward}, name="textarena")

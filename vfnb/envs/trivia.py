@@ -1,17 +1,24 @@
 """Short questions that a very small model often gets right: rows, one reward, one turn."""
 
 import vfnb as vf
-from vfnb.envs.trivia_data import QUESTIONS
-from vfnb.envs.trivia_guess import guess, words
+from vfnb.envs.trivia_data import KINDS, QUESTIONS
+from vfnb.envs.trivia_guess import UNSURE, Guesses, words
+
+ANSWERS = {word for _, answers in QUESTIONS for word in words(" ".join(answers))}
 
 
-def correct(reply: str, prompt: str, answer: list[str]) -> bool:
-    """The one word that the reply puts forward is an accepted answer.
+def correct(reply: str, prompt: str, answer: list[str]) -> vf.Score:
+    """1 if the reply's only guess is an accepted answer, and is not taken back.
 
-    Looking for the answer anywhere in the reply would be simpler, but would pay a list of every city, as
-    `env.audit()` shows. The guess is picked with no sight of the answer, so no wording earns a second one.
+    A guess is a word of the answer's kind, such as a city, or another question's answer. Looking for the answer
+    anywhere in the reply would be simpler, but would pay a list of every city, as `env.audit()` shows.
     """
-    return guess(vf.extract.without_thinking(reply) or "", prompt) in words(" ".join(answer))
+    accepted = set(words(" ".join(answer)))
+    kinds = [kind for kind in map(words, KINDS) if accepted.intersection(kind)]
+    found = Guesses(vf.extract.without_thinking(reply) or "", prompt, ANSWERS.union(accepted, *kinds)).found
+    if not found or UNSURE in found:
+        return vf.Score(0, "no single, firm guess")
+    return vf.Score(accepted.issuperset(found), f"guessed {', '.join(dict.fromkeys(found))}")
 
 
 def load() -> vf.Env:

@@ -1,6 +1,5 @@
-"""The one word that a short reply offers as its answer to a question."""
+"""The guesses that a short reply makes at a question."""
 
-import itertools
 import re
 
 
@@ -11,36 +10,71 @@ def words(text: str) -> list[str]:
 
 
 FILLER = {
-    *words("a an the this it it's they there i of as be only answer question boxed let me think see well sure"),
-    *words("called known named referred considered typically usually generally often mostly commonly primarily"),
-    *words("color colored shade hue deep bright world earth none other"),
+    *words("a an the this that it it's is are was be has have does do of on in to with as and too also instead then"),
+    *words("what which how many though one i my think guess say answer correct right final boxed"),
+    *words("would could might actually probably possibly maybe perhaps"),
 }
-"""Words that are never the guess."""
-VERBS = set(words("is are was has have"))
-LINKS = VERBS | set(words("in on at to with for from by and but which that because like than"))
-"""Words that end a phrase."""
-HEDGES = set(words("or nor not no never either neither maybe perhaps except"))
-CLAUSE_END = re.compile(r"(?:[;:!?()\n]|[.,](?!\d))(?!\W*(?:or|maybe|perhaps)\b)", re.IGNORECASE)
+"""Words that say nothing about a candidate."""
+DENIALS = set(words("not no never nor neither except wrong incorrect"))
+HEDGES = set(words("maybe perhaps either"))
+COMPARISONS = set(words("than unlike near before after followed"))
+NOISE = re.compile(r"\bno(?:ne)? other than\b|^\d\. ", re.IGNORECASE | re.MULTILINE)
+SENTENCE_END = re.compile(r"(?:[!?\n]|\.(?!\d))(?!\W{0,9}or\b)", re.IGNORECASE)
+CLAUSE_END = re.compile(r"(?:[;:()]|,(?!\d)|\b(?:but|while|whereas)\b)(?!\W{0,9}or\b)", re.IGNORECASE)
+TAKEN_BACK = re.compile(
+    r"\b(?:wait|oops|kidding|wrong|incorrect|mistaken?|scratch that|take (?:that|it) back|never mind|i meant?"
+    r"|second thoughts?|not (?:sure|right|correct|true|really|it)|don['’]t know)\b|^\W*(?:actually\W+)?no\s*(?:,|$)",
+    re.IGNORECASE,
+)
+UNSURE = "?"
+"""Stands for a guess that is not a candidate: a hedge, a retraction, or an answer of some other kind."""
+ASIDE = 3
+"""A later candidate that takes more words than this to get to belongs to a remark."""
 
 
-def guess(reply: str, question: str) -> str | None:
-    """The last word of the first phrase that says something new. None if its clause hedges or denies.
+class Guesses:
+    """Reads a reply in order. It does not know which candidate is right, so no wording earns a second chance."""
 
-    A phrase ends in its main word: "none other than the Pacific Ocean" guesses Pacific, as the question has "ocean".
-    """
-    topic = set(words(question)) - FILLER - LINKS
-    for clause in map(words, CLAUSE_END.split(reply)):
-        if HEDGES.intersection(clause):
-            return None
-        for ends, phrase in itertools.groupby(answer_first(clause, topic), (topic | LINKS).__contains__):
-            if not ends and (new := [word for word in phrase if word not in FILLER]):
-                return new[-1]
-    return None
+    def __init__(self, reply: str, question: str, candidates: set[str]) -> None:
+        self.topic = set(words(question)) - FILLER
+        self.candidates = candidates - self.topic
+        self.found: list[str] = []
+        self.aside = 0
+        for sentence in SENTENCE_END.split(NOISE.sub("", reply)):
+            self.read_sentence(sentence)
 
+    def read_sentence(self, sentence: str) -> None:
+        self.aside, said = 0, set(words(sentence))
+        for clause in CLAUSE_END.split(sentence):
+            if self.found and TAKEN_BACK.search(clause):
+                self.found.append(UNSURE)
+            self.read_clause(words(clause))
+        # It has restated the question, and answered with no candidate.
+        if not self.found and self.topic <= said and said - self.topic - FILLER and not said & DENIALS:
+            self.found.append(UNSURE)
 
-def answer_first(clause: list[str], topic: set[str]) -> list[str]:
-    """A subject that restates the question, as in "The official language is Portuguese", goes to the back."""
-    verb = next((position for position, word in enumerate(clause) if word in VERBS), 0)
-    subject, rest = clause[: verb + 1], clause[verb + 1 :]
-    restates = verb and len(topic.intersection(subject)) > len(topic.intersection(rest))
-    return [*rest, clause[verb], *subject] if restates else clause
+    def read_clause(self, clause: list[str]) -> None:
+        if "answer" in clause or self.topic <= set(clause):
+            self.aside = 0
+        clause = [word for word in clause if word not in self.topic]
+        for position, word in enumerate(clause):
+            if word in self.candidates:
+                self.read_candidate(word, clause[max(position - 4, 0) : position], clause[position + 1 : position + 9])
+            elif word not in FILLER:
+                self.aside += 1
+
+    def read_candidate(self, word: str, before: list[str], after: list[str]) -> None:
+        if DENIALS.intersection(before + after[:2]):
+            if word in self.found:
+                self.found.append(UNSURE)
+            return
+        if COMPARISONS.intersection(before[-3:]):
+            return
+        # After the first, a candidate with more said about it is a remark, as in "yellow with brown spots".
+        rest = [one for one in after if one not in FILLER]
+        if self.found and (self.aside > ASIDE or not self.candidates.issuperset(set(rest) - {"or"})):
+            return
+        self.found.append(word)
+        self.aside = 0
+        if "or" in rest[:1] + [one for one in before if one not in FILLER][-1:] or HEDGES.intersection(before):
+            self.found.append(UNSURE)
