@@ -151,6 +151,8 @@ class Names(dict):  # type: ignore[type-arg]
         is_module = name in getattr(sys, "stdlib_module_names", ("math", "re", "sys"))
         if is_module and f"{name}." in self.job["tests"] and name != self.job["entry_point"]:
             return __import__(name)
+        if name in self.job["class_tools"]:
+            return getattr(__import__(self.job["class_tools"][name]), name)
         value = self.find(name)
         if name[0].isupper():
             self.line.classes.add(id(value))

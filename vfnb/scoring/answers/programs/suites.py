@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from vfnb.scoring.answers.programs.reading import bound_names, parsed
+from vfnb.scoring.answers.programs.reading import bound_names, defined, parsed
 
 BUILTINS = frozenset(vars(builtins))
 
@@ -25,6 +25,14 @@ _INTROSPECTION = {
     "inspect": "getdoc isabstract isasyncgenfunction iscoroutinefunction isgeneratorfunction signature",
 }
 """Functions that have to run in the process of the object that they look into."""
+_CLASS_TOOLS = {
+    "abc": "ABC abstractmethod",
+    "dataclasses": "dataclass field",
+    "enum": "Enum IntEnum auto",
+    "functools": "total_ordering",
+    "typing": "Generic NamedTuple TypeVar",
+}
+"""Tests may count on the reply to import these, but have to build their classes with their own."""
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -45,9 +53,10 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
         "unrun": [test.name for test in unrun],
         "needs_pytest": "pytest.main" in calls or any(map(_needs_pytest, unrun)),
         "imports": _imports(tree, mentioned),
+        "class_tools": _class_tools(mentioned - defined(code)) if "class " in tests else {},
         "shared_names": sorted(shared & mentioned),
         "patch_targets": sorted(_patch_targets(nodes) - {"sys.stdout", "sys.stderr"}),
-        "introspection": _introspection(tests, calls),
+        "introspection": _introspection(tests + code, calls),
         "generators": ["random", "numpy.random"] if is_seeded else [],
         "keeps_identity": bool(_IDENTITY.search(tests)),
     }
@@ -85,6 +94,10 @@ def _imports(tree: ast.Module, mentioned: set[str]) -> list[str]:
         if is_import and bound_names(node) & (mentioned | {"*"}):
             found.append(ast.unparse(node))
     return found
+
+
+def _class_tools(mentioned: set[str]) -> dict[str, str]:
+    return {name: module for module, names in _CLASS_TOOLS.items() for name in names.split() if name in mentioned}
 
 
 def _shared_names(tree: ast.Module) -> set[str]:
@@ -150,9 +163,9 @@ def _replaced(node: ast.AST) -> tuple[str, bool] | None:
     return f"{ast.unparse(first)}.{name!s}", False
 
 
-def _introspection(tests: str, calls: set[str]) -> list[str]:
+def _introspection(source: str, calls: set[str]) -> list[str]:
     called = {call.rpartition(".")[2] for call in calls}
-    modules = [module for module in _INTROSPECTION if module in tests]
+    modules = [module for module in _INTROSPECTION if module in source]
     return [f"{module}.{name}" for module in modules for name in _INTROSPECTION[module].split() if name in called]
 
 

@@ -35,6 +35,8 @@ class Surroundings:
             from vfnb.scoring.answers.programs.seeds import Seeds
 
             self.seeds = Seeds()
+            # Until the tests use a generator, the code keeps its own seed.
+            self.seeds.changes(self.generators)
 
     def shared(self, scope: "dict[str, Any]") -> "dict[str, Any]":
         """The names that the code may use, as far as they are defined there."""
