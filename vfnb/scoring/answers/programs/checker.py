@@ -1,7 +1,7 @@
 """A program that runs in the sandbox, under `python3 -I -S`.
 
 It forks the reply's process before it reads the tests, so they are never in that process's memory, and makes itself
-undumpable, so that its own memory and pipes are closed to it. `wire.py` is how the two talk.
+undumpable, so that its own memory and pipes are closed to it. `peer.py` is how the two talk.
 Starting Python is most of a grade's cost, so it imports only built-in modules.
 
 On standard error it writes `started` just before the reply's code first runs, and at the end `passed`, or `failed` or
@@ -13,15 +13,19 @@ import builtins
 import marshal
 import posix
 import sys
-import time
+from time import monotonic, process_time
 
-from vfnb.scoring.answers.programs.solution import Module, Solution, allow_depth, load
+from vfnb.scoring.answers.programs.peer import Module, summary
+from vfnb.scoring.answers.programs.solution import Solution, allow_depth, load, new_module
 from vfnb.scoring.answers.programs.stand_ins import Line
+from vfnb.scoring.answers.programs.surroundings import Surroundings
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
+open_file = open
+"""The tests may patch `open` and the `time` module while the clock ticks."""
 TICK = 0.05
 COPYING = 10
 """Passing values may take this many times the time limit, beside it."""
@@ -36,13 +40,29 @@ class Packages:
         return next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
 
 
+class RareModules:
+    """Imports the checker's other modules, from their compressed source."""
+
+    def __init__(self, sources: "dict[str, bytes]") -> None:
+        self.sources = sources
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        return sys.modules["_frozen_importlib"].ModuleSpec(name, self) if name in self.sources else None
+
+    def create_module(self, spec: "Any") -> None:
+        return None
+
+    def exec_module(self, module: "Any") -> None:
+        exec(__import__("zlib").decompress(self.sources[module.__name__]), vars(module))
+
+
 class Referee:
     """Keeps the time and gives the verdict."""
 
     def __init__(self, child: int, seconds: float) -> None:
         self.child, self.seconds, self.has_started = child, seconds, False
         self.waited: dict[object, float] = {}
-        self.began, self.copied = self.clock(), 0.0
+        self.began, self.copied = monotonic(), 0.0
         self.copying_since: float | None = None
         _signal.signal(_signal.SIGALRM, self.tick)
         _signal.setitimer(_signal.ITIMER_REAL, TICK, TICK)
@@ -51,17 +71,14 @@ class Referee:
         """It stands still while either process waits for a core."""
         for process in ("self", self.child):
             try:
-                with open(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
+                with open_file(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
                     self.waited[process] = int(file.read(100).split()[1]) / 1e9
             except OSError:
                 continue
-        return time.monotonic() - sum(self.waited.values())
+        return monotonic() - sum(self.waited.values())
 
-    def begin_copying(self) -> bool:
-        """False if it had begun already."""
-        if is_new := self.copying_since is None:
-            self.copying_since = time.process_time()
-        return is_new
+    def begin_copying(self) -> None:
+        self.copying_since = process_time()
 
     def end_copying(self) -> None:
         self.copied, self.copying_since = self.copying(), None
@@ -69,13 +86,14 @@ class Referee:
     def copying(self) -> float:
         """The reply's process does as much as this one, and cannot be trusted to say so."""
         since = self.copying_since
-        return self.copied + (0 if since is None else 2 * (time.process_time() - since))
+        return self.copied + (0 if since is None else 2 * (process_time() - since))
 
     def tick(self, *_: object) -> None:
-        if (copying := self.copying()) > COPYING * self.seconds:
-            self.fail(f"passing values to and from it took more than {COPYING * self.seconds:g} s")
+        copying = self.copying()
+        if copying > COPYING * self.seconds:
+            self.fail(f"it ran out of time: passing values to and from it took {COPYING * self.seconds:g} s")
         if self.clock() - self.began - copying > self.seconds:
-            self.fail(f"it ran for more than {self.seconds:g} s")
+            self.fail(f"it ran out of time after {self.seconds:g} s")
 
     def start(self) -> None:
         self.has_started = True
@@ -96,13 +114,18 @@ class Referee:
 class Names(dict):  # type: ignore[type-arg]
     """The tests' builtins. A name that is not theirs, the starter's or Python's is the reply's."""
 
-    def __init__(self, line: Line, job: "dict[str, Any]") -> None:
+    def __init__(self, line: Line, job: "dict[str, Any]", scope: "dict[str, Any]") -> None:
         super().__init__(vars(builtins))
-        self.line, self.job, self.starter = line, job, job["starter"]
+        self.line, self.job, self.scope, self.starter = line, job, scope, job["starter"]
+        self.surroundings = Surroundings(job, scope, self)
         self.pop(job["entry_point"], None)
         for name, _ in job["tested_builtins"]:
             self.pop(name, None)
-        if any(rest.partition("(")[0] in self for rest in self.starter.split("def ")[1:]):
+        patched = {path[len("builtins.") :] for path in job["patch_targets"] if path.startswith("builtins.")}
+        for name in patched:
+            self.pop(name, None)
+        hides_builtin = any(rest.partition("(")[0] in self for rest in self.starter.split("def ")[1:])
+        if hides_builtin or (self.starter and job["shared_names"]):
             self.run_starter()
 
     def run_starter(self) -> None:
@@ -128,108 +151,95 @@ class Names(dict):  # type: ignore[type-arg]
         is_module = name in getattr(sys, "stdlib_module_names", ("math", "re", "sys"))
         if is_module and f"{name}." in self.job["tests"] and name != self.job["entry_point"]:
             return __import__(name)
+        if name in self.job["class_tools"]:
+            return getattr(__import__(self.job["class_tools"][name]), name)
         value = self.find(name)
         if name[0].isupper():
             self.line.classes.add(id(value))
         return value
 
     def find(self, name: str) -> "Any":
-        if self.line.referee.has_started:
-            return self.line.ask("find", name, None)
-        self.line.referee.start()
+        with self.line.lock:
+            if not self.line.referee.has_started:
+                self.load_code()
+        return self.line.ask("find", name)
+
+    def load_code(self) -> None:
+        """Put off until the tests need it, so that what fails before then is known to be their own fault."""
+        line, job = self.line, self.job
+        line.referee.start()
+        line.keeps_identity = job["keeps_identity"]
+        readings, names = tuple(map(tuple, job["readings"])), tuple(self.surroundings.shared(self.scope).items())
         try:
-            return self.line.ask("find", name, tuple(map(tuple, self.job["readings"])))
-        except Exception as error:
-            self.line.referee.fail(f"{type(error).__name__}: {error}")
+            line.ask("start", readings, tuple(job["imports"]), names, line.keeps_identity)
+        except BaseException as error:
+            line.referee.fail(summary(error))
+        line.surroundings = self.surroundings
 
 
 def run_tests(line: Line, job: "dict[str, Any]") -> "NoReturn":
     referee, entry_point = line.referee, job["entry_point"]
     scope = vars(sys.modules.setdefault("__main__", Module("__main__")))
-    names = scope["__builtins__"] = Names(line, job)
+    names = scope["__builtins__"] = Names(line, job, scope)
+    scope["__file__"] = "/dev/null"
 
     def fail(error: BaseException) -> "NoReturn":
-        if isinstance(error, ModuleNotFoundError):
+        place = failed_line(error, job["tests"])
+        is_ours = not line.came_across(error)
+        if is_ours and isinstance(error, ModuleNotFoundError) and "import" in (place or "import"):
             referee.end("broken", f"{error} in the sandbox")
-        referee.fail(explained(error, job["tests"]) + line.hint)
+        if is_ours and type(error).__name__ == "FixtureLookupError":
+            referee.end("broken", f"pytest has no fixture {error.argname}")  # type: ignore[attr-defined]
+        hint = line.hint
+        referee.fail(summary(error) + (place and f", at: {place}") + hint)
 
     def attempt(work: "Any") -> None:
         try:
             work()
         except BaseException as error:
-            if not isinstance(error, SystemExit) or error.code:
+            if not isinstance(error, SystemExit) or line.came_across(error) or error.code:
                 fail(error)
 
+    if job["needs_pytest"] or job["unrun"] or "unittest" in job["tests"]:
+        from vfnb.scoring.answers.programs.runners import run_other_cases, run_pytest, run_test, watch_unittest
+    for path in job["introspection"]:
+        line.redirect(path)
+    if job["needs_pytest"]:
+        # It is run below, on the tests that are in memory.
+        attempt(lambda: setattr(__import__("pytest"), "main", lambda *_, **__: 0))
     ran = watch_unittest(fail, referee) if "unittest" in job["tests"] else None
     attempt(lambda: exec(compile(job["tests"], "tests.py", "exec"), scope))
     if entry_point and "check" in scope:
         attempt(lambda: scope["check"](names[entry_point]))
-    for name in job["unrun"]:
-        attempt(lambda name=name: run_test(scope[name]))
-    if ran is not None:
-        attempt(lambda: run_other_cases(ran))
+    if job["needs_pytest"]:
+        attempt(lambda: run_pytest(fail))
+    else:
+        for name in job["unrun"]:
+            attempt(lambda name=name: run_test(scope[name]))
+        if ran is not None:
+            attempt(lambda: run_other_cases(ran))
     if not referee.has_started:
         referee.end("broken", "they never use the reply's code; a `check` function needs entry_point")
     referee.end("passed")
 
 
-def watch_unittest(fail: "Any", referee: Referee) -> "list[Any]":
-    """A case that fails ends the grade, however it was run. Returns a list that gains each case that starts."""
-    result, ran = __import__("unittest").TestResult, []
-    start = result.startTest
-
-    def started(self: "Any", test: "Any") -> None:
-        ran.append(test.id())
-        start(self, test)
-
-    result.startTest = started
-    result.addError = result.addFailure = result.addSubTest = lambda *given: given[-1] and fail(given[-1][1])
-    result.addUnexpectedSuccess = lambda _, test: referee.fail(f"{test} was expected to fail")
-    return ran
-
-
-def run_other_cases(ran: "list[Any]") -> None:
-    unittest = sys.modules["unittest"]
-    classes = unittest.TestLoader().loadTestsFromModule(sys.modules["__main__"])
-    unittest.TestSuite(case for cases in classes for case in cases if case.id() not in ran).run(unittest.TestResult())
-
-
-def run_test(test: "Any") -> None:
-    """As pytest would, for a function or a class with no fixtures."""
-    if not isinstance(test, type):
-        result = test()
-        if hasattr(result, "__await__"):
-            __import__("asyncio").run(result)
-    elif not hasattr(test, "failureException"):
-        call_if_there(test, "setup_class", test)
-        for name in dict.fromkeys(name for kind in test.__mro__ for name in vars(kind)):
-            if name.startswith("test") and callable(method := getattr(case := test(), name)):
-                call_if_there(case, "setup_method", method)
-                run_test(method)
-                call_if_there(case, "teardown_method", method)
-
-
-def call_if_there(owner: "Any", name: str, argument: "Any") -> None:
-    if hook := getattr(owner, name, None):
-        hook(*[argument][: hook.__code__.co_argcount - hasattr(hook, "__self__")])
-
-
-def explained(error: BaseException, tests: str) -> str:
+def failed_line(error: BaseException, tests: str) -> str:
+    """The innermost line of the tests that it passed through."""
     place, frame = "", error.__traceback__
     while frame:
         if frame.tb_frame.f_code.co_filename == "tests.py":
-            place = ", at: " + "".join(tests.split("\n")[frame.tb_lineno - 1 : frame.tb_lineno])[:300]
+            place = "".join(tests.split("\n")[frame.tb_lineno - 1 : frame.tb_lineno])[:300]
         frame = frame.tb_next
-    return f"{type(error).__name__}: {error}".rstrip(": ")[:500] + place
+    return place
 
 
-def shield() -> None:
-    """Keep other processes of this user out of this one's memory and files."""
+def set_dumpable(is_dumpable: bool) -> None:
+    """Other processes of this user can open a process's memory and files only while it is dumpable."""
     if sys.platform != "linux":
         return
     # ctypes itself takes as long to import as Python does to start.
     c = __import__("_ctypes")
-    if c.call_function(c.dlsym(c.dlopen(None), "prctl"), (4, 0)):
+    if c.call_function(c.dlsym(c.dlopen(None), "prctl"), (4, int(is_dumpable))):
         raise OSError("the tests' process could not be made undumpable")
 
 
@@ -241,9 +251,10 @@ def silence(*fds: int) -> None:
 
 
 def check_function() -> None:
-    shield()
+    set_dumpable(False)
     (heard, asked), (answers, answered) = posix.pipe(), posix.pipe()
-    if not (child := posix.fork()):
+    child = posix.fork()
+    if not child:
         try:
             silence(0, 1, 2)
             posix.close(asked)
@@ -266,30 +277,47 @@ def check_program() -> None:
     """The expected output never enters the sandbox."""
     job = marshal.loads(sys.stdin.buffer.read())
     # A file and not a pipe, since fast readers ask for its size.
-    with open(name := f".input-{posix.urandom(8).hex()}", "wb+") as file:
+    name = f".input-{posix.urandom(8).hex()}"
+    with open(name, "wb+") as file:
         posix.unlink(name)
         file.write(job["input"].encode())
         file.seek(0)
         posix.dup2(file.fileno(), 0)
-    wait, go = posix.pipe()
-    if not (child := posix.fork()):
+    set_dumpable(False)
+    (wait, go), (errors, report) = posix.pipe(), posix.pipe()
+    child = posix.fork()
+    if not child:
         silence(2)
+        set_dumpable(True)  # Or it could not open /dev/stdin.
         posix.read(wait, 1)
         sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
-        load(job["readings"], "__main__")
+        sys.excepthook = lambda _, error, __: posix.write(report, summary(error).encode(errors="replace"))
+        load(job["readings"], new_module("__main__"))
         return
     referee = Referee(child, job["seconds"])
     referee.start()
     posix.write(go, b".")
     status = posix.waitpid(child, 0)[1]
     referee.child = 0
-    referee.end(*(("failed", "it ended with an error") if status else ("passed",)))
+    if status:
+        referee.fail(last_words(errors) or f"it ended with status {posix.waitstatus_to_exitcode(status)}")
+    referee.end("passed")
+
+
+def last_words(errors: int) -> str:
+    """The exception that ended the program, if one did."""
+    posix.set_blocking(errors, False)
+    try:
+        return posix.read(errors, 2000).decode(errors="replace")
+    except BlockingIOError:
+        return ""
 
 
 if __name__ == "__main__":
     # The code under test gets a `__main__` of its own, and this one must outlive the swap.
     own = sys.modules.pop("__main__")
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
-    sys.meta_path.append(Packages())
+    # The command that loads the checker has left their sources here.
+    sys.meta_path += [RareModules(own.rare), Packages()]
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     (check_program if sys.argv.pop() == "program" else check_function)()
