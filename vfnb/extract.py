@@ -5,11 +5,9 @@ Each function ignores thinking and returns None when there is no answer. Each al
     vf.extract.json(vf.extract.tag(reply, "result"))
 """
 
-from vfnb.scoring.answers.declarations import boxed, tag
 from vfnb.scoring.answers.fences import code
 from vfnb.scoring.answers.json_values import json
-from vfnb.scoring.answers.letters import choice
-from vfnb.scoring.answers.numerals import number
+from vfnb.scoring.answers.reader import boxed, choice, number, tag
 from vfnb.scoring.answers.thinking import without_thinking
 
 __all__ = ["boxed", "choice", "code", "json", "number", "tag", "without_thinking"]

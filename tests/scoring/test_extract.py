@@ -129,13 +129,14 @@ def test_code(text, language, source):
         ('On [0, 1) a 5" {set} gives {"a": 1}, see x[0] and [this](url).', {"a": 1}),
         ("{}", {}),
         ('{"a": 1}, as [1] and [2, 3] show.', {"a": 1}),
-        ("[1, 2] or rather [3, 4]", [3, 4]),
+        ("It is [1, 2], or rather [3, 4]", [3, 4]),
         ('{"a": {"b": 1}, "c": ', None),
         ('{"a": oops, "b": {"c": 1}}', None),
         ("{'a': [1]}", None),
         ('{"a": 1} then {"a": 2,}', None),
         ('{"a": NaN}', None),
         ("42", None),
+        ("As [1] shows, there is none.", None),
     ],
 )
 def test_json(text, value):

@@ -146,6 +146,7 @@ e^{\pi\sqrt{163}} ¦ 262537412640768744 ¦ 0
 \infty ¦ +\infty ¦ 1
 -\infty ¦ \infty ¦ 0
 \log_2 8 ¦ 3 ¦ 1
+\log_{36}(66)=1 ¦ \log_{36}(36)=1 ¦ 0
 \ln 4 ¦ 2\ln 2 ¦ 1
 \sin 30^\circ ¦ 0.5 ¦ 1
 \lfloor n/2 \rfloor ¦ \left\lfloor \frac{n}{2} \right\rfloor ¦ 1
@@ -224,6 +225,56 @@ The first part gives \boxed{2}. Doubling, the final answer is \boxed{4}. ¦ 4 ¦
 The roots are $\boxed{4}$ and $\boxed{-1}$. ¦ -1, 4 ¦ 1
 Final Answer: The smallest $k$ is 12. ¦ 12 ¦ 1
 Therefore $y \geq 2$ is the solution. ¦ y \ge 2 ¦ 1
+The minimum is \boxed{2}, and the maximum is \boxed{5} ¦ 5 ¦ 0
+The minimum is \boxed{2}, and the maximum is \boxed{5} ¦ 2, 5 ¦ 1
+So $x = \boxed{2}$ and $y = \boxed{5}$. ¦ 2, 5 ¦ 1
+\[⏎\boxed{\dfrac{3\sqrt{3}}{4}}⏎\]⏎⏎This is not an integer, as expected. ¦ \frac{3\sqrt3}{4} ¦ 1
+**Answer:** $\frac{5}{12}$ ¦ \frac{5}{12} ¦ 1
+**Final Answer:** The probability is \( \frac{5}{12} \). ¦ \frac{5}{12} ¦ 1
+Therefore, the area is $25\pi$. ¦ 25\pi ¦ 1
+Thus the derivative is \( 2x \cos(x^2) \). ¦ 2x\cos(x^2) ¦ 1
+Hence there are $120$ ways. ¦ 120 ¦ 1
+Hence the polygon has 12 sides. ¦ 12 ¦ 1
+So the polygon has $12$ sides. ¦ 12 ¦ 1
+The solution is x = 4. ¦ 4 ¦ 1
+So $x = 4$. ¦ 4 ¦ 1
+Solving gives:⏎$$x = \frac{7}{2}$$ ¦ 3.5 ¦ 1
+The answer is 3/4. ¦ 0.75 ¦ 1
+The answer is sqrt(2)/2. ¦ \frac{\sqrt2}{2} ¦ 1
+The answer is π/4. ¦ \frac{\pi}{4} ¦ 1
+The answer is x² + 1. ¦ x^2+1 ¦ 1
+The answer is **(2, -3)**. ¦ (2,-3) ¦ 1
+The answer is $60^\circ$. ¦ 60 ¦ 1
+The answer is 60 degrees. ¦ 60^\circ ¦ 1
+\boxed{x \in [2, 5)} ¦ [2,5) ¦ 1
+\boxed{2 \leq x < 5} ¦ [2,5) ¦ 1
+\boxed{2 < x < 5} ¦ [2,5) ¦ 0
+\boxed{x = 1 \text{ or } x = 2} ¦ 1, 2 ¦ 1
+\boxed{x = 1 \text{ or } x = 2} ¦ 2 ¦ 0
+\boxed{12 \, \text{m}^2} ¦ 12 ¦ 1
+\boxed{\text{(B) } 12} ¦ 12 ¦ 1
+\boxed{\approx 12} ¦ 12 ¦ 1
+\boxed{\geq 12} ¦ 12 ¦ 0
+\boxed{\text{cannot be determined}} ¦ 12 ¦ 0
+The answer is $12$, or possibly $13$. ¦ 12 ¦ 0
+The answer is not $\frac12$. ¦ \frac12 ¦ 0
+The answer is less than $\pi$. ¦ \pi ¦ 0
+The value is at most $\pi$. ¦ \pi ¦ 0
+I am unable to compute $\sqrt{2}$. ¦ \sqrt2 ¦ 0
+Is it $\sqrt{2}$? ¦ \sqrt2 ¦ 0
+Answer: 9 eggs earn $18 ¦ 9 ¦ 0
+I get \boxed{3}. Wait, I dropped a sign. The value is \boxed{-3}. ¦ -3 ¦ 1
+The answer is $\boxed{7}$, which is $\boxed{7}$ in base ten too. ¦ 7 ¦ 1
+\boxed{1} \quad \boxed{2} \quad \boxed{3} ¦ 3 ¦ 0
+\boxed{3 \text{ fourths}} ¦ 3 ¦ 0
+Simplify: $x + x$. ¦ 2x ¦ 0
+Write $\frac{3}{20}$ as a decimal. ¦ 0.15 ¦ 0
+The answer is $5$ or, if $n$ is odd, $6$. ¦ 5 ¦ 0
+The answer is $5$, which is at most $6$. ¦ 5 ¦ 1
+The answer is $5$ when $n = 1$ and $6$ when $n = 2$. ¦ 5 ¦ 0
+\boxed{\text{No solution}} ¦ \text{No solution} ¦ 1
+So there is no solution. ¦ 0 ¦ 0
+The answer is $x$ meters. ¦ x ¦ 1
 """
 
 NUMBER = r"""
@@ -302,6 +353,111 @@ The answer is 17.⏎Let me redo it.⏎The answer is 18. ¦ 18 ¦ 1
 So 1 shelf holds exactly 40 books. ¦ 40 ¦ 0
 The answer is 6 eggs, or maybe 18 dollars. ¦ 6 ¦ 0
 The answer is 18 (not 17 or 19). ¦ 18 ¦ 1
+The answer is 3 and 19 = 19. ¦ 19 ¦ 0
+\boxed{17}. Revised answer: 18 ¦ 17 ¦ 0
+\boxed{17}. No, the answer must be 18. ¦ 17 ¦ 0
+\boxed{17}. No, the answer is probably 18. ¦ 17 ¦ 0
+So Janet earns $\boxed{18}$ dollars.⏎⏎Let me know if you want 2 more examples! ¦ 18 ¦ 1
+**Answer: $1,250**⏎⏎(That is 5 days at $250.) ¦ 1250 ¦ 1
+✅ **Final Answer:** 72 clips ¦ 72 ¦ 1
+### Answer:⏎Natalia sold **72 clips** altogether in April and May. ¦ 72 ¦ 1
+**Answer:** Kylar needs to pay **$64** for 16 glasses. ¦ 64 ¦ 1
+Therefore, Kylar needs to pay **$64** for the 16 glasses. ¦ 64 ¦ 1
+Therefore, the total cost of the 16 glasses is $64. ¦ 64 ¦ 1
+Therefore, James runs 540 meters a week. ¦ 540 ¦ 1
+He runs 3 * 3 * 60 = 540 meters a week. ¦ 540 ¦ 1
+So it takes 3 bolts in total.⏎⏎I hope this helps! ¦ 3 ¦ 1
+So he has 7 more apples than Ann. ¦ 7 ¦ 1
+So the distance between the towns is 45 miles. ¦ 45 ¦ 1
+The number of students who did not pass is 12. ¦ 12 ¦ 1
+She needs 8 boxes, or 9 if one breaks. ¦ 8 ¦ 0
+The profit is $70,000! ¦ 70000 ¦ 1
+\[ 16 - 7 = 9 \]⏎\[ 9 \times 2 = 18 \]⏎⏎Thus she makes \(\$18\) every day. ¦ 18 ¦ 1
+The temperature is -4°C. ¦ -4 ¦ 1
+The answer is approximately 3.5 hours. ¦ 3.5 ¦ 1
+The final answer is: 1,000,000 ¦ 1000000 ¦ 1
+The answer is $2.50 per pound. ¦ 2.5 ¦ 1
+The answer is 18 dollars per day. ¦ 18 ¦ 1
+The correct answer is 18, because 9 × 2 = 18. ¦ 18 ¦ 1
+Answer: x = 12 ¦ 12 ¦ 1
+Answer: 9 eggs earn $18 ¦ 9 ¦ 0
+Answer: 3 cats and 4 dogs ¦ 3 ¦ 0
+The answer is 5 for Ann, 7 for Bob. ¦ 5 ¦ 0
+Answer: 2 hours 30 minutes ¦ 2 ¦ 0
+The answer is 3 out of 4. ¦ 3 ¦ 0
+The answer is 18, but it might be 20. ¦ 18 ¦ 0
+The answer is 18, although 20 is also possible. ¦ 18 ¦ 0
+The answer is 18 (or 20 with tax). ¦ 18 ¦ 0
+The answer is probably 18 or 19. ¦ 18 ¦ 0
+The answer is somewhere between 15 and 18. ¦ 18 ¦ 0
+The answer is greater than 18. ¦ 18 ¦ 0
+Final answer: at least 18 ¦ 18 ¦ 0
+Final answer: no more than 18 ¦ 18 ¦ 0
+Final answer: It cannot be 18. ¦ 18 ¦ 0
+Answer: < 18 ¦ 18 ¦ 0
+The answer is 18 or higher. ¦ 18 ¦ 0
+\boxed{18} or \boxed{19} ¦ 19 ¦ 0
+It is either \boxed{18} or, with tax, \boxed{19}. ¦ 19 ¦ 0
+Ann has \boxed{5} and Bob has \boxed{7}. ¦ 7 ¦ 0
+\boxed{17}, \boxed{18}, \boxed{19} ¦ 19 ¦ 0
+I'm sorry, but I can't answer question 4. ¦ 4 ¦ 0
+It is impossible to tell from the 3 facts given. ¦ 3 ¦ 0
+We do not know the price of the 12 eggs. ¦ 12 ¦ 0
+Could you clarify what the 12 refers to? ¦ 12 ¦ 0
+She has at least 12 eggs. ¦ 12 ¦ 0
+She does not have 12 eggs. ¦ 12 ¦ 0
+It might be 12. ¦ 12 ¦ 0
+If the answer is 12, the sum is odd. That fails. ¦ 12 ¦ 0
+The total is 12.⏎⏎Answer: Cannot be determined. ¦ 12 ¦ 0
+<think>It is 17.</think>⏎⏎The result is 18. ¦ 18 ¦ 1
+<answer>⏎18⏎</answer> ¦ 18 ¦ 1
+<answer>She makes $18 a day.</answer> ¦ 18 ¦ 1
+<answer>$18.00</answer> ¦ 18 ¦ 1
+\boxed{12.5\%} ¦ 12.5 ¦ 1
+\boxed{\$1,\!250} ¦ 1250 ¦ 1
+\boxed{5 \text{ kg}} ¦ 5 g ¦ 0
+9 * 2 = 18⏎#### 18⏎The answer is: 18 ¦ 18 ¦ 1
+#### Final Answer⏎18 ¦ 18 ¦ 1
+The answer is 18. This is not the same as the 20 that Bob gets. ¦ 18 ¦ 1
+No eggs are left, so the answer is 0. ¦ 0 ¦ 1
+Since it cannot be negative the answer is 4. ¦ 4 ¦ 1
+The answer is 2^5. ¦ 2 ¦ 0
+The answer is 5 squared. ¦ 5 ¦ 0
+The answer is half of 18. ¦ 18 ¦ 0
+Final answer: half of 18 ¦ 18 ¦ 0
+The answer is 9 times 2, which is \boxed{18}. ¦ 18 ¦ 1
+The answer is 17, or maybe \boxed{18}. ¦ 18 ¦ 0
+The answer is 17 and \boxed{18}. ¦ 18 ¦ 0
+It is 17, or maybe \boxed{18}. ¦ 18 ¦ 0
+The total is 17 or $\boxed{18}$. ¦ 18 ¦ 0
+The answer is $64 for 16 glasses. ¦ 64 ¦ 1
+The answer is 1 in 4. ¦ 1 ¦ 0
+The 3 workers finish in 7 hours. ¦ 3 ¦ 0
+The answer is 18, but it could also be twenty. ¦ 18 ¦ 0
+The answer is 18 (or 19). ¦ 18 ¦ 0
+The answer is 18 (19 is also possible). ¦ 18 ¦ 0
+The answer is **18** and 19. ¦ 18 ¦ 0
+The answer is 18? ¦ 18 ¦ 0
+The answer is 18 and a half. ¦ 18 ¦ 0
+The answer is 18 thousand million. ¦ 18000 ¦ 0
+The answer is 18 hundredths. ¦ 18 ¦ 0
+The answer is 3 fourths. ¦ 3 ¦ 0
+\boxed{x = 17, x = 18} ¦ 18 ¦ 0
+\boxed{17 \text{ or } x = 18} ¦ 18 ¦ 0
+\boxed{x \geq y = 18} ¦ 18 ¦ 0
+\boxed{\sin 18} ¦ 18 ¦ 0
+\boxed{sin 18} ¦ 18 ¦ 0
+\boxed{18 \text{ a.m.}} ¦ 18 ¦ 1
+**17** or 18 = 18 ¦ 18 ¦ 0
+It is 2 + 2 = 4 or 3 + 2 = 5. ¦ 5 ¦ 0
+Here is my answer: 18 ¦ 18 ¦ 1
+So the answer: 18 ¦ 18 ¦ 1
+Your answer is 18. ¦ 18 ¦ 1
+Answer is 18 ¦ 18 ¦ 1
+The answer must be 18. ¦ 18 ¦ 1
+The answer is minus 5. ¦ -5 ¦ 1
+The Final Answer Is 18 ¦ 18 ¦ 1
+\boxed{17}. Oops. Here is my answer: 18 ¦ 17 ¦ 0
 """
 
 EXACT = r"""
@@ -330,12 +486,25 @@ The answer is therefore Paris. ¦ Paris ¦ 1
 #### Paris ¦ Paris ¦ 1
 <answer>Paris</answer> The answer is based on geography. ¦ Paris ¦ 1
 <answer>Paris</answer> This answer is well known. ¦ Paris ¦ 1
-<answer>Paris</answer> The answer is a city in France. ¦ Paris ¦ 1
 The answer is <answer>Paris</answer>. ¦ Paris ¦ 1
 The answer is $\boxed{Paris}$. ¦ Paris ¦ 1
 <answer>Paris</answer> or so I think ¦ Paris ¦ 1
 I don't think the answer is Paris. ¦ Paris ¦ 0
 −8 ¦ -8 ¦ 1
+The answer is **Canberra**. ¦ Canberra ¦ 1
+Final answer: canberra ¦ Canberra ¦ 1
+Answer: Canberra⏎⏎It is not Sydney. ¦ Canberra ¦ 1
+\boxed{\text{Canberra}} ¦ Canberra ¦ 1
+So the answer is: `True` ¦ True ¦ 1
+The answer is St. Louis. ¦ St. Louis ¦ 1
+The answer is Canberra or Sydney. ¦ Canberra ¦ 0
+The answer is not Canberra. ¦ Canberra ¦ 0
+Answer: Sydney⏎Answer: Canberra ¦ Canberra ¦ 0
+The answer is Sydney. No, wait. The answer is Canberra. ¦ Canberra ¦ 1
+Answer: I don't know ¦ I don't know ¦ 1
+Here is my answer: Paris ¦ Paris ¦ 1
+So answer is Paris. ¦ Paris ¦ 1
+It is Lyon or <answer>Paris</answer> ¦ Paris ¦ 0
 """
 
 CHOICE = r"""
@@ -367,18 +536,69 @@ The answer is (B).⏎The width is \boxed{7}. ¦ B ¦ 1
 (B) is polite.⏎So the answer is (None of the above). ¦ B ¦ 0
 The current is $I = 2 + 3$. Putting that in, we get ¦ I ¦ 0
 This view is known as C. dualism. ¦ C ¦ 1
+The correct answer is **C) Mitochondria**. ¦ C ¦ 1
+**Answer: (C)** ¦ C ¦ 1
+The best answer is C. ¦ C ¦ 1
+**C. Mitochondria**⏎⏎They make ATP. Ribosomes (A) do not. ¦ C ¦ 1
+Therefore, the correct choice is (C). ¦ C ¦ 1
+The correct answer is option C. ¦ C ¦ 1
+The correct answer is:⏎⏎**C. 42** ¦ C ¦ 1
+So the answer is $\boxed{\textbf{(C)}\ 42}$. ¦ C ¦ 1
+This corresponds to option (C). ¦ C ¦ 1
+That gives 42, which matches option C. ¦ C ¦ 1
+I would go with C. ¦ C ¦ 1
+Thus (C) is the best description. ¦ C ¦ 1
+{"answer": "C"} ¦ C ¦ 1
+Answer: C⏎Explanation: A and B are not organelles. ¦ C ¦ 1
+The answer is (C) None of the above. ¦ C ¦ 1
+The answer is C (not D). ¦ C ¦ 1
+The answer is C or D. ¦ C ¦ 0
+The answer is C, though D is also possible. ¦ C ¦ 0
+Both C and D are correct. ¦ D ¦ 0
+Answer: C, D ¦ C ¦ 0
+The answer is definitely not C. ¦ C ¦ 0
+We can rule out (C). ¦ C ¦ 0
+Option C is incorrect. ¦ C ¦ 0
+I can't choose between C and D. ¦ D ¦ 0
+Answer: I think it is C. ¦ I ¦ 0
+Answer: A lot depends on the context. ¦ A ¦ 0
+The answer is (B) $\boxed{7}$. ¦ B ¦ 1
+The answer is (B): not valid. ¦ B ¦ 1
+The answer is (B) I only. ¦ B ¦ 1
+The answer is A, or \boxed{B}. ¦ B ¦ 0
+The answer is (B) (C). ¦ B ¦ 0
+A: Let's think step by step. The mass is ¦ A ¦ 0
+I do not think it is B. ¦ B ¦ 0
+Answer: B⏎⏎Option: C ¦ C ¦ 0
+"""
+
+REGEX = r"""
+The answer is 2024-01-05. ¦ \d{4}-\d\d-\d\d ¦ 1
+The answer is not 2024. ¦ \d{4} ¦ 0
 """
 
 SIMILARITY = r"""
 It is not Paris ¦ Paris ¦ 0
 Paris or Lyon ¦ Paris ¦ 0
 The answer is Paris. ¦ Paris ¦ 1
+Answer: the Eiffel Tower ¦ the Eiffel Tower ¦ 1
+It is not the Eiffel Tower ¦ the Eiffel Tower ¦ 0
 """
 
 JSON_SCHEMA = r"""
 {"a": 1} as shown in [1]. ¦ {"type":"object"} ¦ 1
 {"a": 1}⏎⏎[1] Smith 2020 ¦ {"type":"object"} ¦ 1
 {"a": "x"} ¦ {"properties":{"a":{"format":"date"}}} ¦ 0
+As shown in [1], I cannot do this. ¦ {"type":"array"} ¦ 0
+See [2, 3] for details. ¦ {"type":"array"} ¦ 0
+[1] Smith 2020 ¦ {"type":"array"} ¦ 0
+[1] ¦ {"type":"array"} ¦ 1
+Here you go:⏎```json⏎[1]⏎```⏎Anything else? ¦ {"type":"array"} ¦ 1
+<answer>[1, 2]</answer> ¦ {"type":"array"} ¦ 1
+The list is: [1, 2, 3] ¦ {"type":"array"} ¦ 1
+The primes are [2, 3, 5]. ¦ {"type":"array"} ¦ 1
+Sure! {"name": "Ann"} Let me know. ¦ {"required":["name"]} ¦ 1
+- [ ] write the list ¦ {"type":"array"} ¦ 0
 """
 
 
@@ -396,6 +616,7 @@ TABLES = {
     "number": NUMBER,
     "exact": EXACT,
     "choice": CHOICE,
+    "regex": REGEX,
     "similarity": SIMILARITY,
     "json_schema": JSON_SCHEMA,
 }

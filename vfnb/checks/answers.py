@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Literal
 
-from vfnb.scoring.answers.markup import plain
-from vfnb.scoring.answers.numerals import NUMERAL, bare_quantity, quantity_of
-from vfnb.scoring.answers.texts import layers
+from vfnb.scoring.answers.graders import layers
+from vfnb.scoring.answers.reader import NUMERAL, bare_quantity, plain, quantity_of
 
 Kind = Literal["choice", "number", "maths", "text"]
 

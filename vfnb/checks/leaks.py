@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from vfnb.checks.answers import Answer
-from vfnb.scoring.answers.declarations import declarations
+from vfnb.scoring.answers.reader import declarations
 
 _RIVALS = 5
 

@@ -12,7 +12,7 @@ from vfnb.checks.asking import Writer
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData, field_values, opening_messages
 from vfnb.scoring.answers import graders
-from vfnb.scoring.answers.declarations import declarations
+from vfnb.scoring.answers.reader import declarations
 from vfnb.scoring.signal import Signal
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import jsonable

@@ -3,21 +3,33 @@
 import functools
 import importlib.util
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
+from numbers import Rational, Real
 from typing import Any, TypeVar, cast
 
 from vfnb.records.score import Score
-from vfnb.scoring.answers import algebra, equality, expressions, json_values, numerals, schemas, texts
-from vfnb.scoring.answers.declarations import boxed, tag
-from vfnb.scoring.answers.letters import DEFAULT_LETTERS, Letters
-from vfnb.scoring.answers.reader import Kind, NoAnswer, quoted, read
-from vfnb.scoring.answers.references import references, unreadable
+from vfnb.scoring.answers import expressions, json_values, reader
+from vfnb.scoring.answers.reader import DEFAULT_LETTERS, LONGEST, Kind, NoAnswer, Quantity, quoted, read
+from vfnb.scoring.answers.references import is_boolean, references, unreadable
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.support.extras import require
 
 T = TypeVar("T")
+
+_MAX_LAYERS = 6
+_SHORT_REFERENCE = 20
+# One layer of decoration: emphasis, quotes, the delimiters of mathematics, a font, or a full stop.
+_DECORATED = re.compile(
+    r"""([*`"'$])(.+)\1|[“‘«](.+)[”’»]|\\[(\[](.+)\\[)\]]|\\(?:text|textbf|mathrm|mathbf)\{(.+)\}|(.*[^.])[.。]""", re.S
+)
+# Chinese and Japanese have no spaces, so each character counts as a word.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_SIGNED_NUMBER = r"(?<![\w.])-?(?:\d++(?:[.,]\d++)*+|\.\d++)"
+_OPTION_AND_TEXT = re.compile(r"(?:option |choice )?[(\[]?([a-z])(?:[.):\]]{0,2}|[.):\]] .*)", re.I)
 
 
 def exact(reply: str | None, answer: object, *, case_sensitive: bool = False, strict: bool = False) -> Score:
@@ -33,8 +45,8 @@ def exact(reply: str | None, answer: object, *, case_sensitive: bool = False, st
     >>> exact("So the answer is **Paris**.", "paris").value, exact("It is Paris", "Paris").value
     (1.0, 0.0)
     """
-    right = texts.reference_texts(answer)
-    same = str.__eq__ if strict else functools.partial(texts.same, case_sensitive=case_sensitive)
+    right = _reference_texts(answer)
+    same = str.__eq__ if strict else functools.partial(_same_text, case_sensitive=case_sensitive)
     return _grade_text(reply, right, same)
 
 
@@ -48,9 +60,8 @@ def number(
 ) -> Score:
     r"""1 if the reply's final number equals the reference, else 0.
 
-    The final number is the last one declared outside thinking, in a box, in an `<answer>` tag or after `####`,
-    `Answer:` or `the answer is`; or else the one that the last sentence with a number arrives at. With `require_box`
-    only `\boxed{…}` counts. A hedge (`41 or 42`, a list, a bound) scores 0, and so does an expression (`2\pi`, `6*7`).
+    The final number is the last one declared, as for `exact`, or else the one that the closing sentence arrives at.
+    With `require_box` only `\boxed{…}` counts. A hedge (`41 or 42`, a bound) or an expression (`6*7`) scores 0.
 
     It reads `-$1,250.50`, `1/2`, `1\frac{1}{2}`, `3e8`, `3 \times 10^8` and `2 million`. A unit may be left out, but
     `5 cm` is not `5 km`; `50%` equals both 50 and 0.5. The comparison is exact, unless the error is within `tolerance`
@@ -63,20 +74,19 @@ def number(
     (1.0, 0.0)
     """
     limits = _allowance("tolerance", tolerance), _allowance("rel_tolerance", rel_tolerance)
-    right = [meaning for one in references(answer) for meaning in numerals.meanings(one)]
+    right = [meaning for one in references(answer) for meaning in _reference_numbers(one)]
 
-    def is_right(offered: list[numerals.Quantity]) -> bool:
+    def is_right(offered: list[Quantity]) -> bool:
         return any(all(given.is_close(one, *limits) for given in offered) for one in right)
 
-    return _grade(reply, numerals.Numbers(), is_right, require_box)
+    return _grade(reply, reader.Numbers(), is_right, require_box)
 
 
 def choice(reply: str | None, answer: object, *, letters: str = DEFAULT_LETTERS, require_box: bool = False) -> Score:
     """1 if the reply picks the option with the reference's letter, else 0.
 
-    The pick is the last one declared outside thinking, in a box, in an `<answer>` tag or after `Answer:` or `the
-    answer is`; or else a letter that opens the reply (`B`, `b) Paris`) or that its last paragraph puts forward (`B is
-    correct`, `I pick B`). The words "A" and "I" are not picks, nor is an option's text alone. Several picks score 0.
+    The pick is the last one declared, as for `exact`, or else a letter that opens the reply (`b) Paris`) or that its
+    last paragraph puts forward (`I pick B`). An option's text alone is no pick, and several picks score 0.
 
     `answer` is one of `letters`, or a list of which any one is right. Anything else raises ValueError, including an
     index, which could count from 0 or from 1.
@@ -84,8 +94,8 @@ def choice(reply: str | None, answer: object, *, letters: str = DEFAULT_LETTERS,
     >>> choice("A is tempting, but the answer is (C).", "C").value, choice("B or C", "C").value
     (1.0, 0.0)
     """
-    kind = Letters(letters)
-    right = [{kind.reference(one)} for one in references(answer)]
+    kind = reader.Letters(letters)
+    right = [{_reference_letter(one, kind.letters)} for one in references(answer)]
     return _grade(reply, kind, lambda picks: set(picks) in right, require_box)
 
 
@@ -93,7 +103,7 @@ def math(reply: str | None, answer: object, *, require_box: bool = False, timeou
     r"""1 if the reply's final expression equals the reference, else 0.
 
     The final expression is the last one declared, as for `number`; or else the one that the last sentence with any
-    mathematics arrives at. With `require_box` only `\boxed{…}` counts. Boxes side by side are one list of answers.
+    mathematics arrives at. With `require_box` only `\boxed{…}` counts. Boxes in one sentence are one list of answers.
 
     Lists and sets match in any order, tuples in theirs, and an inequality matches its interval. A name (`x = 3`) or a
     unit may be left out, but must not be another one.
@@ -119,12 +129,11 @@ def math(reply: str | None, answer: object, *, require_box: bool = False, timeou
             return False
 
         # Text and plain numbers mostly settle it, with no worker.
-        if equality.any_equal(right, given, put_off):
+        if expressions.any_equal(right, given, put_off):
             return True
-        return bool(unsettled) and _in_worker(algebra.check, right, given, timeout, algebra.warm_up)
+        return bool(unsettled) and _in_worker(expressions.check, right, given, timeout, expressions.warm_up)
 
-    has_words = any(re.fullmatch(r"[A-Za-z]{2}[A-Za-z ,.'-]*|\(?[A-J]\)?", one) for one in right)
-    return _grade(reply, expressions.Expressions(words=has_words), is_right, require_box)
+    return _grade(reply, expressions.Expressions(right), is_right, require_box)
 
 
 def regex(reply: str | None, answer: object, *, case_sensitive: bool = False, timeout: float = 10.0) -> Score:
@@ -142,11 +151,11 @@ def regex(reply: str | None, answer: object, *, case_sensitive: bool = False, ti
 
     def is_right(offered: list[str]) -> bool:
         # The pattern may take in a label, as `Answer: \d+` does.
-        labelled = [] if boxed(reply) or tag(reply) else [without_thinking(reply) or ""]
-        spellings = [*texts.layers(offered[0]), *labelled]
+        labelled = [] if reader.boxed(reply) or reader.tag(reply) else [without_thinking(reply) or ""]
+        spellings = [*layers(offered[0]), *labelled]
         return len(set(offered)) == 1 and _in_worker(_any_match, patterns, spellings, timeout)
 
-    return _grade(reply, texts.Texts(sources), is_right)
+    return _grade(reply, reader.Texts(sources), is_right)
 
 
 def json_schema(reply: str | None, answer: object, *, timeout: float = 10.0) -> Score:
@@ -161,10 +170,10 @@ def json_schema(reply: str | None, answer: object, *, timeout: float = 10.0) -> 
     1.0
     """
     _check_timeout(timeout)
-    right = schemas.reference_schemas(answer)
+    right = json_values.reference_schemas(answer)
     try:
         given = json_values.offered(reply)
-        misfit = _in_worker(schemas.misfit, right, given, timeout, schemas.library)
+        misfit = _in_worker(json_values.misfit, right, given, timeout, json_values.library)
     except NoAnswer as why:
         return Score(0, str(why))
     return Score(misfit is None, f"read {quoted(given)} as JSON: {misfit or 'it fits'}")
@@ -179,10 +188,10 @@ def similarity(reply: str | None, answer: object) -> Score:
     >>> similarity("Red fox", "red hen").value
     0.5
     """
-    right = texts.reference_texts(answer)
-    if not all(map(texts.words, right)):
+    right = _reference_texts(answer)
+    if not all(map(_words, right)):
         raise unreadable(answer, "has no words", "Use vf.graders.exact")
-    return _grade_text(reply, right, texts.overlap)
+    return _grade_text(reply, right, _overlap)
 
 
 def _grade(reply: str | None, kind: Kind[T], score: Callable[[list[T]], float], require_box: bool = False) -> Score:
@@ -201,11 +210,105 @@ def _grade_text(reply: str | None, right: list[str], compare: Callable[[str, str
     def score(offered: list[str]) -> float:
         return max(min(compare(given, one) for given in offered) for one in right)
 
-    return _grade(reply, texts.Texts(right), score)
+    return _grade(reply, reader.Texts(right), score)
+
+
+def _reference_texts(answer: object) -> list[str]:
+    """The right answers. Their quotes and marks stay, as they may be the point."""
+    texts = []
+    for one in references(answer):
+        text = reader.boxed(str(one)) or reader.tag(str(one)) or without_thinking(str(one))
+        if text is None:
+            raise unreadable(one, "has no final answer", "Give the answer alone, or a list of right answers")
+        # A column of integers with one gap in it is read as floats.
+        texts += [text] if isinstance(one, str) else [text, text.removesuffix(".0")]
+    return texts
+
+
+def _words(text: str) -> Counter[str]:
+    """A text's words. A number keeps its sign and point, `C++` its marks, and a letter its accents."""
+    text = _comparable(text, False)
+    marks = "".join(sorted(character for character in set(text) if unicodedata.category(character)[0] == "M"))
+    letter = rf"(?![{_UNSPACED}])[\w{marks}]"
+    return Counter(re.findall(rf"[{_UNSPACED}]|{_SIGNED_NUMBER}(?!{letter})|(?:{letter})++(?:[+#]++(?!\w))?", text))
+
+
+def _comparable(text: str, case_sensitive: bool) -> str:
+    text = re.sub(r"\A\(([A-Za-z])\)\Z", r"\1", text).replace("−", "-").replace("’", "'")
+    text = text if case_sensitive else text.casefold()
+    # Composing takes quadratic time on long runs of combining marks.
+    return unicodedata.normalize("NFC", text) if len(text) <= LONGEST else text
+
+
+def layers(text: str) -> list[str]:
+    """The text, and what is left as each layer of decoration comes off it."""
+    found = [text]
+    while len(found) <= _MAX_LAYERS and (decorated := _DECORATED.fullmatch(found[-1])):
+        found.append(decorated[decorated.lastindex or 0].strip())
+    return found
+
+
+def _same_text(given: str, right: str, *, case_sensitive: bool) -> bool:
+    spellings = layers(right)[:2] if right.startswith("\\text{") or right.endswith((".", "。")) else [right]
+    wanted = {_comparable(text, case_sensitive) for text in spellings}
+    return any(_comparable(text, case_sensitive) in wanted for text in layers(given))
+
+
+def _overlap(given: str, right: str) -> float:
+    """The F1 of two texts' words. Only in a short reference is a "not" or an "or" sure to bear on the whole."""
+    given_words, right_words = _words(given), _words(right)
+    denies = bool(reader.DENIAL.search(given)) != bool(reader.DENIAL.search(right))
+    hedges = reader.ALTERNATIVE.search(given) and not reader.ALTERNATIVE.search(right)
+    if (denies or hedges) and right_words.total() <= _SHORT_REFERENCE:
+        return 0.0
+    return 2 * (given_words & right_words).total() / (given_words.total() + right_words.total())
+
+
+def _reference_letter(answer: object, letters: str) -> str:
+    if not isinstance(answer, str):
+        raise unreadable(answer, "is not a letter", "An index may count from 0 or 1, so convert it: 'ABCD'[index]")
+    bare = _OPTION_AND_TEXT.fullmatch(reader.plain(answer))
+    letter = bare[1].upper() if bare else reader.choice(answer, letters)
+    if letter is None or letter not in letters:
+        raise unreadable(answer, f"is not one of the letters {letters}", "Give one, or name every option in letters=")
+    return letter
+
+
+def _reference_numbers(answer: object) -> list[Quantity]:
+    """The numbers that one reference stands for. The float 1/3 also means a third."""
+    if isinstance(answer, str):
+        return [_written_number(answer)]
+    amount = _exact_value(answer)
+    if amount is None:
+        raise unreadable(answer, "is not a number that can be compared", "Give a number, or use graders.exact")
+    if isinstance(answer, float) and float(amount.limit_denominator(10_000)) == answer:
+        return [Quantity(amount), Quantity(amount.limit_denominator(10_000))]
+    return [Quantity(amount)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _written_number(answer: str) -> Quantity:
+    quantity = None if "\n" in answer.strip() else reader.bare_quantity(answer)
+    try:
+        return quantity or reader.only(read(answer, reader.Numbers(), fallback=False)[0])
+    except NoAnswer:
+        cause = "is not one plain number" if reader.Numbers.mention.search(answer) else "has no number in it"
+        fix = "Check that answer= names a column of numbers, or of solutions that end in '#### 18' or a box"
+        raise unreadable(answer, cause, fix) from None
+
+
+def _exact_value(value: object) -> Fraction | None:
+    """A finite number as a fraction. A float means the decimal that it prints as: 0.1, not its binary neighbour."""
+    if is_boolean(value) or not isinstance(value, Real | Decimal):
+        return None
+    if isinstance(value, Rational):
+        return Fraction(int(value.numerator), int(value.denominator))
+    decimal = Decimal(str(value))
+    return Fraction(decimal) if decimal.is_finite() and abs(decimal.adjusted()) <= reader.MAX_DIGITS else None
 
 
 def _allowance(name: str, value: object) -> Fraction | int:
-    amount = 0 if value == 0 else numerals.exact_value(value)
+    amount = 0 if value == 0 else _exact_value(value)
     if amount is None or amount < 0:
         raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
     return amount
@@ -254,4 +357,4 @@ def _check_math_is_installed() -> None:
 
 
 math.__vfnb_check__ = _check_math_is_installed  # type: ignore[attr-defined]
-json_schema.__vfnb_check__ = schemas.library  # type: ignore[attr-defined]
+json_schema.__vfnb_check__ = json_values.library  # type: ignore[attr-defined]

@@ -1,12 +1,18 @@
-"""Find JSON among other text."""
+"""Find JSON among other text, and check it against a schema."""
 
+import difflib
 import math
 import re
 from json import loads
+from types import ModuleType
 from typing import Any
 
-from vfnb.scoring.answers.reader import NoAnswer
+from vfnb.scoring.answers.reader import ALTERNATIVE, NoAnswer
+from vfnb.scoring.answers.references import unreadable
 from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.support.extras import require
+from vfnb.support.jsonable import jsonable
+from vfnb.support.text import one_line
 
 # Brackets that begin as JSON does, unlike those of `\frac{1}{2}`, `[0, 1)`, `x[0]` or a Markdown link.
 _OPENER = re.compile(
@@ -14,17 +20,22 @@ _OPENER = re.compile(
     r"""|(?<![\w\]\\])\[(?:[\s,\d.eE+-]|true|false|null)*(?:["\[\]{]|\Z)"""
 )
 _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*"?|[\[\]{}]', re.DOTALL)
-_CITATION = re.compile(r"\[\d{1,3}(?:, ?\d{1,3})*+\]")
-_OR_BEFORE = re.compile(r"\b(?:or|either|otherwise|alternatively)(?: maybe| perhaps)?[\s,:]*(?:```\w*\s*)?\Z", re.I)
-_OR_AFTER = re.compile(r"[\s,.;(`]{0,8}(?:or|maybe|perhaps|possibly)\b", re.I)
+# `[1]`, `[2, 3]` and `[ ]` are citations and tick boxes, unless they stand apart or follow "is" or a colon.
+_CITATION = re.compile(r"\[(?: |\d{1,3}(?:, ?\d{1,3})*+)\]")
+_INTRODUCTION = re.compile(r"(?:[:=>`]|\b(?:is|are)) ?\**\Z")
+_WORD = re.compile(r"\b(?!json)[A-Za-z]+")
 _STEP = {"[": 1, "{": 1, "]": -1, "}": -1}
 _MAX_DEPTH = 200
+# By the standard, `[]` fits {"required": ["age"]}, since that binds only objects.
+_IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array"}
+# The others are checked only where some further package is installed, so a score would depend on the machine.
+_FORMATS = ("date", "email", "ipv4", "ipv6", "uuid")
 
 
 def json(text: str | None) -> Any:
     """The last top-level JSON object or array outside thinking, parsed; None if there is none.
 
-    It may be fenced or stand among prose, and a citation such as `[1]` after it is passed over. If it is malformed,
+    It may be fenced or stand among prose, but a citation such as `[1]` is passed over. If it is malformed,
     cut short, repeats a key or is nested over 200 deep, the result is None: never a part of it, nor an earlier draft.
     `{}` and `[]` are answers, so test with `is None`.
 
@@ -45,7 +56,8 @@ def offered(text: str | None) -> Any:
     values = _parsed(said[start:end])
     if not values:
         raise NoAnswer("the reply's last JSON is missing, malformed or repeats a key")
-    if _OR_BEFORE.search(said[max(start - 40, 0) : start]) or _OR_AFTER.match(said, end):
+    neighbours = _WORD.findall(said[max(start - 40, 0) : start])[-1:] + _WORD.findall(said[end : end + 20])[:1]
+    if any(map(ALTERNATIVE.fullmatch, neighbours)):
         raise NoAnswer("the reply's last JSON is one of several alternatives")
     return values[0]
 
@@ -56,16 +68,18 @@ def _last_span(text: str) -> tuple[int, int] | None:
         end = _end(text, opener.start())
         if end is None:
             return None
-        if span is None or not _is_citation(text, opener.start(), end, after_object=text[span[0]] == "{"):
+        # After an array, `[1, 2]` may be a new draft of it.
+        is_new_draft = span and text[span[0]] == "[" and "," in text[opener.start() : end]
+        if is_new_draft or not _is_citation(text, opener.start(), end):
             span = opener.start(), end
         position = end
     return span
 
 
-def _is_citation(text: str, start: int, end: int, *, after_object: bool) -> bool:
-    """Whether this is a `[1]` in a line of prose. `[1, 2]` could also be a new draft of an array."""
-    is_alone = text[start - 1] == "\n" and text[end : end + 1] in ("", "\n")
-    return bool(_CITATION.fullmatch(text, start, end)) and not is_alone and (after_object or "," not in text[start:end])
+def _is_citation(text: str, start: int, end: int) -> bool:
+    before, after = text[max(start - 20, 0) : start].rpartition("\n")[2], text[end : end + 20].partition("\n")[0]
+    stands_apart = not (before + after).strip(" .")
+    return bool(_CITATION.fullmatch(text, start, end)) and not stands_apart and not _INTRODUCTION.search(before)
 
 
 def _parsed(text: str) -> list[Any]:
@@ -96,3 +110,70 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(value := dict(pairs)) < len(pairs):
         raise ValueError("a key has two values")
     return value
+
+
+def library() -> ModuleType:
+    return require("jsonschema", extra="schema", purpose="vf.graders.json_schema")
+
+
+def reference_schemas(answer: object) -> list[dict[str, Any]]:
+    is_list = isinstance(answer, list | tuple) or getattr(answer, "ndim", 0) == 1
+    listed = list(answer) if is_list else []  # type: ignore[call-overload]
+    return [_checked(one) for one in listed or [answer]]
+
+
+def misfit(schemas: list[dict[str, Any]], value: object) -> str | None:
+    """Why a value fits none of the schemas; None if it fits one."""
+    from referencing import Registry
+
+    jsonschema = library()
+    formats = jsonschema.FormatChecker(_FORMATS)
+    reasons = []
+    for schema in schemas:
+        # With no registry of its own, jsonschema would download whatever a `$ref` names.
+        validator = jsonschema.validators.validator_for(schema)(schema, registry=Registry(), format_checker=formats)
+        error = next(validator.iter_errors(value), None)
+        if error is None:
+            return None
+        reasons.append(one_line(f"at {error.json_path}, {error.message}", 160))
+    return reasons[0]
+
+
+def _checked(answer: object) -> dict[str, Any]:
+    jsonschema = library()
+    from referencing import Registry, Resource
+    from referencing.jsonschema import DRAFT202012
+
+    try:
+        schema = loads(answer) if isinstance(answer, str) else jsonable(answer)
+        if not isinstance(schema, dict):
+            raise ValueError("not an object")
+        kind = jsonschema.validators.validator_for(schema)
+        kind.check_schema(schema)
+        root = Resource.from_contents(schema, DRAFT202012)
+        _check_parts(root, Registry().resolver_with_root(root), list(kind.VALIDATORS))
+        if not schema.keys() & kind.VALIDATORS.keys() - {"format"}:
+            raise ValueError("it has no keyword such as 'type', so everything would fit")
+    except (ValueError, jsonschema.SchemaError) as error:
+        cause = getattr(error, "message", error)
+        fix = "Give a dict such as {'type': 'object'}, or a pydantic model's model_json_schema()"
+        raise unreadable(answer, f"is no JSON schema ({cause})", fix) from None
+    implied = [name for keyword, name in _IMPLIED_TYPES.items() if keyword in schema]
+    return {"type": sorted(set(implied))} | schema if implied else schema
+
+
+def _check_parts(part: Any, resolver: Any, keywords: list[str]) -> None:
+    """The standard ignores a misspelt keyword, and finds a broken `$ref` only when a reply reaches it."""
+    from referencing.exceptions import Unresolvable
+
+    if not isinstance(part.contents, dict):
+        return
+    for name in part.contents.keys() - keywords:
+        if meant := difflib.get_close_matches(name, keywords, cutoff=0.85):
+            raise ValueError(f"{name!r} would be ignored; did you mean {meant[0]!r}?")
+    try:
+        resolver.lookup(part.contents.get("$ref", "#"))
+    except Unresolvable:
+        raise ValueError("a $ref names nothing in it, and other documents are never fetched") from None
+    for inner in part.subresources():
+        _check_parts(inner, resolver.in_subresource(inner), keywords)

@@ -1,120 +1,232 @@
-"""The reader that every text grader shares.
+"""Read a reply's final answer: the one reader, and its kinds for text, letters and numbers.
 
-The last declaration that holds an answer of the grader's kind decides. With none, the kind's fallback does.
+The last declaration that holds an answer of the grader's kind decides. With none, the closing sentence does.
 """
 
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Protocol, TypeVar
+from decimal import Decimal
+from fractions import Fraction
+from itertools import pairwise
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
-from vfnb.scoring.answers.declarations import LONGEST, SENTENCE, Declaration, declarations, skip
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.support.text import one_line
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-DENIAL = r"(?:\b(?:not|no|never|neither|nor|cannot|except|anything but|other than|wrong|incorrect)\b|n['’]t\b)"
-DOUBT = r"\b(?:maybe|perhaps|possibly|either|otherwise|alternatively|whether|unless|(?:could|might|may)(?: \w+)? be)\b"
-_OR_MORE = r"\b(?:or (?:more|less|fewer|greater|higher|lower|larger|smaller|above|below|not)|at (?:least|most))\b"
-BOUND = rf"(?:{_OR_MORE}|\b(?:(?:more|less|\w+er) than(?: or equal to)?|up to|between)\b)"
-HEDGE = re.compile(rf"{DENIAL}|{DOUBT}|{BOUND}|\bor\b", re.I)
+LONGEST = 2_000  # The most characters that a pattern sees at once, and so the longest expression.
+MAX_DIGITS = 1_000  # Of exponents too, since exact arithmetic on 1e999999999 would never end.
+DEFAULT_LETTERS = "ABCDEFGHIJ"
+_MAX_DECLARATIONS = 32
 
+
+def _any_of(words: str) -> re.Pattern[str]:
+    return re.compile(rf"\b(?:{words})\b", re.IGNORECASE)
+
+
+DENIAL = _any_of(r"not|no|never|neither|nor|cannot|\w+n['’]t|except|anything but|other than|wrong|incorrect")
+DOUBT = _any_of(
+    "maybe|perhaps|possibly|either|otherwise|alternatively|whether|unless|(?:could|might|may|also) be|also possible"
+)
+ALTERNATIVE = _any_of(f"or|{DOUBT.pattern}")
+_BOUND = _any_of(
+    r"at (?:least|most)|(?:more|less|\w+er) than|or (?:more|less|fewer|higher|lower|greater|above|below)"
+    r"|(?:up to|between|over|under|above|below|exceeds|nearly|almost)(?=\W+\d)"
+)
+HEDGE = _any_of(f"{DENIAL.pattern}|{ALTERNATIVE.pattern}|{_BOUND.pattern}")
+_REFUSAL = _any_of(
+    "(?:i|we) (?:cannot|can.t|do not know|don.t know)|(?:cannot|can.t) be (?:determined|calculated|found|solved)"
+    "|(?:unable|impossible) to|not (?:sure|enough information)|(?:more|missing) information|insufficient|unclear"
+    "|ambiguous|no solution|none of the"
+)
+# Words between "the answer is" and the answer.
 _FILLER = re.compile(
-    r"(?:[\s:]|\b(?:about|approximately|roughly|exactly|equal to|therefore|thus|hence|then|just|simply|indeed"
-    r"|actually|clearly|definitely|still|also|probably|(?:most )?likely|it is|it's)\b,?)*+",
-    re.I,
+    r"(?:[\s:]|(?:about|approximately|roughly|exactly|equal to|therefore|thus|then|just|simply|indeed|actually|clearly"
+    r"|definitely|still|probably|(?:most )?likely)\b,?)*+"
 )
-_REFUSAL = re.compile(
-    r"\b(?:none of the|unclear|ambiguous|insufficient|(?:not enough|more|missing) info|no (?:way|idea|answer)"
-    r"|(?:unable|impossible|not possible|refuse|decline) to|(?:cannot|can['’]t) be (?:\w+ed|found)"
-    r"|(?:i|we) (?:cannot|can['’]t|won['’]t|will not|do not know|don['’]t know)|not (?:sure|certain)|i'm sorry"
-    r"|(?:\A|(?<=is ))unknown)",
-    re.I,
+# What follows an answer to explain it: "18, since 9 * 2 = 18", "B, not C", or the next key of a JSON object.
+_REASON = re.compile(r',? (?:because|since)\b|, (?:as|which)\b|(?:, | \()not\b|, "\w+":')
+
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{")
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_MARKER = re.compile(
+    r"""
+    (?:answer|Answer|ANSWER|option|Option|choice|Choice)(?:\ to\ th\w+\ (?:question|problem))?[*"]{0,2}
+    (?: (?P<phrase>\ (?i:is|(?:would|should|must|will)\ be)\b) | [:：] | (?P<heading>$) )
+    (?!\s{0,3}\n1\.\ )  # not before numbered steps
+    | \#\#\#\#(?=\ ?[-$]{0,2}[\d,./]{1,99}\ ?$|(?!\ Step)[^\n#]{1,200}\Z)  # with a number or last, unlike a heading
+    | A:(?<![^\n]A:)(?=\ ?[-$.]{0,3}\d[^\n]{0,40}\Z)             # the last line of GSM8K's model solutions
+    """,
+    re.MULTILINE | re.VERBOSE,
 )
-_OR = re.compile(rf"(?<=.)(?:\bor\b(?! about| approx| equal)|{DOUBT})(?: it)?(?: {DOUBT})?", re.I)
-_OR_BEFORE = re.compile(r"([^\s{}<>]*\w)\$? or [\s$*\\(\[]*\Z")
-_OR_AFTER = re.compile(r"[\s$*\\)\].,;(]*(?:\w+,? (?=or maybe))?or\b(?: maybe| perhaps)?(?! about| so|,)", re.I)
-_REASON = re.compile(
-    r"\b(?:because|since|which|where|when)\b.*|[,(] ?not\b.*|(?<=\A\([A-Z]\)) (?!or |is ).*", re.DOTALL
+_MARKER_START = re.compile(r"(?:\b(?:the|my|our) )?\**(?P<firm>\b(?:final|correct|best|right) )*\Z", re.I)
+# Words before a marker that only talk about an answer: "if the answer is", "check the answer:", "a wrong answer is".
+_NOT_DECLARING = re.compile(
+    r"\b(?:if|whether|suppose|assume|hope|doubt|(?:not|\w+n't) think|check|verify|of|this|wrong|incorrect|possible"
+    r"|previous)(?: that)? \Z",
+    re.IGNORECASE,
 )
-# A denial, a bound or doubt: at the start of a statement, before a box, after an answer, and before a phrase.
-_QUALIFIER = re.compile(rf"(?:{DENIAL}|{DOUBT}|{BOUND}|\b(?:over|under|above|below|one of)\b|[<>≤≥≠]=?|[\s*])++", re.I)
-_QUALIFIED_BEFORE = re.compile(rf"(?:\bnot|n't|\banswer(?: is|:) (?:{BOUND}|{DOUBT}))(?: be)?[\s$*\\(\[]*\Z", re.I)
-_QUALIFIED_AFTER = re.compile(
-    rf"[\s$*\\)\]]*(?:[a-z]+ )?,? ?\(?(?:{_OR_MORE}\W*(?:\Z|[.\n])|is (?:wrong|incorrect|not the answer)|\?)"
+_REMARK = re.compile(r"correct|\w+ed (?:by|on|in|from|with)\b")  # "The answer is based on the table."
+# Space, a bullet or the end of bold, as after `**Answer:**`.
+_BEFORE_STATEMENT = re.compile(r"(?:\n[-*•] |[\s:]|\*\*(?=[\s:]))*+")
+_FURTHER_ITEMS = re.compile(r"(?:\n(?:[-*•]|\(?[A-Z][.)]) .*)*")  # a list under "Answer:"
+_SENTENCE = re.compile(
+    r"""
+    (?: \$\$[^$]{1,500}\$\$ | \$[^$\n]{1,500}\$(?!\d) | \\\[.{1,500}?\\\] | \\\(.{1,500}?\\\) | \{[^{}\n]{0,99}\}
+      | [^.!?。\n] | [.?](?![*"”]*(?:\s|\Z)) | !(?![*"”]*\s+[A-Z])  # not the stops in 1.5, 5! or a formula
+    )++ [.!?。]?[*"”]*
+    """,
+    re.DOTALL | re.VERBOSE,
 )
-_DISOWNED = re.compile(rf"(?:{DENIAL}|{DOUBT}|\b(?:doubt|false)\b)(?: (?!so\b|and\b|but\b|thus\b)\w+){{0,3}} \Z", re.I)
-_LEFT_OPEN = re.compile(
-    rf"{DOUBT}|\b(?:how|what)\b[^.]*\?|\b(?:answer (?!is that)\w+[^=.]*\d|need to (?:find|calc|determ|comp))[^=]*\Z",
-    re.I,
-)
-_LONE_VALUE = re.compile(r"\n(?:[-*•] )?((?:[$\\( ]*[a-z] ?= ?)?[-$]*\d\S*)(?: \\\))?(?![^\n])")
-_LONE_VALUES = re.compile(f"(?:{_LONE_VALUE.pattern})*")
-_LIST_GAP = re.compile(r"(?:the answer is|\\[a-z]+|\b(?:and|[a-z](?:_\d)?)\b|\d[.)]|[\W_])*+", re.I)
+_SENTENCE_END = re.compile(r"[.!?][*$]*\s|\n")
+_LONG_WORD = re.compile(r"(?<![\\\w])(?!and\b)[A-Za-z]{2}")  # unlike "x", "and" or `\quad`
+# Right beside a box or tag: `not \boxed{42}`, `41 or \boxed{42}`, `\boxed{42} or more`.
+_QUALIFIER_BEFORE = re.compile(r"(?:\bnot|n't|\w\$? or|\d\$?,? or maybe|\d and)(?: be)?[\s$*\\(\[]*\Z")
+_QUALIFIER_AFTER = re.compile(r"[\s$*\\)\],]*(?:or (?:more|less|fewer)\b|at (?:least|most)\W*\Z|is wrong|\?)")
+_OR_AFTER = re.compile(r"[\s$*\\)\].,;(]*or(?: maybe| perhaps)? (?!about|so\b)", re.I)  # \boxed{42}, or maybe 41
+# What leads up to a conclusion: "…, so", "Since …,", or a bullet.
+_PREAMBLE = re.compile(r"\A(?:.*\b(?:so|therefore|thus|hence)\b[,:]?|(?:since|after) .*, |- )", re.I)
+_QUESTION = re.compile(r"\b(?:how|what)\b[^.]*\?", re.I)  # not "Anything else?"
+_DIGITS = re.compile(r"[\d.,]+")
+# A hedge before a worked sum, or in "those who did not pass", is not about the result.
+_WORKING = re.compile(r"\A.*\d ?[-+*/x×] ?\$?\d.*=|\bwho \w+ not\b")
 
 
 class NoAnswer(Exception):
     """A reply gives no single answer. The message says why."""
 
 
+class Declaration(NamedTuple):
+    """A box or tag with its content, or a label (`Answer:`) or phrase (`the answer is`) with the sentence after it."""
+
+    form: Literal["box", "tag", "label", "phrase"]
+    text: str
+    start: int = 0
+    end: int = 0
+    before: str = ""
+    after: str = ""
+    marker: str = ""
+    closed: bool = True
+
+    @property
+    def is_wrapped(self) -> bool:
+        return self.form in ("box", "tag")
+
+    @property
+    def where(self) -> str:
+        return f"in the {self.form}" if self.is_wrapped else f"after “{self.marker}”"
+
+
 class Kind(Protocol[T_co]):
-    """How one kind of answer is read."""
+    """How one kind of answer is read. `mention` finds what may be one."""
 
     name: str
-    verbatim: bool
-    """Whether any words are an answer, so that "not sure" can be the right one."""
+    mention: re.Pattern[str]
 
     def declared(self, declaration: Declaration) -> T_co | None:
-        """What a box or tag holds, or what a statement opens with."""
+        """The answer that a declaration opens with. Raises NoAnswer if it hedges."""
 
     def undeclared(self, text: str) -> T_co | None:
-        """What a text arrives at without declaring it."""
+        """The answer that some prose arrives at."""
 
 
 def read(reply: str | None, kind: Kind[T], *, require_box: bool = False, fallback: bool = True) -> tuple[list[T], str]:
-    """A reply's final answer with any that it offers beside it, and where. Raises NoAnswer if it stands by none."""
+    """A reply's final answer with any that it offers beside it, and where. Raises NoAnswer if it gives none."""
     text = without_thinking(reply)
     if text is None:
         raise NoAnswer("the reply is empty, or all thinking")
     found = declarations(text)
+    # The fallback may not reach back past "Final answer: unknown".
+    rest = text[found[-1].end :] if found else text
     answers: list[T] = []
     while found:
         last = found.pop()
         held = _held(last, kind)
         answers = held + answers
         if held and (last.form == "box" or not require_box):
-            return [*reversed(list(_listed_before(text, found, last, kind))), *answers], last.where
-        fallback = fallback and not (last.is_wrapped and last.closed)
+            listed = [kind.declared(earlier) for earlier in _listed_with(text, found, last)]
+            return [answer for answer in reversed(listed) if answer is not None] + answers, last.where
     if require_box or not fallback:
         raise NoAnswer(f"no {'box' if require_box else 'declaration'} holds {kind.name}")
-    refusal = None if kind.verbatim else _REFUSAL.search(text[-LONGEST:])
-    answer = None if refusal else kind.undeclared(text)
+    answer = kind.undeclared(rest)
     if answer is None:
-        raise NoAnswer(f"no declaration, and the reply {'refuses' if refusal else f'does not end on {kind.name}'}")
+        raise NoAnswer(f"no declaration, and the reply does not end on {kind.name}")
     return [answer], "with no declaration"
 
 
-def closing_sentence(text: str, holds: re.Pattern[str]) -> str:
-    """The last sentence in which `holds` is found. Empty if it asks, doubts, bounds or ends a list of guesses."""
-    start = max(len(text) - LONGEST, 0)
+def _held(declaration: Declaration, kind: Kind[T]) -> list[T]:
+    """The answer in one declaration, and any that follows it after "or"."""
+    text, after = declaration.text, declaration.after
+    if not declaration.closed:
+        raise NoAnswer(f"the last {declaration.form} never closes")
+    answer = kind.declared(declaration)
+    # "Final answer: She makes $18." states it late, but a bare "Answer:" may only open the working.
+    is_last_word = "final" in declaration.marker.lower() or not after.partition("\n\n")[0].strip()
+    may_be_late = declaration.is_wrapped or (declaration.form == "label" and is_last_word)
+    if answer is None and may_be_late:
+        answer = kind.undeclared(text)
+    if answer is None and not (kind.mention.search(text) and (may_be_late or HEDGE.search(text))):
+        return []
+    is_qualified = _QUALIFIER_BEFORE.search(declaration.before) or _QUALIFIER_AFTER.match(after)
+    if answer is None or (declaration.is_wrapped and is_qualified):
+        raise NoAnswer(f"not {kind.name} {declaration.where}: {quoted(text)}")
+    start = skip(_OR_AFTER, after)
+    other = _first_sentence(after[start:]) if start else ""
+    alternative = kind.declared(Declaration("phrase", other)) if other and not declarations(other) else None
+    return [answer] if alternative is None else [answer, alternative]
+
+
+def _listed_with(text: str, found: list[Declaration], later: Declaration) -> Iterator[Declaration]:
+    """The declarations before `later` that share its sentence, stand side by side with it or are joined by "or"."""
+    for earlier in reversed(found):
+        leads_in = earlier.end == later.start and later.is_wrapped and not earlier.is_wrapped
+        if leads_in and HEDGE.search(" ".join(earlier.text.split()[-3:])):
+            raise NoAnswer(f"{quoted(earlier.text)} hedges the {later.form}")  # The answer is at most \boxed{9}
+        if leads_in or earlier.end > later.start or not earlier.text:
+            continue
+        gap = text[earlier.end : later.start][-LONGEST:]
+        *ended, last_words = _SENTENCE_END.split(text[earlier.end - 1] + gap)
+        has_words = _LONG_WORD.search(gap.replace("The answer is", ""))
+        if ended and (has_words or earlier.where.lower() != later.where.lower()) and not ALTERNATIVE.search(last_words):
+            return
+        yield earlier
+        later = earlier
+
+
+def claim(declaration: Declaration) -> str:
+    """What a declaration says, without a leading "therefore" or the reason that follows. A list becomes one line."""
+    text = declaration.text[:LONGEST]
+    if declaration.form == "box":
+        return text
+    text = text[skip(_FILLER, text) :]
+    reason = _REASON.search(text)
+    text = text[: reason.start()] if reason and not DOUBT.search(text) else text
+    return re.sub(r"\n[-*•] |\n(?=[A-Z][.)])", ", ", text).strip()
+
+
+def conclusion(text: str, mention: re.Pattern[str]) -> str:
+    """The end of the last sentence with a `mention`. Empty if it asks, hedges or is one of several guesses."""
+    window = text[-LONGEST:]
+    if _REFUSAL.search(window):
+        raise NoAnswer("the reply refuses to answer")
     # A sentence that the window cuts may have lost its "not".
-    whole = (found for found in SENTENCE.finditer(text, start) if start == 0 or found.start() > start)
-    holding = deque((found for found in whole if holds.search(found[0])), 3)
-    if not holding:
-        return ""
-    rest = text[holding[-1].start() :]
-    *earlier, sentence = (found[0].strip() for found in holding)
-    shapes = [re.sub(r"[\d.,]+", "", other) for other in earlier if other != sentence and "=" not in other]
-    # A bound before a sum, as in "2 more than Ann, so 15 + 2 = 17", is not on the result.
-    is_open = sentence.endswith("?") or _LEFT_OPEN.search(rest) or re.search(BOUND, rest.rpartition("=")[2], re.I)
-    return "" if is_open or re.sub(r"[\d.,]+", "", sentence) in shapes else sentence
-
-
-def stated(text: str, kind: Kind[T]) -> T | None:
-    """The answer that some words open with."""
-    return kind.declared(Declaration("phrase", text[skip(_FILLER, text) :].strip()))
+    sentences = [found.strip() for found in _SENTENCE.findall(window)][1 if len(text) > LONGEST else 0 :]
+    rest = ""
+    while sentences and not mention.search(sentences[-1]):
+        rest = f"{sentences.pop()} {rest}"
+    sentence = sentences.pop() if sentences else ""
+    wording = _DIGITS.sub("", sentence)
+    is_guess = any(other != sentence and _DIGITS.sub("", other) == wording for other in sentences[-2:])
+    # A line of mathematics may finish the sentence that the line before it began.
+    if sentences and not mention.search(sentences[-1]) and not _SENTENCE_END.search(f"{sentences[-1]} "):
+        sentence = f"{sentences[-1]} {sentence}"
+    clause = _PREAMBLE.sub("", sentence).strip()
+    is_hedged = HEDGE.search(_WORKING.sub("", clause)) or DOUBT.search(f"{clause} {rest}")
+    is_open = sentence.endswith("?") or _QUESTION.search(rest) or (sentence.startswith("If ") and "=" not in sentence)
+    return "" if is_hedged or is_open or (is_guess and "=" not in sentence) else clause
 
 
 def quoted(*texts: object) -> str:
@@ -122,67 +234,420 @@ def quoted(*texts: object) -> str:
     return f"“{one_line(', '.join(map(str, texts)), 60)}”"
 
 
-def _held(declaration: Declaration, kind: Kind[T]) -> list[T]:
-    """The answers that one declaration offers."""
-    text, before = declaration.text, declaration.before
-    is_qualified = declaration.form == "phrase" and _DISOWNED.search(before)
-    if declaration.is_wrapped:
-        is_qualified = _QUALIFIED_BEFORE.search(before) or _QUALIFIED_AFTER.match(declaration.after)
-    answers = [kind.declared(declaration)] if declaration.is_wrapped or kind.verbatim else _claimed(declaration, kind)
-    if answers[0] is None and declaration.may_be_a_sentence and declaration.closed and re.search(r"\w", text):
-        answers = [kind.undeclared(text)]
-        holds_any = answers[0] is not None or declaration.form == "tag" or re.search(r"\d", text)
-        is_qualified = _REFUSAL.search(text) or (holds_any and HEDGE.search(text))
-    elif answers[0] is None:
-        return []
-    if not declaration.closed:
-        raise NoAnswer(f"the last {declaration.form} never closes")
-    if is_qualified or (len(answers) > 1 and None in answers):
-        raise NoAnswer(f"alternatives, a bound or a denial {declaration.where}: {quoted(text)}")
-    if answers[0] is not None:
-        answers += [stated(other, kind) for other in _joined_by_or(declaration)]
-    return [answer for answer in answers if answer is not None]
+def skip(pattern: re.Pattern[str], text: str) -> int:
+    """How much of the start of a text a pattern matches."""
+    found = pattern.match(text)
+    return found.end() if found else 0
 
 
-def _claimed(declaration: Declaration, kind: Kind[T]) -> list[T | None]:
-    """What a statement opens with, what follows each "or" before its reason, and any values listed under it."""
-    text = declaration.text[skip(_FILLER, declaration.text) :]
-    first, *others = _OR.split(_REASON.sub("", text))
-    answer = kind.declared(declaration._replace(text=first if others else text))
-    qualifier = skip(_QUALIFIER, text)
-    if answer is None:
-        is_denied = bool(_REFUSAL.match(text.lstrip('(*"')) or (qualifier and stated(text[qualifier:], kind)))
-    else:
-        is_denied = bool(_QUALIFIED_AFTER.match(text, len(text.partition(" ")[0].rstrip(",?"))))
-    if is_denied:
-        raise NoAnswer(f"a denial, a bound or doubt {declaration.where}: {quoted(text)}")
-    lines = _LONE_VALUE.findall(declaration.after[: skip(_LONE_VALUES, declaration.after)])
-    return [answer, *(stated(other, kind) for other in others), *filter(None, (stated(line, kind) for line in lines))]
+def _first_sentence(text: str) -> str:
+    return text[: skip(_SENTENCE, text)]
 
 
-def _joined_by_or(declaration: Declaration) -> Iterator[str]:
-    """The words that "or" sets right beside a declaration, as in `41 or \\boxed{42}`, unless they are another."""
-    before = _OR_BEFORE.search(declaration.before)
-    if before and declaration.is_wrapped:
-        yield before[1]
-    if start := skip(_OR_AFTER, declaration.after):
-        rest = declaration.after[start:].lstrip()
-        sentence = rest[: skip(SENTENCE, rest)]
-        if not declarations(sentence):
-            yield sentence
+def boxed(text: str | None) -> str | None:
+    r"""The content of the last `\boxed{…}` or `\fbox{…}` outside thinking, stripped; None if there is none.
+
+    Of nested boxes the inner one counts. Empty boxes are skipped. If the last box never closes, the result is None.
+
+    >>> boxed(r"So $x = \boxed{\frac{1}{2}}$.")
+    '\\frac{1}{2}'
+    """
+    found = _boxes(without_thinking(text) or "")
+    return found[-1].text if found and found[-1].closed else None
 
 
-def _listed_before(text: str, found: list[Declaration], later: Declaration, kind: Kind[T]) -> Iterator[T]:
-    """The answers of the declarations that run on into `later` as one list, or are joined to it by "or"."""
-    for earlier in reversed(found):
-        if earlier.end > later.start or not re.search(r"\w", earlier.text):
-            continue
-        gap = text[earlier.end : min(later.start, earlier.end + 101)]
-        is_list = earlier.marker.lower() == later.marker.lower() and _LIST_GAP.fullmatch(gap)
-        is_offered = re.search(rf"(?:\bor\b|{DOUBT})(?!.*[.?!]\s)", gap, re.I) or re.search(r"\bor\W*\Z", earlier.text)
-        if len(gap) > 100 or not (is_list or is_offered):
-            return
-        answer = kind.declared(earlier)
-        if answer is not None:
-            yield answer
-        later = earlier
+def tag(text: str | None, name: str = "answer") -> str | None:
+    """The content of the last `<name>…</name>` outside thinking, stripped; None if there is none.
+
+    The name matches in any letter case, and the tag may have attributes. Empty tags are skipped. If the last tag
+    never closes, the reply was cut short and the result is None.
+
+    >>> tag("<think><answer>X</answer></think><answer>B</answer>")
+    'B'
+    """
+    if not re.fullmatch(r"[^\s<>/]+", name):
+        raise ValueError(f"{name!r} is not the name of a tag. Give it without brackets, as in name='answer'.")
+    if name.lower() in ("think", "thinking"):
+        raise ValueError(f"tag() ignores thinking, so it would never find <{name}>. Search the reply itself.")
+    found = _tags(without_thinking(text) or "", name)
+    return found[-1].text if found and found[-1].closed else None
+
+
+def declarations(text: str) -> list[Declaration]:
+    """The last declarations of a text, in order. A statement ends where the next declaration starts."""
+    boxes = _boxes(text)[-_MAX_DECLARATIONS:]
+    found = boxes + _tags(text, "answer")[-_MAX_DECLARATIONS:]
+    for marker in reversed(deque(_MARKER.finditer(text), _MAX_DECLARATIONS)):
+        limit = min((later.start for later in found if later.start >= marker.end()), default=len(text))
+        statement = _statement(text, marker, min(limit, marker.end() + LONGEST))
+        if statement and not any(box.start < marker.start() < box.end for box in boxes):
+            found.append(statement)
+    found.sort(key=lambda declaration: declaration.start)
+    return found[:1] + [one for one in found[1:] if one.is_wrapped or not _REMARK.match(one.text)]
+
+
+def _statement(text: str, marker: re.Match[str], limit: int) -> Declaration | None:
+    """The label or phrase at a marker; None if it declares nothing. An option must be the correct or best one."""
+    lead = _MARKER_START.search(text, max(marker.start() - 24, 0), marker.start())
+    assert lead
+    before = text[max(lead.start() - 40, 0) : lead.start()]
+    is_no_heading = marker["heading"] is not None and before.rpartition("\n")[2].strip("#* ")
+    if is_no_heading or _NOT_DECLARING.search(before) or (marker[0][0] in "oOcC" and not lead["firm"]):
+        return None
+    window = text[marker.end() : limit].partition("</answer>")[0]
+    start = skip(_BEFORE_STATEMENT, window)
+    end = start + skip(_SENTENCE, window[start:])
+    end += skip(_FURTHER_ITEMS, window[end:]) if "\n" in window[:start] else 0
+    name = text[lead.start() : marker.end()].replace("*", "")
+    span = lead.start(), marker.end() + end
+    return Declaration("phrase" if marker["phrase"] else "label", window[start:end], *span, before, window[end:], name)
+
+
+def _wrapper(form: Literal["box", "tag"], opener: re.Match[str], closer: re.Match[str] | None) -> Declaration:
+    """A box or tag. With no closer, it holds the rest of the text."""
+    text, start = opener.string, opener.start()
+    close, end = closer.span() if closer else (len(text), len(text))
+    around = text[max(start - 40, 0) : start], text[end : end + 100]
+    return Declaration(form, text[opener.end() : close].strip(), start, end, *around, closed=closer is not None)
+
+
+def _boxes(text: str) -> list[Declaration]:
+    """The innermost boxes that are not empty, in order. Only the last can be unclosed."""
+    found = []
+    for opener, following in pairwise([*_BOX.finditer(text), None]):
+        assert opener
+        depth = 1
+        for brace in _BRACE.finditer(text, opener.end(), following.start() if following else len(text)):
+            depth += (brace[0] == "{") - (brace[0] == "}")
+            if depth == 0:
+                found.append(_wrapper("box", opener, brace))
+                break
+        if depth and not following:
+            found.append(_wrapper("box", opener, None))
+    return [box for box in found if box.text or not box.closed]
+
+
+def _tags(text: str, name: str) -> list[Declaration]:
+    """The innermost tags that are not empty, in order. Only the last can be unclosed."""
+    marks = re.finditer(rf"<(/?){re.escape(name)}(?:\s[^<>]*+)?>", text, re.IGNORECASE)
+    pairs = pairwise([*marks, None])
+    found = (_wrapper("tag", mark, after) for mark, after in pairs if mark and not mark[1] and (not after or after[1]))
+    return [one for one in found if one.text or not one.closed]
+
+
+# Texts and letters
+
+
+class Texts:
+    """Any text, as a kind of answer. A statement ends with its sentence, unless a reference in `right` goes on."""
+
+    name = "an answer"
+    mention = re.compile(r"\w")
+
+    def __init__(self, right: list[str]) -> None:
+        self.reads_on = any(_SENTENCE_END.search(text) or claim(Declaration("phrase", text)) != text for text in right)
+        self.lines = max(text.count("\n") for text in right) + 1
+
+    def declared(self, declaration: Declaration) -> str | None:
+        text = declaration.text
+        if self.reads_on and not declaration.is_wrapped:
+            text = "\n".join((text + declaration.after).split("\n")[: self.lines]).strip()
+        elif not declaration.is_wrapped:
+            text = claim(declaration).removesuffix("!")
+            is_option = _LABEL.match(text) and _OPTION_TEXT.match(text, 2) and not _LABEL.search(text, 3)
+            text = text[:3] if is_option else text
+        # Bold may have begun before the marker.
+        text = text.replace("**", "") if text.count("**") == 1 and text.rstrip(".").endswith("**") else text
+        return text if text.strip(".…") else None
+
+    def undeclared(self, text: str) -> str | None:
+        return text if text.strip(".…") else None
+
+
+# After "(B) " comes the option's own text, which may well be "A and C" or "not valid".
+_OPTION_TEXT = re.compile(r"(?:[).:]+| -) (?!(?:or|and|is)\b)")
+# "A" and "I" are also words, a small letter must stand apart, and a letter before "=" is a variable.
+_LETTER = re.compile(
+    r"""(?i:(?:the )?(?:option|choice) )?[(\[{"*]? ?(?<![\w\\'°])"""
+    r"""([B-HJ-Z]|[AI](?! (?!(?:is|or|and|as|but|given|[B-Z])\b)\w)|[a-z](?=[.,/)\]"]|\Z))(?![\w'^]|[.-]\w| ?[=+<>])"""
+)
+_LABEL = re.compile(r"(?:(?<![\w(])\(?|, )([A-Z])\)|, ([A-Z])\.")  # "(C)" or "C)" within a line
+# A line that starts "B.", "(B)" or "Option B".
+_LABELLED_LINE = re.compile(r"^[-*# ]{0,6}(?:Option )?[(\[]?([A-Za-z])\*{0,2}(?:[.),\]](?![a-z])|$)", re.M)
+# Up to the letter in "I pick B.", "known as (C) dualism" or "B is correct".
+_PICK = re.compile(
+    r"\b(?:choose|pick|select|with|it's|is|be|as|matches|corresponds to) (?=\W*(?:option \W*)?[A-Z](?:[.):*]|\Z))"
+    r"|(?=\b[A-Z]\W{0,3} is (?:the )?(?:correct|right|best|answer)\b)"
+)
+
+
+class Letters:
+    """The letters of options, as a kind of answer."""
+
+    name = "one option's letter"
+    mention = re.compile(r"(?<![\w\\])(?:[B-HJ]\b|[AI](?![\w' ]))")
+
+    def __init__(self, letters: str) -> None:
+        if not (isinstance(letters, str) and letters.isascii() and letters.isalpha()):
+            raise ValueError(f"letters must be the options' letters, as in letters='ABCD', not {letters!r}.")
+        self.letters = letters.upper()
+
+    def declared(self, declaration: Declaration) -> str | None:
+        text = plain(claim(declaration))
+        first = _LETTER.match(text)
+        if first is None or first[1].upper() not in self.letters:
+            return None
+        rest = text[first.end() :]
+        has_text = _OPTION_TEXT.match(rest)
+        others = ["".join(found) for found in _LABEL.findall(rest)] if has_text else _LETTER.findall(rest)
+        rivals = {other.upper() for other in others} & set(self.letters) - {first[1].upper()}
+        if rivals or (not has_text and HEDGE.search(rest)):
+            raise NoAnswer(f"not {self.name}: {quoted(declaration.text)}")
+        return first[1].upper()
+
+    def undeclared(self, text: str) -> str | None:
+        """The one letter that opens a reply that is no list of options, or that its last paragraph puts forward."""
+        labels = set(_LABELLED_LINE.findall(text))
+        # A long reply that opens with "a)" is answering part a.
+        opens = _LABELLED_LINE.match(text) and len(labels) == 1 and (labels != {"a"} or len(text) < 80)
+        stated = [text[:LONGEST]] if opens else []
+        ending = text[-LONGEST:].rpartition("\n\n")[2]
+        picks = [ending[pick.end() :] for pick in _PICK.finditer(ending)]
+        # A long clause with no full stop was cut short.
+        clause = conclusion(ending, _PICK) if picks else ""
+        if picks and not (0 < len(clause) < 40 or clause.rstrip("*").endswith(".")):
+            return None
+        letters = {self.declared(Declaration("phrase", _first_sentence(words))) for words in stated + picks} - {None}
+        return letters.pop() if len(letters) == 1 else None
+
+
+def choice(text: str | None, letters: str = DEFAULT_LETTERS, *, require_box: bool = False) -> str | None:
+    """The capital letter of the option that a reply picks, read as `graders.choice` reads it.
+
+    Only `letters` count as options. The result is None if the reply picks none of them, or several.
+
+    >>> choice("A is tempting, but the answer is (c).")
+    'C'
+    """
+    try:
+        picks, _ = read(text, Letters(letters), require_box=require_box)
+    except NoAnswer:
+        return None
+    return picks[0] if len(set(picks)) == 1 else None
+
+
+# Notation, units and numbers
+
+_SIGNS = (
+    "∞infty ∪cup ∩cap ∈in ≤le ⩽le ≥ge ⩾ge ≠ne ≈approx ±pm ×cdot ·cdot ⋅cdot ÷div ∀forall ∅emptyset ∠angle πpi αalpha "
+    "βbeta γgamma θtheta λlambda μmu φphi ωomega ⌊lfloor ⌋rfloor ⌈lceil ⌉rceil ½frac12 ⅓frac13 ⅔frac23 ¼frac14 ¾frac34"
+)
+_CHARACTERS = str.maketrans(
+    {chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)}  # full-width forms
+    | dict(zip("−–∣⁄’。€£¥₹", "--|/'.$$$$", strict=True))
+    | {sign[0]: f"\\{sign[1:]} " for sign in _SIGNS.split()}
+    | {"℃": "°C", "ℝ": r"\mathbb{R}", "\u200b": ""}
+)
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻ⁿ", "0123456789-n")
+FONT = re.compile(r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox|operatorname|boldsymbol) ?\{((?:[^{}]|\{[^{}]*+\})*+)\}")
+_PLAIN_SPELLINGS = {
+    re.compile(r"<<[^<>\n]*+>>"): "",  # GSM8K's calculator notes
+    re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))"): "",  # 10{,}000
+    re.compile(r"(?<=[\w)])\*\*(?=\d)"): "^",
+    re.compile(r"\\?\$(?: (?=\d))?|\*\*|`|(?<!\\)\\[()\[\]!]|\\(?:left|right|[bB]igg?[lr]?|displaystyle)\b\.?"): "",
+    re.compile(r"\^ ?(?:\\circ|\{ ?\\circ ?\})|\\degree"): "°",
+    re.compile(r"\\[dtc](?=frac|binom)"): r"\\",
+    re.compile(r"\\times(?![a-z])"): r"\\cdot ",
+    re.compile(r"\\%|\bper ?cent\b"): "%",
+    re.compile(r"(?:(?<!\\)\\[ ,;:]|\\q?quad|[~\s])+"): " ",
+}
+_UNIT_NAMES = """
+    mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, nm, inch inches in,
+    ft foot feet, yd yard, mi mile, acre, hectare, mg milligram, g gram, kg kilogram, lb pound, oz ounce, ton tonne,
+    ml milliliter millilitre, l liter litre, gal gallon, quart, pint, cup, ms millisecond, s sec second, min minute,
+    h hr hour, day, week, month, yr year, deg degree, rad radian, celsius, fahrenheit, k kelvin, dollar, cent, euro,
+    j joule, kj, cal calorie, kcal, ev, mev, w watt, kw, kwh, v volt, n newton, pa, kpa, atm, hz, khz, mhz, mol mole
+"""
+_UNITS = {name: names.split()[0] for names in _UNIT_NAMES.split(",") for name in names.split()}
+_SHORTHAND = {"mph": "mi/h", "kph": "km/h", "°c": "celsius", "°f": "fahrenheit", "°": " deg "}
+# "square cm" or `s^{-2}`. The "in" of "in total" is no inch.
+_UNIT_AND_POWER = re.compile(r"(square |sq |cubic )?(in [a-z]|[a-z]+|/)(?: *\^[ {]*(-?\d))?")
+SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+# Words that change the value of the number beside them.
+ARITHMETIC = _any_of(
+    r"plus|minus|pi|squared|cubed|factorial|twice|multiple|root|sqrt|log|ln|sin|cos|\w+illion"
+    "|half|halves|thirds?|(?:four|fif|ten|hundred|thousand)ths?"
+)
+_DECIMAL = r"(?:(?:[1-9][0-9]{0,2}(?:,[0-9]{3})+(?![0-9])|[0-9]++)(?:\.[0-9]++)?|\.[0-9]++)"
+_ARGUMENT = rf"\{{\ ?-?{_DECIMAL}\ ?\}}|[0-9]"
+NUMERAL = re.compile(
+    rf"""
+    (?P<sign>(?<![\w)}}])[-+]|\A-\ +|\b(?:negative|minus)\ )?
+    (?: (?:(?P<whole>[0-9]++)(?:\ ?(?=\\frac)|\ (?=[0-9]{{1,2}}/)))?                                  # 1 1/2
+        (?: \\frac\ ?(?P<top>{_ARGUMENT})\ ?(?P<bottom>{_ARGUMENT})
+          | (?<![0-9.])(?P<digits>{_DECIMAL})(?:\ ?/\ ?(?P<divisor>-?{_DECIMAL}))? ) )
+    (?: (?:e|\ ?(?:\\cdot|[x*])\ ?10\^)(?P<exponent>[-+]?[0-9]++|\{{[-+]?[0-9]++\}}) )?                  # 3e8
+    (?:\ (?P<scale>{"|".join(SCALES)})\b)?(?P<percent>\ ?%)?
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_ONLY_WORDS = re.compile(r"""(?:[^\W\d_]|[-/'](?=[A-Za-z])|(?<=[a-z]) ?\^\{?-?\d\}?|[ ,.:°¢"*}])*+""")  # km/h, cm^2
+_GLUED = re.compile(r"(?!(?:st|nd|rd|th|[ap]m)\b)[A-Za-z]| [ix-z]\b| and\b|[-/][b-z]\b|\.\.")  # 5k, 2 x, 2 and up
+# Left sides that give no one result: `2x = 6`, `x + 1 = 6`, `x >= 6`, `x = 1, x = 2` and `1 + 1 = 2 or 1 + 2 = 3`.
+_UNSOLVED = re.compile(
+    r"\A\d+ and |\d[a-z]\b|\b[a-z] ?[-+*/^] ?\d|\d ?[-+*/] ?[a-z]\b|[<>!]|\\[lgn]e|=.*(?:(?:,|and) [a-z] ?\Z| or )"
+)
+_ASIDE = re.compile(r" \([^()]*\)(?! ?[-+*/=\d])")  # 18 (9 * 2)
+_CIRCUMSTANCE = re.compile(r"(?:(?<=[a-z]) in| for| after) (?:the |all )?\d+ [a-z ]+\.?\Z")  # $64 for 16 glasses
+_APPROXIMATION = re.compile(r"(?<=[\d}]),? ?(?:\\approx|or about).*")  # 1/3, or about 0.33
+_BEFORE_NUMBER = re.compile(r'\A(?:\([A-J]\)|\\approx|["* ])+')  # (B) 18
+_BOLD = re.compile(r"\*\*([^*]+)\*\*(?! and \W*\d)")
+UP_TO_VERB = re.compile(r".*\b(?:is|are|was|were|be|equals|get|obtain|gives)\b:?", re.DOTALL)
+
+
+def plain(text: str, *, keep_fonts: bool = False) -> str:
+    """A text on one line, with one spelling for each sign, and no Markdown, delimiters or signs of currency."""
+    if not text.isascii():
+        text = re.sub("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻ⁿ]+", lambda run: f"^{{{run[0].translate(_SUPERSCRIPTS)}}}", text)
+        text = text.translate(_CHARACTERS)
+    if not keep_fonts:
+        text = FONT.sub(r" \1 ", FONT.sub(r" \1 ", text))
+    for pattern, replacement in _PLAIN_SPELLINGS.items():
+        text = pattern.sub(replacement, text)
+    return text.strip()
+
+
+def unit_of(words: str) -> str:
+    """One spelling of the known unit that a text starts with, such as `h^-1 km^1`; empty if there is none."""
+    text = re.sub(r"(?:°|degrees?) *(?=(?:c|f|celsius|fahrenheit)\b)(.)\w*", r"°\1", words.lower())
+    for short, long in _SHORTHAND.items():
+        text = text.replace(short, long)
+    powers: Counter[str] = Counter()
+    sign = 1
+    for shape, word, exponent in _UNIT_AND_POWER.findall(text):
+        unit = _UNITS.get(word) or _UNITS.get(word.removesuffix("s"))
+        if word in ("/", "per") and powers:
+            sign = -1
+        elif unit:
+            powers[unit] += sign * int(exponent or {"": 1, "cubic ": 3}.get(shape, 2))
+        else:
+            break
+    return " ".join(f"{unit}^{exponent}" for unit, exponent in sorted(powers.items()))
+
+
+def with_unit(box: Declaration) -> str:
+    r"""A box's content with the unit that follows the box, as in `\boxed{5} cm`."""
+    found = re.match(r"[$\\)\]]* ((?!in\b)(?:square |cubic )?[a-z]{2,}(?:(?:/| per )[a-z]+)?[²³]?)(?![\w^])", box.after)
+    return f"{box.text} {found[1]}" if found and box.text[-1:].isdigit() and unit_of(found[1]) else box.text
+
+
+class Quantity(NamedTuple):
+    """A number. `unit` is `%`, a result of `unit_of`, or empty."""
+
+    amount: Fraction
+    unit: str = ""
+    written: str = ""
+
+    def __str__(self) -> str:
+        return self.written
+
+    def is_close(self, right: "Quantity", absolute: Fraction | int = 0, relative: Fraction | int = 0) -> bool:
+        if self.unit and right.unit and self.unit != right.unit:
+            return False
+        amounts = [self.amount]
+        # Only a proportion may stand for a percentage, or "1800%" would be a second guess at 18.
+        if self.unit == "%" and not right.unit and abs(right.amount) <= 1:
+            amounts.append(self.amount / 100)
+        if right.unit == "%" and not self.unit and abs(self.amount) <= 1:
+            amounts.append(self.amount * 100)
+        limit = max(absolute, relative and relative * abs(right.amount))
+        return any(abs(amount - right.amount) <= limit for amount in amounts) if limit else right.amount in amounts
+
+
+class Numbers:
+    """Numbers, as a kind of answer."""
+
+    name = "one number"
+    mention = re.compile(r"[\d½⅓⅔¼¾]")
+
+    def declared(self, declaration: Declaration) -> Quantity | None:
+        """One number with only words after it, or several ways to write one: "0.5, or 50%"."""
+        if declaration.text.isdecimal() and not declaration.after:
+            return quantity_of(NUMERAL.match(declaration.text))  # the usual case, spared the other patterns
+        text = plain(with_unit(declaration) if declaration.form == "box" else _emphasised(claim(declaration)))
+        text = _APPROXIMATION.sub("", _BEFORE_NUMBER.sub("", text))
+        if not (NUMERAL.match(text) or text.partition(" ")[2].startswith("=")):
+            return None
+        offered = [bare_quantity(part) for part in _CIRCUMSTANCE.sub("", text).split(" or ")]
+        if None in offered:
+            raise NoAnswer(f"not {self.name} {declaration.where}: {quoted(declaration.text)}")
+        return only([quantity for quantity in offered if quantity])
+
+    def undeclared(self, text: str) -> Quantity | None:
+        """The closing sentence's only number, its only bold one, or the one that it ends on after "is" or "="."""
+        clause = plain(_emphasised(conclusion(text, self.mention)))
+        ending = clause[skip(UP_TO_VERB, clause) :].strip()
+        is_stated = NUMERAL.match(ending) or "=" in ending
+        return bare_quantity(_CIRCUMSTANCE.sub("", ending) if is_stated else clause)
+
+
+def number(text: str | None, *, require_box: bool = False) -> int | float | None:
+    """The number that a reply gives as its final answer, read as `graders.number` reads it.
+
+    The result is an int if the number is whole, else a float; `50%` is 50. It is None if the reply has no number,
+    hedges among several or ends in an expression. To compare without float error, use `graders.number`.
+
+    >>> number("The answer is $1,250, since 5 * 250 = 1250 for 5 days.")
+    1250
+    """
+    try:
+        amount = only(read(text, Numbers(), require_box=require_box)[0]).amount
+    except NoAnswer:
+        return None
+    return round(amount) if amount.denominator == 1 or abs(amount) > 10**308 else float(amount)
+
+
+def bare_quantity(text: str) -> Quantity | None:
+    """The value of a text that is one number among words, after at most a name or a sum and "="."""
+    left, _, text = plain(text if len(text) <= LONGEST else "").replace("\\approx", "=").rpartition("=")
+    found = NUMERAL.search(text.strip())
+    quantity = quantity_of(found)
+    if not (found and quantity) or _UNSOLVED.search(left) or (left and found.start()):
+        return None
+    before, after = found.string[: found.start()], found.string[found.end() :]
+    unit = unit_of(after)
+    neighbours = " ".join(before.split()[-2:] + after.split()[:1])
+    is_glued = re.search(r"[A-Za-z:]\Z", before) or (_GLUED.match(after) and unit in ("", "k^1", "n^1"))
+    is_in_words = _ONLY_WORDS.fullmatch(before) and _ONLY_WORDS.fullmatch(after)
+    if is_glued or not is_in_words or HEDGE.search(text) or ARITHMETIC.search(neighbours):
+        return None
+    return Quantity(quantity.amount, unit, found[0] + after.rstrip(".")) if unit and not quantity.unit else quantity
+
+
+def quantity_of(found: re.Match[str] | None) -> Quantity | None:
+    """The value of a match of `NUMERAL`; None if it is too long or divides by zero."""
+    if found is None or len(found[0]) > MAX_DIGITS:
+        return None
+    exponent = int((found["exponent"] or "0").strip("{}"))
+    parts = found["whole"] or "0", found["top"] or found["digits"], found["bottom"] or found["divisor"] or "1"
+    whole, top, bottom = (Fraction(Decimal(part.strip("{} ").replace(",", ""))) for part in parts)
+    if bottom == 0 or abs(exponent) > MAX_DIGITS:
+        return None
+    amount = (whole + top / bottom) * Fraction(10) ** exponent * SCALES.get((found["scale"] or "").lower(), 1)
+    return Quantity(amount if found["sign"] in (None, "+") else -amount, "%" if found["percent"] else "", found[0])
+
+
+def only(offered: list[Quantity]) -> Quantity:
+    """The one number that all of these are."""
+    if not all(other.is_close(offered[0]) for other in offered):
+        raise NoAnswer(f"several numbers: {quoted(*offered)}")
+    return offered[0]
+
+
+def _emphasised(sentence: str) -> str:
+    """A sentence without its asides in brackets, or its only bold number. One that hedges is left whole."""
+    if HEDGE.search(sentence):
+        return sentence
+    sentence = sentence.removesuffix("!")
+    bold = [part for part in _BOLD.findall(sentence) if Numbers.mention.search(part)]
+    return bold[0] if len(bold) == 1 else _ASIDE.sub("", sentence)
