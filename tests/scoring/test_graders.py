@@ -68,6 +68,10 @@ GRADERS = [getattr(graders, name) for name in graders.__all__ if name != "code"]
         "The sum of 8 and 10 is 18.",
         "She has 16 - 7 = 9 eggs, so she makes $18.",
         "Since she sells 9 eggs at $2, she makes $18.",
+        "The answer is 18, 9 eggs at $2 each.",
+        "The answer is 18 = 9 * 2.",
+        "The answer is 18; she sells 9 eggs.",
+        "The answer is 18, and she sells 9 eggs.",
         "She makes $18 (9 eggs, $2 each).",
         "The answer is 18. Let me know if you want 2 or 3 more.",
         "x = -3 or x = 18. A length is positive, so the answer is 18.",
@@ -182,8 +186,8 @@ def test_replies_with_no_single_number(reply):
         "Janet makes $18 every day by selling 9 eggs.",
         "She makes $18. Would you like 2 more examples?",
         "The answer is 18 hours, or 1080 minutes.",
-        "The answer is 18, 9 eggs at $2 each.",
-        "The answer is 18 = 9 * 2.",
+        "The answer is 18, but 18 is wrong.",
+        "The answer is 18, 19 or 20.",
     ],
 )
 def test_what_is_ambiguous_is_no_answer(reply):
@@ -472,6 +476,10 @@ def test_forms_of_a_reference_letter(answer):
 def test_a_reference_that_is_not_one_letter_is_an_error(answer):
     with pytest.raises(ValueError, match="The reference answer"):
         graders.choice("A", answer)
+
+
+def test_a_letter_may_be_followed_by_why_another_is_wrong():
+    assert [graders.choice(f"The answer is B, and {other} is wrong.", "B") for other in "AB"] == [1.0, 0.0]
 
 
 def test_choice_options():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vfnb.analysis import rows
 from vfnb.analysis.groups import is_flat
-from vfnb.scoring.arguments import thinking_in
+from vfnb.scoring.answers.thinking import thinking_in
 from vfnb.store.reader import Row
 
 Point = tuple[float, float]

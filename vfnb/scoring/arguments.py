@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -10,12 +9,12 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.messages import AssistantMessage
 from vfnb.records.task_data import INJECTED_NAMES, TaskData, field_values, own_copy
 from vfnb.records.trace import Trace
+from vfnb.scoring.answers.thinking import thinking_in
 from vfnb.support.code_use import may_await, reads_parameter
 from vfnb.support.text import did_you_mean
 
 SANDBOX_NAMES = frozenset({"runtime", "deployment"})
 
-_THINK_TAG = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)
 # A column called `image` becomes `task_image`, and one called `reasoning` shares its name with the policy's reasoning.
 _OTHER_NAMES = {"image": "task_image", "task_reasoning": "reasoning"}
 
@@ -127,24 +126,6 @@ def reasoning_of(trace: Trace) -> str:
         if node.sampled and node.copy_of is None and isinstance(message, AssistantMessage):
             thoughts += [message.reasoning_content or "", *thinking_in(message.text)]
     return "\n\n".join(thought.strip() for thought in thoughts if thought.strip())
-
-
-def thinking_in(text: str) -> list[str]:
-    """The blocks of thinking in a text. A closing tag alone ends a block that began with the text."""
-    thoughts: list[str] = []
-    outside: list[str] = []
-    position, is_open = 0, False
-    for tag in _THINK_TAG.finditer(text):
-        before, closes = text[position : tag.start()], bool(tag[1])
-        if is_open:
-            thoughts.append(before)
-        elif closes:
-            thoughts += [*outside, before]
-            outside = []
-        else:
-            outside.append(before)
-        position, is_open = tag.end(), not closes
-    return [*thoughts, text[position:]] if is_open else thoughts
 
 
 _GETTERS: dict[str, Callable[[Trace], Any]] = {

@@ -47,8 +47,17 @@ _FILLER = re.compile(
     r"(?:[\s:]|(?:about|approximately|roughly|exactly|equal to|therefore|thus|then|just|simply|indeed|actually|clearly"
     r"|definitely|still|probably|(?:most )?likely)\b,?)*+"
 )
-# What follows an answer to explain it: "18, since 9 * 2 = 18", "B, not C", or the next key of a JSON object.
-_REASON = re.compile(r',? (?:because|since)\b|, (?:as|which)\b|(?:, | \()not\b|, "\w+":')
+# What follows an answer to explain it.
+_REASON = re.compile(
+    r"""
+    ,?\ (?:because|since)\b | ,\ (?:as|which|i\.e\.|that\ is)(?!\w) | (?:,\ |\ \()not\b
+    | (?<=([A-Z]))[,;]\ (?:and\ |but\ )?(?!\1)[A-Z]\ is\ (?:wrong|incorrect|not)\b  # B, and A is wrong
+    | (?<=\d)(?:[;:]|,\ and|\ [-–—])\ (?:s?he|it|they|that|this|the|we|there)\b    # 18; she sells 9 eggs
+    | (?<=\d)(?:,|\ —)\ (?=\d+\ (?!and\b)[a-z]{3,}\ )                              # 18, 9 eggs at $2 each
+    | ,\ "\w+":                                                          # the next key of a JSON object
+    """,
+    re.VERBOSE,
+)
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -500,6 +509,7 @@ _UNSOLVED = re.compile(
 _ASIDE = re.compile(r" \([^()]*\)(?! ?[-+*/=\d])")  # 18 (9 * 2)
 _CIRCUMSTANCE = re.compile(r"(?:(?<=[a-z]) in| for| after) (?:the |all )?\d+ [a-z ]+\.?\Z")  # $64 for 16 glasses
 _APPROXIMATION = re.compile(r"(?<=[\d}]),? ?(?:\\approx|or about).*")  # 1/3, or about 0.33
+_ITS_SUM = re.compile(r"\A([\d,.]+) = [\d.]+(?: ?(?:[-+*/x]|\\cdot) ?[\d.]+)+\Z")  # 18 = 9 * 2
 _BEFORE_NUMBER = re.compile(r'\A(?:\([A-J]\)|\\approx|["* ])+')  # (B) 18
 _BOLD = re.compile(r"\*\*([^*]+)\*\*(?! and \W*\d)")
 UP_TO_VERB = re.compile(r".*\b(?:is|are|was|were|be|equals|get|obtain|gives)\b:?", re.DOTALL)
@@ -576,6 +586,7 @@ class Numbers:
             return quantity_of(NUMERAL.match(declaration.text))  # the usual case, spared the other patterns
         text = plain(with_unit(declaration) if declaration.form == "box" else _emphasised(claim(declaration)))
         text = _APPROXIMATION.sub("", _BEFORE_NUMBER.sub("", text))
+        text = _ITS_SUM.sub(r"\1", text)
         if not (NUMERAL.match(text) or text.partition(" ")[2].startswith("=")):
             return None
         offered = [bare_quantity(part) for part in _CIRCUMSTANCE.sub("", text).split(" or ")]

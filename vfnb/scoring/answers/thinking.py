@@ -18,13 +18,26 @@ def without_thinking(text: str | None) -> str | None:
         return None
     if not isinstance(text, str):
         raise TypeError(f"Expected the text of a reply, not {type(text).__name__}. Pass a string.")
+    said, _, is_cut_short = _split(text)
+    return None if is_cut_short else "\n".join(said).strip() or None
+
+
+def thinking_in(text: str) -> list[str]:
+    """The blocks of thinking in a text."""
+    return _split(text)[1]
+
+
+def _split(text: str) -> tuple[list[str], list[str], bool]:
+    """The parts of a text outside thinking, those inside it, and whether the last block never closes."""
     said: list[str] = []
-    position, thinking = 0, False
+    thoughts: list[str] = []
+    position, is_open = 0, False
     for tag in _TAG.finditer(text):
         closes = bool(tag[1])
-        if not thinking and closes:
-            said.clear()
-        elif not thinking:
-            said.append(text[position : tag.start()])
-        position, thinking = tag.end(), not closes
-    return None if thinking else "\n".join([*said, text[position:]]).strip() or None
+        if closes and not is_open:
+            thoughts += said
+            said = []
+        (thoughts if is_open or closes else said).append(text[position : tag.start()])
+        position, is_open = tag.end(), not closes
+    (thoughts if is_open else said).append(text[position:])
+    return said, thoughts, is_open
