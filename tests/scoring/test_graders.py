@@ -32,10 +32,8 @@ GRADERS = [getattr(graders, name) for name in graders.__all__ if name != "code"]
         "答案是18。",
         "So she makes **$18** every day.",
         "The answer is 18, since 9 * 2 = 18 for 9 eggs",
-        "The answer is 18, 9 eggs at $2 each.",
         "The answer is 18 (9 × 2).",
         "The answer is 9 * 2 = 18.",
-        "The answer is 18 = 9 * 2.",
         "The answer is 18, not 17.",
         "18 is the answer.",
         "18. She sells the rest.",
@@ -70,6 +68,10 @@ GRADERS = [getattr(graders, name) for name in graders.__all__ if name != "code"]
         "The sum of 8 and 10 is 18.",
         "She has 16 - 7 = 9 eggs, so she makes $18.",
         "Since she sells 9 eggs at $2, she makes $18.",
+        "The answer is 18, 9 eggs at $2 each.",
+        "The answer is 18 = 9 * 2.",
+        "The answer is 18; she sells 9 eggs.",
+        "The answer is 18, and she sells 9 eggs.",
         "She makes $18 (9 eggs, $2 each).",
         "The answer is 18. Let me know if you want 2 or 3 more.",
         "x = -3 or x = 18. A length is positive, so the answer is 18.",
@@ -184,6 +186,8 @@ def test_replies_with_no_single_number(reply):
         "Janet makes $18 every day by selling 9 eggs.",
         "She makes $18. Would you like 2 more examples?",
         "The answer is 18 hours, or 1080 minutes.",
+        "The answer is 18, but 18 is wrong.",
+        "The answer is 18, 19 or 20.",
     ],
 )
 def test_what_is_ambiguous_is_no_answer(reply):
@@ -217,15 +221,10 @@ def test_prose_after_a_declaration_changes_nothing(form, prose):
         (graders.number, r"\boxed{17}", 18, "read “17” in the box"),
         (graders.number, "#### 18", 18, "read “18” after “####”"),
         (graders.number, "She has 18.", 18, "read “18” with no declaration"),
-        (graders.number, "The answer is 17 or 18.", 18, "read “17, 18” after “The answer is”"),
-        (
-            graders.number,
-            "The answer is at most 9.",
-            9,
-            "a denial, a bound or doubt after “The answer is”: “at most 9.”",
-        ),
+        (graders.number, "The answer is 17 or 18.", 18, "several numbers: “17, 18”"),
+        (graders.number, "The answer is at most 9.", 9, "not one number after “The answer is”: “at most 9.”"),
         (graders.number, r"\boxed{18", 18, "the last box never closes"),
-        (graders.choice, "I cannot say.", "B", "no declaration, and the reply refuses"),
+        (graders.number, "I cannot solve problem 3.", 3, "the reply refuses to answer"),
         (graders.exact, "<answer>Lyon</answer>", "Paris", "read “Lyon” in the tag"),
         (graders.exact, "x" * 10_000, "Paris", f"read “{'x' * 59}…” with no declaration"),
         (graders.math, "<think>5", "5", "the reply is empty, or all thinking"),
@@ -408,7 +407,6 @@ def test_no_guess_in_a_list_earns_anything(values, form, separator):
         "Option B",
         "The answer is B because A is too small.",
         "The answer is B, not C.",
-        "The answer is B, and A is wrong.",
         "The answer is B. A good check is C's size.",
         "The correct option is **(B) Paris**.",
         "Answer: B\n\nA) is a river.\nC) is a hill.",
@@ -478,6 +476,10 @@ def test_forms_of_a_reference_letter(answer):
 def test_a_reference_that_is_not_one_letter_is_an_error(answer):
     with pytest.raises(ValueError, match="The reference answer"):
         graders.choice("A", answer)
+
+
+def test_a_letter_may_be_followed_by_why_another_is_wrong():
+    assert [graders.choice(f"The answer is B, and {other} is wrong.", "B") for other in "AB"] == [1.0, 0.0]
 
 
 def test_choice_options():

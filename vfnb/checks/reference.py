@@ -13,7 +13,7 @@ from vfnb.records.task_data import TaskData, TraceTask, field_values, opening_me
 from vfnb.records.trace import Trace
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.scoring.answers import graders
-from vfnb.scoring.answers.declarations import declarations
+from vfnb.scoring.answers.reader import declarations
 from vfnb.scoring.signal import SKIP, Arguments, Signal
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint
