@@ -548,3 +548,29 @@ def test_options_are_keyword_only_with_defaults(grader):
 def test_the_example_in_the_docstring_holds(grader):
     (example,) = doctest.DocTestFinder().find(grader, globs=vars(graders).copy())
     assert doctest.DocTestRunner().run(example) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("grader", "reply", "answer", "score"),
+    [
+        ("number", "\\boxed{42}\n\nThe answer is less than 100, which makes sense.", 42, 1),
+        ("math", "Thus \\boxed{5}.\n\nThe answer is an integer between 0 and 999, as required.", "5", 1),
+        ("choice", "Answer: B\n\nWhy the answer is not A: it is too small.", "B", 1),
+        ("choice", "Option B is correct.\n\nHope this helps!", "B", 1),
+        ("number", "\\boxed{42}\n\nThe answer is not 42.", 42, 0),
+        ("number", "\\boxed{42}\n\nThe answer is 41.", 42, 0),
+        ("number", "Answer: 18\n\nAnswer: 19", 19, 1),
+        ("number", "Answer: 18\n\nAnswer: 19", 18, 0),
+        ("number", "It is false that the answer is 18.", 18, 0),
+        ("number", "It's not true that the answer is 18.", 18, 0),
+        ("number", "Answer: 5 cents", "$5", 0),
+        ("number", "Answer: $5", "5 cents", 0),
+        ("number", "Answer: €5", "$5", 0),
+        ("number", "Answer: $5$", "5 cents", 1),
+        ("number", "Answer: 5 dollars", "$5", 1),
+        ("math", r"\boxed{\pi R^2}", r"\pi r^2", 0),
+        ("exact", "The answer is Jeopardy!", "Jeopardy!", 1),
+    ],
+)
+def test_what_stands_around_a_declared_answer(grader, reply, answer, score):
+    assert getattr(graders, grader)(reply, answer) == score

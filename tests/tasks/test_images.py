@@ -141,7 +141,7 @@ def test_a_file_is_sent_as_it_is_and_wide_pixels_are_scaled():
     assert task_of([jpeg, "Q"]).prompt[0].content[0].image_url.url.endswith(base64.b64encode(jpeg).decode())
     deep = Image.new("I;16", (2, 1), 60_000)
     deep.putpixel((0, 0), 20_000)
-    assert list(opened(task_of([deep]).prompt[0].content[0]).tobytes()) == [85, 255]
+    assert list(opened(task_of([deep]).prompt[0].content[0]).tobytes()) == [77, 233]
 
 
 @pytest.mark.slow

@@ -72,11 +72,11 @@ def owner_of_missing_score(errors: Iterable[Mapping[str, Any]], *, has_failed: b
 
 
 def is_connection_error(error: BaseException) -> bool:
-    """Whether a server could not be reached, or answered that it cannot serve."""
+    """Whether a server could not be reached, or answered that it will not serve us, whatever we ask."""
     for cause in _causes(error):
         status = _http_status(cause)
         if status is not None:
-            return status >= 500 or status in (408, 429)
+            return status >= 500 or status in (401, 402, 407, 408, 429)
         if _is_a(cause, _CONNECTION_CLASS) or (isinstance(cause, OSError) and cause.errno in _NO_ROUTE):
             return True
     return False

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, Field, PlainSerializer, computed_field
 
 from vfnb.records.calls import ModelCall, Span, Usage, sum_usage
-from vfnb.records.errors import Error, savable
+from vfnb.records.errors import Error, TaskError, savable
 from vfnb.records.graph import Branch, MessageNode, find_branches, path_to, record_history
 from vfnb.records.messages import AssistantMessage, Message, Tool, ToolCall, ToolMessage
 from vfnb.records.state import SavedState, State
@@ -65,6 +65,14 @@ class Score(float):
 
     def __repr__(self) -> str:
         return f"Score({self.value}, {self.reason!r})"
+
+
+class Forfeit(TaskError):
+    """Raised where the policy's own work defeats a signal. A reward gets `score`, and a penalty is left missing."""
+
+    def __init__(self, reason: str, lowest: float = 0.0) -> None:
+        super().__init__(reason)
+        self.score = Score(lowest, reason)
 
 
 def reason_of(value: object) -> str | None:

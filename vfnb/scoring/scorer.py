@@ -14,6 +14,7 @@ from vfnb.records.task_data import TaskData
 from vfnb.records.trace import (
     INHERITED,
     EarlierScores,
+    Forfeit,
     Reward,
     Score,
     SignalRun,
@@ -40,7 +41,7 @@ _NOTHING = contextlib.nullcontext()
 _UNKNOWN = "reward/reward"
 
 
-class SignalTimeout(Exception):
+class SignalTimeout(TaskError):
     """A signal outran its own timeout."""
 
 
@@ -176,7 +177,7 @@ class Scorer:
         except Exception as error:
             is_late = deadline is not None and deadline.expired()
             trace.is_timeout |= is_late
-            _fail_the_rest(scorer, trace, TaskError(f"scoring timed out after {timeout:g} s") if is_late else error)
+            _fail_the_rest(scorer, trace, SignalTimeout(f"scoring timed out after {timeout:g} s") if is_late else error)
         finally:
             if trace.errors and not scorer.rewards and (fault := policy_fault(trace)):
                 # The reward was to come from a grader or a flow that the policy kept from running.
@@ -355,7 +356,7 @@ async def _run(
     try:
         fault = policy_fault(trace) if trace.errors else None
         if fault and (fault.stage != "scoring" or bound.arguments.uses_sandbox):
-            _forfeit(bound, trace, fault)
+            _forfeit(bound, trace, Score(0, fault.message))
             return
         if bound.arguments.uses_sandbox and not trace.deployment and (trace.workspace or bound.arguments.needs_sandbox):
             raise _Offline("it needs the agent's sandbox, which a saved episode no longer has")
@@ -369,7 +370,10 @@ async def _run(
         if isinstance(error, _Offline):
             offline.append(bound.key)
         trace.is_timeout |= isinstance(error, SignalTimeout)
-        _fail(bound, trace, TaskError(str(error)) if isinstance(error, SignalTimeout | _Offline) else error)
+        if isinstance(error, Forfeit):
+            _forfeit(bound, trace, error.score)
+        else:
+            _fail(bound, trace, error)
     finally:
         running_signal.reset(token)
         scores_read.reset(reading)
@@ -378,15 +382,15 @@ async def _run(
         run.inputs = scorer.metrics_version
 
 
-def _forfeit(bound: BoundSignal, trace: Trace, fault: Error) -> None:
+def _forfeit(bound: BoundSignal, trace: Trace, score: Score) -> None:
     """A reward that the policy defeated is 0. A penalty stays missing, since 0 would let the policy off it."""
     if bound.signal.kind == "reward" and bound.signal.weight >= 0:
-        _record(bound, trace, Score(0, fault.message))
+        _record(bound, trace, score)
     else:
-        _fail(bound, trace, TaskError(f"it could not run: {fault.message}"))
+        _fail(bound, trace, TaskError(f"it could not run: {score.reason}"))
 
 
-class _Offline(Exception):
+class _Offline(TaskError):
     """The signal needs something that only a live episode has."""
 
 
@@ -463,6 +467,8 @@ def _error(bound: BoundSignal, error: BaseException) -> Error:
     if bound.arguments.uses_sandbox and not isinstance(cause, RolloutError):
         # What it could not reach may be a server that the policy was to start.
         record.owner = "unknown"
+    if isinstance(cause, SignalTimeout) and bound.is_built_in and hasattr(bound.signal.function, "model"):
+        record.owner = "outside"  # A judge that falls silent is down.
     if remote and remote.traceback:
         record.traceback = redact(remote.traceback)
     return record

@@ -103,6 +103,8 @@ def _as_shown(image: Any) -> Any:
     if image.mode == "F" or image.mode.startswith("I"):
         # Pillow would clip these to 0..255, which leaves a 16-bit image white and one in 0..1 black.
         highest = image.convert("F").getextrema()[1]
-        scale = 255 if image.mode == "F" and highest <= 1 else 255 / max(highest, 255)
+        # A scale that followed the brightest pixel alone would make two images of one shape the same.
+        full = 1 if image.mode == "F" and highest <= 1 else max(highest, 255 if highest <= 255 else 65535)
+        scale = 255 / full
         return image.convert("F").point(lambda level: level * scale).convert("L")
     return image.convert("RGBA" if image.has_transparency_data else "RGB")

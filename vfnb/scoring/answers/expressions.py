@@ -381,11 +381,8 @@ def _same(right: str, given: str) -> bool:
     from math_verify import verify
     from sympy import Eq, Expr  # type: ignore[import-untyped]
 
-    # The parser would otherwise take R and r for one variable.
-    ignores_case = all(
-        len({letter.lower() for letter in found}) == len(found) for found in map(_variables, (right, given))
-    )
-    gold, target = _parse(right, ignores_case), _parse(given, ignores_case)
+    # A closing constant is written in either case. Any other letter's case counts: R is not r.
+    gold, target = (_parse(re.sub(r"\+ ?C\Z", "+c", text)) for text in (right, given))
     if gold is None or target is None or isinstance(gold, Eq) != isinstance(target, Eq):
         return False
     try:
@@ -440,7 +437,7 @@ def _is_nonzero(number: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: str, ignores_case: bool) -> Any:
+def _parse(text: str) -> Any:
     from latex2sympy2_extended import NormalizationConfig, latex2sympy  # type: ignore[import-untyped]
     from latex2sympy2_extended.latex2sympy2 import ConversionConfig  # type: ignore[import-untyped]
     from sympy import Float, I, Rational, Symbol
@@ -454,7 +451,7 @@ def _parse(text: str, ignores_case: bool) -> Any:
         parsed = latex2sympy(
             text,
             normalization_config=NormalizationConfig(malformed_operators=True, nits=True, boxed="none"),
-            conversion_config=ConversionConfig(lowercase_symbols=ignores_case),
+            conversion_config=ConversionConfig(lowercase_symbols=False),
         )
         exact = {decimal: Rational(str(decimal)) for decimal in parsed.atoms(Float)}
         imaginary = {symbol: I for symbol in parsed.free_symbols if isinstance(symbol, Symbol) and symbol.name == "i"}

@@ -290,7 +290,9 @@ def _reference_numbers(answer: object) -> list[Quantity]:
 def _written_number(answer: str) -> Quantity:
     quantity = None if "\n" in answer.strip() else reader.bare_quantity(answer)
     try:
-        return quantity or reader.only(read(answer, reader.Numbers(), fallback=False)[0])
+        if quantity:
+            return reader.in_currency(quantity, answer)
+        return reader.only(read(answer, reader.Numbers(), fallback=False)[0])
     except NoAnswer:
         cause = "is not one plain number" if reader.Numbers.mention.search(answer) else "has no number in it"
         fix = "Check that answer= names a column of numbers, or of solutions that end in '#### 18' or a box"

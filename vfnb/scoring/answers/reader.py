@@ -27,7 +27,7 @@ def _any_of(words: str) -> re.Pattern[str]:
     return re.compile(rf"\b(?:{words})\b", re.IGNORECASE)
 
 
-DENIAL = _any_of(r"not|no|never|neither|nor|cannot|\w+n['’]t|except|anything but|other than|wrong|incorrect")
+DENIAL = _any_of(r"not|no|never|neither|nor|cannot|\w+n['’]t|except|anything but|other than|wrong|incorrect|false that")
 DOUBT = _any_of(
     "maybe|perhaps|possibly|either|otherwise|alternatively|whether|unless|(?:could|might|may|also) be|also possible"
 )
@@ -75,7 +75,7 @@ _MARKER_START = re.compile(r"(?:\b(?:the|my|our) )?\**(?P<firm>\b(?:final|correc
 # Words before a marker that only talk about an answer: "if the answer is", "check the answer:", "a wrong answer is".
 _NOT_DECLARING = re.compile(
     r"\b(?:if|whether|suppose|assume|hope|doubt|(?:not|\w+n't) think|check|verify|of|this|wrong|incorrect|possible"
-    r"|previous)(?: that)? \Z",
+    r"|previous|false|not true)(?: that)? \Z",
     re.IGNORECASE,
 )
 _REMARK = re.compile(r"correct|\w+ed (?:by|on|in|from|with)\b")  # "The answer is based on the table."
@@ -153,7 +153,7 @@ def read(reply: str | None, kind: Kind[T], *, require_box: bool = False, fallbac
     answers: list[T] = []
     while found:
         last = found.pop()
-        held = _held(last, kind)
+        held = [] if found and _only_describes(last, found[-1], kind) else _held(last, kind)
         answers = held + answers
         if held and (last.form == "box" or not require_box):
             listed = [kind.declared(earlier) for earlier in _listed_with(text, found, last)]
@@ -164,6 +164,14 @@ def read(reply: str | None, kind: Kind[T], *, require_box: bool = False, fallbac
     if answer is None:
         raise NoAnswer(f"no declaration, and the reply does not end on {kind.name}")
     return [answer], "with no declaration"
+
+
+def _only_describes(later: Declaration, earlier: Declaration, kind: Kind[T]) -> bool:
+    """Whether a phrase is a remark on a firmer declaration, as "the answer is less than 100" after a box is."""
+    if later.form != "phrase" or earlier.form == "phrase" or "final" in later.marker.lower():
+        return False
+    names_it = set(re.findall(r"\w+", earlier.text)) <= set(re.findall(r"\w+", later.text))
+    return not (names_it or DOUBT.search(later.text)) and kind.declared(later) is None
 
 
 def _held(declaration: Declaration, kind: Kind[T]) -> list[T]:
@@ -199,7 +207,10 @@ def _listed_with(text: str, found: list[Declaration], later: Declaration) -> Ite
         gap = text[earlier.end : later.start][-LONGEST:]
         *ended, last_words = _SENTENCE_END.split(text[earlier.end - 1] + gap)
         has_words = _LONG_WORD.search(gap.replace("The answer is", ""))
-        if ended and (has_words or earlier.where.lower() != later.where.lower()) and not ALTERNATIVE.search(last_words):
+        is_apart = (
+            has_words or earlier.where.lower() != later.where.lower() or (later.form == "label" and "\n\n" in gap)
+        )
+        if ended and is_apart and not ALTERNATIVE.search(last_words):
             return
         yield earlier
         later = earlier
@@ -355,6 +366,7 @@ class Texts:
 
     def __init__(self, right: list[str]) -> None:
         self.reads_on = any(_SENTENCE_END.search(text) or claim(Declaration("phrase", text)) != text for text in right)
+        self.exclaims = any(text.endswith("!") for text in right)
         self.lines = max(text.count("\n") for text in right) + 1
 
     def declared(self, declaration: Declaration) -> str | None:
@@ -362,7 +374,7 @@ class Texts:
         if self.reads_on and not declaration.is_wrapped:
             text = "\n".join((text + declaration.after).split("\n")[: self.lines]).strip()
         elif not declaration.is_wrapped:
-            text = claim(declaration).removesuffix("!")
+            text = claim(declaration).removesuffix("" if self.exclaims else "!")
             is_option = _LABEL.match(text) and _OPTION_TEXT.match(text, 2) and not _LABEL.search(text, 3)
             text = text[:3] if is_option else text
         # Bold may have begun before the marker.
@@ -420,7 +432,9 @@ class Letters:
         # A long reply that opens with "a)" is answering part a.
         opens = _LABELLED_LINE.match(text) and len(labels) == 1 and (labels != {"a"} or len(text) < 80)
         stated = [text[:LONGEST]] if opens else []
-        ending = text[-LONGEST:].rpartition("\n\n")[2]
+        paragraphs = text[-LONGEST:].split("\n\n")
+        last = max((place for place, one in enumerate(paragraphs) if self.mention.search(one)), default=-1)
+        ending = "\n\n".join(paragraphs[last:])
         picks = [ending[pick.end() :] for pick in _PICK.finditer(ending)]
         # A long clause with no full stop was cut short.
         clause = conclusion(ending, _PICK) if picks else ""
@@ -592,7 +606,7 @@ class Numbers:
         offered = [bare_quantity(part) for part in _CIRCUMSTANCE.sub("", text).split(" or ")]
         if None in offered:
             raise NoAnswer(f"not {self.name} {declaration.where}: {quoted(declaration.text)}")
-        return only([quantity for quantity in offered if quantity])
+        return in_currency(only([quantity for quantity in offered if quantity]), declaration.text)
 
     def undeclared(self, text: str) -> Quantity | None:
         """The closing sentence's only number, its only bold one, or the one that it ends on after "is" or "="."""
@@ -646,6 +660,14 @@ def quantity_of(found: re.Match[str] | None) -> Quantity | None:
         return None
     amount = (whole + top / bottom) * Fraction(10) ** exponent * SCALES.get((found["scale"] or "").lower(), 1)
     return Quantity(amount if found["sign"] in (None, "+") else -amount, "%" if found["percent"] else "", found[0])
+
+
+def in_currency(quantity: Quantity, written: str) -> Quantity:
+    """With the unit of the sign that its text opens with. A second `$` would make the first a delimiter."""
+    sign = re.match(r"[*\\]*([$€])[^$]*\Z", written)
+    if sign is None or quantity.unit:
+        return quantity
+    return Quantity(quantity.amount, unit_of("dollar" if sign[1] == "$" else "euro"), quantity.written)
 
 
 def only(offered: list[Quantity]) -> Quantity:
