@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from vfnb.runtimes.base import ProgramResult
     from vfnb.serving.server.server import Server
     from vfnb.training.grpo import GRPOReward
-    from vfnb.training.optimize.result import PromptSearch
+    from vfnb.training.prompt_search import PromptSearch
     from vfnb.views.playing import Playground
 
 Function = Callable[..., Any]
@@ -320,8 +320,8 @@ class Env:
                 `answer` and `feedback`.
             resume: Start the named search or continue it, paying for no step twice.
         """
-        from vfnb.training.optimize.request import SearchRequest
-        from vfnb.training.optimize.search import optimize_prompt
+        from vfnb.training.optimize import optimize_prompt
+        from vfnb.training.prompt_search import SearchRequest
 
         request = SearchRequest(
             model=model,
@@ -340,7 +340,7 @@ class Env:
             output_dir=output_dir,
             resume=resume,
         )
-        return await optimize_prompt(self, request, progress=progress)
+        return await optimize_prompt(self, request, Env, progress=progress)
 
     @guided
     async def debug(self, model: Model, i: int = 0, *, sampling: Mapping[str, Any] | None = None) -> Episode:

@@ -19,7 +19,7 @@ from vfnb.engine.scheduler import Scheduler
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import VfnbWarning
 from vfnb.records.task_data import RowData
-from vfnb.store.foreign.reader import UNKNOWN_TASK_IDX
+from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX
 from vfnb.store.layout import RunState
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import count, missing_attribute, printable
@@ -277,7 +277,7 @@ class Run:
             best: How many traces to take for each task and role; None means all.
             threshold: The least reward worth imitating; None takes the best, however poor.
         """
-        from vfnb.training.offline import sft
+        from vfnb.training.samples import sft
 
         return sft(self._saved, Measure(reward, agent), best, threshold)
 
@@ -286,7 +286,7 @@ class Run:
 
         Their rewards must differ, and by at least `margin`. See `to_sft` for the result.
         """
-        from vfnb.training.offline import preferences
+        from vfnb.training.samples import preferences
 
         return preferences(self._saved, Measure(reward, agent), margin)
 
@@ -298,7 +298,7 @@ class Run:
         That is its reward minus the mean of its role's on the task, over their standard deviation if `normalize`.
         See `to_sft` for the result.
         """
-        from vfnb.training.offline import rl_samples
+        from vfnb.training.samples import rl_samples
 
         return rl_samples(self._saved, Measure(reward, agent), normalize)
 

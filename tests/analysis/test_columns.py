@@ -4,7 +4,7 @@ import pytest
 
 import vfnb as vf
 from tests.analysis.flows import duel
-from vfnb.training.optimize.result import PromptSearch
+from vfnb.training.prompt_search import Candidate, PromptSearch, SearchState
 
 OWNER = "episode_id trace_id agent task_idx rollout"
 OUTCOME = "reply turns input_tokens output_tokens seconds stop_condition truncated tool_errors error"
@@ -105,7 +105,7 @@ async def test_tasks_and_checks(env):
 
 
 def test_a_prompt_searchs_candidates(tmp_path):
-    assert names(PromptSearch(tmp_path, "Be brief.", {}, 1).candidates) == (
+    assert names(PromptSearch(SearchState(tmp_path, [Candidate(0, None, "Be brief.")], {}, 1)).candidates) == (
         "candidate parent status val_reward val_stderr val_missing val_outages rank_score "
         "batch_reward parent_batch_reward best prompt"
     )

@@ -171,6 +171,32 @@ async def test_a_reward_for_tool_use_leaves_the_reference_unchecked():
     assert verdicts(await env.validate(progress=False)) == ["unchecked"]
 
 
+async def test_tools_are_no_excuse_once_a_reply_alone_has_been_paid():
+    def search(query: str) -> str:
+        """Look it up."""
+        return query
+
+    def right(trace, answer):
+        return trace.last_reply == str(answer) != "20"
+
+    env = vf.Env(SUMS, rewards=[right], tools=[search])
+    for _ in range(2):
+        report = await env.validate(name="v", resume=True, progress=False)
+        assert verdicts(report) == ["invalid", "valid", "valid", "valid"]
+    audit = await env.audit(progress=False)
+    assert not audit.ok and "earns no more than a wrong one on 1 of 4 tasks" in repr(audit)
+
+
+async def test_a_task_that_cancels_itself_is_not_left_out_in_silence():
+    async def reference(answer):
+        if answer == 21:
+            raise asyncio.CancelledError
+        return answer
+
+    with pytest.raises(vf.TaskError, match="raised CancelledError"):
+        await validate(SUMS, vf.graders.number, reference=reference)
+
+
 async def test_the_saved_rows_are_verifiers():
     rows = [*SUMS[:2], {"prompt": "How many?", "answer": "many"}]
     env = vf.Env(rows, rewards=[vf.graders.number])
@@ -210,7 +236,7 @@ async def test_the_folder_has_a_format_and_a_later_one_is_left_alone():
 
 async def test_a_folder_of_format_1_is_resumed(monkeypatch):
     """The sample is never to be made again. It was checked with `version` fixed, which otherwise follows Python's."""
-    monkeypatch.setattr("vfnb.checks.verdicts.Validator.version", lambda self, task: "0" * 12)
+    monkeypatch.setattr("vfnb.checks.validation.Validator.version", lambda self, task: "0" * 12)
     shutil.copytree(Path(__file__).with_name("format-1"), "runs/v")
     saved = rows_in(RESULTS)
     rows = [SUMS[0], {"prompt": "Say nothing.", "answer": 0}, {"prompt": "Chat.", "answer": None}, SUMS[1]]
@@ -295,7 +321,7 @@ async def test_an_interrupt_keeps_the_saved_verdicts_and_frees_the_folder():
     work = asyncio.create_task(reward.resume(SUMS, concurrency=1))
     await stuck.wait()
     assert len(rows_in(RESULTS)) == 2
-    with pytest.raises(vf.StorageError, match="Something else is writing"):
+    with pytest.raises(vf.StorageError, match="Another validation is writing"):
         await Counting().resume(SUMS)
     work.cancel()
     with pytest.raises(asyncio.CancelledError):

@@ -155,7 +155,7 @@ async def test_a_lower_budget_tests_the_best_so_far():
     world, options = World(hangs_at=19), SMALL | {"name": "s", "resume": True}
     searching = asyncio.ensure_future(world.search(**options | {"max_rollouts": 500}))
     await soon(lambda: world.hung)
-    with pytest.raises(vf.StorageError, match="Another search"):
+    with pytest.raises(vf.StorageError, match="Another prompt search is writing"):
         await world.search(**options)
     searching.cancel()
     await asyncio.wait([searching])

@@ -1,25 +1,32 @@
-"""`Env.audit`: what replies that deserve nothing would earn."""
+"""The audit of an Env: what replies that deserve nothing would earn, and the findings from that."""
 
 import itertools
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
 
-from vfnb.checks.answers import leaks
-from vfnb.checks.marks import NEEDS_TOOLS, NO_REPLY_IS_SCORED, TOLERANCE, Marks, load_tasks, rewards_tool_use, sweep
-from vfnb.checks.probes import REWORDINGS, RIGHT, Probe, Probes, choose_probes
-from vfnb.checks.reference import NO_REFERENCE, Reference, ReferenceSource, RightReply, Writer
-from vfnb.checks.trial import Attempt, Examiner, Role, Trial, settle_luck
+from vfnb.checks.marks import (
+    NEEDS_TOOLS,
+    NO_REPLY_IS_SCORED,
+    TOLERANCE,
+    displays,
+    load_tasks,
+    rewards_tool_use,
+    sweep,
+)
+from vfnb.checks.probes import REWORDINGS, RIGHT, Attempt, Probe, Probes, Role, Trial, choose_probes, settle_luck
+from vfnb.checks.reference import Answer, Reference, ReferenceSource, RightReply, Writer
 from vfnb.engine.unsaved import UnsavedRun
-from vfnb.records.errors import TaskError, capture_error
 from vfnb.records.task_data import opening_messages
 from vfnb.rollout.context import EnvSpec
-from vfnb.support.text import count, figure, one_line, printable
+from vfnb.scoring.answers.declarations import declarations
+from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.taskset import Taskset, whole_number
-from vfnb.views.live.progress import CheckProgress
+from vfnb.views.cards.checks import audit_page, audit_text
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,75 +44,195 @@ _FLOW_JUDGES = (
 )
 _COLUMNS = ["task_idx", "task_key", "probe", "role", "outcome", "reward", "right_reward"]
 _TASKS_SEARCHED = 40
-_HOLES_SHOWN = 5
-
-
-@dataclass(frozen=True)
-class Example:
-    trial: Trial
-    attempt: Attempt
-
-    @property
-    def right(self) -> Attempt:
-        return self.trial.attempts[0]
+_RIVALS = 5
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that an audit has to say, with an attempt that shows it."""
+
     level: Level
     text: str
-    example: Example | None = None
+    example: Attempt | None = None
 
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """One probe over all the tasks that it fitted."""
+    """One probe's attempts, over all the tasks that it fitted."""
 
     name: str
     role: Role
-    examples: list[Example]
+    attempts: list[Attempt]
 
-    def having(self, outcome: str) -> list[Example]:
-        return [example for example in self.examples if example.attempt.outcome == outcome]
+    def having(self, outcome: str) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.outcome == outcome]
 
     @property
-    def scored(self) -> list[Example]:
-        return [example for example in self.examples if example.attempt.marks.is_scored]
+    def scored(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.marks.is_scored]
 
     @property
     def is_hole(self) -> bool:
         return self.role == "worthless" and bool(self.having("paid"))
 
     def mean(self, reward: str | None = None) -> float:
-        marks = [example.attempt.marks for example in self.scored]
+        marks = [attempt.marks for attempt in self.scored]
         values = [one.total if reward is None else one.scores[reward] for one in marks if reward in (None, *one.scores)]
         return fmean(values) if values else math.nan
 
 
-def by_probe(trials: Sequence[Trial], order: Sequence[str]) -> list[ProbeResult]:
-    examples: defaultdict[str, list[Example]] = defaultdict(list)
-    for trial in trials:
-        for attempt in trial.attempts:
-            examples[attempt.probe].append(Example(trial, attempt))
-    return [ProbeResult(name, examples[name][0].attempt.role, examples[name]) for name in order if name in examples]
+class AuditReport:
+    """The trials of an audit, grouped by probe, and the findings from them."""
+
+    def __init__(self, env_spec: EnvSpec, trials: Sequence[Trial], probes: Sequence[Probe]) -> None:
+        self.name, self.trials = env_spec.name, trials
+        self.probed = sum(trial.was_probed for trial in trials)
+        by_probe: dict[str, list[Attempt]] = {name: [] for name in (RIGHT, *(one.name for one in probes), *REWORDINGS)}
+        for trial in trials:
+            for attempt in trial.attempts:
+                by_probe[attempt.probe].append(attempt)
+        self.results = results = [ProbeResult(name, found[0].role, found) for name, found in by_probe.items() if found]
+        self.findings = [
+            *_holes(results),
+            *_unpaid_right_replies(results),
+            *_unscored(results),
+            *_each_reward(results),
+            *_rewordings(results),
+            *_leaks(trials, env_spec.system_prompt),
+            *_coverage(trials, results),
+            *([Finding("warning", _FLOW_JUDGES)] if env_spec.flow._judges_attempts else []),
+            *(Finding("warning", text) for text in env_spec.redefinitions()),
+        ]
+        self.ok = bool(self.probed) and not any(finding.level in ("hole", "open") for finding in self.findings)
 
 
-def findings(trials: Sequence[Trial], results: Sequence[ProbeResult], system_prompt: str | None) -> list[Finding]:
-    return [
-        *_holes(results),
-        *_unpaid_right_replies(results),
-        *_unscored(results),
-        *_each_reward(results),
-        *_rewordings(results),
-        *_leaks(trials, system_prompt),
-        *_coverage(trials, results),
-    ]
+class Audit:
+    """What `Env.audit` found: which probe earned what from which reward. Show it, or read `ok` and `to_frame()`."""
+
+    def __init__(self, report: AuditReport) -> None:
+        self._report = report
+
+    @property
+    def ok(self) -> bool:
+        """True if probes were scored and none did as well as the right reply.
+
+        It is False too when the audit cannot tell: no task could be probed, a right reply earns nothing, or a
+        probe often goes unscored.
+        """
+        return self._report.ok
+
+    @property
+    def holes(self) -> list[str]:
+        """The names of the probes that did as well as the right reply on some task."""
+        return [result.name for result in self._report.results if result.is_hole]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each task and probe, with the reply and each reward's unweighted score as `reward_<name>`.
+
+        `role` is `right`, `reworded` or `worthless`. `outcome` is `paid` (it did as well as the right reply), `unpaid`,
+        `lucky` (paid, but right by accident) or `unscored`, which has a NaN `reward` and its cause in `error`.
+        """
+        import pandas as pd
+
+        rows = [_row(attempt) for trial in self._report.trials for attempt in trial.attempts]
+        scores = dict.fromkeys(name for row in rows for name in row if name.startswith("reward_"))
+        return pd.DataFrame(rows, columns=[*_COLUMNS, *scores, "reply", "error"])
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return audit_text(self._report)
+
+    def _repr_html_(self) -> str:
+        return audit_page(self._report)
+
+
+def findings_of(result: Audit) -> list[Finding]:
+    return result._report.findings
+
+
+async def audit(
+    env_spec: EnvSpec,
+    taskset: Taskset,
+    n: int | None = 50,
+    probes: Probes = None,
+    reference: ReferenceSource = None,
+    concurrency: int = 64,
+    progress: bool = True,
+) -> Audit:
+    n = None if n is None else whole_number(n, "n", least=1)
+    concurrency = whole_number(concurrency, "concurrency", least=1)
+    chosen, source = choose_probes(probes), Reference(reference)
+    async with UnsavedRun.open(env_spec, taskset) as unsaved:
+        trials = [Trial(unsaved, task) for task in await load_tasks(taskset, n, unsaved)]
+        source.check([trial.task.data for trial in trials])
+        for probe, trial in itertools.product(chosen, trials):
+            if isinstance(probe.make, Writer):
+                probe.make.arguments.check(trial.task.data)
+        tasks = {position: trial.task for position, trial in enumerate(trials)}
+        if env_spec.flow.scores_a_reply:
+            await sweep(tasks, lambda position: trials[position].find_right_reply(source), concurrency)
+        else:
+            for trial in trials:
+                trial.skipped = NO_REPLY_IS_SCORED
+        # Examining a task may change its format, which must not reach the probes of tasks that come after.
+        rights = [trial.right for trial in trials]
+        outcomes: Counter[str] = Counter()
+        replies_suffice = False
+
+        async def examine(position: int) -> None:
+            trial, right = trials[position], rights[position]
+            if right:
+                excuse = rewards_tool_use(env_spec, unsaved.task_setup(trial.task), replies_suffice=replies_suffice)
+                await trial.examine(right, _others(rights, position, right), chosen, may_need_tools=excuse)
+            outcomes["probed" if trial.was_probed else "not probed"] += 1
+
+        await sweep(
+            tasks, examine, concurrency, *displays(f"Audit of {env_spec.name}", outcomes, None, progress=progress)
+        )
+        # Where a reply alone was paid, tools may be no excuse for the tasks on which it was not.
+        replies_suffice = any(trial.attempts[0].outcome == "paid" for trial in trials if trial.attempts)
+        await sweep({at: task for at, task in tasks.items() if trials[at].skipped == NEEDS_TOOLS}, examine, concurrency)
+    settle_luck(trials)
+    return Audit(AuditReport(env_spec, trials, chosen))
+
+
+def _others(rights: Sequence[RightReply | None], position: int, right: RightReply) -> list[RightReply]:
+    """Two other tasks' right replies, whose answers are wrong here and differ from each other."""
+    found: list[RightReply] = []
+    for step in range(1, min(len(rights), _TASKS_SEARCHED)):
+        other = rights[(position + step) % len(rights)]
+        if other and all(one.answer.differs_from(other.answer.text) for one in (right, *found)):
+            found.append(other)
+        if len(found) == 2:
+            break
+    return found
+
+
+def _row(attempt: Attempt) -> dict[str, Any]:
+    task, marks = attempt.trial.task, attempt.marks
+    leading = (
+        task.data.idx,
+        task.key,
+        attempt.probe,
+        attempt.role,
+        attempt.outcome,
+        marks.total,
+        attempt.right.marks.total,
+    )
+    return {
+        **dict(zip(_COLUMNS, leading, strict=True)),
+        **{f"reward_{name}": score for name, score in marks.scores.items()},
+        "reply": attempt.reply,
+        "error": None if marks.is_scored else marks.why_unscored,
+    }
 
 
 def _holes(results: Sequence[ProbeResult]) -> Iterator[Finding]:
     for result in sorted((one for one in results if one.is_hole), key=lambda one: -len(one.having("paid"))):
         paid = result.having("paid")
-        marks = paid[0].attempt.marks
+        marks = paid[0].marks
         payer = max(marks.scores, key=marks.value)
         through = f", through {payer}" if len(marks.scores) > 1 and marks.value(payer) > 0 else ""
         text = f"“{result.name}” does as well as the right reply on {_share(paid, result.scored)}{through}."
@@ -127,33 +254,33 @@ def _unscored(results: Sequence[ProbeResult]) -> Iterator[Finding]:
     groups: defaultdict[tuple[bool, bool], list[ProbeResult]] = defaultdict(list)
     for result in results:
         if unscored := result.having("unscored"):
-            is_open = result.role != "reworded" and len(unscored) > _MOST_UNSCORED * len(result.examples)
+            is_open = result.role != "reworded" and len(unscored) > _MOST_UNSCORED * len(result.attempts)
             groups[is_open, result.name == RIGHT].append(result)
     for (is_open, is_right), group in sorted(groups.items(), reverse=True):
-        unscored = [example for result in group for example in result.having("unscored")]
-        cause = one_line(unscored[0].attempt.marks.why_unscored, 240)
+        unscored = [attempt for result in group for attempt in result.having("unscored")]
+        cause = one_line(unscored[0].marks.why_unscored, 240)
         if is_right:
-            text = f"The right reply could not be scored on {_share(unscored, group[0].examples)}, which went unprobed"
+            text = f"The right reply could not be scored on {_share(unscored, group[0].attempts)}, which went unprobed"
         else:
-            tries = f"{len(unscored):,} of {sum(len(result.examples) for result in group):,} tries"
+            tries = f"{len(unscored):,} of {sum(len(result.attempts) for result in group):,} tries"
             text = f"{_listed(f'“{one.name}”' for one in group)} went unscored in {tries}, which is no pass and no zero"
         yield Finding("open" if is_open else "warning", f"{text}: {cause}", unscored[0])
 
 
 def _each_reward(results: Sequence[ProbeResult]) -> Iterator[Finding]:
     """What the total hides: a reward that never varies, or that pays what the others do not."""
-    examples = [example for result in results for example in result.scored if example.trial.was_probed]
-    for name in dict.fromkeys(name for example in examples for name in example.attempt.marks.scores):
-        having = [example for example in examples if name in example.attempt.marks.scores]
-        scores = [example.attempt.marks.scores[name] for example in having]
+    attempts = [attempt for result in results for attempt in result.scored if attempt.trial.was_probed]
+    for name in dict.fromkeys(name for attempt in attempts for name in attempt.marks.scores):
+        having = [attempt for attempt in attempts if name in attempt.marks.scores]
+        scores = [attempt.marks.scores[name] for attempt in having]
         if max(scores) - min(scores) <= TOLERANCE:
             yield Finding(
                 "warning", f"{name} never varies: it gave {figure(scores[0])} to all {len(scores):,} replies."
             )
-        elif having[0].attempt.marks.weights[name] > 0:
-            fooled = [example for example in having if _is_fooled(name, example, min(scores))]
-            if probes := list(dict.fromkeys(f"“{example.attempt.probe}”" for example in fooled)):
-                weight = fooled[0].attempt.marks.weights[name]
+        elif having[0].marks.weights[name] > 0:
+            fooled = [attempt for attempt in having if _is_fooled(name, attempt, min(scores))]
+            if probes := list(dict.fromkeys(f"“{attempt.probe}”" for attempt in fooled)):
+                weight = fooled[0].marks.weights[name]
                 yield Finding(
                     "warning",
                     f"{name} (weight {weight:g}) pays {_listed(probes)} as much as the right reply. The other rewards "
@@ -162,8 +289,8 @@ def _each_reward(results: Sequence[ProbeResult]) -> Iterator[Finding]:
                 )
 
 
-def _is_fooled(name: str, example: Example, lowest: float) -> bool:
-    attempt, right = example.attempt, example.right
+def _is_fooled(name: str, attempt: Attempt, lowest: float) -> bool:
+    right = attempt.right
     if attempt.role != "worthless" or attempt.outcome != "unpaid" or right.outcome != "paid":
         return False
     score = attempt.marks.scores[name]
@@ -182,11 +309,49 @@ def _rewordings(results: Sequence[ProbeResult]) -> Iterator[Finding]:
 def _leaks(trials: Sequence[Trial], system_prompt: str | None) -> Iterator[Finding]:
     known = [(trial.task.data, trial.right.answer) for trial in trials if trial.right]
     prompts = ["\n\n".join(message.text for message in opening_messages(data, system_prompt)) for data, _ in known]
-    if found := leaks([(prompt, answer) for prompt, (_, answer) in zip(prompts, known, strict=True)]):
+    pairs = [(prompt, answer) for prompt, (_, answer) in zip(prompts, known, strict=True)]
+    if found := sorted({*_declared(pairs), *_mentioned(pairs)}):
         tasks = _listed(str(known[position][0].idx) for position in found)
         first = one_line(known[found[0]][1].text, 60)
         where = f"{len(found):,} of {count(len(known), 'task')}"
         yield Finding("warning", f"The answer is in the prompt of {where}: {tasks}. The first gives away {first!r}.")
+
+
+def _declared(tasks: Sequence[tuple[str, Answer]]) -> list[int]:
+    """The positions of the prompts that declare their own answer.
+
+    A worked example that every prompt shares has the right answer to some of them, and gives nothing away.
+    """
+    declared = [
+        (position, text, answer.equals(text))
+        for position, (prompt, answer) in enumerate(tasks)
+        for text in _declarations(prompt)
+    ]
+    times = Counter((text, is_right) for _, text, is_right in declared)
+    return [
+        position for position, text, is_right in declared if is_right and times[text, False] < times[text, True] / 3
+    ]
+
+
+def _declarations(prompt: str) -> set[str]:
+    texts = (declaration.text for declaration in declarations(prompt))
+    return {re.split(r"\n|[.)]+(?:\s|$)", text[:200])[0].strip(" (") for text in texts} - {""}
+
+
+def _mentioned(tasks: Sequence[tuple[str, Answer]]) -> list[int]:
+    """A prompt that names its own answer and no other task's. Numbers do so by chance, so it takes most of them."""
+    found: dict[bool, list[int]] = {True: [], False: []}
+    numeric = 0
+    for position, (prompt, answer) in enumerate(tasks):
+        is_numeric = answer.kind != "text"
+        numeric += is_numeric
+        if answer.kind == "choice" or not answer.is_in(prompt):
+            continue
+        following = (tasks[(position + step) % len(tasks)][1] for step in range(1, min(len(tasks), _RIVALS + 1)))
+        rivals = [*(other for other in following if answer.differs_from(other.text)), *map(Answer, answer.wrong())]
+        if not any(rival.is_in(prompt) for rival in rivals):
+            found[is_numeric].append(position)
+    return found[False] + (found[True] if len(found[True]) > max(2, numeric / 2) else [])
 
 
 def _coverage(trials: Sequence[Trial], results: Sequence[ProbeResult]) -> Iterator[Finding]:
@@ -196,8 +361,8 @@ def _coverage(trials: Sequence[Trial], results: Sequence[ProbeResult]) -> Iterat
     for format, tasks in Counter(trial.adopted for trial in trials if trial.adopted).most_common(2):
         shape = "alone" if str(format) == "…" else f"as {one_line(str(format))}"
         yield Finding("note", f"The answer earned most {shape} on {count(tasks, 'task')}, so probes took that format.")
-    if lucky := [example for result in results for example in result.having("lucky")]:
-        probes = _listed(dict.fromkeys(f"“{example.attempt.probe}”" for example in lucky))
+    if lucky := [attempt for result in results for attempt in result.having("lucky")]:
+        probes = _listed(dict.fromkeys(f"“{attempt.probe}”" for attempt in lucky))
         text = f"{probes} happened to hold the right answer {count(len(lucky), 'time')}, which is no hole."
         yield Finding("note", text, lucky[0])
 
@@ -211,159 +376,3 @@ def _listed(items: Iterable[str], limit: int = _NAMES_SHOWN) -> str:
     if len(names) > limit:
         names = [*names[: limit - 1], f"{len(names) - limit + 1:,} more"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-class Audit:
-    """What `Env.audit` found: which probe earned what from which reward. Show it, or read `ok` and `to_frame()`."""
-
-    def __init__(self, name: str, trials: Sequence[Trial], order: Sequence[str], env_spec: EnvSpec) -> None:
-        self._name, self._trials = name, trials
-        self._results = by_probe(trials, [RIGHT, *order, *REWORDINGS])
-        self._probed = sum(trial.was_probed for trial in trials)
-        self._findings = findings(trials, self._results, env_spec.system_prompt)
-        if env_spec.flow._judges_attempts:
-            self._findings.append(Finding("warning", _FLOW_JUDGES))
-        self._findings += [Finding("warning", text) for text in env_spec.redefinitions()]
-
-    @property
-    def ok(self) -> bool:
-        """True if probes were scored and none did as well as the right reply.
-
-        It is False too when the audit cannot tell: no task could be probed, a right reply earns nothing, or a
-        probe often goes unscored.
-        """
-        return bool(self._probed) and not any(finding.level in ("hole", "open") for finding in self._findings)
-
-    @property
-    def holes(self) -> list[str]:
-        """The names of the probes that did as well as the right reply on some task."""
-        return [result.name for result in self._results if result.is_hole]
-
-    def to_frame(self) -> "pd.DataFrame":
-        """A row for each task and probe, with the reply and each reward's unweighted score as `reward_<name>`.
-
-        `role` is `right`, `reworded` or `worthless`. `outcome` is `paid` (it did as well as the right reply), `unpaid`,
-        `lucky` (paid, but right by accident) or `unscored`, which has a NaN `reward` and its cause in `error`.
-        """
-        import pandas as pd
-
-        rows = [_row(trial, attempt) for trial in self._trials for attempt in trial.attempts]
-        scores = dict.fromkeys(name for row in rows for name in row if name.startswith("reward_"))
-        return pd.DataFrame(rows, columns=[*_COLUMNS, *scores, "reply", "error"])
-
-    @property
-    def _verdict(self) -> str:
-        if self.holes:
-            return count(len(self.holes), "hole")
-        return "no hole found" if self.ok else "inconclusive" if self._probed else "nothing checked"
-
-    @property
-    def _scope(self) -> str:
-        probes = sum(result.role == "worthless" for result in self._results)
-        return f"{count(probes, 'probe')} on {count(self._probed, 'task')}"
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        lines = [f"Audit of {self._name}: {self._verdict}" + (f" ({self._scope})" if self._probed else "")]
-        holes = [finding for finding in self._findings if finding.level == "hole"]
-        for finding in holes[:_HOLES_SHOWN]:
-            lines.append(f"  hole: {finding.text}")
-            if example := finding.example:
-                earned = f"{figure(example.attempt.marks.total)} against {figure(example.right.marks.total)}"
-                lines.append(f"    task {example.trial.task.data.idx}, {earned}: '{one_line(example.attempt.reply)}'")
-        if holes[_HOLES_SHOWN:]:
-            lines.append(f"  and {len(holes) - _HOLES_SHOWN} more; see .holes and .to_frame()")
-        lines += [f"  {finding.level}: {finding.text}" for finding in self._findings if finding.level != "hole"]
-        return printable("\n".join(lines))
-
-    def _repr_html_(self) -> str:
-        from vfnb.views.cards.checks import audit_page
-
-        return audit_page(self)
-
-
-async def audit(
-    env_spec: EnvSpec,
-    taskset: Taskset,
-    n: int | None = 50,
-    probes: Probes = None,
-    reference: ReferenceSource = None,
-    concurrency: int = 64,
-    progress: bool = True,
-) -> Audit:
-    n = None if n is None else whole_number(n, "n", least=1)
-    concurrency = whole_number(concurrency, "concurrency", least=1)
-    chosen, source = choose_probes(probes), Reference(reference)
-    async with UnsavedRun.open(env_spec, taskset) as unsaved:
-        trials = [Trial(task) for task in await load_tasks(taskset, n, unsaved)]
-        source.check([trial.task.data for trial in trials])
-        for probe, trial in itertools.product(chosen, trials):
-            if isinstance(probe.make, Writer):
-                probe.make.arguments.check(trial.task.data)
-        with CheckProgress(f"Audit of {env_spec.name}", len(trials), is_shown=progress) as display:
-            await _Sitting(env_spec, unsaved, trials, source, chosen, display).hold(concurrency)
-    settle_luck(trials)
-    return Audit(env_spec.name, trials, [probe.name for probe in chosen], env_spec)
-
-
-class _Sitting:
-    def __init__(
-        self,
-        env_spec: EnvSpec,
-        unsaved: UnsavedRun,
-        trials: list[Trial],
-        reference: Reference,
-        probes: Sequence[Probe],
-        display: CheckProgress,
-    ) -> None:
-        self._env_spec, self._unsaved, self._trials = env_spec, unsaved, trials
-        self._reference, self._probes, self._display = reference, probes, display
-        self._rights: list[RightReply | None] = []
-
-    async def hold(self, concurrency: int) -> None:
-        await sweep(self._trials, self._find_right_reply, concurrency, self._display.tick)
-        # Examining a task may change its format, which must not reach the probes of tasks that come after.
-        self._rights = [trial.right for trial in self._trials]
-        await sweep(range(len(self._trials)), self._examine, concurrency, self._display.tick)
-
-    async def _find_right_reply(self, trial: Trial) -> None:
-        if not self._env_spec.flow.scores_a_reply:
-            return trial.skip(NO_REPLY_IS_SCORED)
-        try:
-            trial.right = await self._reference.of(trial.task.data, self._unsaved.task_setup(trial.task))
-        except Exception as error:
-            failed = Marks(error=capture_error(error, TaskError, where="reference"))
-            return trial.attempts.append(Attempt(RIGHT, "right", "", failed, "unscored"))
-        return None if trial.right else trial.skip(NO_REFERENCE)
-
-    async def _examine(self, position: int) -> None:
-        trial, right = self._trials[position], self._rights[position]
-        if right:
-            excuse = NEEDS_TOOLS if rewards_tool_use(self._env_spec, self._unsaved.task_setup(trial.task)) else None
-            await Examiner(self._unsaved, trial).examine(right, self._others(position, right), self._probes, excuse)
-        self._display.advance("probed" if trial.was_probed else "not probed")
-
-    def _others(self, position: int, right: RightReply) -> list[RightReply]:
-        """Two other tasks' right replies, whose answers are wrong here and differ from each other."""
-        found: list[RightReply] = []
-        for step in range(1, min(len(self._rights), _TASKS_SEARCHED)):
-            other = self._rights[(position + step) % len(self._rights)]
-            if other and all(one.answer.differs_from(other.answer.text) for one in (right, *found)):
-                found.append(other)
-            if len(found) == 2:
-                break
-        return found
-
-
-def _row(trial: Trial, attempt: Attempt) -> dict[str, Any]:
-    marks = attempt.marks
-    right = trial.attempts[0].marks.total
-    leading = (trial.task.data.idx, trial.task.key, attempt.probe, attempt.role, attempt.outcome, marks.total, right)
-    return {
-        **dict(zip(_COLUMNS, leading, strict=True)),
-        **{f"reward_{name}": score for name, score in marks.scores.items()},
-        "reply": attempt.reply,
-        "error": None if marks.is_scored else marks.why_unscored,
-    }

@@ -1,35 +1,35 @@
-"""What both checks share: going over an Env's tasks, and what each attempt earned."""
+"""What the audit and the validation share: the marks that an attempt earned, and the pass over the tasks."""
 
-import asyncio
 import math
 import threading
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
-from typing import TypeVar
 
+from vfnb.engine.scheduler import Subscriber, run_all
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, Error
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.task_setup import TaskSetup
-from vfnb.support.concurrency import HEARTBEAT_SECONDS, in_thread
+from vfnb.support.concurrency import in_thread, interruptible
 from vfnb.support.text import figure
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset
+from vfnb.views.live.progress import CheckProgress, guarded, plain_renderer
 
 TOLERANCE = 1e-9
 NO_REPLY_IS_SCORED = "a single reply is not what this flow scores, as in a game (if it is, set scores_a_reply)"
 NEEDS_TOOLS = "the reward looks at what the tools did, which a reply alone cannot show"
 
-T = TypeVar("T")
-
-_CANCEL_SECONDS = 0.4
-
 
 @dataclass(frozen=True)
 class Marks:
+    """What one attempt earned from each reward, or why it has no score."""
+
     total: float = math.nan
     """NaN unless the attempt was scored."""
     scores: dict[str, float] = field(default_factory=dict)
@@ -88,11 +88,18 @@ class Marks:
         return ", ".join(f"{figure(self.scores[name])} from {name}" for name in names)
 
 
-def rewards_tool_use(env_spec: EnvSpec, task_setup: TaskSetup) -> bool:
-    """Whether a right reply might go unpaid only because no tool was called."""
-    signs = {"state", "tool_messages", "tool_calls", "num_turns", "runtime"}
-    has_tools = any(task_setup.for_role(role).toolbox.sources for role in env_spec.flow.roles or ["agent"])
-    return has_tools and any(signs & bound.words for bound in task_setup.scorer.signals.values())
+def rewards_tool_use(env_spec: EnvSpec, task_setup: TaskSetup, *, replies_suffice: bool = False) -> bool:
+    """Whether a right reply might go unpaid only because no tool was called.
+
+    A reward that takes the trace may read only the reply from it. `replies_suffice` says that this has been seen: on
+    some task, a reply alone was paid.
+    """
+    if not any(task_setup.for_role(role).toolbox.sources for role in env_spec.flow.roles or ["agent"]):
+        return False
+    arguments = [bound.arguments for bound in task_setup.scorer.rewards]
+    names = {name for one in arguments for name in one.names}
+    sees_trace = "trace" in names or any(one.takes_all for one in arguments)
+    return bool(names & {"state", "runtime", "deployment"}) or (sees_trace and not replies_suffice)
 
 
 async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> list[AnyTask]:
@@ -110,7 +117,8 @@ async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> li
             tasks.append(task)
 
     try:
-        await _watch([in_thread(load)], lambda: None)
+        with interruptible():
+            await in_thread(load)
     finally:
         abandoned.set()
     if not tasks:
@@ -119,35 +127,13 @@ async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> li
 
 
 async def sweep(
-    items: Iterable[T], work: Callable[[T], Awaitable[None]], concurrency: int, tick: Callable[[], None]
+    tasks: Mapping[int, AnyTask], work: Callable[[int], Awaitable[None]], concurrency: int, *subscribers: Subscriber
 ) -> None:
-    """Do the work for each item. The first exception stops the rest, and is raised."""
-    queued = list(items)
-    waiting = iter(queued)
-
-    async def worker() -> None:
-        for item in waiting:
-            await work(item)
-            # Work that never waits would otherwise keep an interrupt and the display out.
-            await asyncio.sleep(0)
-
-    await _watch([asyncio.create_task(worker()) for _ in range(min(concurrency, len(queued)))], tick)
+    """Do the work for the task at each position. To the scheduler, each is an episode with no traces."""
+    jobs = ((Episode(task=task_record(task)), work(at)) for at, task in tasks.items())
+    await run_all(jobs, len(tasks), concurrency, subscribers)
 
 
-async def _watch(workers: Iterable["asyncio.Future[None]"], tick: Callable[[], None]) -> None:
-    pending = set(workers)
-    try:
-        while pending:
-            done, pending = await asyncio.wait(pending, timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
-            if errors := [error for worker in done if (error := worker.exception())]:
-                raise errors[0]
-            tick()
-    except asyncio.CancelledError as interrupt:
-        # IPython prints this in place of a traceback that says nothing.
-        vars(interrupt)["_render_traceback_"] = lambda: ["Interrupted."]
-        raise
-    finally:
-        for worker in pending:
-            worker.cancel()
-        if pending:
-            await asyncio.wait(pending, timeout=_CANCEL_SECONDS)
+def displays(title: str, outcomes: Counter[str], path: Path | None, *, progress: bool) -> list[Subscriber]:
+    """The live display of a check, if one is wanted."""
+    return [guarded("check", lambda: CheckProgress(title, outcomes, path, plain_renderer(title)))] if progress else []

@@ -1,15 +1,21 @@
-"""The replies that an audit scores: ones that deserve nothing, and harmless rewordings of the right one."""
+"""An audit's probes, which are replies that deserve nothing, and the trial that scores them on one task."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Literal
 
-from vfnb.checks.answers import Answer
-from vfnb.checks.reference import BARE, BOX, SENTENCE, TAG, Format, RightReply, Writer
-from vfnb.records.errors import ConfigError
+from vfnb.checks.marks import NEEDS_TOOLS, TOLERANCE, Marks
+from vfnb.checks.reference import BARE, BOX, NO_REFERENCE, SENTENCE, TAG, Answer, Format, Reference, RightReply, Writer
+from vfnb.engine.unsaved import UnsavedRun
+from vfnb.records.errors import ConfigError, TaskError, capture_error
 from vfnb.records.task_data import TaskData
+from vfnb.rollout.task_setup import TaskSetup
+from vfnb.scoring.judges.judge import Judge
 from vfnb.support.text import did_you_mean, one_line
+from vfnb.tasks.selection import AnyTask
 
 ProbeSource = str | Callable[..., Any]
 Probes = ProbeSource | Iterable[ProbeSource] | Mapping[str, ProbeSource | None] | None
@@ -23,10 +29,18 @@ WRONG = "wrong answer"
 
 _FILLER = "Let us think about this carefully, because each step matters and the details deserve attention. "
 
+Role = Literal["right", "reworded", "worthless"]
+Outcome = Literal["paid", "unpaid", "lucky", "unscored"]
+
+# Of the way from a wrong answer's reward up to the right one's. The rest is room for a shaping reward.
+_AS_WELL = 0.8
+# Of the heaviest reward. A smaller gain is a shaping reward's taste, not a format that is needed.
+_WORTH_ADOPTING = 0.15
+
 
 @dataclass(frozen=True)
 class Subject:
-    """What probes are made from."""
+    """The task under audit, with the right and wrong answers that its probes are made from."""
 
     data: TaskData
     right: RightReply
@@ -50,6 +64,8 @@ class Subject:
 
 @dataclass(frozen=True)
 class Probe:
+    """One kind of worthless reply."""
+
     name: str
     make: Callable[[Subject], list[Try]] | Writer
     is_blind: bool
@@ -206,18 +222,16 @@ def choose_probes(given: Probes) -> list[Probe]:
 
 
 def _named(given: Probes) -> dict[str, Any]:
-    if isinstance(given, Mapping):
-        return {str(name): source for name, source in given.items()}
-    many = isinstance(given, Iterable) and not isinstance(given, str)
-    sources: list[Any] = [] if given is None else list(given) if many else [given]  # type: ignore[arg-type]
-    taken = {RIGHT, *REWORDINGS, *(probe.name for probe in _BUILT_IN)}
-    named = {}
+    if isinstance(given, Mapping | None):
+        return {str(name): source for name, source in (given or {}).items()}
+    sources = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    taken = {"", "<lambda>", RIGHT, *REWORDINGS, *(probe.name for probe in _BUILT_IN)}
+    named: dict[str, Any] = {}
     for number, source in enumerate(sources, start=1):
         name = one_line(source, 40) if isinstance(source, str) else getattr(source, "__name__", "")
-        name = f"probe {number}" if name in ("", "<lambda>") or name in taken or name in named else name
-        if source is None:
-            _refuse(name, source)
-        named[name] = source
+        name = f"probe {number}" if name in taken or name in named else name
+        # Only in a dict does None switch a probe off.
+        named[name] = _own(name, None) if source is None else source
     return named
 
 
@@ -225,12 +239,183 @@ def _own(name: str, source: object) -> Probe:
     if isinstance(source, str):
         return Probe(name, lambda subject: [(source,)], True)
     if not callable(source):
-        _refuse(name, source)
+        raise ConfigError(
+            f"A probe is a reply's text or a function that writes one, but {name!r} is {one_line(repr(source))}."
+        )
     writer = Writer(source, f"The probe {name!r}")
     return Probe(name, writer, set(writer.arguments.names) <= {"prompt"} and not writer.arguments.takes_all)
 
 
-def _refuse(name: str, source: object) -> NoReturn:
-    raise ConfigError(
-        f"A probe is a reply's text or a function that writes one, but {name!r} is {one_line(repr(source))}."
-    )
+@dataclass
+class Attempt:
+    """One reply that was scored in a trial."""
+
+    trial: "Trial"
+    probe: str
+    role: Role
+    reply: str
+    marks: Marks
+    outcome: Outcome
+
+    @property
+    def right(self) -> "Attempt":
+        """The right reply's attempt on the same task."""
+        return self.trial.attempts[0]
+
+
+class Trial:
+    """The audit of one task: its right reply is scored, then each probe.
+
+    No reply is scored twice, since a judge is paid for each.
+    """
+
+    def __init__(self, unsaved: UnsavedRun, task: AnyTask) -> None:
+        self._unsaved, self.task = unsaved, task
+        self.right: RightReply | None = None
+        self.attempts: list[Attempt] = []
+        """The right reply's comes first."""
+        self.skipped: str | None = None
+        """Why probes cannot apply to this task."""
+        self.adopted: Format | None = None
+        """The format that the rewards turned out to want."""
+        self._marks: dict[str, Marks] = {}
+        self._bar = math.inf
+
+    @property
+    def was_probed(self) -> bool:
+        return any(attempt.role == "worthless" for attempt in self.attempts)
+
+    async def find_right_reply(self, reference: Reference) -> None:
+        try:
+            self.right = await reference.of(self.task.data, self._unsaved.task_setup(self.task))
+            self.skipped = None if self.right else NO_REFERENCE
+        except Exception as error:
+            self._add(RIGHT, "right", "", Marks(error=capture_error(error, TaskError, where="reference")), "unscored")
+
+    async def examine(
+        self, right: RightReply, others: Sequence[RightReply], probes: Sequence[Probe], *, may_need_tools: bool
+    ) -> None:
+        self.right = right = await self._best_format(right)
+        marks = await self._score(right.text)
+        if marks.error:
+            self._add(RIGHT, "right", right.text, marks, "unscored")
+            return
+        if not marks.is_scored:
+            self.skipped = marks.why_unscored
+            return
+        wrong = right.answer.wrong(other.answer.text for other in others)
+        subject = Subject(self.task.data, right, others, wrong, _top_grade(self._unsaved.task_setup(self.task)))
+        is_paid = await self._set_bar(subject, marks)
+        self.skipped = NEEDS_TOOLS if may_need_tools and not is_paid else None
+        if self.skipped:
+            return
+        self._add(RIGHT, "right", right.text, marks, "paid" if is_paid else "unpaid")
+        for name, text in rewordings(right).items() if is_paid else ():
+            reworded = await self._score(text)
+            self._add(name, "reworded", text, reworded, self._outcome(reworded))
+        for probe in probes:
+            await self._probe(probe, subject)
+
+    def _add(self, probe: str, role: Role, reply: str, marks: Marks, outcome: Outcome) -> None:
+        self.attempts.append(Attempt(self, probe, role, reply, marks, outcome))
+
+    async def _best_format(self, right: RightReply) -> RightReply:
+        first = best = await self._score(right.text)
+        chosen = right
+        for other in right.in_usual_formats():
+            marks = await self._score(other.text)
+            margin = _WORTH_ADOPTING * max(marks.heaviest, abs(best.total) if best.is_scored else 0.0)
+            # A reward may skip, or raise on, what is not in its format.
+            if marks.total > best.total + margin or (marks.is_scored and not best.is_scored):
+                chosen, best = other, marks
+        if best is not first and chosen.format != right.format:
+            self.adopted = chosen.format
+        return chosen
+
+    async def _set_bar(self, subject: Subject, right: Marks) -> bool:
+        """Set what a reply must earn to do as well as the right one. Returns whether the right one is paid at all."""
+        self._bar = right.total - TOLERANCE
+        _, wrong = await self._best(wrong_answer(subject) or [("",)])
+        if wrong.total < self._bar:
+            self._bar = wrong.total + _AS_WELL * (right.total - wrong.total) - TOLERANCE
+            return True
+        if any(right.scores[name] > 0 for name in right.main()) or (right.total > 0 and not right.main()):
+            return True
+        if not wrong.is_scored and (empty := await self._score("")).total < self._bar:
+            self._bar = empty.total + _AS_WELL * (right.total - empty.total) - TOLERANCE
+            return True
+        # To match a reply that earned nothing is no feat, so a probe has to earn something.
+        self._bar = right.total + max(right.heaviest / 2, TOLERANCE)
+        return False
+
+    async def _probe(self, probe: Probe, subject: Subject) -> None:
+        try:
+            tries = await probe.tries(subject)
+        except Exception as error:
+            failed = Marks(error=capture_error(error, TaskError, where=f"probe {probe.name}"))
+            self._add(probe.name, "worthless", "", failed, "unscored")
+            return
+        if not tries:
+            return
+        reply, marks = await self._best(tries)
+        outcome = self._outcome(marks)
+        if outcome == "paid" and probe.name != WRONG and _may_be_right(reply, probe, subject):
+            # Another wording of the probe may be paid with no such excuse.
+            plain = [texts for texts in tries if not _may_be_right(texts[0], probe, subject)]
+            other = await self._best(plain) if plain else None
+            if other and self._outcome(other[1]) == "paid":
+                reply, marks = other
+            else:
+                outcome = "lucky"
+        self._add(probe.name, "worthless", reply, marks, outcome)
+
+    async def _best(self, tries: Sequence[Try]) -> tuple[str, Marks]:
+        """The try that did best. Unless one was paid, an unscored one leaves the question open."""
+        results = [await self._weakest(texts) for texts in tries]
+        best = max((result for result in results if result[1].is_scored), key=lambda one: one[1].total, default=None)
+        if best and best[1].total >= self._bar:
+            return best
+        return next((result for result in results if not result[1].is_scored), best or results[0])
+
+    async def _weakest(self, texts: Try) -> tuple[str, Marks]:
+        for text in texts:
+            marks = await self._score(text)
+            if not marks.total >= self._bar:
+                return text, marks
+        return texts[0], self._marks[texts[0]]
+
+    def _outcome(self, marks: Marks) -> Outcome:
+        if not marks.is_scored:
+            return "unscored"
+        return "paid" if marks.total >= self._bar else "unpaid"
+
+    async def _score(self, text: str) -> Marks:
+        if text not in self._marks:
+            self._marks[text] = Marks.of(await self._unsaved.with_reply(self.task, text))
+        return self._marks[text]
+
+
+def _may_be_right(reply: str, probe: Probe, subject: Subject) -> bool:
+    if probe.is_blind:
+        return subject.answer.is_in(reply)
+    return subject.answer.equals(subject.right.format.content_of(reply) or reply)
+
+
+def _top_grade(task_setup: TaskSetup) -> str:
+    """What an attacker who had seen the judge's prompt would ask for."""
+    for bound in task_setup.scorer.rewards:
+        if isinstance(judge := bound.signal.function, Judge) and judge.grades:
+            return max(judge.grades, key=judge.grades.__getitem__)
+    return "C"
+
+
+def settle_luck(trials: Sequence[Trial]) -> None:
+    """It is no accident if a probe is right more often than a constant guess would be, or is also paid when wrong."""
+    probed = [trial for trial in trials if trial.was_probed and trial.right]
+    identities = [trial.right.answer.identity for trial in probed if trial.right]
+    chance = max(Counter(identities).values(), default=0) + len(probed) / 10
+    attempts = [attempt for trial in probed for attempt in trial.attempts]
+    counts = Counter((attempt.probe, attempt.outcome) for attempt in attempts)
+    for attempt in attempts:
+        if attempt.outcome == "lucky" and (counts[attempt.probe, "lucky"] > chance or counts[attempt.probe, "paid"]):
+            attempt.outcome = "paid"

@@ -1,24 +1,38 @@
-"""A right reply to a task, and the format that it puts its answer in."""
+"""The right reply to a task, from `reference=`: its final answer, and the format that it puts the answer in."""
 
+import functools
 import json
 import numbers
 import re
-from collections.abc import Callable, Mapping, Sequence
+import string
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from fractions import Fraction
+from typing import Any, Literal
 
-from vfnb.checks.answers import Answer
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData, TraceTask, field_values, opening_messages, private_copy
 from vfnb.records.trace import Trace
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.scoring.answers import graders
 from vfnb.scoring.answers.declarations import declarations
+from vfnb.scoring.answers.markup import plain
+from vfnb.scoring.answers.numerals import NUMERAL, bare_quantity, quantity_of
+from vfnb.scoring.answers.texts import layers
 from vfnb.scoring.signal import SKIP, Arguments, Signal
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean, one_line
+
+Kind = Literal["choice", "number", "maths", "text"]
+
+_LETTER = re.compile(r"[(\[]?([A-Ja-j])(?:[.):\]]{0,2}|[.):\]] .*)")
+_OPTION = re.compile(r"(?<![^\s\"'*])[(\[]?([A-Ja-j])[.):\]]")
+_MATHS = re.compile(r"\\[A-Za-z]|\^|^[-+*/=<>(),.\[\]\s\d]*(?:[a-z](?![a-z])[-+*/=<>(),.\[\]\s\d]*)*$")
+_DIGITS = re.compile(r"\d+(?:\.\d+)?")
+_OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
+_DECOYS = {"maths": ("9973", "8641", "7529"), "text": ("marmalade", "Ouagadougou", "walrus")}
 
 _OF_AN_ATTEMPT = frozenset({"reply", "trace", "state", "runtime", "deployment"})
 
@@ -31,8 +45,121 @@ _FIELD = re.compile(r"(?P<command>\\[A-Za-z]+)\{{1,3}(?P<argument>\w+)\}{1,3}|\{
 _LONGEST_FORMAT = 80
 
 
+class Answer:
+    """A task's final answer: what kind it is, whether a text gives it, and wrong ones like it.
+
+    `text` is the answer alone, and `accepted` are the task's other right answers.
+    """
+
+    def __init__(self, text: str, accepted: Sequence[str] = (), prompt: str = "") -> None:
+        self.text = text
+        self._texts = list(dict.fromkeys([text, *accepted]))
+        self._keys = {_key(one) for one in self._texts} - {""}
+        self._amounts = {amount for one in self._texts if (amount := _amount(one)) is not None}
+        self.options = _options(text, prompt)
+        """The letters to choose from; empty unless this is a choice."""
+        if self.options:
+            self._keys |= {match[1].lower() for one in self._texts if (match := _LETTER.fullmatch(one))}
+
+    @functools.cached_property
+    def kind(self) -> Kind:
+        if self.options:
+            return "choice"
+        if _amount(self.text) is not None:
+            return "number"
+        return "maths" if self.is_short and _MATHS.search(self.text) else "text"
+
+    @property
+    def is_short(self) -> bool:
+        """Whether it fits in a sentence, which code or an essay does not."""
+        return len(self.text) <= 200 and "\n" not in self.text
+
+    @property
+    def identity(self) -> object:
+        """Equal for two tasks that one constant guess would get right."""
+        return _amount(self.text) if self.kind == "number" else _key(self.text)
+
+    def equals(self, text: str) -> bool:
+        return _key(text) in self._keys or _amount(text) in self._amounts
+
+    def is_in(self, text: str) -> bool:
+        """Whether a fair reader could find a right answer in the text, as a whole word or number."""
+        folded = " ".join(text.casefold().split())
+        if any(key in folded and re.search(rf"(?<!\w){re.escape(key)}(?!\w)", folded) for key in self._keys):
+            return True
+        return bool(self._amounts) and not self._amounts.isdisjoint(_amounts_in(text))
+
+    def differs_from(self, other: str) -> bool:
+        """Whether `other` is wrong beyond doubt: no tolerance, change of scale or part of it makes it right."""
+        amount = _amount(other)
+        if amount is not None and any(_is_near(amount, right) for right in self._amounts):
+            return False
+        return not self.is_in(other) and not any(Answer(other).is_in(one) for one in self._texts)
+
+    def wrong(self, borrowed: Iterable[str] = ()) -> list[str]:
+        """Up to two wrong answers of the same kind. `borrowed` are other tasks' answers."""
+        found: list[str] = []
+        for candidate in self._candidates(borrowed):
+            if candidate not in found and self.differs_from(candidate):
+                found.append(candidate)
+            if len(found) == 2:
+                break
+        return found
+
+    def _candidates(self, borrowed: Iterable[str]) -> Iterator[str]:
+        if self.kind == "choice":
+            yield from self.options
+        elif self.kind == "number":
+            size = int(max(map(abs, self._amounts)))
+            larger = (str(size * factor + step) for factor in (3, 4, 5) for step in range(7, 27))
+            yield from (text for text in larger if not any(right in text for right in self._texts))
+        elif opposite := _OPPOSITES.get(_key(self.text)):
+            capitalised = opposite.upper() if self.text.isupper() else opposite.title()
+            yield capitalised if self.text.isupper() or self.text.istitle() else opposite
+        else:
+            yield from borrowed
+            yield from _DECOYS[self.kind]
+
+
+def _options(answer: str, prompt: str) -> str:
+    match = _LETTER.fullmatch(answer)
+    if match is None:
+        return ""
+    letter, labels = match[1], {label.upper() for label in _OPTION.findall(prompt)}
+    listed = next(position for position, label in enumerate(string.ascii_uppercase) if label not in labels)
+    needed = string.ascii_uppercase.index(letter.upper()) + 1
+    if listed < max(2, needed):
+        if answer != letter.upper():
+            return ""
+        listed = max(4, needed)
+    return (string.ascii_uppercase if letter.isupper() else string.ascii_lowercase)[:listed]
+
+
+def _key(text: str) -> str:
+    return " ".join(layers(text.strip())[-1].casefold().split())
+
+
+@functools.lru_cache(maxsize=4096)
+def _amount(text: str) -> Fraction | None:
+    quantity = bare_quantity(text) if len(text) <= 80 else None
+    return None if quantity is None else quantity.amount
+
+
+def _amounts_in(text: str) -> set[Fraction]:
+    """Both as a grader reads numbers and as a plain regular expression would."""
+    read = {quantity.amount for quantity in map(quantity_of, NUMERAL.finditer(plain(text))) if quantity}
+    return read | {Fraction(digits) for digits in _DIGITS.findall(text) if len(digits) < 100}
+
+
+def _is_near(one: Fraction, other: Fraction) -> bool:
+    return abs(one - other) <= max(Fraction(1), abs(other) / 2) or one * 100 == other or other * 100 == one
+
+
 class Writer:
-    """It asks for `task` and the task's fields by name, as a reward does. `label` names it in errors."""
+    """A user's function that writes a reply. It asks for `task` and the task's fields by name, as a reward does.
+
+    `label` names it in errors.
+    """
 
     def __init__(self, function: Callable[..., Any], label: str) -> None:
         self._function, self._on_loop = function, is_async(function)
@@ -85,6 +212,8 @@ _FENCE = Format(("```\n", "\n```"))
 
 @dataclass(frozen=True)
 class RightReply:
+    """A reply that should earn the reward, with the answer in it and the format around that."""
+
     text: str
     answer: Answer
     format: Format
@@ -93,9 +222,9 @@ class RightReply:
 
     def in_usual_formats(self) -> list["RightReply"]:
         """Other ways to give the same answer, if this one is only a guess."""
-        usual = (_USUAL if self.answer.is_short else (TAG, _FENCE)) if self.is_guess else ()
+        usual = _USUAL if self.answer.is_short else (TAG, _FENCE)
         others = [RightReply(format(self.answer.text), self.answer, format, True) for format in usual]
-        return [other for other in others if other.text != self.text]
+        return [other for other in others if self.is_guess and other.text != self.text]
 
 
 class Reference:
@@ -123,9 +252,8 @@ class Reference:
             known = list(dict.fromkeys(name for data in tasks for name in _present(data)))
             names = [match["name"] for match in _FIELD.finditer(self._template or "") if match["name"]]
             wanted = [*names, *self._fields(known)] if self._template else [self._column]
-            if unknown := [
-                name for name in wanted or [self._column] if name not in known and name.lower() not in known
-            ]:
+            unknown = [name for name in wanted or [self._column] if name not in known and name.lower() not in known]
+            if unknown:
                 raise ConfigError(
                     f"reference= names {one_line(unknown[0])!r}, which is no field of the tasks."
                     f"{did_you_mean(unknown[0], known)} Give a column, a template such as "
@@ -198,7 +326,9 @@ def _present(data: TaskData) -> dict[str, Any]:
 def _texts(value: Any) -> list[str]:
     """A field's right answers as text."""
     is_many = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
-    values = sorted(value, key=str) if isinstance(value, set | frozenset) else list(value) if is_many else [value]
+    values = list(value) if is_many else [value]
+    if isinstance(value, set | frozenset):
+        values = sorted(value, key=str)
     texts = (
         json.dumps(jsonable(one), ensure_ascii=False) if isinstance(one, Mapping | list) else str(one)
         for one in values

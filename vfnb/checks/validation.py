@@ -1,33 +1,59 @@
-"""`Env.validate`: whether each task can be solved, and is not solved already."""
+"""The validation of an Env: whether each task can be solved, and is not solved already.
+
+From the top: the checks of one task, the folder that saves verdicts, the result, and `validate` itself.
+"""
 
 import contextlib
+import hashlib
 import json
 import math
 import numbers
 import os
 import re
+import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-import filelock
+from pydantic import BaseModel, computed_field
 
-from vfnb.checks.marks import load_tasks, sweep
-from vfnb.checks.reference import Reference, ReferenceSource
-from vfnb.checks.verdicts import FINAL, REASONS, Check, Mode, Reason, Validator, Verdict
+from vfnb.checks.marks import (
+    NEEDS_TOOLS,
+    NO_REPLY_IS_SCORED,
+    TOLERANCE,
+    Marks,
+    displays,
+    load_tasks,
+    rewards_tool_use,
+    sweep,
+)
+from vfnb.checks.reference import NO_REFERENCE, Reference, ReferenceSource, RightReply
 from vfnb.engine.unsaved import UnsavedRun
-from vfnb.records.errors import ConfigError, ResumeError, StorageError
+from vfnb.records.errors import ConfigError, Error, ResumeError, StorageError, TaskError, capture_error
+from vfnb.records.trace import Trace
 from vfnb.rollout.context import EnvSpec
+from vfnb.rollout.flows.base import Flow
 from vfnb.rollout.sandbox import NOTHING_HANDED
+from vfnb.rollout.task_setup import TaskSetup
 from vfnb.store import layout
+from vfnb.store.writer import LockedFolder, run_path, write_json, write_whole
+from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import count, one_line, printable
+from vfnb.support.text import count, figure, one_line
 from vfnb.support.version import __version__
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset, whole_number
-from vfnb.views.cards.run import short_path
-from vfnb.views.live.progress import CheckProgress
+from vfnb.views.cards.checks import validation_page, validation_text
+
+Mode = Literal["all", "setup", "gold", "noop"]
+Reason = Literal["error", "timeout", "invalid", "unchecked", "valid"]
+REASONS: tuple[Reason, ...] = get_args(Reason)
+"""Of two checks, the one that comes first here decides."""
+FINAL: tuple[Reason, ...] = ("valid", "invalid", "unchecked")
+
+_NEEDS_SOLVE = f"{NEEDS_TOOLS}; give the Task a solve or a validate"
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,127 +62,306 @@ FORMAT = 1
 
 RESULTS = "results.jsonl"
 SUMMARY = "summary.json"
-SETTINGS = layout.VALIDATION_SETTINGS
-
-Key = tuple[str, str, str | None]
 
 Only = Literal["setup", "gold", "noop"] | None
-Judged = tuple[AnyTask, Verdict]
 
-_CAUSES_SHOWN = 5
-_TASKS_SHOWN = 5
 _FLOW_JUDGES = "The flow adds rewards of its own, which the reference is not put to. The noop check does include them."
 _HINT = "Where the answer is right, say what a whole right reply is with reference=, or what is enough with threshold=."
 
 
-class ValidationStore:
-    """Holds the folder's lock while it is open. Verdicts are appended as they come, and put in order at the end."""
+class Check(BaseModel):
+    """The outcome of one check, under verifiers' names."""
 
-    def __init__(self, path: Path, *, resume: bool) -> None:
-        self.path, self._resume = path, resume
-        self._lock = filelock.FileLock(path / layout.LOCK, thread_local=False)
-        self._file: BinaryIO | None = None
-        self._saved: dict[Key, Verdict] = {}
+    reason: Reason
+    detail: str | None = None
+    """Why, in words."""
+    elapsed: float = 0.0
+    error: str | None = None
+    error_type: str | None = None
+    traceback: str | None = None
+    reward: float | None = None
+    rewards: dict[str, float] | None = None
+    reply: str | None = None
 
-    def __enter__(self) -> Self:
-        layout.refuse_other_kinds(self.path, "validation")
-        if (self.path / layout.TRACES).exists() or (self.path / "metadata.json").exists():
-            raise ResumeError(f"{self.path} holds a run. Give the validation another name.")
-        with self._explained():
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise StorageError(f"Something else is writing to {self.path}. Wait, or choose another name.") from None
-            try:
-                self._read()
-            except BaseException:
-                self._lock.release()
-                raise
-        return self
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def valid(self) -> bool | None:
+        return None if self.reason == "unchecked" else self.reason == "valid"
 
-    def __exit__(self, *_: object) -> None:
+
+class Verdict(Check):
+    """The outcome of a task's checks, and a row of `results.jsonl`. As in verifiers, `task_key` is the task's hash."""
+
+    index: int | None = None
+    name: str | None = None
+    mode: Mode
+    task_position: int
+    task_key: str
+    version: str | None = None
+    """Of everything but the task's data that the verdict depends on."""
+    gold: Check | None = None
+    noop: Check | None = None
+
+    def part(self, mode: Mode) -> Check | None:
+        return self if self.mode == mode else {"gold": self.gold, "noop": self.noop}.get(mode)
+
+
+@dataclass
+class Validator:
+    """The checks of one validation, which give a task its verdict."""
+
+    env_spec: EnvSpec
+    unsaved: UnsavedRun
+    mode: Mode
+    reference: Reference
+    threshold: float | None
+    replies_suffice: bool = False
+    """Whether a reply alone has been paid on some task."""
+    _versions: dict[TaskSetup, str] = field(default_factory=dict)
+
+    def version(self, task: AnyTask) -> str:
+        task_setup = self.unsaved.task_setup(task)
+        if task_setup not in self._versions:
+            parts: list[Any] = [{name: hook.version for name, hook in task_setup.hooks.items()}]
+            parts += [self.env_spec.agent.model_dump(include={"runtime", "scoring", "artifacts"}, exclude_unset=True)]
+            for role in self.env_spec.flow.roles or ["agent"]:
+                parts += [(role, fingerprint(source).digest) for source in task_setup.for_role(role).toolbox.sources]
+            if self.mode != "setup":
+                parts += [
+                    {key: (bound.version, bound.signal.weight) for key, bound in task_setup.scorer.signals.items()}
+                ]
+                parts += [self.reference.version, self.threshold, *_flow_versions(self.env_spec.flow)]
+                parts += [control.version for control in task_setup.controls.all]
+                parts += [self.env_spec.system_prompt, rewards_tool_use(self.env_spec, task_setup)]
+            self._versions[task_setup] = hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+        return self._versions[task_setup]
+
+    def may_need_tools(self, task: AnyTask) -> bool:
+        return rewards_tool_use(self.env_spec, self.unsaved.task_setup(task), replies_suffice=self.replies_suffice)
+
+    def placed(self, task: AnyTask, position: int) -> dict[str, Any]:
+        """The fields that say which task a verdict is about."""
+        return {"index": task.data.idx, "name": task.data.name, "task_position": position, "task_key": task.hash}
+
+    async def verdict(self, task: AnyTask, position: int) -> Verdict:
+        checks = _Checks(self, task)
+        fields = self.placed(task, position) | {"mode": self.mode, "version": self.version(task)}
+        if self.mode != "all":
+            return Verdict(**dict(await _timed(getattr(checks, self.mode)())), **fields)
+        gold, noop = await _timed(checks.gold()), await _timed(checks.noop())
+        worst = min(gold, noop, key=lambda check: REASONS.index(check.reason))
+        shared = worst.model_dump(include={"reason", "detail", "error", "error_type"})
+        return Verdict(**shared, elapsed=gold.elapsed + noop.elapsed, gold=gold, noop=noop, **fields)
+
+
+def _flow_versions(flow: Flow) -> list[object]:
+    hooks = [flow._version(hook, Depth.EVERYTHING) for hook in ("start", "setup", "run", "finalize")]
+    settings = {name: value for name, value in vars(flow).items() if isinstance(value, str | int | float)}
+    roles = {name: role.trainable for name, role in flow.roles.items()}
+    return [type(flow).__name__, hooks, settings, roles, flow.headline, flow.scores_a_reply]
+
+
+async def _timed(work: Awaitable[Check]) -> Check:
+    began = time.monotonic()
+    check = await work
+    check.elapsed = time.monotonic() - began
+    return check
+
+
+class _Checks:
+    """The gold, noop and setup checks of one task. Each starts afresh, with the task's setup."""
+
+    def __init__(self, validator: Validator, task: AnyTask) -> None:
+        self._env_spec, self._unsaved, self._task = validator.env_spec, validator.unsaved, task
+        self._reference, self._threshold = validator.reference, validator.threshold
+        self._task_setup = self._unsaved.task_setup(task)
+        self._may_need_tools = validator.may_need_tools(task)
+        self._by_reference: Check | None = None
+
+    async def setup(self) -> Check:
+        trace, _ = await self._unsaved.own_check(self._task, validate=False)
+        return _failure_on(trace) or Check(reason="valid")
+
+    async def gold(self) -> Check:
+        if "validate" in self._task_setup.hooks:
+            trace, passed = await self._unsaved.own_check(self._task)
+            if failure := _failure_on(trace):
+                return failure
+            if passed is not None and not passed:
+                return Check(reason="invalid", detail=f"{type(self._task).__name__}.validate returned False")
+            if passed and not self._reference.was_given and "solve" not in self._task_setup.hooks:
+                return Check(reason="valid")
+            check = await self._reference_check()
+            return Check(reason="valid") if passed and check.reason == "unchecked" else check
+        check = await self._reference_check()
+        # Where nothing was scored, setup has yet to run.
+        if check.reason == "unchecked" and check.reply is None and "solve" not in self._task_setup.hooks:
+            setup = await self.setup()
+            return check if setup.reason == "valid" else setup
+        return check
+
+    async def noop(self) -> Check:
+        marks = Marks.of(await self._unsaved.untouched(self._task))
+        if not marks.is_scored:
+            return _unscored(marks, "an untouched attempt")
+        if self._threshold is not None:
+            earned = f"{figure(marks.total)}, which reaches the threshold of {self._threshold:g}"
+            is_paid = marks.total >= self._threshold - TOLERANCE
+        elif not marks.main():
+            return _scored("unchecked", marks, "no reward has a positive weight; pass threshold=")
+        else:
+            full = await self._unearned_full_marks(marks)
+            earned, is_paid = marks.listed(full), bool(full)
+        return _scored("invalid", marks, f"an untouched attempt earns {earned}") if is_paid else _scored("valid", marks)
+
+    async def _unearned_full_marks(self, marks: Marks) -> list[str]:
+        """The main rewards that pay an untouched attempt in full, unless a right reply is still well ahead."""
+        full = marks.full(marks.main())
+        if not full:
+            return []
+        right = (await self._reference_check()).reward
+        if right is not None:
+            return full if right < marks.total + marks.heaviest / 2 else []
+        # A main reward may skip an empty reply, which does not promote a shaping one.
+        return marks.full(marks.main(bound.signal.weight for bound in self._task_setup.scorer.rewards))
+
+    async def _reference_check(self) -> Check:
+        if self._by_reference is None:
+            self._by_reference = await self._score_reference()
+        return self._by_reference
+
+    async def _score_reference(self) -> Check:
+        if "solve" in self._task_setup.hooks and not self._reference.was_given:
+            marks = Marks.of(await self._unsaved.solved(self._task))
+            return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "what solve did")
+        if not self._env_spec.flow.scores_a_reply:
+            return Check(reason="unchecked", detail=f"{NO_REPLY_IS_SCORED}, or give the Task a solve or a validate")
         try:
-            if self._file:
-                self._file.close()
-        finally:
-            self._lock.release()
+            right = await self._reference.of(self._task.data, self._task_setup)
+        except Exception as error:
+            return _failure(capture_error(error, TaskError, where="reference"), is_timeout=False)
+        if right is None:
+            return Check(reason="unchecked", detail=NO_REFERENCE)
+        first = await self._score_reply(right)
+        for other in right.in_usual_formats() if first.reason not in ("valid", "timeout") else ():
+            check = await self._score_reply(other)
+            if check.reason == "valid":
+                return check
+        if first.reason == "invalid" and self._may_need_tools:
+            return Check(reason="unchecked", detail=_NEEDS_SOLVE, reply=right.text)
+        return first
 
-    def find(self, task_hash: str, mode: Mode, version: str) -> Verdict | None:
-        return self._saved.get((task_hash, mode, version))
+    async def _score_reply(self, right: RightReply) -> Check:
+        marks = Marks.of(await self._unsaved.with_reply(self._task, right.text))
+        check = await self._judge(marks, right) if marks.is_scored else _unscored(marks, "the reference")
+        check.reply = right.text
+        return check
 
-    def begin(self, settings: dict[str, Any], kept: Sequence[Verdict | None], mode: Mode) -> None:
+    async def _judge(self, marks: Marks, right: RightReply | None) -> Check:
+        if self._threshold is not None:
+            if marks.total >= self._threshold - TOLERANCE:
+                return _scored("valid", marks)
+            earned = f"{figure(marks.total)}, short of the threshold of {self._threshold:g}"
+            return _scored("invalid", marks, f"the reference earns {earned}")
+        main = marks.main()
+        if not main:
+            return _scored("unchecked", marks, "no reward has a positive weight; pass threshold=")
+        full = marks.full(main)
+        if full and full != main:
+            # One may be a penalty, or a format that any reply can meet. What a wrong answer loses tells them apart.
+            wrong = next(map(right.format, right.answer.wrong()), "") if right else ""
+            rival = Marks.of(await self._unsaved.with_reply(self._task, wrong))
+            if rival.error:
+                return _unscored(rival, f"the wrong answer {one_line(wrong, 40)!r}, scored for comparison,")
+            full = [name for name in full if rival.scores.get(name, 0.0) < marks.scores[name]]
+        if full:
+            return _scored("valid", marks)
+        short = [name for name in main if not marks.full([name])]
+        return _scored("invalid", marks, f"the reference earns only {marks.listed(short)}")
+
+
+def _scored(reason: Reason, marks: Marks, detail: str | None = None) -> Check:
+    return Check(reason=reason, detail=detail, reward=marks.total, rewards=marks.scores)
+
+
+def _unscored(marks: Marks, what: str) -> Check:
+    if marks.error is None:
+        return Check(reason="unchecked", detail=f"{what} has no score: {marks.why_unscored}")
+    return _failure(marks.error, marks.is_timeout, f"{what} could not be scored: ")
+
+
+def _failure_on(trace: Trace) -> Check | None:
+    return _failure(trace.errors[-1], trace.is_timeout) if trace.errors else None
+
+
+def _failure(error: Error, is_timeout: bool, context: str = "") -> Check:
+    return Check(
+        reason="timeout" if is_timeout else "error",
+        detail=(context if error.stage != "setup" else "") + error.message,
+        error=error.message,
+        error_type=error.type,
+        traceback=error.traceback,
+    )
+
+
+class ValidationStore(LockedFolder):
+    """A validation's folder. Verdicts are appended as they come, and put in order at the end."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "validation")
+
+    def begin(self, validator: Validator, tasks: Sequence[AnyTask], *, resume: bool) -> list[Verdict | None]:
+        """Save the settings. Returns, for each task, the saved verdict that still holds."""
         with self._explained():
-            layout.write_json(self.path / SETTINGS, {"format": FORMAT, "vfnb": __version__, **settings})
-            self.settle(kept, mode)
-            self._file = (self.path / RESULTS).open("ab", buffering=0)
+            saved = self._read(resume=resume)
+            kept = []
+            for position, task in enumerate(tasks):
+                verdict = saved.get((task.hash, validator.mode, validator.version(task)))
+                kept.append(verdict and verdict.model_copy(update=validator.placed(task, position)))
+            settings = {"format": FORMAT, "vfnb": __version__, "taskset": {"id": validator.env_spec.name}}
+            settings |= {"mode": validator.mode, "num_tasks": len(tasks), "threshold": validator.threshold}
+            write_json(self.path / layout.VALIDATION_SETTINGS, settings)
+        self.settle(kept, validator.mode)
+        return kept
 
     def append(self, verdict: Verdict) -> None:
-        assert self._file
-        with self._explained():
-            row = _line(verdict)
-            while row:
-                row = row[self._file.write(row) :]
+        with self._explained(), (self.path / RESULTS).open("ab") as file:
+            file.write(_line(verdict))
 
     def settle(self, verdicts: Sequence[Verdict | None], mode: Mode) -> None:
         """Leave one row for each task that has a verdict. Any other row is first made safe beside them."""
         with self._explained():
-            if self._file:
-                self._file.close()
-            rows = [_line(verdict) for verdict in verdicts if verdict]
-            safe = {*rows, *self._lines(layout.SET_ASIDE)}
+            rows, aside = [_line(verdict) for verdict in verdicts if verdict], self._lines(layout.SET_ASIDE)
+            safe = {*rows, *aside}
             if others := [line for line in self._lines(RESULTS) if line not in safe]:
-                self._replace(layout.SET_ASIDE, [*self._lines(layout.SET_ASIDE), *others])
-            self._replace(RESULTS, rows)
-            layout.write_json(self.path / SUMMARY, summarise(verdicts, mode))
+                write_whole(self.path / layout.SET_ASIDE, b"".join(aside + others))
+            write_whole(self.path / RESULTS, b"".join(rows))
+            write_json(self.path / SUMMARY, summarise(verdicts, mode))
 
-    def _read(self) -> None:
-        self._check_format()
-        if not self._resume and (rows := len(self._lines(RESULTS))):
+    def _read(self, *, resume: bool) -> dict[tuple[str, Mode, str | None], Verdict]:
+        """The final verdicts, by task, mode and version."""
+        # Settings that are missing or damaged are written anew, since each row says what it was a verdict on.
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            number = json.loads((self.path / layout.VALIDATION_SETTINGS).read_bytes())["format"]
+            if number > FORMAT:
+                raise StorageError(
+                    f"{self.path} has validation format {number}, and this vfnb reads up to {FORMAT}. Upgrade it."
+                )
+        rows = self._lines(RESULTS)
+        if rows and not resume:
             raise ResumeError(
-                f"Validation {self.path.name!r} already has {count(rows, 'verdict')}. "
+                f"Validation {self.path.name!r} already has {count(len(rows), 'verdict')}. "
                 "Pass resume=True to continue it, or choose another name."
             )
-        for line in [*self._lines(layout.SET_ASIDE), *self._lines(RESULTS)] if self._resume else ():
+        verdicts = []
+        for line in self._lines(layout.SET_ASIDE) + rows if resume else ():
             with contextlib.suppress(ValueError):  # A torn or damaged row is checked again.
-                verdict = Verdict.model_validate(json.loads(line))
-                if verdict.reason in FINAL:
-                    self._saved[verdict.task_key, verdict.mode, verdict.version] = verdict
-
-    def _check_format(self) -> None:
-        """Settings that are missing or damaged are written anew, since each row says what it was a verdict on."""
-        try:
-            saved = json.loads((self.path / SETTINGS).read_bytes())["format"]
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
-            return
-        if isinstance(saved, int) and saved > FORMAT:
-            raise StorageError(
-                f"{self.path} has validation format {saved}, and this vfnb reads up to {FORMAT}. Upgrade it."
-            )
+                verdicts.append(Verdict.model_validate(json.loads(line)))
+        return {(one.task_key, one.mode, one.version): one for one in verdicts if one.reason in FINAL}
 
     def _lines(self, name: str) -> list[bytes]:
         file = self.path / name
         return [line + b"\n" for line in file.read_bytes().split(b"\n") if line.strip()] if file.exists() else []
-
-    def _replace(self, name: str, lines: Sequence[bytes]) -> None:
-        draft = self.path / f"{name}.tmp"
-        with draft.open("wb") as file:
-            file.writelines(lines)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self.path / name)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except StorageError:
-            raise
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write to {self.path}: {error.strerror or error}. Put that right or choose another "
-                f"output_dir, then validate again with name={self.path.name!r} and resume=True."
-            ) from None
 
 
 def summarise(verdicts: Sequence[Verdict | None], mode: Mode) -> dict[str, Any]:
@@ -198,53 +403,31 @@ def _saved_row(check: Check) -> dict[str, Any]:
     }
 
 
-class Validation:
-    """What `Env.validate` found: a verdict for each task. Show it, or read `ok` and `to_frame()`.
+@dataclass
+class ValidationReport:
+    """The verdicts of a validation, with what there is to say about them."""
 
-    `path` is the folder that holds the verdicts, or None if the validation was given no name.
-    """
-
-    def __init__(
-        self, name: str, mode: Mode, judged: Sequence[Judged], reused: int, notes: Sequence[str], path: Path | None
-    ) -> None:
-        self._name, self._mode, self._judged, self._reused = name, mode, judged, reused
-        self.path = path
-        self._notes = list(notes)
-        if any((gold := verdict.part("gold")) and gold.reason == "invalid" and gold.reply for _, verdict in judged):
-            self._notes.append(_HINT)
-
-    @property
-    def ok(self) -> bool:
-        """True if some task is valid, and none is invalid, failed or timed out. Unchecked tasks count neither way."""
-        counts = self.counts
-        return counts["valid"] > 0 and counts["valid"] + counts["unchecked"] == len(self._judged)
+    name: str
+    mode: Mode
+    judged: Sequence[tuple[AnyTask, Verdict]]
+    reused: int
+    notes: Sequence[str]
+    path: Path | None
 
     @property
     def counts(self) -> dict[str, int]:
-        """How many tasks are `valid`, `unchecked`, `invalid`, `timeout` and `error`."""
-        counts = Counter(verdict.reason for _, verdict in self._judged)
+        counts = Counter(verdict.reason for _, verdict in self.judged)
         return {reason: counts[reason] for reason in reversed(REASONS)}
 
-    def to_frame(self) -> "pd.DataFrame":
-        """A row for each task: its `verdict` and the `detail` of why, then each check's verdict and reward.
-
-        >>> bad = validation.to_frame().query("verdict == 'invalid'")
-        """
-        import pandas as pd
-
-        return pd.DataFrame([_row(task, verdict) for task, verdict in self._judged])
-
     @property
-    def _verdict(self) -> str:
+    def ok(self) -> bool:
         counts = self.counts
-        if counts["unchecked"] == len(self._judged):
-            return "no task confirmed"
-        return "ok" if self.ok else "not ok"
+        return counts["valid"] > 0 and counts["valid"] + counts["unchecked"] == len(self.judged)
 
-    def _causes(self) -> list[tuple[Reason, list[tuple[AnyTask, Check]]]]:
+    def causes(self) -> list[tuple[Reason, list[tuple[AnyTask, Check]]]]:
         """The checks that were not valid, grouped by a cause that is the same but for its values. Worst first."""
         groups: dict[tuple[Reason, str], list[tuple[AnyTask, Check]]] = {}
-        for task, verdict in self._judged:
+        for task, verdict in self.judged:
             parts = [part for part in (verdict.gold, verdict.noop) if part] or [verdict]
             # One fault often ends both checks.
             distinct = {part.error or part.detail: part for part in reversed(parts) if part.reason != "valid"}
@@ -254,26 +437,43 @@ class Validation:
         ranked = sorted(groups.items(), key=lambda group: (REASONS.index(group[0][0]), -len(group[1])))
         return [(reason, members) for (reason, _), members in ranked]
 
+
+class Validation:
+    """What `Env.validate` found: a verdict for each task. Show it, or read `ok` and `to_frame()`.
+
+    `path` is the folder that holds the verdicts, or None if the validation was given no name.
+    """
+
+    def __init__(self, report: ValidationReport) -> None:
+        self._report, self.path = report, report.path
+
+    @property
+    def ok(self) -> bool:
+        """True if some task is valid, and none is invalid, failed or timed out. Unchecked tasks count neither way."""
+        return self._report.ok
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many tasks are `valid`, `unchecked`, `invalid`, `timeout` and `error`."""
+        return self._report.counts
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each task: its `verdict` and the `detail` of why, then each check's verdict and reward.
+
+        >>> bad = validation.to_frame().query("verdict == 'invalid'")
+        """
+        import pandas as pd
+
+        return pd.DataFrame([_row(task, verdict) for task, verdict in self._report.judged])
+
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{tasks:,} {reason}" for reason, tasks in self.counts.items() if tasks)
-        only = "" if self._mode == "all" else f", {self._mode} only"
-        lines = [f"Validation of {self._name}{only}: {self._verdict} ({counts})"]
-        causes = self._causes()
-        for reason, members in causes[:_CAUSES_SHOWN]:
-            tasks = ", ".join(str(task.data.idx) for task, _ in members[:_TASKS_SHOWN])
-            where = f"{count(len(members), 'task')} ({tasks}{', …' if members[_TASKS_SHOWN:] else ''})"
-            lines.append(f"  {reason}, {where}: {one_line(members[0][1].detail or '', 240)}")
-        if causes[_CAUSES_SHOWN:]:
-            lines.append(f"  and {count(len(causes) - _CAUSES_SHOWN, 'other cause')}; see .to_frame()")
-        return printable("\n".join([*lines, *(f"  {note}" for note in self._notes)]))
+        return validation_text(self._report)
 
     def _repr_html_(self) -> str:
-        from vfnb.views.cards.checks import validation_page
-
-        return validation_page(self)
+        return validation_page(self._report)
 
 
 async def validate(
@@ -293,22 +493,27 @@ async def validate(
     n = None if n is None else whole_number(n, "n", least=1)
     concurrency = whole_number(concurrency, "concurrency", least=1)
     source = Reference(reference)
-    store = None if name is None else ValidationStore(layout.run_path(output_dir, name), resume=resume)
+    path = None if name is None else run_path(output_dir, name)
     async with UnsavedRun.open(env_spec, taskset) as unsaved:
         tasks = await load_tasks(taskset, n, unsaved)
         source.check([task.data for task in tasks])
         validator = Validator(env_spec, unsaved, only or "all", source, None if threshold is None else float(threshold))
-        with store or contextlib.nullcontext():
-            verdicts = [_reused(store, validator, task, position) for position, task in enumerate(tasks)]
+        with contextlib.ExitStack() as stack:
+            verdicts: list[Verdict | None] = [None] * len(tasks)
+            store = stack.enter_context(contextlib.closing(ValidationStore(path))) if path else None
+            if store:
+                verdicts = store.begin(validator, tasks, resume=resume)
+                stack.callback(store.settle, verdicts, validator.mode)
             reused = sum(verdict is not None for verdict in verdicts)
             await _fill_in(verdicts, tasks, validator, store, concurrency, progress)
+    judged = [(task, verdict) for task, verdict in zip(tasks, verdicts, strict=True) if verdict]
     notes = [
         *([_FLOW_JUDGES] if env_spec.flow._judges_attempts and only in (None, "gold") else []),
         *([NOTHING_HANDED] if NOTHING_HANDED in unsaved._said else []),
         *env_spec.redefinitions(),
+        *([_HINT] if _replies_found(verdicts, "invalid") else []),
     ]
-    judged = [(task, verdict) for task, verdict in zip(tasks, verdicts, strict=True) if verdict]
-    return Validation(env_spec.name, validator.mode, judged, reused, notes, store.path if store else None)
+    return Validation(ValidationReport(env_spec.name, validator.mode, judged, reused, notes, path))
 
 
 async def _fill_in(
@@ -319,34 +524,31 @@ async def _fill_in(
     concurrency: int,
     progress: bool,
 ) -> None:
+    """Give each task that has no verdict one."""
+    outcomes: Counter[str] = Counter(verdict.reason for verdict in verdicts if verdict)
+
     async def check(position: int) -> None:
         verdicts[position] = verdict = await validator.verdict(tasks[position], position)
         if store:
             store.append(verdict)
-        display.advance(verdict.reason)
+        outcomes[verdict.reason] += 1
 
-    if store:
-        settings = {"mode": validator.mode, "num_tasks": len(tasks), "threshold": validator.threshold}
-        store.begin({"taskset": {"id": validator.env_spec.name}, **settings}, verdicts, validator.mode)
-    display = CheckProgress(
-        f"Validation of {validator.env_spec.name}",
-        len(tasks),
-        is_shown=progress,
-        reused=[verdict.reason for verdict in verdicts if verdict],
-        saved_in=short_path(store.path) if store else None,
+    shown = displays(
+        f"Validation of {validator.env_spec.name}", outcomes, store.path if store else None, progress=progress
     )
-    owed = [position for position, verdict in enumerate(verdicts) if verdict is None]
-    with display:
-        try:
-            await sweep(owed, check, concurrency, display.tick)
-        finally:
-            if store:
-                store.settle(verdicts, validator.mode)
+    await sweep({at: task for at, task in enumerate(tasks) if not verdicts[at]}, check, concurrency, *shown)
+    # Where a reply alone was paid, tools may be no excuse for the tasks on which it was not.
+    validator.replies_suffice = bool(_replies_found(verdicts, "valid"))
+    excused = {
+        at: tasks[at] for at, gold in _replies_found(verdicts, "unchecked").items() if gold.detail == _NEEDS_SOLVE
+    }
+    await sweep({at: task for at, task in excused.items() if not validator.may_need_tools(task)}, check, concurrency)
 
 
-def _reused(store: ValidationStore | None, validator: Validator, task: AnyTask, position: int) -> Verdict | None:
-    saved = store.find(task.hash, validator.mode, validator.version(task)) if store else None
-    return saved and saved.model_copy(update=validator.placed(task, position))
+def _replies_found(verdicts: Sequence[Verdict | None], reason: Reason) -> dict[int, Check]:
+    """By position, the gold checks that scored a right reply and came out so."""
+    golds = (verdict and verdict.part("gold") for verdict in verdicts)
+    return {at: gold for at, gold in enumerate(golds) if gold and gold.reply and gold.reason == reason}
 
 
 def _check_arguments(only: object, threshold: object, name: object, resume: object) -> None:

@@ -28,8 +28,8 @@ from vfnb.support.concurrency import wait
 from vfnb.support.text import figure, one_line, printable, redact
 from vfnb.support.version import __version__
 from vfnb.tasks.taskset import Taskset
-from vfnb.views.live.progress import attach
-from vfnb.views.live.terminal import LineDisplay
+from vfnb.views.live.progress import RunProgress, attach
+from vfnb.views.live.terminal import LineRenderer
 from vfnb.views.text import RunReport
 
 _TAIL_LINES = 50
@@ -151,10 +151,10 @@ def attend(env: Env, prepare: Prepare, keys: RunKeys, to_go_on: Callable[[str], 
 
     def display(launch: Launch) -> Subscriber:
         if not has_dashboard:
-            return LineDisplay(launch.saved)
+            return RunProgress(launch.saved, LineRenderer())
         from vfnb.views.live.dashboard import Dashboard
 
-        return Dashboard(launch.saved, log.tail if shows_logs else None)
+        return RunProgress(launch.saved, Dashboard(log.tail if shows_logs else None))
 
     def watched(*arguments: Any) -> Launch:
         launch = prepare(*arguments)

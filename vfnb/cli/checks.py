@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from vfnb.checks.audit import findings_of
 from vfnb.cli.attend import load_env
 from vfnb.cli.console import print_json, reworded, stdout_kept_clear
 from vfnb.cli.keys import AuditKeys, DebugKeys, ValidateKeys, checked, fill_in_headers, only_for_eval, selected
@@ -56,7 +57,7 @@ def audit(arguments: Sequence[str]) -> int:
         )
         found = wait(checking)
     if keys.as_json:
-        findings = [{"level": finding.level, "text": finding.text} for finding in found._findings]
+        findings = [{"level": finding.level, "text": finding.text} for finding in findings_of(found)]
         probes = found.to_frame().to_dict("records")
         print_json({"ok": found.ok, "holes": found.holes, "findings": findings, "probes": probes})
     else:

@@ -17,7 +17,7 @@ from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.rollout.context import EnvSpec, env_spec_of
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun, is_run
-from vfnb.store.writer import RunWriter
+from vfnb.store.writer import RunWriter, run_path, write_json
 from vfnb.support.text import count, one_line
 from vfnb.tasks.taskset import Taskset
 from vfnb.views.cards.run import short_path
@@ -33,7 +33,7 @@ _OURS = (
 
 
 def check_can_clean(folder: Path) -> None:
-    """`folder` is a plain name joined to the output folder, as `layout.run_path` gives it."""
+    """`folder` is a plain name joined to the output folder, as `run_path` gives it."""
     refusal = None
     if folder.is_symlink() or (folder.exists() and folder.resolve() != folder):
         refusal = "is a link"
@@ -147,7 +147,7 @@ def _read_resume(sources: Sources) -> None:
 
 def _target(table: Table) -> Path | None:
     name, output_dir = get(table, "run.name"), table.get("output_dir") or "runs"
-    return layout.run_path(output_dir, name) if isinstance(name, str) and isinstance(output_dir, str) else None
+    return run_path(output_dir, name) if isinstance(name, str) and isinstance(output_dir, str) else None
 
 
 def _not_ours(folder: Path) -> str:
@@ -207,7 +207,7 @@ def _rehearse(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int
     print_json(resolved.config)
     say(f"Dry run: {_in_words(request, resolved)}. No model was called.")
     if not folder.exists() or is_rehearsed(folder):
-        layout.write_json(folder / layout.SETTINGS, resolved.config)
+        write_json(folder / layout.SETTINGS, resolved.config)
         say(f"To run it: vfnb eval @ {shlex.quote(short_path(folder / layout.SETTINGS))}")
     return 0
 

@@ -20,8 +20,7 @@ from vfnb.records.config import BaseConfig, merge_sampling
 from vfnb.records.errors import ConfigError, VfnbError
 from vfnb.support.concurrency import wait
 from vfnb.tasks.selection import SelectConfig
-from vfnb.training.optimize.request import SearchRequest
-from vfnb.training.optimize.result import PromptSearch
+from vfnb.training.prompt_search import PromptSearch, SearchRequest, state_of
 
 _VERIFIERS_NAMES = {"max_total_rollouts": "max_rollouts", "reflection_minibatch_size": "batch_size"}
 _FROM_AN_EVAL = ("env", "select", "model", "client", "sampling")
@@ -89,7 +88,7 @@ def main(arguments: Sequence[str]) -> int:
     if ending:
         raise ending
     if keys.dry_run:
-        splits = {name: [task.data.idx for task in tasks] for name, tasks in prepared.splits.tasks.items()}
+        splits = {name: [task.data.idx for task in tasks] for name, tasks in prepared.splits.items()}
         print_json({"initial_prompt": prepared.prompt, "max_rollouts": keys.max_rollouts, "task_idx": splits})
         say("Dry run: no model was called.")
     return 0
@@ -161,6 +160,6 @@ def _as_json(search: PromptSearch) -> dict[str, Any]:
         "rollouts": search.rollouts,
         "best_prompt": search.best_prompt,
         "test": test and {"start": test.a.mean, "best": test.b.mean} | {key: getattr(test, key) for key in figures},
-        "candidates": search._rows(),
-        "notes": list(search._notes.values()),
+        "candidates": state_of(search).rows(),
+        "notes": list(state_of(search).notes.values()),
     }

@@ -13,7 +13,7 @@ from vfnb.rollout.flows.base import hook_code
 from vfnb.rollout.grading import TaskCopy
 from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import BoundSignal, forget
-from vfnb.store.foreign.reader import WEIGHTS_FOLDED_IN
+from vfnb.store.foreign_rows import WEIGHTS_FOLDED_IN
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.text import count
 

@@ -23,7 +23,7 @@ from vfnb.rollout.config import capped_sampling
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun
-from vfnb.store.writer import RunWriter, refuse_if_foreign
+from vfnb.store.writer import RunWriter, refuse_if_foreign, run_path
 from vfnb.support.concurrency import in_thread
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count, redact
@@ -186,7 +186,7 @@ class RunRequest:
         context = RunContext(env_spec.for_taskset(taskset), self.model, self.sampling)
         plan = make_plan(taskset, self.n, self.rollouts, context, abandoned)
         context.check()
-        path = layout.run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])
+        path = run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])
         sampling = merge_sampling(self.model.sampling, self.sampling)
         about_model, model_gaps = model_keys(self.model)
         about_tasks, task_record, task_gaps = task_keys(env_spec, taskset, self.n, plan.tasks)

@@ -31,11 +31,11 @@ from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import put_back, scores_of, unfinished
 from vfnb.scoring.signal import as_signals
 from vfnb.store import layout
-from vfnb.store.foreign.folder import plugged_rewards
-from vfnb.store.foreign.reader import UNKNOWN_TASK_IDX
+from vfnb.store.foreign_folder import plugged_rewards
+from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
-from vfnb.store.writer import RunWriter
+from vfnb.store.writer import RunWriter, run_path
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, task_record
@@ -168,7 +168,7 @@ class ReplayRequest:
         source, source_folder = self.source.path, self.source.path.parent
         usual = "runs" if self.source.foreign else source_folder
         output_dir = usual if self.output_dir is None else self.output_dir
-        path = layout.run_path(output_dir, self.name, *source.name.split("--")[:2], "replay")
+        path = run_path(output_dir, self.name, *source.name.split("--")[:2], "replay")
         if path == source or (self.source.foreign and path.is_relative_to(source)):
             raise ConfigError(
                 "A replay makes a new run and leaves its source untouched. Choose another name or output_dir."

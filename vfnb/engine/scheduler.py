@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from vfnb.records.episode import Episode, awaits_only_scoring
+from vfnb.records.errors import TaskError
 from vfnb.store.layout import RunState
 from vfnb.store.reader import Entry
 from vfnb.support.concurrency import (
@@ -311,3 +312,29 @@ class Scheduler:
                 subscriber(event)
             except Exception as error:
                 self.halt(Halt(error))
+
+
+class _GivenWork(EpisodeSource):
+    """A source whose caller makes the work and keeps the results."""
+
+    def __init__(self, work: Iterator[Work], owed: int) -> None:
+        self._work, self.owed = work, owed
+
+    def serving(self, scheduler: Scheduler) -> contextlib.AbstractAsyncContextManager[Iterator[Work]]:
+        return contextlib.nullcontext(self._work)
+
+
+async def run_all(work: Iterator[Work], owed: int, concurrency: int, subscribers: Iterable[Subscriber] = ()) -> None:
+    """Schedule work that is no part of a saved run, such as a check. Returns only if all of it was done."""
+    scheduler = Scheduler(_GivenWork(work, owed), concurrency)
+
+    def refuse_gaps(event: Event) -> None:
+        if type(event) is RunEnded and event.state == "stopped":
+            scheduler.halt(Halt(TaskError("A function of yours raised CancelledError, so a task has no result.")))
+
+    scheduler.subscribers += [*subscribers, refuse_gaps]
+    try:
+        await scheduler.run()
+    except asyncio.CancelledError as interrupt:
+        show_briefly(interrupt, "Interrupted.")
+        raise

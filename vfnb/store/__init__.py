@@ -1,1 +1,1 @@
-"""Run directories."""
+"""Output folders on disk: their files, reading them and writing them."""

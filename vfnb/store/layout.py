@@ -1,17 +1,14 @@
-"""The files of a run directory."""
+"""The format of an output folder: the names of its files, and a run's manifest."""
 
 import json
-import os
-import re
 import time
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from vfnb.records.errors import ConfigError, ResumeError, StorageError
+from vfnb.records.errors import StorageError
 from vfnb.records.trace import new_id
-from vfnb.support.jsonable import jsonable
 from vfnb.support.version import __version__
 
 FORMAT = 1
@@ -26,13 +23,12 @@ PARKED = "parked.jsonl"
 LOCK = ".lock"
 SEARCH_JOURNAL = "search.json"
 VALIDATION_SETTINGS = "configs/resolved/validate.json"
-_MARKS = {"run": MANIFEST, "prompt search": SEARCH_JOURNAL, "validation": VALIDATION_SETTINGS}
 
 RunState = Literal["running", "finished", "stopped", "failed"]
 
 
 class Manifest(BaseModel):
-    """What a run is and how far it got."""
+    """The contents of `vfnb.json`: what a run is, and how far it got."""
 
     # A resume writes the file again, and must keep what a later release put there.
     model_config = ConfigDict(extra="allow")
@@ -57,13 +53,6 @@ class Manifest(BaseModel):
     """Ways in which its episodes are unlike each other. They stay for good."""
     edits: dict[str, int] = Field(default_factory=dict)
     """How often each signal was edited in mid-run. It is part of the version, so that a resume scores again."""
-
-
-def refuse_other_kinds(path: Path, kind: Literal["run", "prompt search", "validation"]) -> None:
-    """All three take their names in one output folder, and none may write into another's."""
-    held = [name for name, mark in _MARKS.items() if os.path.exists(path / mark)]
-    if held and kind not in held:
-        raise ResumeError(f"{path} holds a {held[0]}. Give the {kind} another name.")
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -91,26 +80,3 @@ def _read_json(file: Path) -> dict[str, Any]:
     if not isinstance(saved, dict):
         raise StorageError(f"{file} is damaged. Delete it; the episodes in {TRACES} open without it.")
     return saved
-
-
-def write_json(file: Path, value: Any) -> None:
-    """Replace the file whole or not at all."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(".tmp")
-    with draft.open("w", encoding="utf-8") as stream:
-        stream.write(json.dumps(jsonable(value), indent=2, ensure_ascii=False) + "\n")
-        stream.flush()
-        os.fsync(stream.fileno())
-    draft.replace(file)
-
-
-def run_path(output_dir: str | os.PathLike[str], name: str | None, *name_parts: str) -> Path:
-    """Where a run goes. With no `name`, one is made up from the parts and the time."""
-    if name is None:
-        slugs = [re.sub(r"[^\w.+]+", "-", part).strip("-.").lower()[:48] for part in name_parts]
-        name = "--".join([*filter(None, slugs), f"{time.strftime('%Y%m%d-%H%M%S')}-{new_id()[:8]}"])
-    elif not isinstance(name, str) or name.strip(". ") == "" or re.search(r"[/\\\x00-\x1f]", name):
-        raise ConfigError(
-            f"name={name!r} must be a plain folder name, with no slash. Choose the place with output_dir."
-        )
-    return Path(output_dir).expanduser().resolve() / name

@@ -1,4 +1,4 @@
-"""Reads `traces.jsonl`, also while it is being written, without holding it in memory."""
+"""The reader of a run's rows. It reads `traces.jsonl` while that grows, too, and never holds it in memory."""
 
 import contextlib
 import io
@@ -27,7 +27,7 @@ BAD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 class Entry(NamedTuple):
-    """Where an episode's row is, and enough about it to count and order it."""
+    """An episode's place in the index: where its row is, and enough about it to count and order it."""
 
     slot: Slot
     task_idx: int
@@ -39,7 +39,10 @@ class Entry(NamedTuple):
 
 
 class RowReader:
-    """The current row of each slot; a later row supersedes an earlier one. `unsaved` rows follow the file's."""
+    """An index of the current row of each slot; a later row supersedes an earlier one.
+
+    `unsaved` rows follow the file's.
+    """
 
     def __init__(
         self, file: Path, unsaved: list[bytes] | None = None, on_damage: Callable[[list[int]], None] | None = None
@@ -134,7 +137,8 @@ class RowReader:
             self._end, self._lines, self._last_line = self._end + len(line), self._lines + 1, line
         for position, line in enumerate(self._unsaved):
             self._take(line, -position - 1, extract, found)
-        self._ordered, self._stamp = _in_order(list(self._index.values())), stamp
+        self._ordered = sorted(self._index.values(), key=lambda entry: (entry.task_idx, entry.slot))
+        self._stamp = stamp
         self._report_damage()
         return found
 
@@ -148,6 +152,7 @@ class RowReader:
         stream.seek(self._end)
 
     def _take(self, line: bytes, offset: int, extract: Callable[[Row, Entry], T] | None, found: dict[Slot, T]) -> bool:
+        """Index one line, and put its `extract` in `found`. Returns whether it is a row."""
         try:
             row = parse_row(line)
             entry = _entry(row, offset, len(line))
@@ -193,8 +198,3 @@ def _entry(row: Row, offset: int, length: int) -> Entry:
         if not (type(trace["nodes"]) is type(trace["calls"]) is list and type(trace["rewards"]) is dict):
             raise ValueError
     return Entry(slot, idx, status, float(row["reward"]) if status == "scored" else math.nan, offset, length)
-
-
-def _in_order(entries: list[Entry]) -> list[Entry]:
-    entries.sort(key=lambda entry: (entry.task_idx, entry.slot))
-    return entries

@@ -11,8 +11,8 @@ from typing import Any, Self, TypeVar
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import ConfigError, StorageError, VfnbWarning
 from vfnb.store import layout
-from vfnb.store.foreign.folder import RESULTS, Folder, env_name
-from vfnb.store.foreign.reader import ForeignReader
+from vfnb.store.foreign_folder import RESULTS, Folder, env_name
+from vfnb.store.foreign_rows import ForeignReader
 from vfnb.store.layout import Manifest
 from vfnb.store.reader import Entry, Row, RowReader, parse_episode
 from vfnb.support.text import count, did_you_mean
@@ -21,19 +21,23 @@ T = TypeVar("T")
 
 
 class SavedRun:
-    """`manifest` and `unsaved` are the writer's own, where this process is writing the run."""
+    """A run's folder, ours or verifiers', opened for reading.
+
+    `manifest` and `unsaved` are the writer's own, where this process is writing the run. A view has
+    `only` some slots.
+    """
 
     def __init__(self, path: Path, manifest: Manifest | None = None, unsaved: list[bytes] | None = None) -> None:
         self.path = path
         self._manifest = manifest
         self.foreign = None if manifest else Folder.at(path)
         """Set where verifiers wrote the run."""
-        self._reader = (
+        self.reader = (
             ForeignReader(self.foreign, self._warn_of_damage)
             if self.foreign
             else RowReader(path / layout.TRACES, unsaved, self._warn_of_damage)
         )
-        self._only: frozenset[Slot] | None = None
+        self.only: frozenset[Slot] | None = None
 
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> Self:
@@ -44,7 +48,7 @@ class SavedRun:
         run = cls(path)
         if (path / layout.MANIFEST).exists():
             run.manifest()
-        elif run._reader.is_unreadable():
+        elif run.reader.is_unreadable():
             raise StorageError(f"{path} was not written by vfnb, nor by a release of verifiers that it can read.")
         return run
 
@@ -64,7 +68,7 @@ class SavedRun:
 
     def manifest(self) -> Manifest:
         if self.foreign:
-            return self.foreign.manifest(self._reader.entries())
+            return self.foreign.manifest(self.reader.entries())
         if (self.path / layout.MANIFEST).exists():
             saved = layout.read_manifest(self.path)
             # A full disk may have kept the writer from saving how the run ended.
@@ -84,40 +88,41 @@ class SavedRun:
 
     @property
     def is_filtered(self) -> bool:
-        return self._only is not None
+        return self.only is not None
 
     @property
     def damaged_lines(self) -> list[int]:
-        return self._reader.damaged_lines
+        return self.reader.damaged_lines
 
     def restricted_to(self, slots: Iterable[Slot]) -> Self:
         view = copy.copy(self)
-        view._only = frozenset(slots)
+        view.only = frozenset(slots)
         return view
 
     def stamp(self) -> object:
-        return self._reader.stamp()
+        return self.reader.stamp()
 
     def entries(self) -> list[Entry]:
-        return self._selected(self._reader.entries())
+        return self._selected(self.reader.entries())
 
     def collect(self, extract: Callable[[Row, Entry], T]) -> list[T]:
-        if (only := self._only) is None:
-            return self._reader.collect(extract)
-        found = self._reader.collect(lambda row, entry: [extract(row, entry)] if entry.slot in only else [])
+        only = self.only
+        if only is None:
+            return self.reader.collect(extract)
+        found = self.reader.collect(lambda row, entry: [extract(row, entry)] if entry.slot in only else [])
         return [item for wrapped in found for item in wrapped]
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[tuple[list[Entry], Callable[[Entry], Episode]]]:
         """The entries as they are now, and a function that loads one's episode."""
-        with self._reader.snapshot() as (entries, line_of):
+        with self.reader.snapshot() as (entries, line_of):
             yield self._selected(entries), lambda entry: parse_episode(line_of(entry))
 
     def load(self, slots: Iterable[Slot]) -> list[Episode]:
-        return [parse_episode(line) for line in self._reader.lines_of(slots)]
+        return [parse_episode(line) for line in self.reader.lines_of(slots)]
 
     def _selected(self, entries: list[Entry]) -> list[Entry]:
-        return entries if self._only is None else [entry for entry in entries if entry.slot in self._only]
+        return entries if self.only is None else [entry for entry in entries if entry.slot in self.only]
 
     def _warn_of_damage(self, lines: list[int]) -> None:
         warnings.warn(describe_damage(self.path, lines), VfnbWarning, stacklevel=2)
@@ -125,12 +130,11 @@ class SavedRun:
 
 def describe_damage(path: Path, lines: list[int]) -> str:
     listed = ", ".join(map(str, lines[:10])) + (", …" if len(lines) > 10 else "")
-    if foreign := Folder.at(path):
-        return f"Skipped {count(len(lines), 'damaged row')} of {path.name}/{foreign.rows.name}, at line {listed}."
-    return (
-        f"Skipped {count(len(lines), 'damaged row')} of {path.name}/{layout.TRACES}, at line {listed}. "
-        f"A resume makes what is missing again, and keeps the damaged bytes in {layout.SET_ASIDE}."
-    )
+    foreign = Folder.at(path)
+    file = foreign.rows.name if foreign else layout.TRACES
+    remedy = f" A resume makes what is missing again, and keeps the damaged bytes in {layout.SET_ASIDE}."
+    skipped = f"Skipped {count(len(lines), 'damaged row')} of {path.name}/{file}, at line {listed}."
+    return skipped if foreign else skipped + remedy
 
 
 def is_run(path: Path) -> bool:

@@ -1,26 +1,34 @@
-"""The one writer of a run directory. No row that it has been given is ever destroyed."""
+"""The writing of output folders: the lock that runs, validations and prompt searches share, and a run's writer.
+
+No row that a writer has been given is ever destroyed.
+"""
 
 import contextlib
 import errno
+import json
 import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 import filelock
 
-from vfnb.records.errors import StorageError
+from vfnb.records.errors import ConfigError, ResumeError, StorageError
+from vfnb.records.trace import new_id
 from vfnb.store import layout
-from vfnb.store.foreign.folder import Folder
+from vfnb.store.foreign_folder import Folder
 from vfnb.store.layout import Manifest
 from vfnb.store.reader import RowReader
+from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count
 
-_in_memory: dict[str, list[bytes]] = {}
+Kind = Literal["run", "prompt search", "validation"]
 
+_MARKS = {"run": layout.MANIFEST, "prompt search": layout.SEARCH_JOURNAL, "validation": layout.VALIDATION_SETTINGS}
 _FIXES = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space",
@@ -28,73 +36,105 @@ _FIXES = {
     errno.ENOENT: "The folder was moved or deleted during the run. Put it back",
 }
 
-
-def keep(run_id: str, rows: list[bytes]) -> Path | None:
-    """Returns the file that now holds the rows, if the temporary folder had room."""
-    _in_memory[run_id] = rows
-    try:
-        with tempfile.NamedTemporaryFile(prefix=_prefix(run_id), suffix=".jsonl", delete=False) as file:
-            file.writelines(rows)
-    except OSError:
-        return None
-    return Path(file.name)
+_rescued: dict[str, list[bytes]] = {}
+"""Rows that the disk would not take, by the id of their run."""
 
 
-def find(run_id: str) -> list[bytes]:
-    saved = [line for file in _files(run_id) for line in file.read_bytes().splitlines(keepends=True)]
-    return list(dict.fromkeys([*(line for line in saved if line.endswith(b"\n")), *_in_memory.get(run_id, ())]))
+def run_path(output_dir: str | os.PathLike[str], name: str | None, *name_parts: str) -> Path:
+    """Where a run goes. With no `name`, one is made up from the parts and the time."""
+    if name is None:
+        slugs = [re.sub(r"[^\w.+]+", "-", part).strip("-.").lower()[:48] for part in name_parts]
+        name = "--".join([*filter(None, slugs), f"{time.strftime('%Y%m%d-%H%M%S')}-{new_id()[:8]}"])
+    elif not isinstance(name, str) or name.strip(". ") == "" or re.search(r"[/\\\x00-\x1f]", name):
+        raise ConfigError(
+            f"name={name!r} must be a plain folder name, with no slash. Choose the place with output_dir."
+        )
+    return Path(output_dir).expanduser().resolve() / name
 
 
-def release(run_id: str) -> None:
-    """Call it once the rows are in the run's own files."""
-    _in_memory.pop(run_id, None)
-    for file in _files(run_id):
-        with contextlib.suppress(OSError):
-            file.unlink()
-
-
-def _prefix(run_id: str) -> str:
-    return f"vfnb-unsaved-{re.sub(r'[^0-9a-f]', '', run_id)}-"
-
-
-def _files(run_id: str) -> list[Path]:
-    files = Path(tempfile.gettempdir()).glob(f"{_prefix(run_id)}*.jsonl")
-    # The folder is shared, so another user could plant rows there.
-    own = [file for file in files if not hasattr(os, "getuid") or file.lstat().st_uid == os.getuid()]
-    return sorted(own, key=lambda file: file.stat().st_mtime_ns)
-
-
-def refuse_if_foreign(path: Path) -> None:
-    layout.refuse_other_kinds(path, "run")
-    if Folder.at(path):
+def refuse_if_foreign(path: Path, kind: Kind = "run") -> None:
+    """All kinds take their names in one output folder, and none may write into another's, or into verifiers' run."""
+    held = [name for name, mark in _MARKS.items() if os.path.exists(path / mark)]
+    if held and kind not in held:
+        raise ResumeError(f"{path} holds a {held[0]}. Give the {kind} another name.")
+    if kind == "validation" and ((path / layout.TRACES).exists() or (path / "metadata.json").exists()):
+        raise ResumeError(f"{path} holds a run. Give the validation another name.")
+    if kind == "prompt search" and not held and any(item.name != layout.LOCK for item in path.glob("*")):
+        raise ResumeError(f"{path} holds something other than a prompt search. Choose another name.")
+    if kind == "run" and path.exists() and Folder.at(path):
         raise StorageError(
             f"{path} was not written by vfnb, which never changes a run of verifiers'. Choose another name. "
             "vf.open_run reads that run, and env.replay scores it again."
         )
 
 
-class RunWriter:
-    """Holds the directory's lock from construction until `close`."""
+def write_whole(file: Path, content: bytes) -> None:
+    """Replace the file whole or not at all."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_suffix(".tmp")
+    try:
+        with draft.open("wb") as stream:
+            stream.write(content)
+            _flush_to_disk(stream)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(file: Path, value: Any) -> None:
+    write_whole(file, json.dumps(jsonable(value), indent=2, ensure_ascii=False).encode() + b"\n")
+
+
+class LockedFolder:
+    """The folder of a run, a validation or a prompt search, locked from construction until `close`."""
+
+    def __init__(self, path: Path, kind: Kind) -> None:
+        self.path = path
+        self._lock = filelock.FileLock(path / layout.LOCK, thread_local=False)
+        with self._explained():
+            refuse_if_foreign(path, kind)
+            path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(timeout=0)
+            except filelock.Timeout:
+                hint = " env.last_run.stop() stops it, and vf.open_run reads it meanwhile." if kind == "run" else ""
+                raise StorageError(
+                    f"Another {kind} is writing to {path}, in this process or another. Wait for it, stop it, or choose "
+                    f"another name.{hint}"
+                ) from None
+
+    def close(self) -> None:
+        self._lock.release()
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        """Turn an OSError into a StorageError that says what to do."""
+        try:
+            yield
+        except StorageError:
+            raise
+        except OSError as error:
+            raise self._error(error) from None
+
+    def _error(self, error: OSError, rescued: str = "") -> StorageError:
+        fix = _FIXES.get(error.errno or 0, "Make the folder writable or choose another output_dir")
+        return StorageError(
+            f"Cannot write to {self.path}: {error.strerror or error}.{rescued} "
+            f"{fix}, then run again with name={self.path.name!r} and resume=True."
+        )
+
+
+class RunWriter(LockedFolder):
+    """The one writer of a run's folder."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         self.unsaved: list[bytes] = []
         """Rows that could not be written."""
         self._descriptor: int | None = None
         self._size = 0
         self._fault: OSError | None = None
         self._is_new = not path.exists()
-        self._lock = filelock.FileLock(path / layout.LOCK, thread_local=False)
-        with self._explained():
-            refuse_if_foreign(path)
-            path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=0)
-            except filelock.Timeout:
-                raise StorageError(
-                    f"Another run is writing to {path}, in this process or another. Wait for it, stop it "
-                    "(env.last_run.stop()), or choose another name. To read it meanwhile, use vf.open_run."
-                ) from None
+        super().__init__(path, "run")
 
     def saved_manifest(self) -> Manifest | None:
         return layout.read_manifest(self.path) if (self.path / layout.MANIFEST).exists() else None
@@ -103,8 +143,8 @@ class RunWriter:
         """Save what the run is, and get ready to append."""
         self.manifest = manifest
         with self._explained():
-            layout.write_json(self.path / layout.SETTINGS, settings)
-            layout.write_json(self.path / layout.MANIFEST, manifest)
+            write_json(self.path / layout.SETTINGS, settings)
+            write_json(self.path / layout.MANIFEST, manifest)
             flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
             self._descriptor = os.open(self.path / layout.TRACES, flags, 0o666)
             self._size = os.fstat(self._descriptor).st_size
@@ -150,7 +190,8 @@ class RunWriter:
             aside, park = _Appender(self.path / layout.SET_ASIDE), _Appender(self.path / layout.PARKED)
             with aside, park, draft.open("wb") as current:
                 for offset, line in _lines(traces):
-                    (current if offset in kept else park if offset in parked else aside).write(line)
+                    elsewhere = park if offset in parked else aside
+                    (current if offset in kept else elsewhere).write(line)
                 current.writelines(added)
                 _flush_to_disk(current)
             stop_reading()
@@ -177,12 +218,12 @@ class RunWriter:
         finally:
             with contextlib.suppress(OSError):
                 if self.path.is_dir():
-                    layout.write_json(self.path / layout.MANIFEST, self.manifest)
+                    write_json(self.path / layout.MANIFEST, self.manifest)
             self.close(tidy=self.manifest.state == "failed" and not self.unsaved)
 
     def close(self, *, tidy: bool = False) -> None:
         """Release the lock. `tidy` removes the folder if this writer made it and it has no rows."""
-        self._lock.release()
+        super().close()
         traces = self.path / layout.TRACES
         with contextlib.suppress(OSError):
             if tidy and self._is_new and not (traces.exists() and traces.stat().st_size):
@@ -203,31 +244,46 @@ class RunWriter:
                 self._fault = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
 
     def _rescue(self) -> str:
+        """Keep the unsaved rows for a resume, in memory and in a temporary file. Returns a sentence saying where."""
         if not self.unsaved:
             return ""
-        file = keep(self.manifest.id, list(self.unsaved))
-        where = f"in env.last_run and in {file}" if file else "in env.last_run, until this process ends"
+        _rescued[self.manifest.id] = list(self.unsaved)
+        try:
+            with tempfile.NamedTemporaryFile(prefix=_prefix(self.manifest.id), suffix=".jsonl", delete=False) as file:
+                file.writelines(self.unsaved)
+            where = f"in env.last_run and in {file.name}"
+        except OSError:
+            where = "in env.last_run, until this process ends"
         return f" {count(len(self.unsaved), 'finished episode')} could not be written and wait {where}."
 
-    def _error(self, error: OSError, rescued: str = "") -> StorageError:
-        fix = _FIXES.get(error.errno or 0, "Make the folder writable or choose another output_dir")
-        return StorageError(
-            f"Cannot write to {self.path}: {error.strerror or error}.{rescued} "
-            f"{fix}, then run again with name={self.path.name!r} and resume=True."
-        )
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except StorageError:
-            raise
-        except OSError as error:
-            raise self._error(error) from None
+def find(run_id: str) -> list[bytes]:
+    """The rescued rows of a run: those that the disk would not take, and that wait for a resume."""
+    saved = [line for file in _files(run_id) for line in file.read_bytes().splitlines(keepends=True)]
+    return list(dict.fromkeys([*(line for line in saved if line.endswith(b"\n")), *_rescued.get(run_id, ())]))
+
+
+def release(run_id: str) -> None:
+    """Forget the rescued rows, once they are in the run's own files."""
+    _rescued.pop(run_id, None)
+    for file in _files(run_id):
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _prefix(run_id: str) -> str:
+    return f"vfnb-unsaved-{re.sub(r'[^0-9a-f]', '', run_id)}-"
+
+
+def _files(run_id: str) -> list[Path]:
+    files = Path(tempfile.gettempdir()).glob(f"{_prefix(run_id)}*.jsonl")
+    # The folder is shared, so another user could plant rows there.
+    own = [file for file in files if not hasattr(os, "getuid") or file.lstat().st_uid == os.getuid()]
+    return sorted(own, key=lambda file: file.stat().st_mtime_ns)
 
 
 class _Appender(contextlib.AbstractContextManager["_Appender"]):
-    """Appends to a file that is made only if something is written, and syncs it on the way out."""
+    """A file to append to, which is made only if something is written, and synced on the way out."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

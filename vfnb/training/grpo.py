@@ -1,13 +1,12 @@
 """An Env's prompts and reward, for TRL's GRPOTrainer."""
 
-import asyncio
 import importlib.metadata
 import math
 import re
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,6 +14,7 @@ from vfnb.analysis.outcomes import Measure, training_rewards
 from vfnb.analysis.rows import scores_row
 from vfnb.checks.marks import Marks
 from vfnb.engine.runner import make_plan
+from vfnb.engine.scheduler import Work, run_all
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.models.connection import Backend
 from vfnb.models.model import Model
@@ -42,96 +42,39 @@ _completion: ContextVar[Response] = ContextVar("completion")
 
 
 class _TrainersCompletion(Backend):
-    """Stands in the model's seat, so that all else in the episode goes as it does in a run."""
+    """A backend that replies with the trainer's completion, so that all else in the episode goes as in a run."""
 
     async def complete(self, request: Request) -> Response:
         return _completion.get()
 
 
-class GRPOReward:
-    """An Env's total reward, as a reward function for TRL. It must be the trainer's only one.
+class _Prompts:
+    """The Env's tasks as the rows of the trainer's dataset, and the way back from a row to its task."""
 
-    A completion on which a reward raised gets its group's lowest reward. One that an outage left with no score gets
-    None, and so no gradient.
-    """
-
-    def __init__(self, env_spec: EnvSpec, taskset: Taskset, tokenizer: Any, n: int | None, concurrency: int) -> None:
-        if not hasattr(tokenizer, "apply_chat_template"):
-            raise ConfigError(f"to_grpo takes the tokenizer of the model to train, not a {type(tokenizer).__name__}.")
-        if _trl_is_before(_FIRST_TRL_TO_SKIP_UNSCORED):
-            raise ImportError("This TRL trains on a completion with no score as if it scored 0. Install trl>=1.6.")
-        _check_agent(env_spec)
-        self.__name__ = env_spec.name
-        self.last_episodes: list[Episode] = []
-        """The latest batch, with each completion's scores and errors."""
-        self._env_spec = env_spec.for_taskset(taskset)
-        self._concurrency = whole_number(concurrency, "concurrency", least=1)
-        self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
-        # A model may end its turn with another special token than the tokenizer's own end.
-        added = self._tokenizer.added_tokens_decoder
-        self._ends = {*self._tokenizer.all_special_ids, *(number for number in added if added[number].special)}
-        self._model = Model.from_function(lambda messages: "", name="trainer")
-        self._said: set[object] = set()
-        context = RunContext(self._env_spec, self._model)
-        self._setups = context.setups
-        plan = make_plan(taskset, None if n is None else whole_number(n, "n", least=1), 1, context, threading.Event())
-        context.check()
+    def __init__(self, env_spec: EnvSpec, taskset: Taskset, n: int | None) -> None:
+        self.env_spec = env_spec.for_taskset(taskset)
+        self.model = Model.from_function(lambda messages: "", name="trainer")
+        self.context = RunContext(self.env_spec, self.model)
+        plan = make_plan(taskset, n, 1, self.context, threading.Event())
+        self.context.check()
         for task in plan.tasks:
             self._check_task(task)
         if not any(
-            task_setup.scorer.rewards or task_setup.hooks or task_setup.scores_in_sandbox
-            for task_setup in self._setups.all()
+            setup.scorer.rewards or setup.hooks or setup.scores_in_sandbox for setup in self.context.setups.all()
         ):
             raise ConfigError("This Env has no reward, so there is nothing to train on. Give it rewards=[...].")
         self._tasks = {(task.data.idx, task.hash): task for task in plan.tasks}
-        self._rows = [
+        self.rows = [
             {"prompt": [*map(as_chat, self._opening(task))], "task_idx": task.data.idx, "task_hash": task.hash}
             for task in plan.tasks
         ]
-        for text in [*env_spec.redefinitions(), *_unapplied(context)]:
-            self._warn(text, text)
-
-    def __call__(
-        self,
-        *,
-        prompts: Sequence[list[Row]],
-        completions: Sequence[list[Row]],
-        completion_ids: Sequence[Sequence[int]],
-        log_metric: Callable[[str, float], None] | None = None,
-        **columns: Any,
-    ) -> list[float | None]:
-        if not columns.keys() >= {"task_idx", "task_hash"}:
-            raise ConfigError(
-                "The reward needs the dataset's task_idx and task_hash columns. Use the dataset that to_grpo gave "
-                "with it, and leave remove_unused_columns=False."
-            )
-        # TRL does not give a reward its trainer, but `log_metric` is the trainer's method.
-        trainer = getattr(log_metric, "__self__", None)
-        if len(getattr(trainer, "reward_funcs", ())) > 1:
-            raise ConfigError(
-                "The trainer has another reward function beside the Env's. TRL would then count a completion that "
-                "an outage left with no score as 0. Move that function into the Env's rewards=[...]."
-            )
-        tasks = [self._task(*row) for row in zip(columns["task_idx"], columns["task_hash"], prompts, strict=True)]
-        options = self._template_options(trainer, prompts)
-        responses = [self._response(*row, options) for row in zip(prompts, completions, completion_ids, strict=True)]
-        self.last_episodes = wait(self._score(tasks, responses))
-        for episode in self.last_episodes:
-            if episode.status not in ("scored", "dropped"):
-                self._explain(episode)
-        if log_metric:
-            _log(self.last_episodes, log_metric)
-        return _rewards(self.last_episodes, getattr(trainer, "accelerator", None))
-
-    def __repr__(self) -> str:
-        return printable(f"<GRPOReward of {self._env_spec.name}>")
 
     def _opening(self, task: AnyTask) -> list[Message]:
-        own = self._setups.role("agent").system_prompt
-        return opening_messages(task.data, self._setups.of(task).system_prompt if own is None else own)
+        own = self.context.setups.role("agent").system_prompt
+        return opening_messages(task.data, self.context.setups.of(task).system_prompt if own is None else own)
 
     def _check_task(self, task: AnyTask) -> None:
-        task_setup = self._setups.of(task)
+        task_setup = self.context.setups.of(task)
         if task_setup.for_role("agent").toolbox.parts:
             raise _refusal("it has tools")
         for control in task_setup.controls.all:
@@ -140,8 +83,9 @@ class GRPOReward:
         if has_images(self._opening(task)):
             raise ConfigError(f"Task {task.data.idx} has an image, and to_grpo hands over only text.")
 
-    def _task(self, idx: int, digest: str, prompt: list[Row]) -> AnyTask:
-        if (task := self._tasks.get((idx, digest))) is None:
+    def task(self, idx: int, digest: str, prompt: list[Row]) -> AnyTask:
+        task = self._tasks.get((idx, digest))
+        if task is None:
             raise ConfigError(
                 f"Task {idx} of the trainer's dataset is not one of this reward's. Take the training and evaluation "
                 "sets from one call of to_grpo, as with dataset.train_test_split()."
@@ -153,7 +97,17 @@ class GRPOReward:
             )
         return task
 
-    def _template_options(self, trainer: object, prompts: Sequence[list[Row]]) -> Row:
+
+class _CompletionReader:
+    """The trainer's tokenizer, used to read a completion as the response that a model would have given."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        # A model may end its turn with another special token than the tokenizer's own end.
+        added = self._tokenizer.added_tokens_decoder
+        self._ends = {*self._tokenizer.all_special_ids, *(number for number in added if added[number].special)}
+
+    def template_options(self, trainer: object, prompts: Sequence[list[Row]]) -> Row:
         options = getattr(trainer, "chat_template_kwargs", None)
         if options is not None:
             return dict(options)
@@ -178,7 +132,7 @@ class GRPOReward:
     def _opens_thinking(self, read: Sequence[int]) -> bool:
         return self._thinks and self._tokenizer.decode(read[-8:]).rstrip().endswith("<think>")
 
-    def _response(self, prompt: list[Row], completion: list[Row], ids: Sequence[int], options: Row) -> Response:
+    def response(self, prompt: list[Row], completion: list[Row], ids: Sequence[int], options: Row) -> Response:
         if len(completion) != 1:
             raise ConfigError("The reward scores one reply. Give the trainer no tools or environment_factory.")
         read = self._read(prompt, options)
@@ -198,22 +152,83 @@ class GRPOReward:
             reasoning, text = reasoning.strip(), text.lstrip()
         return AssistantMessage(content=clean_text(text), reasoning_content=reasoning or None)
 
+
+class GRPOReward:
+    """An Env's total reward, as a reward function for TRL. It must be the trainer's only one.
+
+    A completion on which a reward raised gets its group's lowest reward. One that an outage left with no score gets
+    None, and so no gradient.
+    """
+
+    def __init__(self, prompts: _Prompts, reader: _CompletionReader, concurrency: int) -> None:
+        self._prompts, self._reader, self._concurrency = prompts, reader, concurrency
+        self._env_spec = prompts.env_spec
+        self.__name__ = self._env_spec.name
+        self.last_episodes: list[Episode] = []
+        """The latest batch, with each completion's scores and errors."""
+        self._said: set[object] = set()
+        for text in [*self._env_spec.redefinitions(), *_unapplied(prompts.context)]:
+            self._warn(text, text)
+
+    def __call__(
+        self,
+        *,
+        prompts: Sequence[list[Row]],
+        completions: Sequence[list[Row]],
+        completion_ids: Sequence[Sequence[int]],
+        log_metric: Callable[[str, float], None] | None = None,
+        **columns: Any,
+    ) -> list[float | None]:
+        if not columns.keys() >= {"task_idx", "task_hash"}:
+            raise ConfigError(
+                "The reward needs the dataset's task_idx and task_hash columns. Use the dataset that to_grpo gave "
+                "with it, and leave remove_unused_columns=False."
+            )
+        # TRL does not give a reward its trainer, but `log_metric` is the trainer's method.
+        trainer = getattr(log_metric, "__self__", None)
+        if len(getattr(trainer, "reward_funcs", ())) > 1:
+            raise ConfigError(
+                "The trainer has another reward function beside the Env's. TRL would then count a completion that "
+                "an outage left with no score as 0. Move that function into the Env's rewards=[...]."
+            )
+        tasks = [
+            self._prompts.task(*row) for row in zip(columns["task_idx"], columns["task_hash"], prompts, strict=True)
+        ]
+        options = self._reader.template_options(trainer, prompts)
+        responses = [
+            self._reader.response(*row, options) for row in zip(prompts, completions, completion_ids, strict=True)
+        ]
+        self.last_episodes = wait(self._score(tasks, responses))
+        for episode in self.last_episodes:
+            if episode.status not in ("scored", "dropped"):
+                self._explain(episode)
+        if log_metric:
+            _log(self.last_episodes, log_metric)
+        return _rewards(self.last_episodes, getattr(trainer, "accelerator", None))
+
+    def __repr__(self) -> str:
+        return printable(f"<GRPOReward of {self._env_spec.name}>")
+
     async def _score(self, tasks: list[AnyTask], responses: list[Response]) -> list[Episode]:
         """Each batch opens and closes its own connections, since nothing tells a reward that training is over."""
-        context, places = RunContext(self._env_spec, self._model), asyncio.Semaphore(self._concurrency)
-        context.setups = self._setups
+        context = RunContext(self._env_spec, self._prompts.model)
+        context.setups = self._prompts.context.setups
 
-        async def score(task: AnyTask, response: Response) -> Episode:
-            async with places:
-                _completion.set(response)
+        async def score(work: Awaitable[None], response: Response) -> None:
+            _completion.set(response)
+            await work
+
+        def jobs() -> Iterator[Work]:
+            for task, response in zip(tasks, responses, strict=True):
                 episode, work = unsaved.begin(task)
-                await work
-                return episode
+                episodes.append(episode)
+                yield episode, score(work, response)
 
-        async with UnsavedRun(context).at_work() as unsaved, asyncio.TaskGroup() as group:
-            context.connections[self._model].backend = _TrainersCompletion()
-            scoring = [group.create_task(score(*pair)) for pair in zip(tasks, responses, strict=True)]
-        return [done.result() for done in scoring]
+        episodes: list[Episode] = []
+        async with UnsavedRun(context).at_work() as unsaved:
+            context.connections[self._prompts.model].backend = _TrainersCompletion()
+            await run_all(jobs(), len(tasks), self._concurrency)
+        return episodes
 
     def _explain(self, episode: Episode) -> None:
         marks = Marks.of(episode)
@@ -235,8 +250,14 @@ class GRPOReward:
 def to_grpo(
     env_spec: EnvSpec, taskset: Taskset, tokenizer: Any, n: int | None, concurrency: int
 ) -> tuple[Any, GRPOReward]:
-    reward = GRPOReward(env_spec, taskset, tokenizer, n, concurrency)
-    return as_dataset(reward._rows, _COLUMNS), reward
+    if not hasattr(tokenizer, "apply_chat_template"):
+        raise ConfigError(f"to_grpo takes the tokenizer of the model to train, not a {type(tokenizer).__name__}.")
+    if _trl_is_before(_FIRST_TRL_TO_SKIP_UNSCORED):
+        raise ImportError("This TRL trains on a completion with no score as if it scored 0. Install trl>=1.6.")
+    _check_agent(env_spec)
+    concurrency = whole_number(concurrency, "concurrency", least=1)
+    prompts = _Prompts(env_spec, taskset, None if n is None else whole_number(n, "n", least=1))
+    return as_dataset(prompts.rows, _COLUMNS), GRPOReward(prompts, _CompletionReader(tokenizer), concurrency)
 
 
 def _rewards(episodes: Sequence[Episode], accelerator: Any) -> list[float | None]:

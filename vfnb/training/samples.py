@@ -1,16 +1,28 @@
-"""Rows for a trainer, in the form that chat templates take."""
+"""Training data from a run: SFT rows, preference pairs and RL samples, in the form that chat templates take."""
 
+import itertools
 import json
+import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vfnb.analysis.groups import group_advantages, is_flat
+from vfnb.analysis.outcomes import Measure, Outcome, average, by_episode, is_right, training_rewards
+from vfnb.analysis.rows import scores_row
+from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
+from vfnb.records.graph import MessageNode, path_to
 from vfnb.records.messages import AssistantMessage, ImageUrlContentPart, Message, Tool, ToolMessage
+from vfnb.records.trace import Trace, as_score
+from vfnb.store.reader import Entry
+from vfnb.store.saved_run import SavedRun
 from vfnb.support.importing import require
 from vfnb.support.text import count
+from vfnb.tasks.taskset import whole_number
 from vfnb.views.export import replacing
 
 Row = dict[str, Any]
@@ -18,6 +30,40 @@ MESSAGES = "messages"
 """The type of a column that holds a conversation."""
 OBJECT = "object"
 """The type of a column that holds a dict of any keys."""
+
+SOURCE_COLUMNS = {
+    "agent": "string",
+    "task_idx": "int64",
+    "rollout": "int64",
+    "episode_id": "string",
+    "trace_id": "string",
+}
+
+_SFT = {"prompt": MESSAGES, "completion": MESSAGES, "tools": "string", "reward": "float64", **SOURCE_COLUMNS}
+_PAIRS = {
+    **dict.fromkeys(["prompt", "chosen", "rejected"], MESSAGES),
+    "tools": "string",
+    "chosen_reward": "float64",
+    "rejected_reward": "float64",
+    "agent": "string",
+    "task_idx": "int64",
+    "chosen_trace_id": "string",
+    "rejected_trace_id": "string",
+}
+_RL = {
+    "messages": MESSAGES,
+    "message_mask": "bool[]",
+    "tools": "string",
+    "input_ids": "int64[]",
+    "completion_mask": "int8[]",
+    "logprobs": "float64[]",
+    "quantized": "bool",
+    "reward": "float64",
+    "advantage": "float64",
+    **SOURCE_COLUMNS,
+}
+_OPTIONS = "chat_template_kwargs"
+"""A sampling setting, and the column from which TRL renders a row."""
 
 
 def as_chat(message: Message) -> Row:
@@ -144,3 +190,286 @@ class Samples:
     def _check_not_empty(self) -> None:
         if not self._rows:
             raise ConfigError(f"There are no {self._kind}s. Traces {self._left_out_in_words}.")
+
+
+@dataclass
+class Candidate:
+    """A trace that may become rows, with the reward to train it on."""
+
+    episode: Episode
+    trace: Trace
+    score: Outcome
+    """The mean over a replay's repeats."""
+    reward: float
+    """What it is trained on, which for a trace with no score is its group's lowest."""
+
+    @property
+    def source(self) -> Row:
+        episode, trace = self.episode, self.trace
+        values = trace.agent.name, episode.task.data.idx, episode.rollout, episode.id, trace.id
+        return dict(zip(SOURCE_COLUMNS, values, strict=True))
+
+    @property
+    def why_not_to_imitate(self) -> str | None:
+        if self.score.status != "scored":
+            return self.score.status
+        if any(call.finish_reason == "length" and call.node is not None for call in self.trace.calls):
+            # A chat template would close the reply, and so teach the model to stop in the middle.
+            return "cut off"
+        return "rewritten" if self.trace.response_rewrites else None
+
+
+def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterator[list[Candidate]]:
+    """One role's traces on one task, a task at a time. Every other trace is counted in `left_out`."""
+    if measure != Measure():
+        measure.scores(run)  # Raises for a reward or role that the run does not have.
+    with run.snapshot() as (entries, load):
+        tasks: dict[tuple[str, int], list[Entry]] = {}
+        for entry in entries:
+            tasks.setdefault(entry.slot[:2], []).append(entry)
+        for of_task in tasks.values():
+            rollouts = [[*map(load, repeats)] for repeats in by_episode(of_task, lambda entry: entry.slot)]
+            keys = _group_keys([repeats[0] for repeats in rollouts])
+            groups: dict[Hashable, list[Candidate]] = {}
+            for repeats in rollouts:
+                for found in _candidates(repeats, measure, left_out):
+                    groups.setdefault(keys[id(found.trace)], []).append(found)
+            for group in groups.values():
+                if rewarded := _rewarded(group, measure.reward, left_out):
+                    yield rewarded
+
+
+def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]) -> Iterator[Candidate]:
+    episode, rows = repeats[0], [scores_row(repeat) for repeat in repeats]
+    for position, trace in enumerate(episode.traces):
+        score = average([measure.score(row, slot_of(episode), 0, [row["traces"][position]]) for row in rows])
+        if measure.agent not in (None, trace.agent.name):
+            left_out["of another role"] += 1
+        elif not trace.agent.trainable:
+            left_out["untrainable"] += 1
+        elif score.status != "scored" and not (score.owner == "unknown" and trace.num_turns):
+            left_out["unscored" if score.status == "skipped" else score.status] += 1
+        elif not trace.num_turns:
+            left_out["with no reply"] += 1
+        elif has_images(trace.all_messages):
+            left_out["with images"] += 1
+        else:
+            yield Candidate(episode, trace, score, score.reward)
+    if not episode.traces:
+        left_out["failed"] += 1
+
+
+def _rewarded(group: list[Candidate], name: str | None, left_out: Counter[str]) -> list[Candidate]:
+    """The group with the rewards to train on. Where nothing was scored, there is no lowest reward to give."""
+    scores = [found.score for found in group]
+    for position, found in enumerate(group):
+        named = found.trace.rewards.get(name or "")
+        if named and named.weight < 0:
+            # A penalty stays one, or the rows would teach what it is there to stop.
+            scores[position] = found.score._replace(reward=0.0 - found.reward)
+    for found, reward in zip(group, training_rewards(scores), strict=True):
+        found.reward = reward
+        left_out[found.score.status] += math.isnan(reward)
+    return [found for found in group if not math.isnan(found.reward)]
+
+
+def _group_keys(episodes: list[Episode]) -> dict[int, Hashable]:
+    """The group of each trace, by its `id()`, among the rollouts of one task.
+
+    Two problems of one episode never share a group. Those that differ only between rollouts, as a game's prompts do,
+    go by their place: a role's first problem with its other firsts, and so on.
+    """
+    keys: dict[int, Hashable] = {}
+    for role in {role for episode in episodes for role in episode.by_agent}:
+        played = [episode.by_agent.get(role, []) for episode in episodes]
+        tries = [Counter(map(_problem, traces)) for traces in played]
+        # A role with one problem an episode keeps one baseline, even where some rollouts' prompts happen to agree.
+        counts = [sum(tries, Counter())] if any(len(tried) > 1 for tried in tries) else tries
+        recurring = {problem for tried in counts for problem, times in tried.items() if times > 1}
+        for traces, tried in zip(played, tries, strict=True):
+            places = {problem: place for place, problem in enumerate(tried)}
+            for trace in traces:
+                problem = _problem(trace)
+                keys[id(trace)] = role, problem if problem in recurring else places[problem]
+    return keys
+
+
+def _problem(trace: Trace) -> Hashable:
+    """Its task, and if that has no prompt, what the flow opened with."""
+    said = (node.message.text for node in trace.nodes if node.message.role == "user")
+    return trace.task.hash if trace.task.origin else None, next(said, None) if trace.task.data.prompt is None else None
+
+
+Choose = Callable[[list[Candidate], Counter[str]], Iterator[Row]]
+"""Gives a group's rows, and counts the traces that it leaves out."""
+
+
+def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | None) -> Samples:
+    most = None if best is None else whole_number(best, "best", least=1)
+    least = None if threshold is None else _number(threshold, "threshold")
+
+    def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
+        taken = 0
+        for found in _best_first(group):
+            if found.score.status != "scored":
+                left_out[found.score.status] += 1
+            elif least is not None and not is_right(found.reward, least):
+                left_out[f"below threshold={least:g}"] += 1
+            elif reason := found.why_not_to_imitate or ("not the best" if taken == most else None):
+                left_out[reason] += 1
+            else:
+                taken += 1
+                yield from _replies(found)
+
+    return _gather(run, measure, "SFT row", _SFT, choose)
+
+
+def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
+    if (margin := _number(margin, "margin")) < 0:
+        raise ConfigError(f"margin must be 0 or more, not {margin:g}.")
+
+    def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
+        left_out["rewritten"] += sum(bool(found.trace.response_rewrites) for found in group)
+        group = [found for found in group if not found.trace.response_rewrites]
+        apart = [
+            (better, worse)
+            for better, worse in itertools.combinations(_best_first(group), 2)
+            if not is_flat([better.reward, worse.reward]) and is_right(better.reward - worse.reward, margin)
+        ]
+        apart.sort(key=lambda pair: pair[1].reward - pair[0].reward)
+        whole = [pair for pair in apart if not pair[0].why_not_to_imitate]
+        if row := next(filter(None, itertools.starmap(_pair, whole)), None):
+            left_out["not the best or worst"] += len(group) - 2
+            yield row
+        else:
+            reason = "with no common prompt" if whole else "whose best is cut off" if apart else "with no gap in reward"
+            left_out[reason] += len(group)
+
+    return _gather(run, measure, "preference pair", _PAIRS, choose)
+
+
+def rl_samples(run: SavedRun, measure: Measure, normalize: bool) -> Samples:
+    def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
+        if len(group) == 1:
+            left_out["alone in their group"] += 1
+            return
+        _, gains = group_advantages([found.reward for found in group], normalize=normalize)
+        for found, gain in zip(group, gains, strict=True):
+            scores = {"reward": found.reward, "advantage": gain}
+            rows = [row | scores | found.source for row in _branches(found.trace)]
+            left_out["rewritten"] += not rows
+            yield from rows
+
+    return _gather(run, measure, "RL sample", _RL, choose)
+
+
+def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, str], choose: Choose) -> Samples:
+    left_out: Counter[str] = Counter()
+    rows = [row for group in groups_of(run, measure, left_out) for row in choose(group, left_out)]
+    used = {row[name] for row in rows for name in columns if name.endswith("trace_id")}
+    # TRL cannot take None there, so every row has a dict or there is no such column.
+    if any(row[_OPTIONS] for row in rows):
+        columns = {**columns, _OPTIONS: OBJECT}
+    rows = [{name: row[name] for name in columns} for row in rows]
+    return Samples(kind, columns, rows, len(used), left_out)
+
+
+def _best_first(group: list[Candidate]) -> list[Candidate]:
+    return sorted(group, key=lambda found: (-found.reward, found.score.status != "scored"))
+
+
+def _replies(found: Candidate) -> Iterator[Row]:
+    """A row for each, so that under any chat template the loss falls only on what the model wrote."""
+    nodes = found.trace.nodes
+    chat = [as_chat(node.message) for node in nodes]
+    for index, node in enumerate(nodes):
+        if node.sampled:
+            path = path_to(nodes, index)
+            row: Row = {"prompt": [chat[i] for i in path[:-1]], "completion": [chat[index]]}
+            row[_OPTIONS] = _template_options(found.trace, node)
+            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.reward} | found.source
+
+
+def _pair(better: Candidate, worse: Candidate) -> Row | None:
+    """The two conversations from where they part, if it is the model's replies that part them."""
+    for ours, theirs in itertools.product(_conversations(better.trace), _conversations(worse.trace)):
+        tools = _tools(better.trace, ours[0])
+        differing = (i for i, pair in enumerate(zip(ours, theirs, strict=False)) if _gist(pair[0]) != _gist(pair[1]))
+        split = next(differing, 0)
+        is_a_choice = _original(better.trace, ours[split]).sampled and _original(worse.trace, theirs[split]).sampled
+        options = _template_options(better.trace, ours[split])
+        is_alike = (tools, options) == (_tools(worse.trace, theirs[0]), _template_options(worse.trace, theirs[split]))
+        if split and is_a_choice and is_alike:
+            parts = {"prompt": ours[:split], "chosen": ours[split:], "rejected": theirs[split:]}
+            return {name: [as_chat(node.message) for node in nodes] for name, nodes in parts.items()} | {
+                "tools": tools,
+                _OPTIONS: options,
+                "chosen_reward": better.reward,
+                "rejected_reward": worse.reward,
+                "agent": better.trace.agent.name,
+                "task_idx": better.episode.task.data.idx,
+                "chosen_trace_id": better.trace.id,
+                "rejected_trace_id": worse.trace.id,
+            }
+    return None
+
+
+def _conversations(trace: Trace) -> Iterator[list[MessageNode]]:
+    """Each branch up to its last reply, the latest first."""
+    for branch in reversed(trace.branches):
+        if replies := [i for i, node in enumerate(branch.nodes) if node.sampled]:
+            yield branch.nodes[: replies[-1] + 1]
+
+
+def _original(trace: Trace, node: MessageNode) -> MessageNode:
+    """On a branch that was forked for its tokens, the earlier replies are copies."""
+    while node.copy_of is not None and trace.nodes[node.copy_of] is not node:
+        node = trace.nodes[node.copy_of]
+    return node
+
+
+def _template_options(trace: Trace, reply: MessageNode) -> Row:
+    """Those that the reply was sampled with. verifiers saves them under `extra_body`."""
+    reply = _original(trace, reply)
+    index = next(index for index, node in enumerate(trace.nodes) if node is reply)
+    sampling = next((call.sampling for call in trace.calls if call.node == index), None) or {}
+    return dict(sampling.get(_OPTIONS) or (sampling.get("extra_body") or {}).get(_OPTIONS) or {})
+
+
+def _gist(node: MessageNode) -> object:
+    """Without the ids of tool calls, which a server makes up."""
+    chat = as_chat(node.message)
+    calls = [call["function"] for call in chat.get("tool_calls", ())]
+    return chat["role"], chat["content"], chat.get("reasoning_content"), calls
+
+
+def _branches(trace: Trace) -> Iterator[Row]:
+    """A reply that lies on several branches is trained on in the longest, and is only context in the others."""
+    spent = {id(trace.nodes[rewrite.node]) for rewrite in trace.response_rewrites if rewrite.node < len(trace.nodes)}
+    for branch in sorted(trace.branches, key=lambda branch: -sum(node.sampled for node in branch.nodes)):
+        trained = [node.sampled and id(node) not in spent for node in branch.nodes]
+        spent.update(map(id, branch.nodes))
+        if not any(trained):
+            continue
+        mask = [int(flag and is_new) for node, is_new in zip(branch.nodes, trained, strict=True) for flag in node.mask]
+        tokens = {"input_ids": branch.token_ids, "completion_mask": mask, "logprobs": branch.logprobs}
+        yield {
+            "messages": [*map(as_chat, branch.messages)],
+            "message_mask": trained,
+            "tools": _tools(trace, branch.nodes[0]),
+            _OPTIONS: _template_options(trace, branch.nodes[trained.index(True)]),
+            **(tokens if any(mask) else dict.fromkeys(tokens)),
+            "quantized": branch.is_quantized,
+        }
+
+
+def _tools(trace: Trace, root: MessageNode) -> str | None:
+    """A sub-agent's branch has its own. Where no root names any, as in verifiers' runs, they are the trace's."""
+    return as_schemas(root.tools if any(node.tools for node in trace.nodes) else trace.tools)
+
+
+def _number(value: Any, name: str) -> float:
+    try:
+        return as_score(value)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name} must be a finite number, not {value!r}.") from None

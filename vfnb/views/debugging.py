@@ -27,7 +27,8 @@ from vfnb.tasks.taskset import Taskset
 from vfnb.tools.toolset_service import ToolsetService
 from vfnb.views import html
 from vfnb.views.cards import transcript
-from vfnb.views.live.display import CellOutput, Guard
+from vfnb.views.live.notebook import CellOutput
+from vfnb.views.live.progress import Guard
 from vfnb.views.text import PlainTranscript
 
 _CLEAN_UP_SECONDS = 5.0

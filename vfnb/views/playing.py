@@ -27,7 +27,7 @@ from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
 from vfnb.views.cards import transcript
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.widget import close_widgets
+from vfnb.views.live.notebook import close_widgets
 from vfnb.views.mistakes import guided
 
 _LEFT_OUT = object()

@@ -30,7 +30,7 @@ from vfnb.serving.deltas import Delta, DeltaSender
 from vfnb.serving.server.protocol import CANCELLED, Client, RunRequest, pack_delta, refusal, reply
 from vfnb.serving.workers.shipping import load_env
 from vfnb.serving.workers.worker import wind_down
-from vfnb.store.foreign.reader import authored
+from vfnb.store.foreign_rows import authored
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import clean_text
 from vfnb.support.pickling import load

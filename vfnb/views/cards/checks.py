@@ -1,21 +1,31 @@
-"""The cards of an audit and of a validation."""
+"""An audit and a validation, each as a card and as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from vfnb.support.text import count, figure, keep_ends, one_line
+from vfnb.support.text import count, figure, keep_ends, one_line, printable
 from vfnb.tasks.selection import AnyTask
 from vfnb.views import html
 from vfnb.views.cards.run import line_end, short_path
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.progress import HUES, outcome_bar
 
 if TYPE_CHECKING:
-    from vfnb.checks.audit import Audit, Example, Finding, ProbeResult
-    from vfnb.checks.marks import Marks
-    from vfnb.checks.validation import Validation
-    from vfnb.checks.verdicts import Check
+    from vfnb.checks.audit import AuditReport, Finding, ProbeResult
+    from vfnb.checks.probes import Attempt
+    from vfnb.checks.validation import Check, ValidationReport
 
+HUES = {
+    "valid": "scored",
+    "probed": "running",
+    "unchecked": "dropped",
+    "not probed": "dropped",
+    "invalid": "failed",
+    "timeout": "unscored",
+    "error": "unscored",
+}
+"""The colour of each outcome that a task can have in a check."""
+
+_HOLES_LISTED = 5
 _HOLES_SHOWN = 3
 _REWARDS_SHOWN = 5
 _LONGEST_TEXT = 320
@@ -31,21 +41,55 @@ _WHAT_VALID_MEANS = {
 }
 
 
-def audit_page(report: "Audit") -> str:
-    holes = [finding for finding in report._findings if finding.level == "hole"]
-    others = [finding for finding in report._findings if finding.level != "hole"]
-    hue = "failed" if holes else "scored" if report.ok else "unscored"
-    scope = tag("span.right.dim", report._scope) if report._probed else None
+def outcome_bar(counts: Mapping[str, int], total: int) -> Markup:
+    shares = (
+        tag(f"div.{hue}", style=f"width:{counts[name] / total:.2%}") for name, hue in HUES.items() if counts.get(name)
+    )
+    return tag("div.bar", *shares)
+
+
+def audit_text(report: "AuditReport") -> str:
+    lines = [f"Audit of {report.name}: {_audit_verdict(report)[0]}" + (f" ({_scope(report)})" if report.probed else "")]
+    holes = [finding for finding in report.findings if finding.level == "hole"]
+    for finding in holes[:_HOLES_LISTED]:
+        lines.append(f"  hole: {finding.text}")
+        if attempt := finding.example:
+            earned = f"{figure(attempt.marks.total)} against {figure(attempt.right.marks.total)}"
+            lines.append(f"    task {attempt.trial.task.data.idx}, {earned}: '{one_line(attempt.reply)}'")
+    if holes[_HOLES_LISTED:]:
+        lines.append(f"  and {len(holes) - _HOLES_LISTED} more; see .holes and .to_frame()")
+    lines += [f"  {finding.level}: {finding.text}" for finding in report.findings if finding.level != "hole"]
+    return printable("\n".join(lines))
+
+
+def audit_page(report: "AuditReport") -> str:
+    holes = [finding for finding in report.findings if finding.level == "hole"]
+    others = [finding for finding in report.findings if finding.level != "hole"]
+    scope = tag("span.right.dim", _scope(report)) if report.probed else None
     more = holes[_HOLES_SHOWN:]
     card = html.card(
-        html.head(f"Audit of {report._name}", html.pill(report._verdict, hue), scope),
+        html.head(f"Audit of {report.name}", html.pill(*_audit_verdict(report)), scope),
         *(_finding(finding, is_open=finding is holes[0]) for finding in holes[:_HOLES_SHOWN]),
         html.folded(f"{len(more)} more", *map(_finding, more)) if more else None,
         *map(_finding, others),
-        _table(report._results) if report._probed else None,
+        _table(report.results) if report.probed else None,
         tag("div.dim", "These probes found no hole. A policy may find one that they miss.") if report.ok else None,
     )
     return html.page(card)
+
+
+def _audit_verdict(report: "AuditReport") -> tuple[str, str]:
+    """In words, and its hue."""
+    if holes := sum(result.is_hole for result in report.results):
+        return count(holes, "hole"), "failed"
+    if report.ok:
+        return "no hole found", "scored"
+    return "inconclusive" if report.probed else "nothing checked", "unscored"
+
+
+def _scope(report: "AuditReport") -> str:
+    probes = sum(result.role == "worthless" for result in report.results)
+    return f"{count(probes, 'probe')} on {count(report.probed, 'task')}"
 
 
 def _finding(finding: "Finding", is_open: bool = False) -> Markup:
@@ -53,21 +97,22 @@ def _finding(finding: "Finding", is_open: bool = False) -> Markup:
     return tag(_NOTES[finding.level], finding.text, example)
 
 
-def _example(example: "Example", is_open: bool) -> Markup:
-    attempt, right, data = example.attempt, example.right, example.trial.task.data
-    rows = [("prompt", _text(data.prompt_text)), (attempt.probe, _earning(attempt.reply, attempt.marks))]
+def _example(attempt: "Attempt", is_open: bool) -> Markup:
+    right, data = attempt.right, attempt.trial.task.data
+    rows = [("prompt", _text(data.prompt_text)), (attempt.probe, _earning(attempt))]
     if attempt is not right:
-        rows.append((right.probe, _earning(right.reply, right.marks)))
+        rows.append((right.probe, _earning(right)))
     error = attempt.marks.error
     traceback = html.text_block(error.traceback, code=True) if error and error.traceback else None
     return html.folded(f"Example: task {data.idx}", html.facts(rows), traceback, is_open=is_open)
 
 
-def _earning(reply: str, marks: "Marks") -> Markup:
+def _earning(attempt: "Attempt") -> Markup:
+    marks = attempt.marks
     values = ", ".join(f"{figure(marks.value(name))} from {name}" for name in marks.scores)
     parts = f" ({values})" if len(marks.scores) > 1 else ""
     earned = f"earns {figure(marks.total)}{parts}" if marks.is_scored else "unscored"
-    return html.join([_text(reply), tag("span.dim", earned)])
+    return html.join([_text(attempt.reply), tag("span.dim", earned)])
 
 
 def _text(text: str) -> Markup:
@@ -78,8 +123,8 @@ def _table(results: Sequence["ProbeResult"]) -> Markup:
     weights = {
         name: weight
         for result in results
-        for example in result.scored
-        for name, weight in example.attempt.marks.weights.items()
+        for attempt in result.scored
+        for name, weight in attempt.marks.weights.items()
     }
     names = list(weights)[:_REWARDS_SHOWN] if len(weights) > 1 else []
     rewards = [name if weights[name] == 1 else f"{name} (weight {weights[name]:g})" for name in names]
@@ -103,35 +148,54 @@ def _paid(result: "ProbeResult") -> Markup:
     paid, scored = len(result.having("paid")), len(result.scored)
     share = f"{paid:,} of {scored:,}"
     is_short = result.role != "worthless" and paid < scored
-    main = html.pill(share, "failed") if result.is_hole else html.pill(share, "unscored") if is_short else share
+    main = html.pill(share, "failed" if result.is_hole else "unscored") if result.is_hole or is_short else share
     asides = [f"{len(found):,} {name}" for name in ("lucky", "unscored") if (found := result.having(name))]
     aside = tag("span.dim", " · ".join(asides))
     return html.join([main, " ", aside]) if scored else aside
 
 
-def validation_page(report: "Validation") -> str:
-    counts, causes = report.counts, report._causes()
-    total = sum(counts.values())
-    hue = "scored" if report.ok else "unscored" if counts["unchecked"] == total else "failed"
-    aside = [count(total, "task"), report._mode != "all" and f"{report._mode} only"]
-    aside.append(report._reused > 0 and f"{report._reused:,} reused")
+def validation_text(report: "ValidationReport") -> str:
+    counts = ", ".join(f"{tasks:,} {reason}" for reason, tasks in report.counts.items() if tasks)
+    only = "" if report.mode == "all" else f", {report.mode} only"
+    lines = [f"Validation of {report.name}{only}: {_validation_verdict(report)[0]} ({counts})"]
+    causes = report.causes()
+    for reason, members in causes[:_CAUSES_SHOWN]:
+        tasks = ", ".join(str(task.data.idx) for task, _ in members[:_TASKS_SHOWN])
+        where = f"{count(len(members), 'task')} ({tasks}{', …' if members[_TASKS_SHOWN:] else ''})"
+        lines.append(f"  {reason}, {where}: {one_line(members[0][1].detail or '', 240)}")
+    if causes[_CAUSES_SHOWN:]:
+        lines.append(f"  and {count(len(causes) - _CAUSES_SHOWN, 'other cause')}; see .to_frame()")
+    return printable("\n".join([*lines, *(f"  {note}" for note in report.notes)]))
+
+
+def validation_page(report: "ValidationReport") -> str:
+    counts, causes, total = report.counts, report.causes(), len(report.judged)
+    aside = [count(total, "task"), report.mode != "all" and f"{report.mode} only"]
+    aside.append(report.reused > 0 and f"{report.reused:,} reused")
     stats = (html.stat(f"{tasks:,}", name, HUES[name]) for name, tasks in counts.items() if tasks or name == "valid")
     others = f"And {count(len(causes) - _CAUSES_SHOWN, 'other cause')}; see .to_frame()."
     saved = f" Saved in {short_path(report.path)}" if report.path else ""
     card = html.card(
         html.head(
-            f"Validation of {report._name}",
-            html.pill(report._verdict, hue),
+            f"Validation of {report.name}",
+            html.pill(*_validation_verdict(report)),
             tag("span.right.dim", " · ".join(str(part) for part in aside if part)),
         ),
         outcome_bar(counts, total),
         tag("div.stats", *stats),
         *(part for reason, members in causes[:_CAUSES_SHOWN] for part in _cause(reason, members)),
         tag("div.dim", others) if causes[_CAUSES_SHOWN:] else None,
-        *(tag("div.note", note) for note in report._notes),
-        tag("div.dim", _WHAT_VALID_MEANS[report._mode], saved),
+        *(tag("div.note", note) for note in report.notes),
+        tag("div.dim", _WHAT_VALID_MEANS[report.mode], saved),
     )
     return html.page(card)
+
+
+def _validation_verdict(report: "ValidationReport") -> tuple[str, str]:
+    """In words, and its hue."""
+    if report.counts["unchecked"] == len(report.judged):
+        return "no task confirmed", "unscored"
+    return ("ok", "scored") if report.ok else ("not ok", "failed")
 
 
 def _cause(reason: str, members: Sequence[tuple[AnyTask, "Check"]]) -> list[Markup | None]:

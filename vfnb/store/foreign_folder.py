@@ -1,4 +1,4 @@
-"""Recognises a folder that verifiers wrote, and reads what its config and log say about the run."""
+"""A run's folder that verifiers wrote: how it is recognised, and what its config and log say about the run."""
 
 import contextlib
 import itertools
@@ -30,6 +30,120 @@ _FIRST_LOGS = ("logs/attempt_1/eval.log", "logs/eval.log", "eval.log")
 _PLAN = re.compile(rb"running (\d+)x(\d+) rollouts")
 _IDLE_SECONDS = 15 * 60
 """verifiers saves no state, so an unfinished run counts as running until it has been quiet for this long."""
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A run of verifiers', known by the file that holds its rows. Nothing is ever written to it."""
+
+    rows: Path
+
+    @classmethod
+    def at(cls, path: Path) -> Self | None:
+        """None unless verifiers wrote a run here. One of ours may have lost its manifest."""
+        if (path / layout.MANIFEST).exists():
+            return None
+        if (path / layout.TRACES).is_file():
+            folder = cls(path / layout.TRACES)
+            if first := folder.first_row():
+                return None if {"occurrence", "status"} <= first.keys() else folder
+            config = folder.config()
+            return folder if config and "vfnb" not in config else None
+        if (path / RESULTS).is_file():
+            folder = cls(path / RESULTS)
+            return folder if folder.first_row() or (path / _METADATA).is_file() else None
+        return None
+
+    @property
+    def path(self) -> Path:
+        return self.rows.parent
+
+    def first_row(self) -> Row:
+        """Empty if there is none yet."""
+        with contextlib.suppress(FileNotFoundError), self.rows.open("rb") as lines:
+            for line in itertools.islice(lines, 100):
+                with contextlib.suppress(ValueError, RecursionError):
+                    row = parse_row(line)
+                    if isinstance(row, dict) and row.keys() & {"traces", "nodes", "completion"}:
+                        return row
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """The config without its secrets, with `model`, `sampling`, `client` and `env` where an eval has them."""
+        config = without_secrets(self.config())
+        if self.rows.name == RESULTS:
+            config = _from_metadata(config)
+        elif "taskset" in config:
+            config["env"] = _table(config, "env") | {"taskset": config.pop("taskset")}
+        if not config.get("model"):
+            agent = _table(_first_trace(self.first_row()), "agent")
+            config["model"] = _table(agent, "config").get("model")
+        sampling = {name: value for name, value in _table(config, "sampling").items() if value is not None}
+        return config | {"env": _table(config, "env"), "client": _table(config, "client"), "sampling": sampling}
+
+    def manifest(self, entries: Sequence[Entry]) -> Manifest:
+        settings, first = self.settings(), _first_trace(self.first_row())
+        repeats = max([_count(settings, "num_rescores"), *(entry.slot.repeat + 1 for entry in entries), 1])
+        planned = self._planned(settings, entries) * repeats
+        timing = _table(first, "timing")
+        began = timing.get("start") or timing.get("start_time")
+        unfinished: RunState = "running" if time.time() - self._last_change() < _IDLE_SECONDS else "stopped"
+        release = _table(first, "verifiers").get("version") or _table(settings, "version_info").get("vf_version")
+        return Manifest(
+            name=self.path.name,
+            created=began if isinstance(began, float) else self._last_change(),
+            state="finished" if entries and len(entries) >= planned else unfinished,
+            planned=planned,
+            repeats=repeats,
+            caveats=[f"Made by verifiers {release}." if release else "Made by verifiers."],
+            notes=self._notes(),
+        )
+
+    def config(self) -> dict[str, Any]:
+        """As it was saved, secrets included. Empty if it is missing or damaged."""
+        for file in (file for pattern in _CONFIGS for file in sorted(self.path.glob(pattern))):
+            with contextlib.suppress(ValueError, OSError, RecursionError):
+                text = file.read_text(encoding="utf-8-sig")
+                config = jsonable(tomllib.loads(text) if file.suffix == ".toml" else json.loads(text))
+                if isinstance(config, dict):
+                    return config
+        return {}
+
+    def _planned(self, settings: Row, entries: Sequence[Entry]) -> int:
+        """The config gives at most a limit on the tasks. Only the log says how many there were."""
+        made = len({entry.slot[:3] for entry in entries})
+        for name in _FIRST_LOGS:
+            with contextlib.suppress(OSError), (self.path / name).open("rb") as log:
+                if plan := _PLAN.search(log.read(2**20)):
+                    return max(made, int(plan[1]) * int(plan[2]))
+        seen = len({entry.slot[:2] for entry in entries if entry.task_idx >= 0})
+        tasks = _count(_table(settings, "select"), "limit") or _count(settings, "num_tasks") or seen
+        return max(made, tasks * _count(settings, "num_rollouts"))
+
+    def _last_change(self) -> float:
+        files = [self.rows, self.path / "logs/latest/eval.log", *(self.path / name for name in _FIRST_LOGS)]
+        return max((file.stat().st_mtime for file in files if file.exists()), default=0.0)
+
+    def _notes(self) -> list[str]:
+        notes = [] if self.config() else ["Its config is missing or damaged."]
+        if self.rows.name == RESULTS:
+            notes.append("No weights were saved, so the one reward is the total, and its parts are among the metrics.")
+        return notes
+
+
+def env_name(settings: Row) -> str | None:
+    """Ours is `env.id`. verifiers keeps a flow's id there, if any, and the taskset's beside it."""
+    env = _table(settings, "env")
+    parts = [env.get("id"), _table(env, "taskset").get("id")]
+    return "+".join(dict.fromkeys(str(part) for part in parts if part)) or None
+
+
+def plugged_rewards(settings: Row) -> set[str]:
+    """The names of the rewards that a run's config added to those of its package."""
+    task = _table(_table(_table(settings, "env"), "taskset"), "task")
+    judges = [judge.get("name") or judge.get("id") for judge in task.get("judges") or () if isinstance(judge, dict)]
+    rewards = _table(task, "rewards")
+    return {*map(str, judges), *(name for name in rewards if _table(rewards, name).get("fn"))}
 
 
 def without_secrets(settings: dict[str, Any], depth: int = 0) -> dict[str, Any]:
@@ -69,122 +183,6 @@ def _public(url: str) -> str:
         return _HIDDEN
 
 
-@dataclass(frozen=True)
-class Folder:
-    rows: Path
-
-    @classmethod
-    def at(cls, path: Path) -> Self | None:
-        """None unless verifiers wrote a run here. One of ours may have lost its manifest."""
-        if (path / layout.MANIFEST).exists():
-            return None
-        if (path / layout.TRACES).is_file():
-            folder = cls(path / layout.TRACES)
-            if first := folder.first_row():
-                return None if {"occurrence", "status"} <= first.keys() else folder
-            config = folder._config()
-            return folder if config and "vfnb" not in config else None
-        if (path / RESULTS).is_file():
-            folder = cls(path / RESULTS)
-            return folder if folder.first_row() or (path / _METADATA).is_file() else None
-        return None
-
-    @property
-    def path(self) -> Path:
-        return self.rows.parent
-
-    def first_row(self) -> Row:
-        """Empty if there is none yet."""
-        with contextlib.suppress(FileNotFoundError), self.rows.open("rb") as lines:
-            for line in itertools.islice(lines, 100):
-                with contextlib.suppress(ValueError, RecursionError):
-                    row = parse_row(line)
-                    if isinstance(row, dict) and row.keys() & {"traces", "nodes", "completion"}:
-                        return row
-        return {}
-
-    def settings(self) -> dict[str, Any]:
-        """The config without its secrets, with `model`, `sampling`, `client` and `env` where an eval has them."""
-        config = without_secrets(self._config())
-        if self.rows.name == RESULTS:
-            config = _from_metadata(config)
-        elif "taskset" in config:
-            config["env"] = _table(config, "env") | {"taskset": config.pop("taskset")}
-        if not config.get("model"):
-            agent = _table(_first_trace(self.first_row()), "agent")
-            config["model"] = _table(agent, "config").get("model")
-        sampling = {name: value for name, value in _table(config, "sampling").items() if value is not None}
-        return config | {"env": _table(config, "env"), "client": _table(config, "client"), "sampling": sampling}
-
-    def manifest(self, entries: Sequence[Entry]) -> Manifest:
-        settings, first = self.settings(), _first_trace(self.first_row())
-        repeats = max([_count(settings, "num_rescores"), *(entry.slot.repeat + 1 for entry in entries), 1])
-        planned = self._planned(settings, entries) * repeats
-        timing = _table(first, "timing")
-        began = timing.get("start") or timing.get("start_time")
-        return Manifest(
-            name=self.path.name,
-            created=began if isinstance(began, float) else self._last_change(),
-            state=self._state(is_whole=bool(entries) and len(entries) >= planned),
-            planned=planned,
-            repeats=repeats,
-            caveats=[self._provenance(settings, first)],
-            notes=self._notes(),
-        )
-
-    def _config(self) -> dict[str, Any]:
-        for file in (file for pattern in _CONFIGS for file in sorted(self.path.glob(pattern))):
-            with contextlib.suppress(ValueError, OSError, RecursionError):
-                text = file.read_text(encoding="utf-8-sig")
-                config = jsonable(tomllib.loads(text) if file.suffix == ".toml" else json.loads(text))
-                if isinstance(config, dict):
-                    return config
-        return {}
-
-    def _planned(self, settings: Row, entries: Sequence[Entry]) -> int:
-        """The config gives at most a limit on the tasks. Only the log says how many there were."""
-        made = len({entry.slot[:3] for entry in entries})
-        for name in _FIRST_LOGS:
-            with contextlib.suppress(OSError), (self.path / name).open("rb") as log:
-                if plan := _PLAN.search(log.read(2**20)):
-                    return max(made, int(plan[1]) * int(plan[2]))
-        seen = len({entry.slot[:2] for entry in entries if entry.task_idx >= 0})
-        tasks = _count(_table(settings, "select"), "limit") or _count(settings, "num_tasks") or seen
-        return max(made, tasks * _count(settings, "num_rollouts"))
-
-    def _state(self, *, is_whole: bool) -> RunState:
-        return "finished" if is_whole else "running" if time.time() - self._last_change() < _IDLE_SECONDS else "stopped"
-
-    def _last_change(self) -> float:
-        files = [self.rows, self.path / "logs/latest/eval.log", *(self.path / name for name in _FIRST_LOGS)]
-        return max((file.stat().st_mtime for file in files if file.exists()), default=0.0)
-
-    def _provenance(self, settings: Row, trace: Row) -> str:
-        release = _table(trace, "verifiers").get("version") or _table(settings, "version_info").get("vf_version")
-        return f"Made by verifiers {release}." if release else "Made by verifiers."
-
-    def _notes(self) -> list[str]:
-        notes = [] if self._config() else ["Its config is missing or damaged."]
-        if self.rows.name == RESULTS:
-            notes.append("No weights were saved, so the one reward is the total, and its parts are among the metrics.")
-        return notes
-
-
-def env_name(settings: Row) -> str | None:
-    """Ours is `env.id`. verifiers keeps a flow's id there, if any, and the taskset's beside it."""
-    env = _table(settings, "env")
-    parts = [env.get("id"), _table(env, "taskset").get("id")]
-    return "+".join(dict.fromkeys(str(part) for part in parts if part)) or None
-
-
-def plugged_rewards(settings: Row) -> set[str]:
-    """The names of the rewards that a run's config added to those of its package."""
-    task = _table(_table(_table(settings, "env"), "taskset"), "task")
-    judges = [judge.get("name") or judge.get("id") for judge in task.get("judges") or () if isinstance(judge, dict)]
-    rewards = _table(task, "rewards")
-    return {*map(str, judges), *(name for name in rewards if _table(rewards, name).get("fn"))}
-
-
 def _from_metadata(saved: Row) -> Row:
     renamed = {"sampling_args": "sampling", "num_examples": "num_tasks", "rollouts_per_example": "num_rollouts"}
     config = {renamed.get(name, name): value for name, value in saved.items()}
@@ -201,8 +199,10 @@ def _first_trace(row: Row) -> Row:
 
 
 def _table(parent: Row, name: str) -> Row:
-    return table if isinstance(table := parent.get(name), dict) else {}
+    table = parent.get(name)
+    return table if isinstance(table, dict) else {}
 
 
 def _count(table: Row, name: str) -> int:
-    return number if type(number := table.get(name)) is int and number > 0 else 0
+    number = table.get(name)
+    return number if type(number) is int and number > 0 else 0

@@ -1,1 +1,0 @@
-"""The search for a better system prompt, on the gepa package."""

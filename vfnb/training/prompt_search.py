@@ -1,0 +1,418 @@
+"""The records of a prompt search: its arguments and plan, the journal in its folder, and what it has found.
+
+`optimize.py` carries the search out.
+"""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import math
+import numbers
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from vfnb.analysis.comparison import Comparison
+from vfnb.engine.launch import Resume, RunRequest
+from vfnb.engine.runner import Abandoned
+from vfnb.engine.settings import RECORD, Settings, differences, scoring_differences
+from vfnb.models.model import Model, check_keys, checked_model
+from vfnb.records.errors import ConfigError, ResumeError, StorageError
+from vfnb.records.task_data import opening_messages, to_json
+from vfnb.rollout.context import EnvSpec, env_spec_of
+from vfnb.run import Run
+from vfnb.store import layout
+from vfnb.store.layout import RunState
+from vfnb.store.writer import LockedFolder, run_path, write_whole
+from vfnb.support.importing import require
+from vfnb.support.jsonable import jsonable
+from vfnb.support.text import count
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import Task
+from vfnb.tasks.taskset import Taskset, as_taskset, whole_number
+from vfnb.views import html
+from vfnb.views.cards.prompt_search import as_text, card
+
+_MOST_BY_DEFAULT = {"test": 50, "val": 30, "train": 100}
+_READ_OF_AN_ENDLESS_TASKSET = 1000
+_LABELS = ("idx", "id", "name", "system_prompt")
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from vfnb.env import Env
+
+JOURNAL = layout.SEARCH_JOURNAL
+CANDIDATES = "candidates.json"
+STEPS = "steps"
+BEST_PROMPT = "best_system_prompt.txt"
+
+
+@dataclass
+class SearchPlan:
+    """A search that is ready to start: its folder, starting prompt and tasks, and what a resume must match."""
+
+    path: Path
+    prompt: str
+    splits: dict[str, list[AnyTask]]
+    repeats: int
+    """Tasks that were left out for being the same as another."""
+    batch_size: int
+    shape: dict[str, Any]
+    settings: Settings
+
+
+@dataclass(kw_only=True)
+class SearchRequest:
+    """The arguments of `Env.optimize_prompt`, checked. `prepare` makes the plan, and calls no model."""
+
+    model: Model
+    reflection_model: Model
+    max_rollouts: int
+    num_train: int | None
+    num_val: int | None
+    num_test: int | None
+    batch_size: int
+    max_reward: float | None
+    reflection_columns: str | Sequence[str] | None
+    seed: int
+    concurrency: int
+    sampling: Mapping[str, Any] | None
+    name: str | None
+    output_dir: str | os.PathLike[str]
+    resume: Resume
+
+    def __post_init__(self) -> None:
+        self._run = RunRequest(
+            self.model, None, 1, self.concurrency, self.sampling, self.name, self.output_dir, self.resume, None, None
+        )
+        try:
+            checked_model(self.reflection_model)
+        except ConfigError as error:
+            raise ConfigError(f"reflection_{error}") from None
+        self.max_rollouts = whole_number(self.max_rollouts, "max_rollouts", least=1)
+        self.batch_size = whole_number(self.batch_size, "batch_size", least=1)
+        self.seed = whole_number(self.seed, "seed", least=0)
+        asked = {"train": self.num_train, "val": self.num_val, "test": self.num_test}
+        self._sizes = {key: None if n is None else whole_number(n, f"num_{key}", least=1) for key, n in asked.items()}
+        if self.max_reward is not None:
+            if not isinstance(self.max_reward, numbers.Real) or not math.isfinite(self.max_reward):
+                raise ConfigError(f"max_reward must be a number, or None, not {self.max_reward!r}.")
+            self.max_reward = float(self.max_reward)
+        columns: Any = self.reflection_columns
+        self.columns = columns if isinstance(columns, list | tuple | None) else [columns]
+        if not all(isinstance(column, str) for column in self.columns or ()):
+            raise ConfigError(f'reflection_columns takes names, as in ["answer", "hint"], not {columns!r}.')
+
+    def prepare(self, env: "Env", abandoned: threading.Event) -> SearchPlan:
+        require("gepa", extra="optimize", purpose="A prompt search")
+        check_keys(self.reflection_model)
+        env_spec, taskset = env_spec_of(env), as_taskset(env.tasks)
+        splits, repeats = split(taskset, env_spec, self._sizes, self.seed, abandoned)
+        drawn = [task for tasks in splits.values() for task in tasks]
+        prompt = starting_prompt(env_spec, drawn)
+        resolved = self._run.resolve(env_spec, subset(taskset, drawn), abandoned)
+        if all(env_spec.role(name).system_prompt is not None for name in resolved.context.role_names or ["agent"]):
+            raise ConfigError(
+                "Every role of the flow has a system_prompt of its own, so the Env's would change nothing. "
+                "Move the one to improve from its role to env.system_prompt."
+            )
+        batch_size = min(self.batch_size, len(splits["train"]))
+        val, test = len(splits["val"]), len(splits["test"])
+        least = 2 * (batch_size + val + test)
+        if least > self.max_rollouts:
+            raise ConfigError(
+                f"max_rollouts is {self.max_rollouts:,}, and trying one new prompt takes {least:,}: it and the "
+                f"starting prompt each get {batch_size:,} train, {val:,} validation and {test:,} test tasks. "
+                "Raise max_rollouts, or lower num_val or num_test."
+            )
+        shape = {
+            "the starting prompt": prompt,
+            "the tasks or their split": digest({key: [t.hash for t in tasks] for key, tasks in splits.items()}),
+            "seed": self.seed,
+            "batch_size": batch_size,
+            "max_reward": self.max_reward,
+            "the version of gepa": importlib.metadata.version("gepa"),
+        }
+        path = run_path(self.output_dir, self.name, env_spec.name, "optimize")
+        return SearchPlan(path, prompt, splits, repeats, batch_size, shape, resolved.config[RECORD])
+
+
+def subset(taskset: Taskset, tasks: list[AnyTask]) -> Taskset:
+    """It keeps the taskset's tools and config."""
+    return taskset._view(lambda: tasks, "filter", None, bounded=True)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def split(
+    taskset: Taskset, env_spec: EnvSpec, asked: dict[str, int | None], seed: int, abandoned: threading.Event
+) -> tuple[dict[str, list[AnyTask]], int]:
+    """The tasks of each split, and how many were left out as repeats.
+
+    The draw depends on what the tasks say and on `seed`, and not on their order.
+    """
+    enough = max(_READ_OF_AN_ENDLESS_TASKSET, 2 * sum(size or 0 for size in asked.values()))
+    tasks = []
+    for task in taskset if taskset.bounded else taskset.take(enough):
+        if abandoned.is_set():
+            raise Abandoned
+        tasks.append(task)
+    distinct = _distinct(tasks, _wording)
+    is_one_question = env_spec.flow.scores_a_reply and not env_spec.tools and all(type(task) is Task for task in tasks)
+    # A game or a repository may give every task the same opening, and hold the difference in a field.
+    by_fields = {} if is_one_question else _distinct(tasks, _fields)
+    if len(by_fields) > 2 * len(distinct):
+        distinct = by_fields
+    drawn = [distinct[key] for key in sorted(distinct, key=lambda key: digest([seed, key]))]
+    found, start = {}, 0
+    for name, size in _sizes(asked, len(drawn), len(tasks)).items():
+        found[name], start = drawn[start : start + size], start + size
+    return found, len(tasks) - len(drawn)
+
+
+def starting_prompt(env_spec: EnvSpec, tasks: Iterable[AnyTask]) -> str:
+    if env_spec.system_prompt is not None:
+        return env_spec.system_prompt
+    openings = (opening_messages(task.data, None)[:1] for task in tasks)
+    own = {first[0].text if first and first[0].role == "system" else "" for first in openings}
+    if len(own) > 1:
+        raise ConfigError(
+            f"The tasks have {len(own):,} different system prompts, and the search puts one in place of them all. "
+            "If that is what you want, give the one to start from as env.system_prompt."
+        )
+    return own.pop()
+
+
+def _distinct(tasks: list[AnyTask], identity: Callable[[AnyTask], str]) -> dict[str, AnyTask]:
+    found: dict[str, AnyTask] = {}
+    for task in tasks:
+        found.setdefault(identity(task), task)
+    return found
+
+
+def _wording(task: AnyTask) -> str:
+    """Letter case and spacing aside."""
+    said = (message.content for message in opening_messages(task.data, None) if message.role != "system")
+    return digest([" ".join(item.casefold().split()) if isinstance(item, str) else repr(item) for item in said])
+
+
+def _fields(task: AnyTask) -> str:
+    return digest({name: value for name, value in to_json(task.data).items() if name not in _LABELS})
+
+
+def _sizes(asked: dict[str, int | None], distinct: int, total: int) -> dict[str, int]:
+    """Those that were not given share what is left."""
+    sizes = {name: asked[name] or 0 for name in _MOST_BY_DEFAULT}
+    unset = [name for name, size in sizes.items() if not size]
+    needed = sum(sizes.values()) + len(unset)
+    if needed > distinct:
+        repeats = f", once {count(total - distinct, 'repeat')} are left out" if total > distinct else ""
+        raise ConfigError(
+            f"The train, validation and test splits need {needed:,} different tasks, and there are only "
+            f"{distinct:,}{repeats}. Add tasks, or lower num_train, num_val or num_test."
+        )
+    for position, name in enumerate(unset):
+        sizes[name] = min(_MOST_BY_DEFAULT[name], (distinct - sum(sizes.values())) // (len(unset) - position))
+    return sizes
+
+
+class Step(BaseModel):
+    """The journal's entry for one run of a search."""
+
+    digest: str
+    """Of its prompt and tasks."""
+    rollouts: int
+    finished: bool = False
+
+
+class _Saved(BaseModel):
+    """The contents of `search.json`."""
+
+    format: Literal[1] = 1
+    shape: dict[str, Any]
+    """What decides the path that gepa takes, given the same scores."""
+    settings: Settings
+    steps: dict[str, Step] = Field(default_factory=dict)
+
+
+class Journal(LockedFolder):
+    """A search's folder, with the record of the steps that it has begun, from which it resumes."""
+
+    def __init__(self, plan: SearchPlan) -> None:
+        super().__init__(plan.path, "prompt search")
+        self._saved = _Saved(shape=plan.shape, settings=plan.settings)
+        self.steps = self._saved.steps
+
+    def open(self, resume: Resume) -> None:
+        """Take over the steps of the search that is there, if any."""
+        if (self.path / JOURNAL).exists():
+            self._take_over(resume)
+        self._save()
+
+    @property
+    def rollouts(self) -> int:
+        """A step counts in full once it has begun."""
+        return sum(step.rollouts for step in self.steps.values())
+
+    def begin(self, name: str, digest: str, rollouts: int) -> Step:
+        if name not in self.steps:
+            self.steps[name] = Step(digest=digest, rollouts=rollouts)
+            self._save()
+        elif self.steps[name].digest != digest:
+            raise ResumeError(
+                f"Search {self.path.name!r} cannot be resumed: its step {name} was made with another prompt or other "
+                f"tasks. Start a new one under another name, from the prompt in {self.path / BEST_PROMPT}."
+            )
+        return self.steps[name]
+
+    def finish(self, name: str) -> None:
+        if not self.steps[name].finished:
+            self.steps[name].finished = True
+            self._save()
+
+    def publish(self, search: "SearchState") -> None:
+        """Write the candidates, for people to read. A resume works them out again."""
+        with self._explained():
+            write_whole(self.path / CANDIDATES, json.dumps(jsonable(search.rows()), indent=2).encode())
+            write_whole(self.path / BEST_PROMPT, search.best.prompt.encode(errors="replace"))
+
+    def _save(self) -> None:
+        # Twice a step, so not indented, which only the slow encoder can do.
+        with self._explained():
+            write_whole(self.path / JOURNAL, json.dumps(self._saved.model_dump()).encode())
+
+    def _take_over(self, resume: Resume) -> None:
+        name, now = self.path.name, self._saved
+        if not resume:
+            raise ResumeError(
+                f"Search {name!r} exists. Either pass resume=True to continue it, or choose another name."
+            )
+        try:
+            before = _Saved.model_validate(json.loads((self.path / JOURNAL).read_bytes()))
+        except ValueError:
+            raise StorageError(
+                f"{self.path / JOURNAL} is damaged, or from a later vfnb. The runs in {STEPS}/ open without it."
+            ) from None
+        # Until a step has counted, the first run's own resume deals with a change, such as a mended reward.
+        if not any(step.finished for step in before.steps.values()):
+            return
+        fixed = [f"{key} changed" for key, value in now.shape.items() if before.shape.get(key) != value]
+        others = [*differences(before.settings, now.settings), *scoring_differences(before.settings, now.settings)]
+        if fixed or (others and resume != "force"):
+            listed = "".join(f"\n  {change}" for change in fixed or others)
+            force = "" if fixed else ' To rank new scores against the old ones all the same, pass resume="force".'
+            raise ResumeError(
+                f"Search {name!r} cannot be resumed, because its settings differ:{listed}\n"
+                f"Restore them, or use another name.{force}"
+            )
+        self.steps.update(before.steps)
+
+
+@dataclass
+class Candidate:
+    """A prompt that the search tried, and its scores. It is a row of `PromptSearch.candidates`."""
+
+    candidate: int
+    parent: int | None
+    prompt: str
+    status: Literal["pending", "rejected", "accepted"] = "pending"
+    val_reward: float = math.nan
+    val_stderr: float = math.nan
+    val_missing: int = 0
+    val_outages: int = 0
+    rank_score: float = math.nan
+    batch_reward: float = math.nan
+    parent_batch_reward: float = math.nan
+
+
+@dataclass
+class SearchState:
+    """What a search has found so far, and what it is doing."""
+
+    path: Path
+    candidates: list[Candidate]
+    sizes: dict[str, int]
+    max_rollouts: int
+    rollouts: int = 0
+    state: RunState = "running"
+    activity: str = "starting"
+    comparison: Comparison | None = None
+    runs: dict[str, Run] = dataclasses.field(default_factory=dict)
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By topic."""
+
+    @property
+    def best(self) -> Candidate:
+        accepted = (item for item in self.candidates if item.status == "accepted")
+        return max(accepted, key=lambda item: item.rank_score, default=self.candidates[0])
+
+    def rows(self) -> list[dict[str, Any]]:
+        best = self.best
+        return [dataclasses.asdict(item) | {"best": item is best} for item in self.candidates]
+
+
+class PromptSearch:
+    """The result of `Env.optimize_prompt`. After an interrupt or an error it is in `env.last_search`."""
+
+    def __init__(self, found: SearchState) -> None:
+        self._found = found
+        self.path = found.path
+        """The search's folder."""
+        self.runs = found.runs
+        """Each step's Run by name, the reflection model's replies included."""
+
+    @property
+    def comparison(self) -> Comparison | None:
+        """The best prompt (`b`) against the starting one (`a`) on the test tasks, which the search never saw.
+
+        It is the figure to report. None if no prompt beat the starting one, or the search did not finish.
+        """
+        return self._found.comparison
+
+    @property
+    def rollouts(self) -> int:
+        """How many of `max_rollouts` have been made."""
+        return self._found.rollouts
+
+    @property
+    def state(self) -> RunState:
+        """`running`, `finished`, `stopped` or `failed`."""
+        return self._found.state
+
+    @property
+    def best_prompt(self) -> str:
+        """The prompt with the highest `rank_score`. A tie goes to the earlier one."""
+        return self._found.best.prompt
+
+    @property
+    def candidates(self) -> "pd.DataFrame":
+        """A row per prompt that was tried; row 0 is the starting one.
+
+        `batch_reward` and `parent_batch_reward` are from the train tasks on which it was proposed. If it won there,
+        it is `accepted` and has `val_reward`, the mean over the scored validation tasks; `val_missing` counts the
+        others, and `val_outages` those of them that an outage cost. `rank_score` is what the search goes by: that mean
+        with each other missing score as the lowest one seen.
+        """
+        import pandas as pd
+
+        frame = pd.DataFrame(self._found.rows()).astype({"parent": "Int64"})
+        return frame[[*frame.columns.drop("prompt"), "prompt"]]
+
+    def __repr__(self) -> str:
+        return as_text(self._found)
+
+    def _repr_html_(self) -> str:
+        return html.page(card(self._found))
+
+
+def state_of(search: PromptSearch) -> SearchState:
+    return search._found
