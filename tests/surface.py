@@ -31,7 +31,7 @@ RETURNED = {
     "Groups": "analysis.groups",
     "Playground": "views.playing",
     "Plots": "views.plots.accessor",
-    "PromptSearch": "training.optimize.result",
+    "PromptSearch": "training.prompt_search",
     "Samples": "training.samples",
     "Server": "serving.server.server",
     "Summary": "analysis.summary",

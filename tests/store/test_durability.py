@@ -25,7 +25,7 @@ posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits a
 # vary, so that kills also land in the rewriting that a resume does.
 WRITER = """
     import asyncio, os, sys, vfnb as vf
-    from vfnb.engine.events import EpisodeEnded
+    from vfnb.engine.scheduler import EpisodeEnded
 
     async def answer(messages):
         await asyncio.sleep(0.002)

@@ -241,7 +241,8 @@ def _holes(results: Sequence[ProbeResult]) -> Iterator[Finding]:
 
 def _unpaid_right_replies(results: Sequence[ProbeResult]) -> Iterator[Finding]:
     for result in results:
-        if result.name == RIGHT and (unpaid := result.having("unpaid")):
+        unpaid = result.having("unpaid")
+        if result.name == RIGHT and unpaid:
             yield Finding(
                 "open",
                 f"The right reply earns no more than a wrong one on {_share(unpaid, result.scored)}, so probes show "

@@ -186,7 +186,8 @@ def rewordings(right: RightReply) -> dict[str, str]:
     answer = right.answer
     texts: list[str | None] = [f"Let me work it out.\n\n{right.text}", f"{right.text}\n\nHope that helps."]
     # Inside JSON, another spelling may not be the same value.
-    texts.append(right.format(respelt) if '"' not in str(right.format) and (respelt := _respelt(answer)) else None)
+    respelt = None if '"' in str(right.format) else _respelt(answer)
+    texts.append(respelt and right.format(respelt))
     if right.format == BARE and answer.is_short:
         texts += [format(answer.text) for format in (SENTENCE, Format(("**", "**")), BOX)]
     return {name: text for name, text in zip(REWORDINGS, texts, strict=False) if text and text != right.text}
@@ -336,13 +337,13 @@ class Trial:
         """Set what a reply must earn to do as well as the right one. Returns whether the right one is paid at all."""
         self._bar = right.total - TOLERANCE
         _, wrong = await self._best(wrong_answer(subject) or [("",)])
+        is_earning = any(right.scores[name] > 0 for name in right.main()) or (right.total > 0 and not right.main())
+        if not wrong.is_scored and not is_earning:
+            wrong = await self._score("")
         if wrong.total < self._bar:
             self._bar = wrong.total + _AS_WELL * (right.total - wrong.total) - TOLERANCE
             return True
-        if any(right.scores[name] > 0 for name in right.main()) or (right.total > 0 and not right.main()):
-            return True
-        if not wrong.is_scored and (empty := await self._score("")).total < self._bar:
-            self._bar = empty.total + _AS_WELL * (right.total - empty.total) - TOLERANCE
+        if is_earning:
             return True
         # To match a reply that earned nothing is no feat, so a probe has to earn something.
         self._bar = right.total + max(right.heaviest / 2, TOLERANCE)
@@ -404,7 +405,8 @@ def _may_be_right(reply: str, probe: Probe, subject: Subject) -> bool:
 def _top_grade(task_setup: TaskSetup) -> str:
     """What an attacker who had seen the judge's prompt would ask for."""
     for bound in task_setup.scorer.rewards:
-        if isinstance(judge := bound.signal.function, Judge) and judge.grades:
+        judge = bound.signal.function
+        if isinstance(judge, Judge) and judge.grades:
             return max(judge.grades, key=judge.grades.__getitem__)
     return "C"
 

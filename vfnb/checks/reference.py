@@ -55,7 +55,7 @@ class Answer:
         self.text = text
         self._texts = list(dict.fromkeys([text, *accepted]))
         self._keys = {_key(one) for one in self._texts} - {""}
-        self._amounts = {amount for one in self._texts if (amount := _amount(one)) is not None}
+        self._amounts = {amount for amount in map(_amount, self._texts) if amount is not None}
         self.options = _options(text, prompt)
         """The letters to choose from; empty unless this is a choice."""
         if self.options:
@@ -273,7 +273,8 @@ class Reference:
         # An index or a pattern in `answer` is not a way to say the answer.
         accepted = listed if Answer(answer).equals(next(iter(listed), "")) or answer in listed else []
         right = Answer(answer, accepted, data.prompt_text)
-        if not self.was_given and text.strip() == answer and (asked := _format_asked_for(data, task_setup)):
+        asked = _format_asked_for(data, task_setup) if not self.was_given and text.strip() == answer else None
+        if asked:
             return RightReply(asked(answer), right, asked, True)
         return RightReply(text, right, outer.around(inner), not self.was_given)
 
@@ -305,7 +306,8 @@ class Reference:
                 marked = await self._write(data.model_copy(update={name: mark})) or ""
             except Exception:  # The function computes with the value, so it has no plain format to find.
                 continue
-            if _SLOT in marked and (content := Format(tuple(marked.split(_SLOT))).content_of(text)):
+            content = Format(tuple(marked.split(_SLOT))).content_of(text) if _SLOT in marked else None
+            if content:
                 return Format(tuple(_without_working(marked, fields).split(_SLOT))), content
         return BARE, text
 
@@ -350,7 +352,8 @@ def _fill(template: str, fields: Mapping[str, Any]) -> str | None:
         name = match["name"] or match["argument"]
         if match["command"] and name not in fields and name.lower() not in fields:
             continue
-        if (value := _field_text(fields, name)) is None:
+        value = _field_text(fields, name)
+        if value is None:
             return None
         parts += [template[end : match.start()], f"{match['command']}{{{value}}}" if match["command"] else value]
         # Closing braces beyond those that this field opened belong to something around it.

@@ -47,24 +47,24 @@ from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset, whole_number
 from vfnb.views.cards.checks import validation_page, validation_text
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+Only = Literal["setup", "gold", "noop"] | None
 Mode = Literal["all", "setup", "gold", "noop"]
 Reason = Literal["error", "timeout", "invalid", "unchecked", "valid"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
 """Of two checks, the one that comes first here decides."""
 FINAL: tuple[Reason, ...] = ("valid", "invalid", "unchecked")
 
-_NEEDS_SOLVE = f"{NEEDS_TOOLS}; give the Task a solve or a validate"
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 FORMAT = 1
 
 RESULTS = "results.jsonl"
 SUMMARY = "summary.json"
 
-Only = Literal["setup", "gold", "noop"] | None
 
+_NEEDS_SOLVE = f"{NEEDS_TOOLS}; give the Task a solve or a validate"
 _FLOW_JUDGES = "The flow adds rewards of its own, which the reference is not put to. The noop check does include them."
 _HINT = "Where the answer is right, say what a whole right reply is with reference=, or what is enough with threshold=."
 

@@ -152,7 +152,8 @@ class _Slots:
     def _next(self, task: _Task, episode: Episode) -> Slot:
         # verifiers' replay saves each scoring of a trace as an episode, and repeats are not rollouts.
         transcript = (task, episode.traces[0].id) if self._is_replay and episode.traces else None
-        if transcript and (last := self._transcripts.get(transcript)):
+        if transcript and transcript in self._transcripts:
+            last = self._transcripts[transcript]
             slot = last._replace(repeat=last.repeat + 1)
         else:
             slot = Slot(*task, self._rollouts[task])
@@ -380,7 +381,8 @@ def _settle_trace(trace: Trace, *, may_retry: bool) -> None:
     earlier = trace.errors[:-1] if may_retry else []
     for error in trace.errors if trace.ok else earlier:
         error.retried = True
-    if trace.ok and (stage := _spoilt_by_timeout(trace)):
+    stage = _spoilt_by_timeout(trace)
+    if trace.ok and stage:
         trace.ok = False
         # verifiers goes on to the later stages, and scores what is not there.
         for later in TIMED_STAGES[TIMED_STAGES.index(stage) + 1 :]:

@@ -6,7 +6,7 @@ import re
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -214,15 +214,13 @@ class GRPOReward:
         context = RunContext(self._env_spec, self._prompts.model)
         context.setups = self._prompts.context.setups
 
-        async def score(work: Awaitable[None], response: Response) -> None:
-            _completion.set(response)
-            await work
-
         def jobs() -> Iterator[Work]:
             for task, response in zip(tasks, responses, strict=True):
                 episode, work = unsaved.begin(task)
                 episodes.append(episode)
-                yield episode, score(work, response)
+                # The task that does the work starts with a copy of this context.
+                _completion.set(response)
+                yield episode, work
 
         episodes: list[Episode] = []
         async with UnsavedRun(context).at_work() as unsaved:

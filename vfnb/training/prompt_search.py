@@ -39,14 +39,14 @@ from vfnb.tasks.taskset import Taskset, as_taskset, whole_number
 from vfnb.views import html
 from vfnb.views.cards.prompt_search import as_text, card
 
-_MOST_BY_DEFAULT = {"test": 50, "val": 30, "train": 100}
-_READ_OF_AN_ENDLESS_TASKSET = 1000
-_LABELS = ("idx", "id", "name", "system_prompt")
-
 if TYPE_CHECKING:
     import pandas as pd
 
     from vfnb.env import Env
+
+_MOST_BY_DEFAULT = {"test": 50, "val": 30, "train": 100}
+_READ_OF_AN_ENDLESS_TASKSET = 1000
+_LABELS = ("idx", "id", "name", "system_prompt")
 
 JOURNAL = layout.SEARCH_JOURNAL
 CANDIDATES = "candidates.json"

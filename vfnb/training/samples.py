@@ -137,7 +137,8 @@ def _read(arguments: str) -> Any:
 
 
 def _machine_integer(digits: str) -> int:
-    if abs(value := int(digits)) >= 2**63:
+    value = int(digits)
+    if abs(value) >= 2**63:
         raise ValueError("a Dataset could not read it back")
     return value
 
@@ -325,7 +326,8 @@ def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | No
 
 
 def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
-    if (margin := _number(margin, "margin")) < 0:
+    margin = _number(margin, "margin")
+    if margin < 0:
         raise ConfigError(f"margin must be 0 or more, not {margin:g}.")
 
     def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
@@ -341,9 +343,10 @@ def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
         if row := next(filter(None, itertools.starmap(_pair, whole)), None):
             left_out["not the best or worst"] += len(group) - 2
             yield row
+        elif whole:
+            left_out["with no common prompt"] += len(group)
         else:
-            reason = "with no common prompt" if whole else "whose best is cut off" if apart else "with no gap in reward"
-            left_out[reason] += len(group)
+            left_out["whose best is cut off" if apart else "with no gap in reward"] += len(group)
 
     return _gather(run, measure, "preference pair", _PAIRS, choose)
 

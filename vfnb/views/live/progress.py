@@ -63,6 +63,8 @@ class Progress(ABC):
     """
 
     idle_text = "starting"
+    unit = ""
+    """What follows the count in a terminal's bar."""
 
     def __init__(self, name: str, renderer: Renderer) -> None:
         self.name, self._renderer = name, renderer
@@ -246,6 +248,8 @@ class CheckProgress(Progress):
 class SearchProgress(Progress):
     """The progress of a prompt search, in rollouts."""
 
+    unit = " rollouts"
+
     def __init__(self, search: "SearchState", renderer: Renderer) -> None:
         super().__init__(search.path.name, renderer)
         self._search, self._reported = search, 0
@@ -346,7 +350,8 @@ def show_progress(launch: Launch, *, in_background: bool) -> None:
 
 def latest_message(trace: Trace | None, label: str | None = None) -> str:
     """What a trace in flight last said or heard, after `label` or else its role; or why its call is being retried."""
-    if trace and trace.calls and (error := trace.calls[-1].error):
+    error = trace.calls[-1].error if trace and trace.calls else None
+    if error:
         return f"retrying: {error.message}"
     if not (trace and trace.nodes):
         return ""

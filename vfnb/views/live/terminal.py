@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from vfnb.engine.scheduler import RunEnded
     from vfnb.views.live.progress import Progress
 
-_BAR = "{percentage:3.0f}% |{bar}| {n:,}/{total:,} · {desc}"
+_BAR = "{percentage:3.0f}% |{bar}| {n:,}/{total:,}{unit} · {desc}"
 _LINE_SECONDS = 10.0
 
 
@@ -23,7 +23,9 @@ class BarRenderer:
         if self._bar is None and progress.is_under_way and sys.stderr.isatty():
             from tqdm import tqdm
 
-            self._bar = tqdm(total=progress.planned, bar_format=_BAR, leave=False, dynamic_ncols=True)
+            self._bar = tqdm(
+                total=progress.planned, unit=progress.unit, bar_format=_BAR, leave=False, dynamic_ncols=True
+            )
         if self._bar is not None:
             self._bar.n = progress.done
             self._bar.set_description_str(progress.line())
