@@ -40,7 +40,12 @@ WRITER = """
     async def main():
         env = vf.Env([str(number) for number in range(400)], rewards=[vf.reward(lambda: 1, weight=int(sys.argv[1]))])
         opened = env._open
-        env._open = lambda launch, *rest, **more: launch.job.subscribers.append(report) or opened(launch, *rest, **more)
+
+        def watched(launch, *rest, **more):
+            launch.scheduler.subscribers.append(report)
+            return opened(launch, *rest, **more)
+
+        env._open = watched
         os.write(1, b"ready\\n")
         await env.run(vf.Model.from_function(answer), rollouts=3, concurrency=8, name="a", resume=True, progress=False)
 
