@@ -63,10 +63,11 @@ if TYPE_CHECKING:
     from vfnb.rollout.flows.bundled import BestOfN, RankedBestOfN, SimulatedUser
     from vfnb.rollout.harnesses.program import Harness
     from vfnb.run import Run, compare, list_runs, open_run
-    from vfnb.runtimes.base import ProgramResult, Runtime
+    from vfnb.runtimes.base import Runtime
     from vfnb.runtimes.config import RuntimeConfig
     from vfnb.runtimes.containers.compose_file import ComposeSpec
     from vfnb.runtimes.deployment import Deployment
+    from vfnb.runtimes.process import ProgramResult
     from vfnb.runtimes.services import Service
     from vfnb.scoring.judges.builtin import PairwiseJudge, ReferenceJudge, RubricJudge
     from vfnb.scoring.judges.judge import Judge

@@ -22,7 +22,8 @@ from vfnb.rollout.fork import Fork
 from vfnb.rollout.grading import run_stage
 from vfnb.rollout.rollout import AgentTask, Rollout, RolloutOptions
 from vfnb.rollout.task_setup import Hook, TaskSetup
-from vfnb.runtimes.base import ProgramResult, Runtime
+from vfnb.runtimes.base import Runtime
+from vfnb.runtimes.process import ProgramResult
 from vfnb.support.concurrency import call_user, in_thread, interruptible, is_async
 from vfnb.support.text import one_line
 from vfnb.tasks.selection import AnyTask

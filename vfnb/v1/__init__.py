@@ -6,19 +6,40 @@ is not in `__all__` can stand in an annotation, and any other use of it raises a
 
 from typing import TYPE_CHECKING
 
-from vfnb.records.calls import ModelCall, Span
+from vfnb.records.calls import ModelCall, Request, Response, Span, Usage
 from vfnb.records.config import BaseConfig, RetryConfig, RetryRule
 from vfnb.records.episode import EnvRef, Episode, RunRef
-from vfnb.records.errors import Error
+from vfnb.records.errors import (
+    EnvError,
+    Error,
+    HarnessError,
+    ProviderError,
+    RolloutError,
+    SandboxError,
+    TaskError,
+    ToolsetError,
+)
 from vfnb.records.graph import Branch, MessageNode
+from vfnb.records.messages import (
+    AssistantMessage,
+    ContentPart,
+    ImageUrlContentPart,
+    ImageUrlSource,
+    SystemMessage,
+    TextContentPart,
+    Tool,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
 from vfnb.records.state import State
 from vfnb.records.task_data import Artifact, NetworkPolicy, Resources, RowData, TaskTimeout, TraceTask
 from vfnb.records.trace import Reward, Rewrite, Timing, Trace, TraceAgent
 from vfnb.rollout.agent import Agents, Interaction, Segment
-from vfnb.runtimes.base import ProgramResult, Runtime
+from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.containers.compose_file import ComposeSpec
 from vfnb.runtimes.deployment import Deployment
-from vfnb.runtimes.process import RuntimeProcess
+from vfnb.runtimes.process import ProgramResult, RuntimeProcess
 from vfnb.scoring.plugged import MetricConfig, RewardConfig, StopConfig
 from vfnb.v1.agent import Agent, make_agent
 from vfnb.v1.configs import (
@@ -32,17 +53,7 @@ from vfnb.v1.configs import (
 )
 from vfnb.v1.decorators import intercept, metric, reward, stop, tool
 from vfnb.v1.env import Env, EnvConfig, SingleAgentEnv, SingleAgentEnvConfig
-from vfnb.v1.errors import (
-    EnvError,
-    HarnessError,
-    InterceptionError,
-    ProviderError,
-    RolloutError,
-    SandboxError,
-    TaskError,
-    ToolsetError,
-    TunnelError,
-)
+from vfnb.v1.errors import InterceptionError, TunnelError
 from vfnb.v1.harness import Harness
 from vfnb.v1.judge import Judge, JudgeConfig, JudgeResponse, JudgeView
 from vfnb.v1.judges import Criterion, ReferenceJudge, ReferenceJudgeConfig, RubricJudge, RubricJudgeConfig
@@ -78,25 +89,7 @@ from vfnb.v1.runtimes import (
 from vfnb.v1.task import StateT, Task, TaskConfig, TaskData
 from vfnb.v1.taskset import Taskset, TasksetConfig
 from vfnb.v1.toolset import SharedToolsetConfig, Toolset, ToolsetConfig
-from vfnb.v1.types import (
-    ID,
-    AssistantMessage,
-    ContentPart,
-    ImageUrlContentPart,
-    ImageUrlSource,
-    Message,
-    MessageContent,
-    Messages,
-    Request,
-    Response,
-    SystemMessage,
-    TextContentPart,
-    Tool,
-    ToolCall,
-    ToolMessage,
-    Usage,
-    UserMessage,
-)
+from vfnb.v1.types import ID, Message, MessageContent, Messages
 from vfnb.v1.unsupported import ADVICE, stand_in
 from vfnb.v1.utils.score import (
     compare_stdout_results,

@@ -12,8 +12,8 @@ from vfnb.records.errors import ConfigError, HarnessError, SandboxError, ToolErr
 from vfnb.records.messages import Message, SystemMessage
 from vfnb.rollout.config import HarnessConfig, harness_variables, own_folder, skills_of
 from vfnb.rollout.harnesses.chat import ChatSession, HarnessAdapter, HarnessSession
-from vfnb.runtimes.base import Runtime, RuntimeProcess
-from vfnb.runtimes.process import Capture
+from vfnb.runtimes.base import Runtime
+from vfnb.runtimes.process import Capture, RuntimeProcess
 from vfnb.tasks.selection import AnyTask
 from vfnb.tools.toolset import Toolset, tool
 

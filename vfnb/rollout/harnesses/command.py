@@ -17,7 +17,8 @@ from vfnb.records.trace import Trace
 from vfnb.rollout.config import HarnessConfig, harness_variables, own_folder, skills_of
 from vfnb.rollout.harnesses.chat import HarnessAdapter, HarnessSession
 from vfnb.rollout.harnesses.program import METHODS, Harness, Method, ModelContext, ProgramSession, failure_of
-from vfnb.runtimes.base import ProgramResult, Runtime
+from vfnb.runtimes.base import Runtime
+from vfnb.runtimes.process import ProgramResult
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import may_await, reads_parameter
 from vfnb.tasks.selection import AnyTask

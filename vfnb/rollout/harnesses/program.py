@@ -17,7 +17,8 @@ from vfnb.records.task_data import TaskData
 from vfnb.rollout.config import HarnessConfig, own_folder, skills_of
 from vfnb.rollout.proxy.server import serving
 from vfnb.rollout.proxy.session import ProxySession
-from vfnb.runtimes.base import ProgramResult, Runtime
+from vfnb.runtimes.base import Runtime
+from vfnb.runtimes.process import ProgramResult
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
