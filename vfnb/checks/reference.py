@@ -15,9 +15,8 @@ from vfnb.records.task_data import TaskData, TraceTask, field_values, opening_me
 from vfnb.records.trace import Trace
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.scoring.answers import graders
-from vfnb.scoring.answers.markup import plain
-from vfnb.scoring.answers.reader import NUMERAL, bare_quantity, declarations, quantity_of
-from vfnb.scoring.answers.texts import layers
+from vfnb.scoring.answers.graders import layers
+from vfnb.scoring.answers.reader import NUMERAL, bare_quantity, declarations, plain, quantity_of
 from vfnb.scoring.signal import SKIP, Arguments, Signal
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint
