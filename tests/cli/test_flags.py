@@ -9,20 +9,20 @@ from pathlib import Path
 
 import pytest
 
-from vfnb.cli import configured, keys, optimize, serve, sources
-from vfnb.cli.main import _parsers, main
+from vfnb.cli import checks, keys, optimize, serve, sources
+from vfnb.cli.main import COMMANDS, _parsers, help_of, main
 from vfnb.loading import settings
 from vfnb.rollout.config import Role
 from vfnb.scoring import plugged
 
 KEYS = {
-    "audit": keys.AuditKeys,
-    "debug": keys.DebugKeys,
+    "audit": checks.AuditKeys,
+    "debug": checks.DebugKeys,
     "eval": keys.EvalKeys,
     "optimize": optimize.OptimizeKeys,
     "replay": keys.ReplayKeys,
     "serve": serve.ServeKeys,
-    "validate": keys.ValidateKeys,
+    "validate": checks.ValidateKeys,
 }
 ENV_TABLES = {
     "env.<role>": Role,
@@ -59,7 +59,7 @@ def lines():
     parser, commands = _parsers()
     yield from parser_lines(parser, "vfnb")
     for name, command in commands.items():
-        yield f"vfnb {name} {configured.COMMANDS[name].operands}" if name in KEYS else f"vfnb {name}"
+        yield f"vfnb {name} {COMMANDS[name].operands}" if name in KEYS else f"vfnb {name}"
         yield from key_lines(KEYS[name], f"{name} ") if name in KEYS else parser_lines(command, name)
     for place, kind in ENV_TABLES.items():
         yield from key_lines(kind, f"{place}.")
@@ -76,7 +76,7 @@ def test_the_flags_are_those_that_were_promised():
     promised, found = set(Path(__file__).with_name("flags.txt").read_text("utf-8").splitlines()), set(lines())
     assert sorted(promised - found) == [], "Scripts and configs rely on these."
     assert sorted(found - promised) == [], "Add these to flags.txt, if they are to stay for good."
-    assert KEYS.keys() == configured.COMMANDS.keys()
+    assert KEYS.keys() == COMMANDS.keys()
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_flag_cannot_be_abbreviated():
 def test_the_help_names_only_flags_that_its_command_takes():
     aliases = {*sources._MOVED, *sources._SHORTHANDS, "key"}
     for name, kind in KEYS.items():
-        named = re.findall(r"(?<![\w-])--(?:no-)?([a-z-]+)", configured.help_of(name))
+        named = re.findall(r"(?<![\w-])--(?:no-)?([a-z-]+)", help_of(name))
         assert {word.replace("-", "_") for word in named} - aliases <= keys._fields(kind).keys()
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -55,7 +56,6 @@ FIRST = "await agents.agent.run(task); "
 @pytest.mark.parametrize(
     ("parts", "config", "message"),
     [
-        ({"task": "async def setup(self, runtime): runtime.with_user('a')"}, {}, "Runtime.with_user, which Task"),
         ({"more": "class Mine(vf.ACPHarness): pass"}, {}, "ACPHarness, which Mine derives from"),
         ({}, {"env": {"agent": {"harness": {"id": "codex"}}}}, "'codex' is not supported.*`command`"),
         ({}, {"env": {"agent": {"harness": {"id": "bsah"}}}}, "Did you mean 'bash'"),
@@ -69,9 +69,6 @@ FIRST = "await agents.agent.run(task); "
         ({"task": "@vf.reward\n    @vf.metric\n    async def r(self): pass"}, {}, "r is a metric already"),
         ({"task": "toolsets = classmethod(lambda *_: [Tools(vf.ToolsetConfig(colocated=True))])"}, {}, "colocated"),
         ({"task": "judge = vf.ReferenceJudge()"}, {}, "needs a base_url"),
-        ({"task": "def ask(self): return Asking()", "more": "class Asking(vf.Judge): pass"}, {}, "needs a base_url"),
-        ({"more": env_that(FIRST + "task.defer_scoring()")}, {}, "`defer_scoring`"),
-        ({"more": env_that(FIRST + "await agents.agent.run(task, collect_artifacts=True)")}, {}, "collect_artifacts"),
         ({"more": "class Env(vf.Env): pass"}, {}, "Env has no role"),
         ({}, {"env": {"agent": {"harness": {"tool_timout": 1}}}}, "Did you mean 'tool_timeout'"),
         ({}, {"env": {"id": "best-of-n-judge"}}, "See vfnb.RankedBestOfN"),
@@ -90,6 +87,23 @@ async def test_what_cannot_be_honoured_is_refused_before_any_model_call(parts, c
     with pytest.raises(vfnb.ConfigError, match=message):
         await vfnb.load(package(**parts), **config).run(policy.model, progress=False)
     assert (policy.prompts, list(Path().glob("runs/*"))) == ([], [])
+
+
+ASKS = "@vf.reward\n    async def asks(self): return await vf.Judge().complete('Right?')"
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"task": ASKS}, "needs a base_url"),
+        ({"more": env_that(FIRST + "task.defer_scoring()")}, "Task.defer_scoring is not supported"),
+        ({"more": env_that(FIRST + "await agents.agent.run(task, collect_artifacts=True)")}, "collect_artifacts"),
+    ],
+)
+async def test_what_only_shows_as_the_code_runs_gives_an_error_and_no_score(parts, message):
+    [episode] = await vfnb.load(package(**parts)).run(says("2"), progress=False)
+    assert math.isnan(episode.reward)
+    assert message in episode.last_error.message
 
 
 async def test_a_user_can_override_a_default_that_we_cannot_honour():
@@ -182,7 +196,7 @@ class Env(vf.SingleAgentEnv):
 async def test_a_toolset_that_changes_its_module_is_warned_of():
     more = "seen = []\nclass Noting(Tools):\n    async def setup(self): seen.append(1)"
     file = package(task="toolsets = classmethod(lambda *_: [Noting(vf.ToolsetConfig())])", more=more)
-    with pytest.warns(vfnb.VfnbWarning, match="Noting.setup changes the module's seen"):
+    with pytest.warns(vfnb.VfnbWarning, match="The module of Noting had its seen changed"):
         await vfnb.load(file).run(says("2"), progress=False)
 
 

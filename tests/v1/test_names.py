@@ -4,12 +4,12 @@ import io
 import random
 
 import pytest
+from vfnb.v1.utils.image import image_data_url
 
 import vfnb as vf
 from tests.v1.peer import ask_verifiers
 from vfnb import v1
-from vfnb.v1.unsupported import ADVICE
-from vfnb.v1.utils.image import image_data_url
+from vfnb.v1.plugins import ADVICE
 
 HELPERS = {
     "extract_boxed_answer": [
@@ -84,6 +84,12 @@ def test_the_real_verifiers_has_the_same_names_and_its_helpers_agree_on_random_t
     for (name, arguments), theirs in zip(calls, results, strict=True):
         assert getattr(v1, name)(*arguments) == theirs, (name, arguments)
     assert [v1.verify_boxed_math_answer(*given) for given, _ in MATH] == [score for _, score in MATH]
+
+
+@pytest.mark.slow
+def test_a_reply_that_is_too_slow_to_compare_scores_0_and_the_next_is_still_checked():
+    assert v1.verify_boxed_math_answer(r"\boxed{9^{9^{9^{9}}}}", "2", timeout_seconds=1) == 0
+    assert v1.verify_boxed_math_answer(r"\boxed{1+1}", "2", timeout_seconds=1) == 1
 
 
 @pytest.mark.parametrize("name", ["PrimeConfig", "ACPHarness", "capture_patch", "DecisionJudge"])

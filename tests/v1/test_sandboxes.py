@@ -6,7 +6,7 @@ import pytest
 
 import vfnb as vf
 from tests.cli.conftest import adds, vfnb  # noqa: F401
-from tests.support import files_in, needs_bubblewrap, says
+from tests.support import Policy, files_in, needs_bubblewrap, says
 from tests.test_loading import write
 from tests.v1 import script
 from tests.v1.peer import PACKAGES
@@ -73,14 +73,17 @@ def test_a_harness_of_another_package_is_named_by_its_id():
     ("parts", "harness"),
     [
         ({}, "chat"),
-        ({"task": "async def setup(self, trace, runtime): await super().setup(trace, runtime)"}, "chat"),
+        ({"task": "async def setup(self, trace, runtime): await super().setup(trace, runtime)"}, "bash"),
+        ({"task": "async def setup(self, trace): pass"}, "chat"),
+        ({"task": "async def validate(self, runtime): return True"}, "chat"),
+        ({"data": 'system_prompt="{skills}".format(skills="Add.")'}, "chat"),
         ({"task": "async def setup(self, trace, runtime): await runtime.run([], {})"}, "bash"),
         ({"task": "async def finalize(self, deployment): deployment.target('db')"}, "bash"),
         ({"task": "@vf.reward\n    async def r(self, runtime=None): return bool(runtime)"}, "bash"),
         ({"task": "NEEDS_CONTAINER = True"}, "bash"),
         ({"task": "def runtime_env(self): return {}"}, "bash"),
         ({"data": "workdir='/app'"}, "bash"),
-        ({"more": env_that("agents.agent.provision(task)")}, "bash"),
+        ({"data": "**json.loads(ROW)", "more": """import json\nROW = '{"workdir": "/app"}'"""}, "bash"),
     ],
 )
 def test_the_harness_where_none_is_named(parts, harness):
@@ -88,8 +91,36 @@ def test_the_harness_where_none_is_named(parts, harness):
     assert vf.load(package(**parts), env={"agent": {"harness": "null"}}).flow.roles["agent"].harness.id == "chat"
 
 
-async def test_a_runtime_that_only_the_data_shows_asks_for_a_harness():
-    file = package(data="**json.loads(ROW)", more="""import json\nROW = '{"workdir": "/app"}'""")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "await agents.agent.run(task.with_data(workdir='/app'))",
+        "await agents.agent.run(task, on_score=print)",
+        "async with agents.agent.provision(task) as box: await agents.agent.run(task, runtime=box)",
+        "async with agents.agent.provision(task) as box: await agents.agent.interaction(task, runtime=box).turn()",
+    ],
+)
+async def test_an_env_that_gives_a_runtime_to_an_agent_with_no_shell_asks_for_a_harness(body):
+    policy = Policy()
+    [episode] = await vf.load(package(more=env_that(body))).run(policy.model, progress=False)
+    assert (episode.status, policy.prompts) == ("failed", [])
+    assert "set env.agent.harness.id" in episode.last_error.message
+
+
+async def test_a_runtime_method_that_we_lack_fails_the_episode():
+    file = package(task="async def setup(self, runtime): runtime.with_user('a')")
+    [episode] = await vf.load(file).run(says("2"), progress=False)
+    assert (episode.status, "with_user" in episode.last_error.message) == ("failed", True)
+
+
+async def test_a_data_set_that_cannot_be_loaded_stops_the_run_and_not_the_loading():
+    env = vf.load(package(data="answer=open('absent.txt').read()"))
+    with pytest.raises(FileNotFoundError, match="absent"):
+        await env.run(says("2"), progress=False)
+
+
+async def test_a_runtime_that_only_a_later_task_shows_asks_for_a_harness():
+    file = package(more="Taskset.load = lambda self: [Task(Data(prompt='a', workdir=at)) for at in (None, '/app')]")
     with pytest.raises(vf.ConfigError, match=r"set env\.agent\.harness\.id"):
         await vf.load(file).run(says("2"), progress=False)
 
@@ -100,7 +131,8 @@ async def test_an_env_lends_one_sandbox_to_two_attempts(serve):
             for _ in range(2):
                 await agents.agent.run(task.with_data(prompt="Run: cat note; echo again >> note"), runtime=box)"""
     model = vf.Model("policy", base_url=serve(script.respond).url)
-    [episode] = await vf.load(package(more=env_that(body))).run(model, progress=False)
+    env = vf.load(package(more=env_that(body)), env={"agent": {"harness": "bash"}})
+    [episode] = await env.run(model, progress=False)
     assert [trace.last_reply.strip() for trace in episode.traces] == ["kept", "keptagain"]
 
 

@@ -1,6 +1,7 @@
-"""What the commands print, and how they end on a signal."""
+"""The terminal: what the commands print, how they report an error, and how they end on a signal."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -8,14 +9,18 @@ import re
 import shlex
 import signal
 import sys
+import sysconfig
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from vfnb.support.text import printable, redact
 
+_PACKAGE = Path(__file__).parents[1]
 _CLEAN_UP_SECONDS = 6.0
 # The SDK's messages name its arguments, and the command has flags for them.
 _WORDING: dict[str, Any] = {
@@ -63,14 +68,8 @@ _WORDING: dict[str, Any] = {
 }
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal asked the command to end."""
-
-    def __init__(self, number: int = signal.SIGINT) -> None:
-        self.exit_code = 128 + number
-
-
 def reworded(message: str) -> str:
+    """A message of the SDK's, with the command's flags in place of its arguments."""
     for pattern, replacement in _WORDING.items():
         message = re.sub(pattern, replacement, message)
     return printable(redact(message))
@@ -81,7 +80,7 @@ def say(message: str) -> None:
 
 
 def echo(text: str) -> None:
-    """On stderr, which may be a terminal that has gone."""
+    """Print on stderr, which may be a terminal that has gone."""
     with contextlib.suppress(OSError):
         print(printable(redact(text)), file=sys.stderr, flush=True)
 
@@ -90,25 +89,52 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
-def print_json(value: Any) -> None:
-    """ASCII only, so that no terminal obeys it. NaN is null."""
+def as_json(value: Any) -> str:
+    """JSON in ASCII, so that no terminal obeys it. NaN is null."""
     from vfnb.support.jsonable import jsonable
 
-    print(json.dumps(jsonable(value), indent=2))
+    return json.dumps(jsonable(value), indent=2)
+
+
+@contextlib.contextmanager
+def stdout_kept_clear(is_wanted: bool) -> Iterator[None]:
+    """Sends to stderr whatever an environment prints, and whatever the programs that it starts print."""
+    with contextlib.ExitStack() as stack:
+        if is_wanted:
+            real = sys.__stdout__
+            if real is not None and sys.stdout is real:
+                real.flush()
+                kept = os.dup(1)
+                stack.callback(os.close, kept)
+                stack.callback(os.dup2, kept, 1)
+                stack.callback(real.flush)
+                os.dup2(2, 1)
+            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield
 
 
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
-    """vfnb's own warnings as one line, with no source location."""
+    """Shows vfnb's own warnings as one line, with no source location."""
     from vfnb.records.errors import VfnbWarning
 
     def show(message: Warning | str, category: type[Warning], *details: Any, **options: Any) -> None:
-        warn(str(message)) if issubclass(category, VfnbWarning) else usual(message, category, *details, **options)
+        if issubclass(category, VfnbWarning):
+            warn(str(message))
+        else:
+            usual(message, category, *details, **options)
 
     with warnings.catch_warnings():
         usual, warnings.showwarning = warnings.showwarning, show
         warnings.simplefilter("default", VfnbWarning)
         yield
+
+
+class Interrupted(KeyboardInterrupt):
+    """The interrupt that a signal raises."""
+
+    def __init__(self, number: int = signal.SIGINT) -> None:
+        self.exit_code = 128 + number
 
 
 @contextlib.contextmanager
@@ -136,17 +162,40 @@ def ending_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-@contextlib.contextmanager
-def stdout_kept_clear(is_wanted: bool) -> Iterator[None]:
-    """Sends to stderr whatever an environment prints, and whatever the programs that it starts print."""
-    with contextlib.ExitStack() as stack:
-        if is_wanted:
-            if (real := sys.__stdout__) is not None and sys.stdout is real:
-                real.flush()
-                kept = os.dup(1)
-                stack.callback(os.close, kept)
-                stack.callback(os.dup2, kept, 1)
-                stack.callback(real.flush)
-                os.dup2(2, 1)
-            stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        yield
+def report_error(error: Exception) -> int:
+    """Print one line for a mistake in the settings, and a traceback for a fault in code. Returns the exit status."""
+    from vfnb.records.errors import ConfigError, VfnbError
+
+    if isinstance(error, VfnbError):
+        if error.__cause__ and not isinstance(error.__cause__, VfnbError) and _is_the_users(error.__cause__):
+            _print_traceback(error.__cause__)
+        say(f"vfnb: {error}")
+    elif isinstance(error, ImportError | OSError) and not _is_the_users(error):
+        say(f"vfnb: {error}")
+    else:
+        _print_traceback(error)
+    return 2 if isinstance(error, ConfigError) else 1
+
+
+def _is_the_users(error: BaseException) -> bool:
+    """An installed environment is entered at its import or its `load`. Any other installed code is a library."""
+    entry = next(iter(_outside_frames(error)), None)
+    is_environment = entry and ("site-packages" not in entry.filename or entry.name in ("<module>", "load"))
+    return isinstance(error, SyntaxError) or bool(is_environment)
+
+
+def _outside_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    return list(itertools.dropwhile(_is_machinery, traceback.extract_tb(error.__traceback__)))
+
+
+def _is_machinery(frame: traceback.FrameSummary) -> bool:
+    path = Path(frame.filename)
+    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
+    return frame.filename.startswith("<frozen") or path.is_relative_to(_PACKAGE) or is_standard
+
+
+def _print_traceback(error: BaseException) -> None:
+    shown = traceback.TracebackException.from_exception(error)
+    if _is_the_users(error):
+        shown.stack = traceback.StackSummary.from_list(_outside_frames(error))
+    echo("".join(shown.format()).rstrip())

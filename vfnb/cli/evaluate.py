@@ -1,24 +1,39 @@
-"""`vfnb eval`."""
+"""`vfnb eval` and `vfnb replay`, the commands that make a run."""
 
 import functools
+import re
 import shlex
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from vfnb.cli.attend import attend, load_env
-from vfnb.cli.console import print_json, say, stdout_kept_clear
-from vfnb.cli.keys import EvalKeys, check_likeness, checked, fill_in_headers, selected
-from vfnb.cli.sources import SavedConfig, Sources, Table, get, has, is_rehearsed, merged, without_hosted
+import vfnb as vf
+from vfnb.cli.console import as_json, say, stdout_kept_clear, warn
+from vfnb.cli.keys import EvalKeys, ReplayKeys, checked, is_selected_already, load_env, selected
+from vfnb.cli.monitor import monitor
+from vfnb.cli.sources import (
+    SavedConfig,
+    Sources,
+    Table,
+    get,
+    has,
+    merged,
+    short_name,
+    without_eval_keys,
+    without_hosted,
+)
 from vfnb.engine.launch import Launch, PreparedRun, RunRequest
-from vfnb.engine.runner import Executor
-from vfnb.engine.settings import RECORD
+from vfnb.engine.replay import ReplayRequest
+from vfnb.engine.settings import RECORD, describe_scoring, digest_of, env_differences, scoring_differences
+from vfnb.env import Env
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, ResumeError
-from vfnb.rollout.context import EnvSpec, env_spec_of
+from vfnb.rollout.context import EnvSpec, RunContext, env_spec_of
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter
 from vfnb.support.text import count, one_line
+from vfnb.tasks.selection import SelectConfig
 from vfnb.tasks.taskset import Taskset
 from vfnb.views.cards.run import short_path
 
@@ -32,62 +47,13 @@ _OURS = (
 )
 
 
-def check_can_clean(folder: Path) -> None:
-    """`folder` is a plain name joined to the output folder, as `layout.run_path` gives it."""
-    refusal = None
-    if folder.is_symlink() or (folder.exists() and folder.resolve() != folder):
-        refusal = "is a link"
-    elif not folder.exists():
-        return
-    elif not folder.is_dir() or not _is_our_run(folder):
-        refusal = "is not a run that vfnb wrote"
-    elif Path.cwd().resolve().is_relative_to(folder):
-        refusal = "holds the working folder"
-    if refusal:
-        raise ConfigError(f"--clean deletes only a run's own folder, and {folder} {refusal}. Nothing was deleted.")
-
-
-def clean(folder: Path) -> None:
-    check_can_clean(folder)
-    if not folder.exists():
-        return
-    # Holding the lock shows that nothing is writing, and keeps it so.
-    writer = RunWriter(folder)
-    try:
-        for item in _written_by_us(folder):
-            if item.is_symlink() or item.is_file():
-                item.unlink()
-            elif not any(item.iterdir()):
-                item.rmdir()
-    finally:
-        writer.close()
-    kept = sorted(item.name for item in folder.iterdir() if item.name != layout.LOCK)
-    rest = f" What vfnb did not write for it stays: {one_line(', '.join(kept), 200)}." if kept else ""
-    say(f"Deleted the earlier run in {short_path(folder)}.{rest}")
-
-
-def _written_by_us(folder: Path) -> list[Path]:
-    """Each folder comes after what it holds. Nothing that lies behind a link is among them."""
-    found = [item for pattern in _OURS for item in folder.glob(pattern) if item.parent.resolve() == item.parent]
-    return [item for item in found if not (item.is_symlink() and item.name in _FOLDERS)]
-
-
-def _is_our_run(folder: Path) -> bool:
-    if (folder / layout.LOCK).is_symlink():
-        return False
-    names = {item.name for item in folder.iterdir()}
-    is_unstarted = names <= _BEFORE_A_START and (names <= {layout.LOCK} or (folder / layout.SETTINGS).is_file())
-    return (folder / layout.MANIFEST).is_file() or is_unstarted
-
-
-def main(arguments: Sequence[str]) -> int:
+def eval_command(arguments: Sequence[str]) -> int:
     sources = Sources.read(arguments)
     sources.take_environment()
     earlier = _find_earlier_runs(sources)
     sources.require()
     table = without_hosted(sources.table())
     _lift_dialect(table)
-    fill_in_headers(table)
     keys = checked(EvalKeys, table)
     _check_modes(keys)
     with stdout_kept_clear(keys.as_json or keys.dry_run):
@@ -96,12 +62,12 @@ def main(arguments: Sequence[str]) -> int:
         env.tasks = selected(loaded, keys.select, sources, *earlier)
         resolved = request.resolve(env_spec_of(env), env.tasks, threading.Event())
         for saved in earlier:
-            check_likeness(saved, resolved.config[RECORD], loaded, given, resumes=keys.resume, force=keys.force)
+            _check_unchanged(saved, resolved.config[RECORD], loaded, given, resumes=keys.resume, force=keys.force)
     if keys.dry_run:
-        return _rehearse(request, resolved, keys)
+        return _dry_run(request, resolved, keys)
     if keys.clean:
-        clean(resolved.path)
-    return attend(env, functools.partial(_launch, request, resolved), keys, _to_resume)
+        _clean(resolved.path)
+    return monitor(env, functools.partial(_launch, request, resolved), keys)
 
 
 def _find_earlier_runs(sources: Sources) -> list[SavedConfig]:
@@ -123,7 +89,7 @@ def _find_earlier_runs(sources: Sources) -> list[SavedConfig]:
 
 
 def _read_resume(sources: Sources) -> None:
-    """`--resume` stands alone, or takes a run's folder."""
+    """Turn `--resume FOLDER` into the flags that name that run."""
     value = sources.given.get("resume")
     if not isinstance(value, str):
         return
@@ -156,7 +122,7 @@ def _not_ours(folder: Path) -> str:
 
 
 def _lift_dialect(table: Table) -> None:
-    """verifiers sets it on the harness, and here it belongs to the endpoint."""
+    """Move the dialect from the harness, where verifiers sets it, to the client."""
     dialect = get(table, "env.agent.harness.dialect")
     if dialect not in (None, "auto", "chat_completions") and not get(table, "env.agent.client"):
         table.update(merged(table, {"client": {"dialect": table["env"]["agent"]["harness"].pop("dialect")}}))
@@ -179,20 +145,12 @@ def _request(keys: EvalKeys) -> RunRequest:
         sampling=keys.sampling,
         name=keys.run.name,
         output_dir=keys.output_dir,
-        resume="force" if keys.resume and keys.force else keys.resume,
+        resume=keys.resume_mode,
         retries=keys.retries,
         budget=keys.budget,
-        executor=_executor(keys.workers),
+        executor=None if keys.workers is None else vf.Processes(keys.workers),
         by_command=True,
     )
-
-
-def _executor(workers: int | None) -> Executor | None:
-    if workers is None:
-        return None
-    from vfnb.serving.workers.executors import Processes
-
-    return Processes(workers)
 
 
 def _launch(request: RunRequest, resolved: PreparedRun, _: EnvSpec, __: Taskset, abandoned: threading.Event) -> Launch:
@@ -201,12 +159,15 @@ def _launch(request: RunRequest, resolved: PreparedRun, _: EnvSpec, __: Taskset,
     return launch
 
 
-def _rehearse(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int:
+def _dry_run(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int:
     folder = resolved.path
-    check_can_clean(folder) if keys.clean else request.check_folder(resolved)
-    print_json(resolved.config)
+    if keys.clean:
+        _check_can_clean(folder)
+    else:
+        request.check_folder(resolved)
+    print(as_json(resolved.config))
     say(f"Dry run: {_in_words(request, resolved)}. No model was called.")
-    if not folder.exists() or is_rehearsed(folder):
+    if not folder.exists() or holds_dry_run(folder):
         layout.write_json(folder / layout.SETTINGS, resolved.config)
         say(f"To run it: vfnb eval @ {shlex.quote(short_path(folder / layout.SETTINGS))}")
     return 0
@@ -219,5 +180,182 @@ def _in_words(request: RunRequest, resolved: PreparedRun) -> str:
     return f"{resolved.context.env_spec.name}, {size}, with {request.model.name} {place}"
 
 
-def _to_resume(place: str) -> str:
-    return f"vfnb eval --resume {shlex.quote(place)}"
+def _check_unchanged(
+    saved: SavedConfig, now: Table, loaded: Taskset, given: Table, *, resumes: bool, force: bool
+) -> None:
+    """Refuse a saved config that does not make the same Env again, as when that was changed in Python after loading.
+
+    A run that the command started can differ only by an edit to its package or settings, which the user means.
+    """
+    record = saved.record
+    changes = env_differences(record, now) if not saved.is_whole and "model" in record else []
+    if _has_other_tasks(saved, now, loaded, given, resumes):
+        changes.append(
+            f"the tasks differ: it had {record['num_tasks']:,}, and this is {count(now['num_tasks'], 'task')}"
+        )
+    if not changes:
+        return
+    listed = "".join(f"\n  {change}" for change in changes)
+    if force or saved.is_whole or (not resumes and "env" in given):
+        warn(f"This is not the same as {saved.label.replace('Run', 'run', 1)}:{listed}")
+        return
+    raise ResumeError(
+        f"{saved.label} cannot be rebuilt as it was, so nothing was changed:"
+        f"{listed}\nEither its Env was changed in Python, or its package has been edited since. "
+        "Go on where it was started, or pass --force to use the environment as it loads now."
+    )
+
+
+def _has_other_tasks(saved: SavedConfig, now: Table, loaded: Taskset, given: Table, resumes: bool) -> bool:
+    # Where a package stands in for an Env from Python, the same tasks are expected of it.
+    stands_in = has(given, "env.taskset.id") and not saved.is_whole
+    if saved.record.get("tasks") in (None, now["tasks"]) or (not resumes and "env" in given and not stands_in):
+        return False
+    if "select" not in given:
+        return True
+    if saved.table.get("select") is None:
+        return resumes
+    # Another selection is asked for, which is sound if the old one still gives the old tasks.
+    before = as_config(SelectConfig, saved.table["select"], "select").apply(loaded)
+    return not before.bounded or digest_of(before) != saved.record["tasks"]
+
+
+def _check_can_clean(folder: Path) -> None:
+    """Refuse to clean anything but a run's own folder. `folder` is as `layout.run_path` gives it."""
+    if folder.is_symlink() or (folder.exists() and folder.resolve() != folder):
+        refusal = "is a link"
+    elif folder.exists() and not (folder.is_dir() and _is_our_run(folder)):
+        refusal = "is not a run that vfnb wrote"
+    elif Path.cwd().resolve().is_relative_to(folder):
+        refusal = "holds the working folder"
+    else:
+        return
+    raise ConfigError(f"--clean deletes only a run's own folder, and {folder} {refusal}. Nothing was deleted.")
+
+
+def _clean(folder: Path) -> None:
+    _check_can_clean(folder)
+    if not folder.exists():
+        return
+    # Holding the lock shows that nothing is writing, and keeps it so.
+    writer = RunWriter(folder)
+    try:
+        for item in _written_by_us(folder):
+            if item.is_symlink() or item.is_file():
+                item.unlink()
+            elif not any(item.iterdir()):
+                item.rmdir()
+    finally:
+        writer.close()
+    kept = sorted(item.name for item in folder.iterdir() if item.name != layout.LOCK)
+    rest = f" What vfnb did not write for it stays: {one_line(', '.join(kept), 200)}." if kept else ""
+    say(f"Deleted the earlier run in {short_path(folder)}.{rest}")
+
+
+def _written_by_us(folder: Path) -> list[Path]:
+    """The run's own files, and each folder after what it holds. Nothing behind a link is among them."""
+    found = [item for pattern in _OURS for item in folder.glob(pattern) if item.parent.resolve() == item.parent]
+    return [item for item in found if not (item.is_symlink() and item.name in _FOLDERS)]
+
+
+def _is_our_run(folder: Path) -> bool:
+    if (folder / layout.LOCK).is_symlink():
+        return False
+    names = {item.name for item in folder.iterdir()}
+    is_unstarted = names <= _BEFORE_A_START and (names <= {layout.LOCK} or (folder / layout.SETTINGS).is_file())
+    return (folder / layout.MANIFEST).is_file() or is_unstarted
+
+
+def replay_command(arguments: Sequence[str]) -> int:
+    sources = Sources.read(arguments)
+    if not sources.names:
+        raise ConfigError("Name the run to score again: vfnb replay runs/NAME")
+    source = SavedRun.open(sources.names.pop(0))
+    sources.take_environment()
+    sources.files = [without_eval_keys(file, "select") for file in sources.files]
+    if sources.saved:
+        sources.files.insert(0, {"env": sources.saved.table.get("env")})
+    if "num_rollouts" in sources.flags:
+        sources.flags["repeats"] = sources.flags.pop("num_rollouts")
+    saved = sources.saved = SavedConfig.in_run(source.path)
+    sources.require(["env"])
+    own = saved.table.get("env") if saved else _verifiers_env(source.settings())
+    if sources.names_another(own):
+        made, named = short_name(get(own, "taskset.id")), short_name(get(sources.given, "env.taskset.id"))
+        warn(f"Run {source.path.name!r} was made with {made}, and you named {named}, whose rewards will score it.")
+    sources.saved = SavedConfig({"env": own}, {})
+    table = without_hosted(sources.table())
+    try:
+        keys = checked(ReplayKeys, table)
+        with stdout_kept_clear(keys.as_json):
+            env = load_env(keys.env)
+            if saved:
+                _check_rewards(saved, env, is_meant=has(sources.given, "env.taskset.id"))
+        request = ReplayRequest(
+            source=_first(source, keys.select.limit),
+            rewards=None,
+            only=keys.only,
+            tasks=keys.tasks,
+            repeats=keys.repeats,
+            concurrency=keys.max_concurrent,
+            name=keys.run.name,
+            output_dir=keys.output_dir,
+        )
+        return monitor(env, request.prepare, keys)
+    except ConfigError as error:
+        error.args = (f"{error}{_replay_advice(str(error), table)}",)
+        raise
+
+
+def _replay_advice(message: str, table: Table) -> str:
+    """How to replay a run that came without the files or keys that its config names."""
+    judges = get(table, "env.taskset.task.judges")
+    if judges and re.search("judge|rubric", message, re.IGNORECASE):
+        return " To replay without its judges, pass --taskset.task.judges '[]'."
+    if message.startswith("system_prompt is the path"):
+        return " The saved transcripts hold that prompt, so you can pass --taskset.system-prompt None."
+    return ""
+
+
+def _verifiers_env(settings: Table) -> Table:
+    """The `env` table of a run of verifiers', without where its agents ran, which plays no part in scoring."""
+    env = settings.get("env") if has(settings, "env.taskset") else {}
+    playing = ("harness", "runtime", "deployment", "model", "client")
+    return {
+        name: {key: item for key, item in value.items() if key not in playing}
+        if isinstance(value, dict) and "harness" in value
+        else value
+        for name, value in (env.items() if isinstance(env, dict) else ())
+    }
+
+
+def _check_rewards(saved: SavedConfig, env: Env, *, is_meant: bool) -> None:
+    changes = scoring_differences(saved.record, _scoring_of(env, saved))
+    listed = "".join(f"\n  {change}" for change in changes)
+    if changes and not is_meant and not saved.is_whole:
+        raise ConfigError(
+            f"{saved.label} was started in Python, and its config gives other signals, so nothing was changed:"
+            f"{listed}\n"
+            "To score with the environment as it loads now, name it after the run: vfnb replay RUN ENVIRONMENT"
+        )
+    if changes:
+        say(f"Since the run was scored:{listed}")
+
+
+def _scoring_of(env: Env, saved: SavedConfig) -> Table:
+    """The Env's signals as a run records them. They belong to classes of task, so only the run's own tasks count."""
+    env_spec, tasks = env_spec_of(env), env.tasks
+    if not is_selected_already(saved, tasks):
+        tasks = as_config(SelectConfig, saved.table.get("select"), "select").apply(tasks)
+    context = RunContext(env_spec.for_taskset(tasks))
+    for task in tasks if tasks.bounded else tasks.take(saved.record.get("num_tasks", 1)):
+        context.setups.of(task)
+    return describe_scoring(context)
+
+
+def _first(source: SavedRun, limit: int | None) -> SavedRun:
+    if limit is None:
+        return source
+    slots = [entry.slot for entry in source.entries()]
+    wanted = set(list(dict.fromkeys(slot[:3] for slot in slots))[:limit])
+    return source.restricted_to(slot for slot in slots if slot[:3] in wanted)

@@ -1,28 +1,247 @@
-"""Picks the command, and turns how it ended into a message and an exit status."""
+"""The command's entry point and its help. A subcommand's code is imported only when it runs."""
 
 import argparse
 import functools
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from vfnb.cli import configured, demo, init, lab, show
-from vfnb.cli.console import Interrupted, ending_on_signals, plain_warnings, say
+from vfnb.cli import commands
+from vfnb.cli.console import Interrupted, ending_on_signals, plain_warnings, report_error, say
 from vfnb.support.text import did_you_mean
 from vfnb.support.version import __version__
 
 _BROKEN_PIPE = 141
 
+_ENVIRONMENT = """\
+  ENV                      a bundled id, an installed package, a folder or a .py file
+  --env.taskset.KEY VALUE  one of the environment's own settings
+"""
+_SELECTION = """\
+  -n N                     only the first N tasks (--select.limit)
+  -s                       shuffle them first; --select.seed N
+  --select.include.idx I   positions and ranges, such as 3,10:20; also ids, keys and
+                           names, --select.exclude.* and --select.skip N
+"""
+_RUNTIME = """\
+  --runtime.KEY VALUE      the sandbox: type (bubblewrap, docker, subprocess), image,
+                           memory, allow, mounts, command-timeout and so on
+"""
+_SYNTAX = """
+Any key of a TOML, JSON or YAML config is a flag, with - or _, and flags win over
+files. --key=value works too; --no-key switches off; None is null; a list or table
+may be JSON; --key @ FILE reads one table. verifiers' eval configs work as they are.
+"""
+
+_EVAL = f"""\
+Run a model on an environment, saving each episode as it ends.
+
+  vfnb eval trivia --local -n 8 -r 4
+  vfnb eval ./my_env -m Qwen/Qwen3-8B --client.base-url http://localhost:8000/v1
+  vfnb eval @ eval.toml --sampling.temperature 0.7 --run.name baseline
+  vfnb eval --resume runs/baseline
+
+tasks:
+{_ENVIRONMENT}\
+  --env.agent.max-turns N  limits, timeouts and retries, by role
+  --env.agent.harness.id H chat, bash, python or mini-swe-agent
+  --env.agent.runtime.KEY  the sandbox: type, image, memory, allow, mounts and so on
+  --env.id FLOW            a flow, such as best-of-n
+{_SELECTION}\
+  -r N                     rollouts of each task (default: 1)
+  --workers N              processes that make the episodes (default: only this one)
+
+model:
+  -m NAME                  the model; there is no default
+  --client.base-url URL    where it is served; else OPENAI_BASE_URL, or OpenAI if
+                           OPENAI_API_KEY is set
+  --client.api-key-var V   the variable that holds that server's key
+  --local                  run a small model here, with no key or server
+  --client.dialect D       chat_completions, responses, anthropic_messages or
+                           vllm_tokens
+  --client.KEY VALUE       headers.NAME, headers-from-env.NAME, timeout, retries,
+                           stream, requests-per-minute, prices.input, prices.output,
+                           tokens, tokenizer
+  --sampling.KEY VALUE     temperature, max-tokens, or any key that the server takes
+
+run:
+  -c N                     episodes in flight (default: 64)
+  --retries N              how often a failed episode starts afresh
+  --budget.tokens N        stop at a cap; also --budget.cost X
+  -o DIR, --run.name NAME  the run goes in DIR/NAME (default: runs, a made-up name)
+  --resume [RUN]           make only what the run still owes, with its saved config
+  --force                  go on although the settings or the environment differ
+  --clean                  delete the named run first
+  --dry-run                check everything, print the config, call no model
+
+output:
+  --no-rich                plain lines in place of the dashboard
+  --rich.show-logs         show the log as it grows; -v adds debug messages
+  --json                   only the results on stdout, as JSON
+{_SYNTAX}
+exit status: 0 something was scored; 1 nothing was, or the run failed; 2 a mistake
+in the settings; 130 Ctrl-C, with the finished episodes saved.
+"""
+
+_REPLAY = f"""\
+Score a run's transcripts again, into a new run, with no call to the policy.
+It imports the environment that the run's config names, or else ENV.
+
+  vfnb replay runs/baseline
+  vfnb replay runs/baseline --taskset.task.rewards.correct.weight 2
+  vfnb replay runs/baseline ./my_env_v2
+
+options:
+  -n N                     only the first N episodes
+  -r N                     score each N times, to see how steady a judge is
+  --only unscored          score only what has no score, and copy the rest
+  --tasks current          use the environment's tasks as they are now
+  --taskset.task.* VALUE   change rewards, metrics and judges
+  -c N                     episodes in flight (default: 64)
+  -o DIR, --run.name NAME  where the new run goes (default: beside RUN)
+  --no-rich, --rich.show-logs, -v, --json   as for eval
+{_SYNTAX}"""
+
+_VALIDATE = f"""\
+Check each task with no policy: its setup runs, its right answer is rewarded, and
+doing nothing is not. Judges are called. Exits with 1 unless that holds.
+
+  vfnb validate ./my_env
+  vfnb validate @ eval.toml -n 100
+
+options:
+{_ENVIRONMENT}{_SELECTION}{_RUNTIME}\
+  --only CHECK             setup, gold or noop; also --only-gold and so on
+  --reference TEXT         the right reply: a column or a template (default: answer)
+  --threshold X            the total reward that counts as right
+  -c N                     tasks in flight (default: 64)
+  -o DIR, --run.name NAME  save the verdicts in DIR/NAME, where --resume finds them
+  --no-rich, --json        no progress; every verdict, as JSON
+{_SYNTAX}"""
+
+_AUDIT = f"""\
+See whether the rewards can be gamed, by scoring worthless replies beside right
+ones on 50 tasks (-n None for all). Judges are called, about 25 times a task.
+Exits with 1 if it finds a hole or cannot tell.
+
+  vfnb audit ./my_env
+  vfnb audit ./my_env --probes "See above." --reference "<answer>{{answer}}</answer>"
+
+options:
+{_ENVIRONMENT}{_SELECTION}{_RUNTIME}\
+  --probes TEXT ...        worthless replies of your own
+  --reference TEXT         the right reply: a column or a template (default: answer)
+  -c N                     tasks in flight (default: 64)
+  --no-rich, --json        no progress; every probe's score, as JSON
+{_SYNTAX}"""
+
+_DEBUG = f"""\
+Set each task up in its sandbox, as for an agent, and run one command there. No
+model is called, and nothing is saved. Exits with 1 if a setup or a command fails.
+
+  vfnb debug ./my_env -n 1 --command "ls -R /app"
+  vfnb debug @ eval.toml --script-path check.sh --json
+
+options:
+  --command TEXT           a line for sh
+  --script-path FILE       or a script, run by sh unless it starts with #!
+{_ENVIRONMENT}{_SELECTION}{_RUNTIME}\
+  -c N                     tasks in flight (default: 8)
+  --json                   each task's exit code and output, as JSON
+{_SYNTAX}"""
+
+_OPTIMIZE = f"""\
+Search for a better system prompt with GEPA, then compare it with the starting one
+on tasks that the search never saw. Needs the optimize extra.
+
+  vfnb optimize ./my_env -m gpt-4.1-mini --reflection-model gpt-4.1 --run.name first
+  vfnb optimize @ eval.toml --reflection-model gpt-4.1 --max-rollouts 2000
+
+tasks:
+{_ENVIRONMENT}{_SELECTION}\
+  --num-train N            tasks to learn from (default: a third, up to 100)
+  --num-val N              tasks that choose the best prompt (a third, up to 30)
+  --num-test N             tasks for the final comparison (a third, up to 50)
+
+models:
+  -m NAME, --client.KEY, --local, --sampling.KEY   the policy, as for eval
+  --reflection-model NAME  the model that writes new prompts
+  --reflection-client.KEY  its endpoint, if that is not the policy's
+  --reflection.sampling.KEY VALUE
+  --reflection-columns A,B task fields or trace.info keys that it sees
+                           (default: answer,feedback)
+
+search:
+  --initial-prompt TEXT    the prompt to start from (default: the environment's)
+  --max-rollouts N         the most episodes, the test's included (default: 500)
+  --max-reward X           full marks; nothing is spent on improving what has them
+  --batch-size N           train tasks for each reflection (default: 3)
+  --seed N                 for the split and the search
+  -c N                     episodes in flight (default: 64)
+  -o DIR, --run.name NAME  the search goes in DIR/NAME
+  --resume                 go on with the named search, given the same settings
+  --force                  resume although the model, rewards or limits differ
+  --dry-run                check everything, print the split, call no model
+  --no-rich, --json        no progress; only the results on stdout, as JSON
+{_SYNTAX}"""
+
+_SERVE = f"""\
+Make episodes on request, for vf.Remote and for trainers that speak verifiers'
+ZeroMQ protocol. A request names its task, model and sampling.
+
+  vfnb serve trivia
+  vfnb serve ./my_env --client.base-url http://gpu:8000/v1 --client.api-key-var KEY
+
+options:
+{_ENVIRONMENT}\
+  --address ADDRESS        tcp://HOST:PORT or ipc://PATH (default: tcp://127.0.0.1:5000)
+  --secret-var V           the variable with the secret that clients must share; any
+                           address but loopback needs one
+  --client.base-url URL    the endpoint that requests may use; without one they may
+                           use endpoints on loopback, which get no key
+  --client.api-key-var V   the variable that holds its key; also --client.headers.*
+  --allow URL,URL          more endpoints, which get the same key and headers
+  --local                  instead, run the small model that -m names here
+  --workers N              a fixed number of processes; by default there is one, and
+                           one more for each --multiplex (128) episodes in flight
+  --max-workers N          how far the pool may grow (default: one for each core)
+  -c N                     episodes in flight on each worker (default: no limit)
+  -v                       say when each worker is ready
+{_SYNTAX}"""
+
+
+class Command(NamedTuple):
+    """A subcommand that takes a config. It is the function `<name>_command` of its module."""
+
+    summary: str
+    operands: str
+    help: str
+    module: str
+
+
+COMMANDS = {
+    "eval": Command("run a model on an environment", "[ENV]", _EVAL, "evaluate"),
+    "replay": Command("score a run again, with no call to the policy", "RUN [ENV]", _REPLAY, "evaluate"),
+    "validate": Command("check that each task can be solved", "[ENV]", _VALIDATE, "checks"),
+    "audit": Command("check whether the rewards can be gamed", "[ENV]", _AUDIT, "checks"),
+    "serve": Command("make episodes on request, for a trainer", "[ENV]", _SERVE, "serve"),
+    "debug": Command("run a command in each task's sandbox", "[ENV]", _DEBUG, "checks"),
+    "optimize": Command("search for a better system prompt", "[ENV]", _OPTIMIZE, "optimize"),
+}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words and words[0] in configured.COMMANDS:
+    if words and words[0] in COMMANDS:
         if not words[1:] or {"-h", "--help"} & set(words):
-            print(configured.help_of(words[0]), end="")
+            print(help_of(words[0]), end="")
             return 0 if words[1:] else 2
-        return _finish(functools.partial(configured.run, words[0], words[1:]))
-    parser, commands = _parsers()
-    if words and words[0] not in commands and (hint := did_you_mean(words[0], commands)):
+        return _finish(functools.partial(_run_with_config, words[0], words[1:]))
+    parser, parsers = _parsers()
+    hint = did_you_mean(words[0], parsers) if words and words[0] not in parsers else ""
+    if hint:
         say(f"vfnb: There is no command {words[0]!r}.{hint}")
         return 2
     options = parser.parse_args(words)
@@ -32,8 +251,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return _finish(functools.partial(options.handler, options))
 
 
+def help_of(name: str) -> str:
+    return f"usage: vfnb {name} {COMMANDS[name].operands} [@ FILE] [--key value ...]\n\n{COMMANDS[name].help}"
+
+
+def _run_with_config(name: str, arguments: Sequence[str]) -> int:
+    module = importlib.import_module(f"vfnb.cli.{COMMANDS[name].module}")
+    return int(getattr(module, f"{name}_command")(arguments))
+
+
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """No flag may be abbreviated, or adding one could break a script."""
+    """The parser, and each subcommand's. No flag may be abbreviated, or adding one could break a script."""
     parser = argparse.ArgumentParser(
         prog="vfnb",
         description="Build, run and check RL environments for language models.",
@@ -41,13 +269,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"vfnb {__version__}")
-    commands = parser.add_subparsers(metavar="COMMAND")
-    for command in (configured, show, init, demo, lab):
-        command.register(functools.partial(commands.add_parser, allow_abbrev=False))
-    return parser, commands.choices
+    subparsers = parser.add_subparsers(metavar="COMMAND")
+    # These are only listed: argparse cannot take keys that depend on the environment.
+    for name, command in COMMANDS.items():
+        subparsers.add_parser(name, help=command.summary)
+    commands.register(functools.partial(subparsers.add_parser, allow_abbrev=False))
+    return parser, subparsers.choices
 
 
 def _finish(command: Callable[[], int]) -> int:
+    """Run a command, and turn how it ended into a message and an exit status."""
     # A model may write characters that this terminal's encoding lacks.
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
@@ -64,6 +295,4 @@ def _finish(command: Callable[[], int]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     except Exception as error:
-        from vfnb.cli.faults import report
-
-        return report(error)
+        return report_error(error)

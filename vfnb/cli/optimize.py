@@ -1,4 +1,4 @@
-"""`vfnb optimize`."""
+"""`vfnb optimize`, which searches for a better system prompt."""
 
 import inspect
 import re
@@ -10,16 +10,14 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
-from vfnb.cli.attend import load_env
-from vfnb.cli.console import print_json, say, stdout_kept_clear
-from vfnb.cli.keys import ClientConfig, CommonKeys, Progress, RunConfig, checked, fill_in_headers, selected
+from vfnb.cli.console import as_json, say, stdout_kept_clear
+from vfnb.cli.keys import ClientKeys, PolicyKeys, Progress, checked, load_selected
 from vfnb.cli.sources import Sources, Table, without_hosted
 from vfnb.env import Env
 from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, merge_sampling
 from vfnb.records.errors import ConfigError, VfnbError
 from vfnb.support.concurrency import wait
-from vfnb.tasks.selection import SelectConfig
 from vfnb.training.optimize.request import SearchRequest
 from vfnb.training.optimize.result import PromptSearch
 
@@ -30,16 +28,16 @@ _DEFAULTS = Env.optimize_prompt.__kwdefaults__ or {}
 
 
 class ReflectionConfig(BaseConfig):
+    """The settings of the model that writes new prompts."""
+
     sampling: Table = Field(default_factory=dict)
 
 
-class OptimizeKeys(CommonKeys):
-    select: SelectConfig = SelectConfig()
-    model: str | None = None
-    client: ClientConfig = ClientConfig()
-    sampling: Table = Field(default_factory=dict)
+class OptimizeKeys(PolicyKeys):
+    """The keys of `vfnb optimize`."""
+
     reflection_model: str | None = None
-    reflection_client: ClientConfig | None = None
+    reflection_client: ClientKeys | None = None
     reflection: ReflectionConfig = ReflectionConfig()
     reflection_columns: list[str] | None = None
     initial_prompt: str | None = None
@@ -50,11 +48,6 @@ class OptimizeKeys(CommonKeys):
     batch_size: int = _DEFAULTS["batch_size"]
     max_reward: float | None = None
     seed: int = 0
-    output_dir: str = "runs"
-    run: RunConfig = RunConfig()
-    resume: bool = False
-    force: bool = False
-    dry_run: bool = False
     rich: Progress | None = Progress()
     save_results: Literal[True] = True
 
@@ -64,12 +57,11 @@ class OptimizeKeys(CommonKeys):
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
-def main(arguments: Sequence[str]) -> int:
+def optimize_command(arguments: Sequence[str]) -> int:
     keys, sources = _read_keys(arguments)
     ending: BaseException | None = None
     with stdout_kept_clear(keys.as_json or keys.dry_run):
-        env = load_env(keys.env)
-        env.tasks = selected(env.tasks, keys.select, sources)
+        env = load_selected(keys, sources)
         env.system_prompt = env.system_prompt if keys.initial_prompt is None else keys.initial_prompt
         options, env.last_search = _options(keys), None
         try:
@@ -83,14 +75,14 @@ def main(arguments: Sequence[str]) -> int:
         except (KeyboardInterrupt, VfnbError) as raised:
             ending = raised
     if search := env.last_search:
-        print_json(_as_json(search)) if keys.as_json else print(search, flush=True)
+        print(as_json(_results(search)) if keys.as_json else search, flush=True)
         if isinstance(ending, KeyboardInterrupt):
             say(f"To go on, run the same command with --run.name {shlex.quote(search.path.name)} --resume")
     if ending:
         raise ending
     if keys.dry_run:
         splits = {name: [task.data.idx for task in tasks] for name, tasks in prepared.splits.tasks.items()}
-        print_json({"initial_prompt": prepared.prompt, "max_rollouts": keys.max_rollouts, "task_idx": splits})
+        print(as_json({"initial_prompt": prepared.prompt, "max_rollouts": keys.max_rollouts, "task_idx": splits}))
         say("Dry run: no model was called.")
     return 0
 
@@ -105,9 +97,7 @@ def _read_keys(arguments: Sequence[str]) -> tuple[OptimizeKeys, Sources]:
     for layer in (*sources.files, sources.flags):
         layer |= {new: layer.pop(old) for old, new in _VERIFIERS_NAMES.items() if old in layer}
     sources.ignore_in_configs(["num_rollouts", "verbose", "rich.show_logs"])
-    table = without_hosted(sources.table())
-    fill_in_headers(table)
-    return checked(OptimizeKeys, table), sources
+    return checked(OptimizeKeys, without_hosted(sources.table())), sources
 
 
 def _refuse_a_folder_to_resume(value: object) -> None:
@@ -128,7 +118,7 @@ def _options(keys: OptimizeKeys) -> dict[str, Any]:
         "reflection_model": _reflection_model(keys),
         "concurrency": keys.max_concurrent,
         "name": keys.run.name,
-        "resume": "force" if keys.resume and keys.force else keys.resume,
+        "resume": keys.resume_mode,
         # verifiers saves an empty list where none was named.
         "reflection_columns": keys.reflection_columns or None,
     }
@@ -152,7 +142,7 @@ def _with_flags(message: str) -> str:
     return re.sub(r"(as|to) env\.system_prompt", r"\1 --initial-prompt", message)
 
 
-def _as_json(search: PromptSearch) -> dict[str, Any]:
+def _results(search: PromptSearch) -> dict[str, Any]:
     test = search.comparison
     figures = ("difference", "stderr", "interval", "wins", "losses", "ties", "paired", "unscored")
     return {

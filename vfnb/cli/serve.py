@@ -1,4 +1,4 @@
-"""`vfnb serve`."""
+"""`vfnb serve`, which makes episodes on request."""
 
 import logging
 import time
@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from vfnb.cli.attend import load_env
 from vfnb.cli.console import say
-from vfnb.cli.keys import ClientConfig, checked, fill_in_headers, only_for_eval
+from vfnb.cli.keys import ClientKeys, checked, load_env, only_for_eval
 from vfnb.cli.sources import Sources, Table
 from vfnb.models.model import Model, describe_model
 from vfnb.records.config import BaseConfig
@@ -21,11 +20,13 @@ _ANY_MODEL = "any"
 
 
 class ServeKeys(BaseConfig):
+    """The keys of `vfnb serve`."""
+
     env: Table = Field(default_factory=dict)
     address: str = "tcp://127.0.0.1:5000"
     secret_var: str | None = None
     model: str | None = None
-    client: ClientConfig = ClientConfig()
+    client: ClientKeys = ClientKeys()
     allow: str | list[str] = Field(default_factory=list)
     workers: int | None = Field(default=None, ge=1)
     max_workers: int | None = Field(default=None, ge=1)
@@ -34,7 +35,7 @@ class ServeKeys(BaseConfig):
     verbose: bool = False
 
 
-def main(arguments: Sequence[str]) -> int:
+def serve_command(arguments: Sequence[str]) -> int:
     sources = Sources.read(arguments)
     sources.take_environment()
     sources.require(["env"])
@@ -42,9 +43,7 @@ def main(arguments: Sequence[str]) -> int:
     sources.ignore_in_configs({*only_for_eval(ServeKeys), "max_concurrent", "push", "server"})
     for layer in (*sources.files, sources.flags):
         _lift_serve_table(layer)
-    table = sources.table()
-    fill_in_headers(table)
-    keys = checked(ServeKeys, table)
+    keys = checked(ServeKeys, sources.table())
     models, env = _models(keys), load_env(keys.env)
     if keys.verbose:
         log.addHandler(logging.StreamHandler())
@@ -67,9 +66,10 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _lift_serve_table(layer: Table) -> None:
-    """verifiers keeps these under `serve` and `serve.pool`."""
+    """Move the keys that verifiers keeps under `serve` and `serve.pool` to the top."""
     serve = layer.pop("serve", None) or {}
-    if not isinstance(serve, dict) or not isinstance(pool := serve.pop("pool", None) or {}, dict):
+    pool = (serve.pop("pool", None) or {}) if isinstance(serve, dict) else None
+    if not isinstance(pool, dict):
         raise ConfigError("serve and serve.pool must be tables.")
     if pool.pop("type", None) == "static" or "num_workers" in pool:
         pool["workers"] = pool.pop("num_workers", 4)

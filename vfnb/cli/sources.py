@@ -1,13 +1,13 @@
-"""Where a command's settings come from: flags and files, in layers."""
+"""Where a command's settings come from: flags, config files and a run's saved config, which are merged in layers."""
 
-import contextlib
 import copy
+import functools
 import json
 import os
 import re
 import tomllib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from vfnb.cli.console import warn
 from vfnb.engine.settings import RECORD
 from vfnb.loading.importer import module_name
+from vfnb.loading.settings import json_or_text
 from vfnb.records.errors import ConfigError
 from vfnb.store import layout
 from vfnb.support.text import did_you_mean
@@ -73,281 +74,24 @@ _TO_FILL = {
 }
 
 
-def nested(key: Key, value: Any) -> Table:
-    return {key[0]: nested(key[1:], value) if key[1:] else value}
-
-
-def merged(*layers: Table) -> Table:
-    """Later layers win. Tables merge key by key, and a number reaches into a list, as in `judges.0.weight`."""
-    result: Table = {}
-    for layer in layers:
-        result = _over(result, layer)
-    return result
-
-
-def _over(under: Any, over: Any) -> Any:
-    if not isinstance(over, dict):
-        return over
-    if isinstance(under, list) and over and all(key.isdecimal() for key in over):
-        if (last := max(map(int, over))) >= len(under):
-            raise ConfigError(f"A flag names item {last} of a list that has {len(under)}. They count from 0.")
-        return [_over(item, over[str(at)]) if str(at) in over else item for at, item in enumerate(under)]
-    under = under if isinstance(under, dict) else {}
-    return under | {key: _over(under.get(key), value) for key, value in over.items()}
-
-
-def has(table: Any, dotted: str) -> bool:
-    return get(table, dotted, MISSING) is not MISSING
-
-
-def get(table: Any, dotted: str, default: Any = None) -> Any:
-    for key in dotted.split("."):
-        if not isinstance(table, dict) or key not in table:
-            return default
-        table = table[key]
-    return table
-
-
-def tables_in(value: Any, place: Key = ()) -> Iterator[tuple[Key, Table]]:
-    """Every table, however deep, with its place."""
-    if isinstance(value, dict):
-        yield place, value
-    items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    for key, item in list(items):
-        yield from tables_in(item, (*place, str(key)))
-
-
-def flag(*key: str) -> str:
-    """As it is typed."""
-    return "--" + ".".join(key).replace("_", "-")
-
-
-def is_config_name(name: str) -> bool:
-    return name.lower().endswith((".toml", ".json", ".yaml", ".yml"))
-
-
-def read_file(path: Path) -> Any:
-    """The text `None` is null, which TOML cannot write otherwise."""
-    readers: dict[str, Callable[[str], Any]] = {
-        ".toml": tomllib.loads,
-        ".json": json.loads,
-        ".yaml": _yaml,
-        ".yml": _yaml,
-    }
-    if path.is_dir():
-        raise ConfigError(f"{path} is a folder. A run keeps its config in configs/resolved/eval.json.")
-    if not path.exists():
-        siblings = [item.name for item in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise ConfigError(f"There is no file {path}.{did_you_mean(path.name, siblings)}")
-    if path.suffix.lower() not in readers:
-        raise ConfigError(f"{path} must be a .toml, .json or .yaml file.")
-    try:
-        content = readers[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
-        # A config that a run saved has real nulls, so in it "None" is text.
-        return content if isinstance(content, dict) and "vfnb" in content else _with_nulls(content)
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
-
-
-def _yaml(text: str) -> Any:
-    import yaml
-
-    try:
-        content = yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
-        # Its own message quotes the line, which may hold a header's value.
-        raise ValueError(f"{error.problem} (at line {error.problem_mark and error.problem_mark.line + 1})") from None
-    except yaml.YAMLError as error:
-        raise ValueError(str(error)) from None
-    return {} if content is None else content
-
-
-def _with_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): None if item == "None" else _with_nulls(item) for key, item in value.items()}
-    return [_with_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-@dataclass
-class CommandLine:
-    names: list[str] = field(default_factory=list)
-    """What stood by itself: an environment, or a run."""
-    files: list[tuple[Path, Table]] = field(default_factory=list)
-    flags: list[Table] = field(default_factory=list)
-
-
-def parse(arguments: Sequence[str]) -> CommandLine:
-    line, rest = CommandLine(), deque(arguments)
-    while rest:
-        word = rest.popleft()
-        if word.startswith("@"):
-            path = Path(word[1:]).expanduser() if word[1:] else _path_after_at(rest)
-            if not isinstance(table := read_file(path), dict):
-                raise ConfigError(f'{path} must hold a table of settings, such as model = "my-model".')
-            line.files.append((path, table))
-        elif _FLAG.fullmatch(word):
-            line.flags.append(_flag(word, rest, is_greedy=bool(line.names or line.files)))
-        elif word.startswith("-"):
-            raise ConfigError(f"{word.partition('=')[0]} is not a flag. Write --key value, or one letter, as in -n 5.")
-        else:
-            line.names.append(word)
-    return line
-
-
-def _flag(word: str, rest: deque[str], *, is_greedy: bool) -> Table:
-    if word.startswith("--"):
-        name, equals, text = word[2:].partition("=")
-    elif word[:2] in _SHORT:
-        name, equals, text = _SHORT[word[:2]], word[2:], word[2:].removeprefix("=")
-    else:
-        raise ConfigError(f"There is no flag {word[:2]}. The short ones are {' '.join(_SHORT)}; see --help.")
-    key = _key(name)
-    if equals:
-        return nested(key, _value(key, text))
-    # After a switch, as in `--resume @ eval.toml`, the file is a config of its own.
-    takes_table = name == "rich" or not (".".join(key) in (*_SWITCHES, "resume") or _negated(key))
-    if rest and rest[0] == "@" and takes_table:
-        rest.popleft()
-        return nested(key, read_file(_path_after_at(rest)))
-    if (negated := _negated(key)) and not (key[0] in ("env", "taskset") and _has_value(rest)):
-        return nested(negated, None if negated[-1] in _OPTIONAL_TABLES else False)
-    if ".".join(key) in _SWITCHES:
-        return nested(key, _TRUTH[rest.popleft().lower()] if rest and rest[0].lower() in _TRUTH else True)
-    texts = [rest.popleft()] if _has_value(rest) else []
-    # Until the environment has been named, the next word may be its id.
-    while is_greedy and key[0] in ("env", "taskset", "select", "probes", "runtime") and _has_value(rest):
-        texts.append(rest.popleft())
-    if not texts and key[0] not in ("env", "taskset", "sampling", "resume"):
-        return nested(key, MISSING)
-    values = [_value(key, text) for text in texts]
-    return nested(key, values if values[1:] else values[0] if values else True)
-
-
-def _key(name: str) -> Key:
-    parts: list[str] = []
-    for part in name.split("."):
-        if not part:
-            raise ConfigError(f"--{name} is not a flag: a dot must stand between two names.")
-        parts.append(part if parts and parts[-1] in _VERBATIM_TABLES else part.replace("-", "_"))
-    return tuple(parts)
-
-
-def _negated(key: Key) -> Key | None:
-    """Both `--no-rich.show-logs` and `--rich.no-show-logs`."""
-    if key[0].startswith("no_"):
-        return key[0][3:], *key[1:]
-    return (*key[:-1], key[-1][3:]) if key[-1].startswith("no_") and key[0] != "sampling" else None
-
-
-def _has_value(rest: deque[str]) -> bool:
-    return bool(rest) and rest[0] != "@" and not _FLAG.fullmatch(rest[0]) and not _names_a_config(rest[0])
-
-
-def _names_a_config(word: str) -> bool:
-    return word.startswith("@") and is_config_name(word)
-
-
-def _path_after_at(rest: deque[str]) -> Path:
-    if not rest or _FLAG.fullmatch(rest[0]):
-        raise ConfigError("@ needs a file after it, as in: @ eval.toml")
-    return Path(rest.popleft()).expanduser()
-
-
-def _value(key: Key, text: str) -> Any:
-    """Text stays text for the setting's type to convert. Sampling keys have no types, so they are read as JSON."""
-    if key[-2:-1] == ("headers",):
-        return text
-    if text == "None":
-        return None
-    if "sampling" in key[:-1]:
-        text = text.lower() if text in ("True", "False") else text
-        text = f"0{text}" if re.fullmatch(r"\.\d+", text) else text
-    if "sampling" in key[:-1] or text.lstrip().startswith(("[", "{")):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(text)
-    return text
-
-
-def respelt(layer: Table, role: str = "agent") -> Table:
-    """`role` gets a top-level `runtime`, `deployment` and `timeout`."""
-    layer = dict(layer)
-    if isinstance(layer.get("timeout"), dict):
-        layer["timeout"] = {stage: seconds for stage, seconds in layer["timeout"].items() if seconds is not None}
-    moved = {old: new.format(role=role) for old, new in _MOVED.items() if old in layer}
-    parts = [nested(tuple(new.split(".")), layer.pop(old)) for old, new in moved.items()]
-    for old, (new, value) in _SHORTHANDS.items():
-        if layer.pop(old, None) not in _OFF:
-            parts.append(nested(tuple(new.split(".")), value))
-    if "rich" in layer and not isinstance(layer["rich"], dict):
-        layer["rich"] = None if layer["rich"] in _OFF else {}
-    if isinstance(run := layer.get("run"), dict):
-        # A run's name is its folder's.
-        layer["run"] = {key: value for key, value in run.items() if key != "dir"}
-        parts += [{"run": {"name": run["dir"]}}] if run.get("dir") else []
-    if isinstance(layer.get("sampling"), dict):
-        layer["sampling"] = _flat_sampling(layer["sampling"])
-    if isinstance(layer.get("retries"), int | str):
-        layer["retries"] = {"max_retries": layer["retries"]}
-    return merged(layer, *parts)
-
-
-def _flat_sampling(sampling: Table) -> Table:
-    """So that a later layer's `max_tokens` wins over an earlier one's alias."""
-    flat = dict(sampling)
-    if not isinstance(extra := flat.pop("extra_body", None) or {}, dict):
-        raise ConfigError("sampling.extra_body must be a table. Its keys can also stand in sampling itself.")
-    flat |= extra
-    if (cap := flat.pop("max_completion_tokens", None)) is not None:
-        flat["max_tokens"] = cap
-    return flat
-
-
-def without_hosted(table: Table) -> Table:
-    """Refuses what needs verifiers' services, and takes out what only tunes its workers, which decides no result."""
-    if table.get("push") not in _OFF:
-        raise ConfigError(
-            "push uploads results to verifiers' hosted service, and vfnb uploads nothing. Pass --no-push."
-        )
-    if get(table, "run.attach"):
-        raise ConfigError("run.attach names a hosted run, and vfnb uploads nothing. Pass --run.attach None.")
-    if get(table, "serve.address"):
-        raise ConfigError(
-            "serve.address names a server to make the episodes, which only vf.Remote does, in Python. "
-            "Pass --serve.address None to make them here."
-        )
-    kept = {key: value for key, value in table.items() if key not in ("push", "serve", "server")}
-    if isinstance(run := table.get("run"), dict):
-        kept["run"] = {key: value for key, value in run.items() if key != "attach"}
-    return kept
-
-
-def without_eval_keys(layer: Table, *others: str) -> Table:
-    """An eval's config serves the other commands too, less what is about its model and its folder."""
-    if layer.keys().isdisjoint({"model", "client", "sampling", "num_rollouts"}):
-        return layer
-    return {key: value for key, value in layer.items() if key in ("env", "select") and key not in others}
-
-
 @dataclass
 class SavedConfig:
     """A config that a run of vfnb's saved."""
 
     table: Table
     record: Table
-    folder: Path | None
-    """The run that holds it, unless it is a copy."""
     is_implied: bool = False
     """Whether it is there for a resume, and was not named with @."""
 
     @classmethod
     def of(cls, content: Table, folder: Path | None) -> Self | None:
-        if not isinstance(record := content.get(RECORD), dict):
+        if not isinstance(content.get(RECORD), dict):
             return None
         table = {key: value for key, value in content.items() if key != RECORD}
         if folder:
             # The run may have been moved, and a relative output_dir was relative to another working folder.
             table |= {"output_dir": str(folder.parent), "run": {"name": folder.name}}
-        return cls(respelt(table), record, folder)
+        return cls(respelt(table), content[RECORD])
 
     @classmethod
     def in_run(cls, folder: Path) -> Self | None:
@@ -365,7 +109,11 @@ class SavedConfig:
 
 @dataclass
 class Sources:
-    """Flags win over files, later files over earlier ones, and all of them over a run's saved config."""
+    """The layers of a command's settings.
+
+    Flags win over files, later files over earlier ones, and all of them over a run's saved config. `names` are the
+    words that stood by themselves: an environment, or a run.
+    """
 
     names: list[str]
     flags: Table
@@ -376,9 +124,9 @@ class Sources:
 
     @classmethod
     def read(cls, arguments: Sequence[str], role: str = "agent") -> Self:
-        line = parse(arguments)
-        sources = cls(line.names, merged(*(respelt(layer, role) for layer in line.flags)))
-        for path, content in line.files:
+        names, files, flags = _parse(arguments)
+        sources = cls(names, merged(*(respelt(layer, role) for layer in flags)))
+        for path, content in files:
             folder = _run_holding(path.absolute())
             if saved := SavedConfig.of(content, folder):
                 sources.saved = saved
@@ -421,7 +169,7 @@ class Sources:
             saved["env"] = self._still_meant(saved["env"])
         table: Table = {}
         for layer in (saved, *self.files, self.flags):
-            table = merged(_without_replaced(_fit_for(layer, table), layer), layer)
+            table = merged(_without_replaced(_without_old_endpoint(layer, table), layer), layer)
         return copy.deepcopy(table, {id(MISSING): MISSING})
 
     def names_another(self, env: Any) -> bool:
@@ -463,9 +211,14 @@ class Sources:
 
 
 def short_name(env_id: Any) -> str:
-    """The same for a package's id, its folder and its file."""
+    """An environment's name, which is the same for a package's id, its folder and its file."""
     path = Path(os.path.abspath(str(env_id)))
     return module_name(path.parent.name if path.name == "__init__.py" else path.name.removesuffix(".py"))
+
+
+def holds_dry_run(folder: Path) -> bool:
+    """Whether the folder holds only what a dry run leaves."""
+    return [item.name for item in folder.iterdir()] == ["configs"] and (folder / layout.SETTINGS).is_file()
 
 
 def _fills(given: Table, key: str) -> bool:
@@ -477,20 +230,15 @@ def _fills(given: Table, key: str) -> bool:
     return has(given, "env.taskset.id" if key == "env" else key)
 
 
-def is_rehearsed(folder: Path) -> bool:
-    """Whether it holds only what a dry run leaves."""
-    return [item.name for item in folder.iterdir()] == ["configs"] and (folder / layout.SETTINGS).is_file()
-
-
 def _run_holding(file: Path) -> Path | None:
     for place in (layout.SETTINGS, "configs/eval.json", "config.toml"):
         if file.match(place):
             folder = file.parents[place.count("/")]
-            return folder if (folder / layout.TRACES).is_file() or is_rehearsed(folder) else None
+            return folder if (folder / layout.TRACES).is_file() or holds_dry_run(folder) else None
     return None
 
 
-def _fit_for(layer: Table, under: Table) -> Table:
+def _without_old_endpoint(layer: Table, under: Table) -> Table:
     """What lies under a layer, less whatever belongs to an endpoint that the layer replaces."""
     client, url = under.get("client"), get(layer, "client.base_url")
     if not isinstance(client, dict):
@@ -511,7 +259,8 @@ def _without_replaced(under: Table, layer: Table) -> Table:
     """Another runtime or harness takes none of the settings of the one that it replaces."""
     kept = dict(under)
     for key in under.keys() & layer.keys():
-        if isinstance(old := under[key], dict) and isinstance(new := layer[key], dict):
+        old, new = under[key], layer[key]
+        if isinstance(old, dict) and isinstance(new, dict):
             name = {"runtime": "type", "harness": "id"}.get(key)
             is_replaced = name and old.get(name) and new.get(name) not in (None, old[name])
             kept[key] = {} if is_replaced else _without_replaced(old, new)
@@ -523,3 +272,248 @@ def _host(url: Any) -> str | None:
         return urlsplit(str(url).strip()).hostname
     except ValueError:
         return None
+
+
+# Flags and files
+
+
+def _parse(arguments: Sequence[str]) -> tuple[list[str], list[tuple[Path, Table]], list[Table]]:
+    """The words that stand by themselves, the config files, and a table for each flag."""
+    names: list[str] = []
+    files, flags, rest = [], [], deque(arguments)
+    while rest:
+        word = rest.popleft()
+        if word.startswith("@"):
+            path = Path(word[1:]).expanduser() if word[1:] else _path_after_at(rest)
+            table = _read_config(path)
+            if not isinstance(table, dict):
+                raise ConfigError(f'{path} must hold a table of settings, such as model = "my-model".')
+            files.append((path, table))
+        elif _FLAG.fullmatch(word):
+            flags.append(_flag(word, rest, is_greedy=bool(names or files)))
+        elif word.startswith("-"):
+            raise ConfigError(f"{word.partition('=')[0]} is not a flag. Write --key value, or one letter, as in -n 5.")
+        else:
+            names.append(word)
+    return names, files, flags
+
+
+def _flag(word: str, rest: deque[str], *, is_greedy: bool) -> Table:
+    if word.startswith("--"):
+        name, equals, text = word[2:].partition("=")
+    elif word[:2] in _SHORT:
+        name, equals, text = _SHORT[word[:2]], word[2:], word[2:].removeprefix("=")
+    else:
+        raise ConfigError(f"There is no flag {word[:2]}. The short ones are {' '.join(_SHORT)}; see --help.")
+    key = _key(name)
+    if equals:
+        return nested(key, _value(key, text))
+    negated = _negated(key)
+    # After a switch, as in `--resume @ eval.toml`, the file is a config of its own.
+    takes_table = name == "rich" or not (".".join(key) in (*_SWITCHES, "resume") or negated)
+    if rest and rest[0] == "@" and takes_table:
+        rest.popleft()
+        return nested(key, _read_config(_path_after_at(rest)))
+    if negated and not (key[0] in ("env", "taskset") and _has_value(rest)):
+        return nested(negated, None if negated[-1] in _OPTIONAL_TABLES else False)
+    if ".".join(key) in _SWITCHES:
+        return nested(key, _TRUTH[rest.popleft().lower()] if rest and rest[0].lower() in _TRUTH else True)
+    texts = [rest.popleft()] if _has_value(rest) else []
+    # Until the environment has been named, the next word may be its id.
+    while is_greedy and key[0] in ("env", "taskset", "select", "probes", "runtime") and _has_value(rest):
+        texts.append(rest.popleft())
+    if not texts:
+        return nested(key, True if key[0] in ("env", "taskset", "sampling", "resume") else MISSING)
+    values = [_value(key, text) for text in texts]
+    return nested(key, values if values[1:] else values[0])
+
+
+def _key(name: str) -> Key:
+    parts: list[str] = []
+    for part in name.split("."):
+        if not part:
+            raise ConfigError(f"--{name} is not a flag: a dot must stand between two names.")
+        parts.append(part if parts and parts[-1] in _VERBATIM_TABLES else part.replace("-", "_"))
+    return tuple(parts)
+
+
+def _negated(key: Key) -> Key | None:
+    """The key that a flag switches off, as both `--no-rich.show-logs` and `--rich.no-show-logs` do."""
+    if key[0].startswith("no_"):
+        return key[0][3:], *key[1:]
+    return (*key[:-1], key[-1][3:]) if key[-1].startswith("no_") and key[0] != "sampling" else None
+
+
+def _has_value(rest: deque[str]) -> bool:
+    if not rest or rest[0] == "@" or _FLAG.fullmatch(rest[0]):
+        return False
+    return not (rest[0].startswith("@") and is_config_name(rest[0]))
+
+
+def _path_after_at(rest: deque[str]) -> Path:
+    if not rest or _FLAG.fullmatch(rest[0]):
+        raise ConfigError("@ needs a file after it, as in: @ eval.toml")
+    return Path(rest.popleft()).expanduser()
+
+
+def _value(key: Key, text: str) -> Any:
+    """A flag's value. Text stays text, for the setting's type to convert, unless it is a list or a table."""
+    if key[-2:-1] == ("headers",):
+        return text
+    if "sampling" in key[:-1] or text == "None" or text.lstrip().startswith(("[", "{")):
+        return json_or_text(text)
+    return text
+
+
+def is_config_name(name: str) -> bool:
+    return name.lower().endswith((".toml", ".json", ".yaml", ".yml"))
+
+
+def _read_config(path: Path) -> Any:
+    """A config file's content. The text `None` is null, which TOML cannot write otherwise."""
+    reader: Any = {".toml": tomllib.loads, ".json": json.loads, ".yaml": _yaml, ".yml": _yaml}.get(path.suffix.lower())
+    if path.is_dir():
+        raise ConfigError(f"{path} is a folder. A run keeps its config in configs/resolved/eval.json.")
+    if not path.exists():
+        siblings = [item.name for item in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise ConfigError(f"There is no file {path}.{did_you_mean(path.name, siblings)}")
+    if reader is None:
+        raise ConfigError(f"{path} must be a .toml, .json or .yaml file.")
+    try:
+        content = reader(path.read_text(encoding="utf-8-sig"))
+        # A config that a run saved has real nulls, so in it "None" is text.
+        return content if isinstance(content, dict) and "vfnb" in content else _with_nulls(content)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+
+
+def _yaml(text: str) -> Any:
+    import yaml
+
+    try:
+        content = yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        # Its own message quotes the line, which may hold a header's value.
+        raise ValueError(f"{error.problem} (at line {error.problem_mark and error.problem_mark.line + 1})") from None
+    except yaml.YAMLError as error:
+        raise ValueError(str(error)) from None
+    return {} if content is None else content
+
+
+def _with_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): None if item == "None" else _with_nulls(item) for key, item in value.items()}
+    return [_with_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+# verifiers' keys
+
+
+def respelt(layer: Table, role: str = "agent") -> Table:
+    """The layer with each alias replaced by its key. `role` gets a top-level `runtime`, `deployment` and `timeout`."""
+    layer = dict(layer)
+    if isinstance(layer.get("timeout"), dict):
+        layer["timeout"] = {stage: seconds for stage, seconds in layer["timeout"].items() if seconds is not None}
+    moved = {old: new.format(role=role) for old, new in _MOVED.items() if old in layer}
+    parts = [nested(tuple(new.split(".")), layer.pop(old)) for old, new in moved.items()]
+    for old, (new, value) in _SHORTHANDS.items():
+        if layer.pop(old, None) not in _OFF:
+            parts.append(nested(tuple(new.split(".")), value))
+    if "rich" in layer and not isinstance(layer["rich"], dict):
+        layer["rich"] = None if layer["rich"] in _OFF else {}
+    if isinstance(run := layer.get("run"), dict):
+        # A run's name is its folder's.
+        layer["run"] = {key: value for key, value in run.items() if key != "dir"}
+        parts += [{"run": {"name": run["dir"]}}] if run.get("dir") else []
+    if isinstance(layer.get("sampling"), dict):
+        layer["sampling"] = _flat_sampling(layer["sampling"])
+    if isinstance(layer.get("retries"), int | str):
+        layer["retries"] = {"max_retries": layer["retries"]}
+    return merged(layer, *parts)
+
+
+def _flat_sampling(sampling: Table) -> Table:
+    """Sampling settings without aliases, so that a later layer's `max_tokens` wins over an earlier one's alias."""
+    flat = dict(sampling)
+    if not isinstance(extra := flat.pop("extra_body", None) or {}, dict):
+        raise ConfigError("sampling.extra_body must be a table. Its keys can also stand in sampling itself.")
+    flat |= extra
+    if (cap := flat.pop("max_completion_tokens", None)) is not None:
+        flat["max_tokens"] = cap
+    return flat
+
+
+def without_hosted(table: Table) -> Table:
+    """Refuses what needs verifiers' services, and takes out what only tunes its workers, which decides no result."""
+    if table.get("push") not in _OFF:
+        raise ConfigError(
+            "push uploads results to verifiers' hosted service, and vfnb uploads nothing. Pass --no-push."
+        )
+    if get(table, "run.attach"):
+        raise ConfigError("run.attach names a hosted run, and vfnb uploads nothing. Pass --run.attach None.")
+    if get(table, "serve.address"):
+        raise ConfigError(
+            "serve.address names a server to make the episodes, which only vf.Remote does, in Python. "
+            "Pass --serve.address None to make them here."
+        )
+    kept = {key: value for key, value in table.items() if key not in ("push", "serve", "server")}
+    if isinstance(run := table.get("run"), dict):
+        kept["run"] = {key: value for key, value in run.items() if key != "attach"}
+    return kept
+
+
+def without_eval_keys(layer: Table, *others: str) -> Table:
+    """What the other commands take from an eval's config: not its model or its folder."""
+    if layer.keys().isdisjoint({"model", "client", "sampling", "num_rollouts"}):
+        return layer
+    return {key: value for key, value in layer.items() if key in ("env", "select") and key not in others}
+
+
+# Tables
+
+
+def nested(key: Key, value: Any) -> Table:
+    return {key[0]: nested(key[1:], value) if key[1:] else value}
+
+
+def merged(*layers: Table) -> Table:
+    """Later layers win. Tables merge key by key, and a number reaches into a list, as in `judges.0.weight`."""
+    return functools.reduce(_over, layers, {})
+
+
+def _over(under: Any, over: Any) -> Any:
+    if not isinstance(over, dict):
+        return over
+    if isinstance(under, list) and over and all(key.isdecimal() for key in over):
+        last = max(map(int, over))
+        if last >= len(under):
+            raise ConfigError(f"A flag names item {last} of a list that has {len(under)}. They count from 0.")
+        return [_over(item, over[str(at)]) if str(at) in over else item for at, item in enumerate(under)]
+    under = under if isinstance(under, dict) else {}
+    return under | {key: _over(under.get(key), value) for key, value in over.items()}
+
+
+def has(table: Any, dotted: str) -> bool:
+    return get(table, dotted, MISSING) is not MISSING
+
+
+def get(table: Any, dotted: str, default: Any = None) -> Any:
+    for key in dotted.split("."):
+        if not isinstance(table, dict) or key not in table:
+            return default
+        table = table[key]
+    return table
+
+
+def tables_in(value: Any, place: Key = ()) -> Iterator[tuple[Key, Table]]:
+    """Every table, however deep, with its place."""
+    if isinstance(value, dict):
+        yield place, value
+    if isinstance(value, dict | list):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            yield from tables_in(item, (*place, str(key)))
+
+
+def flag(*key: str) -> str:
+    """A key's flag, as it is typed."""
+    return "--" + ".".join(key).replace("_", "-")

@@ -1,4 +1,4 @@
-"""`vf.load`: makes an Env from a name or a path, and its settings."""
+"""`vf.load`, which makes an Env from a name or a path and its settings, and the form in which a run saves those."""
 
 import inspect
 import math
@@ -25,125 +25,6 @@ _FILES = re.compile(r"taskset\.(system_prompt|task\.judges\.\d+\.(path|prompt|ru
 _FUNCTIONS = re.compile(r"taskset\.task\.(rewards|metrics|stops)\..+\.fn|.+\.runtime\.(import_path|type)")
 # A variable of this machine for a grader, or a placeholder for a command.
 _REFERENCE = re.compile(r"\$\{\w+\}|\{[a-z_]+\}")
-
-
-class _NotSavableError(Exception):
-    pass
-
-
-def origin_of(table: Mapping[str, Any]) -> dict[str, Any] | None:
-    """As JSON, with absolute paths and only the names of headers. None if it holds an object, or what may be a key."""
-    try:
-        return dict(_saved(table, ()))
-    except _NotSavableError:
-        return None
-
-
-def _saved(value: Any, place: tuple[str, ...]) -> Any:
-    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        if value and place[-2:] in (("harness", "env"), ("scoring", "env")):
-            if all(isinstance(item, str) and _REFERENCE.fullmatch(item) for item in value.values()):
-                return dict(value)
-            raise _NotSavableError
-        if place and place[-1].endswith("headers"):
-            return dict.fromkeys(value)
-        return {key: _saved(item, (*place, key)) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_saved(item, (*place, str(position))) for position, item in enumerate(value)]
-    if isinstance(value, os.PathLike):
-        return os.path.abspath(value)
-    if isinstance(value, str):
-        return _saved_text(value, place)
-    if value is None or type(value) in (bool, int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    raise _NotSavableError
-
-
-def _saved_text(text: str, place: tuple[str, ...]) -> str:
-    if text and _SECRET.fullmatch(place[-1]) and place[-2:-1] != ("headers_from_env",):
-        raise _NotSavableError
-    if place[-1] == "base_url" and re.search(r"[@?]", text):
-        raise _NotSavableError
-    dotted = ".".join(place)
-    if _FILES.fullmatch(dotted) and os.path.isfile(os.path.expanduser(text)):
-        return str(Path(text).expanduser().resolve())
-    file, _, name = text.rpartition(":")
-    if _FUNCTIONS.fullmatch(dotted) and file.endswith(".py"):
-        return f"{Path(file).expanduser().resolve()}:{name}"
-    return text
-
-
-def make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> tuple[Env, dict[str, Any]]:
-    """The Env, and its `env` table with text converted."""
-    label, load = taskset["id"], getattr(module, "load", None)
-    if not callable(load):
-        if hasattr(module, "load_environment"):
-            raise ConfigError(f"{label} is written for verifiers 0.1, which is not supported. Port it to verifiers.v1.")
-        raise ConfigError(
-            f"{label} is not an environment: it has neither `def load(**settings) -> vf.Env` nor, as a package for "
-            "verifiers has, a Taskset class in its `__all__`."
-        )
-    settings = {key: value for key, value in taskset.items() if key != "id"}
-    declared = inspect.signature(load).parameters
-    task = None if "task" in declared else settings.pop("task", None)
-    prompt_file = None if "system_prompt" in declared else settings.pop("system_prompt", None)
-    arguments = _arguments_for(load, settings, label)
-    env = load(**arguments)
-    if not isinstance(env, Env):
-        raise ConfigError(f"load() in {label} must be sync and return a vf.Env, not {type(env).__name__}.")
-    if prompt_file not in (None, "None"):
-        env.system_prompt = read_file(prompt_file, "system_prompt")
-    _add_signals(env, task)
-    apply_env_table(env, table)
-    env_spec_of(env)
-    savable = {key: value for key, value in arguments.items() if origin_of({key: value}) is not None}
-    return env, table | {"taskset": taskset | savable}
-
-
-def _arguments_for(function: Callable[..., Any], settings: dict[str, Any], label: str) -> dict[str, Any]:
-    """The settings, checked against the function's signature and converted to its types."""
-    parameters = inspect.signature(function).parameters.values()
-    named = {item.name: item for item in parameters if item.kind in (item.KEYWORD_ONLY, item.POSITIONAL_OR_KEYWORD)}
-    if not any(item.kind is item.VAR_KEYWORD for item in parameters):
-        refuse_unknown(settings, dict.fromkeys([*named, "system_prompt", "task"]), label)
-    if missing := [name for name, item in named.items() if item.default is item.empty and name not in settings]:
-        raise ConfigError(f"{label} needs a value for: {', '.join(missing)}.")
-    return {
-        name: _typed(value, _hint(function, named[name]), named[name].default, name) if name in named else value
-        for name, value in settings.items()
-    }
-
-
-def _typed(value: Any, hint: Any, default: Any, label: str) -> Any:
-    """By the annotation, else by the default's type. Objects pass as they are."""
-    if not isinstance(value, str | int | float | list | dict | None) or value is default:
-        return value
-    if hint is None and isinstance(value, str) and type(default) in (bool, int, float, list, tuple, dict):
-        hint = int | float if type(default) is int else type(default)
-    return value if hint is None else converted(value, hint, label)
-
-
-def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is parameter.empty:
-        return None
-    # One at a time, since another may name what is imported only for a type checker.
-    holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
-    scope = getattr(inspect.unwrap(function), "__globals__", {})
-    try:
-        return typing.get_type_hints(holder, scope, scope, include_extras=True)["hint"]
-    except (NameError, TypeError, AttributeError):
-        return None
-
-
-def _add_signals(env: Env, task: Any) -> None:
-    added = as_config(SignalSettings, as_table(task, "task"), "task")
-    if changes_signals(added):
-        own = read_signal_settings(env.config)
-        merged: dict[str, Any] = {"judges": [*own.judges, *added.judges]}
-        for kind in ("rewards", "metrics", "stops"):
-            under, over = getattr(own, kind), getattr(added, kind)
-            merged[kind] = under | over | {name: overlaid(under[name], over[name]) for name in under.keys() & over}
-        env.config = merged
 
 
 def load(id_or_path: str | os.PathLike[str], /, **config: Any) -> Env:
@@ -183,8 +64,130 @@ def load_config(env: Mapping[str, Any]) -> Env:
 
 def _maker(module: ModuleType) -> Callable[..., tuple[Env, dict[str, Any]]]:
     if "vfnb.v1" in sys.modules:
-        from vfnb.v1 import hosting
+        from vfnb.v1 import imports
 
-        if hosting.is_for_verifiers(module):
-            return hosting.make
-    return make
+        if imports.is_for_verifiers(module):
+            return imports.make
+    return _make
+
+
+def _make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> tuple[Env, dict[str, Any]]:
+    """The Env that a module's `load` returns, and its `env` table with text converted."""
+    label, load = taskset["id"], getattr(module, "load", None)
+    if not callable(load):
+        if hasattr(module, "load_environment"):
+            raise ConfigError(f"{label} is written for verifiers 0.1, which is not supported. Port it to verifiers.v1.")
+        raise ConfigError(
+            f"{label} is not an environment: it has neither `def load(**settings) -> vf.Env` nor, as a package for "
+            "verifiers has, a Taskset class in its `__all__`."
+        )
+    settings = {key: value for key, value in taskset.items() if key != "id"}
+    declared = inspect.signature(load).parameters
+    task = None if "task" in declared else settings.pop("task", None)
+    prompt_file = None if "system_prompt" in declared else settings.pop("system_prompt", None)
+    arguments = _arguments_for(load, settings, label)
+    env = load(**arguments)
+    if not isinstance(env, Env):
+        raise ConfigError(f"load() in {label} must be sync and return a vf.Env, not {type(env).__name__}.")
+    if prompt_file not in (None, "None"):
+        env.system_prompt = read_file(prompt_file, "system_prompt")
+    _add_signals(env, task)
+    apply_env_table(env, table)
+    env_spec_of(env)  # Raises now for a bad setting.
+    savable = {key: value for key, value in arguments.items() if origin_of({key: value}) is not None}
+    return env, table | {"taskset": taskset | savable}
+
+
+def _arguments_for(function: Callable[..., Any], settings: dict[str, Any], label: str) -> dict[str, Any]:
+    """The settings, checked against the function's signature and converted to its types."""
+    parameters = inspect.signature(function).parameters.values()
+    named = {item.name: item for item in parameters if item.kind in (item.KEYWORD_ONLY, item.POSITIONAL_OR_KEYWORD)}
+    if not any(item.kind is item.VAR_KEYWORD for item in parameters):
+        refuse_unknown(settings, dict.fromkeys([*named, "system_prompt", "task"]), label)
+    if missing := [name for name, item in named.items() if item.default is item.empty and name not in settings]:
+        raise ConfigError(f"{label} needs a value for: {', '.join(missing)}.")
+    return {
+        name: _typed(value, _hint(function, named[name]), named[name].default, name) if name in named else value
+        for name, value in settings.items()
+    }
+
+
+def _typed(value: Any, hint: Any, default: Any, label: str) -> Any:
+    """The value as its annotation's type, else as its default's. Objects pass as they are."""
+    if not isinstance(value, str | int | float | list | dict | None) or value is default:
+        return value
+    if hint is None and isinstance(value, str) and type(default) in (bool, int, float, list, tuple, dict):
+        hint = int | float if type(default) is int else type(default)
+    return value if hint is None else converted(value, hint, label)
+
+
+def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    if parameter.annotation is parameter.empty:
+        return None
+    # One at a time, since another may name what is imported only for a type checker.
+    holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    try:
+        return typing.get_type_hints(holder, scope, scope, include_extras=True)["hint"]
+    except (NameError, TypeError, AttributeError):
+        return None
+
+
+def _add_signals(env: Env, task: Any) -> None:
+    added = as_config(SignalSettings, as_table(task, "task"), "task")
+    if changes_signals(added):
+        own = read_signal_settings(env.config)
+        merged: dict[str, Any] = {"judges": [*own.judges, *added.judges]}
+        for kind in ("rewards", "metrics", "stops"):
+            under, over = getattr(own, kind), getattr(added, kind)
+            merged[kind] = under | over | {name: overlaid(under[name], over[name]) for name in under.keys() & over}
+        env.config = merged
+
+
+class _NotSavableError(Exception):
+    """A setting is an object, or may be a key."""
+
+
+def origin_of(table: Mapping[str, Any]) -> dict[str, Any] | None:
+    """An `env` table as a run saves it: JSON, with absolute paths and only the names of headers.
+
+    None if it holds an object, or what may be a key.
+    """
+    try:
+        return dict(_saved(table, ()))
+    except _NotSavableError:
+        return None
+
+
+def _saved(value: Any, place: tuple[str, ...]) -> Any:
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        if value and place[-2:] in (("harness", "env"), ("scoring", "env")):
+            if all(isinstance(item, str) and _REFERENCE.fullmatch(item) for item in value.values()):
+                return dict(value)
+            raise _NotSavableError
+        if place and place[-1].endswith("headers"):
+            return dict.fromkeys(value)
+        return {key: _saved(item, (*place, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_saved(item, (*place, str(position))) for position, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.path.abspath(value)
+    if isinstance(value, str):
+        return _saved_text(value, place)
+    if value is None or type(value) in (bool, int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    raise _NotSavableError
+
+
+def _saved_text(text: str, place: tuple[str, ...]) -> str:
+    if text and _SECRET.fullmatch(place[-1]) and place[-2:-1] != ("headers_from_env",):
+        raise _NotSavableError
+    if place[-1] == "base_url" and re.search(r"[@?]", text):
+        raise _NotSavableError
+    dotted = ".".join(place)
+    if _FILES.fullmatch(dotted) and os.path.isfile(os.path.expanduser(text)):
+        return str(Path(text).expanduser().resolve())
+    file, _, name = text.rpartition(":")
+    if _FUNCTIONS.fullmatch(dotted) and file.endswith(".py"):
+        return f"{Path(file).expanduser().resolve()}:{name}"
+    return text

@@ -32,7 +32,7 @@ _MOST_FILES = 300
 
 
 class Rewriter(ast.NodeTransformer):
-    """`name_of` gives the name under which a top-level package is imported, if it is one of ours."""
+    """Rewrites a module's imports of verifiers, and of the packages to which `name_of` gives another name."""
 
     def __init__(self, name_of: Callable[[str], str | None]) -> None:
         self._name_of = name_of
@@ -106,7 +106,7 @@ def import_path(path: Path) -> ModuleType:
 
 
 def import_installed(name: str) -> ModuleType | None:
-    """None if there is no such top-level module. What its own import raises passes through."""
+    """An installed top-level module, or None if there is none. What its own import raises passes through."""
     path = location(name)
     if path is None:
         return None
@@ -139,8 +139,7 @@ def _root_for(path: Path) -> Root:
 
 
 def _free_name(path: Path) -> str:
-    """A package's own name, unless a plain `import` of that could mean something else: also this very package, as
-    verifiers itself would load it."""
+    """A package's own name, unless a plain `import` could mean another module, or verifiers' copy of this one."""
     stem = re.sub(r"\W", "_", path.stem)
     is_installed_here = location(stem) == path
     is_taken = stem in sys.modules or stem in _roots or (not is_installed_here and importlib.util.find_spec(stem))
@@ -188,7 +187,7 @@ def _imports_v1(path: Path, modified: int) -> bool:
 
 
 class _Finder:
-    """Answers only for the roots that `load` has been asked for."""
+    """The import hook for the modules of those Roots that `load` has been asked for."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -206,8 +205,10 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
+    """Runs a module of a Root, with its import statements rewritten."""
+
     def get_code(self, fullname: str) -> CodeType:
-        """Never from a cache, nor into one, which an ordinary import shares."""
+        """The rewritten code. It is never cached, since an ordinary import shares the cache."""
         tree = ast.parse(self.get_data(self.path), self.path)
         tree = ast.fix_missing_locations(Rewriter(self._name_of).visit(tree))
         return compile(tree, self.path, "exec", dont_inherit=True)

@@ -1,18 +1,32 @@
-"""Translates a config's `env` table, which may use verifiers' keys, into vfnb's objects."""
+"""The translation of a config's tables, which may hold text and verifiers' keys, into vfnb's objects.
+
+`vf.load`, `vfnb.v1` and the command all read models, roles, sandboxes and flows through it.
+"""
 
 import contextlib
 import copy
 import inspect
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
 
 from vfnb.env import Env
-from vfnb.models.model import Model
+from vfnb.models.connection import Prices
+from vfnb.models.model import DialectName, Model
 from vfnb.records.config import BaseConfig, RetryConfig, as_config, explain, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.rollout.config import Role
@@ -23,25 +37,28 @@ from vfnb.rollout.flows.bundled import BestOfN, SimulatedUser
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.support.text import did_you_mean
 
-_LENIENT = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
-
 EVERY_ROLE = "*"
 """In an `env` table, settings that are laid over each role's."""
+COMMON_KEYS = ("id", "taskset", "timeout", "retries", "max_concurrent_agents", "interception")
+"""The keys of an `env` table that do not depend on its flow."""
 
-_HOSTED_KEY = "PRIME_API_KEY"
+_LENIENT = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
 _CLIENT_KEYS = ("base_url", "api_key_var", "headers", "headers_from_env", "timeout", "type")
 _IDLE_IN_HARNESS = ("env", "forward_env", "mcp_header_env", "disabled_tools", "skills", "search")
 _LISTS = ("allow", "block", "mounts", "forward_env", "disabled_tools", "skills", "command")
-
-COMMON_KEYS = ("id", "taskset", "timeout", "retries", "max_concurrent_agents", "interception")
-
-_USUAL_POOL = {"type": "elastic", "multiplex": 32}
-
 _FLOWS: dict[str, type[Flow]] = {"best-of-n": BestOfN, "user-sim": SimulatedUser, "agentic-judge": AgenticJudge}
+_MODEL_OPTIONS = {
+    *("base_url", "api_key_var", "headers", "headers_from_env", "dialect"),
+    *("stream", "retries", "requests_per_minute", "prices", "tokens", "tokenizer"),
+}
+# verifiers saves these in every config, whether or not the user chose them.
+_USUAL_KEY = "PRIME_API_KEY"
+_USUAL_CONNECT_SECONDS = 30.0
+_USUAL_POOL = {"type": "elastic", "multiplex": 32}
 
 
 def as_table(value: Any, label: str) -> dict[str, Any]:
-    """A dict that is the caller's to change."""
+    """A table, or its JSON, as a new dict."""
     if isinstance(value, str):
         value = converted(value, dict[str, Any] | None, label, else_text=True)
     if value is not None and not isinstance(value, Mapping):
@@ -50,11 +67,9 @@ def as_table(value: Any, label: str) -> dict[str, Any]:
 
 
 def without_nulls(value: Any, label: str) -> dict[str, Any]:
-    return {key: item for key, item in as_table(value, label).items() if not _is_null(item)}
-
-
-def _is_null(item: Any) -> bool:
-    return item is None or (isinstance(item, str) and item == "None")
+    """The table without its nulls, which a flag or a TOML file writes as the text `None`."""
+    items = as_table(value, label).items()
+    return {key: item for key, item in items if item is not None and not (isinstance(item, str) and item == "None")}
 
 
 def refuse_unknown(keys: Iterable[str], known: Iterable[str], label: str) -> None:
@@ -116,7 +131,105 @@ def read_file(path: Any, label: str) -> str:
         raise ConfigError(f"{label} is the path of a text file, and {str(path)[:80]!r} is none: {reason}.") from None
 
 
+def json_or_text(text: str) -> Any:
+    """The value of a setting that has no declared type, such as a server's own sampling key."""
+    spelt = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+    try:
+        return json.loads(f"0{spelt}" if re.fullmatch(r"\.\d+", spelt) else spelt)
+    except (ValueError, RecursionError):
+        return text
+
+
+def retries_from(value: Any, label: str) -> RetryConfig:
+    if isinstance(value, dict):
+        # Older releases saved these two, and empty they select nothing.
+        value = {key: item for key, item in value.items() if item or key not in ("include", "exclude")}
+        value = from_text(RetryConfig, without_nulls(value, label))
+    return as_config(RetryConfig, converted(value, int, label) if isinstance(value, str) else value, label)
+
+
+Retries = Annotated[RetryConfig, BeforeValidator(lambda value: retries_from(value, "retries"))]
+
+
+class Timeouts(BaseConfig):
+    """A client's time limits, in seconds. Only `read`, the limit on silence, has an effect."""
+
+    read: float | None = Field(default=None, ge=0)
+    connect: float | None = None
+    write: float | None = None
+    pool: float | None = None
+
+    def without_effect(self) -> list[str]:
+        chosen = {"connect": self.connect not in (None, _USUAL_CONNECT_SECONDS), "write": self.write, "pool": self.pool}
+        return [name for name, value in chosen.items() if value]
+
+
+class ClientConfig(BaseConfig):
+    """A `client` table: the endpoint at which a model is served."""
+
+    type: Literal["eval", "local", "train"] = "eval"
+    base_url: str | None = None
+    api_key_var: str | None = None
+    headers: dict[str, str] = Field(default_factory=dict)
+    headers_from_env: dict[str, str] = Field(default_factory=dict)
+    dialect: DialectName = "chat_completions"
+    stream: bool = False
+    timeout: Timeouts = Timeouts()
+    retries: Retries = RetryConfig()
+    requests_per_minute: float | None = None
+    prices: Prices | None = None
+    tokens: bool | None = None
+    tokenizer: str | None = None
+    # These three are of verifiers' train client.
+    renderer: Any = None
+    renderer_model_name: str | None = None
+    multiplex: Any = None
+
+    @field_validator("timeout", mode="before")
+    @classmethod
+    def _accept_seconds(cls, value: Any) -> Any:
+        return value if isinstance(value, dict) else {"read": value}
+
+    @property
+    def key_variable(self) -> str | None:
+        """`api_key_var`, unless that is verifiers' default and is not set."""
+        is_unused = self.api_key_var == _USUAL_KEY and not os.environ.get(_USUAL_KEY)
+        return None if is_unused else self.api_key_var
+
+    def remote_model(self, name: str) -> Model:
+        options = {key: value for key, value in self if key in _MODEL_OPTIONS}
+        options |= {"api_key_var": self.key_variable, "timeout": self.timeout.read}
+        if self.type == "train":
+            options |= {"dialect": "vllm_tokens", "tokenizer": self.tokenizer or self.renderer_model_name}
+        return Model(name, **{key: value for key, value in options.items() if value is not None})
+
+
+def model_from(name: Any, client: Any, label: str, dialect: Any = "auto") -> Model:
+    """A role's or a judge's own model. Where verifiers falls back on its vendor's endpoint, this raises."""
+    table = without_nulls(client, label)
+    if table.get("type", "eval") not in ("eval", "train"):
+        raise ConfigError(f'{label}.type may be "eval", a chat endpoint, or "train", and not {table["type"]!r}.')
+    refuse_unknown(
+        table, [*_CLIENT_KEYS, "renderer_model_name"] if table.get("type") == "train" else _CLIENT_KEYS, label
+    )
+    if not table.get("base_url"):
+        raise ConfigError(
+            f"{label} needs a base_url, and api_key_var if that takes a key: there is no default endpoint."
+        )
+    if not name or not isinstance(name, str):
+        raise ConfigError(f"{label} needs `model` set too: the name of the model at {label}.base_url.")
+    table |= {key: as_table(table.get(key), f"{label}.{key}") for key in ("headers", "headers_from_env")}
+    if missing := [header for header, text in table["headers"].items() if text is None]:
+        raise ConfigError(f"{label}.headers: values are never saved. Give the value of {', '.join(missing)} again.")
+    table["timeout"] = without_nulls(table.get("timeout"), f"{label}.timeout")
+    config = as_config(ClientConfig, table if dialect == "auto" else table | {"dialect": dialect}, label)
+    for key in config.timeout.without_effect():
+        raise ConfigError(f"{label}.timeout.{key} is not supported. There is only `read`: seconds of silence.")
+    return config.remote_model(name)
+
+
 def role_from(value: Any, label: str) -> Role:
+    """The Role that a table such as `env.agent` describes."""
     if isinstance(value, Role | Model):
         return value if isinstance(value, Role) else Role(model=value)
     table = without_nulls(value, label)
@@ -139,7 +252,8 @@ def role_from(value: Any, label: str) -> Role:
     if "timeout" in table:
         table["timeout"] = without_nulls(table["timeout"], f"{label}.timeout")
     if "sampling" in table:
-        table["sampling"] = sampling_from(table["sampling"], f"{label}.sampling")
+        items = as_table(table["sampling"], f"{label}.sampling").items()
+        table["sampling"] = {key: json_or_text(item) if isinstance(item, str) else item for key, item in items}
     return as_config(Role, from_text(Role, table), label)
 
 
@@ -152,7 +266,8 @@ def _sandbox(table: dict[str, Any], label: str) -> dict[str, Any]:
     if deployment.pop("mode", "colocated") != "colocated":
         raise ConfigError(f"{label}.deployment.mode can only be 'colocated'.")
     for key in ("runtime", "scoring"):
-        if isinstance(table.get(key), Mapping) and (settings := without_nulls(table.pop(key), f"{label}.{key}")):
+        settings = without_nulls(table.pop(key), f"{label}.{key}") if isinstance(table.get(key), Mapping) else None
+        if settings:
             deployment[key] = settings
     if "runtime" in deployment:
         deployment["runtime"] = runtime_from(deployment["runtime"], f"{label}.runtime")
@@ -181,133 +296,21 @@ def runtime_from(value: Any, label: str) -> dict[str, Any]:
 
 
 def _with_lists(table: dict[str, Any]) -> dict[str, Any]:
-    """A flag with one value gives text."""
+    """The table with its list settings as lists, since a flag with one value gives text."""
     texts = {key: table[key] for key in _LISTS if isinstance(table.get(key), str)}
     read = {key: converted(text, list[Any], key, else_text=True) for key, text in texts.items()}
     return table | {key: [item] if isinstance(item, str) else item for key, item in read.items()}
 
 
-def sampling_from(value: Any, label: str) -> dict[str, Any]:
-    """A server's own keys have no declared type, so text that is JSON counts as that."""
-    kinds = {"reasoning_effort": str | None}
-    return {
-        key: converted(
-            item, kinds.get(key, int | float | bool | list[Any] | dict[str, Any] | None), label, else_text=True
-        )
-        if isinstance(item, str)
-        else item
-        for key, item in as_table(value, label).items()
-    }
-
-
-def retries_from(value: Any, label: str) -> RetryConfig:
-    if isinstance(value, dict):
-        # Older releases saved these two, and empty they select nothing.
-        value = {key: item for key, item in value.items() if item or key not in ("include", "exclude")}
-        value = from_text(RetryConfig, without_nulls(value, label))
-    return as_config(RetryConfig, converted(value, int, label) if isinstance(value, str) else value, label)
-
-
-def model_from(name: Any, client: Any, label: str, dialect: Any = "auto") -> Model:
-    """verifiers falls back on its vendor's endpoint. Nothing is sent here to an address that the user did not give."""
-    table = without_nulls(client, label)
-    if table.get("type", "eval") not in ("eval", "train"):
-        raise ConfigError(f'{label}.type may be "eval", a chat endpoint, or "train", and not {table["type"]!r}.')
-    is_train = table.get("type") == "train"
-    refuse_unknown(table, [*_CLIENT_KEYS, *(["renderer_model_name"] * is_train)], label)
-    if not table.get("base_url"):
-        raise ConfigError(
-            f"{label} needs a base_url, and api_key_var if that takes a key: there is no default endpoint."
-        )
-    if not name or not isinstance(name, str):
-        raise ConfigError(f"{label} needs `model` set too: the name of the model at {label}.base_url.")
-    headers = as_table(table.get("headers"), f"{label}.headers")
-    if missing := [header for header, text in headers.items() if text is None]:
-        raise ConfigError(f"{label}.headers: values are never saved. Give the value of {', '.join(missing)} again.")
-    variable = table.get("api_key_var")
-    return Model(
-        name,
-        base_url=table["base_url"],
-        api_key_var=None if variable == _HOSTED_KEY and not os.environ.get(variable) else variable,
-        headers=headers,
-        headers_from_env=as_table(table.get("headers_from_env"), f"{label}.headers_from_env"),
-        dialect="vllm_tokens" if is_train else "chat_completions" if dialect == "auto" else dialect,
-        tokenizer=table.get("renderer_model_name"),
-        **_read_timeout(without_nulls(table.get("timeout"), f"{label}.timeout"), f"{label}.timeout"),
-    )
-
-
-def _read_timeout(table: dict[str, Any], label: str) -> dict[str, Any]:
-    for key, seconds in table.items():
-        if key != "read" and (key, converted(seconds, float, label)) != ("connect", 30):
-            raise ConfigError(f"{label}.{key} is not supported. There is only `read`: seconds of silence.")
-    return {"timeout": converted(table["read"], float, f"{label}.read")} if "read" in table else {}
-
-
-def apply_common(flow: Flow, table: dict[str, Any]) -> None:
-    if "max_concurrent_agents" in table:
-        limit = table["max_concurrent_agents"]
-        flow.max_concurrent_agents = converted(limit, int | None, "env.max_concurrent_agents")
-    timeouts = without_nulls(table.get("timeout"), "env.timeout")
-    refuse_unknown(timeouts, ["episode", "finalize"], "env.timeout")
-    for stage, text in timeouts.items():
-        seconds = converted(text, float | None, f"env.timeout.{stage}")
-        if seconds is not None and not seconds > 0:
-            raise ConfigError(f"env.timeout.{stage} must be seconds above 0, not {text!r}. For no limit, leave it out.")
-        setattr(flow, f"{stage}_timeout", seconds)
-    if table.get("retries") is not None:
-        flow._retries = retries_from(table["retries"], "env.retries")
-    for key, value in without_nulls(table.get("interception"), "env.interception").items():
-        if str(value) != str(_USUAL_POOL.get(key)):
-            raise ConfigError(f"env.interception.{key} is not supported: the proxy has no settings. Leave it out.")
-
-
-class JudgeTaskConfig(BaseConfig):
-    """`hint` is text, or a file as a Path or `{"path": ...}`. `rubric` is a file of criteria."""
-
-    prompt: Any = None
-    hint: str | Path | dict[str, Any] | None = None
-    rubric: Path | None = None
-    include_hidden_reasoning: bool = False
-
-
-class ScoreConfig(BaseConfig):
-    """The weight of the judge's verdict, and a factor for those of the task's own rewards."""
-
-    task_weight: float = 0.0
-    judge_weight: float = 1.0
-
-
-def agentic_judge(solver: Role, judge: Role, task: JudgeTaskConfig, score: ScoreConfig) -> AgenticJudge:
-    """A judge with no model of its own is played at the run's endpoint."""
-    if task.prompt is not None:
-        raise ConfigError("env.task.prompt is not supported. Put what the judge should know in env.task.hint.")
-    if task.include_hidden_reasoning:
-        raise ConfigError("env.task.include_hidden_reasoning is not supported: the judge never sees reasoning.")
-    hint = task.hint.get("path", "") if isinstance(task.hint, Mapping) else task.hint
-    hint = read_file(hint, "env.task.hint.path") if isinstance(task.hint, Mapping | Path) else hint
-    # It works in the solver's sandbox, so its own settings for one are never used.
-    judge = judge.model_copy(update={"runtime": solver.runtime})
-    # The constructor wants a Model, for a rubric that only reads verdicts and never calls it.
-    standing_in = judge.model_copy(update={"model": judge.model or Model.from_function(_never_asked)})
-    criteria = [] if task.rubric is None else [task.rubric]
-    flow = AgenticJudge(standing_in, *criteria, hint=str(hint or ""), solver=solver, **dict(score))
-    flow.judge = flow.judge.model_copy(update={"model": judge.model})
-    return flow
-
-
-def _never_asked(messages: object) -> str:
-    raise AssertionError("An agentic judge's rubric asks no model.")
-
-
 def apply_env_table(env: Env, table: dict[str, Any]) -> None:
+    """Set the flow and the roles of an Env of vfnb's own style, from an `env` table."""
     own = without_nulls({key: value for key, value in table.items() if key not in COMMON_KEYS}, "env")
     before = as_flow(env.flow)
     flow_id = table.get("id")
     kind = _named_flow(flow_id, before) if flow_id else None
     for_all = own.pop(EVERY_ROLE, None)
     if kind is AgenticJudge:
-        env.flow = before = _judged(before, own)
+        env.flow = before = _agentic_judge_over(before, own)
         kind, own = None, {}
     flow = kind() if kind else copy.copy(before)
     settings = _settings_of(flow)
@@ -332,16 +335,27 @@ def apply_env_table(env: Env, table: dict[str, Any]) -> None:
         env.flow = flow
 
 
-def _judged(before: Flow, own: dict[str, Any]) -> Flow:
-    refuse_unknown(own, ["solver", "judge", "task", "score", *COMMON_KEYS], "env")
-    solver, judge = (role_from(own.get(name), f"env.{name}") for name in ("solver", "judge"))
-    task = as_config(JudgeTaskConfig, from_text(JudgeTaskConfig, as_table(own.get("task"), "env.task")), "env.task")
-    score = as_config(ScoreConfig, without_nulls(own.get("score"), "env.score"), "env.score")
-    return agentic_judge(overlaid(before.roles["agent"], solver), judge, task, score)
+def apply_common(flow: Flow, table: dict[str, Any]) -> None:
+    """Set the limits and retries that any flow takes from an `env` table."""
+    if "max_concurrent_agents" in table:
+        limit = table["max_concurrent_agents"]
+        flow.max_concurrent_agents = converted(limit, int | None, "env.max_concurrent_agents")
+    timeouts = without_nulls(table.get("timeout"), "env.timeout")
+    refuse_unknown(timeouts, ["episode", "finalize"], "env.timeout")
+    for stage, text in timeouts.items():
+        seconds = converted(text, float | None, f"env.timeout.{stage}")
+        if seconds is not None and not seconds > 0:
+            raise ConfigError(f"env.timeout.{stage} must be seconds above 0, not {text!r}. For no limit, leave it out.")
+        setattr(flow, f"{stage}_timeout", seconds)
+    if table.get("retries") is not None:
+        flow._retries = retries_from(table["retries"], "env.retries")
+    for key, value in without_nulls(table.get("interception"), "env.interception").items():
+        if str(value) != str(_USUAL_POOL.get(key)):
+            raise ConfigError(f"env.interception.{key} is not supported: the proxy has no settings. Leave it out.")
 
 
 def _named_flow(flow_id: Any, own: Flow) -> type[Flow] | None:
-    """None where the Env has that flow already."""
+    """The flow class that `env.id` names; None where the Env has that flow already."""
     if flow_id == "best-of-n-judge":
         raise ConfigError(f"env.id={flow_id} is not supported. See vf.RankedBestOfN and agentic-judge.")
     if flow_id not in _FLOWS:
@@ -370,3 +384,49 @@ def _set_role(flow: Flow, name: str, changes: Role) -> None:
         flow._roles = flow._roles | {name: role}
     else:
         setattr(flow, name, role)
+
+
+class JudgeTaskConfig(BaseConfig):
+    """What an agentic judge is asked. `hint` is text, a Path or `{"path": ...}`; `rubric` is a file of criteria."""
+
+    prompt: Any = None
+    hint: str | Path | dict[str, Any] | None = None
+    rubric: Path | None = None
+    include_hidden_reasoning: bool = False
+
+
+class ScoreConfig(BaseConfig):
+    """The weight of the judge's verdict, and a factor for those of the task's own rewards."""
+
+    task_weight: float = 0.0
+    judge_weight: float = 1.0
+
+
+def agentic_judge(solver: Role, judge: Role, task: JudgeTaskConfig, score: ScoreConfig) -> AgenticJudge:
+    """The flow `agentic-judge`. A judge with no model of its own gets the run's."""
+    if task.prompt is not None:
+        raise ConfigError("env.task.prompt is not supported. Put what the judge should know in env.task.hint.")
+    if task.include_hidden_reasoning:
+        raise ConfigError("env.task.include_hidden_reasoning is not supported: the judge never sees reasoning.")
+    hint = task.hint.get("path", "") if isinstance(task.hint, Mapping) else task.hint
+    hint = read_file(hint, "env.task.hint.path") if isinstance(task.hint, Mapping | Path) else hint
+    # It works in the solver's sandbox, so its own settings for one are never used.
+    judge = judge.model_copy(update={"runtime": solver.runtime})
+    # The constructor wants a Model, for a rubric that only reads verdicts and never calls it.
+    standing_in = judge.model_copy(update={"model": judge.model or Model.from_function(_never_asked)})
+    criteria = [] if task.rubric is None else [task.rubric]
+    flow = AgenticJudge(standing_in, *criteria, hint=str(hint or ""), solver=solver, **dict(score))
+    flow.judge = flow.judge.model_copy(update={"model": judge.model})
+    return flow
+
+
+def _never_asked(messages: object) -> str:
+    raise AssertionError("An agentic judge's rubric asks no model.")
+
+
+def _agentic_judge_over(before: Flow, own: dict[str, Any]) -> Flow:
+    refuse_unknown(own, ["solver", "judge", "task", "score", *COMMON_KEYS], "env")
+    solver, judge = (role_from(own.get(name), f"env.{name}") for name in ("solver", "judge"))
+    task = as_config(JudgeTaskConfig, from_text(JudgeTaskConfig, as_table(own.get("task"), "env.task")), "env.task")
+    score = as_config(ScoreConfig, without_nulls(own.get("score"), "env.score"), "env.score")
+    return agentic_judge(overlaid(before.roles["agent"], solver), judge, task, score)

@@ -4,13 +4,39 @@
 is not in `__all__` can stand in an annotation, and any other use of it raises an error that says what to do.
 """
 
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from typing import TYPE_CHECKING
 
-from vfnb.records.calls import ModelCall, Span
+from vfnb.records.calls import ModelCall, Request, Response, Span, Usage
 from vfnb.records.config import BaseConfig, RetryConfig, RetryRule
 from vfnb.records.episode import EnvRef, Episode, RunRef
-from vfnb.records.errors import Error
+from vfnb.records.errors import (
+    EnvError,
+    Error,
+    HarnessError,
+    ProviderError,
+    RolloutError,
+    SandboxError,
+    TaskError,
+    ToolsetError,
+)
 from vfnb.records.graph import Branch, MessageNode
+from vfnb.records.messages import (
+    AssistantMessage,
+    Content,
+    ContentPart,
+    ImageUrlContentPart,
+    ImageUrlSource,
+    Message,
+    SystemMessage,
+    TextContentPart,
+    Tool,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+)
 from vfnb.records.state import State
 from vfnb.records.task_data import Artifact, NetworkPolicy, Resources, RowData, TaskTimeout, TraceTask
 from vfnb.records.trace import Reward, Rewrite, Timing, Trace, TraceAgent
@@ -20,85 +46,69 @@ from vfnb.runtimes.containers.compose_file import ComposeSpec
 from vfnb.runtimes.deployment import Deployment
 from vfnb.runtimes.process import RuntimeProcess
 from vfnb.scoring.plugged import MetricConfig, RewardConfig, StopConfig
-from vfnb.v1.agent import Agent, make_agent
+from vfnb.support.text import did_you_mean
+from vfnb.v1 import utils
+from vfnb.v1.agent import Agent, Harness, harness_config_type, import_harness, load_harness, make_agent
 from vfnb.v1.configs import (
+    ARTIFACTS_DIR,
     AgentConfig,
     BaseClientConfig,
-    EvalClientConfig,
-    HarnessConfig,
-    SamplingConfig,
-    SelectConfig,
-    TaskMatchConfig,
-)
-from vfnb.v1.decorators import intercept, metric, reward, stop, tool
-from vfnb.v1.env import Env, EnvConfig, SingleAgentEnv, SingleAgentEnvConfig
-from vfnb.v1.errors import (
-    EnvError,
-    HarnessError,
-    InterceptionError,
-    ProviderError,
-    RolloutError,
-    SandboxError,
-    TaskError,
-    ToolsetError,
-    TunnelError,
-)
-from vfnb.v1.harness import Harness
-from vfnb.v1.judge import Judge, JudgeConfig, JudgeResponse, JudgeView
-from vfnb.v1.judges import Criterion, ReferenceJudge, ReferenceJudgeConfig, RubricJudge, RubricJudgeConfig
-from vfnb.v1.loaders import (
-    default_agent_harness,
-    default_harness_id,
-    env_config_type,
-    environment_class,
-    harness_config_type,
-    import_environment,
-    import_harness,
-    import_judge,
-    import_taskset,
-    judge_config_type,
-    load_environment,
-    load_harness,
-    load_judge,
-    load_taskset,
-    resolve_env_config,
-    task_type,
-    taskset_config_type,
-)
-from vfnb.v1.runtimes import (
-    ARTIFACTS_DIR,
     BindMount,
     CustomRuntimeConfig,
     DeploymentConfig,
     DockerConfig,
+    EvalClientConfig,
+    HarnessConfig,
     RuntimeConfig,
+    SamplingConfig,
     ScoringConfig,
+    SelectConfig,
     SubprocessConfig,
+    TaskMatchConfig,
 )
-from vfnb.v1.task import StateT, Task, TaskConfig, TaskData
-from vfnb.v1.taskset import Taskset, TasksetConfig
+from vfnb.v1.decorators import intercept, metric, reward, stop, tool
+from vfnb.v1.env import (
+    Env,
+    EnvConfig,
+    SingleAgentEnv,
+    SingleAgentEnvConfig,
+    default_agent_harness,
+    default_harness_id,
+    env_config_type,
+    environment_class,
+    import_environment,
+    load_environment,
+    resolve_env_config,
+)
+from vfnb.v1.judge import (
+    Criterion,
+    Judge,
+    JudgeConfig,
+    JudgeResponse,
+    JudgeView,
+    ReferenceJudge,
+    ReferenceJudgeConfig,
+    RubricJudge,
+    RubricJudgeConfig,
+    import_judge,
+    judge_config_type,
+    load_judge,
+)
+from vfnb.v1.plugins import ADVICE, stand_in
+from vfnb.v1.task import (
+    StateT,
+    Task,
+    TaskConfig,
+    TaskData,
+    Taskset,
+    TasksetConfig,
+    import_taskset,
+    load_taskset,
+    task_type,
+    taskset_config_type,
+)
 from vfnb.v1.toolset import SharedToolsetConfig, Toolset, ToolsetConfig
-from vfnb.v1.types import (
-    ID,
-    AssistantMessage,
-    ContentPart,
-    ImageUrlContentPart,
-    ImageUrlSource,
-    Message,
-    MessageContent,
-    Messages,
-    Request,
-    Response,
-    SystemMessage,
-    TextContentPart,
-    Tool,
-    ToolCall,
-    ToolMessage,
-    Usage,
-    UserMessage,
-)
-from vfnb.v1.unsupported import ADVICE, stand_in
-from vfnb.v1.utils.score import (
+from vfnb.v1.utils import (
     compare_stdout_results,
     extract_boxed_answer,
     parse_judge_choice,
@@ -106,6 +116,22 @@ from vfnb.v1.utils.score import (
     verify_boxed_math_answer,
 )
 
+
+class InterceptionError(RolloutError):
+    """In verifiers, a failure of the proxy before the model. vfnb itself never raises it."""
+
+    stop_condition = "interception_error"
+
+
+class TunnelError(InterceptionError):
+    """In verifiers, a failure of a remote sandbox's way to that proxy. vfnb itself never raises it."""
+
+    stop_condition = "tunnel_error"
+
+
+ID = str
+MessageContent = Content
+Messages = list[Message]
 TimeSpan = Span
 EnvInfo = EnvRef
 WireEpisode = Episode
@@ -266,12 +292,38 @@ __all__ = [
     "verify_boxed_math_answer",
 ]
 
+SUBMODULES = {
+    "errors": (
+        "EnvError HarnessError InterceptionError ProviderError RolloutError SandboxError TaskError ToolsetError "
+        "TunnelError"
+    ),
+    "types": (
+        "ID AssistantMessage ContentPart ImageUrlContentPart ImageUrlSource Message MessageContent Messages Request "
+        "Response SystemMessage TextContentPart Tool ToolCall ToolMessage Usage UserMessage content_text"
+    ),
+    "utils.image": "image_data_url",
+    "utils.score": (
+        "compare_stdout_results extract_boxed_answer parse_judge_choice parse_pytest_outcomes verify_boxed_math_answer"
+    ),
+}
+"""The modules of verifiers that packages import, and their names. Each is made here, and has no file."""
+
+
+def _add_submodules() -> None:
+    everything = vars(utils) | globals()
+    for path, names in SUBMODULES.items():
+        module = sys.modules[f"{__name__}.{path}"] = module_from_spec(ModuleSpec(f"{__name__}.{path}", None))
+        vars(module).update({name: everything[name] for name in names.split()}, __all__=names.split())
+        parent, _, child = module.__name__.rpartition(".")
+        setattr(sys.modules[parent], child, module)
+
+
+_add_submodules()
+
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name not in ADVICE:
-            from vfnb.support.text import did_you_mean
-
             raise AttributeError(f"vfnb.v1 has no {name!r}.{did_you_mean(name, __all__)}")
         value = globals()[name] = stand_in(name)
         return value

@@ -1,21 +1,22 @@
-"""Settings under verifiers' keys. One that cannot be honoured is refused only when the Env is made, after overrides."""
+"""verifiers' config classes. What cannot be honoured is refused only when the Env is made, after overrides."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_serializer, field_validator, model_validator
 
-from vfnb.loading.settings import retries_from, role_from
-from vfnb.records.config import BaseConfig, RetryConfig
-from vfnb.records.errors import ConfigError
-from vfnb.rollout.config import HARNESSES, Role, TimeoutConfig
-from vfnb.v1.runtimes import RuntimeConfig
+from vfnb.loading.settings import Retries, runtime_from
+from vfnb.records.config import BaseConfig, RetryConfig, as_config
+from vfnb.records.task_data import NetworkPolicy, ScoringPolicy
+from vfnb.rollout.config import TimeoutConfig
 
-_LONGEST_TOOL_RESULT = 20_000
+ARTIFACTS_DIR = "/logs/artifacts"
+
+_IMAGE = "python:3.11-slim"
 
 
 class SamplingConfig(BaseConfig):
-    """Sent with each request. Any other key is passed on too."""
+    """Sampling settings, which are sent with each request. Any other key is passed on too."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -39,8 +40,7 @@ class BaseClientConfig(BaseConfig):
         return dict.fromkeys(headers)
 
     def __repr__(self) -> str:
-        shown = self.model_fields_set - {"headers"}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self if name in shown)})"
+        return _repr_without(self, "headers")
 
 
 class EvalClientConfig(BaseClientConfig):
@@ -83,13 +83,81 @@ class HarnessConfig(BaseConfig):
         return {name: os.environ[name] for name in self.forward_env if name in os.environ} | self.env
 
     def __repr__(self) -> str:
-        shown = self.model_fields_set - {"env"}
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self if name in shown)})"
+        return _repr_without(self, "env")
 
     def _gives_way_to(self, other: BaseConfig) -> bool:
         """Another harness takes none of this one's settings."""
         name = getattr(other, "id", "")
         return bool(name and self.id not in ("", name))
+
+
+class RuntimeConfig(BaseConfig):
+    """A role's sandbox, with the keys of `vfnb.RuntimeConfig`. With no `type` it isolates. Its network is open."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_type(cls, value: Any) -> Any:
+        return {"type": value} if isinstance(value, str | type) else value
+
+    def _gives_way_to(self, other: BaseConfig) -> bool:
+        """Another type takes none of this one's settings."""
+        kind = getattr(other, "type", None)
+        return bool(kind and self.type not in (None, kind))
+
+
+class SubprocessConfig(RuntimeConfig):
+    """A scratch folder on this machine, with no isolation."""
+
+    type: Literal["subprocess"] = "subprocess"
+
+
+class BindMount(BaseConfig):
+    """A file or folder of this machine, for `DockerConfig.mounts`."""
+
+    source: str
+    read_only: bool = True
+
+
+class DockerConfig(RuntimeConfig):
+    """A container. `mounts` is by the path inside, `memory` and `disk` are gigabytes, and `allow` and `block` hosts."""
+
+    type: Literal["docker"] = "docker"
+    image: str = _IMAGE
+    workdir: str | None = None
+    cpu: float | None = None
+    memory: float | None = None
+    gpu: str | None = None
+    disk: float | None = None
+    mounts: dict[str, BindMount] = Field(default_factory=dict)
+    allow: list[str] = Field(default_factory=lambda: NetworkPolicy().allow)
+    block: list[str] = Field(default_factory=list)
+
+
+class CustomRuntimeConfig(RuntimeConfig):
+    """A `vfnb.Runtime` of your own, as `module:Class` or `file.py:Class`."""
+
+    type: Literal["custom"] = "custom"
+    import_path: str
+
+
+class DeploymentConfig(BaseConfig):
+    """How a task's services run. `trust_compose` lets its Compose file be privileged and mount host folders."""
+
+    mode: Literal["colocated"] = "colocated"
+    trust_compose: bool = False
+
+
+class ScoringConfig(ScoringPolicy):
+    """Where a task is scored; see `vfnb.ScoringPolicy`. Its `runtime` may be a DockerConfig or the like."""
+
+    @field_validator("runtime", mode="before")
+    @classmethod
+    def _read_runtime(cls, value: Any) -> Any:
+        return value and runtime_table(as_config(RuntimeConfig, value, "scoring.runtime"), "scoring.runtime")
 
 
 class AgentConfig(BaseConfig):
@@ -110,13 +178,8 @@ class AgentConfig(BaseConfig):
     max_total_tokens: int | None = None
     max_turn_tokens: int | None = None
     timeout: TimeoutConfig = TimeoutConfig()
-    retries: RetryConfig = RetryConfig()
+    retries: Retries = RetryConfig()
     network_notice: bool = True
-
-    @field_validator("retries", mode="before")
-    @classmethod
-    def _read_retries(cls, value: Any) -> RetryConfig:
-        return retries_from(value, "retries")
 
     @field_validator("scoring", "deployment", mode="before")
     @classmethod
@@ -124,32 +187,9 @@ class AgentConfig(BaseConfig):
         is_config = isinstance(value, BaseModel)
         return {name: getattr(value, name) for name in value.model_fields_set} if is_config else value
 
-    @property
-    def _names_harness(self) -> bool:
-        return bool(self.harness and (self.harness.id or getattr(self.harness, "command", None)))
-
-    def _role(self, label: str, default_harness: Any = "null") -> Role:
-        """`default_harness` is an id or a Harness class."""
-        table = what_is_set(self)
-        table["runtime"] = {"allow": ["*"]} | self.runtime._table(f"{label}.runtime")
-        table["harness"] = harness = self._harness(default_harness)
-        if table["runtime"].get("type") == "subprocess" and getattr(harness, "NEEDS_CONTAINER", False):
-            raise ConfigError(f"{type(harness).__name__} needs a runtime that isolates, and {label}'s is subprocess.")
-        return role_from(table, label)
-
-    def _harness(self, default: Any) -> Any:
-        from vfnb.v1.loaders import harness_class
-
-        config = self.harness or HarnessConfig()
-        kind = (config.id or "command") if self._names_harness else default
-        if kind in ("null", *HARNESSES):
-            own = {"parallel_tools": False, "max_tool_result_characters": _LONGEST_TOOL_RESULT}
-            return own | what_is_set(config) | {"id": kind}
-        return (harness_class(kind) if isinstance(kind, str) else kind)(config)
-
 
 class TaskMatchConfig(BaseConfig):
-    """Tasks by position (`3`, `"10:20"`), id, key or name."""
+    """A set of tasks, by position (`3`, `"10:20"`), id, key or name."""
 
     idx: list[int | str] | int | str = Field(default_factory=list)
     ids: list[str] = Field(default_factory=list)
@@ -163,7 +203,7 @@ class TaskMatchConfig(BaseConfig):
 
 
 class SelectConfig(BaseConfig):
-    """For `Taskset.select`, which applies these in their order."""
+    """A selection of tasks. `Taskset.select` applies the settings in their order."""
 
     include: TaskMatchConfig = TaskMatchConfig()
     exclude: TaskMatchConfig = TaskMatchConfig()
@@ -174,7 +214,7 @@ class SelectConfig(BaseConfig):
 
 
 def what_is_set(config: BaseModel) -> dict[str, Any]:
-    """As nested dicts, with header values, which a dump leaves out. A subclass's own defaults count as set."""
+    """The settings that were chosen, header values too, as nested dicts. A subclass's own defaults count."""
     base = next(kind for kind in type(config).__mro__ if kind.__module__.startswith("vfnb."))
     usual = {name: field.get_default(call_default_factory=True) for name, field in base.model_fields.items()}  # type: ignore[attr-defined]
     return {
@@ -183,3 +223,19 @@ def what_is_set(config: BaseModel) -> dict[str, Any]:
         if name in config.model_fields_set or value != usual.get(name)
         if name in usual or name not in type(config).model_fields
     }
+
+
+def names_harness(config: AgentConfig) -> bool:
+    return bool(config.harness and (config.harness.id or getattr(config.harness, "command", None)))
+
+
+def runtime_table(config: RuntimeConfig, label: str) -> dict[str, Any]:
+    """A sandbox's settings in vfnb's keys, with verifiers' defaults."""
+    # What another config laid over this one is still text, which a dump would warn of.
+    table = runtime_from(config.model_dump(warnings=False), label)
+    return {"image": _IMAGE} | table if config.type == "docker" else table
+
+
+def _repr_without(config: BaseConfig, secret: str) -> str:
+    shown = (f"{name}={value!r}" for name, value in config if name in config.model_fields_set - {secret})
+    return f"{type(config).__name__}({', '.join(shown)})"

@@ -1,14 +1,13 @@
 """verifiers' decorators. A function gets only what verifiers would give it, whatever else its parameters are called."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from vfnb.records.errors import ConfigError
 from vfnb.scoring import signal
 from vfnb.scoring.signal import SANDBOX_NAMES
 from vfnb.tools import toolset
-from vfnb.v1.needs import uses
 
 Function = Callable[..., Any]
 
@@ -48,19 +47,24 @@ def _marked(function: Function | None, decorator: Any, **options: Any) -> Any:
     return decorator(function, **options)
 
 
-def declare_needs(function: Any, overridden: Sequence[Any] = ()) -> None:
+def declare_needs(function: Any) -> None:
     """Make its signature say what it is to be given.
 
-    vfnb would fill an optional `answer` from the task, where verifiers leaves the default. And a signal that looks at
-    its runtime would score otherwise without one, even if it can do without.
+    vfnb would fill an optional `answer` from the task, where verifiers leaves the default. And verifiers always passes
+    a runtime, so a function that can do without one would score otherwise here.
     """
     if not inspect.isfunction(function):
         return
     kept = []
     for item in inspect.signature(function).parameters.values():
         if item.name in SANDBOX_NAMES:
-            is_used = any(uses(method, item.name) for method in (function, *overridden))
-            kept.append(item.replace(kind=item.KEYWORD_ONLY, default=item.empty if is_used else None))
+            kept.append(item.replace(kind=item.KEYWORD_ONLY, default=item.empty))
         elif item.default is item.empty or item.name in ("task", "trace"):
             kept.append(item)
     function.__signature__ = inspect.Signature(sorted(kept, key=lambda item: item.kind))  # type: ignore[attr-defined]
+
+
+def takes_runtime(function: Any) -> bool:
+    """Whether a hook or a signal has a parameter for the runtime or the deployment."""
+    function = getattr(function, "function", function)
+    return inspect.isfunction(function) and not SANDBOX_NAMES.isdisjoint(inspect.signature(function).parameters)

@@ -1,33 +1,58 @@
-"""verifiers' Env, which is a `vfnb.Flow`."""
+"""verifiers' Env, which is a `vfnb.Flow`; its built-in Envs; and the loading of one from a config."""
 
+import asyncio
 import functools
+import re
+import sys
 from collections.abc import Mapping
-from typing import Any, Generic, cast
+from types import ModuleType
+from typing import Any, Generic
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from typing_extensions import TypeVar
 
-from vfnb.loading.settings import COMMON_KEYS, EVERY_ROLE, apply_common, from_text, retries_from
+from vfnb.loading.settings import (
+    COMMON_KEYS,
+    EVERY_ROLE,
+    JudgeTaskConfig,
+    Retries,
+    ScoreConfig,
+    agentic_judge,
+    apply_common,
+    as_table,
+    from_text,
+)
 from vfnb.records.config import BaseConfig, RetryConfig, as_config, generic_argument, overlaid
+from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
 from vfnb.rollout.config import Role
-from vfnb.rollout.flows.base import Flow, flow_name
+from vfnb.rollout.flows import bundled
+from vfnb.rollout.flows.base import Flow
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.tasks.selection import AnyTask
-from vfnb.v1 import needs
-from vfnb.v1.agent import ARTIFACTS_ADVICE, STEERING_ADVICE, Agent
-from vfnb.v1.configs import AgentConfig, what_is_set
-from vfnb.v1.judge import check_judges_of
-from vfnb.v1.task import DEFER_ADVICE, Task, check_class
-from vfnb.v1.taskset import Taskset, TasksetConfig
-from vfnb.v1.unsupported import refusal
+from vfnb.v1.agent import Agent, Harness, harness_config_type, role_of
+from vfnb.v1.configs import AgentConfig, HarnessConfig, names_harness, what_is_set
+from vfnb.v1.decorators import takes_runtime
+from vfnb.v1.judge import check_endpoints, judge_class
+from vfnb.v1.plugins import exported, find_plugin, narrowed, refusal, the_one
+from vfnb.v1.task import (
+    Task,
+    TaskData,
+    Taskset,
+    TasksetConfig,
+    class_uses_runtime,
+    import_taskset,
+    load_taskset,
+    resolve_taskset_config,
+    task_uses_runtime,
+    taskset_source,
+)
 
-_RUNNING = "Run it with `await vfnb.load(id).run(model)`."
-_MISSING = {"collect_artifacts=": ARTIFACTS_ADVICE, "steer": STEERING_ADVICE, "defer_scoring": DEFER_ADVICE}
+_GREETING = "Hello! How can I help you today?"
 
 
 class EnvTimeoutConfig(BaseConfig):
-    """Seconds for an episode's agents, and for `finalize`."""
+    """Time limits, in seconds, for an episode's agents, and for `finalize`."""
 
     episode: float | None = None
     finalize: float | None = None
@@ -39,7 +64,7 @@ class EnvConfig(BaseConfig):
     id: str = ""
     taskset: SerializeAsAny[TasksetConfig] = TasksetConfig()
     timeout: EnvTimeoutConfig = EnvTimeoutConfig()
-    retries: RetryConfig = RetryConfig()
+    retries: Retries = RetryConfig()
     max_concurrent_agents: int | None = Field(default=1, ge=1)
     interception: dict[str, Any] = Field(default_factory=dict)
 
@@ -65,18 +90,11 @@ class EnvConfig(BaseConfig):
     @field_validator("taskset", mode="before")
     @classmethod
     def _find_taskset(cls, value: Any) -> Any:
-        from vfnb.v1.loaders import resolve_taskset_config
-
         return resolve_taskset_config(value) if isinstance(value, Mapping) and value.get("id") else value
-
-    @field_validator("retries", mode="before")
-    @classmethod
-    def _read_retries(cls, value: Any) -> RetryConfig:
-        return retries_from(value, "retries")
 
 
 class SingleAgentEnvConfig(EnvConfig):
-    """The one role, `agent`."""
+    """The settings of an Env with one role, `agent`."""
 
     agent: AgentConfig = AgentConfig()
 
@@ -101,11 +119,12 @@ class Env(Flow, Generic[ConfigT]):
                 f"{type(self).__name__} has no role. Give its config a field such as "
                 "`solver: vf.AgentConfig = vf.AgentConfig()`, or derive from vf.SingleAgentEnv."
             )
-        harness = self._default_harness()
-        self._roles = {name: value._role(f"env.{name}", harness) for name, value in listed.items()}
-        unnamed = (name for name, value in listed.items() if not value._names_harness)
-        self._role_without_shell = next(unnamed, None) if harness == "null" else None
-        apply_common(self, self._common_settings())
+        unnamed = next((name for name, value in listed.items() if not names_harness(value)), None)
+        harness = self._default_harness() if unnamed else "null"
+        if unnamed and harness == "null" and self.config.taskset.id:
+            self.taskset._role_without_shell = unnamed
+        self._roles = {name: role_of(value, f"env.{name}", harness) for name, value in listed.items()}
+        apply_common(self, common_settings(self.config))
 
     @classmethod
     def config_type(cls) -> type[EnvConfig]:
@@ -115,11 +134,7 @@ class Env(Flow, Generic[ConfigT]):
     @functools.cached_property
     def taskset(self) -> Taskset[Any, Any]:
         """The one that `config.taskset` describes."""
-        from vfnb.v1.loaders import load_taskset
-
-        taskset = load_taskset(self.config.taskset)
-        taskset._role_without_shell = self._role_without_shell
-        return taskset
+        return load_taskset(self.config.taskset)
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -127,19 +142,15 @@ class Env(Flow, Generic[ConfigT]):
 
     def _refuse_to_drive(self, *args: Any, **kwargs: Any) -> Any:
         """Not supported."""
-        raise refusal("Driving an Env with serving, slots, run_slot or run_episode", _RUNNING)
+        raise refusal(
+            "Driving an Env with serving, slots, run_slot or run_episode",
+            "Run it with `await vfnb.load(id).run(model)`.",
+        )
 
     serving = slots = run_slot = run_episode = _refuse_to_drive
 
     def _default_harness(self) -> Any:
-        from vfnb.v1.loaders import default_harness
-
-        return default_harness(self.config.taskset, type(self))
-
-    def _common_settings(self) -> dict[str, Any]:
-        config = self.config
-        chosen = {"timeout": what_is_set(config.timeout), "retries": config.retries}
-        return chosen | {"max_concurrent_agents": config.max_concurrent_agents, "interception": config.interception}
+        return _default_harness(self.taskset) if self.config.taskset.id else "null"
 
     def _version(self, hook: str, depth: Depth) -> str | None:
         """The code reads its settings through `config`, which is not followed at every depth."""
@@ -148,15 +159,9 @@ class Env(Flow, Generic[ConfigT]):
         return code and fingerprint([code, type(self).__name__, own]).digest
 
     def _check_keys(self) -> None:
-        functions = list(needs.own_functions(type(self)))
-        for word in sorted(needs.words_in(functions) & _MISSING.keys()):
-            raise refusal(f"`{word}`, which {flow_name(self)} uses,", _MISSING[word])
-        named = needs.globals_read(functions)
-        for kind in (item for item in named if isinstance(item, type) and issubclass(item, Task)):
-            check_class(cast(Any, kind))
-        check_judges_of(type(self))
         settings = [value for name, value in self.config if name != "taskset"]
-        needs.check_endpoints([*settings, *(value for name, value in vars(self).items() if name != "config")])
+        members = [value for name, value in vars(self).items() if name != "config"]
+        check_endpoints([*settings, *members, *vars(type(self)).values()])
 
 
 class SingleAgentEnv(Env[SingleAgentEnvConfig]):
@@ -168,3 +173,179 @@ class SingleAgentEnv(Env[SingleAgentEnvConfig]):
 
     async def run(self, task: AnyTask, agents: Any) -> Any:
         await agents.agent.run(task)
+
+
+class BestOfNEnvConfig(SingleAgentEnvConfig):
+    """The settings of `best-of-n`. `threshold` is the reward that counts as a pass."""
+
+    n: int = Field(default=4, ge=1)
+    threshold: float = 1.0
+
+
+class BestOfNEnv(Env[BestOfNEnvConfig]):
+    """The Env `best-of-n`: `n` attempts at each task; see `vfnb.BestOfN`."""
+
+    scores_a_reply = True
+    _judges_attempts = False
+
+    async def run(self, task: AnyTask, agents: Any) -> Any:
+        await asyncio.gather(*(agents.agent.run(task) for _ in range(self.config.n)))
+
+    async def finalize(self, task: AnyTask, episode: Episode) -> Any:
+        await bundled.BestOfN(self.config.n, threshold=self.config.threshold).finalize(task, episode)
+
+
+class UserSimEnvConfig(EnvConfig):
+    """The settings of `user-sim`.
+
+    `persona` is the user's system prompt, with `{scenario}` for the task's prompt and `{done}` for the marker.
+    """
+
+    assistant: AgentConfig = AgentConfig()
+    user: AgentConfig = AgentConfig(harness=HarnessConfig(id="null"), max_turns=8)
+    persona: str = bundled._PERSONA
+    done_marker: str = Field(default="###DONE###", min_length=1)
+
+
+class UserSimEnv(Env[UserSimEnvConfig]):
+    """The Env `user-sim`: a model plays the user. Unlike in `vfnb.SimulatedUser`, signals see no task prompt."""
+
+    headline = "assistant"
+    _judges_attempts = False
+
+    async def setup(self, agents: Any) -> Any:
+        agents.user.trainable = False
+
+    async def run(self, task: AnyTask, agents: Any) -> Any:
+        values = {"scenario": task.data.prompt_text, "done": self.config.done_marker}
+        persona = re.sub(r"\{(scenario|done)\}", lambda match: values[match[1]], self.config.persona)
+        part, job = Task(TaskData(idx=task.data.idx, system_prompt=persona)), task.with_data(prompt=None)
+        async with agents.user.interaction(part) as user, agents.assistant.interaction(job) as chat:
+            heard = _GREETING
+            while not (said := await user.turn(heard)).terminated and said.last_reply != values["done"]:
+                if (answer := await chat.turn(said.last_reply)).terminated:
+                    break
+                heard = answer.last_reply
+
+    async def finalize(self, task: AnyTask, episode: Episode) -> Any:
+        turns = sum(trace.num_turns for trace in episode.by_agent["user"])
+        for trace in episode.by_agent["assistant"]:
+            trace.record_metric("user_turns", turns)
+
+
+class AgenticJudgeEnvConfig(EnvConfig):
+    """The settings of `agentic-judge`. The judge has the run's model unless you name another."""
+
+    solver: AgentConfig = AgentConfig()
+    judge: AgentConfig = AgentConfig(harness=HarnessConfig(id="bash"))
+    task: JudgeTaskConfig = JudgeTaskConfig()
+    score: ScoreConfig = ScoreConfig()
+
+
+class AgenticJudgeEnv(Env[AgenticJudgeEnvConfig]):
+    """The Env `agentic-judge`: an agent inspects the solver's sandbox; see `vfnb.AgenticJudge`."""
+
+    headline = "solver"
+
+    def __init__(self, config: Any = None) -> None:
+        super().__init__(config)
+        self._flow = agentic_judge(self.roles["solver"], self.roles["judge"], self.config.task, self.config.score)
+        self._roles = self._flow.roles
+
+    async def run(self, task: AnyTask, agents: Any) -> Any:
+        await self._flow.run(task, agents)
+
+    async def finalize(self, task: AnyTask, episode: Episode) -> Any:
+        await self._flow.finalize(task, episode)
+
+    def _default_harness(self) -> Any:
+        usual = super()._default_harness()
+        return "bash" if usual == "null" else usual
+
+
+_ENVS: dict[str, Any] = {
+    "single-agent": SingleAgentEnv,
+    "best-of-n": BestOfNEnv,
+    "user-sim": UserSimEnv,
+    "agentic-judge": AgenticJudgeEnv,
+}
+
+
+def import_environment(env_id: str) -> ModuleType:
+    """The module that defines the Env with this id."""
+    return sys.modules[find_plugin(env_id, Env, _ENVS).__module__]
+
+
+def load_environment(config: EnvConfig) -> Env[Any]:
+    """The Env that the config names. To run one, use `vfnb.load`."""
+    kind = _env_class(taskset_source(config.taskset)[0], config.id)
+    return kind(narrowed(config, kind.config_type()))
+
+
+def environment_class(taskset_id: str, env_id: str = "") -> type[Env[Any]]:
+    """The Env that `env_id` names, else the one that the taskset's package exports, else SingleAgentEnv."""
+    return find_plugin(env_id, Env, _ENVS) if env_id else _env_class(import_taskset(taskset_id), "")
+
+
+def env_config_type(taskset_id: str, env_id: str = "") -> type[EnvConfig]:
+    """The config class of `environment_class`."""
+    return environment_class(taskset_id, env_id).config_type()
+
+
+def resolve_env_config(data: Mapping[str, Any] | EnvConfig | None) -> EnvConfig:
+    """An `env` table, checked against the config classes of the Env and the taskset that it names."""
+    if isinstance(data, EnvConfig):
+        return data
+    table = as_table(data, "env")
+    taskset = as_table(table.get("taskset"), "env.taskset")
+    if not taskset.get("id"):
+        raise ConfigError("Name the environment: env.taskset.id is not set.")
+    return configured_env(import_taskset(taskset["id"]), taskset, table)[1]
+
+
+def configured_env(module: ModuleType, taskset: Mapping[str, Any], table: dict[str, Any]) -> tuple[Any, EnvConfig]:
+    """The Env class and its config, from a package and its tables."""
+    kind = _env_class(module, table.get("id") or "")
+    values = {key: value for key, value in table.items() if key != "taskset" and (key != "id" or value)}
+    values = from_text(kind.config_type(), values) | {"taskset": resolve_taskset_config(taskset, module)}
+    return kind, as_config(kind.config_type(), values, "env")
+
+
+def _env_class(module: ModuleType, env_id: str) -> type[Env[Any]]:
+    if env_id:
+        return find_plugin(env_id, Env, _ENVS)
+    return the_one(module, Env) if exported(module, Env) else SingleAgentEnv
+
+
+def common_settings(config: EnvConfig) -> dict[str, Any]:
+    """The keys of an `env` table that every flow takes."""
+    return dict(config) | {"timeout": what_is_set(config.timeout)}
+
+
+def default_harness_id(taskset_id: str) -> str:
+    """The taskset's id if its package exports a Harness, else `bash` if its tasks use a runtime, else `null`."""
+    found = _default_harness(load_taskset(resolve_taskset_config({"id": taskset_id}))) if taskset_id else "null"
+    return found if isinstance(found, str) else taskset_id
+
+
+def default_agent_harness(taskset_id: str) -> HarnessConfig:
+    """The config of that harness."""
+    name = default_harness_id(taskset_id)
+    return harness_config_type(name)(id=name)
+
+
+def _default_harness(taskset: Taskset[Any, Any]) -> Any:
+    """An id or a Harness class. The first task is loaded only where no class or signature settles it."""
+    module, signals = taskset_source(taskset.config)[0], taskset.config.task
+    if exported(module, Harness):
+        return the_one(module, Harness)
+    plugged = [entry.fn for entry in (*signals.rewards.values(), *signals.metrics.values())]
+    plugged += [judge_class(entry.id).score for entry in signals.judges]
+    if class_uses_runtime(taskset.task_type()) or any(map(takes_runtime, plugged)):
+        return "bash"
+    try:
+        first = next(iter(taskset))
+    except Exception:
+        # A replay may not need the data set. A run loads it again, and checks each task against this choice.
+        return "null"
+    return "bash" if task_uses_runtime(first) else "null"

@@ -1,14 +1,19 @@
-"""verifiers' TaskData, TaskConfig and Task."""
+"""verifiers' Task and Taskset, with their data and configs, and the loading of a taskset by its id."""
 
 import functools
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar, Self, cast
 
-from pydantic import ConfigDict, Field, SerializeAsAny, field_validator, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, SerializeAsAny, ValidationError, field_validator, model_validator
 from typing_extensions import TypeVar
 
+from vfnb.loading.importer import find_module, import_installed, module_name
+from vfnb.loading.settings import from_text, read_file
 from vfnb.records import task_data
-from vfnb.records.config import as_config, generic_argument
+from vfnb.records.config import as_config, explain, generic_argument
 from vfnb.records.errors import ConfigError, TaskError
 from vfnb.records.state import State
 from vfnb.records.task_data import Artifact, NetworkPolicy, Resources
@@ -17,18 +22,20 @@ from vfnb.rollout.task_setup import signals_for
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import Deployment, ManagedDeployment
 from vfnb.scoring.scorer import Scorer, forget
+from vfnb.scoring.signal import signals_of
 from vfnb.support.processes import ProcessPool
-from vfnb.tasks import task
+from vfnb.tasks import task, taskset
+from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
-from vfnb.v1 import needs, sandbox_use
-from vfnb.v1.decorators import declare_needs
-from vfnb.v1.judge import JudgeConfig, check_judges_of
-from vfnb.v1.runtimes import ScoringConfig
+from vfnb.v1.configs import ScoringConfig, SelectConfig
+from vfnb.v1.decorators import declare_needs, takes_runtime
+from vfnb.v1.judge import JudgeConfig, check_endpoints, resolve_judge_config
+from vfnb.v1.plugins import narrowed, refusal, the_one
 from vfnb.v1.toolset import as_tools
-from vfnb.v1.unsupported import refusal
-from vfnb.v1.utils.score import check_math_is_installed
 
 _USUAL = {"network": NetworkPolicy(), "artifact_max_bytes": 32 * 2**20}
+_SANDBOX_HOOKS = ("stage_verifier", "finalize_services", "runtime_env", "deployment_spec", "grading_task")
+_SANDBOX_FIELDS = ("image", "workdir", "agent_user", "artifacts", "skills")
 
 
 class TaskData(task_data.SandboxData):
@@ -65,8 +72,6 @@ class TaskConfig(task.TaskConfig):
     @field_validator("judges", mode="before")
     @classmethod
     def _find_judges(cls, entries: Any) -> Any:
-        from vfnb.v1.loaders import resolve_judge_config
-
         return [resolve_judge_config(entry) for entry in entries] if isinstance(entries, list | tuple) else entries
 
     @model_validator(mode="after")
@@ -87,9 +92,8 @@ class Task(task.Task[DataT, StateT, ConfigT]):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A hook that only hands its runtime up to ours must not have a sandbox started for that.
         for hook in {"setup", "finalize", "stage_verifier", "validate"}.intersection(vars(cls)):
-            declare_needs(vars(cls)[hook], overridden=list(needs.reached(cls, hook)))
+            declare_needs(vars(cls)[hook])
 
     def __init__(self, data: DataT, config: ConfigT | None = None) -> None:
         super().__init__(data, _default_config(type(self)) if config is None else config)  # type: ignore[arg-type]
@@ -110,7 +114,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
 
     async def score(self, trace: Trace, runtime: Runtime | None = None, deployment: Deployment | None = None) -> None:
         """Run this task's signals on the trace, in that sandbox. A failure is recorded, and raised as TaskError."""
-        scorer, pool, record = self._scorer(), ProcessPool(), trace.task
+        scorer, pool, record = Scorer(*signals_for(self, None), self), ProcessPool(), trace.task
         forget(trace, list(scorer.signals))
         before, trace.task = len(trace.errors), task_record(self)
         own = trace.deployment
@@ -135,20 +139,16 @@ class Task(task.Task[DataT, StateT, ConfigT]):
 
     def defer_scoring(self) -> Self:
         """Not supported."""
-        raise refusal("Task.defer_scoring", DEFER_ADVICE)
-
-    def _scorer(self) -> Scorer:
-        return Scorer(*signals_for(self, None), self)
+        raise refusal(
+            "Task.defer_scoring", "Give the agent a Task with no rewards, and record them in the Env's finalize."
+        )
 
     def _tools(self) -> Iterable[Any]:
         return as_tools(self.toolsets(self.config), shared=False)
 
     def _check_playable(self) -> None:
-        check_class(cast(Any, type(self)))
-        needs.check_endpoints(value for name, value in vars(self).items() if name != "data")
-
-
-DEFER_ADVICE = "Give the agent a Task with no rewards, and record them in the Env's finalize."
+        _check_class(cast(Any, type(self)))
+        check_endpoints(value for name, value in vars(self).items() if name != "data")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -157,13 +157,133 @@ def _default_config(kind: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def check_class(kind: Any) -> None:
+def _check_class(kind: Any) -> None:
     """Raise ConfigError for a Task class that cannot be played as its author meant."""
-    if sandbox_use.class_uses_runtime(kind):
-        sandbox_use.check_runtime_calls(kind)
     for name in ("score", "hooks", "plugged_judges", "scoring"):
         if getattr(kind, name, None) is not getattr(Task, name, None):
             raise refusal(f"Overriding {name}, as {kind.__name__} does,", "Write the scoring as @vf.reward methods.")
-    check_judges_of(kind)
-    if "verify_boxed_math_answer" in needs.words_in(needs.own_functions(kind)):
-        check_math_is_installed()
+    check_endpoints(vars(kind).values())
+
+
+def task_uses_runtime(given: AnyTask) -> bool:
+    """Whether the task's data or its class declares a runtime."""
+    is_in_data = any(getattr(given.data, name, None) for name in _SANDBOX_FIELDS)
+    return is_in_data or given.NEEDS_CONTAINER is True or class_uses_runtime(given.__class__)
+
+
+@functools.lru_cache(maxsize=1024)
+def class_uses_runtime(kind: Any) -> bool:
+    """Whether a Task class needs a container, overrides a sandbox's hook, or has a method that takes the runtime."""
+    overrides = any(getattr(kind, name) is not getattr(task.Task, name) for name in _SANDBOX_HOOKS)
+    methods = [kind.setup, kind.finalize, *signals_of(kind)]
+    return kind.NEEDS_CONTAINER is True or overrides or any(map(takes_runtime, methods))
+
+
+def no_harness_named(what: str, role: str) -> ConfigError:
+    """The error for a role that got no shell by default, and then turns out to work in a runtime."""
+    return ConfigError(
+        f"{what} uses a runtime, which neither the taskset's Task class nor its first task declares, so name the "
+        f"harness: set env.{role}.harness.id to 'bash' or 'null'."
+    )
+
+
+class TasksetConfig(taskset.TasksetConfig):
+    """A taskset's settings; subclass it to add some. `system_prompt` is a file, whose text replaces each task's own."""
+
+    task: SerializeAsAny[TaskConfig] = TaskConfig()
+    system_prompt: Path | None = None
+
+    _source: tuple[str, Any] = PrivateAttr(default=("", None))
+    """The module's name and the Taskset class, once `id` has been looked up. It may have been a path."""
+
+    @property
+    def name(self) -> str:
+        """The same as `id`."""
+        return self.id
+
+
+TaskT = TypeVar("TaskT", bound=AnyTask, default=Task)
+TasksetConfigT = TypeVar("TasksetConfigT", bound=TasksetConfig, default=TasksetConfig)
+
+
+class Taskset(taskset.Taskset[TaskT, TasksetConfigT]):
+    """`vfnb.Taskset` with verifiers' further members. Subclass it and write `load`."""
+
+    system_prompt: str | None = None
+    _role_without_shell: str | None = None
+    """A role that got `null` because no runtime was declared."""
+
+    def __init__(self, config: TasksetConfigT | Mapping[str, Any] | None = None) -> None:
+        self.config = as_config(self.config_type(), config, "config")  # type: ignore[assignment]
+        if self.config.system_prompt is not None:
+            self.system_prompt = read_file(self.config.system_prompt, "system_prompt")
+
+    @classmethod
+    def task_type(cls) -> type[AnyTask]:
+        """The class in its brackets."""
+        return generic_argument(cls, Task)
+
+    @classmethod
+    def config_type(cls) -> type[TasksetConfig]:
+        """The class in its brackets."""
+        return generic_argument(cls, TasksetConfig)
+
+    def select(self, config: SelectConfig | Mapping[str, Any]) -> Self:
+        """Include, exclude, shuffle, skip and limit, in that order."""
+        chosen, view = as_config(SelectConfig, config, "select"), self
+        view = view if chosen.include.empty else view.include(**vars(chosen.include))
+        view = view if chosen.exclude.empty else view.exclude(**vars(chosen.exclude))
+        view = (view.shuffle(chosen.seed) if chosen.shuffle else view).skip(chosen.skip)
+        return view if chosen.limit is None else view.take(chosen.limit)
+
+    def _numbered(self) -> Iterator[TaskT]:
+        try:
+            for item in super()._numbered():
+                if self._role_without_shell and task_uses_runtime(item):
+                    raise no_harness_named(f"Task {item.data.idx}", self._role_without_shell)
+                yield item if self.system_prompt is None else item.with_data(system_prompt=self.system_prompt)
+        except ValidationError as error:
+            raise ConfigError(f"{type(self).__name__}.load(): {error.title}: {explain(error)}") from error
+
+    def _tools(self) -> Iterable[Any]:
+        return as_tools(self.toolsets(self.config), shared=True)
+
+
+def import_taskset(taskset_id: str) -> ModuleType:
+    """The module of an installed package, a package's folder or a .py file."""
+    return import_installed(module_name(taskset_id)) or find_module(taskset_id)[0]
+
+
+def task_type(taskset_id: str) -> type[AnyTask]:
+    """The Task class of that taskset."""
+    return the_one(import_taskset(taskset_id), Taskset).task_type()
+
+
+def taskset_config_type(taskset_id: str) -> type[TasksetConfig]:
+    """The config class of that taskset."""
+    return the_one(import_taskset(taskset_id), Taskset).config_type()
+
+
+def load_taskset(config: TasksetConfig) -> Taskset[Any, Any]:
+    """The Taskset that `config.id` names, with that config."""
+    kind = taskset_source(config)[1]
+    return kind(narrowed(config, kind.config_type()))
+
+
+def taskset_source(config: TasksetConfig) -> tuple[ModuleType, type[Taskset[Any, Any]]]:
+    """The module and the class that a config's `id` stands for."""
+    if not config.id:
+        raise ConfigError("Name the taskset: its config has no id.")
+    name, kind = config._source
+    module = sys.modules.get(name) or import_taskset(config.id)
+    return module, kind or the_one(module, Taskset)
+
+
+def resolve_taskset_config(table: Mapping[str, Any], module: ModuleType | None = None) -> TasksetConfig:
+    """A `taskset` table, as the config class of the taskset that it names."""
+    module = module or import_taskset(table["id"])
+    kind = the_one(module, Taskset)
+    name = Path(table["id"]).stem if Path(table["id"]).is_absolute() else table["id"]
+    config = as_config(kind.config_type(), from_text(kind.config_type(), {**table, "id": name}), name)
+    config._source = module.__name__, kind
+    return config

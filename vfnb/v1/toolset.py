@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import inspect
+import itertools
 import os
 import threading
 import warnings
+import weakref
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -13,13 +16,13 @@ from typing_extensions import TypeVar
 
 from vfnb.records.errors import VfnbWarning
 from vfnb.records.state import State
-from vfnb.support.fingerprint import use_of
 from vfnb.tools import toolset
 from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
-from vfnb.v1.judge import snake_case
-from vfnb.v1.needs import check_endpoints, own_functions
-from vfnb.v1.runtimes import SubprocessConfig
-from vfnb.v1.unsupported import refusal
+from vfnb.v1.configs import SubprocessConfig
+from vfnb.v1.judge import check_endpoints, snake_case
+from vfnb.v1.plugins import refusal
+
+_ITEMS_WATCHED = 100
 
 
 class SharedToolsetConfig(toolset.ToolsetConfig):
@@ -41,6 +44,8 @@ StateT = TypeVar("StateT", bound=State, default=State)
 
 
 class _PrefixFromClass:
+    """The default `TOOL_PREFIX`: the name of whichever subclass it is read from, in snake case."""
+
     def __get__(self, instance: object, owner: type) -> str:
         return snake_case(owner.__name__)
 
@@ -74,18 +79,23 @@ class Toolset(toolset.Toolset[ConfigT, StateT]):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """As in verifiers, each rollout's is made from the config, so `__init__` may open what cannot be copied."""
-        return type(self)(copy.deepcopy(self.config, memo))
+        before = _globals_of(type(self))
+        fresh = type(self)(copy.deepcopy(self.config, memo))
+        # The copy is dropped when its rollout ends.
+        weakref.finalize(fresh, _warn_of_changed_globals, type(self), before).atexit = False
+        return fresh
 
 
 def as_tools(listed: Iterable[Any], *, shared: bool) -> list[Any]:
     """What a `toolsets` method gave, as an Env takes it."""
-    return [_placed(item, shared) if isinstance(item, Toolset) else item for item in listed]
+    return [_checked(item, shared) if isinstance(item, Toolset) else item for item in listed]
 
 
-def _placed(tools: Toolset[Any, Any], shared: bool) -> Any:
+def _checked(tools: Toolset[Any, Any], shared: bool) -> Any:
     name, config = type(tools).__name__, tools.config
-    is_elsewhere = dict(getattr(config, "runtime", {})).get("type", "subprocess") != "subprocess"
-    for key in ["runtime"] * is_elsewhere + [key for key in ("colocated", "service") if getattr(config, key, None)]:
+    is_set = {key: getattr(config, key, None) for key in ("colocated", "service")}
+    is_set["runtime"] = dict(getattr(config, "runtime", {})).get("type", "subprocess") != "subprocess"
+    for key in filter(is_set.get, is_set):
         raise refusal(f"{name}'s setting `{key}`", "A toolset runs in this process. Serve it yourself and set `url`.")
     if url := getattr(config, "url", None):
         server = MCPServer(url, prefix=tools.TOOL_PREFIX, shared=shared)
@@ -95,7 +105,6 @@ def _placed(tools: Toolset[Any, Any], shared: bool) -> Any:
         raise refusal(f"{name}.register", "Mark the methods with @vf.tool, or serve them yourself and set `url`.")
     check_endpoints([config])
     if not shared:
-        _warn_of_globals(type(tools))
         return tools
     tools = copy.copy(tools)
     # verifiers never tells a shared toolset of a task.
@@ -107,13 +116,28 @@ async def _ignore(task: Any) -> None:
     pass
 
 
-def _warn_of_globals(kind: type) -> None:
-    for function in own_functions(kind):
-        use = use_of(function.__code__)
-        for name in sorted({str(path[0]) for path in use.assigned | use.filled} & function.__globals__.keys()):
-            warnings.warn(
-                f"{function.__qualname__} changes the module's {name}. verifiers gives each rollout a process, but "
-                "here they all share it. Unless it is only a cache, keep it on self or in self.state.",
-                VfnbWarning,
-                stacklevel=1,
-            )
+def _globals_of(kind: type) -> dict[str, object]:
+    """A cheap mark of each global that a class's methods can see, which differs once it is set or filled."""
+    own = (base for base in kind.__mro__ if issubclass(base, Toolset) and base is not Toolset)
+    methods = (inspect.unwrap(item) for base in own for item in vars(base).values() if inspect.isfunction(item))
+    scopes = {id(method.__globals__): method.__globals__ for method in methods}
+    return {name: _mark(value) for scope in scopes.values() for name, value in list(scope.items()) if name[:2] != "__"}
+
+
+def _mark(value: Any) -> object:
+    if not isinstance(value, dict | list | set):
+        return id(value)
+    items = value.values() if isinstance(value, dict) else value
+    return id(value), len(value), list(map(id, itertools.islice(items, _ITEMS_WATCHED)))
+
+
+def _warn_of_changed_globals(kind: type, before: dict[str, object]) -> None:
+    now = _globals_of(kind)
+    if changed := [name for name, mark in before.items() if now.get(name) != mark]:
+        warnings.warn(
+            f"The module of {kind.__name__} had its {', '.join(changed)} changed during a rollout. verifiers gives "
+            "each rollout a process, but here they all share it. Unless it is only a cache, keep it on self or in "
+            "self.state.",
+            VfnbWarning,
+            stacklevel=1,
+        )

@@ -1,6 +1,5 @@
 """The ready-made judges: against a reference, pairwise, by a rubric, and ranking."""
 
-import asyncio
 import json
 import keyword
 import math
@@ -22,7 +21,7 @@ from vfnb.records.trace import Score, Trace
 from vfnb.scoring.answers.references import references, unreadable
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.scoring.judges import prompts
-from vfnb.scoring.judges.judge import Asker, Judge, NoVerdict, checked_grades, filled_in
+from vfnb.scoring.judges.judge import Asker, Judge, NoVerdict, checked_grades, filled_in, gather_calls
 from vfnb.scoring.judges.prompts import Untrusted
 
 _EMPTY = "the reply is empty"
@@ -54,7 +53,7 @@ Reply A:
 Reply B:
 {second}"""
 
-_PROMPT = """\
+_RUBRIC_PROMPT = """\
 Grade what a model did against each criterion, on its own.
 
 The request:
@@ -141,12 +140,7 @@ class PairwiseJudge(Judge):
         pair = fields["reply"], Untrusted(without_thinking(str(rival)) or "")
         shared = {"prompt": fields["prompt"], "criterion": self.criterion}
         asks = (self._ask(shared | {"first": first, "second": second}, trace) for first, second in (pair, pair[::-1]))
-        # Both calls are paid for, so both are waited for and recorded even if one fails.
-        rulings: list[Any] = await asyncio.gather(*asks, return_exceptions=True)
-        for ruling in rulings:
-            if isinstance(ruling, BaseException):
-                raise ruling
-        as_a, as_b = rulings
+        as_a, as_b = await gather_calls(asks)
         reason = f"With the reply as A: {as_a.said}\n\nWith the reply as B: {as_b.said}"
         return Score((as_a.verdict + 1 - as_b.verdict) / 2, reason)
 
@@ -155,6 +149,8 @@ class PairwiseJudge(Judge):
 
 
 class Criterion(BaseConfig):
+    """One question of a rubric. `choices` are its verdicts, with their scores."""
+
     name: str
     text: str
     weight: float = Field(default=1.0, ge=0, allow_inf_nan=False)
@@ -164,12 +160,19 @@ class Criterion(BaseConfig):
     @classmethod
     def _space_evenly(cls, value: Any) -> Any:
         if isinstance(value, list | tuple) and len(set(map(str, value))) == len(value) > 1:
-            value = {choice: position / (len(value) - 1) for position, choice in enumerate(value)}
+            value = evenly_spaced(value)
         return checked_grades(value)
 
 
+def without_description(schema: dict[str, Any]) -> None:
+    """Keeps a model's docstring out of the JSON schema, which a judge reads."""
+    del schema["description"]
+
+
 class Verdict(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
+    """A judge's answer for one criterion."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True, json_schema_extra=without_description)
 
     name: str
     reason: str = ""
@@ -177,6 +180,10 @@ class Verdict(BaseModel):
 
 
 class Verdicts(BaseModel):
+    """A judge's answers for a whole rubric."""
+
+    model_config = ConfigDict(json_schema_extra=without_description)
+
     verdicts: list[Verdict]
 
 
@@ -201,27 +208,25 @@ class RubricJudge(Judge):
         sampling: Mapping[str, Any] | None = None,
         name: str = "rubric",
     ) -> None:
-        listed = _read(Path(criteria).expanduser()) if isinstance(criteria, str | os.PathLike) else criteria
+        listed = read_rubric(Path(criteria).expanduser()) if isinstance(criteria, str | os.PathLike) else criteria
         if not isinstance(listed, Sequence) or not all(isinstance(item, Mapping | Criterion) for item in listed):
             raise ConfigError('criteria must be a file, or a list such as [{"name": "true", "text": "It is true."}].')
         self.criteria = [as_config(Criterion, item, f"criterion {position}") for position, item in enumerate(listed)]
-        if len({item.name.casefold() for item in self.criteria}) < len(self.criteria) or not any(
-            item.weight for item in self.criteria
-        ):
+        names = {item.name.casefold() for item in self.criteria}
+        if len(names) < len(self.criteria) or not any(item.weight for item in self.criteria):
             raise ConfigError("A rubric needs criteria with different names, and at least one with a weight above 0.")
         if view not in ("reply", "transcript"):
             raise ConfigError(f'view must be "reply" or "transcript", not {view!r}.')
         lines = [f"- {item.name} ({', '.join(item.choices)}): {item.text}" for item in self.criteria]
-        prompt = _PROMPT.replace("VIEW", view) + "\n".join(lines)
+        prompt = _RUBRIC_PROMPT.replace("VIEW", view) + "\n".join(lines)
         super().__init__(model, prompt, schema=Verdicts, parse=self._scores_in, sampling=sampling, name=name)
 
     async def _score(self, fields: dict[str, Any], trace: Trace | None) -> Any:
         scores = (await self._ask(fields, trace)).verdict
         if trace:
             trace.record_metrics({f"{self.__name__}/{name}": score for name, score in scores.items()})
-        total = math.fsum(item.weight for item in self.criteria)
-        earned = math.fsum(item.weight * scores[item.name] for item in self.criteria)
-        return Score(earned / total, "\n".join(f"{name}: {score.reason}" for name, score in scores.items()))
+        reasons = "\n".join(f"{name}: {score.reason}" for name, score in scores.items())
+        return Score(weighted_mean(self.criteria, scores), reasons)
 
     def _scores_in(self, filled: Verdicts) -> dict[str, Score]:
         scores = {}
@@ -238,7 +243,18 @@ class RubricJudge(Judge):
         return scores
 
 
-def _read(file: Path) -> Any:
+def evenly_spaced(choices: Sequence[str]) -> dict[str, float]:
+    """The scores of verdicts that are listed from worst to best: from 0 to 1."""
+    return {choice: position / (len(choices) - 1) for position, choice in enumerate(choices)}
+
+
+def weighted_mean(criteria: Sequence[Any], scores: Mapping[str, float]) -> float:
+    """A rubric's score. Each criterion has a `weight`, and a `name` among the scores."""
+    return math.fsum(item.weight * scores[item.name] for item in criteria) / math.fsum(item.weight for item in criteria)
+
+
+def read_rubric(file: Path) -> list[Any]:
+    """The criteria in a TOML or JSON file, unchecked."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         document = tomllib.loads(text) if file.suffix.lower() == ".toml" else json.loads(text)
@@ -251,6 +267,8 @@ def _read(file: Path) -> Any:
 
 
 class Ranking(BaseModel):
+    """A judge's order of the attempts, as tiers of their numbers from best to worst."""
+
     # As text, or true would pass for attempt 1.
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
@@ -258,7 +276,7 @@ class Ranking(BaseModel):
 
 
 class RankingJudge(Asker):
-    """Ranks the attempts at one task in a single call to `model`."""
+    """A judge that ranks the attempts at one task, in a single call to `model`."""
 
     def __init__(
         self,

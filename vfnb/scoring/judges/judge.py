@@ -1,9 +1,10 @@
-"""`vf.Judge`: a reward that asks another model, and reads a verdict from its reply."""
+"""The core of every judge, which calls a model and reads its reply, and `vf.Judge`, the reward that is built on it."""
 
+import asyncio
 import inspect
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -28,7 +29,69 @@ _CLOSERS = r"[*_`\"')\]]*"
 _ENDING = re.compile(rf"{_CLOSERS}(?:[.!]?{_CLOSERS}\s*\Z|[.!,;:]\s|\s+(?:[(–—]|- |because\b|since\b))", re.IGNORECASE)
 _DOUBT = re.compile(r"\W*(?:or|maybe|perhaps)\b", re.IGNORECASE)
 
+T = TypeVar("T")
 Filled = TypeVar("Filled", bound=BaseModel)
+
+
+class NoVerdict(TaskError):
+    """The judge's reply cannot be turned into a score."""
+
+
+async def call_judge(
+    name: str,
+    model: Model,
+    request: Request,
+    read: Callable[[Response], Any] | None,
+    trace: Trace | None,
+    saved_messages: list[Message] | None = None,
+) -> tuple[Response, Any]:
+    """One call to a judge's model: its response, and what `read` makes of that.
+
+    The call and its cost are recorded on the trace, also if it fails. `saved_messages` are recorded in place of those
+    that were sent.
+    """
+    calls: list[ModelCall] = []
+    messages = saved_messages or request.messages
+    record: dict[str, Any] = {"name": name, "request": {"model": model.name, "messages": messages}}
+    try:
+        async with connect(model, request.sampling) as connection:
+            response = await connection.complete(request, calls)
+        record["response"] = {"message": response.message, "usage": response.usage, "parsed": None}
+        if read:
+            if response.finish_reason == "length":
+                raise NoVerdict("the judge was cut off before it had finished; raise its max_tokens")
+            record["response"]["parsed"] = read(response)
+        return response, record["response"]["parsed"]
+    finally:
+        if trace is not None:
+            signal = running_signal.get()
+            trace.info.setdefault("judge_calls", []).append(record | {"version": signal and signal.version})
+            trace.extra_usage += [call.usage for call in calls if call.usage]
+
+
+async def gather_calls(calls: Iterable[Awaitable[T]]) -> list[T]:
+    """As `asyncio.gather`, but a failure is raised only once all have ended, since each is paid for and recorded."""
+    results: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
+
+
+def no_verdict(reason: str, text: str) -> NoVerdict:
+    """The error for a reply that cannot be read, which quotes the reply's end."""
+    return NoVerdict(f"{reason}. It ended: {one_line(text[-200:], 200)!r}")
+
+
+def filled_in(schema: type[Filled], text: str) -> Filled:
+    """The JSON in a judge's reply, as that pydantic model."""
+    value = json_values.json(text)
+    if value is None:
+        raise no_verdict("the judge gave no verdict as JSON", text)
+    try:
+        return schema.model_validate(value)
+    except ValidationError as error:
+        raise NoVerdict(f"the judge gave no verdict that fits {schema.__name__}: {explain(error)}") from None
 
 
 def checked_grades(grades: object) -> dict[str, float]:
@@ -53,7 +116,7 @@ def grade_in(text: str, grades: Mapping[str, float]) -> float | None:
     else:
         markers = [marker for marker in markers if not text.endswith(tuple("\"'“‘"), 0, marker.start())]
     given = {_opening_grade(text[marker.end() :].partition("\n")[0], grades) for marker in markers}
-    return grades[grade] if len(given) == 1 and (grade := given.pop()) else None
+    return grades.get(given.pop() or "") if len(given) == 1 else None
 
 
 def _opening_grade(line: str, grades: Mapping[str, float]) -> str | None:
@@ -65,18 +128,15 @@ def _opening_grade(line: str, grades: Mapping[str, float]) -> str | None:
     return None
 
 
-class NoVerdict(TaskError):
-    """The judge's reply cannot be turned into a score."""
-
-
 class Ruling(NamedTuple):
+    """A verdict, and the judge's reply that it was read from, without its thinking."""
+
     verdict: Any
     said: str
-    """The judge's reply, without its thinking."""
 
 
 class Asker:
-    """What all judges share: a model of their own, and calls that are kept on a trace."""
+    """The base class of vfnb's judges: a model of their own, its sampling and a name."""
 
     def __init__(self, model: Model, sampling: Mapping[str, Any] | None, name: str) -> None:
         if not isinstance(model, Model):
@@ -85,22 +145,19 @@ class Asker:
 
     async def _verdict(self, prompt: Content, read: Callable[[str], Any], trace: Trace | None) -> Ruling:
         """What `read` makes of the model's text. None from it raises NoVerdict."""
-        messages: list[Message] = [SystemMessage(content=prompts.GUARD), UserMessage(content=prompt)]
-        calls: list[ModelCall] = []
-        saved = [messages[0], UserMessage(content=_without_images(prompt))]
-        record: dict[str, Any] = {"name": self.__name__, "request": {"model": self.model.name, "messages": saved}}
-        try:
-            async with connect(self.model, self.sampling) as connection:
-                response = await connection.complete(Request(messages=messages, sampling=self.sampling), calls)
-            record["response"] = {"message": response.message, "usage": response.usage, "parsed": None}
-            ruling = _ruling_in(response, read)
-            record["response"]["parsed"] = ruling.verdict
-            return ruling
-        finally:
-            if trace:
-                signal = running_signal.get()
-                trace.info.setdefault("judge_calls", []).append(record | {"version": signal and signal.version})
-                trace.extra_usage += [call.usage for call in calls if call.usage]
+
+        def read_verdict(response: Response) -> Any:
+            text = without_thinking(response.message.text) or ""
+            verdict = read(text)
+            if verdict is None:
+                raise no_verdict("the judge gave no verdict", text)
+            return verdict
+
+        guard = SystemMessage(content=prompts.GUARD)
+        request = Request(messages=[guard, UserMessage(content=prompt)], sampling=self.sampling)
+        saved: list[Message] = [guard, UserMessage(content=_without_images(prompt))]
+        response, verdict = await call_judge(self.__name__, self.model, request, read_verdict, trace, saved)
+        return Ruling(verdict, without_thinking(response.message.text) or "")
 
     def __vfnb_check__(self) -> None:
         check_keys(self.model)
@@ -110,37 +167,6 @@ class Asker:
 
     def __repr__(self) -> str:
         return printable(f"<{type(self).__name__} {self.__name__}, asking {self.model.name}>")
-
-
-def filled_in(schema: type[Filled], text: str) -> Filled:
-    value = json_values.json(text)
-    if value is None:
-        raise NoVerdict(f"the judge gave no verdict as JSON. {_ending(text)}")
-    try:
-        return schema.model_validate(value)
-    except ValidationError as error:
-        raise NoVerdict(f"the judge gave no verdict that fits {schema.__name__}: {explain(error)}") from None
-
-
-def _without_images(prompt: Content) -> str:
-    """The trace has the images already."""
-    if isinstance(prompt, str):
-        return prompt
-    return "\n".join(part.text if part.type == "text" else "[image]" for part in prompt)
-
-
-def _ruling_in(response: Response, read: Callable[[str], Any]) -> Ruling:
-    if response.finish_reason == "length":
-        raise NoVerdict("the judge was cut off before it had finished; raise its max_tokens")
-    text = without_thinking(response.message.text) or ""
-    verdict = read(text)
-    if verdict is None:
-        raise NoVerdict(f"the judge gave no verdict. {_ending(text)}")
-    return Ruling(verdict, text)
-
-
-def _ending(text: str) -> str:
-    return f"It ended: {one_line(text[-200:], 200)!r}"
 
 
 class Judge(Asker):
@@ -180,7 +206,10 @@ class Judge(Asker):
         self.prompt, self.schema, self.parse = prompt, schema, parse
         self.grades = None if schema or parse else checked_grades({"C": 1, "I": 0} if grades is None else grades)
         prompts.check(prompt)
-        self._check_prompt()
+        if not {"reply", "reasoning", "transcript"} & set(self._fields()):
+            raise ConfigError(
+                "A judge's prompt needs {reply} or {transcript} or {reasoning}, or it has nothing to judge."
+            )
         fields = [field for field in self._fields() if field not in ("trace", "transcript")]
         parameters = [inspect.Parameter(field, inspect.Parameter.KEYWORD_ONLY) for field in fields]
         optional = inspect.Parameter("trace", inspect.Parameter.KEYWORD_ONLY, default=None)
@@ -237,9 +266,8 @@ class Judge(Asker):
 
     def _instruction(self) -> str:
         if self.grades is not None:
-            return (
-                "\n\nEnd your reply with one line: " + " or ".join(f"`GRADE: {grade}`" for grade in self.grades) + "."
-            )
+            choices = " or ".join(f"`GRADE: {grade}`" for grade in self.grades)
+            return f"\n\nEnd your reply with one line: {choices}."
         if self.schema:
             schema = json.dumps(self.schema.model_json_schema())
             return f"\n\nEnd your reply with a JSON object that fits this schema: {schema}"
@@ -248,11 +276,12 @@ class Judge(Asker):
     def _fields(self) -> list[str]:
         return prompts.placeholders(self.prompt)
 
-    def _check_prompt(self) -> None:
-        if not {"reply", "reasoning", "transcript"} & set(self._fields()):
-            raise ConfigError(
-                "A judge's prompt needs {reply} or {transcript} or {reasoning}, or it has nothing to judge."
-            )
+
+def _without_images(prompt: Content) -> str:
+    """The prompt as it is recorded. The trace has the images already."""
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(part.text if part.type == "text" else "[image]" for part in prompt)
 
 
 def _with_reason(verdict: Any, said: str) -> Any:

@@ -1,4 +1,4 @@
-"""A judge's prompt, with what a policy wrote held in its place."""
+"""Templates for a judge's prompt. The policy's text is fenced in, so that it cannot pass for an instruction."""
 
 import hashlib
 import json
@@ -78,7 +78,7 @@ def content(template: str, values: Mapping[str, Any], ending: str = "") -> Conte
 
 
 def pieces(template: str, values: Mapping[str, Any]) -> Pieces:
-    """In one pass, so that a placeholder inside a value stays as it is."""
+    """The filled-in template, made in one pass, so that a placeholder inside a value stays as it is."""
     filled, end = Pieces(), 0
     for match in _PLACEHOLDER.finditer(template):
         if not match[1]:

@@ -1,25 +1,32 @@
-"""verifiers' scoring helpers. They give its results, also where `vf.graders` and `vf.extract` are stricter."""
+"""verifiers' helpers. Those that score give its results, also where `vf.graders` and `vf.extract` are stricter."""
 
+import functools
+import importlib.util
 import itertools
+import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from vfnb.records.messages import Content, UserMessage
+from vfnb.support.images import image_url
 from vfnb.support.importing import require
-
-__all__ = [
-    "compare_stdout_results",
-    "extract_boxed_answer",
-    "parse_judge_choice",
-    "parse_pytest_outcomes",
-    "verify_boxed_math_answer",
-]
+from vfnb.support.processes import call_in_shared_worker
 
 _COLOUR = re.compile(r"\x1b\[[\x30-\x3f]*[\x20-\x2f]*[\x40-\x7e]")
 _SUMMARY_LINE = re.compile(r"\s*(PASSED|SKIPPED|FAILED|ERROR|XFAIL|XPASS)\s+([^\s\[].*?)\s*")
 _LABEL = "(?:JUDGMENT|VERDICT|ANSWER)"
+
+
+def content_text(content: Content | None) -> str:
+    """A message's content as plain text, without images."""
+    return UserMessage(content=content or "").text
+
+
+def image_data_url(image: Any) -> str:
+    """A PIL image as the `data:` URL of a PNG, for `ImageUrlSource(url=...)`."""
+    return image_url(image)
 
 
 def extract_boxed_answer(text: str, strict: bool = False) -> str:
@@ -54,14 +61,21 @@ def parse_judge_choice(content: str | None, choices: Sequence[str] = ("A", "B", 
 def verify_boxed_math_answer(response: str | None, answer: str, *, timeout_seconds: int = 5) -> float:
     """1.0 if the response's last box equals `answer`, as math-verify sees it, else 0.0. It needs the `math` extra.
 
-    A comparison that outlasts `timeout_seconds` raises TimeoutError, so that its episode is unscored.
+    A response that takes more than `timeout_seconds` of CPU time to compare scores 0.0.
     """
-    from vfnb.support.processes import call_in_shared_worker
-
-    check_math_is_installed()
+    # Only the workers import it.
+    if importlib.util.find_spec("math_verify") is None:
+        require("math_verify", extra="math", purpose="verify_boxed_math_answer")
     given = extract_boxed_answer(_after_thinking(response), strict=True).strip()
     right = (extract_boxed_answer(answer, strict=True) or answer).strip()
-    return float(bool(given and right) and call_in_shared_worker(_MathCheck(right, given), timeout_seconds))
+    if not given or not right:
+        return 0.0
+    # math-verify's own timeout works only on a main thread. Importing sympy takes seconds, so that is not timed.
+    compare, warm_up = functools.partial(_are_equal, right, given), functools.partial(_are_equal, "1+x", "x+1")
+    try:
+        return float(call_in_shared_worker(compare, timeout_seconds, warm_up))
+    except TimeoutError:
+        return 0.0
 
 
 def compare_stdout_results(exec_stdout: str, expected: str, *, tolerance: float = 1e-3) -> bool:
@@ -82,14 +96,6 @@ def parse_pytest_outcomes(output: str | None) -> dict[str, str]:
     return {line[2] if line[1] in ("PASSED", "SKIPPED") else _without_reason(line[2]): line[1] for line in lines}
 
 
-def check_math_is_installed() -> None:
-    import importlib.util
-
-    # Only the workers import it.
-    if importlib.util.find_spec("math_verify") is None:
-        require("math_verify", extra="math", purpose="verify_boxed_math_answer")
-
-
 def _after_thinking(text: str | None) -> str:
     _, closed, answer = (text or "").rpartition("</think>")
     return answer if closed or "<think>" not in answer else ""
@@ -101,28 +107,9 @@ def _without_reason(text: str) -> str:
     return next((start for start in starts if start.count("[") == start.count("]")), text).rstrip()
 
 
-@dataclass
-class _MathCheck:
-    """For a worker process: math-verify's own timeout works only on a main thread, and reads as a wrong answer."""
-
-    right: str
-    given: str
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Unpickling is not timed, and importing sympy and its parser takes seconds.
-        vars(self).update(state)
-        _parsed("1+x")
-
-    def __call__(self) -> bool:
-        from math_verify import verify
-
-        return bool(verify(_parsed(self.right), _parsed(self.given), timeout_seconds=None))
-
-
-def _parsed(expression: str) -> Any:
-    import logging
-
-    from math_verify import parse
+def _are_equal(*expressions: str) -> bool:
+    from math_verify import parse, verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its timeout is off.
-    return parse("\\boxed{" + expression + "}", parsing_timeout=None)
+    right, given = (parse("\\boxed{" + expression + "}", parsing_timeout=None) for expression in expressions)
+    return bool(verify(right, given, timeout_seconds=None))

@@ -1,9 +1,10 @@
-"""Sees a run or a replay through: its display, its log, its report and the exit status."""
+"""Monitors a run or a replay from the terminal: its display, its log, its report and the exit status."""
 
 import contextlib
 import logging
 import os
 import re
+import shlex
 import shutil
 import sys
 import threading
@@ -13,15 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
-from vfnb.cli.console import echo, print_json, reworded, say, stdout_kept_clear, warn
-from vfnb.cli.keys import RunKeys
-from vfnb.cli.sources import Table, get
+from vfnb.cli.console import as_json, echo, reworded, say, stdout_kept_clear, warn
+from vfnb.cli.keys import EvalKeys, ReplayKeys
 from vfnb.engine.launch import Launch
 from vfnb.engine.scheduler import EpisodeAbandoned, EpisodeEnded, Event, Notice, RunEnded, RunStarted, Subscriber, Tick
 from vfnb.env import Env
-from vfnb.loading import load_config
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, VfnbError
+from vfnb.records.errors import VfnbError
 from vfnb.rollout.context import EnvSpec
 from vfnb.store import layout
 from vfnb.support.concurrency import wait
@@ -38,7 +37,7 @@ Prepare = Callable[[EnvSpec, Taskset, threading.Event], Launch]
 
 
 class AttemptLog(logging.Handler):
-    """Takes the run's events, and what the environment logs. A fault in writing it never stops the run."""
+    """The log of one start of a run: its events, and what the environment logs. A fault here never stops the run."""
 
     def __init__(self, *, verbose: bool, echoes: bool) -> None:
         super().__init__()
@@ -50,7 +49,7 @@ class AttemptLog(logging.Handler):
         self._is_alone = False
 
     def open(self, run: Path) -> None:
-        """Call it while the run's lock is held."""
+        """Begin the file `logs/attempt_N/eval.log`. Call it while the run's lock is held."""
         self._run, logs = run, run / "logs"
         try:
             earlier = (re.fullmatch(r"attempt_(\d+)", item.name) for item in logs.glob("attempt_*"))
@@ -103,7 +102,8 @@ class AttemptLog(logging.Handler):
         elif type(event) is RunStarted:
             self._write("INFO", f"vfnb {__version__}: {event.owed:,} to do, {len(event.reused):,} reused")
         elif type(event) is RunEnded:
-            self._write(*(("ERROR", f"{event.state}: {event.error}") if event.error else ("INFO", event.state)))
+            cause = f": {event.error}" if event.error else ""
+            self._write("ERROR" if cause else "INFO", f"{event.state}{cause}")
         elif type(event) is Tick and self._file:
             with contextlib.suppress(OSError, ValueError):
                 self._file.flush()
@@ -133,18 +133,8 @@ def _place(episode: Episode) -> str:
     return f"task {episode.task.data.idx}, rollout {episode.rollout}"
 
 
-def load_env(table: Table) -> Env:
-    if not get(table, "taskset.id"):
-        from vfnb.envs import BUNDLED
-
-        raise ConfigError(
-            f"Name an environment: an installed package, a folder, a .py file, or one of {', '.join(BUNDLED)}."
-        )
-    return load_config(table)
-
-
-def attend(env: Env, prepare: Prepare, keys: RunKeys, to_go_on: Callable[[str], str] | None = None) -> int:
-    """`to_go_on` gives, for the run's folder, the command that makes what is still owed."""
+def monitor(env: Env, prepare: Prepare, keys: EvalKeys | ReplayKeys) -> int:
+    """Start the run, show it until it ends, and print its report. Returns the exit status."""
     has_dashboard = keys.rich is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     shows_logs = keys.verbose or bool(keys.rich and keys.rich.show_logs)
     log = AttemptLog(verbose=keys.verbose, echoes=shows_logs and not has_dashboard)
@@ -173,7 +163,7 @@ def attend(env: Env, prepare: Prepare, keys: RunKeys, to_go_on: Callable[[str], 
         ending = raised
     finally:
         log.close()
-    scored = _report(env, keys, to_go_on)
+    scored = _report(env, keys)
     if ending:
         raise ending
     if not scored:
@@ -182,22 +172,19 @@ def attend(env: Env, prepare: Prepare, keys: RunKeys, to_go_on: Callable[[str], 
 
 
 def _say_notice(event: Event) -> None:
-    """Those that are warnings reach the terminal as warnings."""
+    """Print a notice, unless it is a warning, which reaches the terminal anyway."""
     if type(event) is Notice and not event.is_warning:
         say(event.text)
 
 
-def _report(env: Env, keys: RunKeys, to_go_on: Callable[[str], str] | None) -> int:
+def _report(env: Env, keys: EvalKeys | ReplayKeys) -> int:
+    """Print the results, and return how many episodes were scored."""
     run = env.last_run
     if run is None or not (run.path / layout.TRACES).exists():
         return 0
     report = RunReport(run._saved)
-    if keys.as_json:
-        print_json(report.to_json())
-    else:
-        print(reworded(report.to_text(with_notes=False)))
+    print(as_json(report.to_json()) if keys.as_json else reworded(report.to_text(with_notes=False)), flush=True)
     summary = report.summary
-    if to_go_on and (summary.owed or summary.failed or summary.unscored):
-        sys.stdout.flush()
-        say(f"To make or score the rest: {to_go_on(report.place)}")
+    if isinstance(keys, EvalKeys) and (summary.owed or summary.failed or summary.unscored):
+        say(f"To make or score the rest: vfnb eval --resume {shlex.quote(report.place)}")
     return summary.scored

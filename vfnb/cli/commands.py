@@ -1,0 +1,150 @@
+"""The commands that take no config: `show`, `init`, `demo` and `lab`. Each imports what it needs as it runs."""
+
+import argparse
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import vfnb as vf
+from vfnb.cli.console import as_json, reworded
+from vfnb.support.importing import require
+from vfnb.support.text import figure, one_line
+
+_DEMO_TASKS, _DEMO_ROLLOUTS = 8, 4
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    summary = "print a run's results, an episode's transcript, or a folder of runs"
+    parser = add_parser("show", help=summary, description=f"{summary.capitalize()}. It reads verifiers' runs too.")
+    parser.add_argument("path", nargs="?", default="runs", help="a run, or a folder of them (default: runs)")
+    parts = parser.add_mutually_exclusive_group()
+    parts.add_argument("--episodes", action="store_true", help="a line for each episode")
+    parts.add_argument("-e", "--episode", type=int, metavar="N", help="the transcript of episode N, counted from 0")
+    parser.add_argument("--filter", metavar="QUERY", help='only episodes that match, as in "reward < 1"')
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(handler=show)
+
+    parser = add_parser("init", help="start a package with a small working environment in it")
+    parser.add_argument("name", metavar="NAME", help="the package's name, such as word-games")
+    parser.add_argument("-p", "--path", default="environments", help="where its folder goes (default: environments)")
+    parser.add_argument("-T", "--add-tool", action="store_true", help="give the model a tool")
+    parser.add_argument(
+        "-H", "--add-harness", action="store_true", help="add a harness: your own loop around the model"
+    )
+    parser.add_argument("--force", action="store_true", help="replace the files that init writes, if the folder exists")
+    parser.set_defaults(handler=init)
+
+    parser = add_parser("demo", help="run a bundled environment on a small local model")
+    parser.add_argument("-o", "--output-dir", default="runs", help="where the run is saved (default: runs)")
+    parser.set_defaults(handler=demo)
+
+    parser = add_parser("lab", help="copy the tour notebooks to a folder and open JupyterLab")
+    parser.add_argument("folder", nargs="?", default="vfnb-tour", type=Path, help="default: vfnb-tour")
+    parser.add_argument("jupyter", nargs=argparse.REMAINDER, help="after the folder, options for JupyterLab")
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.set_defaults(handler=lab)
+
+
+def show(options: argparse.Namespace) -> int:
+    """Print a folder of runs, a run, or its episodes. Nothing that a run names is imported."""
+    from vfnb.records.episode import to_row
+    from vfnb.store.saved_run import is_run, runs_under
+    from vfnb.views import text
+
+    path = Path(options.path).expanduser()
+    if path.is_dir() and not is_run(path) and any(runs_under(path)):
+        if options.episodes or options.episode is not None or options.filter:
+            raise vf.ConfigError(f"{path} holds runs. Name one of them.")
+        runs = vf.list_runs(path).to_dict("records")
+        shown: object = runs if options.json else text.run_lines(runs)
+    else:
+        run = vf.open_run(path) if options.filter is None else vf.open_run(path).filter(options.filter)
+        if options.episode is not None:
+            if not -len(run) <= options.episode < len(run):
+                raise vf.ConfigError(f"There is no episode {options.episode}: there are {len(run):,}, counted from 0.")
+            episode = run[options.episode]
+            shown = json.loads(to_row(episode)) if options.json else text.transcript(episode)
+        elif options.episodes and options.json:
+            shown = json.loads(run.episodes.to_json(orient="records", double_precision=15, default_handler=str))
+        elif options.episodes:
+            shown = text.episode_lines(run)
+        else:
+            report = text.RunReport(run._saved)
+            shown = report.to_json() if options.json else reworded(report.to_text(with_notes=True))
+    print(as_json(shown) if options.json else shown)
+    return 0
+
+
+def init(options: argparse.Namespace) -> int:
+    from vfnb.export.folder import write_files
+    from vfnb.export.project import module_name
+    from vfnb.export.scaffold import scaffold
+
+    module = module_name(options.name)
+    folder = Path(options.path).expanduser() / module
+    if folder.exists() and not (options.force and folder.is_dir()):
+        fix = "Pass --force to replace the files that init writes, or choose" if folder.is_dir() else "Choose"
+        raise vf.ConfigError(f"{folder} exists. {fix} another name.")
+    files = scaffold(module, with_tool=options.add_tool, with_harness=options.add_harness)
+    write_files(folder, files)
+    place = shlex.quote(str(folder.resolve() if len(folder.parts) == 1 else folder))
+    print(f"Made {folder}, with {', '.join(files)}.")
+    print(f"Next: edit {module}/environment.py, then\n  vfnb validate {place}\n  vfnb eval {place} -m MODEL -n 5")
+    return 0
+
+
+def demo(options: argparse.Namespace) -> int:
+    from vfnb.envs import trivia
+
+    model = vf.Model.local(sampling={"temperature": 0.7, "max_tokens": 16})
+    print(f"Asking {model.name} {_DEMO_TASKS} questions, {_DEMO_ROLLOUTS} times each, on this machine.", flush=True)
+    running = trivia.load().run(
+        model,
+        n=_DEMO_TASKS,
+        rollouts=_DEMO_ROLLOUTS,
+        concurrency=8,
+        output_dir=options.output_dir,
+        progress=sys.stderr.isatty(),
+    )
+    run = vf.wait(running)
+    for episode in run:
+        if episode.rollout == 0:
+            print(f"\n{episode.task.data.prompt_text}")
+        error = episode.last_error
+        print(f"  {figure(episode.reward):>5}  {one_line(str(error) if error else episode.traces[0].last_reply, 100)}")
+    summary = run.summary()
+    print(f"\n{summary.headline.capitalize()}; {summary.scored} scored, {summary.left_out or 'none left out'}.")
+    print(f"Saved in {run.path}\nNext: `vfnb lab` opens the tour in JupyterLab.")
+    return 0 if summary.scored else 1
+
+
+def lab(options: argparse.Namespace) -> int:
+    notebooks = copy_tour(options.folder)
+    print(f"The tour is in {options.folder}: {', '.join(notebooks)}", flush=True)
+    if options.copy_only or "--copy-only" in options.jupyter:
+        return 0
+    require("jupyterlab", extra="lab", purpose="vfnb lab")
+    command = [sys.executable, "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{notebooks[0]}", *options.jupyter]
+    with subprocess.Popen(command, cwd=options.folder) as server:
+        # Ctrl-C reaches JupyterLab too, which asks before it shuts down.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: server.terminate())
+    return server.returncode
+
+
+def copy_tour(folder: Path) -> list[str]:
+    """Copy the notebooks, and return their names. One that is there already may hold the user's edits, so it stays."""
+    package = Path(__file__).parents[1]
+    # A wheel holds the tour inside the package; a checkout has it beside it.
+    source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    folder.mkdir(parents=True, exist_ok=True)
+    notebooks = sorted(source.glob("*.ipynb"))
+    for notebook in notebooks:
+        if not (folder / notebook.name).exists():
+            shutil.copyfile(notebook, folder / notebook.name)
+    return [notebook.name for notebook in notebooks]
