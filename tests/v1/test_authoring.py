@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import math
 from pathlib import Path
@@ -56,6 +57,7 @@ FIRST = "await agents.agent.run(task); "
 @pytest.mark.parametrize(
     ("parts", "config", "message"),
     [
+        ({"task": "async def setup(self, runtime): str(runtime.host_url('a'))"}, {}, "host_url is not supported"),
         ({"more": "class Mine(vf.ACPHarness): pass"}, {}, "ACPHarness, which Mine derives from"),
         ({}, {"env": {"agent": {"harness": {"id": "codex"}}}}, "'codex' is not supported.*`command`"),
         ({}, {"env": {"agent": {"harness": {"id": "bsah"}}}}, "Did you mean 'bash'"),
@@ -198,6 +200,7 @@ async def test_a_toolset_that_changes_its_module_is_warned_of():
     file = package(task="toolsets = classmethod(lambda *_: [Noting(vf.ToolsetConfig())])", more=more)
     with pytest.warns(vfnb.VfnbWarning, match="The module of Noting had its seen changed"):
         await vfnb.load(file).run(says("2"), progress=False)
+        gc.collect()
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 import base64
 import importlib
+import inspect
 import io
+import pickle
 import random
 
 import pytest
@@ -113,6 +115,22 @@ def test_the_classes_are_our_own():
     for module in ("types", "errors", "utils.image", "utils.score"):
         module = importlib.import_module(f"vfnb.v1.{module}")
         assert all(getattr(module, name) is getattr(v1, name, getattr(module, name)) for name in module.__all__)
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("SubprocessConfig", "runtimes"),
+        ("Taskset", "taskset"),
+        ("Harness", "harness"),
+        ("RubricJudge", "judges"),
+        ("parse_pytest_outcomes", "utils.score"),
+    ],
+)
+def test_a_name_keeps_the_module_that_saved_versions_hold(name, module):
+    value = getattr(v1, name)
+    assert (value.__module__, pickle.loads(pickle.dumps(value))) == (f"vfnb.v1.{module}", value)
+    assert name in inspect.getsource(value)
 
 
 def test_an_image_becomes_a_data_url():

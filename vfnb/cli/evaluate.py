@@ -17,6 +17,7 @@ from vfnb.cli.sources import (
     Table,
     get,
     has,
+    holds_dry_run,
     merged,
     short_name,
     without_eval_keys,

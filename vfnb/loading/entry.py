@@ -56,19 +56,15 @@ def load_config(env: Mapping[str, Any]) -> Env:
     if not taskset.get("id"):
         raise ConfigError("Name the environment: env.taskset.id is not set.")
     module, taskset["id"] = find_module(taskset["id"])
-    made, settled = _maker(module)(module, taskset, table)
-    made.tasks = as_taskset(made.tasks)._as_loaded()
-    made._origin = origin_of(settled)
-    return made
-
-
-def _maker(module: ModuleType) -> Callable[..., tuple[Env, dict[str, Any]]]:
+    make = _make
     if "vfnb.v1" in sys.modules:
         from vfnb.v1 import imports
 
-        if imports.is_for_verifiers(module):
-            return imports.make
-    return _make
+        make = imports.make if imports.is_for_verifiers(module) else _make
+    made, settled = make(module, taskset, table)
+    made.tasks = as_taskset(made.tasks)._as_loaded()
+    made._origin = origin_of(settled)
+    return made
 
 
 def _make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> tuple[Env, dict[str, Any]]:

@@ -36,6 +36,7 @@ class Rewriter(ast.NodeTransformer):
 
     def __init__(self, name_of: Callable[[str], str | None]) -> None:
         self._name_of = name_of
+        self._imports_verifiers = False
 
     def visit_Import(self, node: ast.Import) -> Any:
         return _placed([line for alias in node.names for line in self._import(alias)], node)
@@ -45,15 +46,26 @@ class Rewriter(ast.NodeTransformer):
         if node.level:
             return [*_placed([ROOT_GLOBAL], node), node]
         if top == "verifiers":
+            self._imports_verifiers = True
             return _placed([_from_verifiers(top + dot + rest, alias) for alias in node.names], node)
         if name := self._name_of(top):
             node.module = name + dot + rest
             return [*_placed([ROOT_GLOBAL], node), node]
         return node
 
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        # In verifiers it is not awaited. Here that would raise nothing, and put a coroutine's repr in a URL.
+        if self._imports_verifiers and node.attr == "host_url" and ast.unparse(node.value).endswith("runtime"):
+            raise ConfigError(
+                f"Line {node.lineno}: verifiers' Runtime.host_url is not supported by vfnb. A harness's URLs already "
+                "work inside its sandbox. For another, import vfnb.v1 and await it."
+            )
+        return self.generic_visit(node)
+
     def _import(self, alias: ast.alias) -> list[str]:
         top, dot, rest = alias.name.partition(".")
         if top == "verifiers":
+            self._imports_verifiers = True
             return [f"{alias.asname or top} = {_RESOLVE}({alias.name if alias.asname else top!r})"]
         name = self._name_of(top)
         if name is None:

@@ -4,10 +4,11 @@
 is not in `__all__` can stand in an annotation, and any other use of it raises an error that says what to do.
 """
 
+import inspect
 import sys
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vfnb.records.calls import ModelCall, Request, Response, Span, Usage
 from vfnb.records.config import BaseConfig, RetryConfig, RetryRule
@@ -47,7 +48,7 @@ from vfnb.runtimes.deployment import Deployment
 from vfnb.runtimes.process import RuntimeProcess
 from vfnb.scoring.plugged import MetricConfig, RewardConfig, StopConfig
 from vfnb.support.text import did_you_mean
-from vfnb.v1 import utils
+from vfnb.v1 import env, utils
 from vfnb.v1.agent import Agent, Harness, harness_config_type, import_harness, load_harness, make_agent
 from vfnb.v1.configs import (
     ARTIFACTS_DIR,
@@ -292,11 +293,18 @@ __all__ = [
     "verify_boxed_math_answer",
 ]
 
-SUBMODULES = {
+_SUBMODULES = {
+    "envs": "AgenticJudgeEnv AgenticJudgeEnvConfig BestOfNEnv BestOfNEnvConfig UserSimEnv UserSimEnvConfig",
     "errors": (
         "EnvError HarnessError InterceptionError ProviderError RolloutError SandboxError TaskError ToolsetError "
         "TunnelError"
     ),
+    "harness": "Harness",
+    "judges": "Criterion ReferenceJudge ReferenceJudgeConfig RubricJudge RubricJudgeConfig",
+    "runtimes": (
+        "BindMount CustomRuntimeConfig DeploymentConfig DockerConfig RuntimeConfig ScoringConfig SubprocessConfig"
+    ),
+    "taskset": "Taskset TasksetConfig",
     "types": (
         "ID AssistantMessage ContentPart ImageUrlContentPart ImageUrlSource Message MessageContent Messages Request "
         "Response SystemMessage TextContentPart Tool ToolCall ToolMessage Usage UserMessage content_text"
@@ -306,19 +314,27 @@ SUBMODULES = {
         "compare_stdout_results extract_boxed_answer parse_judge_choice parse_pytest_outcomes verify_boxed_math_answer"
     ),
 }
-"""The modules of verifiers that packages import, and their names. Each is made here, and has no file."""
 
 
-def _add_submodules() -> None:
-    everything = vars(utils) | globals()
-    for path, names in SUBMODULES.items():
-        module = sys.modules[f"{__name__}.{path}"] = module_from_spec(ModuleSpec(f"{__name__}.{path}", None))
-        vars(module).update({name: everything[name] for name in names.split()}, __all__=names.split())
-        parent, _, child = module.__name__.rpartition(".")
-        setattr(sys.modules[parent], child, module)
+def _add_submodule(name: str, members: dict[str, Any]) -> None:
+    """Make one of verifiers' modules importable with no file of its own, and the `__module__` of what we define for it.
+
+    That name is part of the version of any tool or reward that uses the class, so a resume depends on it.
+    """
+    module = sys.modules[name] = module_from_spec(ModuleSpec(name, None))
+    vars(module).update(members, __all__=list(members))
+    parent, _, child = name.rpartition(".")
+    setattr(sys.modules[parent], child, module)
+    for member in members.values():
+        if member.__module__.startswith(__name__):
+            module.__file__ = inspect.getfile(member)
+            for item in (member, *filter(inspect.isfunction, vars(member).values())):
+                item.__module__ = name
 
 
-_add_submodules()
+_everything = vars(utils) | vars(env) | globals()
+for _path, _names in _SUBMODULES.items():
+    _add_submodule(f"{__name__}.{_path}", {name: _everything[name] for name in _names.split()})
 
 if not TYPE_CHECKING:
 

@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from typing_extensions import TypeVar
@@ -300,10 +300,10 @@ def resolve_env_config(data: Mapping[str, Any] | EnvConfig | None) -> EnvConfig:
     taskset = as_table(table.get("taskset"), "env.taskset")
     if not taskset.get("id"):
         raise ConfigError("Name the environment: env.taskset.id is not set.")
-    return configured_env(import_taskset(taskset["id"]), taskset, table)[1]
+    return cast(EnvConfig, configured_env(import_taskset(taskset["id"]), taskset, table)[1])
 
 
-def configured_env(module: ModuleType, taskset: Mapping[str, Any], table: dict[str, Any]) -> tuple[Any, EnvConfig]:
+def configured_env(module: ModuleType, taskset: Mapping[str, Any], table: dict[str, Any]) -> tuple[Any, Any]:
     """The Env class and its config, from a package and its tables."""
     kind = _env_class(module, table.get("id") or "")
     values = {key: value for key, value in table.items() if key != "taskset" and (key != "id" or value)}
@@ -341,7 +341,7 @@ def _default_harness(taskset: Taskset[Any, Any]) -> Any:
         return the_one(module, Harness)
     plugged = [entry.fn for entry in (*signals.rewards.values(), *signals.metrics.values())]
     plugged += [judge_class(entry.id).score for entry in signals.judges]
-    if class_uses_runtime(taskset.task_type()) or any(map(takes_runtime, plugged)):
+    if class_uses_runtime(cast(Any, taskset.task_type())) or any(map(takes_runtime, plugged)):
         return "bash"
     try:
         first = next(iter(taskset))

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from vfnb import v1
 from vfnb.env import Env
 from vfnb.loading.importer import import_object
-from vfnb.loading.settings import apply_common
+from vfnb.loading.settings import agentic_judge, apply_common
 from vfnb.records.errors import ConfigError, describe
 from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.rollout.flows.base import Flow, SingleAgent
@@ -20,6 +20,7 @@ from vfnb.v1.env import AgenticJudgeEnv, SingleAgentEnv, common_settings, config
 from vfnb.v1.plugins import ADVICE, exported
 from vfnb.v1.task import TaskConfig, Taskset
 
+_SUBMODULES = ("types", "errors", "utils.image", "utils.score")
 _OUTSIDE_ALL = {
     env: "AgenticJudgeEnv AgenticJudgeEnvConfig BestOfNEnv BestOfNEnvConfig UserSimEnv UserSimEnvConfig",
     judge: "judge_question judge_response judge_verdict",
@@ -54,7 +55,7 @@ def resolve(module: str, name: str | None = None) -> Any:
     if path == "verifiers.v1":
         return v1
     inner = path.removeprefix("verifiers.v1.")
-    if inner in v1.SUBMODULES:
+    if inner in _SUBMODULES:
         return sys.modules[f"vfnb.v1.{inner}"]
     if name is None:
         return _Module(path)
@@ -82,7 +83,7 @@ def make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> 
         flow = SingleAgent(agent=theirs.roles["agent"])
     elif kind is AgenticJudgeEnv:
         # Its version then follows the rubric's and the hint's text, and not only their files' names.
-        flow = theirs._flow
+        flow = agentic_judge(theirs.roles["solver"], theirs.roles["judge"], config.task, config.score)
     apply_common(flow, common_settings(config))
     made = Env(theirs.taskset, flow=flow, name=config.env_id)
     RunContext(env_spec_of(made).for_taskset(made.tasks))  # Raises now for a bad tool or role.

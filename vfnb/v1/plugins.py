@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from vfnb.loading.importer import import_loaded, module_name
-from vfnb.records.config import as_config
+from vfnb.records.config import Config, as_config
 from vfnb.records.errors import ConfigError
 from vfnb.support.text import did_you_mean
 
@@ -84,7 +84,7 @@ def find_plugin(plugin_id: str, base: type[T], built_in: Mapping[str, type[T]]) 
     return the_one(module, base)
 
 
-def narrowed(config: BaseModel, kind: Any) -> Any:
+def narrowed(config: BaseModel, kind: type[Config]) -> Config:
     """A config of the base class, as the plugin's own."""
     if isinstance(config, kind):
         return config

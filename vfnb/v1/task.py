@@ -168,7 +168,7 @@ def _check_class(kind: Any) -> None:
 def task_uses_runtime(given: AnyTask) -> bool:
     """Whether the task's data or its class declares a runtime."""
     is_in_data = any(getattr(given.data, name, None) for name in _SANDBOX_FIELDS)
-    return is_in_data or given.NEEDS_CONTAINER is True or class_uses_runtime(given.__class__)
+    return is_in_data or given.NEEDS_CONTAINER is True or class_uses_runtime(cast(Any, given.__class__))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -81,8 +81,7 @@ class Toolset(toolset.Toolset[ConfigT, StateT]):
         """As in verifiers, each rollout's is made from the config, so `__init__` may open what cannot be copied."""
         before = _globals_of(type(self))
         fresh = type(self)(copy.deepcopy(self.config, memo))
-        # The copy is dropped when its rollout ends.
-        weakref.finalize(fresh, _warn_of_changed_globals, type(self), before).atexit = False
+        weakref.finalize(fresh, _warn_of_changed_globals, type(self), before)
         return fresh
 
 
@@ -117,10 +116,10 @@ async def _ignore(task: Any) -> None:
 
 
 def _globals_of(kind: type) -> dict[str, object]:
-    """A cheap mark of each global that a class's methods can see, which differs once it is set or filled."""
+    """A cheap mark of each global of a class's modules, which changes with it. A notebook's do not count."""
     own = (base for base in kind.__mro__ if issubclass(base, Toolset) and base is not Toolset)
     methods = (inspect.unwrap(item) for base in own for item in vars(base).values() if inspect.isfunction(item))
-    scopes = {id(method.__globals__): method.__globals__ for method in methods}
+    scopes = {method.__module__: method.__globals__ for method in methods if method.__module__ != "__main__"}
     return {name: _mark(value) for scope in scopes.values() for name, value in list(scope.items()) if name[:2] != "__"}
 
 
@@ -135,7 +134,7 @@ def _warn_of_changed_globals(kind: type, before: dict[str, object]) -> None:
     now = _globals_of(kind)
     if changed := [name for name, mark in before.items() if now.get(name) != mark]:
         warnings.warn(
-            f"The module of {kind.__name__} had its {', '.join(changed)} changed during a rollout. verifiers gives "
+            f"The module of {kind.__name__} had its {', '.join(changed)} changed while its tools were in use. verifiers gives "
             "each rollout a process, but here they all share it. Unless it is only a cache, keep it on self or in "
             "self.state.",
             VfnbWarning,
