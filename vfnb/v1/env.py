@@ -150,7 +150,7 @@ class Env(Flow, Generic[ConfigT]):
     serving = slots = run_slot = run_episode = _refuse_to_drive
 
     def _default_harness(self) -> Any:
-        return _default_harness(self.taskset) if self.config.taskset.id else "null"
+        return _default_harness(self.config.taskset, self.taskset) if self.config.taskset.id else "null"
 
     def _version(self, hook: str, depth: Depth) -> str | None:
         """The code reads its settings through `config`, which is not followed at every depth."""
@@ -203,7 +203,7 @@ class UserSimEnvConfig(EnvConfig):
 
     assistant: AgentConfig = AgentConfig()
     user: AgentConfig = AgentConfig(harness=HarnessConfig(id="null"), max_turns=8)
-    persona: str = bundled._PERSONA
+    persona: str = bundled.SimulatedUser().persona
     done_marker: str = Field(default="###DONE###", min_length=1)
 
 
@@ -324,7 +324,10 @@ def common_settings(config: EnvConfig) -> dict[str, Any]:
 
 def default_harness_id(taskset_id: str) -> str:
     """The taskset's id if its package exports a Harness, else `bash` if its tasks use a runtime, else `null`."""
-    found = _default_harness(load_taskset(resolve_taskset_config({"id": taskset_id}))) if taskset_id else "null"
+    if not taskset_id:
+        return "null"
+    config = resolve_taskset_config({"id": taskset_id})
+    found = _default_harness(config, load_taskset(config))
     return found if isinstance(found, str) else taskset_id
 
 
@@ -334,9 +337,9 @@ def default_agent_harness(taskset_id: str) -> HarnessConfig:
     return harness_config_type(name)(id=name)
 
 
-def _default_harness(taskset: Taskset[Any, Any]) -> Any:
+def _default_harness(config: TasksetConfig, taskset: Taskset[Any, Any]) -> Any:
     """An id or a Harness class. The first task is loaded only where no class or signature settles it."""
-    module, signals = taskset_source(taskset.config)[0], taskset.config.task
+    module, signals = taskset_source(config)[0], config.task
     if exported(module, Harness):
         return the_one(module, Harness)
     plugged = [entry.fn for entry in (*signals.rewards.values(), *signals.metrics.values())]

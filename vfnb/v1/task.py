@@ -24,7 +24,7 @@ from vfnb.runtimes.deployment import Deployment, ManagedDeployment
 from vfnb.scoring.scorer import Scorer, forget
 from vfnb.scoring.signal import signals_of
 from vfnb.support.processes import ProcessPool
-from vfnb.tasks import task, taskset
+from vfnb.tasks import selection, task, taskset
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
 from vfnb.v1.configs import ScoringConfig, SelectConfig
@@ -230,11 +230,8 @@ class Taskset(taskset.Taskset[TaskT, TasksetConfigT]):
 
     def select(self, config: SelectConfig | Mapping[str, Any]) -> Self:
         """Include, exclude, shuffle, skip and limit, in that order."""
-        chosen, view = as_config(SelectConfig, config, "select"), self
-        view = view if chosen.include.empty else view.include(**vars(chosen.include))
-        view = view if chosen.exclude.empty else view.exclude(**vars(chosen.exclude))
-        view = (view.shuffle(chosen.seed) if chosen.shuffle else view).skip(chosen.skip)
-        return view if chosen.limit is None else view.take(chosen.limit)
+        table = as_config(SelectConfig, config, "select").model_dump(include=set(SelectConfig.model_fields))
+        return cast(Self, as_config(selection.SelectConfig, table, "select").apply(cast(Any, self)))
 
     def _numbered(self) -> Iterator[TaskT]:
         try:

@@ -134,9 +134,9 @@ def _warn_of_changed_globals(kind: type, before: dict[str, object]) -> None:
     now = _globals_of(kind)
     if changed := [name for name, mark in before.items() if now.get(name) != mark]:
         warnings.warn(
-            f"The module of {kind.__name__} had its {', '.join(changed)} changed while its tools were in use. verifiers gives "
-            "each rollout a process, but here they all share it. Unless it is only a cache, keep it on self or in "
-            "self.state.",
+            f"The module of {kind.__name__} had its {', '.join(changed)} changed while its tools were in use. "
+            "verifiers gives each rollout a process, but here they all share it. Unless it is only a cache, keep it "
+            "on self or in self.state.",
             VfnbWarning,
             stacklevel=1,
         )
