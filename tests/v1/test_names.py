@@ -1,6 +1,8 @@
 import base64
 import importlib
+import inspect
 import io
+import pickle
 import random
 
 import pytest
@@ -8,8 +10,8 @@ import pytest
 import vfnb as vf
 from tests.v1.peer import ask_verifiers
 from vfnb import v1
-from vfnb.v1.unsupported import ADVICE
-from vfnb.v1.utils.image import image_data_url
+from vfnb.v1.plugins import ADVICE
+from vfnb.v1.utils import image_data_url
 
 HELPERS = {
     "extract_boxed_answer": [
@@ -86,6 +88,12 @@ def test_the_real_verifiers_has_the_same_names_and_its_helpers_agree_on_random_t
     assert [v1.verify_boxed_math_answer(*given) for given, _ in MATH] == [score for _, score in MATH]
 
 
+@pytest.mark.slow
+def test_a_reply_that_is_too_slow_to_compare_scores_0_and_the_next_is_still_checked():
+    assert v1.verify_boxed_math_answer(r"\boxed{9^{9^{9^{9}}}}", "2", timeout_seconds=1) == 0
+    assert v1.verify_boxed_math_answer(r"\boxed{1+1}", "2", timeout_seconds=1) == 1
+
+
 @pytest.mark.parametrize("name", ["PrimeConfig", "ACPHarness", "capture_patch", "DecisionJudge"])
 def test_a_name_that_we_lack_says_what_to_do(name):
     with pytest.raises(vf.ConfigError, match=f"verifiers.v1.{name} is not supported") as caught:
@@ -107,6 +115,22 @@ def test_the_classes_are_our_own():
     for module in ("types", "errors", "utils.image", "utils.score"):
         module = importlib.import_module(f"vfnb.v1.{module}")
         assert all(getattr(module, name) is getattr(v1, name, getattr(module, name)) for name in module.__all__)
+
+
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("SubprocessConfig", "runtimes"),
+        ("Taskset", "taskset"),
+        ("Harness", "harness"),
+        ("RubricJudge", "judges"),
+        ("parse_pytest_outcomes", "utils.score"),
+    ],
+)
+def test_a_name_keeps_the_module_that_saved_versions_hold(name, module):
+    value = getattr(v1, name)
+    assert (value.__module__, pickle.loads(pickle.dumps(value))) == (f"vfnb.v1.{module}", value)
+    assert name in inspect.getsource(value)
 
 
 def test_an_image_becomes_a_data_url():

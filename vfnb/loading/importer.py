@@ -32,10 +32,11 @@ _MOST_FILES = 300
 
 
 class Rewriter(ast.NodeTransformer):
-    """`name_of` gives the name under which a top-level package is imported, if it is one of ours."""
+    """Rewrites a module's imports of verifiers, and of the packages to which `name_of` gives another name."""
 
     def __init__(self, name_of: Callable[[str], str | None]) -> None:
         self._name_of = name_of
+        self._imports_verifiers = False
 
     def visit_Import(self, node: ast.Import) -> Any:
         return _placed([line for alias in node.names for line in self._import(alias)], node)
@@ -45,15 +46,26 @@ class Rewriter(ast.NodeTransformer):
         if node.level:
             return [*_placed([ROOT_GLOBAL], node), node]
         if top == "verifiers":
+            self._imports_verifiers = True
             return _placed([_from_verifiers(top + dot + rest, alias) for alias in node.names], node)
         if name := self._name_of(top):
             node.module = name + dot + rest
             return [*_placed([ROOT_GLOBAL], node), node]
         return node
 
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        # In verifiers it is not awaited. Here that would raise nothing, and put a coroutine's repr in a URL.
+        if self._imports_verifiers and node.attr == "host_url" and ast.unparse(node.value).endswith("runtime"):
+            raise ConfigError(
+                f"Line {node.lineno}: verifiers' Runtime.host_url is not supported by vfnb. A harness's URLs already "
+                "work inside its sandbox. For another, import vfnb.v1 and await it."
+            )
+        return self.generic_visit(node)
+
     def _import(self, alias: ast.alias) -> list[str]:
         top, dot, rest = alias.name.partition(".")
         if top == "verifiers":
+            self._imports_verifiers = True
             return [f"{alias.asname or top} = {_RESOLVE}({alias.name if alias.asname else top!r})"]
         name = self._name_of(top)
         if name is None:
@@ -106,7 +118,7 @@ def import_path(path: Path) -> ModuleType:
 
 
 def import_installed(name: str) -> ModuleType | None:
-    """None if there is no such top-level module. What its own import raises passes through."""
+    """An installed top-level module, or None if there is none. What its own import raises passes through."""
     path = location(name)
     if path is None:
         return None
@@ -139,8 +151,7 @@ def _root_for(path: Path) -> Root:
 
 
 def _free_name(path: Path) -> str:
-    """A package's own name, unless a plain `import` of that could mean something else: also this very package, as
-    verifiers itself would load it."""
+    """A package's own name, unless a plain `import` could mean another module, or verifiers' copy of this one."""
     stem = re.sub(r"\W", "_", path.stem)
     is_installed_here = location(stem) == path
     is_taken = stem in sys.modules or stem in _roots or (not is_installed_here and importlib.util.find_spec(stem))
@@ -188,7 +199,7 @@ def _imports_v1(path: Path, modified: int) -> bool:
 
 
 class _Finder:
-    """Answers only for the roots that `load` has been asked for."""
+    """The import hook for the modules of those Roots that `load` has been asked for."""
 
     @staticmethod
     def find_spec(name: str, path: Sequence[str] | None = None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -206,8 +217,10 @@ class _Finder:
 
 
 class _Loader(SourceFileLoader):
+    """Runs a module of a Root, with its import statements rewritten."""
+
     def get_code(self, fullname: str) -> CodeType:
-        """Never from a cache, nor into one, which an ordinary import shares."""
+        """The rewritten code. It is never cached, since an ordinary import shares the cache."""
         tree = ast.parse(self.get_data(self.path), self.path)
         tree = ast.fix_missing_locations(Rewriter(self._name_of).visit(tree))
         return compile(tree, self.path, "exec", dont_inherit=True)
