@@ -56,15 +56,13 @@ JUDGES = [
     JUDGE | {"id": "graded", "name": "polite", "weight": 2},
     JUDGE | {"id": "rubric", "path": str(PACKAGES / "graded/rubric.toml"), "max_criteria": 1, "weights": {"fit": 5}},
 ]
-# For packages with a method that takes `runtime`, and would so get `bash`.
-NO_SHELL = {"harness": {"id": "null"}}
 CASES = {
     "sums": Case({"taskset": {"id": "sums"}}, [1.5] * 4),
     "pantry": Case({"taskset": {"id": "pantry"}, "agent": {"max_turns": 3}}, [1, 1, 1, 0]),
-    "mishaps": Case({"taskset": {"id": "mishaps"}, "agent": NO_SHELL}, [1, 0, NAN, NAN, NAN, NAN, 0, NAN, NAN]),
+    "mishaps": Case({"taskset": {"id": "mishaps"}}, [1, 0, NAN, NAN, NAN, NAN, 0, NAN, NAN]),
     "review": Case({"taskset": {"id": "review", "sizes": [1, 3]}, "scale": 20}, [2.15, 0.3], ("author", "critic")),
     "graded": Case({"taskset": {"id": "graded", "task": {"marker": JUDGE, "judges": JUDGES}}}, [3.34375, 1.09375, NAN]),
-    "guarded": Case({"taskset": {"id": "guarded"}, "agent": NO_SHELL}, [1, 1, 1, 1, NAN]),
+    "guarded": Case({"taskset": {"id": "guarded"}}, [1, 1, 1, 1, NAN]),
     "atlas": Case({"taskset": {"id": "atlas"}}, [1, 1, 0], concurrency=1),
     "best-of-n": Case(
         {
@@ -158,7 +156,7 @@ async def test_the_real_verifiers_gives_the_same_scores_and_reads_ours(name, pee
 
 
 async def test_mishaps_are_told_apart(serve):
-    env = vf.load(shared_file("verifiers/tasksets/mishaps"), env={"agent": NO_SHELL})
+    env = vf.load(shared_file("verifiers/tasksets/mishaps"))
     summary = (await env.run(vf.Model("policy", base_url=serve(script.respond).url), progress=False)).summary()
     assert (summary.scored, summary.unscored, summary.failed, summary.dropped) == (3, 2, 3, 1)
     assert summary.mean == pytest.approx(1 / 3)

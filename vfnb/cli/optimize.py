@@ -18,12 +18,12 @@ from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, merge_sampling
 from vfnb.records.errors import ConfigError, VfnbError
 from vfnb.support.concurrency import wait
-from vfnb.training.prompt_search import PromptSearch, SearchRequest
+from vfnb.training.prompt_search import PromptSearch, SearchRequest, state_of
 
 _VERIFIERS_NAMES = {"max_total_rollouts": "max_rollouts", "reflection_minibatch_size": "batch_size"}
 _FROM_AN_EVAL = ("env", "select", "model", "client", "sampling")
 _FLAGS = re.compile(r"(?<![\w/.-])(max_rollouts|num_train|num_val|num_test|batch_size|max_reward)(?![\w/-])")
-_DEFAULTS = Env.optimize_prompt.__kwdefaults__ or {}
+_DEFAULTS = inspect.unwrap(Env.optimize_prompt).__kwdefaults__
 
 
 class ReflectionConfig(BaseConfig):

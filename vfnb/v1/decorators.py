@@ -7,6 +7,7 @@ from typing import Any
 from vfnb.records.errors import ConfigError
 from vfnb.scoring import signal
 from vfnb.scoring.signal import SANDBOX_NAMES
+from vfnb.support.fingerprint import reads_parameter
 from vfnb.tools import toolset
 
 Function = Callable[..., Any]
@@ -65,6 +66,7 @@ def declare_needs(function: Any) -> None:
 
 
 def takes_runtime(function: Any) -> bool:
-    """Whether a hook or a signal has a parameter for the runtime or the deployment."""
+    """Whether a hook or a signal has a parameter for the runtime or the deployment, and does not ignore it."""
     function = getattr(function, "function", function)
-    return inspect.isfunction(function) and not SANDBOX_NAMES.isdisjoint(inspect.signature(function).parameters)
+    names = SANDBOX_NAMES.intersection(inspect.signature(function).parameters) if inspect.isfunction(function) else ()
+    return any(reads_parameter(function, name) for name in names)

@@ -14,7 +14,7 @@ from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import explain, merge_sampling
 from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
 from vfnb.records.messages import Content, Message, SystemMessage, UserMessage
-from vfnb.records.trace import Score, Trace, as_score, running_signal
+from vfnb.records.trace import Forfeit, Score, Trace, as_score, running_signal
 from vfnb.scoring.answers import json_values
 from vfnb.scoring.answers.thinking import without_thinking
 from vfnb.scoring.judges import prompts
@@ -59,7 +59,9 @@ async def call_judge(
         record["response"] = {"message": response.message, "usage": response.usage, "parsed": None}
         if read:
             if response.finish_reason == "length":
-                raise NoVerdict("the judge was cut off before it had finished; raise its max_tokens")
+                raise NoVerdict(
+                    "the judge was cut off before it had finished; raise its max_tokens, unless a filter did it"
+                )
             record["response"]["parsed"] = read(response)
         return response, record["response"]["parsed"]
     finally:
@@ -238,7 +240,8 @@ class Judge(Asker):
             if not self._is_mostly_the_policys(fields, trace):
                 raise
             # Unscored, it would pay a policy to write more than its judge can read.
-            return Score(min([0.0, *(self.grades or {}).values()]), "the policy wrote more than the judge can read")
+            lowest = min([0.0, *(self.grades or {}).values()])
+            raise Forfeit("the policy wrote more than the judge can read", lowest) from None
 
     def _is_mostly_the_policys(self, fields: Mapping[str, Any], trace: Trace | None) -> bool:
         """Whether the policy's part of the request is longer than the rest, which is the task author's."""

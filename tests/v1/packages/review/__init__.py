@@ -10,7 +10,7 @@ class QuestionData(vf.TaskData):
 
 class Question(vf.Task[QuestionData]):
     @vf.reward(weight=2)
-    async def right(self, trace: vf.Trace[QuestionData], answer: str = "left alone") -> float:
+    async def right(self, trace: vf.Trace[QuestionData], runtime: vf.Runtime, answer: str = "left alone") -> float:
         return float(answer == "left alone" and trace.last_reply == self.data.answer)
 
     @vf.metric
