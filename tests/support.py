@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 import vfnb as vf
-from vfnb.runtimes import bubblewrap
-from vfnb.runtimes.bubblewrap import find_uv
+from vfnb.runtimes.backends import bubblewrap
+from vfnb.runtimes.backends.bubblewrap import find_uv
 
 ROOT = Path(__file__).parents[1]
 

@@ -64,10 +64,9 @@ if TYPE_CHECKING:
     from vfnb.rollout.harnesses.program import Harness
     from vfnb.run import Run, compare, list_runs, open_run
     from vfnb.runtimes.base import ProgramResult, Runtime
+    from vfnb.runtimes.compose_file import ComposeSpec
     from vfnb.runtimes.config import RuntimeConfig
-    from vfnb.runtimes.containers.compose_file import ComposeSpec
-    from vfnb.runtimes.deployment import Deployment
-    from vfnb.runtimes.services import Service
+    from vfnb.runtimes.deployment import Deployment, Service
     from vfnb.scoring.judges.builtin import PairwiseJudge, ReferenceJudge, RubricJudge
     from vfnb.scoring.judges.judge import Judge
     from vfnb.scoring.signal import SKIP, intercept, metric, reward, stop
@@ -198,9 +197,8 @@ _MODULES = {
     "run": "Run compare list_runs open_run",
     "runtimes.base": "ProgramResult Runtime",
     "runtimes.config": "RuntimeConfig",
-    "runtimes.containers.compose_file": "ComposeSpec",
-    "runtimes.deployment": "Deployment",
-    "runtimes.services": "Service",
+    "runtimes.compose_file": "ComposeSpec",
+    "runtimes.deployment": "Deployment Service",
     "scoring.judges.builtin": "PairwiseJudge ReferenceJudge RubricJudge",
     "scoring.judges.judge": "Judge",
     "scoring.signal": "SKIP intercept metric reward stop",

@@ -9,7 +9,7 @@ import pytest
 
 import vfnb as vf
 from tests.support import calls_tools, read_with_verifiers, resume, says, soon
-from vfnb.runtimes.local import SubprocessRuntime
+from vfnb.runtimes.backends.subprocess import SubprocessRuntime
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 

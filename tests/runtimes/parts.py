@@ -16,9 +16,9 @@ import psutil
 import pytest
 
 from tests.support import needs_bubblewrap
+from vfnb.runtimes.backends import docker
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
-from vfnb.runtimes.containers import docker
 
 FETCH = """
 import sys, urllib.request, urllib.error

@@ -11,7 +11,8 @@ import yaml
 
 import vfnb as vf
 from tests.support import python_command, says, soon, until
-from vfnb.runtimes.containers import compose_file, docker
+from vfnb.runtimes import compose_file
+from vfnb.runtimes.backends import docker
 from vfnb.runtimes.deployment import ManagedDeployment
 
 OPEN = vf.NetworkPolicy(allow=["*"])

@@ -8,7 +8,7 @@ from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy, Resources
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.config import RuntimeConfig, check_runtime, runtime_for_task
+from vfnb.runtimes.config import RuntimeConfig, backend_name, check_runtime, runtime_for_task
 
 
 def config(value):
@@ -18,7 +18,7 @@ def config(value):
 @pytest.fixture
 def only_programs(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr("vfnb.runtimes.bubblewrap._program", lambda: None)
+    monkeypatch.setattr("vfnb.runtimes.backends.bubblewrap._program", lambda: None)
 
 
 def test_a_name_a_class_or_its_path_stands_for_a_config():
@@ -29,7 +29,7 @@ def test_a_name_a_class_or_its_path_stands_for_a_config():
 def test_the_default_isolates():
     config_for("bubblewrap")
     assert config(None).make().type == "bubblewrap"
-    assert config({"image": "python"})._type_name == "docker"
+    assert backend_name(config({"image": "python"})) == "docker"
 
 
 def test_with_no_sandbox_the_error_gives_the_ways_on(only_programs):
@@ -39,7 +39,7 @@ def test_with_no_sandbox_the_error_gives_the_ways_on(only_programs):
 
 def test_a_bwrap_that_fails_is_quoted(tmp_path, monkeypatch):
     config_for("bubblewrap")
-    monkeypatch.setattr("vfnb.runtimes.bubblewrap._program", lambda: "/bin/false")
+    monkeypatch.setattr("vfnb.runtimes.backends.bubblewrap._program", lambda: "/bin/false")
     with pytest.raises(ConfigError, match=r"does not work here \(bwrap ended at once\).*user namespaces"):
         check_runtime(config("bubblewrap"))
 
@@ -104,9 +104,9 @@ def test_a_tasks_image_always_applies_and_the_rest_only_where_nothing_is_set():
 
 
 def test_a_description_is_json_that_gives_the_same_config():
-    described = RuntimeConfig(type=Folder, memory=1, allow=[], mounts=["/tmp:/a:rw"])._describe()
+    described = RuntimeConfig(type=Folder, memory=1, allow=[], mounts=["/tmp:/a:rw"]).model_dump(mode="json")
     assert described["type"] == "tests.runtimes.parts:Folder" and described["allow"] == []
-    assert config(json.loads(json.dumps(described)))._describe() == described
+    assert config(json.loads(json.dumps(described))).model_dump(mode="json") == described
 
 
 async def test_a_setup_that_fails_is_torn_down_once():
@@ -130,7 +130,7 @@ async def test_a_setup_that_fails_is_torn_down_once():
 def test_the_config_loads_no_backend():
     source = """
 import sys, vfnb.runtimes.config
-loaded = [name for name in sys.modules if name.endswith(("runtimes.local", "runtimes.supervisor", "containers.docker"))]
+loaded = [name for name in sys.modules if name.startswith(("vfnb.runtimes.backends.", "vfnb.runtimes.supervis"))]
 assert not loaded, loaded
 """
     assert run_python(source).returncode == 0

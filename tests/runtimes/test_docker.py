@@ -41,7 +41,7 @@ def engine(tmp_path, monkeypatch):
     (tmp_path / "docker").chmod(0o755)
     (tmp_path / "info").write_text(json.dumps(DOCKER))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr("vfnb.runtimes.containers.docker._engines", {})
+    monkeypatch.setattr("vfnb.runtimes.backends.docker._engines", {})
     return tmp_path
 
 
@@ -167,5 +167,5 @@ def test_what_the_engine_cannot_enforce_is_refused(engine, info, settings, compl
 
 
 def test_docker_is_the_default_where_bubblewrap_is_missing(engine, monkeypatch):
-    monkeypatch.setattr("vfnb.runtimes.bubblewrap._program", lambda: None)
+    monkeypatch.setattr("vfnb.runtimes.backends.bubblewrap._program", lambda: None)
     assert RuntimeConfig().make().type == "docker"

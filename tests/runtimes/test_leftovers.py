@@ -33,11 +33,11 @@ async def config(request):
     config = config_for(request.param)
     async with config.make():
         pass
-    await soon(lambda: not keepers())
+    await soon(lambda: not supervisors())
     return config
 
 
-def keepers():
+def supervisors():
     forkers = [child for child in psutil.Process().children() if "supervisor.main" in " ".join(words(child))]
     return [process for forker in forkers for process in forker.children(recursive=True)]
 
@@ -59,7 +59,7 @@ async def test_stop_ends_daemons_and_closes_every_descriptor(config):
     assert not sleepers(seconds)
     assert runtime.isolates or not os.path.exists(runtime.workdir)
     assert psutil.Process().num_fds() <= before
-    await soon(lambda: not keepers())
+    await soon(lambda: not supervisors())
 
 
 async def test_a_cancel_at_any_point_of_the_start_leaves_nothing(config):
@@ -73,7 +73,7 @@ async def test_a_cancel_at_any_point_of_the_start_leaves_nothing(config):
         await asyncio.wait([starting])
         assert not await runtime.alive()
         assert runtime.name not in runtime.workdir or not os.path.exists(runtime.workdir)
-    await soon(lambda: not keepers())
+    await soon(lambda: not supervisors())
 
 
 async def test_a_stop_during_the_start_fails_the_start(config):
@@ -110,8 +110,8 @@ async def test_a_sandbox_that_dies_is_an_error_and_not_a_result(config):
     async with config.make() as runtime:
         running = asyncio.create_task(runtime.run(["sleep", seconds]))
         await soon(lambda: sleepers(seconds))
-        keeper = sleepers(seconds)[0].parent()
-        keeper.kill() if runtime.isolates else keeper.terminate()
+        supervisor = sleepers(seconds)[0].parent()
+        supervisor.kill() if runtime.isolates else supervisor.terminate()
         with pytest.raises(SandboxError, match="sandbox failed"):
             await running
         assert not await runtime.alive()

@@ -7,7 +7,7 @@ import pytest
 from tests.runtimes.parts import box, config_for, fetch, python, sh, site
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.network import policy
+from vfnb.runtimes import network
 
 
 @pytest.fixture
@@ -25,13 +25,13 @@ def lookups(monkeypatch):
         asked.append(host)
         return ["127.0.0.1"]
 
-    monkeypatch.setattr(policy, "resolve", resolve)
+    monkeypatch.setattr(network, "resolve", resolve)
     return asked
 
 
 @pytest.fixture
 def loopback_is_public(monkeypatch, lookups):
-    monkeypatch.setattr("vfnb.runtimes.network.policy.is_public", lambda address: True)
+    monkeypatch.setattr("vfnb.runtimes.network.is_public", lambda address: True)
 
 
 async def proxy_of(runtime):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.network.policy import Destination, Rule, is_public, parse_rule, permits
+from vfnb.runtimes.network import Destination, Rule, is_public, parse_rule, permits
 
 PUBLIC = "93.184.216.34"
 

@@ -1,4 +1,4 @@
-"""A Python program that is forked from the keeper gets what a started one gets, and no more."""
+"""A Python program that is forked from the supervisor gets what a started one gets, and no more."""
 
 import ast
 import os
@@ -8,7 +8,8 @@ import pytest
 
 from tests.runtimes.parts import box, config_for, mark, sh, sleepers
 from tests.support import needs, run_python, soon
-from vfnb.runtimes import bubblewrap, local
+from vfnb.runtimes import supervised
+from vfnb.runtimes.backends import bubblewrap
 from vfnb.runtimes.supervisor.main import FORKABLE
 
 IS_WARM = "import os; os.write(1, b'%d' % (b'forkable' not in open('/proc/self/cmdline', 'rb').read())); os._exit(0)"
@@ -81,10 +82,10 @@ async def test_nothing_passes_to_a_program_in_another_sandbox():
 
 @pytest.fixture
 def patient_spares(monkeypatch):
-    monkeypatch.setattr(local, "SECONDS", 60)
-    monkeypatch.setattr(local, "_waiting", [])
-    yield local._waiting
-    for _, channel, _ in local._waiting:
+    monkeypatch.setattr(supervised, "_SPARE_SECONDS", 60)
+    monkeypatch.setattr(supervised._spares, "waiting", [])
+    yield supervised._spares.waiting
+    for _, channel, _ in supervised._spares.waiting:
         channel.socket.close()
 
 
@@ -129,7 +130,7 @@ async def test_a_socket_that_holds_itself_in_a_message_never_reaches_the_next_pr
 
 
 @pytest.mark.parametrize("then", [lambda runtime: sh(runtime, ":"), lambda runtime: runtime.read("/etc/passwd")])
-async def test_nor_is_one_whose_keeper_has_heard_anything_else(then, patient_spares):
+async def test_nor_is_one_whose_supervisor_has_heard_anything_else(then, patient_spares):
     await closed_box_runs("", then)
     assert await closed_box_runs("") == 2
 
@@ -137,7 +138,7 @@ async def test_nor_is_one_whose_keeper_has_heard_anything_else(then, patient_spa
 async def test_a_spare_ends_by_itself_and_a_new_sandbox_takes_its_place(patient_spares):
     await closed_box_runs("")
     [(_, channel, _)] = patient_spares
-    # Shortened only now, since a keeper that ends as it answers never becomes a spare.
+    # Shortened only now, since a supervisor that ends as it answers never becomes a spare.
     channel.send({"do": "spare", "id": -1, "seconds": 0})
     await soon(lambda: select.select([channel.socket], [], [], 0)[0] and not channel.socket.recv(4096))
     assert [await closed_box_runs("") for _ in range(2)] == [2, 3]
@@ -146,10 +147,10 @@ async def test_a_spare_ends_by_itself_and_a_new_sandbox_takes_its_place(patient_
 def test_a_spare_that_still_waits_at_exit_is_closed():
     source = """
         import asyncio, warnings
-        from tests.runtimes.test_warm import closed_box_runs, local
-        local.SECONDS = 60
+        from tests.runtimes.test_warm import closed_box_runs, supervised
+        supervised._SPARE_SECONDS = 60
         asyncio.run(closed_box_runs(""))
-        assert local._waiting
+        assert supervised._spares.waiting
         warnings.simplefilter("default", ResourceWarning)
     """
     assert run_python(source).stderr == ""

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import vfnb as vf
 from tests.support import resume, says
-from vfnb.runtimes.local import SubprocessRuntime
+from vfnb.runtimes.backends.subprocess import SubprocessRuntime
 from vfnb.scoring.answers.programs.turns import WIDTH
 from vfnb.scoring.answers.programs.wire import Wire
 

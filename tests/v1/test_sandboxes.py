@@ -126,7 +126,7 @@ def test_the_agentic_judge(evaluate, named):
 
 def test_a_runtime_class_is_named_by_its_path(evaluate):
     source = """
-        from vfnb.runtimes.bubblewrap import BubblewrapRuntime
+        from vfnb.runtimes.backends.bubblewrap import BubblewrapRuntime
 
         class Stocked(BubblewrapRuntime):
             async def start(self):

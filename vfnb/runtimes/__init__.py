@@ -1,1 +1,1 @@
-"""Sandboxes."""
+"""Sandboxes in which commands run. `base.Runtime` is the interface, and `backends/` has a module for each kind."""

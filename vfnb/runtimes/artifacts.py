@@ -1,4 +1,4 @@
-"""Moves declared files from the agent's sandbox to the grader's. Nothing is unpacked on this machine."""
+"""Artifacts: the files that move from the agent's sandbox to the grader's. Nothing is unpacked on this machine."""
 
 import io
 import posixpath
@@ -22,6 +22,8 @@ _UNPACK = 'mkdir -p -- "$1" && cd "$1" && { rm -rf -- "./$2" 2>/dev/null; exec t
 
 @dataclass
 class Archive:
+    """The artifacts that were taken from a sandbox."""
+
     packed: dict[str, bytes | None] = field(default_factory=dict)
     """By source: a tar file that we wrote ourselves, or None if it was not there."""
     left_out: list[str] = field(default_factory=list)
@@ -44,7 +46,7 @@ async def collect(runtime: Runtime, artifacts: Sequence[Artifact], max_bytes: in
 
 
 async def restore(runtime: Runtime, archive: Archive) -> None:
-    """What the agent deleted is deleted here too, whatever `setup` has put there."""
+    """Put the artifacts in a sandbox. What the agent deleted is deleted here too, whatever `setup` has put there."""
     for source, packed in archive.packed.items():
         if packed is None and source == ALWAYS_TAKEN.source:
             continue
@@ -93,7 +95,7 @@ def _policy_fault(text: str) -> TaskError:
 
 
 class _Cleaner:
-    """The agent may have had a hand in the tar file, so a new one is written from the members that pass."""
+    """Rewrites a tar file with only its safe members, since the agent may have had a hand in it."""
 
     def __init__(self, source: str, room: int, archive: Archive, raw: bytes) -> None:
         self._source, self._room, self._archive, self._raw = source, room, archive, raw
@@ -148,7 +150,7 @@ class _Cleaner:
 
 
 def _plain(member: tarfile.TarInfo, path: str) -> tarfile.TarInfo:
-    """With no owner, set-id bit or extended attribute."""
+    """A copy of the member with no owner, set-id bit or extended attribute."""
     info = tarfile.TarInfo(path)
     info.type = tarfile.REGTYPE if member.isfile() else member.type
     info.size = member.size if member.isfile() else 0

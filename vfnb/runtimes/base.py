@@ -10,21 +10,19 @@ import re
 import secrets
 import tomllib
 import weakref
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from vfnb.records.errors import ConfigError, SandboxError, VfnbError, describe
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.network.policy import CLOSED, is_open
-from vfnb.runtimes.network.tunnels import Tunnels
-from vfnb.runtimes.process import KILLED, Capture, ProgramResult, RuntimeProcess, Spawned, settle
+from vfnb.runtimes.network import Tunnels, is_open, policies_for, splice
+from vfnb.runtimes.process import KILLED, Capture, Lifetime, ProgramResult, RuntimeProcess, Spawned, settle
 
 if TYPE_CHECKING:
     from vfnb.runtimes.config import RuntimeConfig
 
 __all__ = ["ProgramResult", "Runtime", "RuntimeProcess"]
 
-T = TypeVar("T")
 Variables = Mapping[str, str] | None
 StrPath = str | os.PathLike[str]
 
@@ -40,7 +38,6 @@ _WRITE = (
     'mkdir -p -- "$(dirname -- "$1")" && exec cat > "$1"'
 )
 _LOG = 'mkdir -p -- "$(dirname -- "$1")" && exec > "$1" 2>&1 < /dev/null && shift && exec "$@"'
-
 
 _METADATA = re.compile(r"^# /// script\r?\n((?:#(?: .*)?\r?\n)*?)# ///\r?$", re.MULTILINE)
 _ACTIVATE = 'export VIRTUAL_ENV="${1%/bin/*}" PATH="${1%/*}:$PATH"; exec "$@"'
@@ -66,18 +63,17 @@ class Runtime:
         """Where commands start, and what relative paths are relative to."""
         self.env: dict[str, str] = {}
         """Variables for every command. They are never recorded."""
-        self._tunnels = Tunnels(self)
+        self._lifetime = Lifetime()
+        self._tunnels = Tunnels(self.exec, self._lifetime)
         self._network_env: dict[str, str] = {}
         self._scripts: dict[str, asyncio.Task[list[str]]] = {}
         self._processes: weakref.WeakSet[RuntimeProcess] = weakref.WeakSet()
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._starting: asyncio.Task[None] | None = None
-        self._stopping: asyncio.Task[None] | None = None
 
     @property
     def type(self) -> str:
         """The backend's name."""
-        return self.config._type_name
+        kind = self.config.type or type(self).__name__.removesuffix("Runtime").lower()
+        return kind if isinstance(kind, str) else kind.__name__
 
     def __repr__(self) -> str:
         return f"<Runtime {self.type} {self.name}>"
@@ -106,14 +102,14 @@ class Runtime:
 
     async def start(self) -> None:
         """Create the sandbox. If that fails or is cancelled, nothing is left behind."""
-        if self._stopping:
+        if self._lifetime.stopping:
             raise SandboxError("The sandbox has been stopped, and cannot start again.")
-        self._starting = self._starting or asyncio.create_task(self.setup())
+        self._lifetime.starting = self._lifetime.starting or asyncio.create_task(self.setup())
         try:
-            await asyncio.wait([self._starting])
-            if self._stopping:
+            await asyncio.wait([self._lifetime.starting])
+            if self._lifetime.stopping:
                 raise SandboxError("The sandbox was stopped as it started.")
-            self._starting.result()
+            self._lifetime.starting.result()
         except BaseException as error:
             await self.stop()
             if isinstance(error, Exception) and not isinstance(error, VfnbError):
@@ -122,8 +118,8 @@ class Runtime:
 
     async def stop(self) -> None:
         """End every process and remove the sandbox. It can be called again, and a cancel does not cut it short."""
-        self._stopping = self._stopping or asyncio.create_task(self._shut_down())
-        await see_through(self._stopping)
+        self._lifetime.stopping = self._lifetime.stopping or asyncio.create_task(self._shut_down())
+        await wait_for_stop(self._lifetime.stopping)
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -141,14 +137,14 @@ class Runtime:
 
     async def exec(self, argv: Sequence[StrPath], env: Variables = None) -> RuntimeProcess:
         """Start a command, and stream to and from it. No limit on time or output applies."""
-        self._require_running()
+        self._lifetime.require_running()
         words, variables = _checked(argv, self._network_env | self.env | dict(env or {}))
         try:
             process = RuntimeProcess(await self.spawn(words, variables))
         except OSError as error:
             raise SandboxError(f"Could not start {words[0]}: {describe(error)}") from error
         self._processes.add(process)
-        if self._stopping:
+        if self._lifetime.stopping:
             await process.kill()
         return process
 
@@ -178,7 +174,7 @@ class Runtime:
         """Start a command and leave it running. Its output goes to the file `log` in the sandbox, or nowhere."""
         words, _ = _checked(argv, {})
         process = await self.exec(["sh", "-c", _LOG, "sh", log or "/dev/null", *words], env)
-        self._keep(self._outlast(process))
+        self._lifetime.create_task(_discard_output(process))
         return process
 
     async def read(self, path: StrPath, max_bytes: int | None = None) -> bytes:
@@ -187,7 +183,7 @@ class Runtime:
         Raises FileNotFoundError if there is none, and another OSError if it is not a regular file or is larger
         than `max_bytes`, which is 1 GiB by default.
         """
-        self._require_running()
+        self._lifetime.require_running()
         limit = MAX_READ if max_bytes is None else max_bytes
         data = await self._read(self._absolute(path), limit + 1)
         if len(data) > limit:
@@ -196,7 +192,7 @@ class Runtime:
 
     async def write(self, path: StrPath, data: bytes | str) -> None:
         """Create or replace a file, and make its folders. Raises OSError if the sandbox's own user could not."""
-        self._require_running()
+        self._lifetime.require_running()
         await self._write(self._absolute(path), data.encode() if isinstance(data, str) else data)
 
     async def prepare_uv_script(
@@ -206,7 +202,19 @@ class Runtime:
 
         With `activate`, the script's child processes find its environment first on PATH.
         """
-        return await prepare(self, script, env, activate)
+        source = script if isinstance(script, str) else script.decode()
+        digest = hashlib.sha256(source.encode()).hexdigest()[:16]
+        path = f"/tmp/vfnb-scripts/{digest}.py" if self.isolates else posixpath.join(self.workdir, f".{digest}.py")
+        # Written each time, since an agent may have changed it.
+        await self.write(path, source)
+        if not _needs_uv(source):
+            return ["python3", path]
+        task = self._scripts.get(digest)
+        if task is None or (task.done() and (task.cancelled() or task.exception())):
+            task = self._scripts[digest] = self._lifetime.create_task(self._install(path, env))
+        await asyncio.wait([task])
+        self._lifetime.require_running()
+        return ["sh", "-c", _ACTIVATE, "sh", *task.result()] if activate else list(task.result())
 
     async def run_uv_script(
         self, script: str | bytes, args: Sequence[str] | None = None, env: Variables = None
@@ -219,9 +227,9 @@ class Runtime:
 
         With no policy in either place, a runtime that isolates has no network.
         """
-        self._require_running()
+        self._lifetime.require_running()
         given = [policies] if policies is None or isinstance(policies, NetworkPolicy) else policies
-        in_force = self.config._policies(*given) or ([CLOSED] if self.isolates else [])
+        in_force = policies_for(self.config, *given, isolates=self.isolates)
         if type(self).restrict is not Runtime.restrict:
             await self.restrict(in_force)
         elif not all(map(is_open, in_force)):
@@ -229,12 +237,12 @@ class Runtime:
 
     async def host_url(self, url: str) -> str:
         """Make one server on this machine's loopback reachable inside, whatever the policy; gives its URL there."""
-        self._require_running()
+        self._lifetime.require_running()
         return await self._tunnels.inward(url) if self.isolates else url
 
     async def expose(self, port: int) -> int:
         """A port on this machine's 127.0.0.1 that leads to `port` inside."""
-        self._require_running()
+        self._lifetime.require_running()
         return await self._tunnels.outward(port) if self.isolates else port
 
     async def kill_processes(self) -> None:
@@ -242,7 +250,7 @@ class Runtime:
 
         A backend whose commands can outlive the process that `spawn` gave extends this.
         """
-        self._require_running()
+        self._lifetime.require_running()
         processes = [process for process in list(self._processes) if await process.poll() is None]
         for process in processes:
             await process.kill()
@@ -266,21 +274,23 @@ class Runtime:
     async def _communicate(
         self, argv: Sequence[StrPath], env: Variables, stdin: bytes | str | None, timeout: float | None, keep: int
     ) -> tuple[int, bytes, bytes, bool, bool]:
+        """The fields of a ProgramResult, with the output still as bytes."""
         seconds = self.config.command_timeout if timeout is None else timeout
         if not seconds > 0 or keep < 0:
             raise ConfigError("timeout must be above 0, and max_output 0 or more.")
         fatal = max(keep, self.config.max_output)
         process = await self.exec(argv, env)
-        out, err = captures = [Capture(keep, fatal, process._kill) for _ in range(2)]
-        readers = [self._keep(out.fill(process.stdout)), self._keep(err.fill(process.stderr))]
-        feeder = self._keep(_feed(process, stdin.encode() if isinstance(stdin, str) else stdin))
+        create_task = self._lifetime.create_task
+        out, err = captures = [Capture(keep, fatal, lambda: create_task(process.kill())) for _ in range(2)]
+        readers = [create_task(out.fill(process.stdout)), create_task(err.fill(process.stderr))]
+        feeder = create_task(_feed(process, stdin.encode() if isinstance(stdin, str) else stdin))
         try:
             code, timed_out = await _wait_or_kill(process, seconds)
             await settle(readers, captures)
         finally:
             feeder.cancel()
             await process.close_stdin()
-        self._require_running()
+        self._lifetime.require_running()
         for reader in readers:
             if reader.done() and (error := reader.exception()):
                 raise SandboxError(f"The command's output was lost: {describe(error)}") from error
@@ -288,44 +298,27 @@ class Runtime:
         killed = timed_out or max(out.seen, err.seen) > fatal
         return KILLED if killed else code, out.take(), err.take(), timed_out, out.truncated or err.truncated
 
-    async def _outlast(self, process: RuntimeProcess) -> None:
-        await process.close_stdin()
-        async for _ in process.stdout:
-            pass
-        async for _ in process.stderr:
-            pass
-        await process.wait()
-
-    def _keep(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """Run it as a task that ends with the sandbox."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._forget)
-        return task
-
-    def _forget(self, task: "asyncio.Task[Any]") -> None:
-        self._tasks.discard(task)
-        if not task.cancelled():
-            task.exception()
+    async def _install(self, script: str, env: Variables) -> list[str]:
+        result = await self.run(["sh", "-c", _INSTALL, "sh", script], env, max_output=2000)
+        if result.exit_code == 127:
+            raise SandboxError("This script needs uv. Install it (pip install uv) on this machine, or in the image.")
+        if result.exit_code:
+            raise SandboxError(
+                "uv could not install the script's dependencies. If the network is closed by now, call "
+                f"prepare_uv_script in the task's setup.\n{result.stderr.strip()}"
+            )
+        return [result.stdout.strip(), script]
 
     def _absolute(self, path: StrPath) -> str:
         if "\0" in os.fspath(path):
             raise OSError("A path cannot hold a null byte.")
         return posixpath.join(self.workdir, path)
 
-    def _require_running(self) -> None:
-        if self._stopping:
-            raise SandboxError("The sandbox has been stopped.")
-        if not self._starting:
-            raise SandboxError("The sandbox has not started. Use `async with config.make() as runtime`.")
-        if self._starting.get_loop() is not asyncio.get_running_loop():
-            raise ConfigError("A sandbox belongs to the event loop that started it. Await it in an `async def`.")
-
     async def _shut_down(self) -> None:
-        if not self._starting:
+        if not self._lifetime.starting:
             return
-        self._starting.cancel()
-        await asyncio.gather(self._starting, return_exceptions=True)
+        self._lifetime.starting.cancel()
+        await asyncio.gather(self._lifetime.starting, return_exceptions=True)
         for process in list(self._processes):
             if await process.poll() is None:
                 await process.kill()
@@ -333,12 +326,30 @@ class Runtime:
         try:
             await self.teardown()
         finally:
-            for task in self._tasks:
+            for task in self._lifetime.tasks:
                 task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await asyncio.gather(*self._lifetime.tasks, return_exceptions=True)
 
 
-async def see_through(stopping: "asyncio.Task[None]") -> None:
+async def link_port(client: Runtime, server: Runtime, port: int) -> None:
+    """Make a port of one sandbox appear in another. None opens on this machine, where another rollout could find it."""
+    near, far = (runtime._tunnels for runtime in (client, server))
+
+    async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        await splice((reader, writer), await far.dial(port))
+
+    await near.listen(forward, port)
+
+
+async def stop_all(runtimes: list[Runtime | None]) -> None:
+    """Stop each, even if another fails to."""
+    outcomes = await asyncio.gather(*(runtime.stop() for runtime in runtimes if runtime), return_exceptions=True)
+    for outcome in outcomes:
+        if outcome:
+            raise outcome
+
+
+async def wait_for_stop(stopping: "asyncio.Task[None]") -> None:
     """Wait for a stop. If the wait is cancelled, the stop gets a moment more, and then goes on alone."""
     try:
         await asyncio.shield(stopping)
@@ -362,6 +373,14 @@ async def _wait_or_kill(process: RuntimeProcess, seconds: float) -> tuple[int, b
         raise
 
 
+async def _discard_output(process: RuntimeProcess) -> None:
+    await process.close_stdin()
+    for stream in (process.stdout, process.stderr):
+        async for _ in stream:
+            pass
+    await process.wait()
+
+
 async def _feed(process: RuntimeProcess, data: bytes | None) -> None:
     if data:
         await process.write(data)
@@ -383,22 +402,6 @@ def _checked(argv: Sequence[StrPath], env: dict[str, str]) -> tuple[list[str], d
     return words, env
 
 
-async def prepare(runtime: "Runtime", script: str | bytes, env: Mapping[str, str] | None, activate: bool) -> list[str]:
-    source = script if isinstance(script, str) else script.decode()
-    digest = hashlib.sha256(source.encode()).hexdigest()[:16]
-    path = f"/tmp/vfnb-scripts/{digest}.py" if runtime.isolates else posixpath.join(runtime.workdir, f".{digest}.py")
-    # Written each time, since an agent may have changed it.
-    await runtime.write(path, source)
-    if not _needs_uv(source):
-        return ["python3", path]
-    task = runtime._scripts.get(digest)
-    if task is None or (task.done() and (task.cancelled() or task.exception())):
-        task = runtime._scripts[digest] = runtime._keep(_install(runtime, path, env))
-    await asyncio.wait([task])
-    runtime._require_running()
-    return ["sh", "-c", _ACTIVATE, "sh", *task.result()] if activate else list(task.result())
-
-
 def _needs_uv(source: str) -> bool:
     block = _METADATA.search(source)
     try:
@@ -406,15 +409,3 @@ def _needs_uv(source: str) -> bool:
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"The script's `# /// script` block is not TOML: {error}") from None
     return bool(metadata.get("dependencies") or metadata.get("requires-python"))
-
-
-async def _install(runtime: "Runtime", path: str, env: Mapping[str, str] | None) -> list[str]:
-    result = await runtime.run(["sh", "-c", _INSTALL, "sh", path], env, max_output=2000)
-    if result.exit_code == 127:
-        raise SandboxError("This script needs uv. Install it (pip install uv) on this machine, or in the image.")
-    if result.exit_code:
-        raise SandboxError(
-            "uv could not install the script's dependencies. If the network is closed by now, call "
-            f"prepare_uv_script in the task's setup.\n{result.stderr.strip()}"
-        )
-    return [result.stdout.strip(), path]

@@ -1,4 +1,4 @@
-"""Which sandbox to use, and its limits."""
+"""`RuntimeConfig`: which backend makes a sandbox, its limits, and the check that the backend can honour them."""
 
 import builtins
 import functools
@@ -12,18 +12,17 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import NetworkPolicy, Resources
+from vfnb.runtimes.backends import BUILT_IN
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.network.policy import CLOSED, is_open, parse_rule
+from vfnb.runtimes.network import is_open, parse_rule, policies_for
 from vfnb.support.importing import import_object
 from vfnb.support.text import did_you_mean
 
 GIGABYTE = 1 << 30
 DEFAULT_MEMORY = 2.0
 DEFAULT_PROCESSES = 512
-_BUILT_IN = {"bubblewrap": "BubblewrapRuntime", "docker": "DockerRuntime", "subprocess": "SubprocessRuntime"}
 _LEFT_TO_USERS = ("prime", "modal", "e2b", "apptainer")
 OPT_IN = 'To run model-written code on this machine with no isolation, pass runtime="subprocess".'
-_MODULES = {"bubblewrap": "bubblewrap", "docker": "containers.docker", "subprocess": "local"}
 
 
 class Mount(BaseConfig):
@@ -99,11 +98,11 @@ class RuntimeConfig(BaseConfig):
         if value in _LEFT_TO_USERS:
             raise ValueError(
                 f"vfnb has no {value} runtime: it is left to a class of your own. Subclass vf.Runtime and pass the "
-                f"class as the type, or use one of {', '.join(_BUILT_IN)}."
+                f"class as the type, or use one of {', '.join(BUILT_IN)}."
             )
         if isinstance(value, str):
-            if value not in _BUILT_IN and not {".", ":"} & set(value):
-                hint = did_you_mean(value, list(_BUILT_IN)) or f" Use {', '.join(_BUILT_IN)} or a vf.Runtime class."
+            if value not in BUILT_IN and not {".", ":"} & set(value):
+                hint = did_you_mean(value, list(BUILT_IN)) or f" Use {', '.join(BUILT_IN)} or a vf.Runtime class."
                 raise ValueError(f"there is no runtime {value!r}.{hint}")
         elif value is not None and not (isinstance(value, type) and issubclass(value, Runtime)):
             raise ValueError(f"give a name or a subclass of vf.Runtime, not {value!r}")
@@ -126,70 +125,50 @@ class RuntimeConfig(BaseConfig):
     def _name_class(self, value: Any) -> str | None:
         return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
 
-    @property
-    def _type_name(self) -> str:
-        """The backend's name; with none given, that of the one which this machine would use."""
-        kind = self.type or self._default_type()
-        return kind if isinstance(kind, str) else kind.__name__
-
-    def _policies(self, *others: NetworkPolicy | None) -> list[NetworkPolicy]:
-        """The policies that were named, here and among `others`."""
-        rules = {name: value for name, value in (("allow", self.allow), ("block", self.block)) if value is not None}
-        return [policy for policy in (*others, NetworkPolicy(**rules) if rules else None) if policy is not None]
-
     def make(self) -> Runtime:
         """A sandbox that has not started yet. Use it with `async with`."""
         check_runtime(self)
         return backend_of(self)(self)
-
-    def _describe(self) -> dict[str, Any]:
-        """The settings as JSON, for a run's record."""
-        described = self.model_dump(mode="json", exclude_defaults=True)
-        return {"type": described.pop("type", None) or self._type_name} | described
 
     def refuse(self, *names: str) -> None:
         """For a backend's `check`: raise ConfigError if one of these settings is given."""
         if given := [name for name in names if getattr(self, name)]:
             other = "docker" if {"image", "user", "gpu"} & set(given) else "bubblewrap"
             raise ConfigError(
-                f"The {self._type_name} runtime cannot honour {', '.join(given)}, which the task or the runtime's "
+                f"The {backend_name(self)} runtime cannot honour {', '.join(given)}, which the task or the runtime's "
                 f'config sets. Leave that out, or use runtime="{other}".'
             )
-
-    def _default_type(self) -> str:
-        if self.image:
-            return "docker"
-        if not (no_bubblewrap := _module("bubblewrap").problem()):
-            return "bubblewrap"
-        if not (no_docker := _module("docker").problem()):
-            return "docker"
-        raise ConfigError(f"No sandbox works on this machine. {no_bubblewrap} {no_docker} {OPT_IN}")
 
 
 def check_runtime(config: RuntimeConfig, task_policy: NetworkPolicy | None = None) -> None:
     """Raise ConfigError unless the backend works on this machine and can honour these settings and that policy."""
     backend = backend_of(config)
     if backend.spawn is Runtime.spawn:
-        raise ConfigError(f"{backend.__name__} needs a method `async def spawn(config, argv, env)`.")
-    policies = config._policies(task_policy) or ([CLOSED] if backend.isolates else [])
+        raise ConfigError(f"{backend.__name__} needs a method `async def spawn(self, argv, env)`.")
+    policies = policies_for(config, task_policy, isolates=backend.isolates)
     for policy in policies:
         for rule in policy.allow + policy.block:
             parse_rule(rule)
     if backend.restrict is Runtime.restrict and not all(map(is_open, policies)):
         fix = 'Give it a `restrict` method, or set allow=["*"]' if backend.isolates else "Use bubblewrap or docker"
-        raise ConfigError(f"The {config._type_name} runtime cannot enforce a network policy. {fix}.")
+        raise ConfigError(f"The {backend_name(config)} runtime cannot enforce a network policy. {fix}.")
     for mount in config.mounts:
         if not Path(mount.source).exists():
             raise ConfigError(f"Cannot mount {mount.source}: it does not exist.")
     backend.check(config)
 
 
+def backend_name(config: RuntimeConfig) -> str:
+    kind = config.type or _default_type(config)
+    return kind if isinstance(kind, str) else kind.__name__
+
+
 def backend_of(config: RuntimeConfig) -> builtins.type[Runtime]:
-    kind = config.type or config._default_type()
+    kind = config.type or _default_type(config)
     if not isinstance(kind, str):
         return kind
-    if kind in _BUILT_IN:
-        return getattr(_module(kind), _BUILT_IN[kind])  # type: ignore[no-any-return]
+    if kind in BUILT_IN:
+        return getattr(_module(kind), BUILT_IN[kind])  # type: ignore[no-any-return]
     try:
         file = Path(kind.rpartition(":")[0]).expanduser()
         found = _imported(kind, file.stat().st_mtime_ns if file.suffix == ".py" and file.exists() else None)
@@ -221,11 +200,24 @@ def runtime_for_task(
 
 @functools.lru_cache(maxsize=32)
 def _imported(spec: str, edited: int | None) -> Any:
+    """`edited` is in the cache's key, so that a file is imported again once it has changed."""
     return import_object(spec)
 
 
+def _default_type(config: RuntimeConfig) -> str:
+    """The first backend that isolates and works on this machine."""
+    if config.image:
+        return "docker"
+    problems = []
+    for kind in ("bubblewrap", "docker"):
+        problems.append(_module(kind).problem())
+        if not problems[-1]:
+            return kind
+    raise ConfigError(f"No sandbox works on this machine. {' '.join(problems)} {OPT_IN}")
+
+
 def _module(kind: str) -> Any:
-    return importlib.import_module(f"vfnb.runtimes.{_MODULES[kind]}")
+    return importlib.import_module(f"vfnb.runtimes.backends.{kind}")
 
 
 def _inside(path: str) -> str:

@@ -1,89 +1,19 @@
-"""A command in a sandbox: its streams while it runs, and its result."""
+"""The commands and background tasks of a running sandbox: their streams, results and lifetime."""
 
 import asyncio
 import contextlib
-import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+from vfnb.records.errors import ConfigError, SandboxError
+
+T = TypeVar("T")
 
 CHUNK = 1 << 16
 KILLED = 137
+LOG_TAIL = 2000
 _POLL_SECONDS = 0.02
-
-
-class Pipe:
-    def __init__(self, fd: int) -> None:
-        os.set_blocking(fd, False)
-        self._fd = fd
-        self._loop = asyncio.get_running_loop()
-        self._unsent = bytearray()
-        self._lock = asyncio.Lock()
-        self._waiter: asyncio.Future[None] | None = None
-
-    @property
-    def closed(self) -> bool:
-        return self._fd < 0
-
-    async def read(self, n: int) -> bytes:
-        async with self._lock:
-            # Always through the loop, so that endless output cannot hold it.
-            while await self._ready(writing=False):
-                with contextlib.suppress(BlockingIOError):
-                    if data := os.read(self._fd, n):
-                        return data
-                    self.close()
-            return b""
-
-    def write(self, data: bytes) -> None:
-        self._unsent += data
-
-    async def drain(self) -> None:
-        async with self._lock:
-            while self._unsent:
-                try:
-                    if self.closed:
-                        raise BrokenPipeError
-                    del self._unsent[: os.write(self._fd, self._unsent)]
-                except BlockingIOError:
-                    await self._ready(writing=True)
-                except BrokenPipeError:
-                    self._unsent.clear()
-                    raise
-
-    def close(self) -> None:
-        if self.closed:
-            return
-        if self._waiter:
-            self._unwatch()
-            self._wake()
-        fd, self._fd = self._fd, -1
-        os.close(fd)
-
-    async def _ready(self, *, writing: bool) -> bool:
-        if self.closed:
-            return False
-        self._waiter = self._loop.create_future()
-        (self._loop.add_writer if writing else self._loop.add_reader)(self._fd, self._wake)
-        try:
-            await self._waiter
-        finally:
-            self._waiter = None
-            if not self.closed:
-                self._unwatch()
-        return not self.closed
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def _unwatch(self) -> None:
-        self._loop.remove_reader(self._fd)
-        self._loop.remove_writer(self._fd)
-
-    def __del__(self) -> None:
-        if not self.closed:
-            os.close(self._fd)
 
 
 @dataclass(frozen=True)
@@ -100,25 +30,13 @@ class ProgramResult:
     truncated: bool = False
 
 
-class Reader(Protocol):
-    async def read(self, n: int, /) -> bytes: ...
-
-
-class Writer(Protocol):
-    def write(self, data: bytes, /) -> None: ...
-    async def drain(self) -> None: ...
-    def close(self) -> None: ...
-
-
 class Spawned(Protocol):
     """The part of `asyncio.subprocess.Process` that a backend has to give."""
 
-    @property
-    def stdin(self) -> Any: ...
-    @property
-    def stdout(self) -> Any: ...
-    @property
-    def stderr(self) -> Any: ...
+    stdin: Any
+    stdout: Any
+    stderr: Any
+
     @property
     def returncode(self) -> int | None: ...
     async def wait(self) -> int: ...
@@ -167,9 +85,6 @@ class RuntimeProcess:
 
     async def kill(self) -> None:
         """End it."""
-        self._kill()
-
-    def _kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             self._spawned.kill()
 
@@ -177,7 +92,7 @@ class RuntimeProcess:
 class Capture:
     """The first and last bytes of a stream. `overflow` is called once more than `fatal` bytes have passed."""
 
-    def __init__(self, keep: int, fatal: int, overflow: Callable[[], None]) -> None:
+    def __init__(self, keep: int, fatal: int, overflow: Callable[[], object]) -> None:
         self.seen = 0
         self._keep, self._fatal, self._overflow = keep, fatal, overflow
         self._kept: bytearray | None = bytearray()
@@ -224,10 +139,44 @@ async def settle(readers: "list[asyncio.Task[None]]", captures: list[Capture]) -
         quiet = quiet + 1 if before == sum(capture.seen for capture in captures) else 0
 
 
-async def _chunks(reader: Reader) -> AsyncIterator[bytes]:
+async def _chunks(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:
     while chunk := await reader.read(CHUNK):
         yield chunk
 
 
 def _as_in_a_shell(code: int) -> int:
     return 128 - code if code < 0 else code
+
+
+def with_log(message: str, log: str) -> str:
+    """An error's message, followed by the end of a service's log."""
+    log = log[-LOG_TAIL:].strip()
+    return f"{message} The end of its log:\n{log}" if log else f"{message} Its log is empty."
+
+
+class Lifetime:
+    """Whether a sandbox has started or stopped, and the background tasks that end with it."""
+
+    def __init__(self) -> None:
+        self.starting: asyncio.Task[None] | None = None
+        self.stopping: asyncio.Task[None] | None = None
+        self.tasks: set[asyncio.Task[Any]] = set()
+
+    def require_running(self) -> None:
+        if self.stopping:
+            raise SandboxError("The sandbox has been stopped.")
+        if not self.starting:
+            raise SandboxError("The sandbox has not started. Use `async with config.make() as runtime`.")
+        if self.starting.get_loop() is not asyncio.get_running_loop():
+            raise ConfigError("A sandbox belongs to the event loop that started it. Await it in an `async def`.")
+
+    def create_task(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: "asyncio.Task[Any]") -> None:
+        self.tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # So that asyncio does not log it.

@@ -16,7 +16,7 @@ from vfnb.records.task_data import Artifact, NetworkPolicy, Resources, RowData, 
 from vfnb.records.trace import Reward, Rewrite, Timing, Trace, TraceAgent
 from vfnb.rollout.agent import Agents, Interaction, Segment
 from vfnb.runtimes.base import ProgramResult, Runtime
-from vfnb.runtimes.containers.compose_file import ComposeSpec
+from vfnb.runtimes.compose_file import ComposeSpec
 from vfnb.runtimes.deployment import Deployment
 from vfnb.runtimes.process import RuntimeProcess
 from vfnb.scoring.plugged import MetricConfig, RewardConfig, StopConfig

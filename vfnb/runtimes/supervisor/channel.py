@@ -12,6 +12,8 @@ _MAX_FDS = 3
 
 
 class Channel:
+    """One end of the connection between a runtime and its supervisor."""
+
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
         self._bytes = b""

@@ -18,7 +18,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 def fork() -> int:
-    """A child in which none of the keeper's signal handlers can run."""
+    """A child in which none of the supervisor's signal handlers can run."""
     handled = (signal.SIGTERM, signal.SIGINT)
     signal.pthread_sigmask(signal.SIG_BLOCK, handled)
     try:
@@ -31,7 +31,9 @@ def fork() -> int:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, handled)
 
 
-class Place:
+class Sandbox:
+    """What a supervisor needs of a sandbox: to build and remove it, and to start and signal processes in it."""
+
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec = spec
         self.workdir: str = spec["workdir"]
@@ -76,7 +78,9 @@ class Place:
         """Called several times a second."""
 
 
-class Folder(Place):
+class FolderSandbox(Sandbox):
+    """A scratch folder, and the processes that were started in it."""
+
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         self._groups: list[int] = []

@@ -1,4 +1,7 @@
-"""The supervisor's program: forks one process for each sandbox, which runs its commands."""
+"""The supervisor's program: the fork server, and the loop in which each supervisor answers its runtime.
+
+A warm command is a Python program that runs in a fork of the supervisor, with no exec, and so starts at once.
+"""
 
 import contextlib
 import errno
@@ -12,52 +15,27 @@ import time
 from typing import NoReturn
 
 from vfnb.runtimes.supervisor.channel import Channel, Message
-from vfnb.runtimes.supervisor.folder import Folder, Place, signal
-
-FORKABLE = ("python3", "-I", "-S", "-B", "-X", "utf8", "-X", "forkable", "-c")
-"""Starts a command that may be run so. Its source has to end the process itself, since nothing is flushed."""
-
-_FINDERS = list(sys.meta_path)
-
-
-def run(argv: list[str], env: dict[str, str]) -> None:
-    """Do what exec and Python's start would have done, and then run the source."""
-    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_IGN)
-    os.environ.update(env, PWD=os.getcwd())
-    sys.meta_path[:] = _FINDERS
-    source, *arguments = argv[len(FORKABLE) :]
-    sys.argv = ["-c", *arguments]
-    main = sys.modules["__main__"] = type(sys)("__main__")
-    exec(source, vars(main))
-
-
-def prepare() -> None:
-    """Called once, before any fork."""
-    compile("", "", "exec")  # The first call builds the classes of the syntax tree.
-    sys.path.pop()
-    os.environ.clear()
-    for name in [name for name in sys.modules if name.partition(".")[0] == "vfnb"]:
-        del sys.modules[name]
-
+from vfnb.runtimes.supervisor.folder import FolderSandbox, Sandbox, signal
 
 if sys.platform == "linux":
     from vfnb.runtimes.supervisor import namespaces
-    from vfnb.runtimes.supervisor.namespaces import BubblewrapSandbox
 
+FORKABLE = ("python3", "-I", "-S", "-B", "-X", "utf8", "-X", "forkable", "-c")
+"""Starts a command that may be run warm. Its source has to end the process itself, since nothing is flushed."""
+
+_FINDERS = list(sys.meta_path)
 _TICK_SECONDS = 0.1
 
 
 def main(fd: int, owner: int) -> None:
+    """The fork server: forks a supervisor for each socket that arrives on `fd`, until the process `owner` ends."""
     # Under a low number, which select needs.
     control = socket.socket(fileno=os.dup(fd))
     os.close(fd)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     if sys.platform == "linux" and os.uname().machine in namespaces.NUMBERS:
-        namespaces.call_filter(pinned=False)  # Cached here, so that no keeper has to make it.
-    prepare()
+        namespaces.call_filter(pinned=False)  # Cached here, so that no supervisor has to make it.
+    _prepare_to_fork()
     gc.freeze()
     parent = os.getpid()
     # A process forked from the owner holds its sockets too, so their closing alone would not tell of its death.
@@ -71,12 +49,12 @@ def main(fd: int, owner: int) -> None:
             with contextlib.suppress(OSError):
                 if os.fork() == 0:
                     control.close()
-                    _keep(Channel(socket.socket(fileno=client)), parent)
+                    _supervise(Channel(socket.socket(fileno=client)), parent)
             os.close(client)
 
 
-def _keep(channel: Channel, parent: int) -> NoReturn:
-    place: Place | None = None
+def _supervise(channel: Channel, parent: int) -> NoReturn:
+    sandbox: Sandbox | None = None
     try:
         channel.socket.set_inheritable(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -84,27 +62,27 @@ def _keep(channel: Channel, parent: int) -> NoReturn:
         while not (messages := channel.receive()):
             pass
         spec = messages[0]
-        place = BubblewrapSandbox(spec) if "bwrap" in spec else Folder(spec)
-        place.build()
+        sandbox = namespaces.BubblewrapSandbox(spec) if "bwrap" in spec else FolderSandbox(spec)
+        sandbox.build()
         channel.send({"id": spec["id"]})
-        _Keeper(channel, place).serve(parent)
+        _Supervisor(channel, sandbox).serve(parent)
     except Exception as error:
         channel.send({"fatal": str(error) or type(error).__name__})
     finally:
         try:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            if place:
-                place.remove()
+            if sandbox:
+                sandbox.remove()
             channel.socket.close()
         finally:
             os._exit(0)
 
 
-class _Keeper:
-    """It never blocks on anything that a command controls."""
+class _Supervisor:
+    """Answers one runtime's requests, each with the method of its name. It never blocks on what a command controls."""
 
-    def __init__(self, channel: Channel, place: Place) -> None:
-        self._channel, self._place = channel, place
+    def __init__(self, channel: Channel, sandbox: Sandbox) -> None:
+        self._channel, self._sandbox = channel, sandbox
         self._commands: dict[int, int] = {}
         self._has_seen_secrets = False
         self._expiry = float("inf")
@@ -127,13 +105,13 @@ class _Keeper:
                 for message in messages:
                     self._answer(message)
             if time.monotonic() > due:
-                self._place.watch()
+                self._sandbox.watch()
                 due = time.monotonic() + _TICK_SECONDS
 
     def _answer(self, message: Message) -> None:
         if message["do"] == "signal":
             for pid in [pid for pid, command in self._commands.items() if command == message["id"]]:
-                self._place.signal(pid, message["number"])
+                self._sandbox.signal(pid, message["number"])
             return
         # Any other request leaves a path, a command line or a variable in this memory, which a warm command inherits.
         self._has_seen_secrets |= message["do"] not in ("spare", "claim") and not message.get("warm")
@@ -152,7 +130,7 @@ class _Keeper:
     def _spawn(self, message: Message) -> list[int]:
         (stdin, feed), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
         try:
-            pid = self._place.fork(is_warm=message["warm"])
+            pid = self._sandbox.fork(is_warm=message["warm"])
             if pid == 0:
                 self._become(message, (stdin, stdout, stderr))
         except OSError:
@@ -170,9 +148,9 @@ class _Keeper:
             os.setsid()
             for target, fd in enumerate(streams):
                 os.dup2(fd, target)
-            self._place.enter()
+            self._sandbox.enter()
             if message["warm"]:
-                run(message["argv"], message["env"])
+                _run_warm(message["argv"], message["env"])
                 os._exit(0)
             # Through the system's own shell: a file that a command wrote could name /proc/self/exe as its
             # interpreter, which at this point is still the Python outside the sandbox.
@@ -187,7 +165,7 @@ class _Keeper:
         if message["write"]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             flags |= os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        fd = self._place.open(path, flags)
+        fd = self._sandbox.open(path, flags)
         if not stat.S_ISREG(mode := os.fstat(fd).st_mode):
             os.close(fd)
             raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
@@ -198,7 +176,7 @@ class _Keeper:
 
     def _clear(self, message: Message) -> list[int]:
         deadline = time.monotonic() + 30
-        while self._place.kill_all():
+        while self._sandbox.kill_all():
             if time.monotonic() > deadline:
                 raise OSError(errno.ETIMEDOUT, "Some processes would not end")
             time.sleep(0.002)
@@ -207,7 +185,7 @@ class _Keeper:
         return []
 
     def _spare(self, message: Message) -> list[int]:
-        if self._has_seen_secrets or self._commands or not self._place.is_as_built():
+        if self._has_seen_secrets or self._commands or not self._sandbox.is_as_built():
             raise OSError(errno.EBUSY, "The sandbox has been changed")
         self._expiry = time.monotonic() + message["seconds"]
         return []
@@ -219,6 +197,29 @@ class _Keeper:
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                self._place.ended(ended[0])
+                self._sandbox.ended(ended[0])
                 if (command := self._commands.pop(ended[0], None)) is not None:
                     self._channel.send({"exited": command, "code": os.waitstatus_to_exitcode(ended[1])})
+
+
+def _prepare_to_fork() -> None:
+    """Leave nothing of vfnb or of this machine's variables for a warm command to inherit."""
+    compile("", "", "exec")  # The first call builds the classes of the syntax tree.
+    sys.path.pop()
+    os.environ.clear()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "vfnb"]:
+        del sys.modules[name]
+
+
+def _run_warm(argv: list[str], env: dict[str, str]) -> None:
+    """Do what exec and Python's start would have done, and then run the source."""
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_IGN)
+    os.environ.update(env, PWD=os.getcwd())
+    sys.meta_path[:] = _FINDERS
+    source, *arguments = argv[len(FORKABLE) :]
+    sys.argv = ["-c", *arguments]
+    main = sys.modules["__main__"] = type(sys)("__main__")
+    exec(source, vars(main))

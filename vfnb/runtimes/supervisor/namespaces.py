@@ -1,4 +1,4 @@
-"""A bubblewrap sandbox as the supervisor builds and watches it."""
+"""A bubblewrap sandbox as the supervisor builds and watches it, and the system calls that this takes."""
 
 import contextlib
 import ctypes
@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from vfnb.runtimes.supervisor.folder import Place, fork, signal
+from vfnb.runtimes.supervisor.folder import Sandbox, fork, signal
 
 NEW_USER, NEW_IPC = 0x10000000, 0x08000000
 SET_DUMPABLE = 4
@@ -109,7 +109,9 @@ def install(program: bytes) -> None:
     call("prctl", _SET_SECCOMP, _FILTER_MODE, struct.pack("H6x", len(program) // 8) + steps, 0, 0)
 
 
-class Survey:
+class Snapshot:
+    """The state of a sandbox's writable files and of its network, to tell whether a command has changed them."""
+
     def __init__(self) -> None:
         devices = {os.stat(path).st_dev for path in _WRITABLE}
         self._files = [(path, _state(path)) for path in _walk("/", devices)]
@@ -145,17 +147,19 @@ def _network() -> tuple[bytes, bytes]:
         return packets.read(), sockets.read()
 
 
-class BubblewrapSandbox(Place):
+class BubblewrapSandbox(Sandbox):
+    """The namespaces that bwrap makes. The supervisor joins them, and gives each command limits and a filter."""
+
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         self._filter = call_filter(pinned=bool(spec["cores"]))
-        self._lifeline: socket.socket | None = None
+        self._hold_open: socket.socket | None = None
         self._bwrap = 0
         self._marks: dict[int, int] = {}
         self._mark = -1
         self._warm = 0
         self._is_next_warm = False
-        self._survey: Survey | None = None
+        self._snapshot: Snapshot | None = None
 
     def build(self) -> None:
         proc = os.open("/proc", os.O_RDONLY)
@@ -167,7 +171,7 @@ class BubblewrapSandbox(Place):
         # The paths that modules came from are about to be the sandbox's, where a command could put its own.
         sys.meta_path.clear()
         _join(first, as_root)
-        self._furnish(as_root)
+        self._populate(as_root)
         with contextlib.suppress(OSError):
             _put("sys/net/ipv4/ip_unprivileged_port_start", "0", proc)
         if as_root:
@@ -179,17 +183,17 @@ class BubblewrapSandbox(Place):
         self._proc = os.open("/proc", os.O_RDONLY)
 
     def remove(self) -> None:
-        if self._lifeline:
+        if self._hold_open:
             # The first process ends with its input, and Linux then kills the rest of its PID namespace.
-            self._lifeline.shutdown(socket.SHUT_WR)
+            self._hold_open.shutdown(socket.SHUT_WR)
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()
 
     def fork(self, *, is_warm: bool) -> int:
         self._is_next_warm = is_warm
-        if is_warm and not self._survey:
-            self._survey = Survey()
+        if is_warm and not self._snapshot:
+            self._snapshot = Snapshot()
         told, self._mark = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         try:
             pid = fork()
@@ -208,7 +212,7 @@ class BubblewrapSandbox(Place):
         _limit(resource.RLIMIT_NPROC, self.spec["processes"] + 1)
         _own_user_namespace(self._proc)
         if self._is_next_warm:
-            # Its IPC objects then go with it, since a survey cannot list them all.
+            # Its IPC objects then go with it, since a snapshot cannot list them all.
             call("unshare", NEW_IPC)
         os.write(self._mark, os.readlink("self/ns/user", dir_fd=self._proc).encode())
         _put("self/oom_score_adj", "1000", self._proc)
@@ -234,11 +238,12 @@ class BubblewrapSandbox(Place):
         if number != signal.SIGKILL:
             return
         with contextlib.suppress(BlockingIOError):
-            # What descends from a warm command with no exec does not show the keeper its namespace.
+            # What descends from a warm command with no exec does not show the supervisor its namespace.
             marks = {os.read(self._marks[pid], 64).decode(), *([None] if pid == self._warm else [])}
             done = {str(command) for command in self._marks}
             for _ in range(100):
-                if not (family := {name for name in self._names() if self._user_namespace(name) in marks} - done):
+                family = {name for name in self._names() if self._user_namespace(name) in marks} - done
+                if not family:
                     break
                 for name in family:
                     self._kill(name)
@@ -270,7 +275,7 @@ class BubblewrapSandbox(Place):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.001)
-        return bool(self._survey and self._survey.still_holds())
+        return bool(self._snapshot and self._snapshot.still_holds())
 
     def watch(self) -> None:
         """Kill the largest processes while all together are over the limit, as Linux does for a cgroup."""
@@ -279,30 +284,31 @@ class BubblewrapSandbox(Place):
             return
         sizes = {name: self._share(name, size) for name, size in sizes.items()}
         while sum(sizes.values()) > self.spec["memory"]:
-            self._kill(largest := max(sizes, key=sizes.__getitem__))
+            largest = max(sizes, key=sizes.__getitem__)
+            self._kill(largest)
             del sizes[largest]
 
     def _start_bwrap(self, as_root: bool) -> int:
-        self._lifeline, inside = socket.socketpair()
+        self._hold_open, inside = socket.socketpair()
         (complaints, stderr), (facts, info) = os.pipe(), os.pipe()
         program, *arguments = self.spec["bwrap"]
         argv = [program, "--info-fd", "3", *(["--cap-drop", "ALL"] if as_root else ["--unshare-user"]), *arguments]
         streams = (inside.fileno(), inside.fileno(), stderr, info)
         actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(streams)]
-        self._lifeline.send(b".")
+        self._hold_open.send(b".")
         self._bwrap = os.posix_spawn(program, argv, {}, file_actions=actions)
         for fd in (inside.detach(), stderr, info):
             os.close(fd)
         try:
             with contextlib.suppress(ConnectionError):
-                if self._lifeline.recv(1):
+                if self._hold_open.recv(1):
                     return int(json.loads(os.read(facts, 4096))["child-pid"])
             raise RuntimeError(os.read(complaints, 4096).decode(errors="replace").strip() or "bwrap ended at once")
         finally:
             os.close(facts)
             os.close(complaints)
 
-    def _furnish(self, as_root: bool) -> None:
+    def _populate(self, as_root: bool) -> None:
         os.umask(0o022)
         for path, text in self.spec["files"].items():
             if not os.path.exists(path):

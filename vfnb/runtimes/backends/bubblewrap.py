@@ -11,6 +11,7 @@ import shutil
 import socket
 import sys
 import time
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -18,10 +19,10 @@ from typing import Any
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.config import DEFAULT_MEMORY, DEFAULT_PROCESSES, GIGABYTE, OPT_IN, Mount, RuntimeConfig
-from vfnb.runtimes.local import KeptRuntime
-from vfnb.runtimes.network.policy import Egress, proxy_variables
-from vfnb.runtimes.network.tunnels import Handler, Stream, Tunnels
+from vfnb.runtimes.network import Egress, Handler, Stream, Tunnels, proxy_variables
 from vfnb.runtimes.process import Spawned
+from vfnb.runtimes.supervised import SupervisedRuntime
+from vfnb.runtimes.supervisor.channel import Message
 from vfnb.runtimes.supervisor.main import FORKABLE
 
 HOME = "/home/sandbox"
@@ -32,8 +33,16 @@ PATH = f"{_SYSTEM_PATH}:{_TOOLS}:{HOME}/.local/bin"
 # Mounted even where they are links, since a command could point a link at a loader of its own.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
 # The rest of /etc stays out: pip.conf, npmrc and their like hold tokens.
-_SETTINGS = ("alternatives", "ld.so.cache", "ssl/certs", "pki/tls/certs", "pki/ca-trust", "ca-certificates/extracted")
-_MORE_SETTINGS = ("fonts", "java-*-openjdk")
+_SETTINGS = (
+    "alternatives",
+    "ld.so.cache",
+    "ssl/certs",
+    "pki/tls/certs",
+    "pki/ca-trust",
+    "ca-certificates/extracted",
+    "fonts",
+    "java-*-openjdk",
+)
 _COPIED = ("/etc/os-release", "/etc/protocols", "/etc/services")
 _OWN = {
     "/etc/passwd": f"sandbox:x:1000:1000::{HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
@@ -46,7 +55,7 @@ _NEEDED = {Path(root, name) for root in ("/", "/usr", "/usr/local") for name in 
 _DEFAULT_DISK = 1.0
 _NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox")
 # No signal from inside reaches a first process, and one that ignores SIGCHLD leaves no zombies. It ends with its
-# input, which the keeper holds; --die-with-parent would follow a thread, and fail once the keeper has changed user.
+# input, which the supervisor holds; --die-with-parent would follow a thread, and fail once that has changed user.
 _FIRST_PROCESS = ("--new-session", "--as-pid-1", "--chdir", "/", "--", "/usr/bin/env", "--ignore-signal=CHLD", "cat")
 _VARIABLES = {"PATH": PATH, "HOME": HOME, "USER": "sandbox", "LANG": "C.UTF-8"}
 _RETRY_SECONDS = 10
@@ -54,18 +63,153 @@ _RETRY_SECONDS = 10
 _next_core = itertools.count()
 _programs: dict[str, str] = {}
 _verdicts: dict[str, tuple[float, str | None]] = {}
-# By bwrap. Where the system's Python can run the keepers, a sandbox's first Python program can be a fork of its keeper.
+# By bwrap's path. Where the system's Python runs the supervisor, a sandbox's first Python program can be a fork of it.
 _system_pythons: dict[str | None, str | None] = {}
 
 
-def check_workdir(workdir: str, mounts: list[Mount]) -> None:
-    is_mounted = _within(workdir, *(mount.target for mount in mounts))
-    if not is_mounted and _within(workdir, *_SYSTEM, "/etc", "/proc", "/dev"):
-        raise ConfigError(f"Under bubblewrap, {workdir} is part of the read-only system. Use a workdir such as /app.")
+class _Sockets(Tunnels):
+    """Tunnels over sockets that the supervisor opens in the sandbox's network, so that no relay has to run inside."""
+
+    ask_supervisor: Callable[[Message], Awaitable[list[int]]]
+
+    async def listen(self, handler: Handler, port: int = 0) -> int:
+        sock = await self._socket()
+        sock.bind(("127.0.0.1", port))
+        return await self._serve(handler, sock=sock)
+
+    async def dial(self, port: int) -> Stream:
+        sock = await self._socket()
+        try:
+            await asyncio.get_running_loop().sock_connect(sock, ("127.0.0.1", port))
+        except BaseException:
+            sock.close()
+            raise
+        return await asyncio.open_connection(sock=sock)
+
+    async def _socket(self) -> socket.socket:
+        sock = socket.socket(fileno=(await self.ask_supervisor({"do": "socket"}))[0])
+        sock.setblocking(False)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
 
 
-def plan(workdir: str, mounts: list[Mount]) -> tuple[list[str], dict[str, Any]]:
-    """bwrap's arguments, and the files and folders that the keeper adds."""
+class BubblewrapRuntime(SupervisedRuntime):
+    """A sandbox with its own processes, network and files, beside this machine's /usr, which is read-only."""
+
+    isolates = True
+
+    def __init__(self, config: RuntimeConfig) -> None:
+        super().__init__(config)
+        self._tunnels = _Sockets(self.exec, self._lifetime)
+        self._tunnels.ask_supervisor = self._ask
+        self._egress = Egress([NetworkPolicy(allow=["*", *(config.allow or ())])])
+        self._proxy_port, self._proxy_lock, self._is_closed = 0, asyncio.Lock(), False
+        self._system_python = _system_pythons.get(_program())
+        alters_system = any(_in_system(Path(mount.target)) for mount in config.mounts)
+        self._may_fork = bool(self._system_python) and not alters_system
+
+    @classmethod
+    def check(cls, config: RuntimeConfig) -> None:
+        config.refuse("image", "user", "gpu")
+        if found := problem():
+            raise ConfigError(f'{found} Or use runtime="docker". {OPT_IN}')
+        workdir = config.workdir or "/workspace"
+        is_mounted = _within(workdir, *(mount.target for mount in config.mounts))
+        if not is_mounted and _within(workdir, *_SYSTEM, "/etc", "/proc", "/dev"):
+            raise ConfigError(
+                f"Under bubblewrap, {workdir} is part of the read-only system. Use a workdir such as /app."
+            )
+        if config.cpu and not config.cpu.is_integer():
+            raise ConfigError(f"bubblewrap gives whole cores, so it cannot honour cpu={config.cpu}. Round it up.")
+
+    async def setup(self) -> None:
+        config = self.config
+        arguments, contents = _mount_plan(self.workdir, config.mounts)
+        limits = {
+            "memory": int((config.memory or DEFAULT_MEMORY) * GIGABYTE),
+            "disk": max(int((config.disk or _DEFAULT_DISK) * GIGABYTE), 1),
+            "processes": config.max_processes or DEFAULT_PROCESSES,
+            "cores": _cores(int(config.cpu or 0)),
+        }
+        spec = {"bwrap": [_program(), *_NAMESPACES, *arguments, *_FIRST_PROCESS]} | contents | limits
+        await self._build(spec, self._system_python)
+
+    async def spawn(self, argv: list[str], env: dict[str, str]) -> Spawned:
+        # A variable of the caller's could choose another Python, or change how it starts.
+        warm = self._may_fork and tuple(argv[: len(FORKABLE)]) == FORKABLE and not env
+        self._may_fork = False
+        # A mount's source could be replaced, and a spare would still show the old one.
+        self._may_be_spared = warm and not self.config.mounts
+        proxy = {} if warm and self._is_closed else await self._proxy()
+        return await self._spawn(argv, _VARIABLES | proxy | env, warm=warm)
+
+    async def restrict(self, policies: list[NetworkPolicy]) -> None:
+        self._egress.restrict(policies)
+        self._is_closed = any(not policy.allow for policy in policies)
+
+    async def _proxy(self) -> dict[str, str]:
+        """The proxy's variables. It listens only once a command could use it."""
+        async with self._proxy_lock:
+            self._proxy_port = self._proxy_port or await self._tunnels.listen(self._egress.serve)
+        return proxy_variables(self._proxy_port)
+
+
+def problem() -> str | None:
+    """Why bubblewrap cannot be used on this machine, if it cannot."""
+    if sys.platform != "linux":
+        return "bubblewrap needs Linux."
+    program = _program()
+    if not program:
+        return "bubblewrap is not installed: `apt install bubblewrap`, or `conda install -c conda-forge bubblewrap`."
+    when, verdict = _verdicts.get(program, (None, None))
+    if when is None or (verdict and time.monotonic() > when + _RETRY_SECONDS):
+        # In a thread, since this one may be running a loop.
+        with ThreadPoolExecutor(1) as pool:
+            verdict = pool.submit(lambda: asyncio.run(_try_it())).result()
+        _verdicts[program] = time.monotonic(), verdict
+    return verdict
+
+
+async def _try_it() -> str | None:
+    system = os.uname()
+    release = tuple(map(int, re.findall(r"\d+", system.release)[:2]))
+    # Older kernels count a user's processes across all sandboxes.
+    if release < (5, 14) or system.machine not in ("x86_64", "aarch64"):
+        return "The bubblewrap runtime needs Linux 5.14 or later, on x86-64 or 64-bit Arm."
+    _system_pythons[_program()] = system_python()
+    complaint = await _complaint()
+    # A minimal Python lacks modules that a supervisor needs.
+    if complaint and _system_pythons.pop(_program(), None):
+        complaint = await _complaint()
+    return complaint and (
+        f"bubblewrap does not work here ({complaint}). It needs unprivileged user namespaces, which containers "
+        "and Ubuntu's AppArmor settings often forbid; see docs/sandboxes.md."
+    )
+
+
+async def _complaint() -> str | None:
+    try:
+        async with asyncio.timeout(60), BubblewrapRuntime(RuntimeConfig(type="bubblewrap")) as runtime:
+            result = await runtime.run(["python3", "-c", ""])
+        return (result.stderr.strip() or f"python3 exited with {result.exit_code}") if result.exit_code else None
+    except (SandboxError, TimeoutError) as error:
+        return str(error).removeprefix("The bubblewrap sandbox failed: ") or "it did not start in a minute"
+
+
+def _program() -> str | None:
+    path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    if path not in _programs and (found := shutil.which("bwrap", path=path)):
+        _programs[path] = os.path.abspath(found)
+    return _programs.get(path)
+
+
+def _cores(count: int) -> list[int]:
+    available = sorted(os.sched_getaffinity(0))
+    return [available[next(_next_core) % len(available)] for _ in range(min(count, len(available)))]
+
+
+def _mount_plan(workdir: str, mounts: list[Mount]) -> tuple[list[str], dict[str, Any]]:
+    """bwrap's arguments, and the files and folders that the supervisor adds."""
     system, python_mounts, files = _system()
     mounts = [*python_mounts, *mounts, *(extra for mount in mounts for extra in _interpreter_of(mount))]
     hidden = _private_folders(os.path.expanduser("~"), _working_folder())
@@ -79,10 +223,11 @@ def plan(workdir: str, mounts: list[Mount]) -> tuple[list[str], dict[str, Any]]:
 
 
 def system_python() -> str | None:
-    """The sandbox's `python3`, if it could run a keeper and no command could change it, even on a writable mount."""
+    """The sandbox's `python3`, if it can run a supervisor and no command can change it, even on a writable mount."""
     found = shutil.which("python3", path=_SYSTEM_PATH)
-    if not (found and _in_system(python := Path(found).resolve())):
+    if not (found and _in_system(Path(found).resolve())):
         return None
+    python = Path(found).resolve()
     version, facts = re.fullmatch(r"python3\.(\d+)", python.name), python.stat()
     return found if version and int(version[1]) >= 11 and facts.st_uid == 0 and not facts.st_mode & 0o022 else None
 
@@ -92,13 +237,9 @@ def find_uv() -> str | None:
     return shutil.which("uv", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")]))
 
 
-def alters_system(mounts: list[Mount]) -> bool:
-    return any(_in_system(Path(mount.target)) for mount in mounts)
-
-
 @functools.cache
 def _system() -> tuple[list[str], list[Mount], dict[str, str]]:
-    settings = [path for name in _SETTINGS + _MORE_SETTINGS for path in glob.glob(f"/etc/{name}")]
+    settings = [path for name in _SETTINGS for path in glob.glob(f"/etc/{name}")]
     arguments = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/etc", "--dir", _TOOLS]
     for path in filter(os.path.exists, (*_SYSTEM, *settings)):
         arguments += _bind(Mount(source=path, target=path))
@@ -171,133 +312,3 @@ def _within(path: str, *roots: str) -> bool:
 @functools.lru_cache(maxsize=8)
 def _with_parents(*paths: str) -> list[str]:
     return sorted({str(folder) for path in paths for folder in (path, *PurePosixPath(path).parents)})
-
-
-class _Sockets(Tunnels):
-    """The keeper hands over sockets of the sandbox's network, so no relay has to run inside."""
-
-    _runtime: "BubblewrapRuntime"
-
-    async def listen(self, handler: Handler, port: int = 0) -> int:
-        sock = await self._socket()
-        sock.bind(("127.0.0.1", port))
-        return await self._serve(handler, sock=sock)
-
-    async def dial(self, port: int) -> Stream:
-        sock = await self._socket()
-        try:
-            await asyncio.get_running_loop().sock_connect(sock, ("127.0.0.1", port))
-        except BaseException:
-            sock.close()
-            raise
-        return await asyncio.open_connection(sock=sock)
-
-    async def _socket(self) -> socket.socket:
-        sock = socket.socket(fileno=(await self._runtime._ask({"do": "socket"}))[0])
-        sock.setblocking(False)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return sock
-
-
-class BubblewrapRuntime(KeptRuntime):
-    isolates = True
-
-    def __init__(self, config: RuntimeConfig) -> None:
-        super().__init__(config)
-        self._tunnels = _Sockets(self)
-        self._egress = Egress([NetworkPolicy(allow=["*", *(config.allow or ())])])
-        self._proxy_port, self._proxy_lock, self._is_closed = 0, asyncio.Lock(), False
-        self._system_python = _system_pythons.get(_program())
-        self._may_fork = bool(self._system_python) and not alters_system(config.mounts)
-
-    @classmethod
-    def check(cls, config: RuntimeConfig) -> None:
-        config.refuse("image", "user", "gpu")
-        if found := problem():
-            raise ConfigError(f'{found} Or use runtime="docker". {OPT_IN}')
-        check_workdir(config.workdir or "/workspace", config.mounts)
-        if config.cpu and not config.cpu.is_integer():
-            raise ConfigError(f"bubblewrap gives whole cores, so it cannot honour cpu={config.cpu}. Round it up.")
-
-    async def setup(self) -> None:
-        config = self.config
-        arguments, furniture = plan(self.workdir, config.mounts)
-        limits = {
-            "memory": int((config.memory or DEFAULT_MEMORY) * GIGABYTE),
-            "disk": max(int((config.disk or _DEFAULT_DISK) * GIGABYTE), 1),
-            "processes": config.max_processes or DEFAULT_PROCESSES,
-            "cores": _cores(int(config.cpu or 0)),
-        }
-        spec = {"bwrap": [_program(), *_NAMESPACES, *arguments, *_FIRST_PROCESS]} | furniture | limits
-        await self._build(spec, self._system_python)
-
-    async def spawn(self, argv: list[str], env: dict[str, str]) -> Spawned:
-        # A variable of the caller's could choose another Python, or change how it starts.
-        warm = self._may_fork and tuple(argv[: len(FORKABLE)]) == FORKABLE and not env
-        self._may_fork = False
-        # A mount's source could be replaced, and a spare would still show the old one.
-        self._may_be_spared = warm and not self.config.mounts
-        proxy = {} if warm and self._is_closed else await self._proxy()
-        return await self._spawn(argv, _VARIABLES | proxy | env, warm=warm)
-
-    async def restrict(self, policies: list[NetworkPolicy]) -> None:
-        self._egress.restrict(policies)
-        self._is_closed = any(not policy.allow for policy in policies)
-
-    async def _proxy(self) -> dict[str, str]:
-        """Its variables. It listens only once a command could use it."""
-        async with self._proxy_lock:
-            self._proxy_port = self._proxy_port or await self._tunnels.listen(self._egress.serve)
-        return proxy_variables(self._proxy_port)
-
-
-def problem() -> str | None:
-    """Why bubblewrap cannot be used on this machine, if it cannot."""
-    if sys.platform != "linux":
-        return "bubblewrap needs Linux."
-    if not (program := _program()):
-        return "bubblewrap is not installed: `apt install bubblewrap`, or `conda install -c conda-forge bubblewrap`."
-    when, verdict = _verdicts.get(program, (None, None))
-    if when is None or (verdict and time.monotonic() > when + _RETRY_SECONDS):
-        # In a thread, since this one may be running a loop.
-        with ThreadPoolExecutor(1) as pool:
-            verdict = pool.submit(lambda: asyncio.run(_try_it())).result()
-        _verdicts[program] = time.monotonic(), verdict
-    return verdict
-
-
-async def _try_it() -> str | None:
-    system = os.uname()
-    release = tuple(map(int, re.findall(r"\d+", system.release)[:2]))
-    # Older kernels count a user's processes across all sandboxes.
-    if release < (5, 14) or system.machine not in ("x86_64", "aarch64"):
-        return "The bubblewrap runtime needs Linux 5.14 or later, on x86-64 or 64-bit Arm."
-    _system_pythons[_program()] = system_python()
-    # A minimal one lacks modules that a keeper needs.
-    if (complaint := await _complaint()) and _system_pythons.pop(_program(), None):
-        complaint = await _complaint()
-    return complaint and (
-        f"bubblewrap does not work here ({complaint}). It needs unprivileged user namespaces, which containers "
-        "and Ubuntu's AppArmor settings often forbid; see docs/sandboxes.md."
-    )
-
-
-async def _complaint() -> str | None:
-    try:
-        async with asyncio.timeout(60), BubblewrapRuntime(RuntimeConfig(type="bubblewrap")) as runtime:
-            result = await runtime.run(["python3", "-c", ""])
-        return (result.stderr.strip() or f"python3 exited with {result.exit_code}") if result.exit_code else None
-    except (SandboxError, TimeoutError) as error:
-        return str(error).removeprefix("The bubblewrap sandbox failed: ") or "it did not start in a minute"
-
-
-def _program() -> str | None:
-    path = os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)])
-    if path not in _programs and (found := shutil.which("bwrap", path=path)):
-        _programs[path] = os.path.abspath(found)
-    return _programs.get(path)
-
-
-def _cores(count: int) -> list[int]:
-    available = sorted(os.sched_getaffinity(0))
-    return [available[next(_next_core) % len(available)] for _ in range(min(count, len(available)))]

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 import yaml
 
 from vfnb.records.errors import ConfigError
+from vfnb.runtimes.backends.docker import DEFAULT_IMAGE
 from vfnb.runtimes.config import DEFAULT_MEMORY, DEFAULT_PROCESSES, GIGABYTE, RuntimeConfig
-from vfnb.runtimes.containers.docker import DEFAULT_IMAGE
 
 # An internal network still reaches this machine at the bridge's address, unless the bridge has none.
 _NO_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
@@ -44,13 +44,9 @@ class ComposeSpec:
         if not (isinstance(self.ready_timeout, int | float) and self.ready_timeout > 0):
             raise ConfigError(f"A ComposeSpec's ready_timeout is seconds above 0, not {self.ready_timeout!r}.")
 
-    @property
-    def _path(self) -> Path:
-        return Path(os.path.abspath(Path(self.directory).expanduser() / self.file))
-
 
 def fit_workspace(service: Model, config: RuntimeConfig, folder: Path) -> None:
-    """`folder` holds the Compose file."""
+    """Give the agent's service an image and a command that keeps it running. `folder` holds the Compose file."""
     if config.image:
         service.pop("build", None)
         service["image"] = _literal(config.image)
@@ -64,6 +60,7 @@ def fit_workspace(service: Model, config: RuntimeConfig, folder: Path) -> None:
 
 
 def apply_limits(model: Model, workspace: str, config: RuntimeConfig, *, is_trusted: bool) -> None:
+    """Give every service limits, and the workspace the config's own limits and mounts."""
     for service in model["services"].values():
         # Compose refuses a limit that is given in both of its spellings.
         limits = ((service.get("deploy") or {}).get("resources") or {}).pop("limits", None) or {}
@@ -134,23 +131,19 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _keys(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_TOP = _keys("version name services networks volumes secrets configs include")
-_SERVICE = _keys(
+_TOP = "version name services networks volumes secrets configs include"
+_SERVICE = (
     "build cap_drop command configs cpus depends_on deploy entrypoint env_file environment expose extends healthcheck "
     "hostname image init labels links mem_limit mem_reservation network_mode networks pids_limit platform profiles "
     "read_only restart secrets shm_size stdin_open stop_grace_period stop_signal tmpfs tty user volumes working_dir"
 )
-_BUILD = _keys("args context dockerfile dockerfile_inline no_cache target")
-_MOUNT = _keys("type source target read_only volume tmpfs")
+_BUILD = "args context dockerfile dockerfile_inline no_cache target"
+_MOUNT = "type source target read_only volume tmpfs"
 _DECLARED = {
-    "networks": _keys("name driver internal"),
-    "volumes": _keys("name driver"),
-    "secrets": _keys("name file"),
-    "configs": _keys("name file content"),
+    "networks": "name driver internal",
+    "volumes": "name driver",
+    "secrets": "name file",
+    "configs": "name file content",
 }
 _OWN_DRIVER = {"networks": "bridge", "volumes": "local"}
 # One letter before a colon is a drive.
@@ -172,18 +165,21 @@ def read_model(path: Path) -> Model:
 
 
 class Inspection:
-    """Of one file and those that it names. Each method raises ConfigError at the first thing to refuse."""
+    """The check that an untrusted Compose file, and those that it names, give no power over this machine.
+
+    Only known settings are allowed. Each method raises ConfigError at the first thing to refuse.
+    """
 
     def __init__(self, folder: Path, file: Path, project: str | None = None) -> None:
         self._folder, self._file, self._project = folder, file, project
         self._seen: set[Path] = set()
 
     def of_files(self) -> None:
-        """Before Compose reads anything."""
+        """Check the files as written, before Compose reads anything."""
         self._follow(str(self._file), self._folder, "file")
 
     def of_resolved(self, model: Model) -> None:
-        """Of what Compose made of them, which is what runs, in case it read them otherwise."""
+        """Check what Compose made of the files, which is what runs, in case it read them otherwise."""
         self._model(model, self._file.parent)
 
     def _follow(self, value: Any, base: Path, where: str) -> None:
@@ -202,7 +198,7 @@ class Inspection:
                 self._refuse(found[0], "reads a variable of this machine (write $$ for a plain $)")
         self._only(model, _TOP, "")
         for entry in self._list(model.get("include"), "include"):
-            path = self._only(entry, _keys("path"), "include").get("path") if isinstance(entry, dict) else entry
+            path = self._only(entry, "path", "include").get("path") if isinstance(entry, dict) else entry
             self._follow(path, base, "include")
         for kind, allowed in _DECLARED.items():
             for name, declared in self._table(model.get(kind), kind).items():
@@ -225,7 +221,7 @@ class Inspection:
             self._refuse(f"{where}.network_mode", "joins a network outside the project")
         if isinstance(networks := service.get("networks"), dict):
             for name, settings in networks.items():
-                self._only(settings, _keys("aliases"), f"{where}.networks.{name}")
+                self._only(settings, "aliases", f"{where}.networks.{name}")
         for mount in self._list(service.get("volumes"), f"{where}.volumes"):
             self._mount(mount, f"{where}.volumes")
         self._variables(service.get("environment"), f"{where}.environment")
@@ -235,12 +231,12 @@ class Inspection:
         for label in labels if isinstance(labels, dict) else self._list(labels, f"{where}.labels"):
             if str(label).strip().startswith(_ENGINE_LABELS):
                 self._refuse(f"{where}.labels", "sets a label that belongs to the engine")
-        deploy = self._only(service.get("deploy"), _keys("resources"), f"{where}.deploy")
-        resources = self._only(deploy.get("resources"), _keys("limits reservations"), f"{where}.deploy.resources")
+        deploy = self._only(service.get("deploy"), "resources", f"{where}.deploy")
+        resources = self._only(deploy.get("resources"), "limits reservations", f"{where}.deploy.resources")
         for kind, amounts in resources.items():
-            self._only(amounts, _keys("cpus memory pids"), f"{where}.deploy.resources.{kind}")
+            self._only(amounts, "cpus memory pids", f"{where}.deploy.resources.{kind}")
         extends = service.get("extends")
-        if isinstance(extends, dict) and "file" in self._only(extends, _keys("file service"), f"{where}.extends"):
+        if isinstance(extends, dict) and "file" in self._only(extends, "file service", f"{where}.extends"):
             self._follow(extends["file"], base, f"{where}.extends.file")
         if "build" in service:
             if "image" in service:
@@ -262,7 +258,7 @@ class Inspection:
         if kind not in ("volume", "tmpfs") or not (source is None or _VOLUME_NAME.fullmatch(str(source))):
             self._refuse(where, f"mounts {source or kind!r}, which is not a volume of the project")
         if isinstance(mount, dict):
-            self._only(self._only(mount, _MOUNT, where).get("volume"), _keys("nocopy"), f"{where}.volume")
+            self._only(self._only(mount, _MOUNT, where).get("volume"), "nocopy", f"{where}.volume")
 
     def _variables(self, variables: Any, where: str) -> None:
         if isinstance(variables, dict):
@@ -274,7 +270,7 @@ class Inspection:
 
     def _env_file(self, entry: Any, base: Path, where: str) -> None:
         if isinstance(entry, dict):
-            entry = self._only(entry, _keys("path required"), where).get("path")
+            entry = self._only(entry, "path required", where).get("path")
         lines = map(str.strip, self._inside(entry, base, where).read_text("utf-8", "replace").splitlines())
         for line in lines:
             if line and not line.startswith("#") and ("=" not in line or "$" in line):
@@ -291,14 +287,15 @@ class Inspection:
             raise ConfigError(f"{self._file}: {where} names {value}, which is not a file.")
         return Path(path)
 
-    def _only(self, value: Any, allowed: frozenset[str], where: str) -> Model:
+    def _only(self, value: Any, allowed: str, where: str) -> Model:
+        """The mapping, whose keys must be among the words of `allowed`."""
         table = self._table(value, where)
         for key, setting in table.items():
             # Compose writes an empty table for some settings that nobody made.
             is_filler = self._project and key in ("ipam", "placement") and setting == {}
             # Further down, builders and podman act on extensions.
             holds_anchors = not where and str(key).startswith("x-")
-            if not (key in allowed or is_filler or holds_anchors):
+            if not (key in allowed.split() or is_filler or holds_anchors):
                 self._refuse(f"{where}.{key}".lstrip("."), "is not among the settings known to be harmless")
         return table
 
@@ -320,7 +317,7 @@ class Inspection:
 
 
 def _scalars(value: Any) -> Iterator[str]:
-    """Without recursion, since an anchor can hold itself."""
+    """Each value's text. It does not recurse, since an anchor can hold itself."""
     waiting = [value]
     while waiting:
         value = waiting.pop()

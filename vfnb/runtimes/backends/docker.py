@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import csv
+import functools
 import io
 import json
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +17,8 @@ from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import DEFAULT_MEMORY, DEFAULT_PROCESSES, GIGABYTE, Mount, RuntimeConfig
-from vfnb.runtimes.network.policy import Egress, proxy_variables
-from vfnb.runtimes.process import RuntimeProcess, Spawned
+from vfnb.runtimes.network import Egress, proxy_variables
+from vfnb.runtimes.process import Lifetime, RuntimeProcess, Spawned
 
 _DOCKER_LIMITS = {"memory": "MemoryLimit", "max_processes": "PidsLimit", "cpu": "CpuCfsQuota"}
 _PODMAN_LIMITS = {"memory": "memory", "max_processes": "pids", "cpu": "cpu"}
@@ -39,16 +41,18 @@ _MAKE_WORKDIR = '[ -d "$1" ] || { mkdir -p "$1" && chmod 777 "$1"; }'
 
 @dataclass(frozen=True)
 class Engine:
+    """The docker or podman command of this machine."""
+
     program: str
     is_podman: bool
     limits: frozenset[str]
     """The settings that it enforces. Given another, an engine may only print a warning."""
 
-    async def start(self, *arguments: str) -> asyncio.subprocess.Process:
+    async def start(self, *arguments: str, **options: Any) -> asyncio.subprocess.Process:
         pipe = asyncio.subprocess.PIPE
         # A new session keeps Ctrl-C for us to handle.
         return await asyncio.create_subprocess_exec(
-            self.program, *arguments, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+            self.program, *arguments, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, **options
         )
 
     async def call(self, *arguments: str, timeout: float = 120) -> str:
@@ -67,6 +71,7 @@ class Engine:
 
 
 async def end(process: asyncio.subprocess.Process) -> None:
+    """Kill one of the engine's commands, if it still runs."""
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
@@ -117,10 +122,12 @@ def _describe(program: str, info: dict[str, Any]) -> Engine:
 
 
 class _Exec:
-    """Ending the docker command would leave its process in the container running."""
+    """A command in a container. Signals go to its process there, which killing `docker exec` would leave running."""
 
-    def __init__(self, runtime: "DockerRuntime", client: asyncio.subprocess.Process, pid: int) -> None:
-        self._runtime, self._client, self._pid = runtime, client, pid
+    def __init__(
+        self, runtime: Runtime, lifetime: Lifetime, client: asyncio.subprocess.Process, signal: Callable[[str], None]
+    ) -> None:
+        self._runtime, self._lifetime, self._client, self._signal = runtime, lifetime, client, signal
         self.stdin, self.stdout, self.stderr = client.stdin, client.stdout, client.stderr
 
     @property
@@ -130,7 +137,7 @@ class _Exec:
     async def wait(self) -> int:
         code = await RuntimeProcess(self._client).wait()
         # The docker command's own failure looks like the command's.
-        if code and not self._runtime._stopping and not await self._runtime.alive():
+        if code and not self._lifetime.stopping and not await self._runtime.alive():
             raise SandboxError("The container has ended, or its engine has.")
         return code
 
@@ -140,16 +147,10 @@ class _Exec:
     def kill(self) -> None:
         self._signal("KILL")
 
-    def _signal(self, name: str) -> None:
-        if self.returncode is not None:
-            return
-        if self._runtime._stopping:
-            self._client.kill()
-        else:
-            self._runtime._keep(self._runtime._signal(name, self._pid))
-
 
 class DockerRuntime(Runtime):
+    """A container, which lasts as long as this process holds its input open."""
+
     isolates = True
 
     def __init__(self, config: RuntimeConfig) -> None:
@@ -178,8 +179,9 @@ class DockerRuntime(Runtime):
     async def setup(self) -> None:
         self._holder = await self.engine.start("run", *self._options(), self.config.image or DEFAULT_IMAGE, "-c", _HOLD)
         assert self._holder.stdout and self._holder.stderr
-        complaints = self._keep(self._holder.stderr.read())
-        if not (start := (await self._holder.stdout.readline()).decode().strip()):
+        complaints = self._lifetime.create_task(self._holder.stderr.read())
+        start = (await self._holder.stdout.readline()).decode().strip()
+        if not start:
             raise SandboxError(f"The container did not start: {(await complaints).decode(errors='replace')[-2000:]}")
         if not self.config.workdir and start != "/":
             self.workdir = start
@@ -193,7 +195,8 @@ class DockerRuntime(Runtime):
         client = await self.engine.start(*_EXEC, *options, self.container, *command)
         assert client.stdin and client.stdout and client.stderr
         try:
-            if not (line := (await client.stdout.readline()).strip()).isdigit():
+            line = (await client.stdout.readline()).strip()
+            if not line.isdigit():
                 said = line + await client.stderr.read(2000)
                 raise SandboxError(f"The container ran no command: {said.decode(errors='replace').strip()}")
         except BaseException:
@@ -202,7 +205,7 @@ class DockerRuntime(Runtime):
             raise
         exports = "".join(f"export {name}={shlex.quote(value)};" for name, value in env.items())
         client.stdin.write(exports.replace("\n", "'\"$vfnb_break\"'").encode(errors="surrogateescape") + b"\n")
-        return _Exec(self, client, int(line))
+        return _Exec(self, self._lifetime, client, functools.partial(self._signal, client, int(line)))
 
     async def teardown(self) -> None:
         if not self._holder:
@@ -214,7 +217,7 @@ class DockerRuntime(Runtime):
             await self.engine.call("rm", "--force", "--volumes", self.container)
 
     async def alive(self) -> bool:
-        if self._stopping or not self._starting:
+        if self._lifetime.stopping or not self._lifetime.starting:
             return False
         try:
             state = await self.engine.call("inspect", "--format", "{{.State.Running}}", self.container)
@@ -234,12 +237,20 @@ class DockerRuntime(Runtime):
             self._network_env = proxy_variables(await self._tunnels.listen(self._egress.serve))
 
     async def kill_processes(self) -> None:
-        self._require_running()
+        self._lifetime.require_running()
         await self._as_root(_KILL_ALL)
         await super().kill_processes()
         await self._tunnels.revive()
 
-    async def _signal(self, name: str, pid: int) -> None:
+    def _signal(self, client: asyncio.subprocess.Process, pid: int, name: str) -> None:
+        if client.returncode is not None:
+            return
+        if self._lifetime.stopping:
+            client.kill()
+        else:
+            self._lifetime.create_task(self._signal_inside(name, pid))
+
+    async def _signal_inside(self, name: str, pid: int) -> None:
         try:
             await self._as_root(_SIGNAL, name, str(pid))
         except SandboxError:

@@ -1,4 +1,8 @@
-"""Network rules, and the HTTP proxy that applies them to all that leaves a sandbox."""
+"""A sandbox's network: the policy's rules, the HTTP proxy that applies them, and TCP tunnels in and out.
+
+A sandbox that isolates has no route of its own. Everything leaves through a tunnel, either to the proxy or to one
+server that `Runtime.host_url` named.
+"""
 
 import asyncio
 import contextlib
@@ -6,24 +10,28 @@ import functools
 import ipaddress
 import re
 import socket
-from collections.abc import Sequence
+from asyncio import StreamReader, StreamWriter
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import h11
 
-from vfnb.records.errors import ConfigError
+from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.network.tunnels import Stream, splice
-from vfnb.runtimes.process import CHUNK, Reader, Writer
+from vfnb.runtimes.process import CHUNK, Lifetime, RuntimeProcess
 from vfnb.support.concurrency import in_thread
 
+if TYPE_CHECKING:
+    from vfnb.runtimes.config import RuntimeConfig
+
+Stream = tuple[StreamReader, StreamWriter]
+Handler = Callable[[StreamReader, StreamWriter], Awaitable[None]]
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
-
-CLOSED = NetworkPolicy(allow=[])
 
 _RULE = re.compile(r"(?:(https?)://)?(?:\[([0-9a-f:.]+)\]|([\w*?.-]+))(?::(\d{1,5}))?/?", re.ASCII)
 _HOST = re.compile(r"[\w-]+(\.[\w-]+)*", re.ASCII)
@@ -55,6 +63,8 @@ class Destination:
 
 @dataclass(frozen=True)
 class Rule:
+    """One entry of an allow or block list: a host, a glob or a range of addresses."""
+
     host: str | Network
     scheme: str | None = None
     port: int | None = None
@@ -92,6 +102,15 @@ def parse_rule(text: str) -> Rule:
         )
     host = (parts[2] or parts[3]).removesuffix(".")
     return Rule(_network(host) if _literal(host) else host, parts[1], int(parts[4]) if parts[4] else None)
+
+
+def policies_for(config: "RuntimeConfig", *others: NetworkPolicy | None, isolates: bool) -> list[NetworkPolicy]:
+    """The policies that apply after setup. Where none is named, a sandbox that isolates has no network."""
+    rules = {name: value for name, value in (("allow", config.allow), ("block", config.block)) if value is not None}
+    named = [policy for policy in others if policy is not None]
+    if rules:
+        named.append(NetworkPolicy(**rules))
+    return named or ([NetworkPolicy(allow=[])] if isolates else [])
 
 
 def is_open(policy: NetworkPolicy) -> bool:
@@ -142,6 +161,8 @@ def _unwrapped(address: Address) -> Address:
 
 
 class _Refusal(Exception):
+    """A request that the proxy answers with an HTTP error."""
+
     def __init__(self, status: int, reason: str) -> None:
         self.status, self.reason = HTTPStatus(status), reason
 
@@ -154,6 +175,8 @@ def proxy_variables(port: int) -> dict[str, str]:
 
 
 class Egress:
+    """The HTTP proxy through which a sandbox reaches what its policies allow."""
+
     def __init__(self, policies: list[NetworkPolicy]) -> None:
         self._policies = policies
         self._clients: set[asyncio.Task[object]] = set()
@@ -164,7 +187,7 @@ class Egress:
         for client in self._clients:
             client.cancel()
 
-    async def serve(self, reader: Reader, writer: Writer) -> None:
+    async def serve(self, reader: StreamReader, writer: StreamWriter) -> None:
         task = asyncio.current_task()
         assert task
         self._clients.add(task)
@@ -209,7 +232,7 @@ async def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-async def _read_request(reader: Reader) -> tuple[h11.Request, bytes]:
+async def _read_request(reader: StreamReader) -> tuple[h11.Request, bytes]:
     parser = h11.Connection(h11.SERVER)
     with contextlib.suppress(h11.RemoteProtocolError):
         while (event := parser.next_event()) is h11.NEED_DATA:
@@ -237,3 +260,174 @@ def _route(request: h11.Request) -> tuple[Destination, bytes]:
         return to, h11.Connection(h11.CLIENT).send(forwarded) or b""
     except (ValueError, h11.LocalProtocolError):
         raise _Refusal(400, "Ask for a whole http:// URL, or CONNECT to host:port.") from None
+
+
+# Each costs this process file descriptors, which a sandbox must not be able to use up.
+MAX_CONNECTIONS = 128
+
+_DIAL = """
+import os, socket, sys, threading
+peer = socket.create_connection(("127.0.0.1", int(sys.argv[1])))
+def send():
+    for data in iter(lambda: os.read(0, 65536), b""):
+        peer.sendall(data)
+    peer.shutdown(socket.SHUT_WR)
+threading.Thread(target=send, daemon=True).start()
+for data in iter(lambda: peer.recv(65536), b""):
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+os._exit(0)
+"""
+# For each client it prints a dot, and joins the client to whoever then dials its second port.
+_LISTEN = """
+import socket, sys, threading
+def bound(port):
+    server = socket.socket()
+    server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    server.bind(("127.0.0.1", port))
+    server.listen(128)
+    return server
+def copy(source, sink):
+    try:
+        for data in iter(lambda: source.recv(65536), b""):
+            sink.sendall(data)
+    finally:
+        sink.shutdown(socket.SHUT_WR)
+front, back = bound(int(sys.argv[1])), bound(0)
+print("%5d %5d" % (front.getsockname()[1], back.getsockname()[1]), end="", flush=True)
+sys.stderr = None
+while True:
+    client = front.accept()[0]
+    print(".", end="", flush=True)
+    host = back.accept()[0]
+    for ends in ((client, host), (host, client)):
+        threading.Thread(target=copy, args=ends, daemon=True).start()
+    del client, host, ends
+"""
+
+
+class Tunnels:
+    """TCP connections into and out of one sandbox, relayed by small Python programs that run in it."""
+
+    def __init__(self, execute: Callable[[list[str]], Awaitable[RuntimeProcess]], lifetime: Lifetime) -> None:
+        self._exec, self._lifetime = execute, lifetime
+        self._inward: dict[tuple[str, int], int] = {}
+        self._outward: dict[int, int] = {}
+        self._relays: dict[int, Handler] = {}
+        self._servers: list[asyncio.Server] = []
+        self._connections = 0
+        self._lock = asyncio.Lock()
+
+    async def inward(self, url: str) -> str:
+        parts = urlsplit(url)
+        host = "127.0.0.1" if parts.hostname in ("localhost", "0.0.0.0") else parts.hostname or ""
+        address = _literal(host)
+        if not (address and address.is_loopback):
+            raise ConfigError("host_url takes the URL of a server on loopback, such as http://127.0.0.1:8000/v1.")
+        server = host, parts.port or (443 if parts.scheme in ("https", "wss") else 80)
+
+        async def forward(reader: StreamReader, writer: StreamWriter) -> None:
+            await splice((reader, writer), await asyncio.open_connection(*server))
+
+        async with self._lock:
+            if server not in self._inward:
+                self._inward[server] = await self.listen(forward)
+        login, at, _ = parts.netloc.rpartition("@")
+        return parts._replace(netloc=f"{login}{at}127.0.0.1:{self._inward[server]}").geturl()
+
+    async def outward(self, port: int) -> int:
+        if not (isinstance(port, int) and 0 < port < 65536):
+            raise ConfigError(f"A port is a whole number from 1 to 65535, not {port!r}.")
+
+        async def forward(reader: StreamReader, writer: StreamWriter) -> None:
+            await splice((reader, writer), await self.dial(port))
+
+        async with self._lock:
+            if port not in self._outward:
+                self._outward[port] = await self._serve(forward, host="127.0.0.1", port=0)
+        return self._outward[port]
+
+    async def listen(self, handler: Handler, port: int = 0) -> int:
+        """Hand the connections made to a loopback port inside to `handler`, and give that port."""
+        process = await self._exec(["python3", "-I", "-c", _LISTEN, str(port)])
+        said = b""
+        while len(said) < 11 and (chunk := await anext(process.stdout, b"")):
+            said += chunk
+        try:
+            front, back = map(int, said[:11].split())
+        except ValueError:
+            raise SandboxError("Connections into and out of this sandbox need a working python3 in it.") from None
+
+        async def pick_up() -> None:
+            await self._handle(handler, *await self.dial(back))
+
+        async def answer(dots: bytes) -> None:
+            while True:
+                for _ in dots:
+                    while len(self._lifetime.tasks) > 4 * MAX_CONNECTIONS:
+                        await asyncio.sleep(0.1)
+                    self._lifetime.create_task(pick_up())
+                dots = await anext(process.stdout, b"")
+                if not dots:
+                    return
+
+        self._lifetime.create_task(answer(said[11:]))
+        self._relays[front] = handler
+        return front
+
+    async def dial(self, port: int) -> Stream:
+        """Connect to a loopback port inside."""
+        process = await self._exec(["python3", "-I", "-c", _DIAL, str(port)])
+        return process._spawned.stdout, process._spawned.stdin
+
+    async def revive(self) -> None:
+        """Listen again on the same ports, after every process inside was killed."""
+        for port, handler in list(self._relays.items()):
+            await self.listen(handler, port)
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+    async def _serve(self, handler: Handler, **where: Any) -> int:
+        def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            task = self._lifetime.create_task(self._handle(handler, reader, writer))
+            task.add_done_callback(lambda _: writer.transport.abort() if task.cancelled() else None)
+
+        server = await asyncio.start_server(accept, **where)
+        self._servers.append(server)
+        if self._lifetime.stopping:
+            server.close()
+            self._lifetime.require_running()
+        return int(server.sockets[0].getsockname()[1])
+
+    async def _handle(self, handler: Handler, reader: StreamReader, writer: StreamWriter) -> None:
+        self._connections += 1
+        try:
+            if self._connections <= MAX_CONNECTIONS:
+                await handler(reader, writer)
+        finally:
+            self._connections -= 1
+            writer.close()
+
+
+async def splice(client: Stream, server: Stream) -> None:
+    """Copy both ways until the server has finished. A client that has finished sending still gets its answer."""
+    upload = asyncio.create_task(_copy(client[0], server[1]))
+    try:
+        await _copy(server[0], client[1])
+    finally:
+        upload.cancel()
+        client[1].close()
+        server[1].close()
+
+
+async def _copy(reader: StreamReader, writer: StreamWriter) -> None:
+    with contextlib.suppress(OSError):
+        while data := await reader.read(CHUNK):
+            writer.write(data)
+            await writer.drain()
+        if hasattr(writer, "write_eof"):  # The process of a user's own backend need not have it.
+            writer.write_eof()
+            return
+    writer.close()

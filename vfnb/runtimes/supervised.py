@@ -1,38 +1,36 @@
-"""Runtimes on this machine: the client of the supervisor process, and the subprocess runtime."""
+"""The base of the runtimes on this machine, which have a supervisor process run their commands.
+
+This is the client's side; `supervisor/` is the other. A spare is a sandbox that its commands left unchanged, which
+waits a moment to be used again.
+"""
 
 import asyncio
 import atexit
 import contextlib
 import errno
+import functools
+import io
 import itertools
 import os
-import re
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
+from asyncio import StreamReader, StreamReaderProtocol, StreamWriter
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from vfnb.records.errors import ConfigError, SandboxError
+from vfnb.records.errors import SandboxError
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.process import KILLED, Pipe, Spawned
+from vfnb.runtimes.process import KILLED, Spawned
 from vfnb.runtimes.supervisor.channel import Channel, Message
 from vfnb.support.concurrency import in_thread
-from vfnb.support.text import redact
 
 if TYPE_CHECKING:
     from vfnb.runtimes.config import RuntimeConfig
-
-SECONDS = 0.5
-"""After this, a spare's keeper removes it."""
-
-_lock = threading.Lock()
-_waiting: list[tuple[Message, Channel, float]] = []
 
 T = TypeVar("T")
 
@@ -42,51 +40,43 @@ _BOOT = (
 )
 # Symbols are bound once, and not again in every fork.
 _AS_IN_A_SANDBOX = {"LANG": "C.UTF-8", "LD_BIND_NOW": "1"}
+_SPARE_SECONDS = 0.5
 _SMALL_FILE = 1 << 18
 _VERDICT_SECONDS = 5
 
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|COOKIE|AUTH(?!OR_)|(^|_)(PASS|PAT)$", re.IGNORECASE)
-_URL_WITH_LOGIN = re.compile(r"://[^/@\s]+@")
+
+class _Spares:
+    """The spare sandboxes of this process, each with its spec and the time at which its supervisor removes it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.waiting: list[tuple[Message, Channel, float]] = []
+
+    def add(self, spec: Message, channel: Channel) -> None:
+        with self.lock:
+            self.waiting.append((spec, channel, time.monotonic() + _SPARE_SECONDS))
+
+    def take(self, spec: Message) -> Channel | None:
+        """One that was built from this spec. Its supervisor may just have given up."""
+        with self.lock:
+            for spare in list(self.waiting):
+                built_from, channel, expiry = spare
+                if time.monotonic() > expiry:
+                    self.waiting.remove(spare)
+                    channel.socket.close()
+                elif built_from == spec:
+                    self.waiting.remove(spare)
+                    return channel
+        return None
+
+    def close(self) -> None:
+        with self.lock:
+            while self.waiting:
+                self.waiting.pop()[1].socket.close()
 
 
-def add(spec: Message, channel: Channel) -> None:
-    with _lock:
-        _waiting.append((spec, channel, time.monotonic() + SECONDS))
-
-
-def take(spec: Message) -> Channel | None:
-    """One that was built from this spec. Its keeper may just have given up."""
-    with _lock:
-        for spare in list(_waiting):
-            built_from, channel, expiry = spare
-            if time.monotonic() > expiry:
-                _waiting.remove(spare)
-                channel.socket.close()
-            elif built_from == spec:
-                _waiting.remove(spare)
-                return channel
-    return None
-
-
-@atexit.register
-def _close_all() -> None:
-    with _lock:
-        while _waiting:
-            _waiting.pop()[1].socket.close()
-
-
-def _leave_to_parent() -> None:
-    global _lock
-    _lock = threading.Lock()
-    _close_all()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)
-
-
-class _Forker:
-    """The process that forks keepers. It starts on first use and ends with this one."""
+class _ForkServer:
+    """The process that forks supervisors. It starts on first use and ends with this one."""
 
     def __init__(self, python: str | None) -> None:
         self._python = python
@@ -120,7 +110,7 @@ class _Forker:
                 env=_AS_IN_A_SANDBOX if self._python else libraries,
                 start_new_session=True,
             )
-        threading.Thread(target=process.wait, name="vfnb-keepers", daemon=True).start()
+        threading.Thread(target=process.wait, name="vfnb-supervisors", daemon=True).start()
         return ours
 
 
@@ -131,15 +121,26 @@ def _pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-_forkers: dict[str | None, _Forker] = {}
+def _leave_to_parent() -> None:
+    """A forked child uses none of its parent's supervisors."""
+    _fork_servers.clear()
+    _spares.lock = threading.Lock()
+    _spares.close()
+
+
+_spares = _Spares()
+_fork_servers: dict[str | None, _ForkServer] = {}
+atexit.register(_spares.close)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forkers.clear)
+    os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 class _Command:
-    stdin: Pipe
-    stdout: Pipe
-    stderr: Pipe
+    """A command that a supervisor runs, with the interface of an asyncio process."""
+
+    stdin: StreamWriter
+    stdout: StreamReader
+    stderr: StreamReader
 
     def __init__(self, send_signal: Callable[[int], None]) -> None:
         self.returncode: int | None = None
@@ -164,36 +165,36 @@ class _Command:
         self._send_signal(signal.SIGKILL)
 
 
-class KeptRuntime(Runtime):
+class SupervisedRuntime(Runtime):
+    """A runtime whose supervisor process runs its commands and opens its files. Its `setup` calls `_build`."""
+
     def __init__(self, config: "RuntimeConfig") -> None:
         super().__init__(config)
         self._channel: Channel | None = None
         self._ids = itertools.count()
         self._replies: dict[int, asyncio.Future[Message]] = {}
         self._commands: dict[int, _Command] = {}
-        self._pipes: list[Pipe] = []
+        self._pipes: list[Any] = []
         # One request at a time, so that neither side can fill the socket and block the other.
         self._turn = asyncio.Lock()
         self._gone = asyncio.Event()
-        self._cause = "its keeper process ended"
+        self._cause = "its supervisor process ended"
         self._spec: Message = {}
         self._may_be_spared = False
 
     async def _build(self, spec: Message, python: str | None = None) -> None:
         self._spec = spec | {"workdir": self.workdir}
-        if spare := take(self._spec):
+        if spare := _spares.take(self._spec):
             with contextlib.suppress(SandboxError):
                 return await self._begin(spare, {"do": "claim"})
             self._gone, self._replies = asyncio.Event(), {}
-        return await self._begin(Channel(_forkers.setdefault(python, _Forker(python)).connect()), self._spec)
+        server = _fork_servers.setdefault(python, _ForkServer(python))
+        return await self._begin(Channel(server.connect()), self._spec)
 
     async def _begin(self, channel: Channel, request: Message) -> None:
         self._channel = channel
         asyncio.get_running_loop().add_reader(channel.socket, self._hear, channel)
         await self._ask(request)
-
-    async def spawn(self, argv: list[str], env: dict[str, str]) -> Spawned:
-        return await self._spawn(argv, env, warm=False)
 
     async def _spawn(self, argv: list[str], env: dict[str, str], *, warm: bool) -> Spawned:
         number = next(self._ids)
@@ -201,13 +202,28 @@ class KeptRuntime(Runtime):
         self._commands[number] = command
         try:
             fds = await self._ask({"do": "spawn", "id": number, "argv": argv, "env": env, "warm": warm})
+            command.stdin, command.stdout, command.stderr = await self._open_streams(fds)
         except BaseException:
             command.kill()
             self._commands.pop(number, None)
             raise
-        command.stdin, command.stdout, command.stderr = pipes = [Pipe(fd) for fd in fds]
-        self._pipes = [pipe for pipe in self._pipes if not pipe.closed] + pipes
         return command
+
+    async def _open_streams(self, fds: list[int]) -> tuple[StreamWriter, StreamReader, StreamReader]:
+        loop, out, err = asyncio.get_running_loop(), StreamReader(), StreamReader()
+        self._pipes = [pipe for pipe in self._pipes if not pipe.get_extra_info("pipe").closed]
+        # A transport takes over its file. Those that a cancel leaves here are closed.
+        files = [io.FileIO(fd, mode) for fd, mode in zip(fds, "wrr", strict=True)]
+        try:
+            feed, protocol = await loop.connect_write_pipe(lambda: StreamReaderProtocol(StreamReader()), files.pop(0))
+            self._pipes.append(feed)
+            for reader in (out, err):
+                pipe, _ = await loop.connect_read_pipe(functools.partial(StreamReaderProtocol, reader), files.pop(0))
+                self._pipes.append(pipe)
+        finally:
+            for file in files:
+                file.close()
+        return StreamWriter(feed, protocol, None, loop), out, err
 
     async def teardown(self) -> None:
         if self._channel and not await self._became_spare(self._channel):
@@ -221,13 +237,13 @@ class KeptRuntime(Runtime):
             pipe.close()
 
     async def _became_spare(self, channel: Channel) -> bool:
-        """Building a sandbox costs as much as grading a short program in it."""
+        """Offer the sandbox as a spare, since building one costs as much as grading a short program in it."""
         if not self._may_be_spared or self._gone.is_set() or self._replies:
             return False
         loop, number = asyncio.get_running_loop(), next(self._ids)
         future = self._replies[number] = loop.create_future()
         try:
-            channel.send({"do": "spare", "id": number, "seconds": SECONDS})
+            channel.send({"do": "spare", "id": number, "seconds": _SPARE_SECONDS})
             reply = await asyncio.wait_for(future, _VERDICT_SECONDS)
         except (OSError, TimeoutError):
             return False
@@ -235,14 +251,14 @@ class KeptRuntime(Runtime):
             return False
         loop.remove_reader(channel.socket)
         self._gone.set()
-        add(self._spec, channel)
+        _spares.add(self._spec, channel)
         return True
 
     async def alive(self) -> bool:
-        return bool(self._channel and not self._stopping and not self._gone.is_set())
+        return bool(self._channel and not self._lifetime.stopping and not self._gone.is_set())
 
     async def kill_processes(self) -> None:
-        self._require_running()
+        self._lifetime.require_running()
         try:
             await self._ask({"do": "clear"})
         except OSError as error:
@@ -282,8 +298,8 @@ class KeptRuntime(Runtime):
     async def _ask(self, request: Message) -> list[int]:
         request = {"id": next(self._ids)} | request
         async with self._turn:
-            if self._gone.is_set() or self._stopping:
-                raise SandboxError(self._obituary())
+            if self._gone.is_set() or self._lifetime.stopping:
+                raise SandboxError(self._why_gone())
             future = self._replies[request["id"]] = asyncio.get_running_loop().create_future()
             self._tell(request)
             try:
@@ -293,15 +309,15 @@ class KeptRuntime(Runtime):
                     _close(future.result())
                 raise
         if "lost" in reply:
-            raise SandboxError(self._obituary())
+            raise SandboxError(self._why_gone())
         if "error" in reply:
             _close(reply)
             raise OSError(*reply["error"])
         return list(reply["fds"])
 
     def _tell(self, message: Message) -> None:
-        if self._channel and not self._stopping:
-            with contextlib.suppress(OSError):  # The reader is about to find that the keeper has gone.
+        if self._channel and not self._lifetime.stopping:
+            with contextlib.suppress(OSError):  # The reader is about to find that the supervisor has gone.
                 self._channel.send(message)
 
     def _hear(self, channel: Channel) -> None:
@@ -316,10 +332,12 @@ class KeptRuntime(Runtime):
             elif "exited" in message:
                 if command := self._commands.pop(message["exited"], None):
                     command.end(message["code"])
-            elif (future := self._replies.pop(message["id"])).cancelled():
-                _close(message)
             else:
-                future.set_result(message)
+                future = self._replies.pop(message["id"])
+                if future.cancelled():
+                    _close(message)
+                else:
+                    future.set_result(message)
 
     def _hang_up(self, channel: Channel) -> None:
         if self._gone.is_set():
@@ -331,10 +349,14 @@ class KeptRuntime(Runtime):
             if not future.cancelled():
                 future.set_result({"lost": True, "fds": []})
         for command in self._commands.values():
-            command.end(KILLED, None if self._stopping else self._obituary())
+            command.end(KILLED, None if self._lifetime.stopping else self._why_gone())
 
-    def _obituary(self) -> str:
-        return "The sandbox has been stopped." if self._stopping else f"The {self.type} sandbox failed: {self._cause}"
+    def _why_gone(self) -> str:
+        return (
+            "The sandbox has been stopped."
+            if self._lifetime.stopping
+            else f"The {self.type} sandbox failed: {self._cause}"
+        )
 
 
 async def _off_the_loop(work: Callable[[], T], size: int) -> T:
@@ -345,26 +367,3 @@ async def _off_the_loop(work: Callable[[], T], size: int) -> T:
 def _close(message: Message) -> None:
     for fd in message["fds"]:
         os.close(fd)
-
-
-class SubprocessRuntime(KeptRuntime):
-    @classmethod
-    def check(cls, config: "RuntimeConfig") -> None:
-        if os.name != "posix":
-            raise ConfigError("The subprocess runtime needs Linux or macOS. On Windows, use WSL or docker.")
-        super().check(config)
-
-    async def setup(self) -> None:
-        self.workdir = os.path.join(os.path.realpath(tempfile.gettempdir()), self.name)
-        await self._build({})
-
-    async def spawn(self, argv: list[str], env: dict[str, str]) -> Spawned:
-        inherited = {name: value for name, value in os.environ.items() if not _is_secret(name, value)}
-        return await super().spawn(argv, inherited | env)
-
-
-def _is_secret(name: str, value: str) -> bool:
-    # A placeholder key such as "local" may well be a word in one of these.
-    if name in ("PATH", "HOME"):
-        return False
-    return bool(_SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value) or redact(value) != value)

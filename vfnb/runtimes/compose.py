@@ -13,26 +13,27 @@ from pathlib import Path
 
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.config import RuntimeConfig, check_runtime
-from vfnb.runtimes.containers import compose_file
-from vfnb.runtimes.containers.compose_file import ComposeSpec, Inspection, Model, read_model
-from vfnb.runtimes.containers.docker import DockerRuntime, end, find_engine
-from vfnb.runtimes.network.policy import CLOSED, is_open
-from vfnb.runtimes.services import LOG_TAIL, stop_all, with_log
+from vfnb.runtimes import compose_file
+from vfnb.runtimes.backends.docker import DockerRuntime, end, find_engine
+from vfnb.runtimes.base import Runtime, stop_all
+from vfnb.runtimes.compose_file import ComposeSpec, Inspection, Model, read_model
+from vfnb.runtimes.config import RuntimeConfig, backend_name, check_runtime
+from vfnb.runtimes.network import is_open, policies_for
+from vfnb.runtimes.process import LOG_TAIL, with_log
 from vfnb.support.concurrency import in_thread
 from vfnb.support.text import did_you_mean
 
 _PROJECT_LABEL, _SERVICE_LABEL = "com.docker.compose.project", "com.docker.compose.service"
 _FOR_THE_ENGINE = ("PATH", "HOME", "DOCKER_", "XDG_", "CONTAINER", "PODMAN_")
 _PAUSE_SECONDS = 0.25
-# Its input ends at a stop, or with this process. The last line is the command that may still be creating things.
+# Removes the project once its input ends: at a stop, or with this process. The last line that it read is the process
+# id of a Compose command that may still be creating things.
 _GUARD = 'while read -r line; do busy=$line; done; [ -z "$busy" ] || kill -s KILL -- "-$busy"; "$@" || "$@"'
 _DOWN = ("down", "--volumes", "--remove-orphans", "--rmi", "local", "--timeout", "0")
 
 
 class _Container(DockerRuntime):
-    """One that Compose has started."""
+    """A container that Compose has started, and will remove."""
 
     def __init__(self, config: RuntimeConfig, project: "ComposeProject", details: Model) -> None:
         super().__init__(config)
@@ -53,11 +54,14 @@ class _Container(DockerRuntime):
 
 
 class ComposeProject:
+    """A workspace and its services as the containers of a Compose file. It has the methods of a ServiceGroup."""
+
     def __init__(self, config: RuntimeConfig, spec: ComposeSpec, is_trusted: bool) -> None:
         self._config = config if config.type else config.model_copy(update={"type": "docker"})
         self._spec, self._is_trusted = spec, is_trusted
         self._name = f"vfnb-{secrets.token_hex(6)}"
-        self._folder, self._file = Path(spec.directory).expanduser().absolute(), spec._path
+        self._folder = Path(spec.directory).expanduser().absolute()
+        self._file = Path(os.path.abspath(self._folder / spec.file))
         self._model: Model = {}
         self._exits: dict[str, str] = {}
         self._ids: list[str] = []
@@ -69,7 +73,7 @@ class ComposeProject:
     def check(self, policy: NetworkPolicy | None) -> None:
         written = self._check_file()
         self._check_runtime()
-        self._must_close(self._config._policies(policy) or [CLOSED], written)
+        self._must_close(policies_for(self._config, policy, isolates=True), written)
 
     async def start(self) -> None:
         self._check_file()
@@ -93,7 +97,8 @@ class ComposeProject:
         listed = await find_engine().call("ps", "--all", "--quiet", "--filter", f"label={_PROJECT_LABEL}={self._name}")
         self._ids = listed.split()
         containers = {_service_of(details): details for details in await self._until_ready()}
-        if not (main := containers.pop(self._spec.workspace, None)):
+        main = containers.pop(self._spec.workspace, None)
+        if not main:
             raise SandboxError(f"Compose made no container for the workspace, {self._spec.workspace!r}.")
         self.workspace = _Container(self._config, self, main)
         plain = RuntimeConfig(type="docker")
@@ -102,12 +107,13 @@ class ComposeProject:
             await runtime.start()
 
     async def set_network(self, policy: NetworkPolicy | None) -> None:
-        await self.restrict(self._config._policies(policy) or [CLOSED])
+        await self.restrict(policies_for(self._config, policy, isolates=True))
 
     async def restrict(self, policies: list[NetworkPolicy], only: str | None = None) -> None:
         engine, must_close = find_engine(), self._must_close(policies, self._model)
         for details in await self._inspect(only):
-            if (network := self._exits.get(_service_of(details))) and must_close == (network in _networks_of(details)):
+            network = self._exits.get(_service_of(details))
+            if network and must_close == (network in _networks_of(details)):
                 change = ("disconnect", "--force") if must_close else ("connect",)
                 await engine.call("network", *change, network, details["Id"])
         if not must_close:
@@ -137,7 +143,7 @@ class ComposeProject:
                 warnings.warn(f"A Compose project may be left over. Remove it with: {command}", stacklevel=1)
 
     def _check_file(self) -> Model:
-        """The file as it is written."""
+        """Check the file, and return it as it is written."""
         if not self._file.is_file():
             raise ConfigError(f"There is no Compose file at {self._file}. Check the ComposeSpec's directory and file.")
         if not self._is_trusted:
@@ -152,26 +158,28 @@ class ComposeProject:
 
     def _require_workspace(self, services: Model) -> None:
         """A file may leave out `main`, and list only what runs beside it."""
-        if (name := self._spec.workspace) not in services and name != ComposeSpec.workspace:
+        name = self._spec.workspace
+        if name not in services and name != ComposeSpec.workspace:
             hint = did_you_mean(str(name), list(map(str, services))) or f" It has: {', '.join(map(str, services))}."
             raise ConfigError(f"{self._file} has no service {name!r} to be the workspace.{hint}")
 
     def _check_runtime(self) -> None:
         if self._config.type not in ("docker", DockerRuntime):
             raise ConfigError(
-                f'A Compose file needs runtime="docker", not {self._config._type_name}. Elsewhere, use vf.Service.'
+                f'A Compose file needs runtime="docker", not {backend_name(self._config)}. Elsewhere, use vf.Service.'
             )
         if given := [name for name in ("disk", "gpu") if getattr(self._config, name)]:
             raise ConfigError(f"Under Compose, {given[0]} is set in the file, not by the task or the runtime.")
         check_runtime(self._config)
 
     def _must_close(self, policies: list[NetworkPolicy], model: Model) -> bool:
-        """Raises ConfigError for a policy that cannot be enforced."""
+        """Whether the policies close the network. Raises ConfigError for one that cannot be enforced."""
         if all(map(is_open, policies)):
             return False
         if all(policy.allow for policy in policies):
             raise ConfigError('Compose cannot enforce a list of hosts. Use allow=[] for no network, or allow=["*"].')
-        if obstacle := "podman" if find_engine().is_podman else compose_file.way_out(model):
+        obstacle = "podman" if find_engine().is_podman else compose_file.way_out(model)
+        if obstacle:
             raise ConfigError(
                 f"With {obstacle}, the network of {self._file} cannot be closed. To leave it open, give the task "
                 'network={"allow": ["*"]}.'
@@ -204,8 +212,10 @@ class ComposeProject:
         clock = asyncio.get_running_loop().time
         deadline = clock() + self._spec.ready_timeout
         while True:
-            await self._require_alive(containers := await self._inspect())
-            if not (waiting := [details for details in containers if not _is_ready(details["State"])]):
+            containers = await self._inspect()
+            await self._require_alive(containers)
+            waiting = [details for details in containers if not _is_ready(details["State"])]
+            if not waiting:
                 return containers
             name = _service_of(waiting[0])
             if _health(waiting[0]["State"]) == "unhealthy":
@@ -236,16 +246,8 @@ class ComposeProject:
         return [find_engine().program, "compose", "--project-name", self._name, *arguments]
 
     async def _compose(self, *arguments: str, stdin: str = "", bare: bool = False) -> str:
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(
-            *self._command(*arguments),
-            stdin=pipe,
-            stdout=pipe,
-            stderr=pipe,
-            cwd="/",
-            env=_variables(bare=bare),
-            start_new_session=True,
-        )
+        # Without the program's name, which the engine supplies.
+        process = await find_engine().start(*self._command(*arguments)[1:], cwd="/", env=_variables(bare=bare))
         try:
             # Before it has its input, so that it creates nothing that the guard would miss.
             self._tell_guard(str(process.pid))

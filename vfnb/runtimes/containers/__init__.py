@@ -1,1 +1,0 @@
-"""Sandboxes that are containers: Docker, Podman and Compose."""

@@ -1,1 +1,0 @@
-"""A sandbox's network: the policy, and the tunnels through it."""
