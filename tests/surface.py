@@ -30,7 +30,7 @@ RETURNED = {
     "GRPOReward": "training.grpo",
     "Groups": "analysis.groups",
     "Playground": "views.playing",
-    "Plots": "views.plots.accessor",
+    "Plots": "views.plots",
     "PromptSearch": "training.optimize.result",
     "Samples": "training.samples",
     "Server": "serving.server.server",

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from vfnb.analysis.diagnosis import Diagnosis
     from vfnb.analysis.query import FrameCache
     from vfnb.training.samples import Samples
-    from vfnb.views.plots.accessor import Plots
+    from vfnb.views.plots import Plots
 
 _INSTEAD = {
     **dict.fromkeys(["reward", "mean", "score"], "run.summary().mean, or run.episodes.reward"),
@@ -116,7 +116,7 @@ class Run:
     @property
     def plot(self) -> "Plots":
         """`run.plot()` draws the reward distribution, and `run.plot.<kind>()` the others; see `run.plot?`."""
-        from vfnb.views.plots.accessor import Plots
+        from vfnb.views.plots import Plots
 
         return Plots(self._saved)
 
@@ -248,7 +248,7 @@ class Run:
 
     def explore(self) -> Any:
         """A widget to filter, sort and read the episodes, and to see a task's rollouts side by side."""
-        from vfnb.views.explorer.episodes import EpisodeExplorer
+        from vfnb.views.explorer import EpisodeExplorer
 
         return EpisodeExplorer(self._frames, lambda: self.state)
 

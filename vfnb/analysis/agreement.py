@@ -1,26 +1,24 @@
 """`run.agreement()`: how well a reward agrees with labels."""
 
+import contextlib
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, is_right, steady_mean
+from vfnb.analysis.outcomes import Measure, checked_number, is_right, steady_mean
+from vfnb.analysis.query import FrameCache
 from vfnb.analysis.summary import mean_of
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
-from vfnb.records.trace import as_score
 from vfnb.store.reader import Row
-from vfnb.support.notebook import Shown
+from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, did_you_mean, figure, one_line, printable
-
-if TYPE_CHECKING:
-    from vfnb.analysis.query import FrameCache
 
 _WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "right", "correct", "pass", "good"], 1.0),
@@ -36,19 +34,98 @@ Pair = tuple[float, float]
 """A label and a reward."""
 
 
-def read_labels(labels: Any, frame: pd.DataFrame, slots: Sequence[Slot]) -> tuple[dict[Hashable, float], int]:
+class Agreement(Shown):
+    """How well a reward agrees with labels, over the episodes that have both. Whatever is undefined is NaN.
+
+    Attributes:
+        accuracy: The share of episodes on which they agree.
+        kappa: Cohen's: 1 is full agreement, and 0 what chance would give. NaN if both always say one same thing.
+        weighted_kappa: With quadratic weights, so that a near miss on a graded scale costs less than a far one.
+        compared: How many episodes had both.
+        unlabelled: Episodes left out for having no label.
+        unscored: Labelled episodes left out for having no score.
+        unmatched: Labels left out for naming no episode of this run.
+    """
+
+    def __init__(self, frames: FrameCache, labels: Any, measure: Measure, threshold: float) -> None:
+        self.threshold = checked_number(threshold, "threshold", 0.5)
+        label_of, self.unmatched = _read_labels(labels, *frames.episodes())
+        found = measure.scores_with(frames.run, lambda row: _texts(row, measure.agent))
+        labelled = [(score, label_of[score.slot[:3]], texts) for score, texts in found if score.slot[:3] in label_of]
+        self._episodes = [item for item in labelled if item[0].status == "scored"]
+        self._title = f"{measure.label} with {labels if isinstance(labels, str) else 'the labels'}"
+        self.compared = len(self._episodes)
+        self.unlabelled, self.unscored = len(found) - len(labelled), len(labelled) - self.compared
+        pairs = [(label, score.reward) for score, label, _ in self._episodes]
+        is_binary = set(label_of.values()) <= {0.0, 1.0}
+        if not is_binary:
+            _check_scales(pairs)
+        self._is_graded = not is_binary and self.threshold == 1
+        self._verdicts = _as_grades(pairs) if self._is_graded else _cut(pairs, self.threshold, is_binary)
+        self.accuracy = mean_of([label == verdict for label, verdict in self._verdicts])
+        self.kappa = _kappa(self._verdicts, lambda a, b: a != b)
+        self.weighted_kappa = _kappa(self._verdicts, lambda a, b: (a - b) ** 2)
+
+    @property
+    def confusion(self) -> pd.DataFrame:
+        """Counts of episodes, with a row for each label and a column for each verdict of the reward."""
+        counts = Counter(self._verdicts)
+        classes = sorted(set(itertools.chain(*counts))) if self._is_graded else [False, True]
+        cells = [[counts[label, verdict] for verdict in classes] for label in classes]
+        return pd.DataFrame(cells, index=pd.Index(classes, name="label"), columns=pd.Index(classes, name="reward"))
+
+    @property
+    def disagreements(self) -> pd.DataFrame:
+        """The rows of `to_frame()` that do not agree. `run.filter` takes them."""
+        frame = self.to_frame()
+        return frame[~frame["agrees"]].drop(columns="agrees").reset_index(drop=True)
+
+    @property
+    def left_out(self) -> str:
+        """Such as `3 episodes with no label`; empty if nothing was."""
+        reasons = [
+            (self.unlabelled, "episode", "with no label"),
+            (self.unscored, "episode", "with no score"),
+            (self.unmatched, "label", "for no episode of this run"),
+        ]
+        return ", ".join(f"{count(number, noun)} {reason}" for number, noun, reason in reasons if number)
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per compared episode: its label, its reward, and whether they agree."""
+        records = [
+            (episode_id, score.task_idx, score.slot.rollout, label, score.reward, wanted == given, *texts)
+            for (score, label, (episode_id, *texts)), (wanted, given) in zip(
+                self._episodes, self._verdicts, strict=True
+            )
+        ]
+        return pd.DataFrame(records, columns=_COLUMNS).astype({"agrees": bool})
+
+    def __repr__(self) -> str:
+        figures = f"kappa {figure(self.kappa)}, accuracy {figure(self.accuracy)} over {count(self.compared, 'episode')}"
+        left_out = f"; left out {self.left_out}" if self.left_out else ""
+        return printable(f"<Agreement of {self._title}: {figures}{left_out}>")
+
+    def _repr_html_(self) -> str:
+        return str(view("cards.objects.agreement_page")(self, self._title, is_graded=self._is_graded))
+
+
+def _read_labels(labels: Any, frame: pd.DataFrame, slots: Sequence[Slot]) -> tuple[dict[Hashable, float], int]:
     """The label of each episode that has one, by its slot without the repeat; and how many labels fit no episode."""
     values, strays = _by_row(labels, frame)
     found: dict[Hashable, list[float]] = {}
     for slot, value in zip(slots, values, strict=True):
-        if not math.isnan(number := _as_number(value)):
+        number = _as_number(value)
+        if not math.isnan(number):
             found.setdefault(slot[:3], []).append(number)
     return {episode: steady_mean(numbers) for episode, numbers in found.items()}, strays
 
 
 def _by_row(labels: Any, frame: pd.DataFrame) -> tuple[list[Any], int]:
     if isinstance(labels, str):
-        return [] if frame.empty else list(frame[_column(labels, frame)]), 0
+        if labels not in frame and not frame.empty:
+            hint = did_you_mean(labels, frame.columns)
+            raise ConfigError(f"run.episodes has no column {labels!r}.{hint} It has: {', '.join(frame.columns)}.")
+        return list(frame.get(labels, ())), 0
     if isinstance(labels, list | tuple | np.ndarray):
         labels = pd.Series(list(labels), dtype=object)
     if not isinstance(labels, pd.Series | Mapping):
@@ -61,13 +138,6 @@ def _by_row(labels: Any, frame: pd.DataFrame) -> tuple[list[Any], int]:
     if by_key and by_key.keys().isdisjoint(keys):
         raise ConfigError(f"No label's key, such as {one_line(repr(next(iter(by_key))), 50)}, is in this run. {_KEYS}")
     return [by_key.get(key) for key in keys], len(by_key.keys() - set(keys))
-
-
-def _column(name: str, frame: pd.DataFrame) -> str:
-    if name not in frame:
-        hint = did_you_mean(name, frame.columns)
-        raise ConfigError(f"run.episodes has no column {name!r}.{hint} It has: {', '.join(frame.columns)}.")
-    return name
 
 
 def _row_keys(by_key: dict[Any, Any], frame: pd.DataFrame) -> list[Hashable]:
@@ -87,99 +157,13 @@ def _as_number(value: Any) -> float:
         return _WORDS[value.strip().lower()]
     if value is None or value is pd.NA:
         return math.nan
-    try:
-        if not math.isinf(number := float(value)):
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not math.isinf(float(value)):
+            return float(value)
     raise ConfigError(
         f"The label {one_line(repr(value), 50)} is not a number, a bool or a word such as yes or no. Give each word "
         'a number first, as in `run.episodes["label"].map({"great": 1, "poor": 0})`.'
     )
-
-
-class Agreement(Shown):
-    """How well a reward agrees with labels, over the episodes that have both. Whatever is undefined is NaN.
-
-    Attributes:
-        accuracy: The share of episodes on which they agree.
-        kappa: Cohen's: 1 is full agreement, and 0 what chance would give. NaN if both always say one same thing.
-        weighted_kappa: With quadratic weights, so that a near miss on a graded scale costs less than a far one.
-        compared: How many episodes had both.
-        unlabelled: Episodes left out for having no label.
-        unscored: Labelled episodes left out for having no score.
-        unmatched: Labels left out for naming no episode of this run.
-    """
-
-    def __init__(self, frames: "FrameCache", labels: Any, measure: Measure, threshold: float) -> None:
-
-        self.threshold = _checked(threshold)
-        label_of, self.unmatched = read_labels(labels, *frames.episodes())
-        found = measure.scores_with(frames.run, lambda row: _texts(row, measure.agent))
-        labelled = [(score, label_of[score.slot[:3]], texts) for score, texts in found if score.slot[:3] in label_of]
-        self._episodes = [item for item in labelled if item[0].status == "scored"]
-        self._names = measure.label, labels if isinstance(labels, str) else "the labels"
-        self.compared = len(self._episodes)
-        self.unlabelled, self.unscored = len(found) - len(labelled), len(labelled) - self.compared
-        pairs = [(label, score.reward) for score, label, _ in self._episodes]
-        is_binary = set(label_of.values()) <= {0.0, 1.0}
-        if not is_binary:
-            _check_scales(pairs)
-        self._is_graded = not is_binary and self.threshold == 1
-        self._verdicts = _as_grades(pairs) if self._is_graded else _cut(pairs, self.threshold, is_binary)
-        self.accuracy = mean_of([label == verdict for label, verdict in self._verdicts])
-        self.kappa = _kappa(self._verdicts, lambda a, b: a != b)
-        self.weighted_kappa = _kappa(self._verdicts, lambda a, b: (a - b) ** 2)
-
-    @property
-    def confusion(self) -> "pd.DataFrame":
-        """Counts of episodes, with a row for each label and a column for each verdict of the reward."""
-        import pandas as pd
-
-        counts = Counter(self._verdicts)
-        classes = sorted(set(itertools.chain(*counts))) if self._is_graded else [False, True]
-        cells = [[counts[label, verdict] for verdict in classes] for label in classes]
-        return pd.DataFrame(cells, index=pd.Index(classes, name="label"), columns=pd.Index(classes, name="reward"))
-
-    @property
-    def disagreements(self) -> "pd.DataFrame":
-        """The rows of `to_frame()` that do not agree. `run.filter` takes them."""
-        frame = self.to_frame()
-        return frame[~frame["agrees"]].drop(columns="agrees").reset_index(drop=True)
-
-    @property
-    def left_out(self) -> str:
-        """Such as `3 episodes with no label`; empty if nothing was."""
-        reasons = [
-            (self.unlabelled, "episode", "with no label"),
-            (self.unscored, "episode", "with no score"),
-            (self.unmatched, "label", "for no episode of this run"),
-        ]
-        return ", ".join(f"{count(number, noun)} {reason}" for number, noun, reason in reasons if number)
-
-    def to_frame(self) -> "pd.DataFrame":
-        """A row per compared episode: its label, its reward, and whether they agree."""
-        import pandas as pd
-
-        records = [
-            (episode_id, score.task_idx, score.slot.rollout, label, score.reward, wanted == given, *texts)
-            for (score, label, (episode_id, *texts)), (wanted, given) in zip(
-                self._episodes, self._verdicts, strict=True
-            )
-        ]
-        return pd.DataFrame(records, columns=_COLUMNS).astype({"agrees": bool})
-
-    def __repr__(self) -> str:
-        figures = f"kappa {figure(self.kappa)}, accuracy {figure(self.accuracy)} over {count(self.compared, 'episode')}"
-        left_out = f"; left out {self.left_out}" if self.left_out else ""
-        return printable(f"<Agreement of {' with '.join(self._names)}: {figures}{left_out}>")
-
-
-def _checked(threshold: float) -> float:
-    try:
-        return as_score(threshold)
-    except (TypeError, ValueError):
-        raise ConfigError(f"threshold must be a number, such as 0.5, not {threshold!r}.") from None
 
 
 def _texts(row: Row, agent: str | None) -> tuple[str, str, str | None]:
@@ -205,7 +189,7 @@ def _check_scales(pairs: Sequence[Pair]) -> None:
 
 
 def _as_grades(pairs: Sequence[Pair]) -> list[Pair]:
-    """A reward counts as the grade that it is nearest to, which may be one that no label has."""
+    """The pairs with each reward as the grade that it is nearest to, which may be one that no label has."""
     pairs = [(round(label, 9), reward) for label, reward in pairs]
     grades = sorted({label for label, _ in pairs})
     if len(grades) > _MOST_GRADES:

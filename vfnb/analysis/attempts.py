@@ -1,4 +1,4 @@
-"""Scores trace by trace: how they follow length, and how steady they are over a replay's repeats."""
+"""Scores trace by trace: how closely they follow length, and how steady they are over a replay's repeats."""
 
 import bisect
 import math
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vfnb.analysis import rows
 from vfnb.analysis.groups import is_flat
-from vfnb.analysis.outcomes import Measure, by_episode, repeats_of, steady_mean
+from vfnb.analysis.outcomes import TOTAL, Measure, by_episode, repeats_of, steady_mean
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.scoring.signal import thinking_in
@@ -25,14 +25,11 @@ Point = tuple[float, float]
 
 _CHARACTERS_PER_TOKEN = 4
 
-TOTAL = None
-"""The key of the weighted sum, beside the rewards' names."""
-
 _COLUMNS = ["episodes", "agree", "unsteady", "within_std", "between_std", "reliability", "widest", "unscored_repeats"]
 
 
 class Lengths(NamedTuple):
-    """In characters. The parts are kept because a reward may follow one while the other drowns it in the sum."""
+    """How many characters the policy wrote. A reward may follow one part while the other drowns it in the total."""
 
     total: int
     """Reasoning, the text of every turn, and tool calls."""
@@ -56,7 +53,7 @@ def lengths_of(trace: Row) -> Lengths:
 
 
 def _message_lengths(message: Row, usage: Row) -> tuple[int, int]:
-    """Of what was said, and of what was thought. Reasoning that is hidden or summarised is known by its tokens."""
+    """The lengths of what was said and thought. Reasoning that is hidden or summarised is known by its tokens."""
     text = rows.text_of(message.get("content"))
     inline = sum(map(len, thinking_in(text)))
     said = (
@@ -69,6 +66,8 @@ def _message_lengths(message: Row, usage: Row) -> tuple[int, int]:
 
 
 class Tracking(NamedTuple):
+    """How closely a reward follows length."""
+
     correlation: float
     """Gini's: 1 if the longer of two always has the higher reward, and -1 if the shorter. Each pair counts by how
     far its rewards differ. Unlike Pearson's or Spearman's, it reaches 1 for a reward of 0 or 1 that few earn."""
@@ -77,7 +76,7 @@ class Tracking(NamedTuple):
 
 
 def tracking(groups: Iterable[Sequence[Point]]) -> Tracking:
-    """Points are compared only with others of their group."""
+    """Measure how a reward follows length. Points are compared only with others of their group."""
     explained = possible = 0.0
     gaps: list[float] = []
     for group in groups:
@@ -123,7 +122,7 @@ class Attempt:
         return [score for score in self.scores.get(name, ()) if not math.isnan(score)]
 
     def mean(self, name: str | None) -> float:
-        return steady_mean(scored) if (scored := self.scored(name)) else math.nan
+        return steady_mean(self.scored(name) or [math.nan])
 
 
 def attempts_of(run: SavedRun, measure: Measure, choose: Callable[[Row], list[Row]]) -> list[Attempt]:
@@ -166,7 +165,7 @@ def _attempt(slot: Slot, trace: Row, row: Row) -> Attempt:
 
 
 def _written(message: Row) -> tuple[object, ...]:
-    """Without the ids of tool calls, which differ every time."""
+    """What a message holds, without the ids of tool calls, which differ every time."""
     calls = tuple((call["name"], call["arguments"]) for call in message.get("tool_calls") or ())
     return rows.text_of(message.get("content")), message.get("reasoning_content"), calls
 
@@ -196,16 +195,14 @@ def _attempts(run: SavedRun, measure: Measure) -> list[Attempt]:
 
 
 def _disagrees(attempt: Attempt, name: str | None) -> bool:
-    return len(scores := attempt.scored(name)) > 1 and not is_flat(scores)
-
-
-def _was_worked_out(attempt: Attempt, name: str | None) -> bool:
-    """A score that was carried over is a copy, and would look perfectly steady."""
-    return not attempt.carried_over if name is TOTAL else name not in attempt.carried_over
+    scores = attempt.scored(name)
+    return len(scores) > 1 and not is_flat(scores)
 
 
 def _cells(attempts: list[Attempt], name: str | None) -> tuple[float, ...]:
-    compared = [attempt for attempt in attempts if len(attempt.scored(name)) > 1 and _was_worked_out(attempt, name)]
+    # A score that was carried over is a copy, and would look perfectly steady.
+    fresh = (item for item in attempts if not (item.carried_over if name is TOTAL else name in item.carried_over))
+    compared = [attempt for attempt in fresh if len(attempt.scored(name)) > 1]
     episodes = len({attempt.slot for attempt in compared})
     unsteady = len({attempt.slot for attempt in compared if _disagrees(attempt, name)})
     groups = [attempt.scored(name) for attempt in compared]
@@ -223,7 +220,7 @@ def _cells(attempts: list[Attempt], name: str | None) -> tuple[float, ...]:
 
 
 def _variances(groups: list[list[float]]) -> tuple[float, float]:
-    """Within and between groups, by one-way analysis of variance, so that the second leaves the first's noise out."""
+    """The variance within and between groups. By one-way analysis of variance, the second leaves out the first."""
     if not groups:
         return math.nan, math.nan
     means, size = [steady_mean(group) for group in groups], sum(map(len, groups))

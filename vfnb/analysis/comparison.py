@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vfnb.analysis import rows
 from vfnb.analysis.outcomes import Measure, TaskField, planned_episodes
@@ -11,7 +10,6 @@ from vfnb.analysis.summary import (
     SUMMARY_COLUMNS,
     Summary,
     Tally,
-    checked_missing,
     mean_of,
     rare_columns,
     standard_error,
@@ -31,8 +29,9 @@ if TYPE_CHECKING:
 _TIE = 1e-9
 
 
-@dataclass(frozen=True)
-class TaskResult:
+class TaskResult(NamedTuple):
+    """One task's mean reward in one run."""
+
     task_idx: int
     task_key: str
     prompt: str
@@ -57,7 +56,7 @@ class Side:
         found = measure.scores_with(run, read)
         for field in filter(None, (pair_of, cluster_of)):
             field.check()
-        tally = Tally((score for score, _ in found), checked_missing(missing))
+        tally = Tally((score for score, _ in found), missing)
         self.name = run.path.name
         facts = run.facts()
         self.model = facts.get("model")
@@ -86,6 +85,20 @@ class Side:
             )
 
 
+class Pairing(NamedTuple):
+    """What a Comparison's card and plot show besides its public figures."""
+
+    label: str
+    pairs: list[tuple[TaskResult, TaskResult]]
+    changes: dict[str, tuple[str, str]]
+    """The settings in which the runs differ."""
+    verdict: str
+
+    def ranked(self) -> list[tuple[TaskResult, TaskResult]]:
+        """The pairs, those that changed most first."""
+        return sorted(self.pairs, key=lambda pair: -round(abs(pair[1].mean - pair[0].mean), 9))
+
+
 class Comparison(Shown):
     """`b` minus `a`, over the tasks that both have scored. Pairing cancels out how hard each task is.
 
@@ -102,14 +115,13 @@ class Comparison(Shown):
 
     def __init__(self, a: Side, b: Side, label: str) -> None:
         shared = [(a.tasks[pair], b.tasks[pair]) for pair in a.tasks if pair in b.tasks]
-        self._pairs = [(old, new) for old, new in shared if not math.isnan(new.mean - old.mean)]
-        self._label = label
-        self._changes = {name: (old, b.settings[name]) for name, old in a.settings.items() if old != b.settings[name]}
-        differences = [new.mean - old.mean for old, new in self._pairs]
+        pairs = [(old, new) for old, new in shared if not math.isnan(new.mean - old.mean)]
+        changes = {name: (old, b.settings[name]) for name, old in a.settings.items() if old != b.settings[name]}
+        differences = [new.mean - old.mean for old, new in pairs]
         self.names = a.name, b.name
         self.a, self.b = a.summary, b.summary
         self.difference = mean_of(differences)
-        self.stderr, units = standard_error(differences, [old.cluster for old, _ in self._pairs])
+        self.stderr, units = standard_error(differences, [old.cluster for old, _ in pairs])
         self.interval = t_interval(self.difference, self.stderr, units)
         self.paired = len(differences)
         self.wins = sum(difference > _TIE for difference in differences)
@@ -117,24 +129,9 @@ class Comparison(Shown):
         self.ties = self.paired - self.wins - self.losses
         self.only_a, self.only_b = len(a.tasks) - len(shared), len(b.tasks) - len(shared)
         self.unscored = len(shared) - self.paired
-        self.bounds, self._widest = _extremes(shared)
-
-    @property
-    def _verdict(self) -> str:
-        """A winner only if it would win whatever the missing rewards had been."""
-        low, high = self.interval
-        if not (low > 0 or high < 0):
-            return "no clear difference" if self.paired else "nothing paired"
-        if low > 0 and self._widest[0] > 0:
-            return "b is ahead"
-        return "a is ahead" if high < 0 and self._widest[1] < 0 else "missing rewards could overturn it"
-
-    @property
-    def _caution(self) -> str:
-        """The bounds in words, if they are more than the difference itself."""
-        if not any(abs(bound - self.difference) > _TIE for bound in self.bounds):
-            return ""
-        return f"{signed(self.bounds[0])} to {signed(self.bounds[1])} with the missing rewards"
+        self.bounds, widest = _extremes(shared)
+        verdict = _verdict(self.interval, widest) if pairs else "nothing paired"
+        self._pairing = Pairing(label, pairs, changes, verdict)
 
     @property
     def tasks(self) -> "pd.DataFrame":
@@ -143,7 +140,7 @@ class Comparison(Shown):
 
         records = [
             (old.task_idx, old.task_key, old.mean, new.mean, new.mean - old.mean, old.prompt)
-            for old, new in self._ranked()
+            for old, new in self._pairing.ranked()
         ]
         return pd.DataFrame(records, columns=["task_idx", "task_key", "a", "b", "difference", "prompt"])
 
@@ -155,18 +152,35 @@ class Comparison(Shown):
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each task's mean reward in `b` against that in `a`."""
-        drawn: Axes = view("plots.draw.draw_versus")(ax, self)
+        drawn: Axes = view("plots.draw_comparison")(ax, self, self._pairing)
         return drawn
-
-    def _ranked(self) -> list[tuple[TaskResult, TaskResult]]:
-        return sorted(self._pairs, key=lambda pair: -round(abs(pair[1].mean - pair[0].mean), 9))
 
     def __repr__(self) -> str:
         low, high = map(signed, self.interval)
         outcome = f"b - a = {signed(self.difference)} (95% interval {low} to {high}) over {count(self.paired, 'task')}"
-        outcome += self._caution and f", but {self._caution}"
+        if caution := caution_of(self):
+            outcome += f", but {caution}"
         left_out = f"; left out {self.left_out}" if self.left_out else ""
         return printable(f"<Comparison: {outcome}; {self.wins:,} wins, {self.losses:,} losses{left_out}>")
+
+    def _repr_html_(self) -> str:
+        return str(view("cards.objects.comparison_page")(self, self._pairing))
+
+
+def caution_of(comparison: Comparison) -> str:
+    """The bounds in words, if they are more than the difference itself."""
+    if not any(abs(bound - comparison.difference) > _TIE for bound in comparison.bounds):
+        return ""
+    return f"{signed(comparison.bounds[0])} to {signed(comparison.bounds[1])} with the missing rewards"
+
+
+def _verdict(interval: tuple[float, float], widest: tuple[float, float]) -> str:
+    """Names a winner only if it would win whatever the missing rewards had been."""
+    if interval[0] > 0 and widest[0] > 0:
+        return "b is ahead"
+    if interval[1] < 0 and widest[1] < 0:
+        return "a is ahead"
+    return "missing rewards could overturn it" if interval[0] > 0 or interval[1] < 0 else "no clear difference"
 
 
 def _extremes(pairs: list[tuple[TaskResult, TaskResult]]) -> tuple[tuple[float, float], tuple[float, float]]:
@@ -197,7 +211,7 @@ def table(sides: Sequence[Side], label: str) -> "pd.DataFrame":
     differences = ["difference", "difference_stderr", "difference_low", "difference_high", "wins", "losses", "paired"]
     frame = pd.DataFrame(records, columns=["run", "model", *SUMMARY_COLUMNS, *differences])
     frame = frame.assign(**rare_columns([side.summary for side in sides]))
-    if any(versus._caution for versus in comparisons[1:]):
+    if any(map(caution_of, comparisons[1:])):
         # The first row compares a run with itself.
         frame[["difference_bound_low", "difference_bound_high"]] = [(0.0, 0.0), *(v.bounds for v in comparisons[1:])]
     return frame

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from vfnb.analysis import rows
-from vfnb.analysis.attempts import TOTAL, Attempt, Tracking, attempts_of, reward_names, tracking
+from vfnb.analysis.attempts import Attempt, Tracking, attempts_of, reward_names, tracking
 from vfnb.analysis.groups import is_flat
-from vfnb.analysis.outcomes import Measure, Outcome, planned_episodes
+from vfnb.analysis.outcomes import TOTAL, Measure, Outcome, grouped, planned_episodes
 from vfnb.analysis.summary import mean_of, wilson_interval
 from vfnb.records.episode import Slot
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.notebook import Shown
+from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, printable
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ _COLUMNS = ["check", "reward", "agent", "figure", "message", "advice"]
 
 
 class Result(NamedTuple):
+    """What one check found."""
+
     check: str
     verdict: Literal["problem", "passed", "not checked"]
     message: str
@@ -47,8 +49,112 @@ class Result(NamedTuple):
     agent: str | None = None
 
 
-def check_episodes(found: Sequence[tuple[Outcome, bool]]) -> Iterator[Result]:
-    """`found` is each episode's score, and whether it was truncated."""
+class Finding:
+    """One thing that is wrong with a run. `run.filter(finding.episodes)` gives the episodes to read.
+
+    Attributes:
+        check: `failed`, `unscored`, `truncated`, `constant`, `length`, `flat_groups` or `identical_rollouts`.
+        reward: The named reward that it concerns, if one; likewise `agent`.
+        figure: The share of episodes or tasks; for `length` the correlation, and for `constant` the score.
+        message: What was found; `advice` is what to do about it.
+    """
+
+    def __init__(self, result: Result, frames: "FrameCache") -> None:
+        self.check, self.reward, self.agent = result.check, result.reward, result.agent
+        self.figure, self.message, self.advice = result.figure, result.message, result.advice
+        self._slots = result.slots
+        self._frames = frames
+
+    @property
+    def episodes(self) -> "pd.DataFrame":
+        """The rows of `run.episodes` that show it. For `length`, the best and the worst of a task in turn."""
+        return self._frames.rows_of(self._slots)
+
+    def __repr__(self) -> str:
+        return printable(f"<Finding {self.check}: {self.message}>")
+
+
+class Diagnosis(Shown):
+    """What in a run would mislead a reader of its mean, or a policy trained on it.
+
+    Attributes:
+        findings: Each has `.check`, `.figure`, `.message`, `.advice` and `.episodes`, which `run.filter` takes.
+        passed: A line for each check that found nothing, with its figure.
+        not_checked: A line for each check that the run holds too little for.
+    """
+
+    def __init__(self, frames: "FrameCache", measure: Measure) -> None:
+        self._frames = frames
+        self._results = [
+            result if result.verdict == "problem" else result._replace(slots=())
+            for result in _results(frames.run, measure)
+        ]
+        self.findings = [Finding(result, frames) for result in self._results if result.verdict == "problem"]
+        self.passed, self.not_checked = (
+            [f"{result.check}: {result.message}" for result in self._results if result.verdict == verdict]
+            for verdict in ("passed", "not checked")
+        )
+
+    @property
+    def ok(self) -> bool:
+        """Whether something could be checked and nothing was found. `not_checked` says what that leaves open."""
+        return bool(self.passed) and not self.findings
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row per finding, with the ids of the episodes to read."""
+        import pandas as pd
+
+        records = [
+            (*(getattr(finding, name) for name in _COLUMNS), list(finding.episodes["episode_id"]))
+            for finding in self.findings
+        ]
+        return pd.DataFrame(records, columns=[*_COLUMNS, "episode_ids"])
+
+    def __repr__(self) -> str:
+        passed = count(len(self.passed), "check")
+        lines = [f"Diagnosis of {self._frames.run.path.name}: {verdict_of(self)}, {passed} passed"]
+        for finding in self.findings:
+            lines += [f"  {finding.check}: {finding.message}", f"    {finding.advice}"]
+        lines += [f"  not checked, {line}" for line in self.not_checked]
+        return printable("\n".join(lines))
+
+    def _repr_html_(self) -> str:
+        return str(view("cards.objects.diagnosis_page")(self, self._results, self._frames))
+
+
+def verdict_of(diagnosis: Diagnosis) -> str:
+    if diagnosis.findings:
+        return count(len(diagnosis.findings), "finding")
+    return "nothing found" if diagnosis.passed else "nothing to check"
+
+
+def _results(run: SavedRun, measure: Measure) -> Iterator[Result]:
+    found = measure.scores_with(run, lambda row: rows.is_truncated(_trained(row, measure.agent)))
+    owed = planned_episodes(run) - len(found)
+    if owed > 0:
+        yield Result("not_run", "not checked", f"The run still lacks {count(owed, 'episode')}.")
+    for result in _check_episodes([item for item in found if item[0].status != "skipped"]):
+        yield result._replace(reward=measure.reward if result.check == "unscored" else None, agent=measure.agent)
+    attempts = attempts_of(run, measure, lambda row: _trained(row, measure.agent))
+    roles = list(dict.fromkeys(attempt.role for attempt in attempts))
+    for role in roles:
+        for result in _check_attempts([attempt for attempt in attempts if attempt.role == role], measure.reward):
+            if len(roles) > 1:
+                yield result._replace(agent=role, message=f"[{role}] {result.message}")
+            else:
+                yield result._replace(agent=measure.agent)
+
+
+def _trained(row: Row, agent: str | None) -> list[Row]:
+    """One role's traces, or else all that a trainer would see or that the reward counts."""
+    chosen = rows.traces_of(row, agent)
+    if agent is not None or len(row["traces"]) == 1:
+        return chosen
+    return [trace for trace in row["traces"] if trace["agent"]["trainable"] or any(trace is item for item in chosen)]
+
+
+def _check_episodes(found: Sequence[tuple[Outcome, bool]]) -> Iterator[Result]:
+    """The checks of whole episodes. `found` is each one's outcome, and whether it was truncated."""
     every = [score for score, _ in found]
     whole = [(score, is_cut) for score, is_cut in found if score.status != "failed"]
     failed = [score for score in every if score.status == "failed"]
@@ -66,7 +172,7 @@ def check_episodes(found: Sequence[tuple[Outcome, bool]]) -> Iterator[Result]:
     yield _share("truncated", truncated, len(whole), _TRUNCATED_SHARE, "cut short by a limit", advice)
 
 
-def check_attempts(attempts: list[Attempt], reward: str | None) -> Iterator[Result]:
+def _check_attempts(attempts: list[Attempt], reward: str | None) -> Iterator[Result]:
     """The checks of one role's attempts. With no `reward`, each one that has a weight is checked, and their sum."""
     weighed = {name for attempt in attempts for name, weight in attempt.weights.items() if weight}
     names = [reward] if reward else [name for name in reward_names(attempts) if name in weighed]
@@ -74,8 +180,10 @@ def check_attempts(attempts: list[Attempt], reward: str | None) -> Iterator[Resu
     constant = {name: _constant(attempts, name) for name in names}
     yield from constant.values()
     varying = [name for name in names if constant[name].verdict != "problem"]
-    if total is TOTAL and (varying or not names) and (whole := _constant(attempts, TOTAL)).verdict != "passed":
-        yield whole
+    if total is TOTAL and (varying or not names):
+        whole = _constant(attempts, TOTAL)
+        if whole.verdict != "passed":
+            yield whole
     overall = _length(attempts, total if len(varying) != 1 else varying[0])
     if varying or not names:
         yield overall
@@ -112,7 +220,7 @@ def _constant(attempts: list[Attempt], name: str | None) -> Result:
 
 
 def _length(attempts: list[Attempt], name: str | None) -> Result:
-    """Against all that the policy wrote, then against its reasoning and its last reply where those are only a part."""
+    """Check a reward against all that the policy wrote, then its reasoning and last reply where those are a part."""
     whole = _length_of("total", attempts, name)
     if whole.verdict == "problem":
         return whole
@@ -126,7 +234,7 @@ def _length(attempts: list[Attempt], name: str | None) -> Result:
 
 
 def _length_of(part: str, attempts: list[Attempt], name: str | None) -> Result:
-    """Within tasks where it can be, since hard tasks draw both longer replies and lower rewards."""
+    """Check one length, within tasks if it can be, since hard tasks draw both longer replies and lower rewards."""
     groups = _by_task(attempt for attempt in attempts if attempt.scored(name))
     points = [[(getattr(attempt.lengths, part), attempt.mean(name)) for attempt in group] for group in groups]
     every = [point for group in points for point in group]
@@ -146,7 +254,7 @@ def _length_of(part: str, attempts: list[Attempt], name: str | None) -> Result:
         return Result("length", "passed", message, found.correlation, reward=name)
     favoured = "longer" if found.correlation * _sign(attempts, name) > 0 else "shorter"
     has_more = any(attempt.lengths.total > attempt.lengths.reply for attempt in attempts)
-    what = "reasoning" if part == "reasoning" else "output" if part == "total" and has_more else "replies"
+    what = {"reasoning": "reasoning", "reply": "replies", "total": "output" if has_more else "replies"}[part]
     message = f"{_subject(name)} mostly pays for {favoured} {what}: correlation {detail}."
     advice = f"A policy can earn it by writing {favoured} {what} alone. Score the content, or lower this weight."
     advice += "" if is_within else " Harder tasks may also explain it: more rollouts of each would tell."
@@ -160,7 +268,7 @@ def _tracks(found: Tracking) -> bool:
 
 
 def _as_part(result: Result, attempts: list[Attempt], overall: Result) -> Result:
-    """A part that costs length, while the sum follows something else, is a length penalty doing its job."""
+    """Pass a reward that costs length while the total follows something else: it is a length penalty at work."""
     if result.verdict != "problem" or result.figure * _sign(attempts, result.reward) > 0 or overall.verdict != "passed":
         return result
     message = f"{result.reward} is a length penalty ({result.figure:+.2f}), and does not dominate the total."
@@ -230,10 +338,7 @@ def _at_least(share: float, trials: float) -> float:
 
 
 def _by_task(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
-    groups: dict[tuple[str, int], list[Attempt]] = {}
-    for attempt in attempts:
-        groups.setdefault(attempt.slot[:2], []).append(attempt)
-    return list(groups.values())
+    return list(grouped(attempts, lambda attempt: attempt.slot[:2]).values())
 
 
 def _subject(name: str | None) -> str:
@@ -242,100 +347,3 @@ def _subject(name: str | None) -> str:
 
 def _percent(share: float) -> str:
     return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
-
-
-class Finding:
-    """One thing that is wrong with a run. `run.filter(finding.episodes)` gives the episodes to read.
-
-    Attributes:
-        check: `failed`, `unscored`, `truncated`, `constant`, `length`, `flat_groups` or `identical_rollouts`.
-        reward: The named reward that it concerns, if one; likewise `agent`.
-        figure: The share of episodes or tasks; for `length` the correlation, and for `constant` the score.
-        message: What was found; `advice` is what to do about it.
-    """
-
-    def __init__(self, result: Result, frames: "FrameCache") -> None:
-        self.check, self.reward, self.agent = result.check, result.reward, result.agent
-        self.figure, self.message, self.advice = result.figure, result.message, result.advice
-        self._slots = result.slots
-        self._frames = frames
-
-    @property
-    def episodes(self) -> "pd.DataFrame":
-        """The rows of `run.episodes` that show it. For `length`, the best and the worst of a task in turn."""
-        return self._frames.rows_of(self._slots)
-
-    def __repr__(self) -> str:
-        return printable(f"<Finding {self.check}: {self.message}>")
-
-
-class Diagnosis(Shown):
-    """What in a run would mislead a reader of its mean, or a policy trained on it.
-
-    Attributes:
-        findings: Each has `.check`, `.figure`, `.message`, `.advice` and `.episodes`, which `run.filter` takes.
-        passed: A line for each check that found nothing, with its figure.
-        not_checked: A line for each check that the run holds too little for.
-    """
-
-    def __init__(self, frames: "FrameCache", measure: Measure) -> None:
-        results = list(_results(frames.run, measure))
-        self._name = frames.run.path.name
-        self._others = [result._replace(slots=()) for result in results if result.verdict != "problem"]
-        self.findings = [Finding(result, frames) for result in results if result.verdict == "problem"]
-        self.passed, self.not_checked = (
-            [f"{result.check}: {result.message}" for result in results if result.verdict == verdict]
-            for verdict in ("passed", "not checked")
-        )
-
-    @property
-    def ok(self) -> bool:
-        """Whether something could be checked and nothing was found. `not_checked` says what that leaves open."""
-        return bool(self.passed) and not self.findings
-
-    def to_frame(self) -> "pd.DataFrame":
-        """A row per finding, with the ids of the episodes to read."""
-        import pandas as pd
-
-        records = [
-            (*(getattr(finding, name) for name in _COLUMNS), list(finding.episodes["episode_id"]))
-            for finding in self.findings
-        ]
-        return pd.DataFrame(records, columns=[*_COLUMNS, "episode_ids"])
-
-    @property
-    def _verdict(self) -> str:
-        if self.findings:
-            return count(len(self.findings), "finding")
-        return "nothing found" if self.passed else "nothing to check"
-
-    def __repr__(self) -> str:
-        lines = [f"Diagnosis of {self._name}: {self._verdict}, {count(len(self.passed), 'check')} passed"]
-        for finding in self.findings:
-            lines += [f"  {finding.check}: {finding.message}", f"    {finding.advice}"]
-        lines += [f"  not checked, {line}" for line in self.not_checked]
-        return printable("\n".join(lines))
-
-
-def _results(run: SavedRun, measure: Measure) -> Iterator[Result]:
-    found = measure.scores_with(run, lambda row: any(trace["is_truncated"] for trace in _trained(row, measure.agent)))
-    if (owed := planned_episodes(run) - len(found)) > 0:
-        yield Result("not_run", "not checked", f"The run still lacks {count(owed, 'episode')}.")
-    for result in check_episodes([item for item in found if item[0].status != "skipped"]):
-        yield result._replace(reward=measure.reward if result.check == "unscored" else None, agent=measure.agent)
-    attempts = attempts_of(run, measure, lambda row: _trained(row, measure.agent))
-    roles = list(dict.fromkeys(attempt.role for attempt in attempts))
-    for role in roles:
-        for result in check_attempts([attempt for attempt in attempts if attempt.role == role], measure.reward):
-            if len(roles) > 1:
-                yield result._replace(agent=role, message=f"[{role}] {result.message}")
-            else:
-                yield result._replace(agent=measure.agent)
-
-
-def _trained(row: Row, agent: str | None) -> list[Row]:
-    """One role's traces, or else all that a trainer would see or that the reward counts."""
-    chosen = rows.traces_of(row, agent)
-    if agent is not None or len(row["traces"]) == 1:
-        return chosen
-    return [trace for trace in row["traces"] if trace["agent"]["trainable"] or any(trace is item for item in chosen)]

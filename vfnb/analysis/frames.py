@@ -5,15 +5,15 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Outcome, averaged_with, planned_episodes, repeats_of
-from vfnb.analysis.summary import tally
+from vfnb.analysis.outcomes import Measure, Outcome, averaged_with, grouped, planned_episodes, repeats_of
+from vfnb.analysis.summary import mean_of, summarise
 from vfnb.records.episode import Slot
 from vfnb.records.errors import VfnbError, VfnbWarning, owner_of
 from vfnb.records.images import images_as_labels
@@ -23,11 +23,11 @@ from vfnb.store.saved_run import SavedRun, runs_under
 
 _HEAD = ["episode_id", "task_idx", "task_key", "rollout", "status", "reward"]
 _BODY = [
-    *("prompt", "reply", "turns", "input_tokens", "output_tokens", "seconds", "stop_condition", "truncated"),
-    *("tool_errors", "error"),
+    *("reply", "turns", "input_tokens", "output_tokens", "seconds", "stop_condition", "truncated", "tool_errors"),
+    *("error", "cost"),
 ]
 _OWNER = ["episode_id", "trace_id", "agent", "task_idx", "rollout"]
-_TRACE_HEAD = ["trainable", "episode_status", "status", "reward"]
+_TRACE_HEAD = [*_OWNER, "trainable", "episode_status", "status", "reward"]
 _REWARDS = ["name", "score", "weight", "value", "carried_over", "reason"]
 _MESSAGES = ["node", "parent", "role", "content", "reasoning", "tool_calls", "tool_call_id", "images", "sampled"]
 _TOKENS = ["input_tokens", "cached_input_tokens", "output_tokens", "reasoning_tokens"]
@@ -42,71 +42,62 @@ _DTYPES = {
 }
 
 Cells = tuple[Any, ...]
+Scores = dict[str, float]
 
-_COLUMNS = ["name", "created", "env", "model", "state", "episodes", "planned", "mean", "stderr", *STATUSES, "path"]
-_REPEAT_COLUMNS = ["repeats", "unscored_repeats"]
+_RUNS = ["name", "created", "env", "model", "state", "episodes", "planned", "mean", "stderr", *STATUSES, "path"]
 
 
 def episodes(run: SavedRun, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
     """The frame, and the slot of each of its rows. With `agent`, each row tells only of that role's part."""
 
-    def role_cells(row: Row, entry: Entry) -> Any:
-        status: Any
-        status, reward = Measure(agent=agent).outcome(row)
-        part = row | {"headline": agent, "traces": rows.traces_of(row, agent)}
-        return _episode_cells(part, entry._replace(status=status, reward=reward))
+    def extract(row: Row, entry: Entry) -> tuple[Cells, Scores, Scores, Slot, Row]:
+        outcome: Cells = entry.status, entry.reward
+        if agent is not None:
+            outcome = Measure(agent=agent).outcome(row)
+            row = row | {"headline": agent, "traces": rows.traces_of(row, agent)}
+        counted, task = rows.counted_traces(row), row["task"]
+        head = row["id"], entry.task_idx, task.get("key"), entry.slot.rollout, *outcome, rows.prompt_text(task["data"])
+        cells = head + _body(row["traces"], counted, rows.standing_error(row))
+        rewards, metrics = rows.named_scores(counted, "rewards"), rows.named_scores(counted, "metrics")
+        return cells, rewards, metrics, entry.slot, task["data"]
 
-    found = run.collect(_episode_cells if agent is None else role_cells)
-    fixed = _frame([cells[0] for cells in found], [*_HEAD, *_BODY, "cost"])
-    rewards = _frame_of_dicts([cells[1] for cells in found], "float64").add_prefix("reward_")
-    metrics = _frame_of_dicts([cells[2] for cells in found], "float64").add_prefix("metric_")
-    cost = ["cost"] if fixed["cost"].notna().any() else []
-    own = pd.concat([fixed[_HEAD], rewards, metrics, fixed[_BODY + cost]], axis=1)
-    slots = [cells[4] for cells in found]
-    return _with_fields(_with_repeats(run, own, slots), [cells[3] for cells in found]), slots
+    found = run.collect(extract)
+    frame = _wide_frame(run, found, [*_HEAD, "prompt"])
+    return _with_fields(frame, [item[4] for item in found]), [item[3] for item in found]
 
 
 def traces(run: SavedRun) -> pd.DataFrame:
-    def extract(row: Row, entry: Entry) -> list[tuple[Slot, Cells, dict[str, float], dict[str, float]]]:
-        return [
-            (
-                entry.slot,
-                (*_owner(row, trace, entry), *_trace_cells(trace, row)),
-                rows.named_scores([trace], "rewards"),
-                rows.named_scores([trace], "metrics"),
-            )
-            for trace in row["traces"]
-        ]
+    def extract(trace: Row, row: Row, entry: Entry) -> tuple[Cells, Scores, Scores, Slot]:
+        reward = trace["reward"] if trace["status"] == "scored" else math.nan
+        head = trace["agent"]["trainable"], row["status"], rows.trace_status(trace, row), reward
+        cells = _owner(row, trace, entry) + head + _body([trace], [trace], rows.own_error(trace))
+        return cells, rows.named_scores([trace], "rewards"), rows.named_scores([trace], "metrics"), entry.slot
 
-    found = list(itertools.chain.from_iterable(run.collect(extract)))
-    fixed = _frame([item[1] for item in found], [*_OWNER, *_TRACE_HEAD, *_BODY[1:], "cost"])
-    rewards = _frame_of_dicts([item[2] for item in found], "float64").add_prefix("reward_")
-    metrics = _frame_of_dicts([item[3] for item in found], "float64").add_prefix("metric_")
-    cost = ["cost"] if fixed["cost"].notna().any() else []
-    own = pd.concat([fixed[_OWNER + _TRACE_HEAD], rewards, metrics, fixed[_BODY[1:] + cost]], axis=1)
-    return _with_repeats(run, own, [item[0] for item in found])
+    found = run.collect(lambda row, entry: [extract(trace, row, entry) for trace in row["traces"]])
+    return _wide_frame(run, list(itertools.chain.from_iterable(found)), _TRACE_HEAD)
 
 
 def tasks(run: SavedRun) -> pd.DataFrame:
-    first: dict[tuple[str, int], tuple[Any, str, Row]] = {}
-    scores: dict[tuple[str, int], list[float]] = {}
-    for score, task in averaged_with(run.collect(lambda row, entry: (Outcome(*entry[:4]), row["task"]))):
-        first.setdefault(score.slot[:2], (score.task_idx, task.get("key"), task["data"]))
-        scores.setdefault(score.slot[:2], []).append(score.reward)
-    cells = [(idx, key, *_spread(scores[task]), rows.prompt_text(data)) for task, (idx, key, data) in first.items()]
-    return _with_fields(_frame(cells, _TASKS), [data for _, _, data in first.values()])
+    found = averaged_with(run.collect(lambda row, entry: (Outcome(*entry[:4]), row["task"])))
+    cells, fields = [], []
+    for group in grouped(found, lambda item: item[0].slot[:2]).values():
+        first, task = group[0]
+        spread = _spread([score.reward for score, _ in group])
+        cells.append((first.task_idx, task.get("key"), *spread, rows.prompt_text(task["data"])))
+        fields.append(task["data"])
+    return _with_fields(_frame(cells, _TASKS), fields)
 
 
 def rewards(run: SavedRun) -> pd.DataFrame:
-    return _long_frame(run, _reward_cells, _REWARDS)
+    return _long_frame(run, _each_trace(_reward_cells), _REWARDS)
 
 
 def messages(run: SavedRun) -> pd.DataFrame:
-    return _long_frame(run, _message_cells, _MESSAGES)
+    return _long_frame(run, _each_trace(_message_cells), _MESSAGES)
 
 
 def calls(run: SavedRun) -> pd.DataFrame:
-    return _long_frame(run, _call_cells, _CALLS)
+    return _long_frame(run, _each_trace(_call_cells), _CALLS)
 
 
 def errors(run: SavedRun) -> pd.DataFrame:
@@ -117,66 +108,26 @@ def errors(run: SavedRun) -> pd.DataFrame:
             for error in (row["errors"] if trace is None else _errors_of(trace))
         ]
 
-    return _owned_frame(run, extract, _ERRORS)
+    return _long_frame(run, extract, _ERRORS)
 
 
-def _episode_cells(row: Row, entry: Entry) -> tuple[Cells, dict[str, float], dict[str, float], Row, Slot]:
-    traces, counted, task = row["traces"], rows.counted_traces(row), row["task"]
+def _body(traces: list[Row], counted: list[Row], error: str | None) -> Cells:
+    """Usage is of all the traces. The reply and the ending are of those that count."""
     turns, read, written, cost = rows.billed(traces)
-    last = counted[-1] if counted else None
-    fixed = (
-        row["id"],
-        entry.task_idx,
-        task.get("key"),
-        entry.slot.rollout,
-        entry.status,
-        entry.reward,
-        rows.prompt_text(task["data"]),
-        rows.last_reply(last) if last else None,
-        turns,
-        read,
-        written,
-        rows.seconds(traces),
-        last.get("stop_condition") if last else None,
-        any(trace["is_truncated"] for trace in counted),
-        rows.tool_errors(traces),
-        rows.standing_error(row),
-        cost,
-    )
-    return fixed, rows.named_scores(counted, "rewards"), rows.named_scores(counted, "metrics"), task["data"], entry.slot
+    reply, stop = (rows.last_reply(counted[-1]), counted[-1].get("stop_condition")) if counted else (None, None)
+    ending = stop, rows.is_truncated(counted), rows.tool_errors(traces), error
+    return reply, turns, read, written, rows.seconds(traces), *ending, cost
 
 
 def _owner(row: Row, trace: Row | None, entry: Entry) -> Cells:
     return row["id"], trace and trace["id"], trace and trace["agent"]["name"], entry.task_idx, entry.slot.rollout
 
 
-def _trace_cells(trace: Row, row: Row) -> Cells:
-    turns, read, written, cost = rows.billed([trace])
-    return (
-        trace["agent"]["trainable"],
-        row["status"],
-        rows.trace_status(trace, row),
-        trace["reward"] if trace["status"] == "scored" else math.nan,
-        rows.last_reply(trace),
-        turns,
-        read,
-        written,
-        rows.seconds([trace]),
-        trace.get("stop_condition"),
-        trace["is_truncated"],
-        rows.tool_errors([trace]),
-        rows.own_error(trace),
-        cost,
-    )
-
-
 def _spread(rewards: list[float]) -> Cells:
     scored = [reward for reward in rewards if not math.isnan(reward)]
-    if not scored:
-        return len(rewards), 0, math.nan, math.nan, math.nan, math.nan
-    mean = math.fsum(scored) / len(scored)
+    mean = mean_of(scored)
     std = math.sqrt(math.fsum((item - mean) ** 2 for item in scored) / (len(scored) - 1)) if scored[1:] else math.nan
-    return len(rewards), len(scored), mean, std, min(scored), max(scored)
+    return len(rewards), len(scored), mean, std, min(scored, default=math.nan), max(scored, default=math.nan)
 
 
 def _reward_cells(trace: Row) -> Iterator[Cells]:
@@ -194,7 +145,7 @@ def _why_missing(trace: Row, name: str) -> str | None:
 
 
 def _errors_of(trace: Row) -> list[Row]:
-    """A ToolError is a tool's answer to the model, and no fault of the run's."""
+    """A trace's errors and its tools' exceptions. A ToolError is an answer to the model, and so no fault."""
     return [*(error for error in trace.get("tool_errors", ()) if error["type"] != "ToolError"), *trace["errors"]]
 
 
@@ -244,14 +195,26 @@ def _error_cells(error: Row) -> Cells:
     return error.get("stage"), signal, error["type"], error["message"], *details
 
 
-def _long_frame(run: SavedRun, cells_of: Callable[[Row], Iterator[Cells]], columns: list[str]) -> pd.DataFrame:
-    def extract(row: Row, entry: Entry) -> list[Cells]:
-        return [(*_owner(row, trace, entry), *cells) for trace in row["traces"] for cells in cells_of(trace)]
+def _each_trace(cells_of: Callable[[Row], Iterator[Cells]]) -> Callable[[Row, Entry], list[Cells]]:
+    return lambda row, entry: [
+        (*_owner(row, trace, entry), *cells) for trace in row["traces"] for cells in cells_of(trace)
+    ]
 
-    return _owned_frame(run, extract, columns)
+
+def _wide_frame(run: SavedRun, found: Sequence[Cells], head: list[str]) -> pd.DataFrame:
+    """A frame with a column for each reward and metric. Each item starts with its cells, those two, and its slot."""
+    fixed = _frame([item[0] for item in found], head + _BODY)
+    if fixed["cost"].isna().all():
+        del fixed["cost"]
+    rewards = _frame_of_dicts([item[1] for item in found], "float64").add_prefix("reward_")
+    metrics = _frame_of_dicts([item[2] for item in found], "float64").add_prefix("metric_")
+    split = head.index("reward") + 1
+    frame = pd.concat([fixed.iloc[:, :split], rewards, metrics, fixed.iloc[:, split:]], axis=1)
+    return _with_repeats(run, frame, (item[3] for item in found))
 
 
-def _owned_frame(run: SavedRun, extract: Callable[[Row, Entry], list[Cells]], columns: list[str]) -> pd.DataFrame:
+def _long_frame(run: SavedRun, extract: Callable[[Row, Entry], list[Cells]], columns: list[str]) -> pd.DataFrame:
+    """A frame with any number of rows for each episode."""
     found = run.collect(lambda row, entry: (entry.slot, extract(row, entry)))
     frame = _frame([cells for _, group in found for cells in group], _OWNER + columns)
     return _with_repeats(run, frame, (slot for slot, group in found for _ in group))
@@ -306,24 +269,24 @@ def list_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
             records.append(_describe(SavedRun.open(path), path.relative_to(root).as_posix()))
         except (VfnbError, OSError) as error:
             warnings.warn(f"Left out {path.name}: {error}", VfnbWarning, stacklevel=3)
-    columns = _COLUMNS + _REPEAT_COLUMNS * any(record["repeats"] > 1 for record in records)
+    columns = _RUNS + ["repeats", "unscored_repeats"] * any(record["repeats"] > 1 for record in records)
     return pd.DataFrame(records, columns=columns).sort_values("created", ascending=False, ignore_index=True)
 
 
 def _describe(run: SavedRun, name: str) -> dict[str, Any]:
-    manifest, settings, totals = run.manifest(), run.facts(), tally(run, Measure())
-    summary = totals.summary()
+    manifest, settings, summary = run.manifest(), run.facts(), summarise(run, Measure())
+    counts: dict[str, int] = {name: getattr(summary, name) for name in STATUSES}
     return {
         "name": name,
         "created": pd.Timestamp(manifest.created, unit="s", tz="UTC").floor("ms"),
         "env": settings.get("env", {}).get("id"),
         "model": settings.get("model"),
         "state": manifest.state,
-        "episodes": totals.statuses.total(),
+        "episodes": sum(counts.values()),
         "planned": planned_episodes(run),
         "mean": summary.mean,
         "stderr": summary.stderr,
-        **{name: getattr(summary, name) for name in STATUSES},
+        **counts,
         "path": str(run.path),
         "repeats": repeats_of(run),
         "unscored_repeats": summary.unscored_repeats,

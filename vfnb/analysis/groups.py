@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Literal, get_args
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Outcome, is_right, training_rewards
+from vfnb.analysis.outcomes import Measure, Outcome, grouped, is_right, training_rewards
 from vfnb.analysis.summary import TaskId, mean_of
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.task_data import RowData
@@ -25,12 +25,8 @@ Kind = Literal["mixed", "always_right", "always_wrong", "too_few"]
 
 def scored_by_task(scores: Iterable[Outcome]) -> dict[TaskId, list[float]]:
     """Every task, with the rewards of its scored rollouts."""
-    groups: dict[TaskId, list[float]] = {}
-    for score in scores:
-        rewards = groups.setdefault(score.slot[:2], [])
-        if score.status == "scored":
-            rewards.append(score.reward)
-    return groups
+    tasks = grouped(scores, lambda score: score.slot[:2])
+    return {task: [score.reward for score in group if score.status == "scored"] for task, group in tasks.items()}
 
 
 def pass_chances(groups: Iterable[list[float]], k: int, threshold: float, *, every: bool) -> list[float]:
@@ -46,12 +42,13 @@ def pass_rate(run: SavedRun, k: int, measure: Measure, threshold: float, *, ever
     scores = [score for score in measure.scores(run) if score.status != "skipped"]
     groups = scored_by_task(scores)
     chances = pass_chances(groups.values(), whole_number(k, "k", least=1), threshold, every=every)
+    unknown = sum(score.owner == "unknown" for score in scores)
     if len(chances) < len(groups) and any(groups.values()):
         lacking = f"{len(groups) - len(chances):,} of {count(len(groups), 'task')}"
         warnings.warn(
             f"Left out {lacking}, for having fewer than {count(k, 'scored rollout')}.", VfnbWarning, stacklevel=3
         )
-    elif chances and (unknown := sum(score.owner == "unknown" for score in scores)):
+    elif chances and unknown:
         text = f"Left out {count(unknown, 'rollout')} with no score, which may be the wrong ones. See run.errors."
         warnings.warn(text, VfnbWarning, stacklevel=3)
     return mean_of(chances)
@@ -60,11 +57,9 @@ def pass_rate(run: SavedRun, k: int, measure: Measure, threshold: float, *, ever
 def advantages(run: SavedRun, measure: Measure, *, normalize: bool) -> "pd.DataFrame":
     import pandas as pd
 
-    tasks: dict[TaskId, list[tuple[Outcome, str]]] = {}
-    for score, episode_id in measure.scores_with(run, lambda row: row["id"]):
-        tasks.setdefault(score.slot[:2], []).append((score, episode_id))
+    found = measure.scores_with(run, lambda row: row["id"])
     records = []
-    for group in tasks.values():
+    for group in grouped(found, lambda item: item[0].slot[:2]).values():
         rewards = training_rewards([score for score, _ in group])
         baseline, gains = group_advantages(rewards, normalize=normalize)
         for (score, episode_id), reward, gain in zip(group, rewards, gains, strict=True):
@@ -156,7 +151,9 @@ class Groups(Shown):
         right = sum(is_right(reward, self.threshold) for reward in group)
         if len(group) < 2:
             return "too_few"
-        return "always_wrong" if right == 0 else "always_right" if right == len(group) else "mixed"
+        if 0 < right < len(group):
+            return "mixed"
+        return "always_right" if right else "always_wrong"
 
     def _share(self, tasks: int) -> float:
         judged = len(self._kinds) - self.counts["too_few"]

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 from vfnb.analysis import rows
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError, Owner, owner_of_missing_score
+from vfnb.records.trace import as_score
 from vfnb.store import layout
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.rows import field_name
 
-_TOTAL = None
+TOTAL = None
 """The key of a trace's whole reward, beside the rewards' names."""
 _FINALIZE = "finalize"
 
 T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 
 _PRECEDENCE = ("scored", "failed", "unscored", "dropped", "skipped")
 
@@ -35,11 +37,11 @@ class Parts(NamedTuple):
 
 
 def parts_of(trace: Row, row: Row, name: str | None) -> Parts:
-    """With `name`, the parts of that one reward, unweighted."""
+    """Take a trace's reward apart. With `name`, only that one reward counts, unweighted."""
     rewards: dict[str, Row | None] = {} if row["status"] == "failed" else trace["rewards"]
     if name is not None:
         reward = rewards.get(name)
-        return Parts(reward["score"], (), {_TOTAL: reward["score"]}) if reward else Parts(0.0, (_TOTAL,), {})
+        return Parts(reward["score"], (), {TOTAL: reward["score"]}) if reward else Parts(0.0, (TOTAL,), {})
     seen: dict[str | None, float] = {key: _value(reward) for key, reward in rewards.items() if reward}
     known = math.fsum(seen.values())
     missing = tuple(key for key, reward in rewards.items() if not reward)
@@ -49,10 +51,10 @@ def parts_of(trace: Row, row: Row, name: str | None) -> Parts:
         if signal["rewards"] and own_name not in rewards and all(given in seen for given in signal["rewards"]):
             seen[own_name] = math.fsum(seen[given] for given in signal["rewards"])
     if trace["status"] != "scored" or not rewards:
-        return Parts(known, missing or (_TOTAL,), seen)
+        return Parts(known, missing or (TOTAL,), seen)
     if own := trace.get("own_scores"):
         seen[_FINALIZE] = known - math.fsum(_value(reward) for reward in own["rewards"].values() if reward)
-    return Parts(known, (), seen | {_TOTAL: known})
+    return Parts(known, (), seen | {TOTAL: known})
 
 
 def owner_of_missing(traces: list[Row], row: Row) -> Owner | None:
@@ -78,12 +80,12 @@ class Ranges:
 
     def bounds(self, parts: Sequence[Parts]) -> tuple[float, float]:
         """The least and the most that the mean of these traces could be. NaN where nothing was scored."""
-        lows, highs = zip(*map(self._bounds, parts or [Parts(0.0, (_TOTAL,), {})]), strict=True)
+        lows, highs = zip(*map(self._bounds, parts or [Parts(0.0, (TOTAL,), {})]), strict=True)
         return math.fsum(lows) / len(lows), math.fsum(highs) / len(highs)
 
     def _bounds(self, part: Parts) -> tuple[float, float]:
-        if _TOTAL in part.missing or any(name not in self._ranges for name in part.missing):
-            return self._ranges.get(_TOTAL, (math.nan, math.nan))
+        if TOTAL in part.missing or any(name not in self._ranges for name in part.missing):
+            return self._ranges.get(TOTAL, (math.nan, math.nan))
         ranges = [self._ranges[name] for name in part.missing]
         return part.known + math.fsum(low for low, _ in ranges), part.known + math.fsum(high for _, high in ranges)
 
@@ -93,6 +95,8 @@ def _value(reward: Row) -> float:
 
 
 class Outcome(NamedTuple):
+    """What one episode scored under a Measure, or why it has no score."""
+
     slot: Slot
     task_idx: int
     status: str
@@ -123,16 +127,21 @@ def planned_episodes(run: SavedRun) -> int:
     return run.planned() // run.manifest().repeats
 
 
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    """The items by key, in order of first appearance."""
+    groups: dict[K, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
 def by_episode(items: Iterable[T], slot_of: Callable[[T], Slot]) -> list[list[T]]:
     """Each episode's repeats, together."""
-    groups: dict[tuple[str, int, int], list[T]] = {}
-    for item in items:
-        groups.setdefault(slot_of(item)[:3], []).append(item)
-    return list(groups.values())
+    return list(grouped(items, lambda item: slot_of(item)[:3]).values())
 
 
 def average(repeats: Sequence[Outcome]) -> Outcome:
-    """The mean of those that are scored, under the first one's slot."""
+    """One outcome for an episode's repeats: the mean of those that are scored, under the first one's slot."""
     first = repeats[0]
     if len(repeats) == 1:
         return first
@@ -144,7 +153,7 @@ def average(repeats: Sequence[Outcome]) -> Outcome:
 
 
 def steady_mean(values: Sequence[float]) -> float:
-    """The mean of equal values is exactly that value, which a sum and a division do not promise."""
+    """A mean that gives exactly their value for equal values, which a sum and a division do not promise."""
     low = min(values)
     return low + math.fsum(value - low for value in values) / len(values)
 
@@ -156,7 +165,7 @@ def averaged(scores: list[Outcome]) -> list[Outcome]:
 
 
 def averaged_with(found: list[tuple[Outcome, T]]) -> list[tuple[Outcome, T]]:
-    """What stands beside a score is taken from the first repeat, so it must not depend on the scoring."""
+    """Average the repeats. What stands beside each is the first repeat's, so it must not depend on the scoring."""
     if not any(score.slot.repeat for score, _ in found):
         return found
     groups = by_episode(found, lambda item: item[0].slot)
@@ -165,7 +174,7 @@ def averaged_with(found: list[tuple[Outcome, T]]) -> list[tuple[Outcome, T]]:
 
 @dataclass(frozen=True)
 class Measure:
-    """`reward` names one reward, taken unweighted; `agent` names one role."""
+    """What a statistic is of: the total reward, or one named `reward`, unweighted; of the episode or one `agent`."""
 
     reward: str | None = None
     agent: str | None = None
@@ -271,8 +280,9 @@ def training_rewards(group: Sequence[Outcome]) -> list[float]:
 
 
 def roles_of(run: SavedRun) -> list[str]:
-    """In order of first appearance."""
-    return list(dict.fromkeys(role for roles in run.collect(lambda row, _: rows.roles(row)) for role in roles))
+    """The roles that took part, in order of first appearance."""
+    found = run.collect(lambda row, _: [trace["agent"]["name"] for trace in row["traces"]])
+    return list(dict.fromkeys(role for roles in found for role in roles))
 
 
 def by_role(run: SavedRun, measure: Measure) -> dict[str, Measure]:
@@ -282,7 +292,7 @@ def by_role(run: SavedRun, measure: Measure) -> dict[str, Measure]:
 
 
 def is_right(reward: float, threshold: float) -> bool:
-    """With room for rounding, since weights such as 0.1, 0.2 and 0.7 do not quite add up to 1."""
+    """Whether a reward reaches the threshold, with room for rounding: 0.1 + 0.2 + 0.7 is not quite 1."""
     return reward >= threshold - 1e-9
 
 
@@ -298,15 +308,22 @@ class TaskField:
         self._seen: dict[str, None] = {}
 
     def __call__(self, row: Row) -> Hashable:
-        data = (
-            row["task"]["data"] | {"key": row["task"].get("key")} if self._name == "task_key" else row["task"]["data"]
-        )
+        task = row["task"]
+        data = task["data"] | {"key": task.get("key")} if self._name == "task_key" else task["data"]
         self._seen.update(dict.fromkeys(data))
         value: Any = next((data[name] for name in self._spellings if name in data), None)
         return json.dumps(value, sort_keys=True, ensure_ascii=False) if isinstance(value, list | dict) else value
 
     def check(self) -> None:
-        """Call it after the rows have been read."""
+        """Raise ConfigError if none of the rows that were read had the field."""
         if self._seen and self._seen.keys().isdisjoint(self._spellings):
             hint = did_you_mean(self._name, self._seen)
             raise ConfigError(f"The tasks have no field {self._name!r}.{hint} They have: {', '.join(self._seen)}.")
+
+
+def checked_number(value: Any, name: str, example: float) -> float:
+    """An argument as a finite number. Raises ConfigError for anything else."""
+    try:
+        return as_score(value)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name} must be a number, such as {example}, not {value!r}.") from None

@@ -1,11 +1,10 @@
-"""A run at a glance, in memory that does not grow with its episodes' size."""
+"""The totals that a run's card and its live displays show, in memory that does not grow with its episodes' size."""
 
 import dataclasses
 import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from vfnb.analysis import rows
 from vfnb.analysis.outcomes import Measure, Outcome, average, by_role, repeats_of
@@ -19,66 +18,67 @@ _VARIES = " (and the like)"
 _PARTICULARS = re.compile(r"\d+|'[^']*'$")
 
 
-class _Scoring(NamedTuple):
-    score: Outcome
-    error: str | None
-
-
 class Overview:
-    """An episode counts once all its `repeats` are in, or at `settle`."""
+    """Counts, tokens, rewards and causes of errors, of a saved run or added up as its episodes end.
+
+    An episode counts once all its `repeats` are in, or at `settle`.
+    """
 
     def __init__(self, entries: Iterable[Entry] = (), repeats: int = 1) -> None:
         self.repeats = repeats
         self.tally = Tally()
         self.roles: dict[str, Tally] = {}
-        """Only for a saved run in which several roles took part."""
+        """Each role's totals, for a saved run in which several took part."""
         self.rewards: Counter[float] = Counter()
-        """Rounded, so that there are few different ones."""
+        """Episodes by reward, which is rounded so that there are few different ones."""
         self._causes: dict[str, tuple[str, str, int]] = {}
         """By wording with the particulars taken out."""
         self.input_tokens = self.output_tokens = self.failed_calls = self.tool_errors = self.truncated = 0
         self.cost: float | None = None
-        self._waiting: defaultdict[tuple[str, int, int], list[_Scoring]] = defaultdict(list)
+        self._waiting: defaultdict[tuple[str, int, int], list[tuple[Outcome, str | None]]] = defaultdict(list)
         for entry in entries:
             self._take(entry.slot, entry.status, entry.reward, None)
 
     @classmethod
     def of(cls, run: SavedRun) -> "Overview":
-        overview, roles = cls(repeats=repeats_of(run)), set()
-
-        def glance(row: Row, entry: Entry) -> tuple[Entry, str | None, bool, int, int, tuple[int, float, float, float]]:
-            roles.update(rows.roles(row))
-            truncated = any(trace["is_truncated"] for trace in rows.counted_traces(row))
-            failed = sum("error" in call for trace in row["traces"] for call in trace["calls"])
-            tool_errors = sum(len(trace.get("tool_errors", ())) for trace in row["traces"])
-            return entry, rows.standing_error(row), truncated, failed, tool_errors, rows.billed(row["traces"])
-
-        for entry, error, truncated, failed, tool_errors, (_, read, written, cost) in run.collect(glance):
-            if entry.slot[:3] not in overview._waiting:
-                overview.truncated += truncated
-                overview.failed_calls += failed
-                overview.tool_errors += tool_errors
-                if not math.isnan(read):
-                    overview._add_usage(int(read), int(written), None if math.isnan(cost) else cost)
-            overview._take(entry.slot, entry.status, entry.reward, _cause(error, entry.status))
-        overview.settle()
-        if len(roles) > 1:
-            overview.roles = {role: Tally(each.scores(run)) for role, each in by_role(run, Measure()).items()}
+        overview = cls(repeats=repeats_of(run))
+        overview.add_saved(run)
         return overview
 
+    def add_saved(self, run: SavedRun) -> None:
+        roles: set[str] = set()
+
+        def glance(row: Row, entry: Entry) -> tuple[Entry, str | None, bool, int, int, tuple[int, float, float, float]]:
+            traces = row["traces"]
+            roles.update(trace["agent"]["name"] for trace in traces)
+            truncated = rows.is_truncated(rows.counted_traces(row))
+            failed = sum("error" in call for trace in traces for call in trace["calls"])
+            tool_errors = sum(len(trace.get("tool_errors", ())) for trace in traces)
+            return entry, rows.standing_error(row), truncated, failed, tool_errors, rows.billed(traces)
+
+        for entry, error, truncated, failed, tool_errors, (_, read, written, cost) in run.collect(glance):
+            if entry.slot[:3] not in self._waiting:
+                self.truncated += truncated
+                self.failed_calls += failed
+                self.tool_errors += tool_errors
+                if not math.isnan(read):
+                    self._add_usage(int(read), int(written), None if math.isnan(cost) else cost)
+            self._take(entry.slot, entry.status, entry.reward, _cause(error, entry.status))
+        self.settle()
+        if len(roles) > 1:
+            self.roles = {role: Tally(each.scores(run)) for role, each in by_role(run, Measure()).items()}
+
     def add(self, episode: Episode) -> None:
-        status, reward = episode.status, episode.reward
-        has_errors = bool(episode.errors)
-        for trace in episode.traces:
-            has_errors = has_errors or bool(trace.errors)
-        cause = _cause(str(episode.last_error or ""), status) if has_errors or status == "unscored" else None
-        if self.repeats == 1:
-            self._add_transcript(episode)
-            self._count((episode.task.hash or "", episode.occurrence), status, reward, cause)
-            return
-        if slot_of(episode)[:3] not in self._waiting:
-            self._add_transcript(episode)
-        self._take(slot_of(episode), status, reward, cause)
+        slot, traces, status = slot_of(episode), episode.traces, episode.status
+        if slot[:3] not in self._waiting:
+            self.truncated += any(trace.is_truncated for trace in episode.counted_traces)
+            for trace in traces:
+                self.tool_errors += len(trace.tool_errors or ())
+                for call in trace.calls:
+                    self.failed_calls += call.error is not None
+                    if usage := call.usage:
+                        self._add_usage(usage.input_tokens, usage.completion_tokens, usage.cost)
+        self._take(slot, status, episode.reward, _cause(str(episode.last_error or ""), status))
 
     @property
     def causes(self) -> list[tuple[str, str, int]]:
@@ -86,7 +86,7 @@ class Overview:
         return sorted(self._causes.values(), key=lambda cause: -cause[2])
 
     def summary(self, run: SavedRun, planned: int) -> Summary:
-        """Once the run has ended. Bounds need every reward's range, so a run with a missing score is read again."""
+        """The summary of a run that has ended. One with a missing score is read again, to find the bounds."""
         summary = self.tally.summary(planned)
         if not (summary.unscored or summary.failed):
             return summary
@@ -97,28 +97,16 @@ class Overview:
         while self._waiting:
             self._count_episode(self._waiting.popitem()[1])
 
-    def _add_transcript(self, episode: Episode) -> None:
-        traces = episode.traces
-        for trace in traces:
-            self.tool_errors += len(trace.tool_errors or ())
-            for call in trace.calls:
-                if call.error is not None:
-                    self.failed_calls += 1
-                if usage := call.usage:
-                    self._add_usage(usage.input_tokens, usage.completion_tokens, usage.cost)
-        if traces[0].is_truncated if len(traces) == 1 else any(trace.is_truncated for trace in episode.counted_traces):
-            self.truncated += 1
-
     def _take(self, slot: Slot, status: str, reward: float, cause: str | None) -> None:
         if self.repeats == 1:
             self._count(slot[:2], status, reward, cause)
             return
-        self._waiting[slot[:3]].append(_Scoring(Outcome(slot, 0, status, reward), cause))
+        self._waiting[slot[:3]].append((Outcome(slot, 0, status, reward), cause))
         if len(self._waiting[slot[:3]]) >= self.repeats:
             self._count_episode(self._waiting.pop(slot[:3]))
 
-    def _count_episode(self, repeats: Sequence[_Scoring]) -> None:
-        score = average([scoring.score for scoring in repeats])
+    def _count_episode(self, repeats: Sequence[tuple[Outcome, str | None]]) -> None:
+        score = average([each for each, _ in repeats])
         self._count(score.slot[:2], score.status, score.reward)
         self.tally.unscored_repeats += score.unscored_repeats
         causes = {_kind_of(error): (error, each.status) for each, error in repeats if error}

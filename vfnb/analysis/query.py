@@ -24,27 +24,81 @@ _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.G
 TABLES = ("episodes", "traces", "rewards", "tasks", "messages", "calls", "errors")
 
 
-def evaluate(query: str, frame: pd.DataFrame, names: dict[str, Any]) -> Any:
-    """`names` serve `@name`."""
+class FrameCache:
+    """A run's frames, built again only when the run has changed. They are shared, so copy one before a user gets it."""
+
+    def __init__(self, run: SavedRun) -> None:
+        self.run = run
+        self._built: dict[object, tuple[object, Any]] = {}
+
+    def table(self, name: str) -> pd.DataFrame:
+        if name not in TABLES:
+            raise ConfigError(f"table must be one of {', '.join(TABLES)}, not {name!r}.")
+        return self.episodes()[0] if name == "episodes" else self._get(name)
+
+    def episodes(self, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
+        """The frame, and the slot of each of its rows. With `agent`, each row tells only of that role's part."""
+        return self._get("episodes", agent)  # type: ignore[no-any-return]
+
+    def rows_of(self, wanted: Iterable[Slot], agent: str | None = None) -> pd.DataFrame:
+        """A copy of those episodes' rows, with all their repeats, in the order given."""
+        frame, slots = self.episodes(agent)
+        ranks = {episode: rank for rank, episode in enumerate(dict.fromkeys(slot[:3] for slot in wanted))}
+        chosen = sorted((ranks[slot[:3]], position) for position, slot in enumerate(slots) if slot[:3] in ranks)
+        return frame.iloc[[position for _, position in chosen]].copy()
+
+    def select(self, condition: Any, names: dict[str, Any]) -> list[Slot]:
+        """The slots that a query, a mask, a function of the frame or some of its rows pick. `names` serve `@name`."""
+        frame, slots = self.episodes()
+        if isinstance(condition, str):
+            condition = _evaluate(condition, frame, names)
+        elif callable(condition):
+            condition = condition(frame.copy())
+        chosen = np.flatnonzero(_as_mask(condition, frame))
+        if isinstance(condition, pd.DataFrame) and len(condition) and not len(chosen) and not self.run.is_filtered:
+            raise ConfigError("None of those rows is an episode of this run. For the same tasks, filter on task_key.")
+        return [slots[position] for position in chosen]
+
+    def _get(self, name: str, *arguments: str | None) -> Any:
+        stamp, key = self.run.stamp(), (name, *arguments)
+        if key not in self._built or self._built[key][0] != stamp:
+            self._built[key] = stamp, getattr(frames, name)(self.run, *arguments)
+        return self._built[key][1]
+
+
+def _as_mask(condition: Any, frame: pd.DataFrame) -> Any:
+    if isinstance(condition, pd.DataFrame) and "episode_id" in condition:
+        return frame["episode_id"].isin(condition["episode_id"])
+    if isinstance(condition, pd.Series) and condition.index.sort_values().equals(frame.index):
+        # A mask made from a sorted frame is in another order. A missing value selects nothing.
+        condition = [False if pd.isna(value) else value for value in condition.sort_index()]
+    mask = np.asarray(condition)
+    if mask.shape != (len(frame),) or (mask.dtype != bool and len(frame)):
+        raise ConfigError(
+            f'filter takes a query such as "reward < 1", rows of run.episodes, or a True or False for each of its '
+            f"{len(frame):,} rows. On a run that is still growing, use a query."
+        )
+    return mask
+
+
+def _evaluate(query: str, frame: pd.DataFrame, names: dict[str, Any]) -> Any:
     try:
         return _Query(frame, names).evaluate(query)
     except ConfigError:
         raise
     except Exception as error:
-        fault = f"The query failed ({describe(error)}).{_advice(error, frame)}"
+        fault = f"The query failed ({describe(error)})."
+        if unknown := re.fullmatch(r"name '(\w+)' is not defined", str(error)):
+            hint = did_you_mean(unknown[1].lower(), frame.columns)
+            fault += hint or f" Text goes in quotes, '{unknown[1]}', and a variable after @."
         raise ConfigError(f"{fault} The columns are: {', '.join(frame.columns)}.") from None
 
 
-def _advice(error: Exception, frame: pd.DataFrame) -> str:
-    unknown = re.fullmatch(r"name '(\w+)' is not defined", str(error))
-    if unknown is None:
-        return ""
-    name = unknown[1]
-    return did_you_mean(name.lower(), frame.columns) or f" Text goes in quotes, '{name}', and a variable after @."
-
-
 class _Query(ast.NodeTransformer):
-    """Works out each comparison and puts a name for the result in its place. pandas then combines the results."""
+    """A pandas query in which numbers held as text compare as numbers, and a gap matches nothing.
+
+    It works out each comparison and puts a name for the result in its place. pandas then combines the results.
+    """
 
     def __init__(self, frame: pd.DataFrame, variables: dict[str, Any]) -> None:
         self._frame, self._variables = frame, variables
@@ -203,7 +257,7 @@ def _member_test(values: Iterable[Any]) -> Callable[[Any], bool]:
     def is_member(value: Any) -> bool:
         if isinstance(value, str):
             return value in texts or (bool(numbers) and _as_number(value) in numbers)
-        return value in numbers or value in spelt if _is_numeric(value) else value in members
+        return (value in numbers or value in spelt) if _is_numeric(value) else value in members
 
     return is_member
 
@@ -224,7 +278,7 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _as_number(value: Any) -> Any:
-    """None for what is not a number and does not spell one. A whole number stays exact, as a long id must."""
+    """The number that a value is or spells, or else None. A whole number stays exact, as a long id must."""
     if not isinstance(value, str):
         return value if _is_numeric(value) else None
     text = value.strip().lower()
@@ -243,7 +297,7 @@ def _as_float(value: Any) -> float:
 
 
 def _as_text(value: Any) -> Any:
-    """Lists stay, since `.str.len()` and `.str.get()` serve them too."""
+    """A number as text. Anything else stays, since `.str.len()` and `.str.get()` serve lists too."""
     return str(value) if _is_numeric(value) else value
 
 
@@ -252,60 +306,3 @@ def _check_holds_numbers(column: "pd.Series[Any]") -> None:
     texts = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
     if texts and all(_as_number(cell) is None for cell in cells):
         raise ConfigError(f"The column {column.name} holds text, such as {texts[0][:40]!r}. Compare it with text.")
-
-
-class FrameCache:
-    """What it hands out is shared, so callers copy it before a user gets it."""
-
-    def __init__(self, run: SavedRun) -> None:
-        self.run = run
-        self._built: dict[object, tuple[object, Any]] = {}
-
-    def table(self, name: str) -> pd.DataFrame:
-        if name not in TABLES:
-            raise ConfigError(f"table must be one of {', '.join(TABLES)}, not {name!r}.")
-        return self.episodes()[0] if name == "episodes" else self._get(name)
-
-    def episodes(self, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
-        """The frame, and the slot of each of its rows. With `agent`, each row tells only of that role's part."""
-        return self._get("episodes", agent)  # type: ignore[no-any-return]
-
-    def rows_of(self, wanted: Iterable[Slot], agent: str | None = None) -> pd.DataFrame:
-        """A copy of those episodes' rows, with all their repeats, in the order given."""
-        frame, slots = self.episodes(agent)
-        ranks = {episode: rank for rank, episode in enumerate(dict.fromkeys(slot[:3] for slot in wanted))}
-        chosen = sorted((ranks[slot[:3]], position) for position, slot in enumerate(slots) if slot[:3] in ranks)
-        return frame.iloc[[position for _, position in chosen]].copy()
-
-    def select(self, condition: Any, names: dict[str, Any]) -> list[Slot]:
-        """The slots that a query, a mask, a function of the frame or some of its rows pick. `names` serve `@name`."""
-        frame, slots = self.episodes()
-        if isinstance(condition, str):
-            condition = evaluate(condition, frame, names)
-        elif callable(condition):
-            condition = condition(frame.copy())
-        chosen = np.flatnonzero(_as_mask(condition, frame))
-        if isinstance(condition, pd.DataFrame) and len(condition) and not len(chosen) and not self.run.is_filtered:
-            raise ConfigError("None of those rows is an episode of this run. For the same tasks, filter on task_key.")
-        return [slots[position] for position in chosen]
-
-    def _get(self, name: str, *arguments: str | None) -> Any:
-        stamp, key = self.run.stamp(), (name, *arguments)
-        if key not in self._built or self._built[key][0] != stamp:
-            self._built[key] = stamp, getattr(frames, name)(self.run, *arguments)
-        return self._built[key][1]
-
-
-def _as_mask(condition: Any, frame: pd.DataFrame) -> Any:
-    if isinstance(condition, pd.DataFrame) and "episode_id" in condition:
-        return frame["episode_id"].isin(condition["episode_id"])
-    if isinstance(condition, pd.Series) and condition.index.sort_values().equals(frame.index):
-        # A mask made from a sorted frame is in another order. A missing value selects nothing.
-        condition = [False if pd.isna(value) else value for value in condition.sort_index()]
-    mask = np.asarray(condition)
-    if mask.shape != (len(frame),) or (mask.dtype != bool and len(frame)):
-        raise ConfigError(
-            f'filter takes a query such as "reward < 1", rows of run.episodes, or a True or False for each of its '
-            f"{len(frame):,} rows. On a run that is still growing, use a query."
-        )
-    return mask

@@ -1,4 +1,4 @@
-"""Readings of a saved row. Frames use these, since building every Episode would cost several times as much."""
+"""Figures and texts read straight from a saved row, since building every Episode would cost several times as much."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ def scores_row(episode: Episode) -> Row:
 
 
 def counted_traces(row: Row) -> list[Row]:
-    """As `Episode.counted_traces`."""
+    """The traces that make up the episode's reward, as `Episode.counted_traces` gives them."""
     traces: list[Row] = row["traces"]
     if "headline" in row:
         return [trace for trace in traces if trace["agent"]["name"] == row["headline"]]
@@ -29,18 +29,18 @@ def traces_of(row: Row, agent: str | None) -> list[Row]:
     return [trace for trace in row["traces"] if trace["agent"]["name"] == agent]
 
 
-def roles(row: Row) -> list[str]:
-    return [trace["agent"]["name"] for trace in row["traces"]]
-
-
 def trace_status(trace: Row, row: Row) -> str:
-    """`skipped` for a role that is only there to help, such as a simulated user: it is owed no reward."""
+    """A trace's status, or `skipped` for a role that is owed no reward, such as a simulated user."""
     status: str = trace["status"]
     # While a flow's finalize is owed, every trace waits for it, whether or not it would be given a reward.
     own = trace if trace["ok"] else trace.get("own_scores", trace)
     if status != "unscored" or trace["agent"]["trainable"] or own["rewards"] or not own["ok"]:
         return status
     return status if any(trace is counted for counted in counted_traces(row)) else "skipped"
+
+
+def is_truncated(traces: list[Row]) -> bool:
+    return any(trace["is_truncated"] for trace in traces)
 
 
 def text_of(content: Any) -> str:
@@ -64,7 +64,7 @@ def last_reply(trace: Row) -> str | None:
 
 
 def standing_error(row: Row) -> str | None:
-    """As `Episode.last_error`."""
+    """The error that `Episode.last_error` would give, as text."""
     for owner in (row, *reversed(row["traces"])):
         if owner["errors"] and (error := own_error(owner)):
             return error
@@ -120,7 +120,7 @@ def seconds(traces: list[Row]) -> float:
 
 
 def stage_seconds(traces: list[Row]) -> dict[str, float]:
-    """The agent's stage is split into model calls and the rest."""
+    """Seconds by stage, with the agent's split into model calls and the rest."""
     spent = {stage: sum(_length(trace["timing"][stage]) for trace in traces) for stage in TIMED_STAGES}
     model = min(spent["agent"], sum(_length(call["time"]) for trace in traces for call in trace["calls"]))
     agent = {"model calls": model, "tools and waiting": spent["agent"] - model}
@@ -137,7 +137,6 @@ def named_scores(traces: list[Row], kind: str) -> dict[str, float]:
     for trace in traces:
         if "dropped" not in trace:
             for name, item in trace[kind].items():
-                found.setdefault(name, []).append(
-                    math.nan if item is None else item["score"] if kind == "rewards" else item
-                )
+                score = item["score"] if item and kind == "rewards" else item
+                found.setdefault(name, []).append(math.nan if score is None else score)
     return {name: values[0] if len(values) == 1 else math.fsum(values) / len(values) for name, values in found.items()}

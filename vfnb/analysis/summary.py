@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.outcomes import Measure, Outcome, TaskField, by_role, lacks_scores, planned_episodes
-from vfnb.records.errors import ConfigError
-from vfnb.records.trace import STATUSES, as_score
+from vfnb.analysis.outcomes import Measure, Outcome, TaskField, by_role, checked_number, lacks_scores, planned_episodes
+from vfnb.records.trace import STATUSES
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown
 from vfnb.support.text import count, figure
@@ -55,7 +54,7 @@ def t_interval(mean: float, stderr: float, units: int) -> tuple[float, float]:
 
 
 def wilson_interval(share: float, stderr: float, units: int, trials: int) -> tuple[float, float]:
-    """For rewards of 0 or 1. Correlated trials count as the number of independent ones that would give `stderr`."""
+    """The 95% interval of a share. Correlated trials count as the number of independent ones that give `stderr`."""
     if units < 2:
         return UNDEFINED
     size, z = float(units), Z
@@ -120,14 +119,6 @@ class Summary(Shown):
     """
 
     @property
-    def _caution(self) -> str:
-        """The bounds in words, if they reach past the interval."""
-        low, high = (self.mean, self.mean) if math.isnan(self.interval[0]) else self.interval
-        if not (self.bounds[0] < low - 1e-9 or self.bounds[1] > high + 1e-9):
-            return ""
-        return f"{figure(self.bounds[0])} to {figure(self.bounds[1])} with the missing rewards"
-
-    @property
     def left_out(self) -> str:
         """Such as `2 unscored, 1 failed`; empty if nothing was."""
         counts = {"unscored": self.unscored, "failed": self.failed, "dropped": self.dropped}
@@ -144,11 +135,25 @@ class Summary(Shown):
             return "no mean reward"
         low, high = self.interval
         interval = "" if math.isnan(low) else f" (95% interval {figure(low)} to {figure(high)})"
-        return f"mean reward {figure(self.mean)}{interval}" + (self._caution and f", but {self._caution}")
+        caution = bounds_in_words(self)
+        return f"mean reward {figure(self.mean)}{interval}" + (caution and f", but {caution}")
 
     def __repr__(self) -> str:
-        left_out = f", {self.left_out}" if self.left_out else ""
-        return f"<Summary: {self.headline} over {count(self.tasks, 'task')}; {self.scored:,} scored{left_out}>"
+        return f"<Summary: {self.headline} over {count(self.tasks, 'task')}; {counts_in_words(self)}>"
+
+
+def counts_in_words(summary: Summary) -> str:
+    """Such as `8 scored, 1 failed`."""
+    return ", ".join(filter(None, [f"{summary.scored:,} scored", summary.left_out]))
+
+
+def bounds_in_words(summary: Summary) -> str:
+    """Such as `0.1 to 0.9 with the missing rewards`; empty unless the bounds reach past the interval."""
+    low, high = (summary.mean, summary.mean) if math.isnan(summary.interval[0]) else summary.interval
+    least, most = summary.bounds
+    if least < low - 1e-9 or most > high + 1e-9:
+        return f"{figure(least)} to {figure(most)} with the missing rewards"
+    return ""
 
 
 class Tally:
@@ -158,7 +163,7 @@ class Tally:
         self.statuses: Counter[str] = Counter()
         self.totals: dict[TaskId, tuple[float, int]] = {}
         self.unscored_repeats = 0
-        self._missing = missing
+        self._missing = None if missing is None else checked_number(missing, "missing", 0.0)
         self._sum_of_means = 0.0
         self._binary = True
         self._unknown: dict[TaskId, list[tuple[float, float]]] = {}
@@ -170,7 +175,7 @@ class Tally:
                 self._unknown.setdefault(score.slot[:2], []).append(score.bounds)
 
     def add(self, task: TaskId, status: str, reward: float, known: float = 0.0) -> None:
-        """`known` is the total of those rewards that scored, in an episode that did not."""
+        """Count an episode. If it has no score, `known` is the total of those of its rewards that did score."""
         self.statuses[status] += 1
         if status != "scored":
             if self._missing is None or status not in ("unscored", "failed"):
@@ -183,7 +188,7 @@ class Tally:
 
     @property
     def running_mean(self) -> float:
-        """In constant time, for a display."""
+        """The mean so far, in constant time, for a display."""
         return self._sum_of_means / len(self.totals) if self.totals else math.nan
 
     def task_means(self) -> dict[TaskId, float]:
@@ -231,29 +236,43 @@ class Tally:
 
 
 def summarise(run: SavedRun, measure: Measure, missing: float | None = None, cluster: str | None = None) -> Summary:
-    if cluster is None:
-        return tally(run, measure, checked_missing(missing)).summary(planned_episodes(run))
-    return _summary(_split(run, measure, None, cluster).get(None, []), missing, cluster, planned_episodes(run))
-
-
-def tally(run: SavedRun, measure: Measure, missing: float | None = None) -> Tally:
+    planned = planned_episodes(run)
+    if cluster is not None:
+        parts, clusters = _split(run, measure, None, cluster)
+        return Tally(parts.get(None, ()), missing).summary(planned, clusters)
     if measure != Measure() or lacks_scores(run) or any(entry.slot.repeat for entry in run.entries()):
-        return Tally(measure.scores(run), missing)
+        return Tally(measure.scores(run), missing).summary(planned)
     # The usual case goes straight from the index, with no second copy of it.
-    totals = Tally(missing=missing)
+    tally = Tally(missing=missing)
     for entry in run.entries():
-        totals.add(entry.slot[:2], entry.status, entry.reward)
-    return totals
+        tally.add(entry.slot[:2], entry.status, entry.reward)
+    return tally.summary(planned)
 
 
 def summaries_by(
     run: SavedRun, by: str, measure: Measure, missing: float | None = None, cluster: str | None = None
 ) -> dict[Hashable, Summary]:
-    """In order of the field's values, numbers held as text included; tasks without the field come last."""
+    """A summary for each value of a task field, in order, or for each role. Tasks without the field come last."""
     if by == "agent":
         return {role: summarise(run, each, missing, cluster) for role, each in by_role(run, measure).items()}
-    parts = _split(run, measure, by, cluster)
-    return {value: _summary(parts[value], missing, cluster, 0) for value in sorted(parts, key=natural_order)}
+    parts, clusters = _split(run, measure, by, cluster)
+    return {value: Tally(parts[value], missing).summary(0, clusters) for value in sorted(parts, key=_natural_order)}
+
+
+def _split(
+    run: SavedRun, measure: Measure, by: str | None, cluster: str | None
+) -> tuple[dict[Hashable, list[Outcome]], dict[TaskId, Hashable] | None]:
+    """The outcomes for each value of the field `by`, and each task's cluster."""
+    part_of, cluster_of = (None if name is None else TaskField(name) for name in (by, cluster))
+    parts, clusters = defaultdict(list), {}
+    found = measure.scores_with(run, lambda row: (part_of and part_of(row), cluster_of and cluster_of(row)))
+    for score, (part, group) in found:
+        parts[part].append(score)
+        # A task that lacks the field is a cluster of its own.
+        clusters[score.slot[:2]] = score.slot[:2] if group is None else group
+    for field in filter(None, (part_of, cluster_of)):
+        field.check()
+    return parts, clusters if cluster else None
 
 
 def summary_frame(summaries: dict[Hashable, Summary], by: str) -> "pd.DataFrame":
@@ -281,14 +300,7 @@ def summary_cells(summary: Summary) -> tuple[float, ...]:
     return summary.mean, summary.stderr, *summary.interval, *counts
 
 
-def checked_missing(missing: float | None) -> float | None:
-    try:
-        return None if missing is None else as_score(missing)
-    except (TypeError, ValueError):
-        raise ConfigError(f"missing must be a number, such as 0.0, not {missing!r}.") from None
-
-
-def natural_order(value: Any) -> tuple[int, float, list[Any]]:
+def _natural_order(value: Any) -> tuple[int, float, list[Any]]:
     """Numbers, then text with `level 2` before `level 10`, then None."""
     number = as_number(value)
     if number is not None:
@@ -298,30 +310,9 @@ def natural_order(value: Any) -> tuple[int, float, list[Any]]:
 
 
 def as_number(value: Any) -> float | None:
-    """None for anything but a finite number, which may be held as text."""
+    """The value as a finite number, which may be held as text; else None."""
     try:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None
-
-
-def _split(
-    run: SavedRun, measure: Measure, by: str | None, cluster: str | None
-) -> dict[Hashable, list[tuple[Outcome, Hashable]]]:
-    part_of, cluster_of = (None if name is None else TaskField(name) for name in (by, cluster))
-    parts = defaultdict(list)
-    found = measure.scores_with(run, lambda row: (part_of and part_of(row), cluster_of and cluster_of(row)))
-    for score, (part, group) in found:
-        # A task that lacks the field is a cluster of its own.
-        parts[part].append((score, score.slot[:2] if group is None else group))
-    for field in filter(None, (part_of, cluster_of)):
-        field.check()
-    return dict(parts)
-
-
-def _summary(
-    scores: list[tuple[Outcome, Hashable]], missing: float | None, cluster: str | None, planned: int
-) -> Summary:
-    clusters = {score.slot[:2]: group for score, group in scores} if cluster else None
-    return Tally((score for score, _ in scores), checked_missing(missing)).summary(planned, clusters)

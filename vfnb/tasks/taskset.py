@@ -229,7 +229,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
 
         It reads 20,000 tasks at a time, or 200 of an infinite taskset.
         """
-        return view("explorer.tasks.TaskExplorer")(cast(Taskset, self))
+        return view("explorer.TaskExplorer")(cast(Taskset, self))
 
     def __iter__(self) -> Iterator[TaskT]:
         # Remembering an endless stream would take endless memory.

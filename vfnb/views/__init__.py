@@ -1,1 +1,1 @@
-"""Widgets, HTML, plots and the terminal display."""
+"""How things are shown: cards of HTML, plots, widgets, terminal text and exported files."""

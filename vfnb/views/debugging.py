@@ -64,11 +64,15 @@ async def debug(
     if error := session.error or fault:
         raise error.with_traceback(_from_users_frame(error.__traceback__))
     assert session.episode is not None
-    _raise_endpoints_failure(session.episode)
+    for failure in _errors(session.episode):
+        if failure.type in _ENDPOINT_ERRORS and not failure.retried:
+            raise _ENDPOINT_ERRORS[failure.type](printable(failure.message), failure.status_code)
     return session.episode
 
 
 class _Session:
+    """The running of the episode, which is cancelled at the first exception of the user's code."""
+
     def __init__(self) -> None:
         self.episode: Episode | None = None
         self.error: BaseException | None = None
@@ -98,14 +102,14 @@ class _Session:
             raise
 
     def look_for_faults_in_workers(self) -> None:
-        """Their exceptions stay in the other process, and only the text comes back."""
+        """Halt at a signal that failed in a worker process, from which only the exception's text comes back."""
         for error in _errors(self.episode):
             if error.signal in self._in_workers and error.traceback:
                 fix = "It ran in another process, where %debug cannot go. Leave process=True out while you debug it."
                 self._halt(TaskError(printable(f"{error.message}\n\n{error.traceback}\n{fix}")))
 
     def _halt(self, error: BaseException) -> None:
-        """From any thread."""
+        """Keep the first error and end the episode. It may be called from any thread."""
         if self.error is None:
             self.error = error
             if self._playing:
@@ -117,12 +121,6 @@ def _errors(episode: Episode | None) -> list[Error]:
     return [*(error for trace in episode.traces for error in trace.errors), *episode.errors] if episode else []
 
 
-def _raise_endpoints_failure(episode: Episode) -> None:
-    for error in _errors(episode):
-        if error.type in _ENDPOINT_ERRORS and not error.retried:
-            raise _ENDPOINT_ERRORS[error.type](printable(error.message), error.status_code)
-
-
 def _arose_in_a_toolset(error: BaseException) -> bool:
     return any(
         frame.f_globals.get("__name__") == ToolsetService.__module__ for frame, _ in walk_tb(error.__traceback__)
@@ -130,7 +128,7 @@ def _arose_in_a_toolset(error: BaseException) -> bool:
 
 
 def _from_users_frame(traceback: TracebackType | None) -> TracebackType | None:
-    """Without vfnb's own frames on the way in, unless there are no others."""
+    """The traceback without vfnb's own frames on the way in, unless there are no others."""
     frame = traceback
     while frame and Path(frame.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
         frame = frame.tb_next
@@ -138,6 +136,8 @@ def _from_users_frame(traceback: TracebackType | None) -> TracebackType | None:
 
 
 class _CellTranscript:
+    """An episode drawn as it goes, in a notebook cell."""
+
     def __init__(self) -> None:
         self._output = CellOutput()
         self._drawn: object = None

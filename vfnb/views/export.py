@@ -24,12 +24,12 @@ from vfnb.store import layout
 from vfnb.store.saved_run import is_run
 from vfnb.support.importing import require
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import figure, keep_ends, one_line
+from vfnb.support.text import keep_ends, one_line
 from vfnb.views import html
 from vfnb.views.cards.run import saved_run_card
-from vfnb.views.cards.transcript import episode_card
+from vfnb.views.cards.transcript import episode_card, place_of, result_of
 from vfnb.views.html import Markup, tag
-from vfnb.views.plots.accessor import Plots
+from vfnb.views.plots import Plots
 
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -48,7 +48,37 @@ body .vf { margin: 24px auto; padding: 0 12px; } .vf h2 { font-size: 15px; margi
 body .vf.vf .vf-columns > img { max-width: 100%; max-height: none; } .vf > details { padding: 2px 0; }</style>"""
 
 
-def write_csv(frame: pd.DataFrame, file: Path) -> None:
+def export(frames: FrameCache, state: str, path: str | os.PathLike[str], table: str) -> Path:
+    writers = {".parquet": _write_parquet, ".csv": _write_csv, ".xlsx": _write_xlsx, ".jsonl": _write_jsonl}
+    file = Path(path).expanduser()
+    suffix = file.suffix.lower()
+    if suffix not in (*writers, ".html"):
+        raise ConfigError(f"The file's name must end in {', '.join(writers)} or .html, and {file.name!r} does not.")
+    with replacing(file) as draft:
+        if suffix == ".html":
+            draft.write_text(_report(frames, state), encoding="utf-8")
+        else:
+            writers[suffix](frames.table(table), draft)
+    return file
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[Path]:
+    """A draft to write, which takes the file's place only once it is whole."""
+    target = file.resolve()
+    own_names = layout.TRACES, layout.SET_ASIDE, layout.PARKED, "results.jsonl"
+    if target.name.lower() in own_names and is_run(target.parent):
+        raise ConfigError(f"{file} is one of a run's own files. Export under another name.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.stem}.{os.getpid()}{file.suffix.lower()}")
+    try:
+        yield draft
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_csv(frame: pd.DataFrame, file: Path) -> None:
     """Text that a spreadsheet would take for a formula gets an apostrophe in front."""
     # The byte-order mark tells Excel that this is UTF-8. Quoting all text keeps a semicolon from starting a cell.
     with file.open("w", encoding="utf-8-sig", newline="") as stream:
@@ -56,7 +86,7 @@ def write_csv(frame: pd.DataFrame, file: Path) -> None:
         writer.writerows([_defused(_flat(cell)) for cell in row] for row in _rows(frame))
 
 
-def write_xlsx(frame: pd.DataFrame, file: Path) -> None:
+def _write_xlsx(frame: pd.DataFrame, file: Path) -> None:
     openpyxl = require("openpyxl", extra="data", purpose="Writing xlsx")
     if len(frame) >= _SHEET_ROWS:
         raise ConfigError(f"A sheet holds {_SHEET_ROWS - 1:,} rows, and this table has {len(frame):,}. Use Parquet.")
@@ -77,14 +107,14 @@ def write_xlsx(frame: pd.DataFrame, file: Path) -> None:
     book.save(file)
 
 
-def write_jsonl(frame: pd.DataFrame, file: Path) -> None:
+def _write_jsonl(frame: pd.DataFrame, file: Path) -> None:
     header, *records = _rows(frame)
     with file.open("w", encoding="utf-8", newline="\n") as stream:
         # ASCII, so that no reader splits a line at U+2028 and no terminal obeys a control character.
         stream.writelines(json.dumps(dict(zip(header, record, strict=True))) + "\n" for record in records)
 
 
-def write_parquet(frame: pd.DataFrame, file: Path) -> None:
+def _write_parquet(frame: pd.DataFrame, file: Path) -> None:
     """A column of lists, objects or mixed types becomes JSON text."""
     require("pyarrow", extra="data", purpose="Writing Parquet")
     frame = frame.copy()
@@ -121,7 +151,7 @@ def _fitted(text: str) -> str:
     return keep_ends(text, _CELL_UNITS if max(text) <= "\uffff" else _CELL_UNITS // 2)
 
 
-def report(frames: FrameCache, state: str) -> str:
+def _report(frames: FrameCache, state: str) -> str:
     run = frames.run
     settings = run.facts()
     facts = [
@@ -173,46 +203,5 @@ def _picture(draw: Callable[..., object]) -> Markup:
 
 
 def _transcript(episode: Episode) -> Markup:
-    outcome = figure(episode.reward) if episode.status == "scored" else episode.status
-    place = f"task {episode.task.data.idx}, rollout {episode.rollout}"
-    place += "" if episode.repeat is None else f", repeat {episode.repeat}"
-    label = f"{outcome} · {place} · {one_line(episode.task.data.prompt_text, 100)}"
+    label = f"{result_of(episode)} · task {place_of(episode)} · {one_line(episode.task.data.prompt_text, 100)}"
     return html.folded(label, episode_card(episode))
-
-
-_WRITERS: dict[str, Callable[[pd.DataFrame, Path], None]] = {
-    ".parquet": write_parquet,
-    ".csv": write_csv,
-    ".xlsx": write_xlsx,
-    ".jsonl": write_jsonl,
-}
-
-
-def export(frames: FrameCache, state: str, path: str | os.PathLike[str], table: str) -> Path:
-    file = Path(path).expanduser()
-    suffix = file.suffix.lower()
-    if suffix not in (*_WRITERS, ".html"):
-        raise ConfigError(f"The file's name must end in {', '.join(_WRITERS)} or .html, and {file.name!r} does not.")
-    with replacing(file) as draft:
-        if suffix == ".html":
-            draft.write_text(report(frames, state), encoding="utf-8")
-        else:
-            _WRITERS[suffix](frames.table(table), draft)
-    return file
-
-
-@contextlib.contextmanager
-def replacing(file: Path) -> Iterator[Path]:
-    """A draft to write, which takes the file's place only once it is whole."""
-    target = file.resolve()
-    if target.name.lower() in (layout.TRACES, layout.SET_ASIDE, layout.PARKED, "results.jsonl") and is_run(
-        target.parent
-    ):
-        raise ConfigError(f"{file} is one of a run's own files. Export under another name.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.stem}.{os.getpid()}{file.suffix.lower()}")
-    try:
-        yield draft
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -41,12 +41,14 @@ _open: dict["Playground", tuple[object, object]] = {}
 
 
 def text_box(placeholder: str, rows: int = 1) -> Any:
-    """Its value is sent once, as it loses the focus. Sent key by key, the end could arrive after the click."""
+    """A box whose value is sent once, as it loses the focus. Sent key by key, the end could come after the click."""
     layout = {"flex": "1 1 auto", "width": "auto"}
     return widgets.Textarea(placeholder=placeholder, rows=rows, continuous_update=False, layout=layout)
 
 
 class ToolForm:
+    """The form for calling one tool: an input for each parameter, or one for raw JSON."""
+
     def __init__(self, tool: Tool) -> None:
         self.tool = tool
         schema = tool.parameters
@@ -69,6 +71,8 @@ class ToolForm:
 
 
 class _Field:
+    """The input for one parameter of a tool."""
+
     def __init__(self, name: str, schema: dict[str, Any], is_required: bool) -> None:
         self.name, self._is_required = name, is_required
         self._kind = schema.get("type") if isinstance(schema.get("type"), str) else None
@@ -113,7 +117,8 @@ def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     options = [item for item in options if item != {"type": "null"}] if isinstance(options, list) else []
     if len(options) == 1 and isinstance(options[0], dict):
         schema = options[0] | schema
-    if isinstance(kinds := schema.get("type"), list) and len(kinds := [item for item in kinds if item != "null"]) == 1:
+    kinds = [item for item in schema["type"] if item != "null"] if isinstance(schema.get("type"), list) else []
+    if len(kinds) == 1:
         schema = schema | {"type": kinds[0]}
     target: Any = root if "$ref" in schema else None
     for step in str(schema.get("$ref")).split("/")[1:]:
@@ -132,7 +137,10 @@ def set_visible(widget: Any, is_visible: object) -> None:
 
 
 class MovePanel:
-    """`send` gets a turn and the message for it; `on_choice` is told when the person picks another waiting turn."""
+    """The controls for a turn: a box for the reply, and a form for each tool.
+
+    `send` gets a turn and the message for it; `on_choice` is told when the person picks another waiting turn.
+    """
 
     def __init__(self, send: Callable[[Turn, AssistantMessage], None], on_choice: Callable[[], object]) -> None:
         self._send = send
@@ -162,7 +170,7 @@ class MovePanel:
         return next((turn for turn in turns if turn.position == self._who.value), turns[0] if turns else None)
 
     def offer(self, turns: list[Turn]) -> None:
-        """With none, the controls stay in place, so that nothing moves under the pointer."""
+        """Show the turns that wait. With none, the controls stay in place, so that nothing moves under the pointer."""
         chosen, self._turns = self._who.value, turns
         options = tuple((f"{one_line(turn.trace.agent.name)}, trace {turn.position}", turn.position) for turn in turns)
         if turns and options != self._who.options:
@@ -171,8 +179,13 @@ class MovePanel:
         self._how_many.value = html.root(tag("div.dim", f"{len(turns)} are waiting for you; answer in any order."))
         set_visible(self._choice, len(turns) > 1)
         self._reply.disabled = self._call.disabled = not turns
-        if (turn := self.turn) and turn.tools != self._tools:
-            self._set_tools(turn.tools)
+        turn = self.turn
+        if turn and turn.tools != self._tools:
+            self.discard_forms()
+            self._tools = turn.tools
+            self._tool.options = [tool.name for tool in turn.tools]
+            self._tool.index = 0 if turn.tools else None
+            self._show_form()
         set_visible(self._calling, self._tools)
 
     def discard_forms(self) -> None:
@@ -180,13 +193,6 @@ class MovePanel:
         for form in self._forms.values():
             close_widgets(form.box)
         self._forms = {}
-
-    def _set_tools(self, tools: list[Tool]) -> None:
-        self.discard_forms()
-        self._tools = tools
-        self._tool.options = [tool.name for tool in tools]
-        self._tool.index = 0 if tools else None
-        self._show_form()
 
     def _show_form(self) -> None:
         if tool := next((tool for tool in self._tools if tool.name == self._tool.value), None):
@@ -196,17 +202,19 @@ class MovePanel:
 
     def _on_reply(self) -> None:
         # Sending nothing is refused, or a double click would end the attempt.
-        if (turn := self.turn) and (text := self._text.value):
+        turn, text = self.turn, self._text.value
+        if turn and text:
             self._text.value = ""
             self._send(turn, AssistantMessage(content=text))
 
     def _on_call(self) -> None:
-        if (turn := self.turn) and (form := self._forms.get(self._tool.value)):
+        turn, form = self.turn, self._forms.get(self._tool.value)
+        if turn and form:
             self._send(turn, AssistantMessage(tool_calls=[form.call()]))
 
 
 class Playground(widgets.VBox):  # type: ignore[misc]
-    """An episode in which you take the model's seat, with the mouse or from code. It is not saved.
+    """An episode in which you take the model's turns, with the mouse or from code. It is not saved.
 
     >>> game = env.play(0)
     >>> await game.call("search", {"query": "Middlemarch"})
@@ -305,7 +313,7 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         _submit(guarded())
 
     def _complain(self, error: Exception) -> None:
-        """A handler's exception would go only to JupyterLab's log."""
+        """Show a handler's exception, which would otherwise go only to JupyterLab's log."""
         self._problem.value = html.root(_note(error))
         set_visible(self._problem, True)
 
@@ -349,10 +357,10 @@ class Playground(widgets.VBox):  # type: ignore[misc]
             self._draw()
 
     async def _end(self) -> None:
-        if playing := self._playing:
-            if not playing.cancelling():
-                playing.cancel()
-            await asyncio.wait([playing, self._watching])
+        if self._playing:
+            if not self._playing.cancelling():
+                self._playing.cancel()
+            await asyncio.wait([self._playing, self._watching])
 
     async def _shut(self) -> None:
         await self._end()
@@ -398,15 +406,16 @@ class Playground(widgets.VBox):  # type: ignore[misc]
             self._has_settled.set()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """With a still picture, for wherever a saved notebook is read without its kernel."""
+        """The widget and a still picture, for wherever a saved notebook is read without its kernel."""
         self._has_settled.wait(_FIRST_PICTURE_SECONDS)
         live = super()._repr_mimebundle_(**options) if self in _open else {}
         return {**live, "text/html": html.page(self._picture), "text/plain": repr(self)}
 
     def __repr__(self) -> str:
         names = dict.fromkeys(turn.trace.agent.name for turn in self._game.waiting)
-        is_on = not (self._playing and self._playing.done())
-        state = f"your turn as {', '.join(names)}" if names else "running" if is_on else "stopped"
+        state = "stopped" if self._playing and self._playing.done() else "running"
+        if names:
+            state = f"your turn as {', '.join(names)}"
         return printable(f"<Playground, task {self._i}: {self.episode or state}>")
 
 
@@ -423,7 +432,7 @@ def _board(game: Game, title: str, turn: Turn | None, is_on: bool) -> Iterator[M
 
 
 def _in_play(game: Game, episode: Episode, title: str, turn: Turn | None) -> Iterator[Markup | None]:
-    """What the model would see is open. What it would not, such as the answer, is folded."""
+    """The board during play. What the model would see is open; what it would not, such as the answer, is folded."""
     trace = turn.trace if turn else game.latest
     several = len(episode.traces) > 1 or (trace is not None and trace.agent.name != "agent")
     whose = f"your turn as {turn.trace.agent.name}" if turn and several else "your turn"
@@ -448,7 +457,7 @@ def _submit(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
 
 
 def _take_over_cell(new: Playground) -> None:
-    """Running a cell again removes its widget from view, and would leave that game's tools running for ever."""
+    """Close the games of this cell's earlier runs, which are out of view and would keep their tools running."""
     shell = running_shell()
     request = getattr(shell, "parent_header", None) or {}
     cell, run = request.get("metadata", {}).get("cellId"), request.get("msg_id")

@@ -1,6 +1,7 @@
 """Runs and transcripts as plain text or JSON, for a terminal."""
 
 import dataclasses
+import itertools
 import math
 import shutil
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 from vfnb.analysis import rows
 from vfnb.analysis.outcomes import Measure, Outcome, averaged, planned_episodes
 from vfnb.analysis.overview import Overview
-from vfnb.analysis.summary import Summary, Tally
+from vfnb.analysis.summary import Summary, Tally, counts_in_words
 from vfnb.records.episode import Episode
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.trace import Trace
@@ -20,6 +21,7 @@ from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import count, figure, keep_ends, one_line, printable
 from vfnb.views.cards.run import compact, line_end, money, short_path
+from vfnb.views.cards.transcript import result_of
 
 _LONGEST_TEXT = 10_000
 
@@ -28,6 +30,8 @@ _NARROWEST_REPLY = 30
 
 
 class PlainTranscript:
+    """An episode printed as it goes, for `Env.debug` outside a notebook."""
+
     def __init__(self) -> None:
         self._printed: Counter[str] = Counter()
 
@@ -79,20 +83,22 @@ def _outcome(episode: Episode, state: str | None) -> Iterator[str]:
         for line in filter(None, [", ".join([*listed, *ending]), *map(str, trace.errors)]):
             yield f"{_who(episode, position)}{line}"
     yield from map(str, episode.errors)
-    is_scored = episode.status == "scored" and not state
-    yield f"Reward {figure(episode.reward)}" if is_scored else (state or episode.status).capitalize()
+    yield (state or result_of(episode, "reward ")).capitalize()
 
 
 def _say(text: str) -> None:
-    """Later lines are indented, so that model text cannot pass for another message."""
+    """Print with later lines indented, so that model text cannot pass for another message."""
     print(textwrap.indent(printable(text), "    ").lstrip(), file=sys.stderr, flush=True)
 
 
 class RunReport:
+    """A saved run's results, as the command line prints them."""
+
     def __init__(self, run: SavedRun) -> None:
         self._run, self._manifest, self._overview = run, run.manifest(), Overview.of(run)
         self._planned, self._facts = planned_episodes(run), run.facts()
-        self._causes = self._overview.causes
+        self._causes, self._env = self._overview.causes, (self._facts.get("env") or {}).get("id")
+        self._notes = list(dict.fromkeys([*self._manifest.caveats, *self._manifest.notes]))
         self._signals = _signal_summaries(run)
         self.summary = self._overview.summary(run, self._planned)
         self.place = short_path(run.path)
@@ -102,11 +108,10 @@ class RunReport:
         size = f"{done:,} of {count(self._planned, 'episode')}" if self._planned > done else count(done, "episode")
         repeats = f", {self._overview.repeats} repeats each" if self._overview.repeats > 1 else ""
         what = " with ".join(one_line(str(part)) for part in (self._env, self._facts.get("model")) if part)
-        counts = ", ".join(filter(None, [f"{summary.scored:,} scored", summary.left_out]))
         notes = [self._manifest.error, *self._notes] if with_notes else []
         lines = [
             f"{self._manifest.state.capitalize()}: {what}{', ' if what else ''}{size}{repeats}",
-            f"{summary.headline.capitalize()}; {counts}",
+            f"{summary.headline.capitalize()}; {counts_in_words(summary)}",
             *(f"  {line}" for line in self._breakdown()),
             *(f"  {episodes:,} × {one_line(message, 300)}" for message, _, episodes in self._causes[:_CAUSES_SHOWN]),
             f"  and {count(len(self._causes) - _CAUSES_SHOWN, 'other cause')}" if self._causes[_CAUSES_SHOWN:] else "",
@@ -134,15 +139,6 @@ class RunReport:
             "notes": self._notes,
         }
 
-    @property
-    def _env(self) -> str | None:
-        name: str | None = (self._facts.get("env") or {}).get("id")
-        return name
-
-    @property
-    def _notes(self) -> list[str]:
-        return list(dict.fromkeys([*self._manifest.caveats, *self._manifest.notes]))
-
     def _breakdown(self) -> list[str]:
         parts = [("role", role, tally.summary()) for role, tally in self._overview.roles.items()]
         parts += [(kind[:-1], name, each) for kind, found in self._signals.items() for name, each in found.items()]
@@ -151,21 +147,18 @@ class RunReport:
 
 
 def _signal_summaries(run: SavedRun) -> dict[str, dict[str, Summary]]:
-    """As `run.summary(reward=name)` gives them, in one pass over the file."""
+    """The summary of each reward and metric, as `run.summary(reward=name)` gives it, in one pass over the file."""
     found: dict[str, defaultdict[str, list[Outcome]]] = {"rewards": defaultdict(list), "metrics": defaultdict(list)}
 
     def read(row: Row, entry: Entry) -> list[tuple[str, str, Outcome]]:
         traces = rows.counted_traces(row)
-        outcomes = [("rewards", name, *Measure(name).outcome(row)) for name in rows.named_scores(traces, "rewards")]
-        metrics = rows.named_scores(traces, "metrics").items()
-        outcomes += [("metrics", name, "unscored" if math.isnan(value) else "scored", value) for name, value in metrics]
-        return [
-            (kind, name, Outcome(entry.slot, entry.task_idx, status, value)) for kind, name, status, value in outcomes
-        ]
+        outcomes = [("rewards", name, Measure(name).outcome(row)) for name in rows.named_scores(traces, "rewards")]
+        for name, value in rows.named_scores(traces, "metrics").items():
+            outcomes.append(("metrics", name, ("unscored" if math.isnan(value) else "scored", value)))
+        return [(kind, name, Outcome(entry.slot, entry.task_idx, *outcome)) for kind, name, outcome in outcomes]
 
-    for scores in run.collect(read):
-        for kind, name, score in scores:
-            found[kind][name].append(score)
+    for kind, name, score in itertools.chain.from_iterable(run.collect(read)):
+        found[kind][name].append(score)
     return {kind: {name: Tally(averaged(each)).summary() for name, each in by.items()} for kind, by in found.items()}
 
 
@@ -194,16 +187,15 @@ def episode_lines(episodes: Iterable[Episode]) -> str:
     width = max(_NARROWEST_REPLY, shutil.get_terminal_size((120, 24)).columns - 40)
     cells = [["episode", "task", "rollout", "reward", "reply or error"]]
     for number, episode in enumerate(episodes):
-        outcome = figure(episode.reward) if episode.status == "scored" else episode.status
         error, counted = episode.last_error, episode.counted_traces
-        text = one_line(str(error), width) if error else line_end(counted[-1].last_reply, width) if counted else ""
-        cells.append([str(number), str(episode.task.data.idx), str(episode.rollout), outcome, text])
+        reply = counted[-1].last_reply if counted else ""
+        text = one_line(str(error), width) if error else line_end(reply, width)
+        cells.append([str(number), str(episode.task.data.idx), str(episode.rollout), result_of(episode), text])
     return "\n".join(_aligned(cells, right=(0, 1, 2, 3)))
 
 
 def transcript(episode: Episode) -> str:
-    outcome = f"reward {figure(episode.reward)}" if episode.status == "scored" else episode.status
-    blocks = [f"Task {episode.task.data.idx}, rollout {episode.rollout}: {outcome}"]
+    blocks = [f"Task {episode.task.data.idx}, rollout {episode.rollout}: {result_of(episode, 'reward ')}"]
     for trace in episode.traces:
         blocks += [f"\nTrace of {trace.agent.name}"] if episode.traces[1:] else []
         blocks += _trace_blocks(trace)
@@ -231,7 +223,7 @@ def _trace_blocks(trace: Trace) -> Iterator[str]:
 
 
 def _block(title: str, text: str) -> str:
-    """The text is indented, so that it cannot pass for another message."""
+    """A title over indented text, which thus cannot pass for another message."""
     return "\n    ".join([title, *text.split("\n")])
 
 

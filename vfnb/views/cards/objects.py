@@ -1,17 +1,16 @@
-"""The HTML repr of each public object."""
+"""The HTML repr of each public object: first those of an environment's parts, then those of a run's results."""
 
 import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.agreement import Agreement
-from vfnb.analysis.comparison import Comparison, signed
-from vfnb.analysis.diagnosis import Diagnosis, Finding
+from vfnb.analysis.comparison import Comparison, Pairing, caution_of, signed
+from vfnb.analysis.diagnosis import Diagnosis, Result, verdict_of
 from vfnb.analysis.groups import Groups
-from vfnb.analysis.summary import Summary
+from vfnb.analysis.summary import Summary, counts_in_words
 from vfnb.models.model import PLACES, Model, describe_model
 from vfnb.records.episode import Episode
 from vfnb.records.images import images_as_labels
@@ -30,99 +29,28 @@ from vfnb.views.cards import run, transcript
 from vfnb.views.cards.run import line_end
 from vfnb.views.html import Markup, tag
 
+if TYPE_CHECKING:
+    from vfnb.analysis.agreement import Agreement
+    from vfnb.analysis.query import FrameCache
+
 _EXAMPLES = 4
 _WIDTH = 76
-
 _TASKS_SHOWN = 5
 _FIELDS_SHOWN = 4
 _VERDICT_HUES = {"b is ahead": "scored", "a is ahead": "failed", "no clear difference": "dropped"}
 
 
-def diagnosis_card(diagnosis: Diagnosis) -> Markup:
-    hue = "failed" if diagnosis.findings else "scored" if diagnosis.ok else "dropped"
-    passed, unchecked = (
-        [(_words(result.check), result.message) for result in diagnosis._others if result.verdict == verdict]
-        for verdict in ("passed", "not checked")
-    )
-    return html.card(
-        html.head("Diagnosis", html.pill(diagnosis._verdict, hue), tag("span.right.dim", diagnosis._name)),
-        *(_finding(finding, number) for number, finding in enumerate(diagnosis.findings)),
-        tag("div.note.unscored", "Not checked", html.facts(unchecked)) if unchecked else None,
-        html.folded(f"{count(len(passed), 'check')} passed", html.facts(passed), is_open=diagnosis.ok)
-        if passed
-        else None,
-    )
+def to_html(value: object) -> str:
+    return html.page(_card(value))
 
 
-def _finding(finding: Finding, number: int) -> Markup:
-    episodes = list(dict.fromkeys(slot[:3] for slot in finding._slots))
-    label = f"{count(len(episodes), 'episode')} to read: run.filter(diagnosis.findings[{number}].episodes)"
-    examples = html.table(["task", "rollout", "score", "characters", "end of the reply, or error"], _examples(finding))
-    message = tag("div", tag("b", finding.message))
-    return tag("div.note.failed", message, tag("div", finding.advice), html.folded(label, examples, is_open=not number))
+@functools.singledispatch
+def _card(value: object) -> Markup:
+    return html.card(repr(value))
 
 
-def _examples(finding: Finding) -> Iterator[list[object]]:
-    frame = finding._frames.rows_of(finding._slots[:_EXAMPLES], finding.agent)
-    column = f"reward_{finding.reward}" if f"reward_{finding.reward}" in frame else "reward"
-    for _, repeats in frame.groupby(["task_idx", "rollout"], sort=False):
-        first, errors = repeats.iloc[0], repeats["error"].dropna()
-        reply = first["reply"] if isinstance(first["reply"], str) else ""
-        is_fault = finding.check in ("failed", "unscored") and len(errors)
-        said = one_line(errors.iloc[0], _WIDTH) if is_fault else line_end(reply, _WIDTH)
-        yield [first["task_idx"], first["rollout"], figure(repeats[column].mean()), f"{len(reply):,}", said]
-
-
-def agreement_card(agreement: Agreement) -> Markup:
-    rule = "grade by grade" if agreement._is_graded else f"right is a reward of {agreement.threshold:g} or more"
-    wrong = agreement.disagreements
-    examples = (
-        [row["task_idx"], row["rollout"], f"{row['label']:g}", figure(row["reward"]), line_end(row["reply"], _WIDTH)]
-        for row in wrong.head(_EXAMPLES).fillna({"reply": ""}).to_dict("records")
-    )
-    header = ["task", "rollout", "label", "reward", "end of the reply; all are in .disagreements"]
-    return html.card(
-        html.head("Agreement", tag("span.dim", " with ".join(agreement._names)), tag("span.right.dim", rule)),
-        tag(
-            "div.stats",
-            html.stat(figure(agreement.kappa), "Cohen's kappa"),
-            html.stat(figure(agreement.weighted_kappa), "weighted kappa") if agreement._is_graded else None,
-            html.stat(figure(agreement.accuracy), f"accuracy, over {count(agreement.compared, 'episode')}"),
-            html.stat(f"{len(wrong):,}", "disagree", "failed" if len(wrong) else None),
-        ),
-        _confusion(agreement) if agreement.compared else None,
-        *(tag("div.note.unscored", note) for note in _cautions(agreement)),
-        html.table(header, examples) if len(wrong) else None,
-    )
-
-
-def _confusion(agreement: Agreement) -> Markup:
-    table = agreement.confusion
-    names = [f"{name:g}" if agreement._is_graded else "right" if name else "wrong" for name in table.index]
-    body = []
-    for row, (name, counts) in enumerate(zip(names, table.to_numpy().tolist(), strict=True)):
-        hues = ("scored" if column == row else "failed" for column in range(len(counts)))
-        cells = (
-            html.pill(f"{number:,}", hue) if number else tag("span.dim.zero", 0)
-            for number, hue in zip(counts, hues, strict=True)
-        )
-        body.append([tag("span.dim", f"label {name}"), *cells])
-    return html.table(["", *(f"reward {name}" for name in names)], body)
-
-
-def _cautions(agreement: Agreement) -> Iterator[str]:
-    if agreement.left_out:
-        yield f"Left out: {agreement.left_out}."
-    if agreement.compared and math.isnan(agreement.kappa):
-        yield "Kappa is undefined: the labels and the reward always say one same thing. Label episodes of both kinds."
-    rewards = {score.reward for score, _, _ in agreement._episodes}
-    if not agreement._is_graded and len(rewards) > 1 and len({verdict for _, verdict in agreement._verdicts}) == 1:
-        span = f"from {figure(min(rewards))} to {figure(max(rewards))}"
-        yield f"The reward runs {span}, all on one side of {agreement.threshold:g}. Choose a threshold in between."
-
-
-def _words(check: str) -> str:
-    return check.replace("_", " ")
+_card.register(Episode, transcript.episode_card)
+_card.register(Trace, transcript.trace_card)
 
 
 def env_page(env_spec: EnvSpec, taskset: Taskset) -> str:
@@ -161,94 +89,6 @@ def _signal(signal: Signal) -> Markup:
 
 def _described(name: str, description: str) -> Markup:
     return tag("div", tag("code", name), " ", tag("span.dim", one_line(description.partition("\n")[0], 100)))
-
-
-def to_html(value: object) -> str:
-    return html.page(_card(value))
-
-
-@functools.singledispatch
-def _card(value: object) -> Markup:
-    return html.card(repr(value))
-
-
-_card.register(Episode, transcript.episode_card)
-_card.register(Trace, transcript.trace_card)
-_card.register(Diagnosis, diagnosis_card)
-_card.register(Agreement, agreement_card)
-
-
-@_card.register
-def _summary_card(summary: Summary) -> Markup:
-    counts = {name: getattr(summary, name) for name in STATUSES}
-    others = (summary.skipped, "skipped", None), (summary.owed, "not run", "stopped")
-    owed = html.join(html.stat(f"{number:,}", label, hue) for number, label, hue in others if number)
-    spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
-    counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
-    stats = *run.status_stats(counts), owed, run.repeats_stat(summary.unscored_repeats)
-    return html.card(tag("div.stats", run.mean_stat(summary), spread, *stats), run.bounds_note(summary), counted)
-
-
-@_card.register
-def _comparison_card(comparison: Comparison) -> Markup:
-    low, high = comparison.interval
-    interval = "" if math.isnan(low) else f", 95% interval {signed(low)} to {signed(high)}"
-    tallies = {"wins for b": comparison.wins, "losses": comparison.losses, "ties": comparison.ties}
-    sides = zip("ab", comparison.names, (comparison.a, comparison.b), strict=True)
-    runs = ((side, _side(comparison, position, name, summary)) for position, (side, name, summary) in enumerate(sides))
-    changed = [
-        [old.task_idx, figure(old.mean), figure(new.mean), signed(new.mean - old.mean), one_line(old.prompt, 100)]
-        for old, new in comparison._ranked()[: min(_TASKS_SHOWN, comparison.wins + comparison.losses)]
-    ]
-    paired = tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")
-    return html.card(
-        html.head(
-            "Comparison", html.pill(comparison._verdict, _VERDICT_HUES.get(comparison._verdict, "unscored")), paired
-        ),
-        tag(
-            "div.stats",
-            html.stat(signed(comparison.difference), f"{comparison._label}, b − a{interval}"),
-            *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
-        ),
-        html.facts(runs),
-        tag("div.note.unscored", f"b − a could be {comparison._caution}.") if comparison._caution else None,
-        tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
-        html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
-    )
-
-
-def _side(comparison: Comparison, position: int, name: str, summary: Summary) -> Markup:
-    """With those of its settings that the other run does not share."""
-    settings = (
-        tag("div", tag("span.dim", f"{setting}: "), one_line(values[position], 300) or "(not set)")
-        for setting, values in comparison._changes.items()
-    )
-    return html.join([name, tag("span.dim", f" · {_in_brief(summary)}"), *settings])
-
-
-def _in_brief(summary: Summary) -> str:
-    return ", ".join(filter(None, [f"mean {figure(summary.mean)}", f"{summary.scored:,} scored", summary.left_out]))
-
-
-@_card.register
-def _groups_card(groups: Groups) -> Markup:
-    kinds = {"always_wrong": "failed", "mixed": "running", "always_right": "scored"}
-    shares = {kind: getattr(groups, kind) for kind in kinds}
-    too_few = f"{count(groups.counts['too_few'], 'task')} left out, with fewer than two scored rollouts."
-    head = html.head("Tasks by outcome", tag("span.right.dim", f"right is a reward of {groups.threshold:g} or more"))
-    if math.isnan(groups.mixed):
-        return html.card(head, tag("div.note.unscored", f"{too_few} Run with rollouts=4 or more."))
-    labels = {kind: f"{kind.replace('_', ' ')}: {count(groups.counts[kind], 'task')}" for kind in kinds}
-    return html.card(
-        head,
-        tag("div.bar", *(tag(f"div.{hue}", style=f"width:{shares[kind]:.2%}") for kind, hue in kinds.items())),
-        tag(
-            "div.stats",
-            *(html.stat(f"{shares[kind]:.0%}", labels[kind], hue) for kind, hue in kinds.items()),
-            html.stat(f"{groups.flat:.0%}", "flat: the same reward every time"),
-        ),
-        tag("div.dim", too_few) if groups.counts["too_few"] else None,
-    )
 
 
 @_card.register
@@ -294,3 +134,158 @@ def _taskset_card(taskset: Taskset) -> Markup:
         html.table(["idx", "prompt", *names[:_FIELDS_SHOWN]], rows),
         tag("div.dim", more) if more else None,
     )
+
+
+@_card.register
+def _summary_card(summary: Summary) -> Markup:
+    counts = {name: getattr(summary, name) for name in STATUSES}
+    others = (summary.skipped, "skipped", None), (summary.owed, "not run", "stopped")
+    owed = html.join(html.stat(f"{number:,}", label, hue) for number, label, hue in others if number)
+    spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
+    counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
+    stats = *run.status_stats(counts), owed, run.repeats_stat(summary.unscored_repeats)
+    return html.card(tag("div.stats", run.mean_stat(summary), spread, *stats), run.bounds_note(summary), counted)
+
+
+@_card.register
+def _groups_card(groups: Groups) -> Markup:
+    kinds = {"always_wrong": "failed", "mixed": "running", "always_right": "scored"}
+    shares = {kind: getattr(groups, kind) for kind in kinds}
+    too_few = f"{count(groups.counts['too_few'], 'task')} left out, with fewer than two scored rollouts."
+    head = html.head("Tasks by outcome", tag("span.right.dim", f"right is a reward of {groups.threshold:g} or more"))
+    if math.isnan(groups.mixed):
+        return html.card(head, tag("div.note.unscored", f"{too_few} Run with rollouts=4 or more."))
+    labels = {kind: f"{kind.replace('_', ' ')}: {count(groups.counts[kind], 'task')}" for kind in kinds}
+    return html.card(
+        head,
+        tag("div.bar", *(tag(f"div.{hue}", style=f"width:{shares[kind]:.2%}") for kind, hue in kinds.items())),
+        tag(
+            "div.stats",
+            *(html.stat(f"{shares[kind]:.0%}", labels[kind], hue) for kind, hue in kinds.items()),
+            html.stat(f"{groups.flat:.0%}", "flat: the same reward every time"),
+        ),
+        tag("div.dim", too_few) if groups.counts["too_few"] else None,
+    )
+
+
+def comparison_page(comparison: Comparison, pairing: Pairing) -> str:
+    low, high = comparison.interval
+    interval = "" if math.isnan(low) else f", 95% interval {signed(low)} to {signed(high)}"
+    tallies = {"wins for b": comparison.wins, "losses": comparison.losses, "ties": comparison.ties}
+    changed = [
+        [old.task_idx, figure(old.mean), figure(new.mean), signed(new.mean - old.mean), one_line(old.prompt, 100)]
+        for old, new in pairing.ranked()[: min(_TASKS_SHOWN, comparison.wins + comparison.losses)]
+    ]
+    verdict, caution = (
+        html.pill(pairing.verdict, _VERDICT_HUES.get(pairing.verdict, "unscored")),
+        caution_of(comparison),
+    )
+    card = html.card(
+        html.head("Comparison", verdict, tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")),
+        tag(
+            "div.stats",
+            html.stat(signed(comparison.difference), f"{pairing.label}, b − a{interval}"),
+            *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
+        ),
+        html.facts(_sides(comparison, pairing)),
+        tag("div.note.unscored", f"b − a could be {caution}.") if caution else None,
+        tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
+        html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
+    )
+    return html.page(card)
+
+
+def _sides(comparison: Comparison, pairing: Pairing) -> Iterator[tuple[str, Markup]]:
+    """Each run in brief, with those of its settings that the other does not share."""
+    for position, summary in enumerate((comparison.a, comparison.b)):
+        settings = (
+            tag("div", tag("span.dim", f"{setting}: "), one_line(values[position], 300) or "(not set)")
+            for setting, values in pairing.changes.items()
+        )
+        brief = tag("span.dim", f" · mean {figure(summary.mean)}, {counts_in_words(summary)}")
+        yield "ab"[position], html.join([comparison.names[position], brief, *settings])
+
+
+def diagnosis_page(diagnosis: Diagnosis, results: Sequence[Result], frames: "FrameCache") -> str:
+    problems = [result for result in results if result.verdict == "problem"]
+    passed, unchecked = (
+        [(result.check.replace("_", " "), result.message) for result in results if result.verdict == verdict]
+        for verdict in ("passed", "not checked")
+    )
+    hue = "scored" if diagnosis.ok else "dropped"
+    verdict = html.pill(verdict_of(diagnosis), "failed" if problems else hue)
+    label = f"{count(len(passed), 'check')} passed"
+    card = html.card(
+        html.head("Diagnosis", verdict, tag("span.right.dim", frames.run.path.name)),
+        *(_finding(problem, number, frames) for number, problem in enumerate(problems)),
+        tag("div.note.unscored", "Not checked", html.facts(unchecked)) if unchecked else None,
+        html.folded(label, html.facts(passed), is_open=diagnosis.ok) if passed else None,
+    )
+    return html.page(card)
+
+
+def _finding(finding: Result, number: int, frames: "FrameCache") -> Markup:
+    frame, rows = frames.rows_of(finding.slots[:_EXAMPLES], finding.agent), []
+    column = f"reward_{finding.reward}" if f"reward_{finding.reward}" in frame else "reward"
+    for _, repeats in frame.groupby(["task_idx", "rollout"], sort=False):
+        first, errors = repeats.iloc[0], repeats["error"].dropna()
+        reply = first["reply"] if isinstance(first["reply"], str) else ""
+        is_fault = finding.check in ("failed", "unscored") and len(errors)
+        said = one_line(errors.iloc[0], _WIDTH) if is_fault else line_end(reply, _WIDTH)
+        rows.append([first["task_idx"], first["rollout"], figure(repeats[column].mean()), f"{len(reply):,}", said])
+    episodes = count(len({slot[:3] for slot in finding.slots}), "episode")
+    examples = html.folded(
+        f"{episodes} to read: run.filter(diagnosis.findings[{number}].episodes)",
+        html.table(["task", "rollout", "score", "characters", "end of the reply, or error"], rows),
+        is_open=not number,
+    )
+    return tag("div.note.failed", tag("div", tag("b", finding.message)), tag("div", finding.advice), examples)
+
+
+def agreement_page(agreement: "Agreement", title: str, *, is_graded: bool) -> str:
+    rule = "grade by grade" if is_graded else f"right is a reward of {agreement.threshold:g} or more"
+    wrong = agreement.disagreements
+    examples = (
+        [row["task_idx"], row["rollout"], f"{row['label']:g}", figure(row["reward"]), line_end(row["reply"], _WIDTH)]
+        for row in wrong.head(_EXAMPLES).fillna({"reply": ""}).to_dict("records")
+    )
+    header = ["task", "rollout", "label", "reward", "end of the reply; all are in .disagreements"]
+    card = html.card(
+        html.head("Agreement", tag("span.dim", title), tag("span.right.dim", rule)),
+        tag(
+            "div.stats",
+            html.stat(figure(agreement.kappa), "Cohen's kappa"),
+            html.stat(figure(agreement.weighted_kappa), "weighted kappa") if is_graded else None,
+            html.stat(figure(agreement.accuracy), f"accuracy, over {count(agreement.compared, 'episode')}"),
+            html.stat(f"{len(wrong):,}", "disagree", "failed" if len(wrong) else None),
+        ),
+        _confusion(agreement, is_graded) if agreement.compared else None,
+        *(tag("div.note.unscored", note) for note in _cautions(agreement, is_graded)),
+        html.table(header, examples) if len(wrong) else None,
+    )
+    return html.page(card)
+
+
+def _confusion(agreement: "Agreement", is_graded: bool) -> Markup:
+    table = agreement.confusion
+    names = [f"{name:g}" for name in table.index] if is_graded else ["wrong", "right"]
+    body = []
+    for row, (name, counts) in enumerate(zip(names, table.to_numpy().tolist(), strict=True)):
+        hues = ("scored" if column == row else "failed" for column in range(len(counts)))
+        cells = (
+            html.pill(f"{number:,}", hue) if number else tag("span.dim.zero", 0)
+            for number, hue in zip(counts, hues, strict=True)
+        )
+        body.append([tag("span.dim", f"label {name}"), *cells])
+    return html.table(["", *(f"reward {name}" for name in names)], body)
+
+
+def _cautions(agreement: "Agreement", is_graded: bool) -> Iterator[str]:
+    if agreement.left_out:
+        yield f"Left out: {agreement.left_out}."
+    if agreement.compared and math.isnan(agreement.kappa):
+        yield "Kappa is undefined: the labels and the reward always say one same thing. Label episodes of both kinds."
+    rewards = set(agreement.to_frame()["reward"])
+    if not is_graded and len(rewards) > 1 and not agreement.confusion.sum().all():
+        span = f"from {figure(min(rewards))} to {figure(max(rewards))}"
+        yield f"The reward runs {span}, all on one side of {agreement.threshold:g}. Choose a threshold in between."

@@ -1,4 +1,4 @@
-"""The card that shows a run, live or finished."""
+"""The card of a run, live or finished, and the short forms of texts and figures that other views share."""
 
 import math
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vfnb.analysis.outcomes import planned_episodes
 from vfnb.analysis.overview import Overview
-from vfnb.analysis.summary import Summary
+from vfnb.analysis.summary import Summary, bounds_in_words
 from vfnb.records.trace import STATUSES, Status
 from vfnb.store.saved_run import SavedRun, describe_damage
 from vfnb.support.text import count, figure, one_line
@@ -20,10 +20,9 @@ _CAUSES_SHOWN = 3
 
 def saved_run_card(run: SavedRun, state: str, *, show_path: bool = True) -> Markup:
     manifest, overview = run.manifest(), Overview.of(run)
-    notes = [
-        *dict.fromkeys([*manifest.caveats, *manifest.notes]),
-        *([describe_damage(run.path, run.damaged_lines)] if run.damaged_lines else []),
-    ]
+    notes = list(dict.fromkeys([*manifest.caveats, *manifest.notes]))
+    if run.damaged_lines:
+        notes.append(describe_damage(run.path, run.damaged_lines))
     aside = "filtered" if run.is_filtered else None
     body = outcome(run, overview, state, planned_episodes(run), notes, manifest.error, aside)
     return html.card(*body, origin(run, show_path=show_path))
@@ -81,7 +80,7 @@ def mean_stat(summary: Summary) -> Markup:
 
 
 def bounds_note(summary: Summary) -> Markup | None:
-    if not summary._caution:
+    if not bounds_in_words(summary):
         return None
     low, high = map(figure, summary.bounds)
     span = low if low == high else f"anywhere from {low} to {high}"
@@ -119,7 +118,7 @@ def roles(overview: Overview) -> Markup | None:
         low, high = summary.interval
         interval = "" if math.isnan(low) else f"{figure(low)} to {figure(high)}"
         mean = figure(summary.mean) if summary.scored or not summary.skipped else tag("span.dim", "no rewards")
-        left_out = "; ".join(filter(None, [summary.left_out, summary._caution]))
+        left_out = "; ".join(filter(None, [summary.left_out, bounds_in_words(summary)]))
         rows.append([role, mean, interval, f"{summary.scored:,}", left_out])
     return html.table(["role", "mean reward", "95% interval", "scored", "left out"], rows) if rows else None
 
@@ -167,6 +166,6 @@ def compact(number: int) -> str:
 
 
 def short_path(path: Path) -> str:
-    """From the working folder, if it is inside it, so that a shared notebook does not show a home folder."""
+    """The path from the working folder, if it is inside it, so that a shared notebook shows no home folder."""
     here = Path(os.path.realpath(os.curdir))
     return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from vfnb.analysis.outcomes import grouped
 from vfnb.records.episode import Episode
 from vfnb.records.errors import Error
 from vfnb.records.graph import MessageNode, conversations
@@ -35,43 +36,8 @@ Rewrites = Mapping[int, list[Rewrite]]
 """By the number of the message that they changed."""
 
 
-def shaded_replies(nodes: Sequence[MessageNode]) -> dict[int, Markup]:
-    """By node. verifiers saves no text for its tokens, so its runs have none."""
-    known = {i: node for i, node in enumerate(nodes) if 0 < len(node.token_texts) == len(node.logprobs)}
-    return {index: _shaded(node, max(2, _SHOWN_IN_A_TRACE // len(known))) for index, node in known.items()}
-
-
-def _shaded(node: MessageNode, room: int) -> Markup:
-    logprobs, pairs = node.logprobs, list(zip(node.token_texts, node.logprobs, strict=True))
-    if len(pairs) <= room:
-        tokens = [_token(*pair) for pair in pairs]
-    else:
-        gap = tag("span.dim", f"\n… {count(len(pairs) - room // 2 * 2, 'more token')} …\n")
-        tokens = [
-            *(_token(*pair) for pair in pairs[: room // 2]),
-            gap,
-            *(_token(*pair) for pair in pairs[-(room // 2) :]),
-        ]
-    label = (
-        f"{count(len(pairs), 'token')} by logprob: mean {sum(logprobs) / len(pairs):.2f}, lowest {min(logprobs):.2f}"
-    )
-    key = (html.join([" ", tag(f"span.p{level}", text)]) for level, text in reversed(list(enumerate(_KEY))))
-    return html.folded(
-        label + (" (quantised weights)" if node.is_quantized else ""),
-        tag("pre.tokens", Markup("\n"), *tokens),
-        tag("div.dim.tokens", "Probability:", *key),
-    )
-
-
-def _token(text: str, logprob: float) -> Markup:
-    level = bisect.bisect(_CHANCES, math.exp(min(0, logprob)))
-    # A token with nothing to see would have nowhere to be shaded.
-    shown = text.replace("\n", "↵\n") or "·"
-    return tag(f"span.p{level}" if level < len(_CHANCES) else "span", shown, title=f"{logprob:.3f}")
-
-
 def episode_card(episode: Episode, state: str | None = None, title: str | None = None) -> Markup:
-    """`state`, such as `running`, stands in for the status of an episode that has not come to its end."""
+    """The card of an episode. `state`, such as `running`, stands in for the status of one that has not ended."""
     reward = f"reward {figure(episode.reward)}" if episode.status == "scored" and not state else None
     several = len(episode.traces) > 1
     traces = (
@@ -98,8 +64,13 @@ def place_of(episode: Episode) -> str:
     return f"{episode.task.data.idx}, rollout {episode.rollout}{repeat}"
 
 
+def result_of(episode: Episode, prefix: str = "") -> str:
+    """Its reward, after `prefix`, or else its status."""
+    return f"{prefix}{figure(episode.reward)}" if episode.status == "scored" else episode.status
+
+
 def stamp(episode: Episode) -> object:
-    """Changes when a live episode has something new to show, and costs less than drawing it."""
+    """A value that changes when a live episode has something new to show, and costs less than drawing it."""
     return [(trace.id, len(trace.nodes), len(trace.calls), trace.is_completed) for trace in episode.traces]
 
 
@@ -131,8 +102,9 @@ def conversation(messages: Sequence[Message]) -> Markup:
 
 def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
     """Each conversation in a trace. Where there are several, only the last is open."""
-    nodes, rewrites = trace.nodes, _rewrites(trace)
-    paths, shaded = conversations(nodes), {} if is_live else shaded_replies(nodes)
+    rewrites = grouped((*trace.request_rewrites, *trace.response_rewrites), lambda item: item.node)
+    nodes, paths = trace.nodes, conversations(trace.nodes)
+    shaded = {} if is_live else _shaded_replies(nodes)
     summaries = {index for index, node in enumerate(nodes) if node.is_summary}
     for number, path in enumerate(paths, start=1):
         messages = [nodes[index].message for index in path]
@@ -165,13 +137,6 @@ def _trace_parts(trace: Trace, state: str | None) -> Iterator[Markup | None]:
     yield _scores(trace)
     yield tag("div.dim", html.pill("truncated") if trace.is_truncated else None, " ", " · ".join(_measures(trace)))
     yield _details(trace)
-
-
-def _rewrites(trace: Trace) -> Rewrites:
-    found: dict[int, list[Rewrite]] = {}
-    for rewrite in (*trace.request_rewrites, *trace.response_rewrites):
-        found.setdefault(rewrite.node, []).append(rewrite)
-    return found
 
 
 @dataclass
@@ -229,14 +194,16 @@ class _Rows:
 
 
 def _number(number: int | None) -> Markup:
-    """The style draws it, so that it is not copied with the text."""
+    """A message's number. The style draws it, so that it is not copied with the text."""
     title = None if number is None else f"Message {number}, for env.fork(edit=...)"
     return tag("span.number", title=title, **{"data-number": number})
 
 
 def _rewrite(rewrite: Rewrite) -> Markup:
-    verb = "blocked" if rewrite.blocked else "replaced" if rewrite.ran else "rewritten"
-    mark = html.pill(f"{verb} by {rewrite.handler}", "failed" if rewrite.blocked else "unscored")
+    verb, hue = ("replaced" if rewrite.ran else "rewritten"), "unscored"
+    if rewrite.blocked:
+        verb, hue = "blocked", "failed"
+    mark = html.pill(f"{verb} by {rewrite.handler}", hue)
     if rewrite.original:
         own = *_reply(rewrite.original), *map(_invocation, rewrite.original.tool_calls or ())
         return tag("details", tag("summary", mark, " What the model wrote"), *own)
@@ -273,9 +240,14 @@ def _image(url: str) -> Markup:
 
 
 def _error(error: Error) -> Markup:
-    kind = "" if error.retried else ".unscored" if error.stage in ("scoring", "finalize") else ".failed"
+    hue = "unscored" if error.stage in ("scoring", "finalize") else "failed"
     traceback = html.folded("Traceback", html.text_block(error.traceback, code=True)) if error.traceback else None
-    return tag(f"div.note{kind}", "Retried after " if error.retried else None, str(error), traceback)
+    return tag(
+        "div.note" if error.retried else f"div.note.{hue}",
+        "Retried after " if error.retried else None,
+        str(error),
+        traceback,
+    )
 
 
 def _scores(trace: Trace) -> Markup | None:
@@ -335,3 +307,32 @@ def state_facts(state: SavedState | None, info: Mapping[str, object]) -> Markup 
 
 def _as_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)
+
+
+def _shaded_replies(nodes: Sequence[MessageNode]) -> dict[int, Markup]:
+    """Each reply shaded by logprob, by node. verifiers saves no text for its tokens, so its runs have none."""
+    known = {i: node for i, node in enumerate(nodes) if 0 < len(node.token_texts) == len(node.logprobs)}
+    return {index: _shaded(node, max(2, _SHOWN_IN_A_TRACE // len(known))) for index, node in known.items()}
+
+
+def _shaded(node: MessageNode, room: int) -> Markup:
+    logprobs, pairs = node.logprobs, list(zip(node.token_texts, node.logprobs, strict=True))
+    tokens = [_token(*pair) for pair in (pairs if len(pairs) <= room else pairs[: room // 2] + pairs[-(room // 2) :])]
+    if len(tokens) < len(pairs):
+        tokens.insert(room // 2, tag("span.dim", f"\n… {count(len(pairs) - len(tokens), 'more token')} …\n"))
+    label = (
+        f"{count(len(pairs), 'token')} by logprob: mean {sum(logprobs) / len(pairs):.2f}, lowest {min(logprobs):.2f}"
+    )
+    key = (html.join([" ", tag(f"span.p{level}", text)]) for level, text in reversed(list(enumerate(_KEY))))
+    return html.folded(
+        label + (" (quantised weights)" if node.is_quantized else ""),
+        tag("pre.tokens", Markup("\n"), *tokens),
+        tag("div.dim.tokens", "Probability:", *key),
+    )
+
+
+def _token(text: str, logprob: float) -> Markup:
+    level = bisect.bisect(_CHANCES, math.exp(min(0, logprob)))
+    # A token with nothing to see would have nowhere to be shaded.
+    shown = text.replace("\n", "↵\n") or "·"
+    return tag(f"span.p{level}" if level < len(_CHANCES) else "span", shown, title=f"{logprob:.3f}")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import matplotlib.pyplot as plt
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
@@ -29,6 +30,8 @@ _CHARACTERS_PER_INCH = 16
 
 
 class ThemedFigure(Figure):
+    """A figure whose picture follows the notebook's light or dark theme."""
+
     def _repr_html_(self) -> str | None:
         shell = running_shell()
         is_white = min(to_rgb(self.get_facecolor())) > 0.9
@@ -43,8 +46,10 @@ class ThemedFigure(Figure):
 
 
 class QuietAxes(Axes):
+    """Axes that show in a notebook as their figure, once, and with no line of text."""
+
     def _ipython_display_(self) -> None:
-        """In place of the repr. pyplot shows a figure that is still open by itself, as the cell ends."""
+        """Show the figure, unless it is still open: pyplot then shows it as the cell ends."""
         from IPython.display import display
 
         manager = self.figure.canvas.manager
@@ -52,14 +57,11 @@ class QuietAxes(Axes):
             display(self.figure)  # type: ignore[no-untyped-call]
 
 
-def new_axes(width: float, height: float) -> Axes:
-    figure = plt.figure(figsize=(width, height), layout="constrained", FigureClass=ThemedFigure)
-    return figure.add_subplot(axes_class=QuietAxes)
-
-
 def prepare(ax: Axes | None, height: float = 3.4, width: float = 6.8) -> Axes:
+    """The axes that were given, or new ones, in the common style. Every plot starts with it."""
     if ax is None:
-        ax = new_axes(width, height)
+        figure = plt.figure(figsize=(width, height), layout="constrained", FigureClass=ThemedFigure)
+        ax = figure.add_subplot(axes_class=QuietAxes)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
     return ax
@@ -70,8 +72,11 @@ def plain(text: object, width: int = 40) -> str:
     return one_line(str(text), width).replace("$", r"\$")
 
 
-def label(ax: Axes, title: str, note: str, x: str, y: str) -> Axes:
-    """`note` goes under the title, and says what was left out. Call it last."""
+def label(ax: Axes, title: str, note: str, x: str, y: str, *, if_empty: str = "No scored episodes") -> Axes:
+    """Write the title, the axes' names, and a `note` that says what was left out. Every plot ends with it."""
+    if not ax.has_data():
+        ax.text(0.5, 0.5, if_empty, transform=ax.transAxes, ha="center", va="center", alpha=0.6)
+        ax.set(xticks=[], yticks=[])
     # Text wider than the axes would make a constrained layout shrink them, so it is wrapped and kept out of that.
     characters = max(30, round(ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi * _CHARACTERS_PER_INCH))
     lines = textwrap.wrap(plain(note, 160), characters)
@@ -88,24 +93,28 @@ def role_colour(position: int) -> str:
 
 
 def legend_above(ax: Axes, handles: Sequence[Artist], labels: Sequence[str]) -> None:
-    """In room made at the top. The labels are passed, or one that starts with an underscore would be hidden."""
+    """A legend in room made at the top. Labels are passed, or one that starts with an underscore would be hidden."""
     low, high = ax.get_ylim()
     ax.set_ylim(low, high + (0.06 + 0.1 * len(labels)) * (high - low))
     texts = [plain(text, 90) for text in labels]
     ax.legend(handles, texts, loc="upper left", fontsize="small", frameon=False, borderaxespad=0, labelspacing=0.25)
 
 
-def count_axis(ax: Axes, which: str) -> None:
-    axis = ax.xaxis if which == "x" else ax.yaxis
+def count_axis(axis: Axis) -> None:
     axis.set_major_locator(MaxNLocator(6, integer=True))
     axis.grid(alpha=0.25)
 
 
-def margin_note(ax: Axes, row: int, text: str) -> None:
-    """To the right of a horizontal bar."""
-    ax.annotate(text, (1, row), (6, 0), ("axes fraction", "data"), "offset points", va="center", fontsize="small")
+def name_rows(ax: Axes, names: Sequence[str], notes: Sequence[str]) -> None:
+    """Put each horizontal bar's name on its left and its note on its right, with the first at the top."""
+    for row, note in enumerate(notes):
+        ax.annotate(note, (1, row), (6, 0), ("axes fraction", "data"), "offset points", va="center", fontsize="small")
+    ax.set_yticks(range(len(names)), names)
+    ax.set_ylim(len(names) - 0.5, -0.5)
 
 
-def say_empty(ax: Axes, text: str) -> None:
-    ax.text(0.5, 0.5, text, transform=ax.transAxes, ha="center", va="center", alpha=0.6)
-    ax.set(xticks=[], yticks=[])
+def bars_with_ranges(ax: Axes, values: Sequence[float], ranges: Sequence[Sequence[float]]) -> None:
+    ax.barh(range(len(values)), values, 0.6, color=BLUE, alpha=0.85)
+    for row, ends in enumerate(ranges):
+        ax.plot(ends, [row, row], color=AMBER, linewidth=2, marker="|", markeredgewidth=2)
+    ax.xaxis.grid(alpha=0.25)

@@ -1,1 +1,0 @@
-"""Widgets for browsing episodes and tasks."""

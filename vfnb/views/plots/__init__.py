@@ -1,1 +1,0 @@
-"""matplotlib plots of a run."""
