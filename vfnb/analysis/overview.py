@@ -69,16 +69,17 @@ class Overview:
             self.roles = {role: Tally(each.scores(run)) for role, each in by_role(run, Measure()).items()}
 
     def add(self, episode: Episode) -> None:
-        slot, traces, status = slot_of(episode), episode.traces, episode.status
-        if slot[:3] not in self._waiting:
-            self.truncated += any(trace.is_truncated for trace in episode.counted_traces)
-            for trace in traces:
-                self.tool_errors += len(trace.tool_errors or ())
-                for call in trace.calls:
-                    self.failed_calls += call.error is not None
-                    if usage := call.usage:
-                        self._add_usage(usage.input_tokens, usage.completion_tokens, usage.cost)
-        self._take(slot, status, episode.reward, _cause(str(episode.last_error or ""), status))
+        """Count an episode that has just ended. This runs for each one of a live run, so it avoids needless work."""
+        traces, status, has_errors = episode.traces, episode.status, bool(episode.errors)
+        for trace in traces:
+            has_errors = has_errors or bool(trace.errors)
+        if self.repeats == 1 or slot_of(episode)[:3] not in self._waiting:
+            self._add_transcript(episode)
+        cause = _cause(str(episode.last_error or "") if has_errors else None, status)
+        if self.repeats == 1:
+            self._count((episode.task.hash or "", episode.occurrence), status, episode.reward, cause)
+        else:
+            self._take(slot_of(episode), status, episode.reward, cause)
 
     @property
     def causes(self) -> list[tuple[str, str, int]]:
@@ -96,6 +97,17 @@ class Overview:
         """Count the episodes whose other repeats will not come."""
         while self._waiting:
             self._count_episode(self._waiting.popitem()[1])
+
+    def _add_transcript(self, episode: Episode) -> None:
+        traces = episode.traces
+        for trace in traces:
+            self.tool_errors += len(trace.tool_errors or ())
+            for call in trace.calls:
+                self.failed_calls += call.error is not None
+                if usage := call.usage:
+                    self._add_usage(usage.input_tokens, usage.completion_tokens, usage.cost)
+        if traces[0].is_truncated if len(traces) == 1 else any(trace.is_truncated for trace in episode.counted_traces):
+            self.truncated += 1
 
     def _take(self, slot: Slot, status: str, reward: float, cause: str | None) -> None:
         if self.repeats == 1:

@@ -8,8 +8,6 @@ import asyncio
 import atexit
 import contextlib
 import errno
-import functools
-import io
 import itertools
 import os
 import signal
@@ -18,10 +16,9 @@ import subprocess
 import sys
 import threading
 import time
-from asyncio import StreamReader, StreamReaderProtocol, StreamWriter
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from vfnb.records.errors import SandboxError
 from vfnb.runtimes.base import Runtime
@@ -135,12 +132,89 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_leave_to_parent)
 
 
+class _Pipe:
+    """One end of a pipe, with the methods of asyncio's streams, whose transports cost a command a quarter more CPU."""
+
+    def __init__(self, fd: int) -> None:
+        os.set_blocking(fd, False)
+        self._fd = fd
+        self._loop = asyncio.get_running_loop()
+        self._unsent = bytearray()
+        self._lock = asyncio.Lock()
+        self._waiter: asyncio.Future[None] | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._fd < 0
+
+    async def read(self, n: int) -> bytes:
+        async with self._lock:
+            # Always through the loop, so that endless output cannot hold it.
+            while await self._ready(writing=False):
+                with contextlib.suppress(BlockingIOError):
+                    if data := os.read(self._fd, n):
+                        return data
+                    self.close()
+            return b""
+
+    def write(self, data: bytes) -> None:
+        self._unsent += data
+
+    async def drain(self) -> None:
+        async with self._lock:
+            while self._unsent:
+                try:
+                    if self.closed:
+                        raise BrokenPipeError
+                    del self._unsent[: os.write(self._fd, self._unsent)]
+                except BlockingIOError:
+                    await self._ready(writing=True)
+                except BrokenPipeError:
+                    self._unsent.clear()
+                    raise
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        if self._waiter:
+            self._unwatch()
+            self._wake()
+        fd, self._fd = self._fd, -1
+        os.close(fd)
+
+    async def _ready(self, *, writing: bool) -> bool:
+        if self.closed:
+            return False
+        self._waiter = self._loop.create_future()
+        watch = self._loop.add_writer if writing else self._loop.add_reader
+        watch(self._fd, self._wake)
+        try:
+            await self._waiter
+        finally:
+            self._waiter = None
+            if not self.closed:
+                self._unwatch()
+        return not self.closed
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def _unwatch(self) -> None:
+        self._loop.remove_reader(self._fd)
+        self._loop.remove_writer(self._fd)
+
+    def __del__(self) -> None:
+        if not self.closed:
+            os.close(self._fd)
+
+
 class _Command:
     """A command that a supervisor runs, with the interface of an asyncio process."""
 
-    stdin: StreamWriter
-    stdout: StreamReader
-    stderr: StreamReader
+    stdin: _Pipe
+    stdout: _Pipe
+    stderr: _Pipe
 
     def __init__(self, send_signal: Callable[[int], None]) -> None:
         self.returncode: int | None = None
@@ -174,7 +248,7 @@ class SupervisedRuntime(Runtime):
         self._ids = itertools.count()
         self._replies: dict[int, asyncio.Future[Message]] = {}
         self._commands: dict[int, _Command] = {}
-        self._pipes: list[Any] = []
+        self._pipes: list[_Pipe] = []
         # One request at a time, so that neither side can fill the socket and block the other.
         self._turn = asyncio.Lock()
         self._gone = asyncio.Event()
@@ -202,28 +276,13 @@ class SupervisedRuntime(Runtime):
         self._commands[number] = command
         try:
             fds = await self._ask({"do": "spawn", "id": number, "argv": argv, "env": env, "warm": warm})
-            command.stdin, command.stdout, command.stderr = await self._open_streams(fds)
         except BaseException:
             command.kill()
             self._commands.pop(number, None)
             raise
+        command.stdin, command.stdout, command.stderr = pipes = [_Pipe(fd) for fd in fds]
+        self._pipes = [pipe for pipe in self._pipes if not pipe.closed] + pipes
         return command
-
-    async def _open_streams(self, fds: list[int]) -> tuple[StreamWriter, StreamReader, StreamReader]:
-        loop, out, err = asyncio.get_running_loop(), StreamReader(), StreamReader()
-        self._pipes = [pipe for pipe in self._pipes if not pipe.get_extra_info("pipe").closed]
-        # A transport takes over its file. Those that a cancel leaves here are closed.
-        files = [io.FileIO(fd, mode) for fd, mode in zip(fds, "wrr", strict=True)]
-        try:
-            feed, protocol = await loop.connect_write_pipe(lambda: StreamReaderProtocol(StreamReader()), files.pop(0))
-            self._pipes.append(feed)
-            for reader in (out, err):
-                pipe, _ = await loop.connect_read_pipe(functools.partial(StreamReaderProtocol, reader), files.pop(0))
-                self._pipes.append(pipe)
-        finally:
-            for file in files:
-                file.close()
-        return StreamWriter(feed, protocol, None, loop), out, err
 
     async def teardown(self) -> None:
         if self._channel and not await self._became_spare(self._channel):
