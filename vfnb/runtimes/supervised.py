@@ -46,16 +46,16 @@ class _Spares:
     """The spare sandboxes of this process, each with its spec and the time at which its supervisor removes it."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self._lock = threading.Lock()
         self.waiting: list[tuple[Message, Channel, float]] = []
 
     def add(self, spec: Message, channel: Channel) -> None:
-        with self.lock:
+        with self._lock:
             self.waiting.append((spec, channel, time.monotonic() + _SPARE_SECONDS))
 
     def take(self, spec: Message) -> Channel | None:
         """One that was built from this spec. Its supervisor may just have given up."""
-        with self.lock:
+        with self._lock:
             for spare in list(self.waiting):
                 built_from, channel, expiry = spare
                 if time.monotonic() > expiry:
@@ -67,9 +67,14 @@ class _Spares:
         return None
 
     def close(self) -> None:
-        with self.lock:
+        with self._lock:
             while self.waiting:
                 self.waiting.pop()[1].socket.close()
+
+    def leave_to_parent(self) -> None:
+        """In a forked child, where another thread may have held the lock."""
+        self._lock = threading.Lock()
+        self.close()
 
 
 class _ForkServer:
@@ -118,18 +123,12 @@ def _pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-def _leave_to_parent() -> None:
-    """A forked child uses none of its parent's supervisors."""
-    _fork_servers.clear()
-    _spares.lock = threading.Lock()
-    _spares.close()
-
-
 _spares = _Spares()
 _fork_servers: dict[str | None, _ForkServer] = {}
 atexit.register(_spares.close)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_parent)
+    os.register_at_fork(after_in_child=_spares.leave_to_parent)
+    os.register_at_fork(after_in_child=_fork_servers.clear)
 
 
 class _Pipe:
