@@ -71,8 +71,8 @@ if TYPE_CHECKING:
     from vfnb.scoring.judges.builtin import PairwiseJudge, ReferenceJudge, RubricJudge
     from vfnb.scoring.judges.judge import Judge
     from vfnb.scoring.signal import SKIP, intercept, metric, reward, stop
-    from vfnb.serving.server.remote import Remote
-    from vfnb.serving.workers.executors import Processes, Ray
+    from vfnb.serving.executors import Processes, Ray
+    from vfnb.serving.remote import Remote
     from vfnb.support.concurrency import allow_nested_asyncio, wait
     from vfnb.tasks.task import Task, TaskConfig
     from vfnb.tasks.taskset import Taskset, TasksetConfig
@@ -204,8 +204,8 @@ _MODULES = {
     "scoring.judges.builtin": "PairwiseJudge ReferenceJudge RubricJudge",
     "scoring.judges.judge": "Judge",
     "scoring.signal": "SKIP intercept metric reward stop",
-    "serving.server.remote": "Remote",
-    "serving.workers.executors": "Processes Ray",
+    "serving.remote": "Remote",
+    "serving.executors": "Processes Ray",
     "support.concurrency": "allow_nested_asyncio wait",
     "tasks.task": "Task TaskConfig",
     "tasks.taskset": "Taskset TasksetConfig",

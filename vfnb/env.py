@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from vfnb.rollout.flows.base import Flow
     from vfnb.run import Run
     from vfnb.runtimes.base import ProgramResult
-    from vfnb.serving.server.server import Server
+    from vfnb.serving.server import Server
     from vfnb.training.grpo import GRPOReward
     from vfnb.training.optimize.result import PromptSearch
     from vfnb.views.playing import Playground
@@ -465,7 +465,7 @@ class Env:
             multiplex: The episodes for each worker at which the pool grows.
             concurrency: Episodes in flight on each worker at most. The rest wait.
         """
-        from vfnb.serving.server.server import Server, Size
+        from vfnb.serving.server import Server, Size
 
         size = Size.of(workers, max_workers, multiplex, concurrency)
         return Server(self._env_spec(), as_taskset(self.tasks), models, address, secret_var, size)

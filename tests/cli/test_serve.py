@@ -67,9 +67,7 @@ def test_it_takes_an_evals_config_and_verifiers_serve_table(vfnb, adds, asked, m
     ],
 )
 def test_a_mistake_is_named(vfnb, adds, flags, message, monkeypatch):
-    monkeypatch.setattr(
-        "vfnb.serving.server.server.Front.bind", lambda *_: pytest.fail("it must not get as far as a socket")
-    )
+    monkeypatch.setattr("vfnb.serving.server.Front.bind", lambda *_: pytest.fail("it must not get as far as a socket"))
     assert message in vfnb("serve adds.py", flags, code=2).err
 
 

@@ -92,7 +92,7 @@ def stopped_and_killed():
         here = pathlib.Path.cwd()
         env = vf.Env(["a"], rewards=[lambda reply: hold_the_lock(here)])
         run = env.start(vf.Model.from_function(lambda messages: "paid"), executor=vf.Ray(workers=1), progress=False)
-        until(lambda: list(here.glob("held-*")) or run._job.ended.is_set(), 180)
+        until(lambda: list(here.glob("held-*")) or run._scheduler.ended.is_set(), 180)
         run.stop()
         vf.wait(run)
         print(run[0].status, run[0].traces[0].last_reply, flush=True)

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+from types import SimpleNamespace
 
 import msgpack
 import pytest
@@ -11,9 +12,8 @@ import zmq
 import vfnb as vf
 from tests.endpoint import solve, sums
 from tests.support import correct
-from vfnb.serving.deltas import Assembly
-from vfnb.serving.server import server as pool
-from vfnb.serving.server.protocol import unpack_delta
+from vfnb.serving import server as pool
+from vfnb.serving.protocol import Assembly, unpack_delta
 from vfnb.support.processes import Channel
 
 ANY_PORT = "tcp://127.0.0.1:0"
@@ -21,15 +21,15 @@ ONE = {"prompt": "What is 1 + 1?", "answer": "2"}
 HELD = {"prompt": "wait: 2 + 2?", "answer": "4"}
 
 
-class InThisProcess:
+class InThisProcess(Channel):
     """Stands in for a worker's process, with the worker's real code on the server's loop."""
 
-    pids = itertools.count(1)
+    process = SimpleNamespace(pid=0)
 
     @classmethod
-    async def start(cls, main):
-        child, (ours, theirs) = cls(), socket.socketpair()
-        child.pid, child.channel, far_end = next(cls.pids), await Channel.over(ours), await Channel.over(theirs)
+    async def start(cls, main, grace):
+        ours, theirs = socket.socketpair()
+        child, far_end = await cls.over(ours), await Channel.over(theirs)
 
         async def live():
             try:
@@ -42,12 +42,6 @@ class InThisProcess:
 
         child.life = asyncio.create_task(live())
         return child
-
-    async def wait(self):
-        await asyncio.wait([self.life])
-
-    def close(self, grace=0):
-        self.channel.close()
 
 
 def run_request(task_data, url, model="m", sampling=None, **client):

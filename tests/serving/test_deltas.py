@@ -15,8 +15,7 @@ from vfnb.records.episode import Episode, to_row
 from vfnb.records.errors import Error
 from vfnb.records.task_data import RowData, TraceTask
 from vfnb.records.trace import Trace, add_message
-from vfnb.serving.deltas import Assembly, BrokenStream, DeltaSender
-from vfnb.serving.server.protocol import pack_delta, unpack, unpack_delta
+from vfnb.serving.protocol import Assembly, BrokenStream, DeltaSender, pack_delta, unpack, unpack_delta
 
 TASK = TraceTask(type="Task", data=RowData(prompt="hi", big=10**30, nothing=None))
 USAGE = {"prompt_tokens": 1, "completion_tokens": 2}

@@ -1,16 +1,20 @@
 """What Ray is asked for, with a stand-in that starts nothing. test_ray.py has the real one."""
 
 import asyncio
+import contextlib
 import importlib.machinery
 import os
 import pickle
+import socket
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from vfnb.serving.workers import ray as ray_bridge
-from vfnb.serving.workers.ray import EpisodeWorker, Op, RayLauncher, open_envelope
+from vfnb.serving import ray as ray_bridge
+from vfnb.serving.pool import Message
+from vfnb.serving.ray import EpisodeWorker, RayLauncher
+from vfnb.support.processes import Channel
 
 RAYS_LARGEST_INLINE_ARGUMENT = 100 * 1024
 
@@ -25,20 +29,20 @@ def ray(monkeypatch):
     return fake
 
 
-def test_an_empty_ray_address_means_a_private_cluster(ray):
+def test_an_empty_ray_address_means_a_private_cluster(ray, tmp_path):
     os.environ["RAY_ADDRESS"] = ""
-    with ray_bridge._cluster(*pickle.loads(RayLauncher(None, 1, {})._wish)):
+    with ray_bridge._cluster(*pickle.loads(RayLauncher(print, None, 1, {})._request)[1:], str(tmp_path)):
         assert (ray.settings["address"], ray.variables["RAY_AUTH_MODE"]) == ("local", "token")
 
 
 @pytest.mark.parametrize("address", [None, "auto"])
-def test_the_working_folder_is_not_uploaded_under_uv_run(ray, address):
-    with ray_bridge._cluster(address, 1, {}):
+def test_the_working_folder_is_not_uploaded_under_uv_run(ray, address, tmp_path):
+    with ray_bridge._cluster(address, 1, {}, str(tmp_path)):
         assert ray.variables["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] == "0"
 
 
 @pytest.mark.parametrize("size", [1, ray_bridge._INLINE_BYTES, 300_000])
-async def test_the_message_with_the_keys_never_goes_through_the_object_store(monkeypatch, size):
+async def test_the_message_with_the_keys_never_goes_through_the_object_store(size):
     async def echo(line):
         for _ in range(2):
             line.send(await line.receive())
@@ -51,12 +55,14 @@ async def test_the_message_with_the_keys_never_goes_through_the_object_store(mon
 
             return SimpleNamespace(remote=remote)
 
-    monkeypatch.setattr(ray_bridge, "work", echo)
-    actor, mailbox, sizes, heard, hello = EpisodeWorker(None), ray_bridge._Mailbox(), [], [], os.urandom(size)
-    mailbox.put(hello)
-    mailbox.put(b"cargo")
-    await asyncio.wait_for(ray_bridge._attend(Handle(), 7, mailbox, SimpleNamespace(send=heard.append)), 60)
-    assert [*map(open_envelope, heard)] == [(Op.MESSAGE, 7, hello), (Op.MESSAGE, 7, b"cargo"), (Op.END, 7, b"it ended")]
+    actor, sizes, hello = EpisodeWorker(echo, None), [], os.urandom(size)
+    ours, theirs = [await Channel.over(end) for end in socket.socketpair()]
+    with contextlib.closing(ours):
+        ours.send(hello)
+        ours.send(b"cargo")
+        relay = asyncio.create_task(ray_bridge._relay(Handle, theirs))
+        assert [await ours.receive() for _ in range(3)] == [hello, b"cargo", Message("died", 0, "it ended").encode()]
+        await relay
     assert max(sizes) < RAYS_LARGEST_INLINE_ARGUMENT
 
 

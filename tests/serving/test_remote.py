@@ -16,9 +16,9 @@ from tests.serving.rig import start as start
 from tests.support import cell, correct, rows_in, soon
 from vfnb.models.model import spec_of
 from vfnb.rollout.context import RunContext, env_spec_of
-from vfnb.serving.deltas import BrokenStream
-from vfnb.serving.server import remote as client
-from vfnb.serving.server.remote import Connection
+from vfnb.serving import remote as client
+from vfnb.serving.protocol import BrokenStream
+from vfnb.serving.remote import Connection
 
 VARYING = {"id", "run", "time", "timing", "timestamp"}
 
@@ -104,15 +104,15 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
         server, _ = start(env)
         relay = server._pool.submit
 
-        def submit(ticket):
+        def submit(job):
             answer, version = (
-                ticket.answer,
+                job.answer,
                 RunContext(env_spec_of(env)).setups.of(env.tasks[0]).scorer.signals["reward/correct"].version,
             )
-            ticket.answer = lambda kind, data: answer(
+            job.answer = lambda kind, data: answer(
                 kind, data.replace(version.encode(), b"x" * 12) if kind == b"delta" else data
             )
-            relay(ticket)
+            relay(job)
 
         server._pool.submit = submit
         with pytest.raises(vf.ConfigError, match="another version of the reward correct"):
@@ -140,7 +140,7 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
         assert gate.endpoint.requests == 3
 
     async def test_a_stop_during_scoring_keeps_the_transcript(self, start, serve, monkeypatch):
-        monkeypatch.setattr("vfnb.serving.server.remote._LAST_WORD_SECONDS", 30)
+        monkeypatch.setattr("vfnb.serving.remote._LAST_WORD_SECONDS", 30)
         monkeypatch.setattr("vfnb.engine.scheduler.SCORING_GRACE_SECONDS", 30)
 
         async def slow(reply):

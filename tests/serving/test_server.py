@@ -15,8 +15,8 @@ from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import correct, until
 from vfnb import v1
-from vfnb.serving.server import protocol
-from vfnb.serving.server import server as front
+from vfnb.serving import protocol
+from vfnb.serving import server as front
 
 
 def test_it_answers_health_and_runs_a_task_that_it_has_never_seen(start, serve):
@@ -52,7 +52,7 @@ def test_the_episodes_of_a_client_that_has_gone_are_cancelled(start, serve):
     leaver.send("run", run_request({"prompt": "go"}, endpoint.url))
     until(lambda: endpoint.requests)
     leaver.close()
-    until(lambda: not server._pool._holder)
+    until(lambda: not server._pool.workers[0].jobs)
 
 
 def test_bad_frames_harm_no_other_request(start, gate, monkeypatch):
@@ -132,9 +132,9 @@ def test_an_elastic_pool_grows_at_nine_tenths_up_to_its_limit(start, gate):
     for total, workers in ((8, 1), (9, 2), (17, 2), (18, 3), (40, 3)):
         for _ in range(total - gate.held):
             bare.send("run", run_request(HELD, gate.url))
-        until(lambda: gate.held == total and len(server._pool.pids) == workers)  # noqa: B023
-        assert len(server._pool._keepers) == workers
-    assert sorted(len(worker.tickets) for worker in server._pool._workers) == [13, 13, 14]
+        until(lambda: gate.held == total and len(server._pool.workers) == workers)  # noqa: B023
+        assert server._pool.size == workers
+    assert sorted(len(worker.jobs) for worker in server._pool.workers) == [13, 13, 14]
 
 
 def test_stopping_answers_what_is_in_flight_and_frees_the_address(start, gate):

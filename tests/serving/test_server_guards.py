@@ -8,10 +8,10 @@ from tests.serving.rig import ONE, run_request
 from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import correct
-from vfnb.serving.server import server
-from vfnb.serving.server.protocol import RunRequest, checked_address, keys_for
-from vfnb.serving.server.remote import Connection
-from vfnb.serving.server.worker import Endpoints
+from vfnb.serving import server
+from vfnb.serving.protocol import RunRequest, checked_address, keys_for
+from vfnb.serving.remote import Connection
+from vfnb.serving.server_worker import Endpoints
 
 SECRET = "0123456789abcdef" * 2
 

@@ -13,9 +13,13 @@ from tests.endpoint import solve, sums
 from tests.kernel import Kernel
 from tests.serving.rig import ANY_PORT, Bare, Gate, run_request
 from tests.support import correct, needs, python_command, soon, until
-from vfnb.serving.server.protocol import unpack
+from vfnb.serving.protocol import unpack
 
 pytestmark = pytest.mark.slow
+
+
+def pids(server):
+    return [worker.channel.process.pid for worker in server._pool.workers]
 
 
 def test_a_killed_worker_is_replaced_and_its_requests_run_again(serve):
@@ -26,9 +30,9 @@ def test_a_killed_worker_is_replaced_and_its_requests_run_again(serve):
         names = [bare.send("run", run_request({"prompt": "wait 1 + 1", "answer": "2"}, endpoint.url)) for _ in range(4)]
         bare.until(lambda: len(bare.deltas) == 4)
         until(lambda: gate.held == 4)
-        victim = server._pool.pids[0]
+        victim = pids(server)[0]
         os.kill(victim, signal.SIGKILL)
-        until(lambda: gate.held == 6 and len(server._pool.pids) == 2 and victim not in server._pool.pids, 120)
+        until(lambda: gate.held == 6 and len(pids(server)) == 2 and victim not in pids(server), 120)
         gate.is_open = True
         episodes = [bare.episode(name) for name in names]
         bare.close()

@@ -14,7 +14,9 @@ from tests.support import cell, correct, needs_bubblewrap, says
 from vfnb.engine.runner import Executor
 from vfnb.envs import BUNDLED
 from vfnb.models.connection import Pace
-from vfnb.serving.workers.shipping import Shipment, unpack, unpack_task
+from vfnb.serving.executors import ship
+from vfnb.serving.shipping import unpack
+from vfnb.support.pickling import load
 
 
 def refusal(env, model=None):
@@ -103,9 +105,9 @@ class Packed(Exception):
 
 class OnlyPacks(Executor):
     def _runner(self, order):
-        shipment = Shipment(order)
+        shipment, tasks = ship(order)
         cargo = unpack(shipment.private, shipment.cargo, lambda place, rate: Pace(rate), pytest.fail)
-        raise Packed([unpack_task(task, cargo).hash for task in shipment.tasks.values()])
+        raise Packed([load(task, cargo.shared.__getitem__).hash for task in tasks.values()])
 
 
 def assert_it_ships(env):

@@ -40,7 +40,8 @@ async def test_calls_run_at_once_except_those_that_share_something_and_results_k
             return await add_to(self, text)
 
         @vf.tool
-        def selfless(self, text: str):
+        @staticmethod
+        def selfless(text: str):
             return free(text)
 
     names = ["to_state", "free", "to_self", "to_state", "selfless", "to_self", "free"]

@@ -190,7 +190,7 @@ def _request(keys: EvalKeys) -> RunRequest:
 def _executor(workers: int | None) -> Executor | None:
     if workers is None:
         return None
-    from vfnb.serving.workers.executors import Processes
+    from vfnb.serving.executors import Processes
 
     return Processes(workers)
 

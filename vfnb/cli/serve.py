@@ -13,7 +13,7 @@ from vfnb.cli.sources import Sources, Table
 from vfnb.models.model import Model, describe_model
 from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError
-from vfnb.serving.server.server import log
+from vfnb.serving.server import log
 from vfnb.support.concurrency import HEARTBEAT_SECONDS
 
 # A request names its own model, so at an endpoint the name only allows a tokenizer.

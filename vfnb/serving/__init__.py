@@ -1,1 +1,1 @@
-"""Episodes made elsewhere: in worker processes, on Ray, or by an env server."""
+"""Episodes made outside the run's process: in worker processes, on Ray, or by an env server."""

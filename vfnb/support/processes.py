@@ -1,10 +1,11 @@
-"""Worker processes, and the channel to each."""
+"""Child processes and the channel to them: for single calls that may have to be killed, and for episode workers."""
 
 import asyncio
 import atexit
 import contextlib
 import faulthandler
 import functools
+import inspect
 import os
 import pickle
 import signal
@@ -13,29 +14,184 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
+import time
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
 from typing import IO, Any, Self, cast
 
-from vfnb.support import process_worker
 from vfnb.support.concurrency import in_thread
 from vfnb.support.pickling import dump
-from vfnb.support.process_worker import die_with, kill_with_children
 
-_LONGEST_TIMER = 10**6
-
+# Every message, on a pipe or a socket, is its length and then its bytes.
 _LENGTH = struct.Struct("<Q")
 # The parent's sys.path comes first, since that may be how it found vfnb.
-_PROGRAM = "import sys; sys.path[:] = sys.argv[5:]; from vfnb.support.processes import _main; _main(*sys.argv[1:5])"
+_PROGRAM = "import pickle, sys; sys.path[:] = sys.argv[2:]; pickle.loads(bytes.fromhex(sys.argv[1]))()  # vfnb worker"
+_LONGEST_TIMER = 10**6
+_POLL_SECONDS = 0.05
+_STOPPED_SECONDS = 5.0
+
+
+def cores() -> int:
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+
+
+def _spawn(main: Callable[[], None], **options: Any) -> "subprocess.Popen[bytes]":
+    """Start a Python that runs `main`, which must be importable by its name, and that dies with this one."""
+    entry = pickle.dumps(functools.partial(_run_child, main, os.getpid())).hex()
+    # -P keeps the working folder off sys.path; a new session keeps Ctrl-C for the parent to handle.
+    command = [sys.executable, "-P", "-c", _PROGRAM, entry, *map(str, sys.path)]
+    return subprocess.Popen(command, start_new_session=True, **options)
+
+
+def _run_child(main: Callable[[], None], parent: int) -> None:
+    del sys.argv[1:]
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        main()
+
+
+def _die_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    _kill_group(os.getpid())
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        if hasattr(os, "killpg"):
+            os.killpg(pid, signal.SIGKILL)
+        else:
+            os.kill(pid, signal.SIGTERM)
+
+
+def _framed(message: bytes) -> bytes:
+    return _LENGTH.pack(len(message)) + message
+
+
+class Channel:
+    """A socket that carries whole messages, in order, both ways. It belongs to one event loop."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+        writer.transport.set_write_buffer_limits(0)
+
+    @classmethod
+    async def over(cls, end: socket.socket) -> Self:
+        return cls(*await asyncio.open_connection(sock=end, limit=2**20))
+
+    def send(self, message: bytes) -> None:
+        """Never blocks or raises: `receive` tells of a peer that is gone."""
+        if not self._writer.is_closing():
+            self._writer.write(_framed(message))
+
+    async def drain(self) -> None:
+        """Wait until what was sent would arrive even if this process died."""
+        with contextlib.suppress(OSError):
+            await self._writer.drain()
+
+    async def receive(self) -> bytes:
+        """Raises EOFError once the peer is gone, with the cause as its text."""
+        try:
+            return await self._reader.readexactly(_LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))[0])
+        except (OSError, EOFError):
+            raise EOFError("the connection to it was lost") from None
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+class Child(Channel):
+    """The channel to a process that runs `await main(channel)`. A process that stays stopped is killed."""
+
+    process: "subprocess.Popen[bytes]"
+    _guard: "subprocess.Popen[bytes]"
+    _cause: "asyncio.Task[str]"
+    _grace: float
+
+    @classmethod
+    async def start(cls, main: Callable[[Channel], Awaitable[None]], grace: float) -> Self:
+        """Messages wait until it has started up. After `close` it has `grace` seconds to end by itself."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            child = await cls.over(ours)
+            entry = functools.partial(_serve_channel, main, theirs.fileno())
+            child.process = _spawn(entry, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+        child._supervise(grace)
+        return child
+
+    async def receive(self) -> bytes:
+        try:
+            return await super().receive()
+        except EOFError:
+            await asyncio.wait([self._cause], timeout=1)
+            _kill_group(self.process.pid)
+            raise EOFError(await asyncio.shield(self._cause)) from None
+
+    async def wait(self) -> None:
+        await asyncio.shield(self._cause)
+
+    def close(self) -> None:
+        super().close()
+        threading.Thread(target=self._reap, daemon=True).start()
+
+    def _supervise(self, grace: float) -> None:
+        # `_die_with` cannot run while a call into C holds the interpreter's lock. This shell can.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self.process.pid}"],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._grace, self._cause = grace, asyncio.create_task(self._watch())
+
+    async def _watch(self) -> str:
+        """Wait for the process to end, and say how it did."""
+        # Polls are counted, not timed, so that a job that is suspended as a whole loses no child.
+        polls_stopped = 0
+        while self.process.poll() is None and polls_stopped < _STOPPED_SECONDS / _POLL_SECONDS:
+            await asyncio.sleep(_POLL_SECONDS)
+            polls_stopped = polls_stopped + 1 if _is_stopped(self.process.pid) else 0
+        status = self.process.returncode
+        # What it forked would hold its channel open.
+        _kill_group(self.process.pid)
+        if status is None:
+            return "it was stopped, and stayed so"
+        if status == 1:
+            return "exit status 1, as when it freezes"
+        return f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+
+    def _reap(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(self._grace)
+        _kill_group(self.process.pid)
+        with self._guard:
+            self._guard.kill()
+        self.process.wait()
+
+
+def _is_stopped(pid: int) -> bool:
+    try:
+        return hasattr(os, "waitid") and os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False
+
+
+def _serve_channel(main: Callable[[Channel], Awaitable[None]], descriptor: int) -> None:
+    async def serve() -> None:
+        channel = await Channel.over(socket.socket(fileno=descriptor))
+        await main(channel)
+        await channel.drain()
+
+    os.set_inheritable(descriptor, False)
+    asyncio.run(serve())
 
 
 class WorkerFailure(Exception):
-    """The call raised in its worker, or the worker died."""
+    """A call raised in its worker process, or the worker died. `kind` is the exception's type, or empty for a death."""
 
     def __init__(self, description: str, traceback: str | None = None, kind: str = "") -> None:
         super().__init__(description)
-        self.traceback = traceback
-        self.kind = kind
+        self.traceback, self.kind = traceback, kind
 
 
 def pack(value: object) -> bytes:
@@ -43,113 +199,127 @@ def pack(value: object) -> bytes:
     return dump(value, copies_decorated=True)
 
 
-class _Worker:
+class _CallWorker:
+    """A process that makes one call at a time. It blocks and uses pipes, so any thread and Windows can use it."""
+
     def __init__(self) -> None:
-        # -P keeps the script's folder off sys.path; a new session keeps Ctrl-C for the parent to handle.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(process_worker.__file__))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        self._requests = cast(IO[bytes], self._process.stdin)
-        self._answers = cast(IO[bytes], self._process.stdout)
-        self._has_paths = False
+        self.process = _spawn(_serve_calls, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._requests, self._answers = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
 
-    def load(self, call: bytes) -> Any:
-        """Have the worker unpickle a call, which may import large packages."""
-        if not self._has_paths:
-            process_worker.send(self._requests, pickle.dumps(sys.path))
-            self._has_paths = True
-        return self.exchange(call)
-
-    def exchange(self, message: bytes) -> Any:
+    def ask(self, message: bytes) -> Any:
+        """The first message is a packed call to load, which may import large packages. The second has it run."""
         try:
-            process_worker.send(self._requests, message)
-            succeeded, value = pickle.loads(process_worker.receive(self._answers))
+            _write(self._requests, message)
+            succeeded, value = pickle.loads(_read(self._answers))
         except (EOFError, OSError, ValueError):
-            raise WorkerFailure(f"its worker process died with exit status {self._process.wait()}") from None
+            raise WorkerFailure(f"its worker process died with exit status {self.process.wait()}") from None
         if not succeeded:
             raise WorkerFailure(*value)
         return value
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    @property
-    def status(self) -> int | None:
-        """The exit status, or minus the signal that ended the process."""
-        return self._process.poll()
-
     def kill(self) -> None:
-        if self.alive:
-            process_worker.kill_with_children(self._process.pid)
-        self._process.wait()
+        if self.process.poll() is None:
+            _kill_group(self.process.pid)
+        self.process.wait()
         for pipe in (self._requests, self._answers):
             with contextlib.suppress(OSError):
                 pipe.close()
 
 
-def cores() -> int:
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) or 1
+def _write(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(_framed(message))
+    pipe.flush()
 
 
-class ProcessPool:
-    """Worker processes for one run, started as they are needed."""
+def _read(pipe: IO[bytes]) -> bytes:
+    header = pipe.read(_LENGTH.size)
+    if len(header) < _LENGTH.size:
+        raise EOFError
+    return pipe.read(_LENGTH.unpack(header)[0])
+
+
+def _serve_calls() -> None:
+    # A call may print or read, so the messages move off the standard streams.
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    while True:
+        packed = _read(requests)
+        try:
+            call = pickle.loads(packed)
+            _write(answers, pickle.dumps((True, None)))
+            _read(requests)
+            result = call()
+            if inspect.isawaitable(result):
+                result = asyncio.run(asyncio.wait_for(result, None))
+            answer = pickle.dumps((True, result))
+        except BaseException as error:
+            kind, frames = type(error), error.__traceback__ and error.__traceback__.tb_next
+            lines = "".join(traceback.format_exception(kind, error, frames))
+            answer = pickle.dumps((False, (f"{kind.__name__}: {error}", lines, kind.__name__)))
+        _write(answers, answer)
+
+
+class _IdleWorkers:
+    """Call workers that wait to be used again."""
 
     def __init__(self) -> None:
-        self._places = asyncio.Semaphore(cores())
-        self._idle: list[_Worker] = []
+        self.idle: list[_CallWorker] = []
+
+    @contextlib.contextmanager
+    def borrow(self) -> Iterator[_CallWorker]:
+        """A live worker. It is kept if its call returns or raises, and killed if the call is abandoned."""
+        worker = self._take()
+        try:
+            yield worker
+        except BaseException as error:
+            if isinstance(error, WorkerFailure) and error.kind:
+                self.idle.append(worker)
+            else:
+                worker.kill()
+            raise
+        self.idle.append(worker)
+
+    def close(self) -> None:
+        while self.idle:
+            self.idle.pop().kill()
+
+    def _take(self) -> _CallWorker:
+        with contextlib.suppress(IndexError):
+            while (worker := self.idle.pop()).process.poll() is not None:
+                worker.kill()
+            return worker
+        return _CallWorker()
+
+
+class ProcessPool(contextlib.ExitStack):
+    """The call workers of one run. It holds nothing until its first call, and `close` kills them."""
+
+    @functools.cached_property
+    def _resources(self) -> tuple[asyncio.Semaphore, _IdleWorkers]:
+        return asyncio.Semaphore(cores()), self.enter_context(contextlib.closing(_IdleWorkers()))
 
     async def call(self, call: bytes, timeout: float | None) -> Any:
         """Run a packed callable. The timeout covers neither the wait for a worker nor that worker's start."""
-        async with self._places:
-            worker = self._idle.pop() if self._idle else _Worker()
-            reusable = False
-            try:
-                await in_thread(lambda: worker.load(call))
+        places, workers = self._resources
+        async with places:
+            with workers.borrow() as worker:
+                await in_thread(lambda: worker.ask(call))
                 async with asyncio.timeout(timeout):
-                    result = await in_thread(lambda: worker.exchange(b"go"))
-                reusable = True
-                return result
-            except WorkerFailure:
-                reusable = worker.alive
-                raise
-            finally:
-                if reusable:
-                    self._idle.append(worker)
-                else:
-                    worker.kill()
-
-    def close(self) -> None:
-        while self._idle:
-            self._idle.pop().kill()
+                    return await in_thread(lambda: worker.ask(b"go"))
 
 
-class _SharedWorkers:
-    """Workers that stay for the life of the process, for calls whose imports take seconds."""
+class _SharedWorkers(_IdleWorkers):
+    """Call workers that stay for the life of the process, for calls whose imports take seconds."""
 
     def __init__(self) -> None:
-        self.reset()
-        atexit.register(self._close)
+        self._reset()
+        atexit.register(self.close)
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self.reset)
+            os.register_at_fork(after_in_child=self._reset)
 
-    def reset(self) -> None:
-        self.places = threading.Semaphore(cores())
-        self.idle: list[_Worker] = []
-
-    def take(self) -> _Worker:
-        with contextlib.suppress(IndexError):
-            while not (worker := self.idle.pop()).alive:
-                worker.kill()
-            return worker
-        return _Worker()
-
-    def _close(self) -> None:
-        while self.idle:
-            self.idle.pop().kill()
+    def _reset(self) -> None:
+        self.places, self.idle = threading.Semaphore(cores()), []
 
 
 _shared = _SharedWorkers()
@@ -174,22 +344,17 @@ def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Call
 
 
 def _call_once(packed: bytes, timeout: float) -> Any:
-    worker, is_loaded = _shared.take(), False
-    try:
-        worker.load(packed)
-        is_loaded = True
-        result = worker.exchange(b"go")
-    except BaseException as error:
-        worker.kill()
-        if not isinstance(error, WorkerFailure):
-            raise
-        if not is_loaded:
+    with _shared.borrow() as worker:
+        try:
+            worker.ask(packed)
+        except WorkerFailure as error:
             raise RuntimeError(f"A worker process could not start: {error}") from error
-        if worker.status == -getattr(signal, "SIGPROF", signal.NSIG):
-            raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
-        raise
-    _shared.idle.append(worker)
-    return result
+        try:
+            return worker.ask(b"go")
+        except WorkerFailure:
+            if worker.process.poll() == -getattr(signal, "SIGPROF", signal.NSIG):
+                raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
+            raise
 
 
 class _TimedCall:
@@ -213,114 +378,3 @@ class _TimedCall:
                 faulthandler.dump_traceback_later(self.seconds, exit=True)
                 timer.callback(faulthandler.cancel_dump_traceback_later)
             return self.call()
-
-
-class Channel:
-    """Whole messages, in order, both ways. It belongs to one event loop."""
-
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
-        writer.transport.set_write_buffer_limits(0)
-
-    @classmethod
-    async def over(cls, end: socket.socket) -> Self:
-        return cls(*await asyncio.open_connection(sock=end, limit=2**20))
-
-    def send(self, message: bytes) -> None:
-        """Never blocks or raises: `receive` tells of a peer that is gone."""
-        if not self._writer.is_closing():
-            self._writer.write(_LENGTH.pack(len(message)) + message)
-
-    async def drain(self) -> None:
-        """Wait until what was sent would arrive even if this process died."""
-        with contextlib.suppress(OSError):
-            await self._writer.drain()
-
-    async def receive(self) -> bytes:
-        """Raises EOFError once the peer is gone."""
-        try:
-            return await self._reader.readexactly(_LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))[0])
-        except OSError:
-            raise EOFError from None
-
-    def close(self) -> None:
-        self._writer.transport.abort()
-
-
-class Child:
-    """A process that runs `await main(channel)`. `main` must be importable by its name."""
-
-    channel: Channel
-
-    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
-        self.pid = process.pid
-        self._process = process
-        # A thread in the child could not do this while a call into C holds the interpreter's lock.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{process.pid}"],
-            stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-
-    @classmethod
-    async def start(cls, main: Callable[[Channel], Awaitable[None]], env: Mapping[str, str] | None = None) -> Self:
-        """Returns at once; messages wait until the child has started up."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            arguments = [main.__module__, main.__qualname__, str(theirs.fileno()), str(os.getpid())]
-            # A new session keeps Ctrl-C for the parent to handle.
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, *arguments, *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=env,
-                start_new_session=True,
-            )
-        child = cls(process)
-        try:
-            child.channel = await Channel.over(ours)
-        except BaseException:
-            child._reap(0)
-            raise
-        return child
-
-    async def wait(self) -> int:
-        """The exit status, negative for a signal. Unlike the channel's end, no forked process can hold it back."""
-        while (status := self._process.poll()) is None:
-            await asyncio.sleep(0.05)
-        return status
-
-    def close(self, grace: float = 0.0) -> None:
-        """Close the channel, and kill the child's process group: now, or in the background after `grace` seconds."""
-        self.channel.close()
-        if grace:
-            threading.Thread(target=self._reap, args=(grace,), daemon=True).start()
-        else:
-            self._reap(0)
-
-    def _reap(self, grace: float) -> None:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(grace)
-        if self._guard.returncode is None:
-            kill_with_children(self.pid)
-            with self._guard:
-                self._guard.kill()
-        self._process.wait()
-
-
-def _main(module: str, name: str, descriptor: str, parent: str) -> None:
-    # The guard learns nothing while a process that the parent forked still holds its pipe.
-    threading.Thread(target=die_with, args=(int(parent),), daemon=True).start()
-    end = socket.socket(fileno=int(descriptor))
-    end.set_inheritable(False)
-    __import__(module)
-    main: Any = functools.reduce(getattr, name.split("."), sys.modules[module])
-
-    async def serve() -> None:
-        channel = await Channel.over(end)
-        with contextlib.suppress(EOFError):
-            await main(channel)
-        await channel.drain()
-
-    asyncio.run(serve())

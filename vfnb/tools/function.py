@@ -1,11 +1,15 @@
-"""A function as a tool: its schema, its checked arguments, and the undoing of a call that fails."""
+"""A function as a tool: its schema and arguments, its result as a message's content, and the undoing of a failure."""
 
 import asyncio
+import base64
 import copy
 import functools
 import inspect
+import io
 import json
 import operator
+import sys
+import threading
 import typing
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -19,21 +23,23 @@ from pydantic.json_schema import GenerateJsonSchema
 from vfnb.models.dialects.base import plain_name
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError, ToolError
-from vfnb.records.messages import Content, Tool
+from vfnb.records.images import images_as_labels, images_in
+from vfnb.records.messages import Content, ContentPart, ImageUrlContentPart, ImageUrlSource, TextContentPart, Tool
 from vfnb.records.state import State
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import Runtime
-from vfnb.support.concurrency import call_user, is_async
+from vfnb.support.concurrency import call_user, in_thread, is_async
 from vfnb.support.fingerprint import may_await
-from vfnb.tools.results import as_content
+from vfnb.support.images import file_url, image_url, is_image
+from vfnb.support.jsonable import clean_text, jsonable
 from vfnb.tools.toolset import ToolOptions, options_of
 
 _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 MAX_ITEMS = 10_000
-"""A field that holds more is taken for reference data, which would be slow to go through for every call."""
+"""A state's field that holds more is taken for reference data, which would be slow to go through for every call."""
 
 _ATOMS = frozenset({str, int, float, bool, bytes, tuple, type(None)})
 _CONTAINERS = frozenset({dict, list, set, deque, defaultdict, Counter, OrderedDict})
@@ -42,6 +48,169 @@ _Saved = dict[int, tuple[Any, list[Any]]]
 """By id: an object, and a shallow copy of each of its `_holders`."""
 
 _INJECTED: dict[str, type] = {"state": State, "task": TaskData, "trace": Trace, "runtime": Runtime}
+
+_PLAIN = frozenset({str, int, float, bool, type(None)})
+_MCP_BLOCKS = ("TextContent", "ImageContent", "AudioContent", "EmbeddedResource", "ResourceLink")
+# matplotlib's fonts and text layout are shared between figures, and are not safe for threads.
+_drawing = threading.Lock()
+
+
+class LiveTool(ABC):
+    """A tool that is ready to be called, whether a function, a toolset's method or an MCP server's."""
+
+    definition: Tool
+    timeout: float | None = None
+    """Its own limit, which replaces the harness's; 0 for none."""
+    is_ordered: bool
+    """Whether it may touch something that another call of the same turn does."""
+
+    uses_runtime = False
+    """Whether it works in the agent's sandbox, where it is the policy's commands that take the time."""
+    has_outages = True
+    """False for a package written for verifiers, which counts every error of a tool against the model."""
+
+    @abstractmethod
+    async def call(self, arguments: str, trace: Trace) -> Content:
+        """Raises ToolsetError for a fault that is not the call's. Any other exception is told to the model."""
+
+    async def check_after_timeout(self) -> None:  # noqa: B027
+        """Raise ToolsetError if it was not the call that was slow."""
+
+
+def parse_arguments(arguments: str) -> dict[str, Any]:
+    try:
+        values = json.loads(arguments) if arguments.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise ToolError(f"the arguments are not valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ToolError("the arguments must be a JSON object")
+    return values
+
+
+class _UntitledSchema(GenerateJsonSchema):
+    """A schema generator that gives parameters no titles, which would only repeat their names."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class FunctionTool(LiveTool):
+    """A tool that calls a function, with a schema from its signature and docstring.
+
+    A parameter called `state`, `task`, `trace` or `runtime` is ours to fill, unless annotated otherwise.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], options: ToolOptions | None = None, doc: str = "", *, is_native: bool = True
+    ) -> None:
+        if not callable(function):
+            raise ConfigError(f"A tool must be a function, a Toolset or a vf.MCPServer, not {type(function).__name__}.")
+        inner = function.func if isinstance(function, functools.partial) else function
+        options = options or options_of(function) or options_of(inner) or ToolOptions()
+        self.function = function
+        self.timeout, self.has_outages = options.timeout, is_native
+        self.name: str = getattr(inner, "__name__", type(inner).__name__) if options.name is None else options.name
+        if not isinstance(self.name, str) or self.name != plain_name(self.name):
+            raise ConfigError(
+                f"{self.name!r} cannot be a tool's name, which is up to 64 ASCII letters, digits, _ and -. "
+                "Define it with def, or name it with vf.tool(name=...)."
+            )
+        self.is_async = is_async(function)
+        # What a partial has bound is the author's setting, not the model's to change.
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        parameters = [item for item in self._parameters(inner) if item.name not in bound]
+        self._injected = [item.name for item in parameters if is_native and _is_injected(item)]
+        self.uses_state = "state" in self._injected or "trace" in self._injected
+        self.uses_runtime = "runtime" in self._injected
+        if self.uses_runtime and not may_await(function):
+            raise ConfigError(f"The tool {self.name} uses a sandbox, whose methods must be awaited. Use `async def`.")
+        self.is_ordered = (
+            self.uses_state or self.uses_runtime or inspect.ismethod(inner) or not inspect.isroutine(inner)
+        )
+        declared = [item.annotation for item in parameters if item.name == "state" and "state" in self._injected]
+        self.state_types: list[type[State]] = [kind for kind in declared if issubclass(kind, State)]
+        self._positional = [item.name for item in parameters if item.kind is item.POSITIONAL_ONLY]
+        docstring = docstring_parser.parse(doc or inspect.getdoc(inner) or "")
+        described = {item.arg_name: item.description for item in docstring.params}
+        self._arguments, schema = self._schema(
+            [item for item in parameters if item.name not in self._injected], described
+        )
+        self._names = {field: info.alias or field for field, info in self._arguments.model_fields.items()}
+        self.definition = Tool(name=self.name, description=(docstring.description or "").strip(), parameters=schema)
+
+    async def call(self, arguments: str, trace: Trace) -> Content:
+        positional, named = self.read(arguments, trace)
+        call = functools.partial(call_user, self.function, self.is_async, *positional, **named)
+        return await self.undoing(call, trace) if self.uses_state else await as_content(await call())
+
+    async def undoing(self, call: Callable[[], Awaitable[Any]], trace: Trace) -> Content:
+        """Make the call, and put the state back as it was unless the call returns."""
+        checkpoint = Checkpoint(trace.state)
+        try:
+            return await as_content(await call())
+        except BaseException as error:
+            runs_on = isinstance(error, asyncio.CancelledError) and not self.is_async
+            trace.state = checkpoint.rebuild() if runs_on else checkpoint.restore()
+            raise
+
+    def describe(self, code: str, data: str) -> dict[str, Any]:
+        """What a resume compares, given the digests of its code and of that with the data that it reads."""
+        return self.definition.model_dump(exclude={"name", "type"}) | {"code": code, "data": data}
+
+    def read(self, arguments: str, trace: Trace) -> tuple[list[Any], dict[str, Any]]:
+        """The function's positional and named arguments."""
+        try:
+            checked = self._arguments.model_validate(parse_arguments(arguments))
+        except ValidationError as error:
+            raise ToolError(explain(error)) from None
+        values = {self._names[field]: value for field, value in checked.__dict__.items()}
+        for name in self._injected:
+            values[name] = _supplied(name, trace)
+        return [values.pop(name) for name in self._positional], values
+
+    def _parameters(self, inner: Callable[..., Any]) -> list[inspect.Parameter]:
+        try:
+            parameters = inspect.signature(self.function).parameters.values()
+            annotated = inner if inspect.isroutine(inner) else type(inner).__call__
+            hints = typing.get_type_hints(annotated, include_extras=True)
+        except (NameError, TypeError, ValueError) as error:
+            raise ConfigError(f"The signature of tool {self.name} cannot be read: {error}.") from None
+        named = (item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD))
+        return [item.replace(annotation=hints.get(item.name, item.annotation)) for item in named]
+
+    def _schema(
+        self, parameters: list[inspect.Parameter], described: dict[str, str | None]
+    ) -> tuple[type[BaseModel], dict[str, Any]]:
+        fields: dict[str, Any] = {}
+        for position, item in enumerate(parameters):
+            note: dict[str, Any] = {"description": described[item.name]} if described.get(item.name) else {}
+            # The alias lets a parameter be called `json` or `schema`, as pydantic's own methods are.
+            kind = Any if item.annotation is item.empty else item.annotation
+            default = ... if item.default is item.empty else item.default
+            fields[f"field{position}"] = (typing.Annotated[kind, Field(alias=item.name, **note)], default)
+        try:
+            model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            schema = model.model_json_schema(schema_generator=_UntitledSchema)
+        except PydanticUserError as error:
+            raise ConfigError(
+                f"Tool {self.name} has a parameter that JSON cannot supply: {str(error).split('. ')[0]}. "
+                "Use str, numbers, bool, lists, dicts or pydantic models, or bind it with functools.partial."
+            ) from None
+        del schema["title"]
+        return model, with_items(schema)
+
+
+def _supplied(name: str, trace: Trace) -> Any:
+    if name == "runtime":
+        return trace.deployment and trace.deployment.workspace
+    return {"state": trace.state, "task": trace.task.data, "trace": trace}[name]
+
+
+def _is_injected(parameter: inspect.Parameter) -> bool:
+    kind, annotation = _INJECTED.get(parameter.name), parameter.annotation
+    return kind is not None and (
+        annotation is parameter.empty or (isinstance(annotation, type) and issubclass(annotation, kind))
+    )
 
 
 def with_items(schema: Any) -> Any:
@@ -69,7 +238,117 @@ def _later_item(array: dict[str, Any]) -> Any:
     return distinct[0] if len(distinct) == 1 else {"anyOf": distinct}
 
 
+async def as_content(result: Any) -> Content:
+    if type(result) in _PLAIN:
+        return _as_text(result)
+    if _is_mcp(result, "CallToolResult"):
+        return mcp_content(result)
+    items = list(result) if isinstance(result, list | tuple) else [result]
+    if not any(map(_is_rich, items)):
+        if all(isinstance(image, str) for image in images_in(result)):
+            return _as_text(result)
+        # Images deeper inside follow the JSON, which would otherwise hold their repr.
+        items = [images_as_labels(result), *(image for image in images_in(result) if not isinstance(image, str))]
+    parts = await in_thread(lambda: [_as_part(item) for item in items])
+    return _text_if_no_image(parts) if any(_is_mcp(item, *_MCP_BLOCKS) for item in items) else parts
+
+
+def mcp_content(result: Any, hide_keys: Callable[[str], str] = str) -> Content:
+    """The content of an MCP `CallToolResult`. Raises ToolError if it reports an error."""
+    parts = [_mcp_part(block) for block in result.content]
+    if not parts and result.structured_content is not None:
+        parts = [TextContentPart(text=_as_text(result.structured_content))]
+    texts = [part for part in parts if part.type == "text"]
+    for part in texts:
+        part.text = hide_keys(part.text)
+    if result.is_error:
+        raise ToolError("\n".join(part.text for part in texts).removeprefix("Error: "))
+    return _text_if_no_image(parts)
+
+
+def _text_if_no_image(parts: list[ContentPart]) -> Content:
+    texts = [part.text for part in parts if part.type == "text"]
+    return "\n".join(texts) if len(texts) == len(parts) else parts
+
+
+def _mcp_part(block: Any) -> ContentPart:
+    item = getattr(block, "resource", block)
+    if isinstance(getattr(item, "text", None), str):
+        return TextContentPart(text=clean_text(item.text))
+    encoded = getattr(item, "data", None) or getattr(item, "blob", None)
+    if encoded is None:
+        return TextContentPart(text=clean_text(str(getattr(item, "uri", ""))))
+    try:
+        data = base64.b64decode(encoded)
+        if is_image(data):
+            return _as_part(data)
+    except (OSError, ValueError):
+        pass
+    return TextContentPart(text=f"[{item.mime_type or 'Binary'} content, which cannot be shown]")
+
+
+def _is_rich(value: Any) -> bool:
+    if type(value) in _PLAIN:
+        return False
+    is_part = isinstance(value, ImageUrlContentPart | TextContentPart) or _is_mcp(value, *_MCP_BLOCKS)
+    return is_part or is_image(value) or _is_plot(value) or _is_mcp_image(value)
+
+
+def _is_mcp(value: Any, *names: str) -> bool:
+    return any(_is_a(value, module, name) for module in ("mcp.types", "mcp_types") for name in names)
+
+
+def _is_mcp_image(value: Any) -> bool:
+    """The `Image` that tools written for the MCP SDK's server return."""
+    return type(value).__module__.startswith("mcp.") and hasattr(value, "to_image_content")
+
+
+def _is_plot(value: Any) -> bool:
+    return _is_a(value, "matplotlib.figure", "Figure") or _is_a(value, "matplotlib.axes", "Axes")
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """Nothing can be an instance of a class that has not been imported."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _as_part(value: Any) -> ContentPart:
+    if isinstance(value, ImageUrlContentPart | TextContentPart):
+        return value
+    if _is_mcp_image(value):
+        return _mcp_part(value.to_image_content())
+    if _is_mcp(value, *_MCP_BLOCKS):
+        return _mcp_part(value)
+    if _is_plot(value):
+        value = _plot_bytes(value.figure)
+    if not is_image(value):
+        return TextContentPart(text=_as_text(value))
+    as_it_is = file_url(bytes(value)) if isinstance(value, bytes | bytearray) else None
+    return ImageUrlContentPart(image_url=ImageUrlSource(url=as_it_is or image_url(value)))
+
+
+def _plot_bytes(figure: Any) -> bytes:
+    file = io.BytesIO()
+    with _drawing:
+        figure.savefig(file, format="png")
+        # pyplot would keep each figure for ever, and a notebook would show them all under the cell.
+        if pyplot := sys.modules.get("matplotlib.pyplot"):
+            pyplot.close(figure)
+    return file.getvalue()
+
+
+def _as_text(result: Any) -> str:
+    if type(result) is str:
+        return clean_text(result)
+    if isinstance(result, float):
+        return str(result)
+    plain = jsonable(result)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
 class Checkpoint:
+    """A snapshot of an episode's state, from which it is put back after a tool call that fails."""
+
     def __init__(self, state: State) -> None:
         self._state = state
         contents = [holder.copy() for holder in _holders(state)]
@@ -140,151 +419,3 @@ def _differs(holder: Any, old: Any) -> bool:
 def _refill(holder: Any, contents: Any) -> None:
     holder.clear()
     (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
-
-
-class LiveTool(ABC):
-    definition: Tool
-    timeout: float | None = None
-    """Its own limit, which replaces the harness's; 0 for none."""
-    is_ordered: bool
-    """Whether it may touch something that another call of the same turn does."""
-
-    uses_runtime = False
-    """Whether it works in the agent's sandbox, where it is the policy's commands that take the time."""
-    has_outages = True
-    """False for a package written for verifiers, which counts every error of a tool against the model."""
-
-    @abstractmethod
-    async def call(self, arguments: str, trace: Trace) -> Content:
-        """Raises ToolsetError for a fault that is not the call's. Any other exception is told to the model."""
-
-    async def check_after_timeout(self) -> None:  # noqa: B027
-        """Raise ToolsetError if it was not the call that was slow."""
-
-
-def parse_arguments(arguments: str) -> dict[str, Any]:
-    try:
-        values = json.loads(arguments) if arguments.strip() else {}
-    except (ValueError, RecursionError) as error:
-        raise ToolError(f"the arguments are not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise ToolError("the arguments must be a JSON object")
-    return values
-
-
-class _UntitledSchema(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
-
-
-class FunctionTool(LiveTool):
-    """A parameter called `state`, `task`, `trace` or `runtime` is ours to fill, unless annotated otherwise."""
-
-    def __init__(
-        self, function: Callable[..., Any], options: ToolOptions | None = None, doc: str = "", *, is_native: bool = True
-    ) -> None:
-        if not callable(function):
-            raise ConfigError(f"A tool must be a function, a Toolset or a vf.MCPServer, not {type(function).__name__}.")
-        inner = function.func if isinstance(function, functools.partial) else function
-        options = options or options_of(function) or options_of(inner) or ToolOptions()
-        self.function = function
-        self.timeout, self.has_outages = options.timeout, is_native
-        self.name: str = getattr(inner, "__name__", type(inner).__name__) if options.name is None else options.name
-        if not isinstance(self.name, str) or self.name != plain_name(self.name):
-            raise ConfigError(
-                f"{self.name!r} cannot be a tool's name, which is up to 64 ASCII letters, digits, _ and -. "
-                "Define it with def, or name it with vf.tool(name=...)."
-            )
-        self.is_async = is_async(function)
-        # What a partial has bound is the author's setting, not the model's to change.
-        bound = function.keywords if isinstance(function, functools.partial) else {}
-        parameters = [item for item in self._parameters(inner) if item.name not in bound]
-        self._injected = [item.name for item in parameters if is_native and _is_injected(item)]
-        self.uses_state = "state" in self._injected or "trace" in self._injected
-        self.uses_runtime = "runtime" in self._injected
-        if self.uses_runtime and not may_await(function):
-            raise ConfigError(f"The tool {self.name} uses a sandbox, whose methods must be awaited. Use `async def`.")
-        self.is_ordered = (
-            self.uses_state or self.uses_runtime or inspect.ismethod(inner) or not inspect.isroutine(inner)
-        )
-        declared = [item.annotation for item in parameters if item.name == "state" and "state" in self._injected]
-        self.state_types: list[type[State]] = [kind for kind in declared if issubclass(kind, State)]
-        self._positional = [item.name for item in parameters if item.kind is item.POSITIONAL_ONLY]
-        docstring = docstring_parser.parse(doc or inspect.getdoc(inner) or "")
-        described = {item.arg_name: item.description for item in docstring.params}
-        self._arguments, schema = self._schema(
-            [item for item in parameters if item.name not in self._injected], described
-        )
-        self._names = {field: info.alias or field for field, info in self._arguments.model_fields.items()}
-        self.definition = Tool(name=self.name, description=(docstring.description or "").strip(), parameters=schema)
-
-    async def call(self, arguments: str, trace: Trace) -> Content:
-        positional, named = self.read(arguments, trace)
-        if not self.uses_state:
-            return await as_content(await call_user(self.function, self.is_async, *positional, **named))
-        return await self.undoing(lambda: call_user(self.function, self.is_async, *positional, **named), trace)
-
-    async def undoing(self, call: Callable[[], Awaitable[Any]], trace: Trace) -> Content:
-        """Make the call, and put the state back as it was unless the call returns."""
-        checkpoint = Checkpoint(trace.state)
-        try:
-            return await as_content(await call())
-        except BaseException as error:
-            runs_on = isinstance(error, asyncio.CancelledError) and not self.is_async
-            trace.state = checkpoint.rebuild() if runs_on else checkpoint.restore()
-            raise
-
-    def read(self, arguments: str, trace: Trace) -> tuple[list[Any], dict[str, Any]]:
-        """The function's positional and named arguments."""
-        try:
-            checked = self._arguments.model_validate(parse_arguments(arguments))
-        except ValidationError as error:
-            raise ToolError(explain(error)) from None
-        values = {self._names[field]: value for field, value in checked.__dict__.items()}
-        for name in self._injected:
-            values[name] = _supplied(name, trace)
-        return [values.pop(name) for name in self._positional], values
-
-    def _parameters(self, inner: Callable[..., Any]) -> list[inspect.Parameter]:
-        try:
-            parameters = inspect.signature(self.function).parameters.values()
-            annotated = inner if inspect.isroutine(inner) else type(inner).__call__
-            hints = typing.get_type_hints(annotated, include_extras=True)
-        except (NameError, TypeError, ValueError) as error:
-            raise ConfigError(f"The signature of tool {self.name} cannot be read: {error}.") from None
-        named = (item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD))
-        return [item.replace(annotation=hints.get(item.name, item.annotation)) for item in named]
-
-    def _schema(
-        self, parameters: list[inspect.Parameter], described: dict[str, str | None]
-    ) -> tuple[type[BaseModel], dict[str, Any]]:
-        fields: dict[str, Any] = {}
-        for position, item in enumerate(parameters):
-            note: dict[str, Any] = {"description": described[item.name]} if described.get(item.name) else {}
-            # The alias lets a parameter be called `json` or `schema`, as pydantic's own methods are.
-            kind = Any if item.annotation is item.empty else item.annotation
-            default = ... if item.default is item.empty else item.default
-            fields[f"field{position}"] = (typing.Annotated[kind, Field(alias=item.name, **note)], default)
-        try:
-            model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
-            schema = model.model_json_schema(schema_generator=_UntitledSchema)
-        except PydanticUserError as error:
-            raise ConfigError(
-                f"Tool {self.name} has a parameter that JSON cannot supply: {str(error).split('. ')[0]}. "
-                "Use str, numbers, bool, lists, dicts or pydantic models, or bind it with functools.partial."
-            ) from None
-        del schema["title"]
-        return model, with_items(schema)
-
-
-def _supplied(name: str, trace: Trace) -> Any:
-    if name == "runtime":
-        return trace.deployment and trace.deployment.workspace
-    return trace.state if name == "state" else trace.task.data if name == "task" else trace
-
-
-def _is_injected(parameter: inspect.Parameter) -> bool:
-    kind, annotation = _INJECTED.get(parameter.name), parameter.annotation
-    return kind is not None and (
-        annotation is parameter.empty or (isinstance(annotation, type) and issubclass(annotation, kind))
-    )

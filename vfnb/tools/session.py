@@ -1,8 +1,10 @@
-"""One rollout's tools, ready to be called, and the record of the calls that fail."""
+"""One rollout's tools, ready to be called, and the services behind them that are started and stopped."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from vfnb.records.errors import (
     Error,
@@ -22,8 +24,7 @@ from vfnb.records.trace import Trace
 from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.jsonable import clean_text
 from vfnb.support.text import keep_ends, redact
-from vfnb.tools.function import LiveTool
-from vfnb.tools.service import Service, stop_all
+from vfnb.tools.function import FunctionTool, LiveTool
 
 
 class ToolFailure(str):
@@ -31,7 +32,9 @@ class ToolFailure(str):
 
 
 class ToolSession:
-    def __init__(self, tools: Iterable[LiveTool], services: Sequence[Service] = ()) -> None:
+    """The tools of one rollout: it runs a turn's calls, and records those that fail."""
+
+    def __init__(self, tools: Iterable[LiveTool], services: Sequence["Service"] = ()) -> None:
         """`services` are those that end with the trace."""
         self._tools = {tool.definition.name: tool for tool in tools}
         self._services = services
@@ -71,7 +74,7 @@ class ToolSession:
         return tool is not None and tool.has_outages and not tool.uses_runtime
 
     async def run(self, call: ToolCall, trace: Trace, timeout: float | None) -> Content:
-        """One call's whole result. What goes wrong with the call is a Mistake, after which the model may try again."""
+        """One call's whole result. A fault of the call is a ToolFailure, after which the model may try again."""
         tool = self._tools.get(call.name)
         if tool is None:
             names = ", ".join(self._tools) or "none"
@@ -112,10 +115,9 @@ class ToolSession:
 
     async def close(self) -> None:
         """End what belongs to this trace. Raises ToolsetError if a teardown fails, once all have ended."""
-        if self._services:
-            services, self._services = self._services, ()
-            if faults := await stop_all(services):
-                raise faults[0]
+        services, self._services = self._services, ()
+        if services and (faults := await stop_all(services)):
+            raise faults[0]
 
 
 def standing_outage(trace: Trace) -> Error | None:
@@ -153,3 +155,106 @@ def _message(call: ToolCall, content: Content, max_characters: int) -> ToolMessa
             for part in content
         ]
     return ToolMessage(tool_call_id=call.id, name=call.name, content=content)
+
+
+class ServiceSource(ABC):
+    """Tools that need a Service to be started: a toolset's or an MCP server's."""
+
+    shared: bool
+    """Whether one service is for a whole run. Otherwise each rollout has its own."""
+    known_tools: Sequence[FunctionTool] = ()
+    """Those that are known before it starts."""
+
+    @property
+    def key(self) -> int:
+        """The same for sources that share one service."""
+        return id(self)
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """What a resume compares."""
+
+    async def prepare(self) -> None:  # noqa: B027
+        """Do what would block `launch`."""
+
+    @abstractmethod
+    def launch(self, trace: Trace | None, launches: asyncio.Semaphore) -> "Service":
+        """`trace` is None if it is shared. `launches` limits how many programs start at once."""
+
+
+class Service(ABC):
+    """A running source of tools. One task starts and stops it, as the contexts that it enters may require."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.tools: Sequence[LiveTool] = ()
+        self.was_ready = False
+        self._fault: BaseException | None = None
+        self._settled, self._stopping = asyncio.Event(), asyncio.Event()
+        self.task = asyncio.get_running_loop().create_task(self._live(), name=label)
+        self.task.add_done_callback(lambda _: self._settled.set())
+
+    @property
+    def is_over(self) -> bool:
+        return self._stopping.is_set() or self.task.done()
+
+    async def ready(self) -> None:
+        await self._settled.wait()
+        if not self.was_ready:
+            raise self._failure("could not start")
+
+    async def welcome(self, trace: Trace) -> None:  # noqa: B027
+        """Prepare for an episode."""
+
+    def stop(self) -> None:
+        """Begin to stop, without waiting."""
+        if not self._stopping.is_set():
+            self._stopping.set()
+            if not self.was_ready:
+                self._abandon_start()
+
+    def hurry(self) -> None:  # noqa: B027
+        """An interrupt is waiting for it to stop."""
+
+    def stopping_fault(self) -> ToolsetError | None:
+        return self._failure("failed as it stopped") if self.was_ready and self._fault else None
+
+    @abstractmethod
+    async def _serve(self) -> None:
+        """Start, await `_until_stopped`, and clean up."""
+
+    async def _until_stopped(self) -> None:
+        self.was_ready = True
+        self._settled.set()
+        await self._stopping.wait()
+
+    def _abandon_start(self) -> None:
+        self.task.cancel()
+
+    def _failure(self, what: str) -> ToolsetError:
+        error = ToolsetError(f"{self.label} {what}: {describe(self._fault) if self._fault else 'it was stopped'}")
+        error.__cause__ = self._fault
+        return error
+
+    async def _live(self) -> None:
+        try:
+            await self._serve()
+        except (Exception, SystemExit) as error:
+            self._fault = error
+
+
+async def stop_all(services: Sequence[Service]) -> list[ToolsetError]:
+    """Stop them, last first, and return what went wrong. If this is cancelled, they still stop."""
+    caller = asyncio.current_task()
+    try:
+        if caller is None or not caller.cancelling():
+            for service in reversed(services):
+                service.stop()
+                await asyncio.wait([service.task])
+    finally:
+        for service in services:
+            service.stop()
+            service.hurry()
+    if running := [service.task for service in services if not service.task.done()]:
+        await asyncio.wait(running)
+    return [fault for service in services if (fault := service.stopping_fault())]

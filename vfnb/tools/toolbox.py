@@ -4,33 +4,30 @@ import asyncio
 import functools
 import os
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
 from vfnb.records.state import State, combine_states
 from vfnb.records.trace import Trace
 from vfnb.support.concurrency import in_thread
 from vfnb.support.fingerprint import Depth, fingerprint
-from vfnb.support.importing import require
 from vfnb.tools.function import FunctionTool, LiveTool
-from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
-from vfnb.tools.service import Service, stop_all
-from vfnb.tools.session import ToolSession, repeated_name
+from vfnb.tools.session import Service, ServiceSource, ToolSession, repeated_name, stop_all
 from vfnb.tools.toolset import Toolset, options_of
-from vfnb.tools.toolset_service import ToolsetPlan, ToolsetService
-
-Part = FunctionTool | ToolsetPlan | MCPServer
+from vfnb.tools.toolset_service import ToolsetPlan
 
 
 class Toolbox:
-    """`items` are functions, Toolset classes or instances, and MCP servers."""
+    """An agent's tools, checked: functions, Toolset classes or instances, and MCP servers."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         self.parts = [_part(item) for item in items]
         functions = [part for part in self.parts if isinstance(part, FunctionTool)]
         plans = [part for part in self.parts if isinstance(part, ToolsetPlan)]
-        known = [tool for part in self.parts for tool in _known_tools(part)]
+        known = [
+            tool for part in self.parts for tool in ([part] if isinstance(part, FunctionTool) else part.known_tools)
+        ]
         self.definitions = [tool.definition for tool in known]
         """Those that are known without asking a server."""
         if repeated := repeated_name(self.definitions):
@@ -41,28 +38,26 @@ class Toolbox:
         combine_states(self.state_types)
         self.needs_runtime = any(tool.uses_runtime for tool in known)
         self.tool_session = ToolSession(functions) if len(functions) == len(self.parts) else None
-        """Plain functions keep nothing for an episode, so one bench serves them all."""
+        """Plain functions keep nothing for an episode, so one session serves them all."""
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """What a resume compares: by tool, and by server for the tools that only a server knows."""
-        described = {}
+        described, servers = {}, []
         for part in self.parts:
             if isinstance(part, FunctionTool):
                 code, data = (fingerprint(part.function, depth).digest for depth in (Depth.CODE, Depth.EVERYTHING))
-                described[part.name] = _described(part, {"code": code, "data": data})
-            elif isinstance(part, ToolsetPlan):
-                described |= {
-                    method.tool.name: _described(method.tool, part.versions(method)) for method in part.methods
-                }
-        servers = (part for part in self.parts if isinstance(part, MCPServer))
-        return described | {
-            f"MCP server {number}": mcp_spec_of(server).describe() for number, server in enumerate(servers, 1)
-        }
+                described[part.name] = part.describe(code, data)
+            elif part.known_tools:
+                described |= part.describe()
+            else:
+                servers.append(part.describe())
+        return described | {f"MCP server {number}": server for number, server in enumerate(servers, 1)}
 
 
-def _part(item: Any) -> Part:
-    if isinstance(item, MCPServer):
-        return item
+def _part(item: Any) -> FunctionTool | ServiceSource:
+    # An MCPServer can serve a Toolbox, so this module does not know its class.
+    if hasattr(type(item), "__vfnb_source__"):
+        return cast(ServiceSource, item.__vfnb_source__())
     if isinstance(item, Toolset) or (isinstance(item, type) and issubclass(item, Toolset)):
         return ToolsetPlan(item)
     owner = getattr(item.func if isinstance(item, functools.partial) else item, "__self__", None)
@@ -74,21 +69,11 @@ def _part(item: Any) -> Part:
     return FunctionTool(item)
 
 
-def _known_tools(part: Part) -> list[FunctionTool]:
-    if isinstance(part, ToolsetPlan):
-        return [method.tool for method in part.methods]
-    return [part] if isinstance(part, FunctionTool) else []
-
-
-def _described(tool: FunctionTool, versions: dict[str, str]) -> dict[str, Any]:
-    return tool.definition.model_dump(exclude={"name", "type"}) | versions
-
-
 class ToolHost:
-    """One for each run. Its methods may be called from any task of one event loop."""
+    """The owner of a run's services, which gives each rollout its session. Any task of one event loop may use it."""
 
     def __init__(self) -> None:
-        self._shared: dict[int, tuple[object, Service]] = {}
+        self._shared: dict[int, tuple[ServiceSource, Service]] = {}
         self._running: dict[Service, None] = {}
         self._is_closed = False
         # Hundreds of programs that start at once would all miss their deadline.
@@ -122,9 +107,9 @@ class ToolHost:
             for part in toolbox.parts:
                 if isinstance(part, FunctionTool):
                     tools.append(part)
-                elif isinstance(part, ToolsetPlan) and not part.is_shared and trace is None:
+                elif isinstance(part, ToolsetPlan) and not part.shared and trace is None:
                     await in_thread(part.try_copying)
-                    tools += [method.tool for method in part.methods]
+                    tools += part.known_tools
                 else:
                     tools += await self._tools_of(part, trace, own)
             if repeated := repeated_name(tool.definition for tool in tools):
@@ -136,38 +121,24 @@ class ToolHost:
             raise
         return ToolSession(tools, own)
 
-    async def _tools_of(self, part: ToolsetPlan | MCPServer, trace: Trace | None, own: list[Service]) -> list[LiveTool]:
-        source, is_shared = (
-            (part.source, part.is_shared) if isinstance(part, ToolsetPlan) else (part, mcp_spec_of(part).shared)
-        )
-        if isinstance(part, MCPServer):
-            await _import_mcp()
-        if not is_shared:
-            own.append(service := self._launch(part, trace))
+    async def _tools_of(self, source: ServiceSource, trace: Trace | None, own: list[Service]) -> Sequence[LiveTool]:
+        await source.prepare()
+        if source.shared:
+            if source.key not in self._shared or self._shared[source.key][1].is_over:
+                self._shared[source.key] = source, self._launch(source, None)
+            service = self._shared[source.key][1]
         else:
-            if id(source) not in self._shared or self._shared[id(source)][1].is_over:
-                self._shared[id(source)] = source, self._launch(part, None)
-            service = self._shared[id(source)][1]
+            service = self._launch(source, trace)
+            own.append(service)
         await service.ready()
         if trace is not None:
             await service.welcome(trace)
-        return list(service.tools)
+        return service.tools
 
-    def _launch(self, part: ToolsetPlan | MCPServer, trace: Trace | None) -> Service:
+    def _launch(self, source: ServiceSource, trace: Trace | None) -> Service:
         if self._is_closed:
             raise ToolsetError("The run has ended, and its tools with it.")
-        service: Service
-        if isinstance(part, ToolsetPlan):
-            service = ToolsetService(part, trace)
-        else:
-            from vfnb.tools.mcp.client import MCPSession
-
-            service = MCPSession(mcp_spec_of(part), self._launches)
+        service = source.launch(trace, self._launches)
         self._running[service] = None
         service.task.add_done_callback(lambda _: self._running.pop(service))
         return service
-
-
-async def _import_mcp() -> None:
-    """In a thread, because the first time takes most of a second."""
-    await in_thread(lambda: require("mcp.client.client", extra="mcp", purpose="MCP"))

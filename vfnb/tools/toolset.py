@@ -1,4 +1,4 @@
-"""What an author writes: a class of tools, and the decorator that marks one."""
+"""`vf.Toolset`, a class of tools, and `vf.tool`, the decorator that marks one."""
 
 import functools
 import math
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 calling_state: ContextVar[State | None] = ContextVar("calling_state", default=None)
 """The state of the episode for which a toolset's method is running."""
+setting_up: ContextVar[object] = ContextVar("setting_up", default=None)
+"""The shared toolset whose `setup_task` is running."""
 
 _MARK = "_vfnb_tool"
 
@@ -52,8 +54,8 @@ class Toolset(Generic[ConfigT, StateT]):
 
     _IS_NATIVE = True
     """False for verifiers' rules: an undecorated override is no tool, and the model fills every parameter."""
-    _is_in_use = False
-    _trace: "Trace | None" = None
+    _traces: "list[Trace] | None" = None
+    """In a run: the one trace that it belongs to, or none if it is shared."""
 
     def __init__(self, config: ConfigT | dict[str, Any] | None = None) -> None:
         self.config = self._checked_config(config)
@@ -67,9 +69,9 @@ class Toolset(Generic[ConfigT, StateT]):
     def state(self) -> StateT:
         """The calling episode's state, which rewards get as `state`. Outside a run, the instance has one of its own."""
         state = calling_state.get()
-        if state is None and self._trace is not None:
-            state = self._trace.state
-        if state is None and self._is_in_use:
+        if state is None and self._traces:
+            state = self._traces[0].state
+        if state is None and self._traces is not None:
             raise ToolsetError(
                 f"{type(self).__name__} is shared, so self.state exists only in a tool or in setup_task, and not in "
                 "a thread that one starts. Read it there and pass it on."
@@ -82,6 +84,14 @@ class Toolset(Generic[ConfigT, StateT]):
             "A toolset's state belongs to the episode and cannot be replaced. Set its fields, as in "
             "self.state.score = 0, and give it a class with vf.Toolset[vf.ToolsetConfig, MyState]."
         )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if setting_up.get() is self and name != "state":
+            raise ConfigError(
+                f"{type(self).__name__} is shared, so self.{name}, which setup_task sets, would be overwritten by "
+                f"other episodes. Keep it in self.state.{name}, or remove SHARED."
+            )
+        super().__setattr__(name, value)
 
     def setup(self) -> Any:
         """Runs before the first call: once for each episode, or once for the run if shared. Sync or async."""
@@ -104,6 +114,8 @@ class Toolset(Generic[ConfigT, StateT]):
 
 @dataclass(frozen=True)
 class ToolOptions:
+    """What `@tool` was given."""
+
     name: str | None = None
     timeout: float | None = None
 

@@ -9,7 +9,7 @@ import re
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Callable
-from typing import IO, Any, TextIO, cast
+from typing import IO, TYPE_CHECKING, Any, TextIO, cast
 from urllib.parse import urlsplit
 
 import anyio
@@ -23,10 +23,11 @@ from vfnb.records.errors import ToolError, ToolsetError, describe
 from vfnb.records.messages import Content, Tool
 from vfnb.records.trace import Trace
 from vfnb.support.text import did_you_mean, printable
-from vfnb.tools.function import LiveTool, parse_arguments, with_items
-from vfnb.tools.mcp.config import McpSpec
-from vfnb.tools.results import mcp_content
-from vfnb.tools.service import Service
+from vfnb.tools.function import LiveTool, mcp_content, parse_arguments, with_items
+from vfnb.tools.session import Service
+
+if TYPE_CHECKING:
+    from vfnb.tools.mcp.config import McpSpec
 
 # The SDK does not say which process it started, so a shell that turns into the server writes that down first.
 _WRITE_PID = ["/bin/sh", "-c", 'echo $$ >&2; exec "$@"', "sh"] if os.name == "posix" else []
@@ -42,7 +43,9 @@ _MAX_PAGES = 1_000
 
 
 class Stdio:
-    def __init__(self, server: McpSpec, on_exit: Callable[[], None]) -> None:
+    """The transport to a server that is a command: its process, and the end of its standard error."""
+
+    def __init__(self, server: "McpSpec", on_exit: Callable[[], None]) -> None:
         self._server, self._on_exit = server, on_exit
         self._log: IO[bytes] | None = None
         self._last_words = b""
@@ -92,7 +95,9 @@ class Stdio:
 
 
 class Http:
-    def __init__(self, server: McpSpec) -> None:
+    """The transport to a server at a URL, by streamable HTTP."""
+
+    def __init__(self, server: "McpSpec") -> None:
         self._server = server
         self._status = 200
 
@@ -130,8 +135,10 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class MCPSession(Service):
-    def __init__(self, server: McpSpec, launches: asyncio.Semaphore) -> None:
+class McpClient(Service):
+    """A session with an MCP server, as a service."""
+
+    def __init__(self, server: "McpSpec", launches: asyncio.Semaphore) -> None:
         super().__init__(f"The MCP server {server.label}")
         self._server, self._launches = server, launches
         self._transport = Http(server) if server.url else Stdio(server, self._exited)
@@ -238,7 +245,9 @@ class MCPSession(Service):
 
 
 class _RemoteTool(LiveTool):
-    def __init__(self, session: MCPSession, tool: types.Tool, server: McpSpec, is_ordered: bool) -> None:
+    """A tool that an MCP server offers."""
+
+    def __init__(self, session: McpClient, tool: types.Tool, server: "McpSpec", is_ordered: bool) -> None:
         prefix, self.has_outages = server.prefix, server.is_native
         self._session, self._name, self.is_ordered = session, tool.name, is_ordered
         # MCP allows longer names than endpoints do, and dots in them.

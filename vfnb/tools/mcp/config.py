@@ -1,21 +1,22 @@
 """`vf.MCPServer`: where a server is, and which of its tools to use."""
 
+import asyncio
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
+from vfnb.records.trace import Trace
+from vfnb.support.concurrency import in_thread, wait
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.importing import require
 from vfnb.support.text import redact, remember
-
-if TYPE_CHECKING:
-    from vfnb.tools.mcp.server import ServedTools
+from vfnb.tools.session import Service, ServiceSource, stop_all
 
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
 # Below this length it is a setting, as in TOKENIZERS_PARALLELISM=false, and hiding it would garble results.
@@ -61,9 +62,6 @@ class MCPServer:
         >>> with MCPServer.serve(Pantry) as server:
         ...     print(server.url)
         """
-        require("mcp", extra="mcp", purpose="Serving tools")
-        from vfnb.tools.mcp.server import ServedTools
-
         return ServedTools(tools, port, path, task)
 
     @staticmethod
@@ -74,11 +72,35 @@ class MCPServer:
 
         serve_stdio(tools, task)
 
+    def __vfnb_source__(self) -> "McpSpec":
+        return self._spec
+
     def __repr__(self) -> str:
         return f"<MCPServer {self._spec.label}>"
 
 
-class McpSpec:
+class ServedTools(MCPServer):
+    """Tools that are being served at `.url` until `.close()`. In `tools=[...]`, each episode has its own session."""
+
+    def __init__(self, tools: Any, port: int, path: str | None, task: TaskData | None) -> None:
+        require("mcp", extra="mcp", purpose="Serving tools")
+        from vfnb.tools.mcp.server import listen
+
+        self._listener = listen(tools, port, path, task)
+        super().__init__(self._listener.url, shared=False)
+
+    def close(self) -> None:
+        """Stop serving, and tear every toolset down."""
+        wait(stop_all([self._listener]))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class McpSpec(ServiceSource):
     """An MCPServer's settings, checked, with the means to keep its secrets out of text."""
 
     def __init__(
@@ -96,7 +118,8 @@ class McpSpec:
         """False for the server of a toolset that was written for verifiers."""
         self.url = _url(target) if isinstance(target, str) and re.match(r"[\w+]+://", target) else None
         self.command = [] if self.url else _command(target)
-        self.only = None if tools is None else [tools] if isinstance(tools, str) else list(tools)
+        names = [tools] if isinstance(tools, str) else tools
+        self.only = None if names is None else list(names)
         self.prefix, self.shared, self.cwd, self.start_timeout = prefix, shared, cwd, start_timeout
         self.headers, self.env = _strings(headers, "headers"), _strings(env, "env")
         self._check()
@@ -139,6 +162,15 @@ class McpSpec:
             "data": fingerprint(self.label if self.url else self.command).digest,
         }
 
+    async def prepare(self) -> None:
+        # In a thread, because the first time takes most of a second.
+        await in_thread(lambda: require("mcp.client.client", extra="mcp", purpose="MCP"))
+
+    def launch(self, trace: Trace | None, launches: asyncio.Semaphore) -> Service:
+        from vfnb.tools.mcp.client import McpClient
+
+        return McpClient(self, launches)
+
     def _check(self) -> None:
         if self.url and (self.env or self.cwd):
             raise ConfigError("env= and cwd= are for an MCP server's command. A URL takes headers=.")
@@ -156,7 +188,7 @@ class McpSpec:
 
 
 def mcp_spec_of(server: MCPServer) -> McpSpec:
-    return server._spec
+    return server.__vfnb_source__()
 
 
 def _url(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Our tools, served to any MCP client."""
+"""An MCP server for our tools, over HTTP or stdio."""
 
 import asyncio
 import contextlib
@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import uvicorn
 from mcp import MCPError, types
@@ -31,9 +31,7 @@ from vfnb.records.trace import Trace
 from vfnb.support.concurrency import kernel_version, wait
 from vfnb.support.text import redact
 from vfnb.support.version import __version__
-from vfnb.tools.mcp.config import MCPServer
-from vfnb.tools.service import Service, stop_all
-from vfnb.tools.session import ToolFailure, ToolSession
+from vfnb.tools.session import Service, ToolFailure, ToolSession
 from vfnb.tools.toolbox import Toolbox, ToolHost
 
 _SESSION_HEADER = "mcp-session-id"
@@ -44,7 +42,7 @@ _ONLY_THIS_MACHINE = TransportSecuritySettings(
 
 @dataclass
 class McpSession:
-    """What one client session has, as an episode would."""
+    """One client session's trace and tools, as an episode would have."""
 
     trace: Trace
     tool_session: ToolSession | None = None
@@ -52,7 +50,7 @@ class McpSession:
 
 
 class McpHandler:
-    """Answers the requests of any number of sessions, whatever carries them."""
+    """The handler of MCP requests from any number of sessions, whatever carries them."""
 
     def __init__(self, tools: Any, task: TaskData | None) -> None:
         if not isinstance(task, TaskData | None):
@@ -61,12 +59,12 @@ class McpHandler:
         self.server = Server("vfnb", version=__version__, on_list_tools=self._list, on_call_tool=self._call)
         self._task = task or TaskData()
         self._state_type = combine_states(self.toolbox.state_types)
-        self._visits: dict[str | None, McpSession] = {}
+        self._sessions: dict[str | None, McpSession] = {}
 
-    async def end(self, session: str | None) -> None:
-        if (visit := self._visits.pop(session, None)) and visit.tool_session:
+    async def end(self, name: str | None) -> None:
+        if (session := self._sessions.pop(name, None)) and session.tool_session:
             try:
-                await visit.tool_session.close()
+                await session.tool_session.close()
             except ToolsetError as fault:
                 warnings.warn(str(fault), VfnbWarning, stacklevel=1)
 
@@ -82,21 +80,21 @@ class McpHandler:
     async def _call(self, context: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
         call = ToolCall(name=request.name, arguments=json.dumps(request.arguments or {}))
         with _as_server_fault():
-            visit, tool_session = await self._open(context)
-            async with visit.turn if tool_session.is_ordered(call) else contextlib.nullcontext():
-                content = await tool_session.run(call, visit.trace, None)
+            session, tool_session = await self._open(context)
+            async with session.turn if tool_session.is_ordered(call) else contextlib.nullcontext():
+                content = await tool_session.run(call, session.trace, None)
         return types.CallToolResult(content=_blocks(content), is_error=isinstance(content, ToolFailure))
 
     async def _open(self, context: Any) -> tuple[McpSession, ToolSession]:
-        session = context.request.headers[_SESSION_HEADER] if context.request else None
-        if session not in self._visits:
+        name = context.request.headers[_SESSION_HEADER] if context.request else None
+        if name not in self._sessions:
             task = TraceTask(type="Task", data=self._task)
-            self._visits[session] = McpSession(Trace(task=task, state=self._state_type()))
-        visit = self._visits[session]
-        if visit.tool_session is None:
-            async with visit.turn:
-                visit.tool_session = visit.tool_session or await self.host.open(self.toolbox, visit.trace)
-        return visit, visit.tool_session
+            self._sessions[name] = McpSession(Trace(task=task, state=self._state_type()))
+        session = self._sessions[name]
+        if session.tool_session is None:
+            async with session.turn:
+                session.tool_session = session.tool_session or await self.host.open(self.toolbox, session.trace)
+        return session, session.tool_session
 
 
 @contextlib.contextmanager
@@ -121,12 +119,12 @@ def _block(part: ContentPart) -> Any:
 
 def serve_stdio(tools: Any, task: TaskData | None) -> None:
     async def serve() -> None:
-        desk = McpHandler(tools, task)
+        handler = McpHandler(tools, task)
         # From here on, what a tool prints goes to stderr and cannot be taken for a message.
-        async with stdio_server() as (source, sink), contextlib.aclosing(desk.host):
+        async with stdio_server() as (source, sink), contextlib.aclosing(handler.host):
             with contextlib.redirect_stdout(sys.stderr):
-                await desk.host.start(desk.toolbox)
-                await desk.server.run(source, sink, desk.server.create_initialization_options())
+                await handler.host.start(handler.toolbox)
+                await handler.server.run(source, sink, handler.server.create_initialization_options())
 
     if kernel_version():
         raise ConfigError(
@@ -135,12 +133,16 @@ def serve_stdio(tools: Any, task: TaskData | None) -> None:
     asyncio.run(serve())
 
 
-class _Listener(Service):
-    def __init__(self, desk: McpHandler, listening: socket.socket, path: str) -> None:
+class Listener(Service):
+    """The HTTP server, on loopback, that passes requests to a handler."""
+
+    def __init__(self, handler: McpHandler, listening: socket.socket, path: str) -> None:
         super().__init__("The MCP server")
-        self._desk, self._socket, self._path = desk, listening, path
+        self._handler, self._socket, self._path = handler, listening, path
+        self.url = f"http://127.0.0.1:{listening.getsockname()[1]}{path}"
+        self.task.add_done_callback(lambda _: listening.close())
         self._sessions = StreamableHTTPSessionManager(
-            desk.server, json_response=True, security_settings=_ONLY_THIS_MACHINE, session_idle_timeout=None
+            handler.server, json_response=True, security_settings=_ONLY_THIS_MACHINE, session_idle_timeout=None
         )
 
     async def _serve(self) -> None:
@@ -148,7 +150,7 @@ class _Listener(Service):
         web = uvicorn.Server(
             uvicorn.Config(self._handle, timeout_graceful_shutdown=1, timeout_keep_alive=75, **options)
         )
-        async with contextlib.aclosing(self._desk.host), asyncio.TaskGroup() as group, self._sessions.run():
+        async with contextlib.aclosing(self._handler.host), asyncio.TaskGroup() as group, self._sessions.run():
             group.create_task(web.serve([self._socket]))
             await self._until_stopped()
             web.should_exit = True
@@ -159,7 +161,7 @@ class _Listener(Service):
             await refusal(scope, receive, send)
             return
         if scope["method"] == "DELETE":
-            await self._desk.end(headers.get(_SESSION_HEADER))
+            await self._handler.end(headers.get(_SESSION_HEADER))
         await self._sessions.handle_request(scope, receive, send)
 
     def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
@@ -178,39 +180,26 @@ class _Listener(Service):
         return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
 
 
-class ServedTools(MCPServer):
-    """Tools that are being served at `.url` until `.close()`. In `tools=[...]`, each episode has its own session."""
+def listen(tools: Any, port: int, path: str | None, task: TaskData | None) -> Listener:
+    """Start to serve over HTTP, on the background loop."""
 
-    def __init__(self, tools: Any, port: int, path: str | None, task: TaskData | None) -> None:
-        path = f"/{secrets.token_urlsafe(16)}/mcp" if path is None else path
-        if not isinstance(path, str) or not re.fullmatch(r"/[A-Za-z0-9_./-]*", path):
-            raise ConfigError(f"path must look like '/mcp', not {path!r}.")
-        desk = McpHandler(tools, task)
+    async def start(path: str) -> Listener:
         try:
-            self._socket = socket.create_server(("127.0.0.1", port))
-        except (OSError, OverflowError, TypeError) as error:
-            raise ConfigError(f"Port {port!r} cannot be used ({error}). Leave port= out to get a free one.") from None
-        super().__init__(f"http://127.0.0.1:{self._socket.getsockname()[1]}{path}", shared=False)
-        self._listener = wait(self._listen(desk, path))
-
-    def close(self) -> None:
-        """Stop serving, and tear every toolset down."""
-        wait(stop_all([self._listener]))
-        self._socket.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def _listen(self, desk: McpHandler, path: str) -> _Listener:
-        try:
-            await desk.host.start(desk.toolbox)
-            listener = _Listener(desk, self._socket, path)
+            await handler.host.start(handler.toolbox)
+            listener = Listener(handler, listening, path)
             await listener.ready()
         except BaseException:
-            self._socket.close()
-            await desk.host.aclose()
+            listening.close()
+            await handler.host.aclose()
             raise
         return listener
+
+    path = f"/{secrets.token_urlsafe(16)}/mcp" if path is None else path
+    if not isinstance(path, str) or not re.fullmatch(r"/[A-Za-z0-9_./-]*", path):
+        raise ConfigError(f"path must look like '/mcp', not {path!r}.")
+    handler = McpHandler(tools, task)
+    try:
+        listening = socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError, TypeError) as error:
+        raise ConfigError(f"Port {port!r} cannot be used ({error}). Leave port= out to get a free one.") from None
+    return wait(start(path))

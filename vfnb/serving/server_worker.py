@@ -1,4 +1,4 @@
-"""What an env server does with a request: finds its task and its model, and plays the episode."""
+"""The env server's worker, and the rules for which tasks and endpoints a request may use."""
 
 import asyncio
 import contextlib
@@ -6,8 +6,6 @@ import copy
 import functools
 import ipaddress
 import itertools
-import logging
-import pickle
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,25 +14,21 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from vfnb.engine.settings import Settings, resolve_settings
-from vfnb.models.connection import Pace
 from vfnb.models.http.address import Address, public_url
-from vfnb.models.model import Model, describe_model, revive_shared, sharing_connections, spec_of
+from vfnb.models.model import Model, describe_model, revive_shared, spec_of
 from vfnb.records.config import RetryConfig, explain, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
-from vfnb.records.errors import ConfigError, VfnbError, describe
+from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, TaskData, content_hash, to_json
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.episode import play
 from vfnb.rollout.task_setup import TaskSetup
-from vfnb.serving.deltas import Delta, DeltaSender
-from vfnb.serving.server.protocol import CANCELLED, Client, RunRequest, pack_delta, refusal, reply
-from vfnb.serving.workers.shipping import load_env
-from vfnb.serving.workers.worker import wind_down
+from vfnb.serving.pool import Message, Worker
+from vfnb.serving.protocol import CANCELLED, Client, Delta, DeltaSender, RunRequest, pack_delta, refusal, reply
 from vfnb.store.foreign.reader import authored
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import clean_text
 from vfnb.support.pickling import load
-from vfnb.support.processes import Channel
 from vfnb.support.text import one_line, redact
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, task_record
@@ -48,17 +42,18 @@ _OPTIONS = frozenset({"dialect", "stream", "timeout", "retries", "prices", "toke
 _OF_THE_RENDERER = frozenset({"name", "tool_parser", "reasoning_parser", "image_cache_max"})
 _TRAIN = "vllm_tokens"
 
-_IDLE_LINES = 4
+_IDLE_MODELS = 4
 _UNSCORED = "unscored: a reward gave no score"
 
 
 class NotLoaded(Exception):
-    """The answer needs the taskset's own tasks. Call `load`, and ask again."""
+    """Raised when the answer needs the taskset's own tasks. Call `load`, and ask again."""
 
 
 class Catalogue:
-    """A taskset written for verifiers names its classes, and is loaded only for a task that data alone must not make.
+    """The tasks that a server can play: it finds the one for a request's data, or makes one from the data.
 
+    A taskset written for verifiers names its classes, and is loaded only for a task that data alone must not make.
     Any other may hold several classes, and values that JSON changes, so its own tasks are used wherever they match.
     """
 
@@ -118,8 +113,8 @@ class Catalogue:
         if vars(self.samples[0]).keys() - {"data", "config", "_hash"}:
             return f"a {type(self.samples[0]).__name__} has attributes besides its data"
         task = copy.copy(self.samples[0])
-        task.data, task._hash = data, None
-        return task
+        task.data = data
+        return task.with_data()  # The copy forgets the sample's hash.
 
     def _match(self, digest: str, fields: dict[str, Any]) -> AnyTask | None:
         if self._own is None:
@@ -150,7 +145,7 @@ def _reaches_this_machine(task: AnyTask) -> bool:
 
 
 class Endpoints:
-    """With no model, any endpoint on loopback is allowed, and gets no key."""
+    """The endpoints that requests may use. With no model, any on loopback is allowed, and gets no key."""
 
     def __init__(self, models: Sequence[Model]) -> None:
         self._at_url = [(_place(spec_of(model).address.url()), model) for model in models if has_url(model)]
@@ -280,8 +275,8 @@ def _is_loopback(url: str) -> bool:
 
 
 @dataclass
-class Stock:
-    """What every worker gets, as one pickle."""
+class Cargo:
+    """What every worker of a server is sent, as one pickle."""
 
     env_spec: EnvSpec
     models: list[Model]
@@ -291,8 +286,8 @@ class Stock:
 
 
 @dataclass(eq=False)
-class _Line:
-    """The connections for one endpoint and model. A trainer moves on to new ones, so idle lines are closed."""
+class _Connections:
+    """The connections for one endpoint and model. A trainer moves on to new ones, so idle ones are closed."""
 
     model: Model
     context: RunContext
@@ -306,13 +301,12 @@ class _Line:
         return self.context.fatal is not None
 
 
-def describe_env(context: RunContext, task_setup: TaskSetup, model: Model) -> Settings:
-    """As a run would save it if all its tasks were of this kit's kind."""
-    narrow = copy.copy(context)
-    narrow.setups = copy.copy(context.setups)
-    narrow.setups._by_settings = {key: item for key, item in context.setups._by_settings.items() if item is task_setup}
+def describe_env(env_spec: EnvSpec, task: AnyTask, model: Model) -> Settings:
+    """The settings that a run would save if all its tasks were of this one's kind."""
+    context = RunContext(env_spec)
+    context.setups.of(task)
     roles = {name: function_digest(role.model) for name, role in context.flow.roles.items()}
-    return resolve_settings(narrow, model, {}) | {"role_functions": roles, "function": function_digest(model)}
+    return resolve_settings(context, model, {}) | {"role_functions": roles, "function": function_digest(model)}
 
 
 def function_digest(model: Model | None) -> str | None:
@@ -321,60 +315,46 @@ def function_digest(model: Model | None) -> str | None:
     return fingerprint(function).digest if function else None
 
 
-class _Worker:
-    def __init__(self, channel: Channel, stock: Stock) -> None:
-        self._channel, self._stock = channel, stock
-        self._endpoints = Endpoints(stock.models)
-        self._base = RunContext(stock.env_spec)
-        self._descriptions: dict[TaskSetup, Settings] = {}
-        self._functions = {model.name: function_digest(model) for model in stock.models if spec_of(model).function}
-        self._lines: dict[str, _Line] = {}
-        self._in_flight: dict[int, asyncio.Task[bytes]] = {}
+class ServerWorker(Worker):
+    """A worker of an env server. It takes a request and its task, and sends the protocol's payloads back."""
 
-    async def open(self, stack: contextlib.AsyncExitStack) -> None:
+    async def open(self, stack: contextlib.AsyncExitStack, cargo: Cargo, settings: dict[str, Any]) -> None:
         """Tools and the flow start once, whichever models come."""
-        for task in self._stock.samples:
+        self._shared, self._endpoints, self.context = cargo.shared, Endpoints(cargo.models), RunContext(cargo.env_spec)
+        self._functions = {model.name: function_digest(model) for model in cargo.models if spec_of(model).function}
+        self._descriptions: dict[TaskSetup, Settings] = {}
+        self._by_model: dict[str, _Connections] = {}
+        for task in cargo.samples:
             self._describe(task)
-        await stack.enter_async_context(sharing_connections())
-        await self._base.open(stack, lambda text: None, to_play=True)
+        await self.context.open(stack, lambda text: None, to_play=True)
         stack.push_async_callback(self._close)
 
-    async def listen(self) -> None:
-        while True:
-            order, number, work = pickle.loads(await self._channel.receive())
-            if order == "run":
-                self._start(number, work)
-            elif number in self._in_flight:
-                self._in_flight[number].cancel()
+    def report(self, number: int, work: "asyncio.Task[bytes]") -> None:
+        error = CANCELLED if work.cancelled() else work.exception()
+        self.send("ended", number, None, refusal(error) if error else work.result())
 
-    def _start(self, number: int, work: bytes) -> None:
-        def report(done: "asyncio.Task[bytes]") -> None:
-            del self._in_flight[number]
-            error = CANCELLED if done.cancelled() else done.exception()
-            self._channel.send(pickle.dumps((number, None, False, refusal(error) if error else done.result())))
-
-        self._in_flight[number] = asyncio.create_task(self._answer(number, work))
-        self._in_flight[number].add_done_callback(report)
-
-    async def _answer(self, number: int, work: bytes) -> bytes:
-        method, request, task = load(work, self._stock.shared.__getitem__)
+    async def start(self, message: Message) -> bytes:
+        request, task = load(message.body, self._shared.__getitem__)
         description = self._describe(task)
-        async with self._line_for(request) as line:
-            context = line.context = line.context.recast(line.model, self._endpoints.sampling_for(request))
+        self.allow_time_for(task)
+        async with self._connections_for(request) as held:
+            context = held.context = held.context.recast(held.model, self._endpoints.sampling_for(request))
             context.check_task(task)
-            if method == "describe":
+            if message.detail == "describe":
                 context.check()
-                client = describe_model(line.model)
+                client = describe_model(held.model)
                 name = client.pop("name")
-                function = self._functions.get(name) if spec_of(line.model).function else None
+                function = self._functions.get(name) if spec_of(held.model).function else None
                 return reply(settings=description | {"model": name, "client": client, "function": function})
-            async with line.opening:
-                await context.connect(line.stack)
-            return await self._play(number, request, task, context, line)
+            async with held.opening:
+                await context.connect(held.stack)
+            return await self._play(message.number, request, task, context, held)
 
-    async def _play(self, number: int, request: RunRequest, task: AnyTask, context: RunContext, line: _Line) -> bytes:
+    async def _play(
+        self, number: int, request: RunRequest, task: AnyTask, context: RunContext, held: _Connections
+    ) -> bytes:
         def send(delta: Delta) -> None:
-            self._channel.send(pickle.dumps((number, delta["trace"], "discard" in delta, pack_delta(delta))))
+            self.send("delta", number, (delta["trace"], "discard" in delta), pack_delta(delta))
 
         revive_shared()
         episode = Episode(env=EnvRef(id=context.env_spec.name), task=task_record(task))
@@ -390,41 +370,43 @@ class _Worker:
             _drop_the_unscored(episode)
             return reply(**sender.finish())
         fatal = context.fatal and (clean_text(str(context.fatal)), context.fatal.status_code)
-        return reply(**sender.finish(), **outcome, vfnb={"fatal": fatal, "warnings": list(line.warnings)})
+        return reply(**sender.finish(), **outcome, vfnb={"fatal": fatal, "warnings": list(held.warnings)})
 
     def _describe(self, task: AnyTask) -> Settings:
         """Taken before any episode of its kind can have changed what its code reads."""
-        if (task_setup := self._base.setups.of(task)) not in self._descriptions:
-            self._descriptions[task_setup] = describe_env(self._base, task_setup, Model.from_function(str, name="any"))
-        return self._descriptions[task_setup]
+        setup = self.context.setups.of(task)
+        if setup not in self._descriptions:
+            self._descriptions[setup] = describe_env(self.context.env_spec, task, Model.from_function(str, name="any"))
+        return self._descriptions[setup]
 
     @contextlib.asynccontextmanager
-    async def _line_for(self, request: RunRequest) -> AsyncIterator[_Line]:
+    async def _connections_for(self, request: RunRequest) -> AsyncIterator[_Connections]:
         key = repr((request.client, request.model, request.vfnb and request.vfnb.model))
-        line = self._lines.pop(key, None) or self._new_line(self._endpoints.model_for(request))
-        self._lines[key] = line
-        line.users += 1
+        held = self._by_model.pop(key, None) or self._new_connections(self._endpoints.model_for(request))
+        self._by_model[key] = held
+        held.users += 1
         try:
-            yield line
+            yield held
         finally:
-            line.users -= 1
+            held.users -= 1
             # An endpoint that was given up on may be back for the next request.
-            if line.is_dead and self._lines.get(key) is line:
-                del self._lines[key]
-            idle = [name for name, other in reversed(self._lines.items()) if not other.users]
-            spent = [self._lines.pop(name) for name in idle[_IDLE_LINES:]]
-            for other in spent + [line] * (line.is_dead and not line.users):
+            if held.is_dead and self._by_model.get(key) is held:
+                del self._by_model[key]
+            idle = [name for name, other in reversed(self._by_model.items()) if not other.users]
+            spent = [self._by_model.pop(name) for name in idle[_IDLE_MODELS:]]
+            if held.is_dead and not held.users:
+                spent.append(held)
+            for other in spent:
                 await asyncio.shield(other.stack.aclose())
 
-    def _new_line(self, model: Model) -> _Line:
-        line = _Line(model, self._base.recast(model, {}))
-        line.context.warn = lambda text: line.warnings.setdefault(redact(clean_text(text)))
-        return line
+    def _new_connections(self, model: Model) -> _Connections:
+        held = _Connections(model, self.context.recast(model, {}))
+        held.context.warn = lambda text: held.warnings.setdefault(redact(clean_text(text)))
+        return held
 
     async def _close(self) -> None:
-        await wind_down(self._in_flight.values())
-        for line in list(self._lines.values()):
-            await line.stack.aclose()
+        for held in list(self._by_model.values()):
+            await held.stack.aclose()
 
 
 def _drop_the_unscored(episode: Episode) -> None:
@@ -432,19 +414,3 @@ def _drop_the_unscored(episode: Episode) -> None:
     for trace in episode.traces:
         if trace.ok and trace.agent.trainable and trace.status == "unscored":
             trace.drop(_UNSCORED)
-
-
-async def main(channel: Channel) -> None:
-    """It answers the stock with an empty message once it is ready, or else with why it is not."""
-    packed, modules = pickle.loads(await channel.receive())
-    async with contextlib.AsyncExitStack() as stack:
-        try:
-            paces: dict[tuple[int, float], Pace] = {}
-            warn = logging.getLogger("vfnb.serve").warning
-            worker = _Worker(channel, load_env(packed, modules, lambda cap: paces.setdefault(cap, Pace(cap[1])), warn))
-            await worker.open(stack)
-        except Exception as error:
-            channel.send(clean_text(redact(str(error) if isinstance(error, VfnbError) else describe(error))).encode())
-            return
-        channel.send(b"")
-        await worker.listen()

@@ -1,4 +1,4 @@
-"""Packs an Env for another process, and names what cannot travel."""
+"""An Env pickled for workers, with the values that it reads from the user's modules, and what cannot be pickled."""
 
 import contextlib
 import dataclasses
@@ -11,21 +11,18 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from vfnb.engine.runner import Order
 from vfnb.models.connection import Pace
 from vfnb.models.http.address import Address
 from vfnb.models.model import Model, spec_of
-from vfnb.records.config import RetryConfig
 from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import field_values
-from vfnb.rollout.context import EnvSpec, RunContext
+from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import flow_name
-from vfnb.scoring.scorer import Scorer
 from vfnb.support.fingerprint import Reach, enclosed, fingerprint, installed_packages, reach, use_of
 from vfnb.support.pickling import CACHED, at, dump, goes_by_value, load, name_of
 from vfnb.tasks.selection import AnyTask
@@ -34,13 +31,113 @@ from vfnb.tasks.task import TaskConfig
 _LARGEST_BYTES = 20_000_000
 _MISSING = object()
 _NO_IDENTITY = (str, bytes, int, float, tuple, type(None), type, FunctionType, ModuleType)
-AFTER_AN_EDIT = "If its file was edited after you imported it, undo that, or reload the module and make the Env again."
+_AFTER_AN_EDIT = "If its file was edited after you imported it, undo that, or reload the module and make the Env again."
 
 _SMALL = frozenset({str, int, float, bool, type(None)})
+_ALWAYS_SHARED = (type, FunctionType, TaskConfig, Address, Pace)
 _DEEPEST = 12
 
 
+class Shipment:
+    """An Env as it is now, pickled so that a worker that starts later gets the same. `unpack` gives `payload` back."""
+
+    def __init__(
+        self,
+        payload: Any,
+        env_spec: EnvSpec,
+        models: Iterable[Model],
+        samples: Iterable[AnyTask],
+        *,
+        copies_weights: bool,
+    ) -> None:
+        """`payload` holds the Env, the models and the samples: a task of each kind."""
+        kept_back = _Table()
+        met: dict[int, Any] = {}
+
+        def keep_back(value: Any) -> int | None:
+            if not copies_weights and isinstance(value, Model) and spec_of(value).kind == "transformers":
+                raise ConfigError(
+                    f"{value.name}'s weights are in this process, and a worker's copy would not follow their training. "
+                    "Leave executor= out, or put the model behind a server."
+                )
+            return kept_back.place(value) if isinstance(value, Address | Pace) else None
+
+        def note(value: Any) -> int | None:
+            if isinstance(value, FunctionType | type | ModuleType | CACHED):
+                met[id(value)] = value
+            return keep_back(value)
+
+        self.cargo = dump(payload, note)
+        functions = [*(item.function for item in env_spec.functions), *(spec_of(model).function for model in models)]
+        packages = installed_packages([*functions, *env_spec.all_tools, env_spec.flow, *map(type, samples)])
+        modules = OwnModules.of(met.values(), packages, keep_back)
+        self.paces = {place: item for place, item in enumerate(kept_back.items) if isinstance(item, Pace)}
+        names = (name for item in kept_back.items if isinstance(item, Address) for name in _variables(item))
+        self.private = pickle.dumps((kept_back.items, {name: os.environ.get(name) for name in names}, modules))
+        """Keys, which modules' values may be too. They travel apart, since Ray may write a large message to disk."""
+
+
+def unpack(private: bytes, cargo: bytes, pace_at: Callable[[int, float], Pace], warn: Callable[[str], None]) -> Any:
+    """In a worker: the payload of a Shipment. `pace_at` makes the stand-in for each rate limit."""
+    items, variables, modules = pickle.loads(private)
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        if value is not None:
+            os.environ[name] = value
+    # Making an Address anew has its secrets hidden from this process's error texts too.
+    kept_back = [
+        pace_at(place, 60.0 / item.interval) if isinstance(item, Pace) else dataclasses.replace(item)
+        for place, item in enumerate(items)
+    ]
+    try:
+        payload = load(cargo, kept_back.__getitem__)
+    except (ImportError, AttributeError, SyntaxError) as error:
+        fix = "Install that where it runs." if isinstance(error, ModuleNotFoundError) else _AFTER_AN_EDIT
+        raise ConfigError(f"A worker cannot load the Env: {describe(error)}. {fix}") from None
+    modules.impose(kept_back.__getitem__, warn)
+    return payload
+
+
+def pack_tasks(tasks: Sequence[AnyTask]) -> tuple[dict[int, bytes], list[Any]]:
+    """Each task's pickle by its id, and what they have in common, which the pickles refer to by position."""
+    values = (value for task in tasks for value in (*vars(task).values(), *field_values(task.data).values()))
+    holders, shared = Counter(id(value) for value in values if type(value) not in _SMALL), _Table()
+
+    def refer(value: Any) -> int | None:
+        is_shared = holders.get(id(value), 0) > 1 or isinstance(value, _ALWAYS_SHARED)
+        return shared.place(value) if is_shared else None
+
+    return {id(task): dump(task, refer) for task in tasks}, shared.items
+
+
+class _Table:
+    """A list of objects in which each has one position, by which a pickle can refer to it."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._places: dict[int, int] = {}
+
+    def place(self, item: Any) -> int:
+        if id(item) not in self._places:
+            self._places[id(item)] = len(self.items)
+            self.items.append(item)
+        return self._places[id(item)]
+
+
+def _variables(address: Address) -> Iterator[str]:
+    """Those that decide where its requests go, and with which key. A key that it does not use stays here."""
+    vendor = address.vendor
+    yield vendor.url_variable
+    yield from address.headers_from_env.values()
+    if address.api_key_var:
+        yield address.api_key_var
+    elif (key := os.environ.get(vendor.key_variable)) and address.key() == key.strip():
+        yield vendor.key_variable
+
+
 class _Place(NamedTuple):
+    """Where a value is kept in a module: a global, an attribute of a class, or a function's defaults."""
+
     module: str
     holder: str
     """A class or function in it, or nothing for the module itself."""
@@ -48,11 +145,9 @@ class _Place(NamedTuple):
 
     def get(self) -> Any:
         holder = at(self.module, self.holder)
-        return (
-            getattr(holder, self.name)
-            if isinstance(holder, FunctionType)
-            else _members(holder).get(self.name, _MISSING)
-        )
+        if isinstance(holder, FunctionType):
+            return getattr(holder, self.name)
+        return _members(holder).get(self.name, _MISSING)
 
     def find(self) -> Any:
         importlib.import_module(self.module)
@@ -63,6 +158,11 @@ class _Place(NamedTuple):
 
 @dataclass
 class OwnModules:
+    """The values and code digests of the user's modules that an Env uses, as they are in this process.
+
+    Modules are pickled by name, so a worker imports them afresh and would miss what a cell has changed since.
+    """
+
     packages: set[str]
     imported_late: set[str]
     values: dict[_Place, tuple[str, bytes | None]]
@@ -82,10 +182,12 @@ class OwnModules:
         homes = {id(place.get()): place for place in reversed(kept) if not isinstance(place.get(), _NO_IDENTITY)}
 
         def pickled(place: _Place) -> bytes | None:
+            def key_for(part: Any) -> Any:
+                home = homes.get(id(part), place)
+                return refer(part) if home == place else home
+
             with contextlib.suppress(Exception):
-                packed = dump(
-                    place.get(), lambda part: refer(part) if (home := homes.get(id(part), place)) == place else home
-                )
+                packed = dump(place.get(), key_for)
                 return packed if len(packed) <= _LARGEST_BYTES else None
             return None
 
@@ -121,7 +223,7 @@ class OwnModules:
         for name, digests in _code(self.values, self.packages).items():
             if (expected := self.code.get(name, digests)) - digests and digests - expected:
                 raise ConfigError(
-                    f"A worker imported other code for {'.'.join(name)} than the run has. {AFTER_AN_EDIT}"
+                    f"A worker imported other code for {'.'.join(name)} than the run has. {_AFTER_AN_EDIT}"
                 )
 
 
@@ -148,6 +250,7 @@ def _places(found: Reach) -> Iterator[_Place]:
                 _Place(module, path, name) for name in ("__defaults__", "__kwdefaults__") if getattr(value, name)
             )
         else:
+            # A reference to a module does not say which of its values are used, and the rest may be whole data sets.
             names = (name for name in found.words.intersection(vars(value)) if not name.startswith("__"))
             yield from (_Place(module, path, name) for name in names if (id(vars(value)), name) not in found.scratch)
 
@@ -198,151 +301,27 @@ def _is_for_this_machine(own: Any, sent: Any) -> bool:
     return are_paths and os.path.isabs(sent) and os.path.exists(own) and not os.path.exists(sent)
 
 
-@dataclass
-class Cargo:
-    """What every worker gets. It is one pickle, so functions that share a global in a cell share it there too."""
-
-    env_spec: EnvSpec
-    model: Model
-    sampling: Mapping[str, Any] | None
-    retries: RetryConfig
-    scorers: list[tuple[AnyTask, Scorer]]
-    """With a task of each kind. They carry the run's own versions of the signals, by which a resume goes."""
-    finale_version: str | None
-    shared: list[Any]
-    """What tasks have in common, such as their classes."""
-
-
-def pack_env(
-    value: Any, context: RunContext, tasks: Iterable[AnyTask], models: Iterable[Model], refer: Callable[[Any], Any]
-) -> tuple[bytes, OwnModules]:
-    """Pickle what holds an Env, and note what that uses of the user's modules."""
-    met: dict[int, Any] = {}
-
-    def note(part: Any) -> Any:
-        if isinstance(part, FunctionType | type | ModuleType) or type(part) is CACHED:
-            met[id(part)] = part
-        return refer(part)
-
-    packed, env_spec = dump(value, note), context.env_spec
-    functions = [*(signal.function for signal in env_spec.functions), *(spec_of(model).function for model in models)]
-    packages = installed_packages([*functions, *env_spec.all_tools, context.flow, *map(type, tasks)])
-    return packed, OwnModules.of(met.values(), packages, refer)
-
-
-def load_env(packed: bytes, modules: OwnModules, find: Callable[[Any], Any], warn: Callable[[str], None]) -> Any:
+@contextlib.contextmanager
+def naming_unpicklable(env_spec: EnvSpec, models: Iterable[Model], tasks: Iterable[AnyTask]) -> Iterator[None]:
+    """Turns a failure to pickle into a ConfigError that names each culprit, and the way to it."""
     try:
-        value = load(packed, find)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        fix = "Install that where it runs." if isinstance(error, ModuleNotFoundError) else AFTER_AN_EDIT
-        raise ConfigError(f"A worker cannot load the Env: {describe(error)}. {fix}") from None
-    modules.impose(find, warn)
-    return value
-
-
-class _Table:
-    def __init__(self) -> None:
-        self.items: list[Any] = []
-        self._places: dict[int, int] = {}
-
-    def place(self, item: Any) -> int:
-        if id(item) not in self._places:
-            self._places[id(item)] = len(self.items)
-            self.items.append(item)
-        return self._places[id(item)]
-
-
-class Shipment:
-    """A run as it is now, so that a worker that starts later gets the same. Raises ConfigError if it cannot travel."""
-
-    def __init__(self, order: Order) -> None:
-        context, tasks = order.context, order.plan.tasks
-        shared, kept_back = _Table(), _Table()
-        common = _held_by_several(tasks)
-
-        def refer_to_shared(value: Any) -> int | None:
-            is_shared = id(value) in common or isinstance(value, type | FunctionType | TaskConfig | Address | Pace)
-            return shared.place(value) if is_shared else None
-
-        def keep_back(value: Any) -> int | None:
-            if isinstance(value, Model) and spec_of(value).kind == "transformers":
-                raise ConfigError(
-                    f"{value.name}'s weights are in this process, and a worker's copy would not follow their training. "
-                    "Leave executor= out, or put the model behind a server."
-                )
-            return kept_back.place(value) if isinstance(value, Address | Pace) else None
-
-        try:
-            self.tasks = {id(task): dump(task, refer_to_shared) for task in tasks}
-            scorers = [
-                (task, task_setup.scorer)
-                for task_setup, task in {context.setups.of(task): task for task in tasks}.items()
-            ]
-            settings = order.model, order.sampling, order.retries
-            cargo = Cargo(context.env_spec, *settings, scorers, context.finalizer.version, shared.items)
-            self.cargo, modules = pack_env(cargo, context, (task for task, _ in scorers), [order.model], keep_back)
-        except ConfigError:
-            raise
-        except Exception as error:
-            raise ConfigError(explain_unpicklable(order, error)) from None
-        self.paces = {place: item for place, item in enumerate(kept_back.items) if isinstance(item, Pace)}
-        names = (name for item in kept_back.items if isinstance(item, Address) for name in _variables(item))
-        self.private = pickle.dumps((kept_back.items, {name: os.environ.get(name) for name in names}, modules))
-        """Keys, which modules' values may be too. They travel apart, since Ray may write a large message to disk."""
-
-
-def unpack(private: bytes, cargo: bytes, pace_at: Callable[[int, float], Pace], warn: Callable[[str], None]) -> Cargo:
-    items, variables, modules = pickle.loads(private)
-    for name, value in variables.items():
-        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
-    # Making an Address anew has its secrets hidden from this process's error texts too.
-    kept_back = [
-        pace_at(place, 60.0 / item.interval) if isinstance(item, Pace) else dataclasses.replace(item)
-        for place, item in enumerate(items)
-    ]
-    unpacked: Cargo = load_env(cargo, modules, kept_back.__getitem__, warn)
-    return unpacked
-
-
-def unpack_task(packed: bytes, cargo: Cargo) -> AnyTask:
-    task: AnyTask = load(packed, cargo.shared.__getitem__)
-    return task
-
-
-def _variables(address: Address) -> Iterator[str]:
-    """Those that decide where its requests go, and with which key. A key that it does not use stays here."""
-    vendor = address.vendor
-    yield vendor.url_variable
-    yield from address.headers_from_env.values()
-    if address.api_key_var:
-        yield address.api_key_var
-    elif (key := os.environ.get(vendor.key_variable)) and address.key() == key.strip():
-        yield vendor.key_variable
-
-
-def _held_by_several(tasks: Sequence[AnyTask]) -> set[int]:
-    values = (value for task in tasks for value in (*vars(task).values(), *field_values(task.data).values()))
-    return {key for key, n in Counter(id(value) for value in values if type(value) not in _SMALL).items() if n > 1}
-
-
-def explain_unpicklable(order: Order, error: Exception) -> str:
-    env_spec = order.context.env_spec
-    signals = [*env_spec.rewards, *env_spec.metrics, *env_spec.controls]
-    parts: list[tuple[str, Any]] = [
-        *((f"the {signal.kind} {signal.name}", signal.function) for signal in signals),
-        *(
-            (f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool)
-            for tool in order.context.env_spec.all_tools
-        ),
-        (f"the flow {flow_name(env_spec.flow)}", env_spec.flow),
-        (f"the model {order.model.name}", order.model),
-        ("the agent's settings", env_spec.agent),
-    ]
-    faults = [_fault(label, part) for label, part in parts if not _travels(part)]
-    if not faults:
-        stuck = next((task for task in order.plan.tasks if not _travels(task)), None)
-        faults = [describe(error) if stuck is None else _fault(f"task {stuck.data.idx}", stuck)]
-    return "The run cannot be sent to workers:" + "".join(f"\n  {fault}" for fault in faults)
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        signals = [*env_spec.rewards, *env_spec.metrics, *env_spec.controls]
+        parts: list[tuple[str, Any]] = [
+            *((f"the {signal.kind} {signal.name}", signal.function) for signal in signals),
+            *((f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool) for tool in env_spec.all_tools),
+            (f"the flow {flow_name(env_spec.flow)}", env_spec.flow),
+            *((f"the model {model.name}", model) for model in models),
+            ("the agent's settings", env_spec.agent),
+        ]
+        faults = [_fault(label, part) for label, part in parts if not _travels(part)]
+        if not faults:
+            stuck = next((task for task in tasks if not _travels(task)), None)
+            faults = [describe(error) if stuck is None else _fault(f"task {stuck.data.idx}", stuck)]
+        raise ConfigError("The run cannot be sent to workers:" + "".join(f"\n  {fault}" for fault in faults)) from None
 
 
 def _fault(label: str, value: Any) -> str:
@@ -372,7 +351,11 @@ def _is_foreign(value: Any) -> bool:
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, FunctionType):
-        yield from ((name, value.__globals__[name]) for name in _names(value.__code__) if name in value.__globals__)
+        # Its globals, in the order in which the pickler comes to them.
+        met: list[int] = []
+        _travels(value, lambda part: met.append(id(part)))
+        by_id = {id(item): (name, item) for name, item in value.__globals__.items() if not name.startswith("__")}
+        yield from (by_id[key] for key in dict.fromkeys(met) if key in by_id)
         yield from enclosed(value).items()
         yield "a default", [value.__defaults__, value.__kwdefaults__]
     elif type(value) is CACHED:
@@ -393,16 +376,10 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield "", type(value)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
-
-
-def _travels(value: Any) -> bool:
+def _travels(value: Any, meet: Callable[[Any], None] | None = None) -> bool:
+    """Whether it can be pickled. `meet` is shown each object that the pickler comes to."""
     try:
-        dump(value)
+        dump(value, meet)
     except Exception:
         return False
     return True

@@ -17,10 +17,13 @@ from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, EndpointError, EnvError, VfnbError, capture_error, describe
 from vfnb.records.task_data import to_json
 from vfnb.rollout.rescoring import survives_saving
-from vfnb.serving.deltas import Assembly, BrokenStream, Delta, Row
-from vfnb.serving.server.protocol import (
+from vfnb.serving.protocol import (
     MAX_REQUEST_BYTES,
+    Assembly,
+    BrokenStream,
+    Delta,
     Keys,
+    Row,
     check_installed,
     checked_address,
     keys_for,
@@ -30,7 +33,7 @@ from vfnb.serving.server.protocol import (
     unpack_delta,
     zmq,
 )
-from vfnb.serving.server.worker import describe_env, has_url, options_of
+from vfnb.serving.server_worker import describe_env, has_url, options_of
 from vfnb.support.concurrency import in_thread, wait
 from vfnb.tasks.selection import AnyTask
 
@@ -44,17 +47,19 @@ _LAST_WORD_SECONDS = 0.25
 
 
 class ServerLost(VfnbError, ConnectionError):
-    """What was in flight will get no answer."""
+    """The connection to an env server is lost, so what was in flight will get no answer."""
 
 
 @dataclass
 class _Waiting:
+    """A request that awaits its reply."""
+
     reply: asyncio.Future[Row]
     on_delta: Callable[[Delta], None] | None
 
 
 class Connection:
-    """Use it with `async with`, on one loop."""
+    """A connection to an env server, which any number of requests share. Use it with `async with`, on one loop."""
 
     def __init__(self, address: str, keys: Keys | None = None) -> None:
         self._address, self._keys = address, keys
@@ -185,7 +190,7 @@ def _deliver(waiting: _Waiting, frames: list[bytes], decoded: Any) -> None:
 
 
 class Remote(Executor):
-    """An executor: an env server makes the episodes, and they are saved here. See `Env.serve` and `vfnb serve`.
+    """An executor whose episodes an env server makes, to be saved here. See `Env.serve` and `vfnb serve`.
 
     The server must have the same Env, or the run is refused. It calls the model with its own key; yours is not sent.
 
@@ -201,7 +206,7 @@ class Remote(Executor):
         keys_for(address, secret_var)
 
     def _runner(self, order: Order) -> EpisodeRunner:
-        runner = _RemoteCrew(self._address, keys_for(self._address, self._secret_var), order)
+        runner = _RemoteRunner(self._address, keys_for(self._address, self._secret_var), order)
         wait(runner.check())
         return runner
 
@@ -209,7 +214,9 @@ class Remote(Executor):
         return f"Remote({self._address!r})"
 
 
-class _RemoteCrew(EpisodeRunner):
+class _RemoteRunner(EpisodeRunner):
+    """The episode runner that asks an env server, once it has checked that the server has the same Env."""
+
     def __init__(self, address: str, keys: Keys | None, order: Order) -> None:
         self._address, self._keys, self._order = address, keys, order
         context, model = order.context, order.model
@@ -217,11 +224,8 @@ class _RemoteCrew(EpisodeRunner):
         url = public_url(spec_of(model).address.url()) if has_url(model) else None
         self._request = {"client": {"base_url": url}, "model": model.name, "sampling": self._sampling}
         self._extras = {"model": options_of(model), "retries": order.retries.model_dump(exclude_unset=True)}
-        # Taken now, since a resume adds marks of its own to the signals' versions.
         samples = {context.setups.of(task): task for task in order.plan.tasks}
-        self._expected = {
-            task_setup: (task, describe_env(context, task_setup, model)) for task_setup, task in samples.items()
-        }
+        self._expected = {setup: (task, describe_env(context.env_spec, task, model)) for setup, task in samples.items()}
 
     async def check(self) -> None:
         async with Connection(self._address, self._keys) as connection:

@@ -1,0 +1,363 @@
+"""`vf.Processes` and `vf.Ray`: a run's episodes as jobs of a worker pool, and the worker that plays them."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Coroutine, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from vfnb.engine.episodes import rescore
+from vfnb.engine.runner import EpisodeRunner, Executor, Notify, Order, fill
+from vfnb.engine.scheduler import SCORING_GRACE_SECONDS
+from vfnb.models.model import Model
+from vfnb.records.calls import Usage, sum_usage
+from vfnb.records.config import RetryConfig
+from vfnb.records.episode import Episode, awaits_only_scoring, to_row
+from vfnb.records.errors import ConfigError, EndpointError, EnvError, StorageError, TaskError, capture_error, owned_by
+from vfnb.records.state import save_state
+from vfnb.records.trace import has_whole_transcript
+from vfnb.rollout.context import EnvSpec, RunContext
+from vfnb.rollout.episode import play
+from vfnb.rollout.flows.base import Flow, FlowFinalizer
+from vfnb.rollout.grading import Grader
+from vfnb.scoring.scorer import Scorer
+from vfnb.serving.pool import GRACE_SECONDS, Job, Message, Worker, WorkerPool
+from vfnb.serving.protocol import Assembly, DeltaSender
+from vfnb.serving.ray import RayLauncher
+from vfnb.serving.shipping import Shipment, naming_unpicklable, pack_tasks
+from vfnb.store.reader import parse_episode
+from vfnb.support.concurrency import is_being_cancelled
+from vfnb.support.pickling import load
+from vfnb.support.processes import Channel, Child, cores
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
+from vfnb.tasks.taskset import whole_number
+
+_WAIT_FOR_THE_REST_SECONDS = 10.0
+_SLOW_START_SECONDS = 60.0
+_GOODBYE_SECONDS = 4.0
+# Each live update costs the run's one process about as much as a whole short episode.
+_LIVE_SECONDS = 0.5
+_PLACE = {"id", "env", "run", "occurrence", "rollout"}
+
+
+@dataclass(frozen=True)
+class Processes(Executor):
+    """An executor that makes a run's episodes in worker processes on this machine, by default one for each core.
+
+    It pays when rewards or tools keep a core busy. Each worker gets its own copy of the Env and of all that its
+    functions use, so what they change stays there. `concurrency` and rate limits hold for the whole run.
+
+    >>> run = await env.run(model, executor=vf.Processes(4))
+    """
+
+    workers: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_workers(self.workers)
+
+    def _runner(self, order: Order) -> EpisodeRunner:
+        return WorkerRunner(order, _ProcessLauncher(self.workers or cores()))
+
+
+@dataclass(frozen=True)
+class Ray(Executor):
+    """An executor that makes a run's episodes in Ray actors. Otherwise as `vf.Processes`. Needs the `ray` extra.
+
+    >>> run = await env.run(model, executor=vf.Ray("10.0.0.1:6379", workers=32), concurrency=1024)
+
+    Args:
+        address: An existing cluster's. By default, the one that you have joined with `ray.init`, else the one in
+            RAY_ADDRESS, else a private one on this machine that lasts for the run.
+        workers: By default, one for each of the cluster's CPUs.
+        options: Ray's actor options for each worker, such as `{"num_cpus": 4}`.
+    """
+
+    address: str | None = None
+    workers: int | None = field(default=None, kw_only=True)
+    options: Mapping[str, Any] | None = field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.address, str | None):
+            raise ConfigError(f'address must be text such as "10.0.0.1:6379", not {self.address!r}. Is it workers=?')
+        _check_workers(self.workers)
+
+    def _runner(self, order: Order) -> EpisodeRunner:
+        return WorkerRunner(order, RayLauncher(RunWorker.main, self.address, self.workers, self.options or {}))
+
+
+def _check_workers(workers: int | None) -> None:
+    if workers is not None:
+        whole_number(workers, "workers", least=1)
+
+
+@dataclass
+class _ProcessLauncher:
+    """Starts a run's workers on this machine, as `RayLauncher` does on a cluster."""
+
+    workers: int
+
+    async def open(self, stack: contextlib.AsyncExitStack) -> int:
+        return self.workers
+
+    async def start(self) -> Channel:
+        return await Child.start(RunWorker.main, GRACE_SECONDS)
+
+
+@dataclass
+class Cargo:
+    """What every worker of a run is sent. It is one pickle, so functions that share a global share it there too."""
+
+    env_spec: EnvSpec
+    model: Model
+    sampling: Mapping[str, Any] | None
+    retries: RetryConfig
+    scorers: list[tuple[AnyTask, Scorer]]
+    """With a task of each kind. They carry the run's own versions of the signals, by which a resume goes."""
+    finalizer_version: str | None
+    shared: list[Any]
+    """What the pickled tasks refer to by position, such as their classes."""
+
+
+def ship(order: Order) -> tuple[Shipment, dict[int, bytes]]:
+    """Pickle a run's Env, and each of its tasks by id. Raises ConfigError for what cannot be pickled."""
+    context, tasks = order.context, order.plan.tasks
+    samples = {context.setups.of(task): task for task in tasks}
+    scorers = [(task, setup.scorer) for setup, task in samples.items()]
+    with naming_unpicklable(context.env_spec, [order.model], tasks):
+        packed, shared = pack_tasks(tasks)
+        version = context.finalizer.version
+        cargo = Cargo(context.env_spec, order.model, order.sampling, order.retries, scorers, version, shared)
+        return Shipment(cargo, context.env_spec, [order.model], samples.values(), copies_weights=False), packed
+
+
+@dataclass(eq=False, kw_only=True)
+class _EpisodeJob(Job):
+    """An episode to play or to score again, which is filled in from what its worker sends."""
+
+    episode: Episode
+    is_new: bool
+    notify: Notify
+    ran_to_end: asyncio.Future[bool] = field(default_factory=asyncio.Future)
+    assembly: Assembly | None = None
+    transcript: bytes = b""
+    """Its row as it was before scoring. It is parsed only if no better comes."""
+    lost_usage: Usage | None = None
+    earlier_try: tuple[bytes, Usage | None] | None = None
+    """Those two from an earlier try, for a stop that comes before this one has got as far."""
+    row: bytes | None = None
+    """The worker's own, if nothing has been added to the episode here."""
+
+    def update(self, message: Message) -> None:
+        if message.kind == "transcript":
+            self.transcript = message.body
+            return
+        # Live turns are only for show, and a fault in them must cost no episode.
+        with contextlib.suppress(ValueError, KeyError):
+            self.assembly = self.assembly or Assembly()
+            self.assembly.apply(message.detail)
+            self.episode.traces = self.assembly.live_traces()
+
+    def end(self, message: Message) -> None:
+        self._settle(message.body, ran_to_end=message.detail)
+
+    def drop(self) -> None:
+        self._settle(b"", ran_to_end=False)
+
+    def restart(self) -> None:
+        self.assembly = None
+        if not self.is_new:
+            return
+        used = [self.episode.usage]
+        if self.transcript:
+            self.earlier_try = self.transcript, self.lost_usage
+            with contextlib.suppress(StorageError):
+                used.append(parse_episode(self.transcript).usage)
+        most = max(filter(None, used), key=lambda usage: usage.total_tokens, default=None)
+        self.lost_usage = sum_usage([self.lost_usage, most])
+        self.episode.traces, self.transcript = [], b""
+
+    def fail(self, why: str) -> None:
+        self._settle(b"", ran_to_end=True)
+        if self.is_new:
+            self._record_error(why)
+        self.notify(f"An episode {'failed' if self.is_new else 'stays unscored'}: {why}.")
+
+    def _settle(self, row: bytes, *, ran_to_end: bool) -> None:
+        if self.earlier_try and not (row or self.transcript or ran_to_end):
+            self.transcript, self.lost_usage = self.earlier_try
+        if row or self.transcript:
+            try:
+                fill(self.episode, parse_episode(row or self.transcript))
+                self.row = row if row and not self.lost_usage else None
+            except StorageError:
+                self._record_error("its worker sent a record that cannot be read; was a trace's field set by hand?")
+        if self.lost_usage:
+            self.episode.retry_usage = sum_usage([self.episode.retry_usage, self.lost_usage])
+        self.ran_to_end.set_result(ran_to_end)
+
+    def _record_error(self, why: str) -> None:
+        for trace in self.episode.traces:
+            trace.errors = [error for error in trace.errors if error.retried or error.stage != "finalize"]
+        self.episode.errors.append(capture_error(EnvError(why), EnvError, stage="flow"))
+        self.episode.ok = self.episode.flow_is_running = False
+
+
+class WorkerRunner(EpisodeRunner):
+    """The episode runner that hands a run's episodes to a pool of workers."""
+
+    can_rescore = True
+
+    def __init__(self, order: Order, launcher: _ProcessLauncher | RayLauncher) -> None:
+        self._shipment, self._tasks = ship(order)
+        self._launcher, self._most = launcher, min(order.concurrency, len(order.plan))
+        self._dead_roles: set[str] = set()
+
+    async def open(self, stack: contextlib.AsyncExitStack, notify: Notify, *, to_play: bool) -> None:
+        size = min(await self._launcher.open(stack), self._most)
+        pool = self._pool = WorkerPool(self._shipment, self._launcher.start, notify)
+        pool.handlers["give_up"] = lambda role, *error: self.give_up(role, EndpointError(*error))
+        pool.settings |= {"to_play": to_play, "has_worked": False}
+        stack.push_async_callback(self._close)
+        pool.grow(size)
+        if not await pool.wait_for(1, _SLOW_START_SECONDS):
+            notify("No worker has started yet. A cluster may have no room for one.", is_warning=False)
+            await pool.wait_for(1, None)
+        # Or else the first to start would be given every episode.
+        await pool.wait_for(size, _WAIT_FOR_THE_REST_SECONDS)
+
+    async def play(self, task: AnyTask, episode: Episode) -> bytes | None:
+        # Until a worker says so, what is shown of it is never taken for whole.
+        episode.flow_is_running = True
+        return await self._run(task, episode, episode.model_dump(include=_PLACE), is_new=True)
+
+    async def rescore(self, task: AnyTask, episode: Episode) -> None:
+        await self._run(task, episode, to_row(episode).decode(), is_new=False)
+
+    def give_up(self, role: str, error: EndpointError) -> None:
+        super().give_up(role, error)
+        if role not in self._dead_roles:
+            self._dead_roles.add(role)
+            self._pool.announce(Message("give_up", 0, (role, str(error), error.status_code)))
+
+    async def _run(self, task: AnyTask, episode: Episode, sent: Any, *, is_new: bool) -> bytes | None:
+        pool, body = self._pool, self._tasks[id(task)]
+        job = _EpisodeJob(detail=(is_new, sent), body=body, episode=episode, is_new=is_new, notify=pool.notify)
+        pool.submit(job)
+        while not job.ran_to_end.done():
+            try:
+                await asyncio.shield(job.ran_to_end)
+            except asyncio.CancelledError:
+                pool.cancel(job)
+        pool.settings["has_worked"] |= episode.ok
+        if job.ran_to_end.result():
+            return job.row
+        if pool.fault and not job.is_cancelled:
+            raise pool.fault
+        raise asyncio.CancelledError
+
+    async def _close(self) -> None:
+        await self._pool.aclose(_GOODBYE_SECONDS if is_being_cancelled() else None, waits_for_busy=False)
+
+
+class RunWorker(Worker):
+    """A worker of a run, in a process or a Ray actor. It takes pickled tasks, and sends episodes back as JSON."""
+
+    async def open(self, stack: contextlib.AsyncExitStack, cargo: Cargo, settings: dict[str, Any]) -> None:
+        self._cargo = cargo
+        self._episodes: dict[int, Episode] = {}
+        context = self.context = RunContext(cargo.env_spec, cargo.model, cargo.sampling)
+        for task, scorer in cargo.scorers:
+            context.setups.of(task).scorer = scorer
+        context.finalizer = _SendingFinalizer(context.flow, cargo.finalizer_version)
+        context.grader_type = _SendingGrader
+        await context.open(stack, self.warn, to_play=settings["to_play"])
+        # A replacement must be as patient with a blip as those that have seen the endpoint work.
+        for connection in context.connections.values():
+            connection.successes += settings["has_worked"]
+
+    def start(self, message: Message) -> Coroutine[None, None, None]:
+        task, (is_new, sent) = load(message.body, self._cargo.shared.__getitem__), message.detail
+        self.allow_time_for(task)
+        episode = Episode(task=task_record(task), **sent) if is_new else parse_episode(sent.encode())
+        self._episodes[message.number] = episode
+        return self._play(message.number, task, episode) if is_new else rescore(self.context, task, episode)
+
+    def on_message(self, message: Message) -> None:
+        kind, number, detail, _ = message
+        if kind == "cancel" and number in self._episodes and awaits_only_scoring(self._episodes[number]):
+            self.loop.call_later(SCORING_GRACE_SECONDS, self.in_flight[number].cancel)
+        elif kind == "give_up" and (connection := self.context.agent_context(detail[0]).connection):
+            connection.fatal = connection.fatal or EndpointError(*detail[1:])
+        else:
+            super().on_message(message)
+
+    def report(self, number: int, work: "asyncio.Task[None]") -> None:
+        episode = self._episodes.pop(number)
+        if self.context.fatal:
+            for role in {trace.agent.name for trace in episode.traces}:
+                connection = self.context.agent_context(role).connection
+                if connection and connection.fatal:
+                    self.send("give_up", 0, (role, str(connection.fatal), connection.fatal.status_code))
+        try:
+            if not work.cancelled():
+                work.result()
+            row = to_row(episode) if awaits_only_scoring(episode) or not work.cancelled() else b""
+            self.send("ended", number, not work.cancelled(), row)
+        except Exception as error:
+            self.report_fault(error)
+            self.send("ended", number, False)
+
+    async def _play(self, number: int, task: AnyTask, episode: Episode) -> None:
+        _playing.set((self, number, episode))
+        with DeltaSender(episode, functools.partial(self.send, "delta", number)).ticking(_LIVE_SECONDS):
+            await play(self.context, task, episode, self._cargo.retries)
+
+
+_playing: ContextVar[tuple[RunWorker, int, Episode] | None] = ContextVar("playing", default=None)
+"""The worker, the job's number and the episode that the current task is playing."""
+
+
+async def _send_transcript(worker: RunWorker, number: int, episode: Episode) -> None:
+    """Scoring may hold the interpreter's lock through a stop, so the run gets a whole transcript before it begins."""
+    worker.send("transcript", number, None, to_row(episode))
+    await worker.channel.drain()
+
+
+class _SendingGrader(Grader):
+    """A grader that first sends the run a lone trace, as a stop at this point would leave it."""
+
+    async def grade(self, task_setup: Any, loan: Any, trace: Any, plan: Any, on_score: Any = None) -> list[str]:
+        playing = _playing.get()
+        if playing and not playing[2].flow_is_running and not has_whole_transcript(trace):
+            worker, number, episode = playing
+            copy = trace.model_copy(update={"saved_state": save_state(trace.state), "is_completed": True})
+            cause = owned_by("outside", TaskError("the run stopped before it was scored"))
+            copy.errors, timing = [*trace.errors, capture_error(cause, TaskError, stage="finalize")], trace.timing
+            copy.timing = type(timing)(timing.start, timing.setup, timing.agent)
+            copy.timing.finalize.start = copy.timing.finalize.end = time.time()
+            if len(episode.traces) == 1 and episode.traces[0] is trace:
+                await _send_transcript(worker, number, episode.model_copy(update={"traces": [copy]}))
+        return await super().grade(task_setup, loan, trace, plan, on_score)
+
+
+class _SendingFinalizer(FlowFinalizer):
+    """A flow's finalizer that first sends the run the episode, as a stop at this point would leave it."""
+
+    def __init__(self, flow: Flow, version: str | None) -> None:
+        self._flow, self.version = flow, version
+
+    async def run(self, task: AnyTask, episode: Episode) -> None:
+        playing = _playing.get()
+        if playing and playing[2] is episode and awaits_only_scoring(episode):
+            copy = episode.model_copy(update={"traces": [trace.model_copy() for trace in episode.traces]})
+            self.withhold(copy)
+            try:
+                await _send_transcript(*playing[:2], copy)
+            except asyncio.CancelledError:
+                self.withhold(episode)
+                raise
+        await super().run(task, episode)

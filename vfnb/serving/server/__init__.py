@@ -1,1 +1,0 @@
-"""The env server, which plays episodes on request, and its client."""

@@ -1,1 +1,0 @@
-"""Worker processes and Ray actors that play a run's episodes."""
