@@ -33,7 +33,7 @@ RETURNED = {
     "Plots": "views.plots.accessor",
     "PromptSearch": "training.optimize.result",
     "Samples": "training.samples",
-    "Server": "serving.server.server",
+    "Server": "serving.server",
     "Summary": "analysis.summary",
     "Validation": "checks.validation",
 }

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import vfnb as vf
 from tests.endpoint import Endpoint, solve, sums, tool_call
-from tests.serving.scenes import is_alive, pid, workers_of
+from tests.serving.scenes import hold_the_lock, is_alive, pid, workers_of
 from tests.support import correct, python_command, rows_in, until
 
 KEY = "sk-for-this-test-only"
@@ -103,6 +103,13 @@ def stopped_and_killed():
     held = int(next(HOME.glob("held-*")).name[5:])
     until(lambda: not is_alive(held) and len(rays_processes()) <= 1)  # The reward's own `sleep` is not Ray's to end.
     return {"kept": kept}
+
+
+def frozen():
+    limits = {"timeout": {"rollout": 2, "scoring": 2}}
+    env = vf.Env(["a"], rewards={"one": lambda reply: hold_the_lock(HOME) or 1}, agent=limits)
+    run = vf.wait(env.run(vf.Model.from_function(lambda messages: "b"), executor=vf.Ray(workers=1), progress=False))
+    return {"reward": run[0].reward, "died": "A worker died" in (run.path / "vfnb.json").read_text()}
 
 
 def two_nodes():

@@ -36,5 +36,9 @@ def test_a_stop_keeps_a_whole_transcript_and_the_cluster_dies_with_its_parent():
     assert scene("stopped_and_killed") == {"kept": ["unscored", "paid"]}
 
 
+def test_a_frozen_actor_is_replaced():
+    assert scene("frozen") == {"reward": 1, "died": True}
+
+
 def test_two_nodes_finish_a_run():
     assert scene("two_nodes") == {"by_address": [200, 1, [0, 1]], "joined": [200, 1, [0, 1]]}

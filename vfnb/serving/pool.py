@@ -482,8 +482,8 @@ class _Watchdog:
     """Ends this process if it freezes, so that the pool replaces it. The standard error shows where it was.
 
     faulthandler's timer runs in C and needs no lock. A Python thread winds it up again, which it can do beside any
-    amount of Python code, but not beside one call that holds the interpreter's lock. Nor does it, once the event loop
-    has been blocked for many times as long.
+    amount of Python code, but not beside one call that holds the interpreter's lock. It also stops once the event
+    loop has been blocked for ten times as long.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -25,7 +25,7 @@ from vfnb.records.errors import ConfigError, VfnbError, describe
 from vfnb.serving.pool import GRACE_SECONDS, Message, WorkerChannel
 from vfnb.support.concurrency import background_loop, is_being_cancelled
 from vfnb.support.importing import require
-from vfnb.support.processes import Channel, Child
+from vfnb.support.processes import BUFFER_BYTES, Channel, Child
 from vfnb.support.text import one_line, redact
 
 WorkerMain = Callable[[WorkerChannel], Awaitable[None]]
@@ -45,6 +45,9 @@ _PRIVATE_CLUSTER = {
     # Ray lowers its workers' priority, so that on a busy machine they hardly run.
     "RAY_worker_niceness": "0",
 }
+
+_bridges: set[object] = set()
+"""Those that run in this process. A loop does not keep a task that waits on a stream from being collected."""
 
 
 class RayLauncher:
@@ -68,7 +71,9 @@ class RayLauncher:
         """Start the bridge, for as long as `stack` lasts. Returns how many workers to start."""
         if self._is_joined:
             ours, theirs = socket.socketpair()
-            asyncio.run_coroutine_threadsafe(_bridge_in_this_process(theirs), background_loop())
+            bridge = asyncio.run_coroutine_threadsafe(_bridge_in_this_process(theirs), background_loop())
+            _bridges.add(bridge)
+            bridge.add_done_callback(_bridges.discard)
             control = stack.enter_context(contextlib.closing(await Channel.over(ours)))
         else:
             control = await Child.start(_bridge, _SHUT_DOWN_SECONDS)
@@ -85,7 +90,7 @@ class RayLauncher:
 
     async def start(self) -> Channel:
         try:
-            return Channel(*await asyncio.open_unix_connection(self._path, limit=2**20))
+            return Channel(*await asyncio.open_unix_connection(self._path, limit=BUFFER_BYTES))
         except OSError:
             lost = "The connection to Ray is lost. Finished episodes are saved, and a resume makes the rest."
             raise VfnbError(lost) from None
@@ -126,7 +131,7 @@ async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
 
         path = os.path.join(folder, "bridge")
         size = workers or max(1, int(ray.cluster_resources().get("CPU", 1) / (options["num_cpus"] or 1)))
-        server = await asyncio.start_unix_server(connected, path, limit=2**20, backlog=size + 100)
+        server = await asyncio.start_unix_server(connected, path, limit=BUFFER_BYTES, backlog=size + 100)
         control.send(Message("ready", size, path).encode())
         with contextlib.closing(server), contextlib.suppress(EOFError):
             await control.receive()

@@ -1,4 +1,4 @@
-"""cloudpickle, for what it would send by a name that means nothing in another process."""
+"""Pickling for another process: cloudpickle, with references to objects that travel apart."""
 
 import functools
 import importlib
@@ -17,6 +17,8 @@ CACHED = type(functools.cache(len))
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler that also handles what it would send by a name that only this process knows."""
+
     copies_decorated = False
 
     def reducer_override(self, value: Any) -> Any:
@@ -72,7 +74,7 @@ def at(module: str, path: str) -> Any:
 
 
 def name_of(value: ModuleType | FunctionType | type) -> tuple[str, str]:
-    """As `at` takes it."""
+    """Its module and its dotted name there, as `at` takes them."""
     if isinstance(value, ModuleType):
         return value.__name__, ""
     module, path = value.__module__ or "__main__", getattr(value, "__qualname__", "<unknown>")

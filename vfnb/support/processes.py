@@ -26,6 +26,7 @@ from vfnb.support.pickling import dump
 _LENGTH = struct.Struct("<Q")
 # The parent's sys.path comes first, since that may be how it found vfnb.
 _PROGRAM = "import pickle, sys; sys.path[:] = sys.argv[2:]; pickle.loads(bytes.fromhex(sys.argv[1]))()  # vfnb worker"
+BUFFER_BYTES = 2**20
 _LONGEST_TIMER = 10**6
 _POLL_SECONDS = 0.05
 _STOPPED_SECONDS = 5.0
@@ -77,7 +78,7 @@ class Channel:
 
     @classmethod
     async def over(cls, end: socket.socket) -> Self:
-        return cls(*await asyncio.open_connection(sock=end, limit=2**20))
+        return cls(*await asyncio.open_connection(sock=end, limit=BUFFER_BYTES))
 
     def send(self, message: bytes) -> None:
         """Never blocks or raises: `receive` tells of a peer that is gone."""
@@ -103,20 +104,34 @@ class Channel:
 class Child(Channel):
     """The channel to a process that runs `await main(channel)`. A process that stays stopped is killed."""
 
-    process: "subprocess.Popen[bytes]"
-    _guard: "subprocess.Popen[bytes]"
-    _cause: "asyncio.Task[str]"
-    _grace: float
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        process: "subprocess.Popen[bytes]",
+        grace: float,
+    ) -> None:
+        super().__init__(reader, writer)
+        self.process, self._grace = process, grace
+        # `_die_with` cannot run while a call into C holds the interpreter's lock. This shell can.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self.process.pid}"],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._cause = asyncio.create_task(self._watch())
 
     @classmethod
     async def start(cls, main: Callable[[Channel], Awaitable[None]], grace: float) -> Self:
         """Messages wait until it has started up. After `close` it has `grace` seconds to end by itself."""
         ours, theirs = socket.socketpair()
-        with theirs:
-            child = await cls.over(ours)
+        with theirs, contextlib.ExitStack() as on_failure:
+            reader, writer = await asyncio.open_connection(sock=ours, limit=BUFFER_BYTES)
+            on_failure.callback(writer.close)
             entry = functools.partial(_serve_channel, main, theirs.fileno())
-            child.process = _spawn(entry, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-        child._supervise(grace)
+            child = cls(reader, writer, _spawn(entry, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), grace)
+            on_failure.pop_all()
         return child
 
     async def receive(self) -> bytes:
@@ -133,16 +148,6 @@ class Child(Channel):
     def close(self) -> None:
         super().close()
         threading.Thread(target=self._reap, daemon=True).start()
-
-    def _supervise(self, grace: float) -> None:
-        # `_die_with` cannot run while a call into C holds the interpreter's lock. This shell can.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", f"read line; kill -s KILL -- -{self.process.pid}"],
-            stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-        self._grace, self._cause = grace, asyncio.create_task(self._watch())
 
     async def _watch(self) -> str:
         """Wait for the process to end, and say how it did."""
