@@ -15,6 +15,7 @@ from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import correct, until
 from vfnb import v1
+from vfnb.models.connection import Pace
 from vfnb.serving import protocol
 from vfnb.serving import server as front
 
@@ -125,6 +126,19 @@ def test_concurrency_holds_back_requests_which_can_be_cancelled_meanwhile(start,
     gate.is_open = True
     assert [bare.reply(name)["success"] for name in names] == [True, True, True, False]
     assert (gate.endpoint.peak, gate.endpoint.requests) == (2, 3)
+
+
+def test_a_rate_limit_is_the_whole_servers(start, serve, monkeypatch):
+    async def turn(pace, real=Pace.turn):
+        await real(pace)
+        paces.append(pace)
+
+    paces, endpoint = [], serve()
+    monkeypatch.setattr(Pace, "turn", turn)
+    _, bare = start(None, vf.Model("m", base_url=endpoint.url, requests_per_minute=3000), workers=2)
+    names = [bare.send("run", run_request(ONE, endpoint.url)) for _ in range(4)]
+    assert [bare.episode(name)["reward"] for name in names] == [1] * 4
+    assert (len(paces), len(set(paces)), paces[0].interval) == (4, 1, 0.02)
 
 
 def test_an_elastic_pool_grows_at_nine_tenths_up_to_its_limit(start, gate):
