@@ -15,8 +15,9 @@ from tests.serving.rig import gate as gate
 from tests.serving.rig import start as start
 from tests.support import correct, until
 from vfnb import v1
-from vfnb.serving.server import protocol
-from vfnb.serving.server import server as front
+from vfnb.models.connection import Pace
+from vfnb.serving import protocol
+from vfnb.serving import server as front
 
 
 def test_it_answers_health_and_runs_a_task_that_it_has_never_seen(start, serve):
@@ -52,7 +53,7 @@ def test_the_episodes_of_a_client_that_has_gone_are_cancelled(start, serve):
     leaver.send("run", run_request({"prompt": "go"}, endpoint.url))
     until(lambda: endpoint.requests)
     leaver.close()
-    until(lambda: not server._pool._holder)
+    until(lambda: not server._pool.workers[0].jobs)
 
 
 def test_bad_frames_harm_no_other_request(start, gate, monkeypatch):
@@ -127,14 +128,27 @@ def test_concurrency_holds_back_requests_which_can_be_cancelled_meanwhile(start,
     assert (gate.endpoint.peak, gate.endpoint.requests) == (2, 3)
 
 
+def test_a_rate_limit_is_the_whole_servers(start, serve, monkeypatch):
+    async def turn(pace, real=Pace.turn):
+        await real(pace)
+        paces.append(pace)
+
+    paces, endpoint = [], serve()
+    monkeypatch.setattr(Pace, "turn", turn)
+    _, bare = start(None, vf.Model("m", base_url=endpoint.url, requests_per_minute=3000), workers=2)
+    names = [bare.send("run", run_request(ONE, endpoint.url)) for _ in range(4)]
+    assert [bare.episode(name)["reward"] for name in names] == [1] * 4
+    assert (len(paces), len(set(paces)), paces[0].interval) == (4, 1, 0.02)
+
+
 def test_an_elastic_pool_grows_at_nine_tenths_up_to_its_limit(start, gate):
     server, bare = start(max_workers=3, multiplex=10)
     for total, workers in ((8, 1), (9, 2), (17, 2), (18, 3), (40, 3)):
         for _ in range(total - gate.held):
             bare.send("run", run_request(HELD, gate.url))
-        until(lambda: gate.held == total and len(server._pool.pids) == workers)  # noqa: B023
-        assert len(server._pool._keepers) == workers
-    assert sorted(len(worker.tickets) for worker in server._pool._workers) == [13, 13, 14]
+        until(lambda: gate.held == total and len(server._pool.workers) == workers)  # noqa: B023
+        assert server._pool.size == workers
+    assert sorted(len(worker.jobs) for worker in server._pool.workers) == [13, 13, 14]
 
 
 def test_stopping_answers_what_is_in_flight_and_frees_the_address(start, gate):

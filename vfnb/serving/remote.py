@@ -17,10 +17,13 @@ from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, EndpointError, EnvError, VfnbError, capture_error, describe
 from vfnb.records.task_data import to_json
 from vfnb.rollout.rescoring import survives_saving
-from vfnb.serving.deltas import Assembly, BrokenStream, Delta, Row
-from vfnb.serving.server.protocol import (
+from vfnb.serving.protocol import (
     MAX_REQUEST_BYTES,
+    Assembly,
+    BrokenStream,
+    Delta,
     Keys,
+    Row,
     check_installed,
     checked_address,
     keys_for,
@@ -30,7 +33,7 @@ from vfnb.serving.server.protocol import (
     unpack_delta,
     zmq,
 )
-from vfnb.serving.server.worker import describe_env, has_url, options_of
+from vfnb.serving.server_worker import describe_env, has_url, options_of
 from vfnb.support.concurrency import in_thread, wait
 from vfnb.tasks.selection import AnyTask
 
@@ -44,17 +47,19 @@ _LAST_WORD_SECONDS = 0.25
 
 
 class ServerLost(VfnbError, ConnectionError):
-    """What was in flight will get no answer."""
+    """The connection to an env server is lost, so what was in flight will get no answer."""
 
 
 @dataclass
 class _Waiting:
+    """A request that awaits its reply."""
+
     reply: asyncio.Future[Row]
     on_delta: Callable[[Delta], None] | None
 
 
 class Connection:
-    """Use it with `async with`, on one loop."""
+    """A connection to an env server, which any number of requests share. Use it with `async with`, on one loop."""
 
     def __init__(self, address: str, keys: Keys | None = None) -> None:
         self._address, self._keys = address, keys
@@ -154,7 +159,7 @@ class Connection:
                 while len(batch) < _BATCH_FRAMES:
                     batch.append(self._socket.recv_multipart(zmq.NOBLOCK).result())
             batch = [frames for frames in batch if frames[0] in self._waiting]
-            # One batch at a time, so that they stay in order.
+            # One batch at a time, so that they stay in prepared.
             for frames, decoded in zip(batch, await in_thread(functools.partial(_decode_all, batch)), strict=True):
                 if (waiting := self._waiting.get(frames[0])) and not waiting.reply.done():
                     _deliver(waiting, frames, decoded)
@@ -185,7 +190,7 @@ def _deliver(waiting: _Waiting, frames: list[bytes], decoded: Any) -> None:
 
 
 class Remote(Executor):
-    """An executor: an env server makes the episodes, and they are saved here. See `Env.serve` and `vfnb serve`.
+    """An executor whose episodes an env server makes, to be saved here. See `Env.serve` and `vfnb serve`.
 
     The server must have the same Env, or the run is refused. It calls the model with its own key; yours is not sent.
 
@@ -200,8 +205,8 @@ class Remote(Executor):
         self._address, self._secret_var = checked_address(address)[0], secret_var
         keys_for(address, secret_var)
 
-    def _runner(self, order: PreparedRun) -> EpisodeRunner:
-        runner = _RemoteCrew(self._address, keys_for(self._address, self._secret_var), order)
+    def _runner(self, prepared: PreparedRun) -> EpisodeRunner:
+        runner = _RemoteRunner(self._address, keys_for(self._address, self._secret_var), prepared)
         wait(runner.check())
         return runner
 
@@ -209,19 +214,18 @@ class Remote(Executor):
         return f"Remote({self._address!r})"
 
 
-class _RemoteCrew(EpisodeRunner):
-    def __init__(self, address: str, keys: Keys | None, order: PreparedRun) -> None:
-        self._address, self._keys, self._order = address, keys, order
-        context, model = order.context, order.model
-        self._sampling = merge_sampling(model.sampling, order.sampling)
+class _RemoteRunner(EpisodeRunner):
+    """The episode runner that asks an env server, once it has checked that the server has the same Env."""
+
+    def __init__(self, address: str, keys: Keys | None, prepared: PreparedRun) -> None:
+        self._address, self._keys, self._prepared = address, keys, prepared
+        context, model = prepared.context, prepared.model
+        self._sampling = merge_sampling(model.sampling, prepared.sampling)
         url = public_url(spec_of(model).address.url()) if has_url(model) else None
         self._request = {"client": {"base_url": url}, "model": model.name, "sampling": self._sampling}
-        self._extras = {"model": options_of(model), "retries": order.retries.model_dump(exclude_unset=True)}
-        # Taken now, since a resume adds marks of its own to the signals' versions.
-        samples = {context.setups.of(task): task for task in order.plan.tasks}
-        self._expected = {
-            task_setup: (task, describe_env(context, task_setup, model)) for task_setup, task in samples.items()
-        }
+        self._extras = {"model": options_of(model), "retries": prepared.retries.model_dump(exclude_unset=True)}
+        samples = {context.setups.of(task): task for task in prepared.plan.tasks}
+        self._expected = {setup: (task, describe_env(context.env_spec, task, model)) for setup, task in samples.items()}
 
     async def check(self) -> None:
         async with Connection(self._address, self._keys) as connection:
@@ -300,7 +304,7 @@ class _RemoteCrew(EpisodeRunner):
 
     def _check_scorer(self, task: AnyTask, row: Row) -> None:
         """Each worker has its own copy of the code, so each episode's scores show where they came from."""
-        settings = self._expected[self._order.context.setups.of(task)][1]["env"]
+        settings = self._expected[self._prepared.context.setups.of(task)][1]["env"]
         own = (trace for trace in row["traces"] if "origin" not in trace["task"] and "graded_by" not in trace["info"])
         versions = {(key, run["version"]) for trace in own for key, run in trace["signals"].items()}
         known = settings["signals"]
