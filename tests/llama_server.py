@@ -19,7 +19,7 @@ import httpx
 import numpy as np
 import pytest
 
-from vfnb.models.local.convert import build_once, cache_entry, list_tensors, read_architecture
+from vfnb.models.local.convert import build_once, cache_entry, open_tensors, read_architecture
 from vfnb.models.local.hub import Cancellation, HubUnreachable, find_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -193,8 +193,8 @@ def _add_tokenizer(writer, checkpoint):
 def _add_tensors(writer, checkpoint, shape):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.num_hidden_layers)
     q8 = gguf.GGMLQuantizationType.Q8_0
-    for name, tensor in list_tensors(checkpoint).items():
-        values, target = tensor.read(), names.get_name(name, try_suffixes=(".weight",))
+    for name, file in open_tensors(checkpoint).items():
+        values, target = file.get_tensor(name).astype("float32"), names.get_name(name, try_suffixes=(".weight",))
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = _interleave_halves(values, shape.head_size)
         if values.ndim == 1:

@@ -11,7 +11,7 @@ import vfnb as vf
 from tests.models.dialect_params import PARAMS, faults
 from tests.models.dialect_replies import CACHED, READ, REASONED, WRITTEN, Anthropic, Chat, Reply, Responses
 from tests.models.dialect_server import ADD, Refusal, every_dialect, play, run_on, serving, streamed_or_not
-from vfnb.models.http.backend import DIALECTS
+from vfnb.models.dialects import client_class
 
 pytestmark = pytest.mark.usefixtures("brief_back_off")
 
@@ -218,7 +218,7 @@ def test_however_a_reply_is_split_it_assembles_to_the_same_message(dialect, repl
         cuts = sorted(random.randint(0, len(text)) for _ in range(random.randint(0, 5)))
         return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
 
-    ours, body = DIALECTS[dialect.name]("m", ""), dialect.body(reply)
+    ours, body = client_class(dialect.name)("m", ""), dialect.body(reply)
     streamed = ours.decode(ours.assemble(dialect.events(body, split)))
     assert streamed == ours.decode(body)
     assert (streamed.message.text, streamed.message.reasoning_content or "") == (reply.text, reply.reasoning)

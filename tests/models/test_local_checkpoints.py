@@ -235,7 +235,7 @@ async def test_concurrent_calls_share_a_batch_and_each_gets_exactly_its_max_toke
     batcher, batches = backend._model.batcher, []
     generate = batcher._generate
     monkeypatch.setattr(batcher, "_generate", lambda batch: (batches.append(batch), generate(batch)))
-    monkeypatch.setattr("vfnb.models.local.batching._GATHER_SECONDS", 0.5)
+    monkeypatch.setattr("vfnb.models.local.backend._GATHER_SECONDS", 0.5)
     cases = [(2, 9, 0.0), (7, 1, 0.0), (12, 5, 0.0), (3, 12, 0.0), (3, 1, 1.0)]
     calls = [
         ask(backend, "w9 " * (size - 1) + "w10", max_tokens=limit, temperature=heat) for size, limit, heat in cases

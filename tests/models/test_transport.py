@@ -134,7 +134,7 @@ def hang_up_on(endpoint_of, numbers, after=0.0):
 
 
 async def test_a_connection_that_closes_as_it_is_reused_uses_up_no_retry(serve, monkeypatch):
-    monkeypatch.setattr("vfnb.models.http.transport._CLOSING_SECONDS", 60)
+    monkeypatch.setattr("vfnb.models.http._CLOSING_SECONDS", 60)
     endpoint = serve(hang_up_on(lambda: endpoint, {2}))
     run = await ENV.run(vf.Model("m", base_url=endpoint.url, retries=0), concurrency=1)
     assert (run.summary().scored, len(run.calls), len(endpoint.bodies)) == (2, 3, 3)
@@ -144,7 +144,7 @@ async def test_a_connection_that_closes_as_it_is_reused_uses_up_no_retry(serve, 
     ("numbers", "after", "requests"), [({1}, 0, 2), ({2}, 0.1, 2), ({2, 3}, 0, 3)], ids=["new", "late", "twice"]
 )
 async def test_any_other_hang_up_is_a_failed_call(serve, monkeypatch, numbers, after, requests):
-    monkeypatch.setattr("vfnb.models.http.transport._CLOSING_SECONDS", after / 2 or 60)
+    monkeypatch.setattr("vfnb.models.http._CLOSING_SECONDS", after / 2 or 60)
     endpoint = serve(hang_up_on(lambda: endpoint, numbers, after))
     run = await ENV.run(vf.Model("m", base_url=endpoint.url, retries=0), concurrency=1)
     assert (run.summary().failed, len(endpoint.bodies)) == (1, requests)
@@ -156,8 +156,8 @@ async def test_a_silent_generation_outlasts_every_short_timeout(serve, monkeypat
         await asyncio.sleep(0.6)
         return solve(body)
 
-    monkeypatch.setattr("vfnb.models.http.transport._CONNECT_SECONDS", 0.2)
-    monkeypatch.setattr("vfnb.models.http.transport._KEEP_ALIVE_SECONDS", 0.1)
+    monkeypatch.setattr("vfnb.models.http._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("vfnb.models.http._KEEP_ALIVE_SECONDS", 0.1)
     run = await ENV.run(vf.Model("m", base_url=serve(respond).url))
     assert (run.summary().mean, len(run.calls)) == (1, 2)
 

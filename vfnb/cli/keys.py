@@ -15,7 +15,8 @@ from vfnb.cli.sources import MISSING, Key, SavedConfig, Sources, Table, flag, ha
 from vfnb.engine.runner import Budget
 from vfnb.engine.settings import digest_of, env_differences
 from vfnb.models.connection import Prices
-from vfnb.models.model import DialectName, Model
+from vfnb.models.dialects import DialectName
+from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, RetryConfig, as_config
 from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.support.text import count, printable, remember

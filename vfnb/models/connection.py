@@ -50,21 +50,21 @@ MAX_REPLY_CHARACTERS = 16_000_000
 
 
 class Unreachable(ProviderError):
-    """No connection could be made."""
+    """A failure to connect to the endpoint."""
 
 
 class StaleConnection(ProviderError):
-    """The server was closing a kept connection, and so most likely never read the request."""
+    """A kept connection that the server was closing, so that it most likely never read the request."""
 
 
 class ReplyTooLong(ProviderError):
-    """The model wrote more than can be kept."""
+    """A reply that is longer than can be kept."""
 
     stop_condition = "reply_too_long"
 
 
 class Crowded(ProviderError):
-    """The server dropped the request because of the others that it was working on."""
+    """A request that the server dropped because of the others that it was working on."""
 
 
 class Backend(ABC):
@@ -89,6 +89,8 @@ class Backend(ABC):
 
 
 class FunctionBackend(Backend):
+    """The backend for `Model.from_function`."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._on_loop = is_async(function)
@@ -136,18 +138,15 @@ class Prices(BaseConfig):
     output: float = Field(ge=0)
     cached_input: float | None = Field(default=None, ge=0)
 
-    def _cost(self, usage: Usage) -> float:
-        cached = (usage.cached_input_tokens or 0) * (self.input if self.cached_input is None else self.cached_input)
-        return (usage.prompt_tokens * self.input + cached + usage.completion_tokens * self.output) / 1e6
+
+def _cost(usage: Usage, prices: Prices) -> float:
+    cached = (usage.cached_input_tokens or 0) * (prices.input if prices.cached_input is None else prices.cached_input)
+    return (usage.prompt_tokens * prices.input + cached + usage.completion_tokens * prices.output) / 1e6
 
 
 def back_off(failures: int, first: float = _FIRST_WAIT_SECONDS, longest: float = _LONGEST_WAIT_SECONDS) -> float:
     """Seconds to wait after that many failures in a row."""
     return min(longest, first * 2.0 ** min(failures - 1, 30)) * _jitter.uniform(0.5, 1.5)
-
-
-def is_transient(error: ProviderError) -> bool:
-    return not isinstance(error, ContextLengthError) and is_transient_status(error.status_code or 0)
 
 
 def is_transient_status(status: int) -> bool:
@@ -186,7 +185,7 @@ class CallRetries:
     def _allowed(self, error: ProviderError, record: Error, successes: int) -> bool:
         if rule_for(self.config, record) is not None:
             return grant_retry(self.config, record, self._used)
-        if isinstance(error, EndpointError) or not is_transient(error):
+        if isinstance(error, EndpointError | ContextLengthError) or not is_transient_status(error.status_code or 0):
             return False
         if "max_retries" in self.config.model_fields_set:
             return grant_retry(self.config, record, self._used)
@@ -205,9 +204,9 @@ class Pace:
         self._next = 0.0
 
     async def turn(self) -> None:
-        while (now := time.monotonic()) < self._next:
-            await asyncio.sleep(self._next - now)
-        self._next = now + self.interval
+        while time.monotonic() < self._next:
+            await asyncio.sleep(self._next - time.monotonic())
+        self._next = time.monotonic() + self.interval
 
 
 class Throttle:
@@ -263,7 +262,10 @@ class Throttle:
 
 
 class Connection:
-    """Belongs to one event loop. Once `fatal` is set, no further call is made."""
+    """A backend with throttling, retries and a record of each attempt. It belongs to one event loop.
+
+    Once `fatal` is set, no further call is made.
+    """
 
     def __init__(
         self, name: str, backend: Backend, retries: RetryConfig, prices: Prices | None, pace: Pace | None
@@ -322,7 +324,7 @@ class Connection:
             raise ProviderError(f"model {self.name}: {describe(error)}") from error
         call.finish_reason, call.usage = response.finish_reason, response.usage
         if self._prices and call.usage and call.usage.cost is None:
-            call.usage.cost = self._prices._cost(call.usage)
+            call.usage.cost = _cost(call.usage, self._prices)
         message = response.message
         size = len(message.content or "") + len(message.reasoning_content or "")
         if size + sum(len(item.arguments) for item in message.tool_calls or ()) > MAX_REPLY_CHARACTERS:
@@ -330,15 +332,11 @@ class Connection:
         return response
 
     def _given_up(self, error: ProviderError) -> ProviderError:
+        has_own_retries = "max_retries" in self._retries.model_fields_set or self._retries.rules
         if isinstance(error, Unreachable):
             error = EndpointError(str(error), error.status_code)
-        elif (
-            error.status_code == 429 and "max_retries" not in self._retries.model_fields_set and not self._retries.rules
-        ):
-            fix = (
-                "" if isinstance(error, EndpointError) else " The limit did not lift. Wait, or set requests_per_minute."
-            )
-            error = EndpointError(f"{error}{fix}", 429)
+        elif error.status_code == 429 and not has_own_retries and not isinstance(error, EndpointError):
+            error = EndpointError(f"{error} The limit did not lift. Wait, or set requests_per_minute.", 429)
         if isinstance(error, EndpointError):
             self.fatal = error
         return error

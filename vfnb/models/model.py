@@ -9,10 +9,13 @@ from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from typing import Any, Self, get_args
+from urllib.parse import urlsplit
 
+from vfnb.models.address import Address, public_url
 from vfnb.models.connection import Backend, Connection, FunctionBackend, Pace, Prices, parameter_names
-from vfnb.models.http.address import Address, public_url
+from vfnb.models.dialects import DialectName, client_class
+from vfnb.models.dialects.base import OPENAI
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Tool
@@ -20,10 +23,6 @@ from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.notebook import Shown
 from vfnb.support.text import printable
 
-if TYPE_CHECKING:
-    from vfnb.models.local.in_memory import InMemory
-
-DialectName = Literal["chat_completions", "responses", "anthropic_messages", "vllm_tokens"]
 PLACES = {"local": "on this machine", "function": "from a function", "transformers": "in memory"}
 
 
@@ -43,7 +42,8 @@ class ModelSpec:
     kind: str = "endpoint"
     """Or one of `PLACES`."""
     function: Callable[..., Any] | None = None
-    weights: "InMemory | None" = None
+    weights: Any = None
+    """The `InMemory` of `from_transformers`."""
     named: bool = True
     """False for a function model that was given no name, and so is known by its code."""
 
@@ -97,17 +97,18 @@ class Model(Shown):
             raise ConfigError('A Model needs a name, as in vf.Model("gpt-4.1-mini"). For a function use from_function.')
         if dialect not in get_args(DialectName):
             raise ConfigError(f"dialect must be one of {', '.join(get_args(DialectName))}, not {dialect!r}.")
-        if client is not None and (base_url or api_key or api_key_var or dialect == "anthropic_messages"):
+        address = Address(dialect, base_url, api_key, api_key_var, dict(headers or {}), dict(headers_from_env or {}))
+        if client is not None and (base_url or api_key or api_key_var or address.vendor != OPENAI):
             raise ConfigError("A client has its own base_url and key, and speaks OpenAI's dialects. Set them on it.")
-        if not (_is_number(timeout) and timeout >= 0):
+        if not (isinstance(timeout, Real) and timeout >= 0):
             raise ConfigError(f"timeout is a number of seconds, or 0 for no limit, not {timeout!r}.")
-        if requests_per_minute is not None and not (_is_number(requests_per_minute) and requests_per_minute > 0):
+        if requests_per_minute is not None and not (isinstance(requests_per_minute, Real) and requests_per_minute > 0):
             raise ConfigError(f"requests_per_minute is a number above 0, not {requests_per_minute!r}.")
         _check_token_settings(dialect, tokens, tokenizer, stream, base_url)
         self.name = name
         self.sampling = merge_sampling(sampling)
         self._spec = ModelSpec(
-            Address(dialect, base_url, api_key, api_key_var, dict(headers or {}), dict(headers_from_env or {})),
+            address,
             client=client,
             tokens=tokens,
             tokenizer=None if tokenizer is None else os.fspath(tokenizer),
@@ -177,29 +178,6 @@ class Model(Shown):
         spec_of(model).kind, spec_of(model).function, spec_of(model).named = "function", fn, name is not None
         return model
 
-    def _backend(self) -> Backend:
-        if self._spec.function is not None:
-            return FunctionBackend(self._spec.function)
-        if self._spec.kind != "endpoint":
-            from vfnb.models.local.backend import LocalBackend
-
-            return LocalBackend(
-                self.name, self._spec.weights.load if self._spec.weights else None, tokens=self._spec.tokens
-            )
-        if self._spec.address.dialect == "vllm_tokens":
-            from vfnb.models.http.tokens import VllmTokensBackend
-
-            return VllmTokensBackend(self.name, self._spec.address, self._spec.tokenizer, self._spec.timeout or None)
-        if self._spec.tokens:
-            from vfnb.models.http.tokens import ChatTokensBackend
-
-            return ChatTokensBackend(self.name, self._spec.address, self._spec.client, self._spec.timeout or None)
-        from vfnb.models.http.backend import HttpBackend
-
-        return HttpBackend(
-            self.name, self._spec.address, self._spec.client, self._spec.stream, self._spec.timeout or None
-        )
-
     def __vfnb_fingerprint__(self) -> object:
         described = describe_model(self)
         return self.name, self.sampling, described.get("base_url") or described.get("weights"), self._spec.function
@@ -247,13 +225,13 @@ def check_keys(model: Model) -> None:
             spec.address.key()
 
 
-def renamed_model(model: Model, name: str) -> "Model":
+def renamed_model(model: Model, name: str) -> Model:
     """Another model at the same endpoint."""
     if spec_of(model).kind != "endpoint" and name != model.name:
         raise ConfigError(f"A role asks for {name!r} at the run's endpoint, but {model.name} has no endpoint.")
     other = copy.copy(model)
-    other.name = name
-    other._spec = replace(model._spec, prices=None) if name != model.name else model._spec
+    if name != model.name:
+        other.name, other._spec = name, replace(spec_of(model), prices=None)
     return other
 
 
@@ -261,7 +239,7 @@ def renamed_model(model: Model, name: str) -> "Model":
 async def open_connection(model: Model, tools: Sequence[Tool], sampling: dict[str, Any]) -> AsyncIterator[Connection]:
     """Connections belong to a loop, so each run opens its own."""
     spec = spec_of(model)
-    backend = model._backend()
+    backend = _new_backend(model.name, spec)
     try:
         await backend.open(tools, sampling)
         yield Connection(model.name, backend, spec.retries, spec.prices, spec.pace)
@@ -269,18 +247,36 @@ async def open_connection(model: Model, tools: Sequence[Tool], sampling: dict[st
         await backend.aclose()
 
 
-def checked_model(model: object) -> "Model":
+def _new_backend(name: str, spec: ModelSpec) -> Backend:
+    """Each kind is imported only when it is used, since they bring aiohttp, tokenizers and the like."""
+    if spec.function is not None:
+        return FunctionBackend(spec.function)
+    if spec.kind != "endpoint":
+        from vfnb.models.local.backend import LocalBackend
+
+        return LocalBackend(name, spec.weights and spec.weights.load, tokens=spec.tokens)
+    address, timeout = spec.address, spec.timeout or None
+    host = "" if spec.client else urlsplit(address.url()).hostname or ""
+    if spec.tokens or address.dialect == "vllm_tokens":
+        from vfnb.models import tokens
+
+        if address.dialect == "vllm_tokens":
+            return tokens.VllmTokensBackend(name, address, spec.tokenizer, timeout)
+        return tokens.ChatTokensBackend(tokens.ChatTokensClient(name, host), address, spec.client, False, timeout)
+    from vfnb.models.http import HttpBackend
+
+    return HttpBackend(client_class(address.dialect)(name, host), address, spec.client, spec.stream, timeout)
+
+
+def checked_model(model: object) -> Model:
     if model is Model or getattr(model, "__self__", None) is Model:
         raise ConfigError(f"model must be a vf.Model. Call it: vf.{model.__qualname__}(...).")  # type: ignore[attr-defined]
     if not isinstance(model, Model):
         wrap = f"vf.Model({model!r})" if isinstance(model, str) else "vf.Model.from_function(fn)"
-        wrap = "vf.Model(name, client=client)" if hasattr(model, "chat") else wrap
+        if hasattr(model, "chat"):
+            wrap = "vf.Model(name, client=client)"
         raise ConfigError(f"model must be a vf.Model, not a {type(model).__name__}. Use {wrap}.")
     return model
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real)
 
 
 def _check_token_settings(dialect: str, tokens: bool, tokenizer: object, stream: bool, base_url: str | None) -> None:
@@ -295,18 +291,14 @@ def _check_token_settings(dialect: str, tokens: bool, tokenizer: object, stream:
         raise ConfigError("Token ids are read from whole replies. Leave stream= out.")
 
 
+@dataclass
 class _Shared:
-    def __init__(self, stack: contextlib.AsyncExitStack) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._stack = stack
-        self._opening = asyncio.Lock()
-        self.open: dict[Model, Connection] = {}
+    """The connections that are open inside one `sharing_connections` block."""
 
-    async def get(self, model: Model, sampling: dict[str, Any]) -> Connection:
-        async with self._opening:
-            if model not in self.open:
-                self.open[model] = await self._stack.enter_async_context(open_connection(model, (), sampling))
-            return self.open[model]
+    stack: contextlib.AsyncExitStack
+    loop: asyncio.AbstractEventLoop
+    opening: asyncio.Lock
+    open: dict[Model, Connection]
 
 
 _shared: ContextVar[_Shared | None] = ContextVar("shared_connections", default=None)
@@ -316,7 +308,7 @@ _shared: ContextVar[_Shared | None] = ContextVar("shared_connections", default=N
 async def sharing_connections() -> AsyncIterator[None]:
     """Inside it, `connect` opens each Model once, so that its calls share a pool, a throttle and what was learnt."""
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(_shared.reset, _shared.set(_Shared(stack)))
+        stack.callback(_shared.reset, _shared.set(_Shared(stack, asyncio.get_running_loop(), asyncio.Lock(), {})))
         yield
 
 
@@ -332,7 +324,10 @@ async def connect(model: Model, sampling: dict[str, Any]) -> AsyncIterator[Conne
     shared = _shared.get()
     # A sync reward may call a judge through vf.wait, which is another loop.
     if shared and shared.loop is asyncio.get_running_loop():
-        yield await shared.get(model, sampling)
+        async with shared.opening:
+            if model not in shared.open:
+                shared.open[model] = await shared.stack.enter_async_context(open_connection(model, (), sampling))
+        yield shared.open[model]
     else:
         async with open_connection(model, (), sampling) as connection:
             yield connection

@@ -1,182 +1,66 @@
-"""What every dialect implements, and the translations that several of them share."""
+"""The two classes that every dialect implements, and the translations that dialects share."""
 
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import pydantic_core
 
 from vfnb.records.calls import FinishReason, Request, Response, Usage
 from vfnb.records.errors import ProviderError
-from vfnb.records.messages import AssistantMessage, Message
-
-_NAME_FIELD = re.compile(r"(function|tool_?use|input\[\d+\])\.name", re.IGNORECASE)
-
-
-# Anthropic requires a cap. This one leaves room for thinking, and its SDK allows it without streaming.
-ANTHROPIC_MAX_TOKENS = 16_384
-
-_ANTHROPIC_CHOICES = {"auto": "auto", "none": "none", "required": "any"}
+from vfnb.records.messages import (
+    AssistantMessage,
+    Content,
+    ContentPart,
+    ImageUrlContentPart,
+    Message,
+    TextContentPart,
+    Tool,
+    ToolCall,
+)
 
 Json = dict[str, Any]
 
+RECEIPT = "vfnb-"
+"""Starts what a program is given in place of a signature. The signed state itself stays on the trace."""
+
 _COMPLAINT = r"(unsupported|not (supported|permitted|allowed)|unknown|unrecognized|unexpected|extra_forbidden)"
 
-
-def parse_object(text: str) -> Json | None:
-    try:
-        value = pydantic_core.from_json(text, allow_inf_nan=False)
-    except (ValueError, TypeError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def arguments_object(arguments: str) -> Json:
-    if (parsed := parse_object(arguments)) is not None:
-        return parsed
-    return {"invalid_arguments": arguments} if arguments.strip() else {}
+# The run's sampling takes the place of the first two lines. The rest do not bear on the reply.
+_SET_ASIDE = frozenset(
+    "model temperature top_p top_k seed max_tokens max_completion_tokens max_output_tokens frequency_penalty "  # noqa: SIM905
+    "presence_penalty reasoning reasoning_effort thinking verbosity "
+    "stream stream_options user metadata store service_tier safety_identifier prompt_cache_key "
+    "prompt_cache_retention cache_control".split()
+)
+_USUAL = {"tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}, "stop": []}
 
 
-def arguments_text(arguments: str) -> str:
-    """Sound arguments stay byte for byte as they were, which keeps the server's prompt cache valid."""
-    return arguments if parse_object(arguments) is not None else json.dumps(arguments_object(arguments))
+class Vendor(NamedTuple):
+    """An API's default endpoint, and the environment variables that its own SDK reads."""
+
+    url: str
+    url_variable: str
+    key_variable: str
+    version: str = ""
+    """The end of a base URL that the SDK adds by itself, and so users leave out."""
 
 
-def plain_name(name: str) -> str:
-    """The nearest name that every endpoint takes."""
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+OPENAI = Vendor("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
 
 
-def with_plain_names(request: Request, refusal: ProviderError) -> Request | None:
-    """The request to send in its place, or None if such a name is not why it was refused."""
-    if not _NAME_FIELD.search(str(refusal)):
-        return None
-    messages = [_renamed(message) for message in request.messages]
-    return None if messages == request.messages else request.model_copy(update={"messages": messages})
-
-
-def _renamed(message: Message) -> Message:
-    if not isinstance(message, AssistantMessage) or not message.tool_calls:
-        return message
-    calls = [call.model_copy(update={"name": plain_name(call.name)}) for call in message.tool_calls]
-    return message.model_copy(update={"tool_calls": calls})
-
-
-def drop_tool_settings(body: Json) -> None:
-    """Servers refuse them in a request with no tools, and a run's sampling also reaches the roles that have none."""
-    body.pop("tool_choice", None)
-    body.pop("parallel_tool_calls", None)
-
-
-def responses_settings(sampling: Json) -> Json:
-    settings = dict(sampling)
-    if "max_tokens" in settings:
-        settings["max_output_tokens"] = settings.pop("max_tokens")
-    if "reasoning_effort" in settings:
-        _nest(settings, "reasoning", effort=settings.pop("reasoning_effort"))
-    if "verbosity" in settings:
-        _nest(settings, "text", verbosity=settings.pop("verbosity"))
-    if "response_format" in settings:
-        _nest(settings, "text", format=_flat(settings.pop("response_format")))
-    if "tool_choice" in settings:
-        choice = settings["tool_choice"] = _flat(settings["tool_choice"])
-        if _kind(choice) == "allowed_tools":
-            settings["tool_choice"] = choice | {"tools": [_flat(tool) for tool in choice["tools"]]}
-    return settings
-
-
-def anthropic_settings(sampling: Json) -> Json:
-    settings = dict(sampling)
-    # A thinking budget is spent out of the cap, and must be below it.
-    budget = settings["thinking"].get("budget_tokens", 0) if _kind(settings.get("thinking")) else 0
-    settings.setdefault("max_tokens", ANTHROPIC_MAX_TOKENS + budget)
-    if "stop" in settings:
-        stop = settings.pop("stop")
-        settings["stop_sequences"] = [*settings.get("stop_sequences", ()), *([stop] if isinstance(stop, str) else stop)]
-    if "reasoning_effort" in settings:
-        _nest(settings, "output_config", effort=settings.pop("reasoning_effort"))
-    if _kind(settings.get("response_format")) == "json_schema":
-        schema = _flat(settings.pop("response_format")).get("schema")
-        _nest(settings, "output_config", format={"type": "json_schema", "schema": schema})
-    if "tool_choice" in settings:
-        settings["tool_choice"] = _anthropic_choice(settings["tool_choice"])
-    if not settings.pop("parallel_tool_calls", True):
-        choice = settings.get("tool_choice", {"type": "auto"})
-        if _kind(choice) not in (None, "none"):
-            settings["tool_choice"] = choice | {"disable_parallel_tool_use": True}
-    return settings
-
-
-def _anthropic_choice(choice: Any) -> Any:
-    if isinstance(choice, str):
-        return {"type": _ANTHROPIC_CHOICES.get(choice, choice)}
-    return _flat(choice) | {"type": "tool"} if _kind(choice) == "function" else choice
-
-
-def _nest(settings: Json, key: str, **values: Any) -> None:
-    # A new dict, because the one that is there is shared by every request of the run.
-    settings[key] = {**settings.get(key, {}), **values}
-
-
-def _kind(value: Any) -> Any:
-    return value.get("type") if isinstance(value, dict) else None
-
-
-def _flat(value: Any) -> Any:
-    """`{"type": "x", "x": {...}}` as `{"type": "x", ...}`."""
-    kind = _kind(value)
-    return {"type": kind, **value[kind]} if kind and isinstance(value.get(kind), dict) else value
-
-
-def openai_usage(usage: Json | None, input_key: str, output_key: str) -> Usage | None:
-    """OpenAI's two dialects count alike, under different names. Their input includes cache reads."""
-    # No prompt has 0 tokens: that is how some servers say that they did not count.
-    if not usage or not usage.get(input_key) or usage.get(output_key) is None:
-        return None
-    read, written = usage[input_key], usage[output_key]
-    cached = (usage.get(f"{input_key}_details") or {}).get("cached_tokens")
-    reasoning = (usage.get(f"{output_key}_details") or {}).get("reasoning_tokens")
-    # Gemini and xAI bill reasoning, and count it in the total, but leave it out of the completion.
-    unlisted = (usage.get("total_tokens") or 0) - read - written
-    if unlisted > 0 and unlisted != cached and reasoning in (None, unlisted):
-        written, reasoning = written + unlisted, unlisted
-    return Usage(
-        prompt_tokens=max(0, read - (cached or 0)),
-        completion_tokens=written,
-        cached_input_tokens=cached,
-        reasoning_tokens=reasoning,
-        cost=_cost(usage.get("cost")),
-    )
-
-
-def anthropic_usage(usage: Json | None) -> Usage | None:
-    """Anthropic's input leaves out both cache reads and cache writes."""
-    if not usage or usage.get("input_tokens") is None or usage.get("output_tokens") is None:
-        return None
-    counted = Usage(
-        prompt_tokens=usage["input_tokens"] + (usage.get("cache_creation_input_tokens") or 0),
-        completion_tokens=usage["output_tokens"],
-        cached_input_tokens=usage.get("cache_read_input_tokens"),
-        reasoning_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens"),
-        cost=_cost(usage.get("cost")),
-    )
-    return counted if counted.input_tokens else None
-
-
-def _cost(value: Any) -> float | None:
-    return value if isinstance(value, int | float) else None
-
-
-class Dialect(ABC):
-    """Translates requests and replies for one run.
+class DialectClient(ABC):
+    """The calling side of an API: writes one run's requests, and reads the replies.
 
     `decode` and `assemble` need not check shapes: the caller treats KeyError, TypeError and the like as a
     malformed reply, and retries.
     """
 
     path: str
+    vendor = OPENAI
 
     def __init__(self, model: str, host: str) -> None:
         self.model = model
@@ -185,17 +69,33 @@ class Dialect(ABC):
     def headers(self, api_key: str | None) -> dict[str, str]:
         return {"authorization": f"Bearer {api_key}"} if api_key else {}
 
-    @abstractmethod
     def encode(self, request: Request, stream: bool) -> Json:
         """The request's body."""
+        body = {"model": self.model, **self._body(request, stream)}
+        if request.tools:
+            body["tools"] = [self._tool(tool) for tool in request.tools]
+        else:
+            # Servers refuse these with no tools, and a run's sampling also reaches the roles that have none.
+            body.pop("tool_choice", None)
+            body.pop("parallel_tool_calls", None)
+        if stream:
+            body["stream"] = True
+        return body
+
+    @abstractmethod
+    def _body(self, request: Request, stream: bool) -> Json:
+        """The messages and the sampling, which comes in chat completions' terms."""
+
+    def _tool(self, tool: Tool) -> Json:
+        return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
 
     @abstractmethod
     def decode(self, payload: Json) -> Response:
         """The reply in a whole response body."""
 
-    @abstractmethod
     def assemble(self, events: Iterable[Json]) -> Json:
         """The body that a stream of events adds up to. A stream that stops short is a ProviderError."""
+        raise ValueError("no stream was asked for")
 
     def adapt(self, refused: Json, error: ProviderError) -> bool:
         """Learn from a refusal. True means that `encode` now gives another body, which is worth sending.
@@ -212,14 +112,245 @@ def rejects(error: ProviderError, key: str) -> bool:
     return bool(re.search(rf"{_COMPLAINT}.{{0,60}}{name}|{name}.{{0,40}}{_COMPLAINT}", str(error), re.IGNORECASE))
 
 
-def finish_reason(cut: bool, called_tools: bool) -> FinishReason:
-    """Told from the message, since some servers say "stop" after a tool call."""
-    return "length" if cut else "tool_calls" if called_tools else "stop"
-
-
 def stream_cut() -> ProviderError:
     return ProviderError("the stream ended before the reply did", 502)
 
 
 def broken_off(why: object) -> ProviderError:
     return ProviderError(f"the server broke the reply off: {why}", 502)
+
+
+class Refusal(Exception):
+    """An HTTP error that the proxy sends to an agent program."""
+
+    def __init__(self, message: str, status: int = 400, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+def cannot_carry(what: str, advice: str = "") -> Refusal:
+    return Refusal(f"vfnb cannot pass {what} on to the model. {advice}".strip())
+
+
+@dataclass
+class Asked:
+    """A program's request, parsed, and the names of the settings that were left out of it.
+
+    The request's `sampling` is only what the program's parsing depends on, in chat completions' form.
+    """
+
+    request: Request
+    left_out: list[str]
+    takes_reasoning: bool = True
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A model's reply, with the identifiers that a response to a program needs."""
+
+    message: AssistantMessage
+    finish_reason: FinishReason
+    usage: Usage
+    model: str
+    id: str
+    receipt: str
+    created: int
+
+
+class DialectServer(ABC):
+    """The answering side of an API: reads an agent program's requests, and writes the replies. It has no state.
+
+    `parse` need not check shapes: the proxy takes KeyError, TypeError and the like for a malformed request.
+    """
+
+    routes: tuple[str, ...]
+    keep_alive = b": waiting\n\n"
+    _text_types: tuple[str, ...] = ("text",)
+
+    @abstractmethod
+    def parse(self, body: Json) -> Asked:
+        """Raises Refusal for what cannot be carried."""
+
+    @abstractmethod
+    def render(self, reply: Reply) -> Json:
+        """The whole response body."""
+
+    @abstractmethod
+    def stream(self, reply: Reply) -> Iterator[bytes]:
+        """The same as server-sent events."""
+
+    def error(self, refusal: Refusal) -> Json:
+        kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+        return {"error": {"message": str(refusal), "type": kind, "param": None, "code": refusal.code}}
+
+    def error_event(self, refusal: Refusal) -> bytes:
+        return server_event(self.error(refusal))
+
+    @abstractmethod
+    def _image(self, part: Json) -> Any:
+        """The `image_url` of a part of a message, or None if it is no image that can be carried."""
+
+    def _content(self, content: Any) -> Content:
+        if isinstance(content, str):
+            return content
+        parts = [self._part(part) for part in content or ()]
+        # Programs switch between text and a list of one text, which must not count as an edit.
+        if len(parts) == 1 and parts[0].type == "text":
+            return parts[0].text
+        return parts or ""
+
+    def _part(self, part: Json) -> ContentPart:
+        if part["type"] in self._text_types:
+            return TextContentPart(text=part["text"])
+        if image := self._image(part):
+            return ImageUrlContentPart(image_url=image)
+        raise cannot_carry(f"content of type {part['type']!r}", "Send text, and images by URL or as base64.")
+
+
+def asked(body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], **shaping: Any) -> Asked:
+    """`read` are the keys of the body that have been dealt with."""
+    if not messages:
+        raise Refusal("The request has no messages.")
+    sampling = {name: value for name, value in shaping.items() if value not in (None, _USUAL[name])}
+    known = _SET_ASIDE.union(read)
+    left_out = [name for name, value in body.items() if value and name not in known]
+    if any(tool.get("function", tool).get("strict") for tool in body.get("tools") or ()):
+        left_out.append("a tool's strict")
+    return Asked(Request(messages=messages, tools=tools, sampling=sampling), left_out)
+
+
+def refuse_keys(body: Json, *names: str, advice: str = "") -> None:
+    for name in names:
+        if body.get(name):
+            raise cannot_carry(name, advice)
+
+
+def function_tool(kind: Any, described: Json, schema_key: str = "parameters") -> Tool:
+    if kind != "function":
+        raise cannot_carry(f"a tool of type {kind!r}", "Offer only functions that the program runs itself.")
+    description, schema = described.get("description") or "", described.get(schema_key) or {}
+    return Tool(name=described["name"], description=description, parameters=schema)
+
+
+def receipt_state(signatures: Iterable[Any]) -> list[Json]:
+    """The last receipt that a program has sent back, as a message's `provider_state`."""
+    given = list(filter(None, signatures))
+    if not all(signature.startswith(RECEIPT) for signature in given):
+        raise cannot_carry("signed reasoning that came from elsewhere")
+    return [{"receipt": signature} for signature in given[-1:]]
+
+
+def server_event(payload: Json) -> bytes:
+    name = f"event: {payload['type']}\n" if "type" in payload else ""
+    return f"{name}data: {json.dumps(payload)}\n\n".encode()
+
+
+def assistant_message(text: str | None, thoughts: Iterable[Any], calls: Any, state: list[Json]) -> AssistantMessage:
+    """With None for whatever is empty."""
+    return AssistantMessage(
+        content=text or None,
+        reasoning_content="\n\n".join(filter(None, thoughts)) or None,
+        tool_calls=calls or None,
+        provider_state=state or None,
+    )
+
+
+def read_call(call_id: Any, name: str, arguments: Any) -> ToolCall:
+    return ToolCall.model_validate({"id": call_id or "", "name": name, "arguments": arguments})
+
+
+def finish_reason(cut: bool, called_tools: bool) -> FinishReason:
+    """Told from the message, since some servers say "stop" after a tool call."""
+    if cut:
+        return "length"
+    return "tool_calls" if called_tools else "stop"
+
+
+def parse_object(text: str) -> Json | None:
+    try:
+        value = pydantic_core.from_json(text, allow_inf_nan=False)
+    except (ValueError, TypeError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def arguments_object(arguments: str) -> Json:
+    parsed = parse_object(arguments)
+    if parsed is not None:
+        return parsed
+    return {"invalid_arguments": arguments} if arguments.strip() else {}
+
+
+def arguments_text(arguments: str) -> str:
+    """Sound arguments stay byte for byte as they were, which keeps the server's prompt cache valid."""
+    return arguments if parse_object(arguments) is not None else json.dumps(arguments_object(arguments))
+
+
+def plain_name(name: str) -> str:
+    """The nearest name of a tool that every endpoint takes."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64] or "_"
+
+
+def text_in(parts: Any) -> str:
+    """The text of an OpenAI message's content, refusals included."""
+    if isinstance(parts, str):
+        return parts
+    return "".join(part.get("text") or part.get("refusal") or "" for part in parts)
+
+
+def without_nulls(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def nest(settings: Json, key: str, **values: Any) -> None:
+    # A new dict, because the one that is there is shared by every request of the run.
+    settings[key] = {**settings.get(key, {}), **values}
+
+
+def type_of(value: Any) -> Any:
+    return value.get("type") if isinstance(value, dict) else None
+
+
+def of_type(items: Iterable[Json], *types: str) -> list[Json]:
+    return [item for item in items if item.get("type") in types]
+
+
+def flat(value: Any) -> Any:
+    """`{"type": "x", "x": {...}}` as `{"type": "x", ...}`."""
+    kind = type_of(value)
+    return {"type": kind, **value[kind]} if kind and isinstance(value.get(kind), dict) else value
+
+
+def read_openai_usage(usage: Json | None, input_key: str, output_key: str) -> Usage | None:
+    """OpenAI's two dialects count alike, under different names. Their input includes cache reads."""
+    # No prompt has 0 tokens: that is how some servers say that they did not count.
+    if not usage or not usage.get(input_key) or usage.get(output_key) is None:
+        return None
+    read, written = usage[input_key], usage[output_key]
+    cached = (usage.get(f"{input_key}_details") or {}).get("cached_tokens")
+    reasoning = (usage.get(f"{output_key}_details") or {}).get("reasoning_tokens")
+    # Gemini and xAI bill reasoning, and count it in the total, but leave it out of the completion.
+    unlisted = (usage.get("total_tokens") or 0) - read - written
+    if unlisted > 0 and unlisted != cached and reasoning in (None, unlisted):
+        written, reasoning = written + unlisted, unlisted
+    return Usage(
+        prompt_tokens=max(0, read - (cached or 0)),
+        completion_tokens=written,
+        cached_input_tokens=cached,
+        reasoning_tokens=reasoning,
+        cost=reported_cost(usage),
+    )
+
+
+def write_openai_usage(usage: Usage, input_key: str, output_key: str) -> Json:
+    return {
+        input_key: usage.input_tokens,
+        output_key: usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        f"{input_key}_details": {"cached_tokens": usage.cached_input_tokens or 0},
+        f"{output_key}_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+    }
+
+
+def reported_cost(usage: Json) -> float | None:
+    return usage["cost"] if isinstance(usage.get("cost"), int | float) else None

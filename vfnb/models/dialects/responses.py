@@ -1,134 +1,60 @@
-"""OpenAI's Responses API, as a client and as a server. Each request carries the whole conversation."""
+"""OpenAI's Responses API, used without its stored state: each request carries the whole conversation."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vfnb.models.dialects.base import (
-    Dialect,
-    Json,
-    arguments_text,
-    broken_off,
-    drop_tool_settings,
-    finish_reason,
-    openai_usage,
-    rejects,
-    responses_settings,
-    stream_cut,
-)
-from vfnb.models.dialects.serving import (
     Asked,
-    Front,
+    DialectClient,
+    DialectServer,
+    Json,
     Refusal,
     Reply,
+    arguments_text,
     asked,
+    assistant_message,
+    broken_off,
     cannot_carry,
-    content_of,
+    finish_reason,
+    flat,
     function_tool,
+    nest,
+    of_type,
+    read_call,
+    read_openai_usage,
     receipt_state,
     refuse_keys,
+    rejects,
     server_event,
+    stream_cut,
+    text_in,
+    type_of,
+    without_nulls,
+    write_openai_usage,
 )
 from vfnb.records.calls import Request, Response
 from vfnb.records.errors import ProviderError
 from vfnb.records.messages import (
     AssistantMessage,
-    Content,
     ContentPart,
-    ImageUrlContentPart,
-    ImageUrlSource,
     Message,
     SystemMessage,
-    TextContentPart,
     Tool,
     ToolCall,
     ToolMessage,
     UserMessage,
 )
 
-_OWN_TYPES = ("reasoning", "message", "function_call")
-
 _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 _LAST_EVENTS = {f"response.{status}": status for status in ("completed", "incomplete", "failed")}
-
+_USAGE_KEYS = ("input_tokens", "output_tokens")
 _READ = ("input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "include")
 
 
-def encode_input(messages: list[Message], stored: bool) -> list[Json]:
-    items: list[Json] = []
-    for message in messages:
-        if message.role == "assistant":
-            items += _reply(message, stored)
-        elif message.role == "tool":
-            output = _content(message.content)
-            items.append({"type": "function_call_output", "call_id": message.tool_call_id, "output": output})
-        else:
-            items.append({"type": "message", "role": message.role, "content": _content(message.content)})
-    return items
+class Client(DialectClient):
+    """Calls a Responses endpoint."""
 
-
-def output_text(items: list[Json]) -> str:
-    """What the model said in these output items, refusals included."""
-    return "\n\n".join(filter(None, (_text(item) for item in items if item.get("type") == "message")))
-
-
-def _text(item: Json) -> str:
-    return "".join(part.get("text") or part.get("refusal") or "" for part in item.get("content", ()))
-
-
-def _content(content: Content) -> str | list[Json]:
-    return content if isinstance(content, str) else [_part(part) for part in content]
-
-
-def _part(part: ContentPart) -> Json:
-    if part.type == "text":
-        return {"type": "input_text", "text": part.text}
-    return {"type": "input_image", "image_url": part.image_url.url, "detail": part.image_url.detail or "auto"}
-
-
-def _reply(message: AssistantMessage, stored: bool) -> list[Json]:
-    """Reasoning is accepted only with the very items that followed it, so an edited message goes without it."""
-    items = list(message.provider_state or ())
-    if not _describes(items, message):
-        said = [_said(message.content)] if message.content else []
-        return said + [_call(call) for call in message.tool_calls or ()]
-    # A reply that was cut while reasoning has nothing after it.
-    while items and items[-1]["type"] == "reasoning":
-        items.pop()
-    calls = iter(message.tool_calls or ())
-    items = [item | _call(next(calls)) if item["type"] == "function_call" else item for item in items]
-    reasoning = (item for item in items if item["type"] == "reasoning")
-    if stored or all(item.get("encrypted_content") or item.get("content") for item in reasoning):
-        return items
-    return [_detached(item) for item in items if item["type"] != "reasoning"]
-
-
-def _describes(items: list[Json], message: AssistantMessage) -> bool:
-    """Whether these are this dialect's items, and the message still says what they do."""
-    kinds = [item.get("type") for item in items]
-    return (
-        any(kind in _OWN_TYPES for kind in kinds)
-        and kinds.count("function_call") == len(message.tool_calls or ())
-        and output_text(items) == message.text
-    )
-
-
-def _detached(item: Json) -> Json:
-    """The item without its id, by which the server would look for reasoning that it did not keep."""
-    if item["type"] == "message":
-        return _said(_text(item)) | ({"phase": item["phase"]} if "phase" in item else {})
-    return {key: value for key, value in item.items() if key != "id"}
-
-
-def _said(text: str) -> Json:
-    return {"type": "message", "role": "assistant", "content": text}
-
-
-def _call(call: ToolCall) -> Json:
-    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments_text(call.arguments)}
-
-
-class ResponsesDialect(Dialect):
     path = "/responses"
 
     def __init__(self, model: str, host: str) -> None:
@@ -136,9 +62,9 @@ class ResponsesDialect(Dialect):
         self._encrypts_reasoning = True
         self._caps: set[int] = set()
 
-    def encode(self, request: Request, stream: bool) -> Json:
-        body = {"model": self.model, "store": False, **responses_settings(request.sampling)}
-        body["input"] = encode_input(request.messages, stored=bool(body["store"]))
+    def _body(self, request: Request, stream: bool) -> Json:
+        body = {"store": False, **_write_sampling(request.sampling)}
+        body["input"] = [item for message in request.messages for item in _write_message(message, body["store"])]
         include = [name for name in body.pop("include", ()) if name != _ENCRYPTED_REASONING]
         if self._encrypts_reasoning:
             include.append(_ENCRYPTED_REASONING)
@@ -146,13 +72,11 @@ class ResponsesDialect(Dialect):
             body["include"] = include
         if "max_output_tokens" in body:
             self._caps.add(body["max_output_tokens"])
-        if request.tools:
-            body["tools"] = [_tool(tool) for tool in request.tools]
-        else:
-            drop_tool_settings(body)
-        if stream:
-            body["stream"] = True
         return body
+
+    def _tool(self, tool: Tool) -> Json:
+        # Left unsaid, `strict` is on, and makes every optional parameter required.
+        return {"type": "function", **super()._tool(tool), "strict": False}
 
     def adapt(self, refused: Json, error: ProviderError) -> bool:
         # A model that does not reason may refuse to be asked for its reasoning.
@@ -166,8 +90,14 @@ class ResponsesDialect(Dialect):
         status = payload.get("status") or "completed"
         if status not in ("completed", "incomplete"):
             raise broken_off(f"status {status!r}")
-        message = _message([_without_nulls(item) for item in payload["output"]])
-        usage = openai_usage(payload.get("usage"), "input_tokens", "output_tokens")
+        # A field that may be null in an output item may not be when the item is sent back.
+        items = [without_nulls(item) for item in payload["output"]]
+        for item in items:
+            if item["type"] == "message" and "content" in item:
+                item["content"] = [without_nulls(part) for part in item["content"]]
+        is_plain = all(item["type"] in ("message", "function_call") and "phase" not in item for item in items)
+        message = _read_reply(items, _output_text(items), [] if is_plain else items)
+        usage = read_openai_usage(payload.get("usage"), *_USAGE_KEYS)
         # llama.cpp calls every response completed, and has no field in which to say otherwise.
         at_cap = "incomplete_details" not in payload and usage is not None and usage.completion_tokens in self._caps
         reason = finish_reason(status == "incomplete" or at_cap, bool(message.tool_calls))
@@ -187,63 +117,132 @@ class ResponsesDialect(Dialect):
         raise stream_cut()
 
 
-def _tool(tool: Tool) -> Json:
-    # Left unsaid, `strict` is on, and makes every optional parameter required.
-    described = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    return {"type": "function", **described, "strict": False}
+def _write_sampling(sampling: Json) -> Json:
+    settings = dict(sampling)
+    if "max_tokens" in settings:
+        settings["max_output_tokens"] = settings.pop("max_tokens")
+    if "reasoning_effort" in settings:
+        nest(settings, "reasoning", effort=settings.pop("reasoning_effort"))
+    if "verbosity" in settings:
+        nest(settings, "text", verbosity=settings.pop("verbosity"))
+    if "response_format" in settings:
+        nest(settings, "text", format=flat(settings.pop("response_format")))
+    if "tool_choice" in settings:
+        choice = settings["tool_choice"] = flat(settings["tool_choice"])
+        if type_of(choice) == "allowed_tools":
+            settings["tool_choice"] = choice | {"tools": [flat(tool) for tool in choice["tools"]]}
+    return settings
 
 
-def _without_nulls(item: Json) -> Json:
-    """A field that may be null in an output item may not be when the item is sent back."""
-    cleaned = {key: value for key, value in item.items() if value is not None}
-    if "content" in cleaned and item["type"] == "message":
-        cleaned["content"] = [_without_nulls(part) for part in item["content"]]
-    return cleaned
+def _write_message(message: Message, stored: bool) -> list[Json]:
+    if message.role == "assistant":
+        return _write_reply(message, stored)
+    content = message.content if isinstance(message.content, str) else [_write_part(part) for part in message.content]
+    if message.role == "tool":
+        return [{"type": "function_call_output", "call_id": message.tool_call_id, "output": content}]
+    return [{"type": "message", "role": message.role, "content": content}]
 
 
-def _message(items: list[Json]) -> AssistantMessage:
-    calls = [
-        ToolCall.model_validate({"id": item.get("call_id", ""), "name": item["name"], "arguments": item["arguments"]})
-        for item in items
-        if item["type"] == "function_call"
-    ]
-    is_plain = all(item["type"] in ("message", "function_call") and "phase" not in item for item in items)
-    return AssistantMessage(
-        content=output_text(items) or None,
-        reasoning_content=_readable(items) or None,
-        tool_calls=calls or None,
-        provider_state=None if is_plain else items,
-    )
+def _write_part(part: ContentPart) -> Json:
+    if part.type == "text":
+        return {"type": "input_text", "text": part.text}
+    return {"type": "input_image", "image_url": part.image_url.url, "detail": part.image_url.detail or "auto"}
 
 
-def _readable(items: list[Json]) -> str:
-    """Open models give their reasoning itself, and OpenAI's a summary of it."""
-    reasoning = (item.get("content") or item.get("summary", ()) for item in items if item["type"] == "reasoning")
-    return "\n\n".join(part["text"] for parts in reasoning for part in parts)
+def _write_reply(message: AssistantMessage, stored: bool) -> list[Json]:
+    """Reasoning is accepted only with the very items that followed it, so an edited message goes without it."""
+    items = list(message.provider_state or ())
+    calls = [_write_call(call) | {"arguments": arguments_text(call.arguments)} for call in message.tool_calls or ()]
+    kinds = [item.get("type") for item in items]
+    is_ours = any(kind in ("reasoning", "message", "function_call") for kind in kinds)
+    if not (is_ours and kinds.count("function_call") == len(calls) and _output_text(items) == message.text):
+        return [_said(message.content), *calls] if message.content else calls
+    # A reply that was cut while reasoning has nothing after it.
+    while items and items[-1]["type"] == "reasoning":
+        items.pop()
+    items = [item | calls.pop(0) if item["type"] == "function_call" else item for item in items]
+    if stored or all(item.get("encrypted_content") or item.get("content") for item in of_type(items, "reasoning")):
+        return items
+    return [_detached(item) for item in items if item["type"] != "reasoning"]
 
 
-class ResponsesFront(Front):
+def _detached(item: Json) -> Json:
+    """The item without its id, by which the server would look for reasoning that it did not keep."""
+    if item["type"] == "message":
+        return _said(_output_text([item])) | without_nulls({"phase": item.get("phase")})
+    return {key: value for key, value in item.items() if key != "id"}
+
+
+def _said(text: str) -> Json:
+    return {"type": "message", "role": "assistant", "content": text}
+
+
+def _write_call(call: ToolCall) -> Json:
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _output_text(items: list[Json]) -> str:
+    return "\n\n".join(filter(None, (text_in(item.get("content", ())) for item in of_type(items, "message"))))
+
+
+def _read_reply(items: list[Json], text: str, state: list[Json]) -> AssistantMessage:
+    # Open models give their reasoning itself, and OpenAI's a summary of it.
+    reasoning = [item.get("content") or item.get("summary") or () for item in of_type(items, "reasoning")]
+    thoughts = [part["text"] for parts in reasoning for part in parts]
+    calls = of_type(items, "function_call")
+    read = [read_call(call.get("call_id"), call["name"], call["arguments"]) for call in calls]
+    return assistant_message(text, thoughts, read, state)
+
+
+class Server(DialectServer):
+    """Answers a program that speaks the Responses API."""
+
+    routes = ("/v1/responses",)
+    _text_types = ("input_text", "output_text")
+
     def parse(self, body: Json) -> Asked:
         advice = "Send the whole conversation as input each time."
         refuse_keys(body, "previous_response_id", "conversation", "prompt", advice=advice)
         refuse_keys(body, "background", "top_logprobs")
         items = [{"role": "user", "content": body["input"]}] if isinstance(body["input"], str) else body["input"]
         messages: list[Message] = [SystemMessage(content=body["instructions"])] if body.get("instructions") else []
-        for is_reply, group in itertools.groupby(items, _is_the_models):
+        for is_reply, group in itertools.groupby(items, _is_from_the_model):
             run = list(group)
-            messages += [_read_reply(run)] if is_reply else map(_read_message, run)
+            messages += [self._reply(run)] if is_reply else map(self._message, run)
         return asked(
             body,
             _READ,
             messages,
             [function_tool(tool["type"], tool) for tool in body.get("tools") or ()],
-            tool_choice=_choice(body.get("tool_choice")),
+            tool_choice=_nested(body.get("tool_choice")),
             parallel_tool_calls=body.get("parallel_tool_calls"),
-            response_format=_nested((body.get("text") or {}).get("format"), "json_schema"),
+            response_format=_nested((body.get("text") or {}).get("format")),
         )
 
+    def _message(self, item: Json) -> Message:
+        kind = item.get("type") or "message"
+        if kind == "function_call_output":
+            return ToolMessage(tool_call_id=item["call_id"], content=self._content(item["output"]))
+        if kind != "message":
+            raise cannot_carry(f"an input item of type {kind!r}")
+        if item["role"] not in ("user", "system", "developer"):
+            raise cannot_carry(f"a message with the role {item['role']!r}")
+        content = self._content(item["content"])
+        return UserMessage(content=content) if item["role"] == "user" else SystemMessage(content=content)
+
+    def _reply(self, items: list[Json]) -> AssistantMessage:
+        said = [item["content"] for item in items if item.get("type") not in ("reasoning", "function_call")]
+        text = "\n\n".join(UserMessage(content=self._content(content)).text for content in said)
+        state = receipt_state(item.get("encrypted_content") for item in of_type(items, "reasoning"))
+        return _read_reply(items, text, state)
+
+    def _image(self, part: Json) -> Any:
+        if part["type"] != "input_image" or not part.get("image_url"):
+            return None
+        return {"url": part["image_url"], "detail": part.get("detail")}
+
     def render(self, reply: Reply) -> Json:
-        usage, is_cut = reply.usage, reply.finish_reason == "length"
+        is_cut = reply.finish_reason == "length"
         return {
             "id": f"resp_{reply.id}",
             "object": "response",
@@ -252,17 +251,11 @@ class ResponsesFront(Front):
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "error": None,
-            "output": list(_items(reply)),
+            "output": list(_output_items(reply)),
             "parallel_tool_calls": True,
             "tool_choice": "auto",
             "tools": [],
-            "usage": {
-                "input_tokens": usage.input_tokens,
-                "output_tokens": usage.completion_tokens,
-                "total_tokens": usage.total_tokens,
-                "input_tokens_details": {"cached_tokens": usage.cached_input_tokens or 0},
-                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
-            },
+            "usage": write_openai_usage(reply.usage, *_USAGE_KEYS),
         }
 
     def stream(self, reply: Reply) -> Iterator[bytes]:
@@ -275,66 +268,21 @@ class ResponsesFront(Front):
         return server_event(error["error"] | {"type": "error", "sequence_number": 0} | error)
 
 
-def _is_the_models(item: Json) -> bool:
+def _is_from_the_model(item: Json) -> bool:
     return item.get("role") == "assistant" or item.get("type") in ("reasoning", "function_call")
 
 
-def _read_message(item: Json) -> Message:
-    kind = item.get("type") or "message"
-    if kind == "function_call_output":
-        return ToolMessage(tool_call_id=item["call_id"], content=_read_content(item["output"]))
-    if kind != "message":
-        raise cannot_carry(f"an input item of type {kind!r}")
-    if item["role"] not in ("user", "system", "developer"):
-        raise cannot_carry(f"a message with the role {item['role']!r}")
-    content = _read_content(item["content"])
-    return UserMessage(content=content) if item["role"] == "user" else SystemMessage(content=content)
+def _nested(value: Any) -> Any:
+    """`{"type": "x", ...}` as `{"type": "x", "x": {...}}`, for the types that chat completions writes so."""
+    if not isinstance(value, dict) or value["type"] not in ("function", "allowed_tools", "json_schema"):
+        return value
+    inner = {key: item for key, item in value.items() if key != "type"}
+    if value["type"] == "allowed_tools":
+        inner["tools"] = [_nested(tool) for tool in inner["tools"]]
+    return {"type": value["type"], value["type"]: inner}
 
 
-def _read_reply(items: list[Json]) -> AssistantMessage:
-    texts, thoughts, calls, state = [], [], [], None
-    for item in items:
-        if item.get("type") == "function_call":
-            calls.append(ToolCall(id=item["call_id"], name=item["name"], arguments=item["arguments"]))
-        elif item.get("type") == "reasoning":
-            thoughts += [part["text"] for part in item.get("content") or item.get("summary") or ()]
-            state = receipt_state(item.get("encrypted_content")) or state
-        else:
-            texts.append(UserMessage(content=_read_content(item["content"])).text)
-    return AssistantMessage(
-        content="\n\n".join(texts) or None,
-        reasoning_content="\n\n".join(thoughts) or None,
-        tool_calls=calls or None,
-        provider_state=state,
-    )
-
-
-def _read_content(content: Any) -> Content:
-    return content if isinstance(content, str) else content_of([_read_part(part) for part in content])
-
-
-def _read_part(part: Json) -> ContentPart:
-    if part["type"] in ("input_text", "output_text"):
-        return TextContentPart(text=part["text"])
-    if part["type"] == "input_image" and part.get("image_url"):
-        return ImageUrlContentPart(image_url=ImageUrlSource(url=part["image_url"], detail=part.get("detail")))
-    raise cannot_carry(f"content of type {part['type']!r}", "Send text, and images by URL.")
-
-
-def _choice(choice: Any) -> Any:
-    if isinstance(choice, dict) and choice["type"] == "allowed_tools":
-        return _nested(choice | {"tools": [_nested(tool, "function") for tool in choice["tools"]]}, "allowed_tools")
-    return _nested(choice, "function")
-
-
-def _nested(value: Any, kind: str) -> Any:
-    """`{"type": "x", ...}` as `{"type": "x", "x": {...}}`."""
-    if isinstance(value, dict) and value["type"] == kind:
-        return {"type": kind, kind: {key: item for key, item in value.items() if key != "type"}}
-    return value
-
-
-def _items(reply: Reply) -> Iterator[Json]:
+def _output_items(reply: Reply) -> Iterator[Json]:
     message, done = reply.message, {"status": "completed"}
     if message.reasoning_content:
         summary = [{"type": "summary_text", "text": message.reasoning_content}]
@@ -343,8 +291,7 @@ def _items(reply: Reply) -> Iterator[Json]:
         content = [{"type": "output_text", "text": message.text, "annotations": []}]
         yield {"type": "message", "id": f"msg_{reply.id}", "role": "assistant", "content": content} | done
     for position, call in enumerate(message.tool_calls or ()):
-        called = {"call_id": call.id, "name": call.name, "arguments": call.arguments}
-        yield {"type": "function_call", "id": f"fc_{reply.id}_{position}"} | called | done
+        yield _write_call(call) | {"id": f"fc_{reply.id}_{position}"} | done
 
 
 def _events(response: Json) -> Iterator[tuple[str, Json]]:
@@ -354,24 +301,23 @@ def _events(response: Json) -> Iterator[tuple[str, Json]]:
     for index, item in enumerate(response["output"]):
         empty = {key: type(item[key])() for key in ("summary", "content", "arguments") if key in item}
         yield "output_item.added", {"output_index": index, "item": item | empty | {"status": "in_progress"}}
-        for kind, fields in _filling(item):
+        for kind, fields in _item_events(item):
             yield kind, {"output_index": index, "item_id": item["id"], **fields}
         yield "output_item.done", {"output_index": index, "item": item}
     yield response["status"], {"response": response}
 
 
-def _filling(item: Json) -> Iterator[tuple[str, Json]]:
+def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
     if item["type"] == "function_call":
         yield "function_call_arguments.delta", {"delta": item["arguments"]}
         yield "function_call_arguments.done", {"arguments": item["arguments"], "name": item["name"]}
         return
-    place: Json
     if item["type"] == "message":
-        part, holder, text, place = item["content"][0], "content_part", "output_text", {"content_index": 0}
+        key, holder, text = "content", "content_part", "output_text"
     else:
-        part, holder, text = item["summary"][0], "reasoning_summary_part", "reasoning_summary_text"
-        place = {"summary_index": 0}
-    yield f"{holder}.added", place | {"part": part | {"text": ""}}
-    yield f"{text}.delta", place | {"delta": part["text"], "logprobs": []}
-    yield f"{text}.done", place | {"text": part["text"], "logprobs": []}
-    yield f"{holder}.done", place | {"part": part}
+        key, holder, text = "summary", "reasoning_summary_part", "reasoning_summary_text"
+    part, place = item[key][0], {f"{key}_index": 0}
+    yield f"{holder}.added", {**place, "part": part | {"text": ""}}
+    yield f"{text}.delta", {**place, "delta": part["text"], "logprobs": []}
+    yield f"{text}.done", {**place, "text": part["text"], "logprobs": []}
+    yield f"{holder}.done", {**place, "part": part}

@@ -1,14 +1,11 @@
-"""Converts a Llama checkpoint to a CTranslate2 model with int8 weights, and caches that on disk."""
+"""The conversion of a Llama checkpoint to a CTranslate2 model with int8 weights, and its cache on disk."""
 
 import contextlib
 import hashlib
-import json
-import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +17,15 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 from vfnb.models.local.hub import Cancellation, Checkpoint, cannot_run, delay_exit, package
 from vfnb.records.errors import ConfigError
 
+_UNSUPPORTED_KEYS = ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window")
 _ROPE_FIELDS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
 }
 
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_LENGTH_BYTES = 8
-_MAX_HEADER_BYTES = 100_000_000
-
+# Raise this whenever the converter's output changes.
+_CONVERSION = 3
 _EMBEDDINGS = "model.embed_tokens"
 _HEAD = "lm_head"
 # x86 CPUs without VNNI add pairs of 8-bit products in 16 bits, which saturates if a weight is larger. That costs far
@@ -79,8 +75,24 @@ class Architecture(BaseModel):
 def read_architecture(checkpoint: Checkpoint) -> Architecture:
     config = checkpoint.read_json("config.json")
     rope = _rope_settings(config)
-    if cause := _unsupported_model(config) or _unsupported_layers(config) or _unsupported_rope(rope):
-        raise cannot_run(checkpoint.name, cause)
+    kind, classes = str(rope["rope_type"]), config.get("architectures") or ["LlamaForCausalLM"]
+    model_type, activation = config.get("model_type"), config.get("hidden_act", "silu")
+    quantization = config.get("quantization_config") or config.get("quantization")
+    missing = [field for field in _ROPE_FIELDS.get(kind, ()) if field not in rope]
+    obstacles = [
+        (model_type != "llama", f"its architecture is {model_type!r}, and only 'llama' is supported"),
+        (classes != ["LlamaForCausalLM"], f"it is a {classes}, and only LlamaForCausalLM is supported"),
+        (config.get("auto_map"), "it needs code of its own (auto_map)"),
+        (quantization, "its weights are already quantised"),
+        (activation not in ("silu", "swish"), f"its activation is {activation!r}, and only 'silu' is supported"),
+        *((config.get(key), f"its config sets {key}, which is not supported") for key in _UNSUPPORTED_KEYS),
+        (kind not in _ROPE_FIELDS, f"its rope scaling is {kind!r}, and only 'linear' and 'llama3' are supported"),
+        (missing, f"its {kind} rope scaling lacks {', '.join(missing)}"),
+        (rope.get("partial_rotary_factor", 1) != 1, "its config sets partial_rotary_factor, which is not supported"),
+    ]
+    for applies, cause in obstacles:
+        if applies:
+            raise cannot_run(checkpoint.name, cause)
     try:
         return Architecture.model_validate({**config, "rope": rope})
     except ValidationError as error:
@@ -97,88 +109,29 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {"rope_theta": 10_000.0, "rope_type": nested.get("type", "default"), **outer, **nested}
 
 
-def _unsupported_model(config: dict[str, Any]) -> str | None:
-    classes = config.get("architectures") or ["LlamaForCausalLM"]
-    if config.get("model_type") != "llama":
-        return f"its architecture is {config.get('model_type')!r}, and only 'llama' is supported"
-    if classes != ["LlamaForCausalLM"]:
-        return f"it is a {classes}, and only LlamaForCausalLM is supported"
-    if config.get("auto_map"):
-        return "it needs code of its own (auto_map)"
-    if config.get("quantization_config") or config.get("quantization"):
-        return "its weights are already quantised"
-    return None
-
-
-def _unsupported_layers(config: dict[str, Any]) -> str | None:
-    if config.get("hidden_act", "silu") not in ("silu", "swish"):
-        return f"its activation is {config['hidden_act']!r}, and only 'silu' is supported"
-    for key in ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window"):
-        if config.get(key):
-            return f"its config sets {key}, which is not supported"
-    return None
-
-
-def _unsupported_rope(rope: dict[str, Any]) -> str | None:
-    kind = str(rope["rope_type"])
-    if kind not in _ROPE_FIELDS:
-        return f"its rope scaling is {kind!r}, and only 'linear' and 'llama3' are supported"
-    if missing := [field for field in _ROPE_FIELDS[kind] if field not in rope]:
-        return f"its {kind} rope scaling lacks {', '.join(missing)}"
-    if rope.get("partial_rotary_factor", 1) != 1:
-        return "its config sets partial_rotary_factor, which is not supported"
-    return None
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """Where a tensor lies on disk."""
-
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
-    start: int
-
-    def read(self) -> NDArray[np.float32]:
-        values = np.fromfile(self.path, _STORED_AS[self.dtype], math.prod(self.shape), offset=self.start)
-        if self.dtype == "BF16":
-            # A bfloat16 is the upper half of a float32.
-            values = (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32, copy=False).reshape(self.shape)
-
-
-def list_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    """Every tensor of every shard, by name. This is the call that downloads the weights."""
-    tensors: dict[str, StoredTensor] = {}
+def open_tensors(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Each tensor's name, and the open safetensors file that has it. This is the call that downloads the weights."""
+    package("ml_dtypes")  # Importing it teaches numpy bfloat16.
+    safetensors = package("safetensors")
+    files: dict[str, Any] = {}
     for filename in checkpoint.weight_names():
-        path = checkpoint.file(filename)
         try:
-            tensors |= _read_header(path)
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise checkpoint.damaged(filename, str(error)) from error
-    for name, tensor in tensors.items():
-        if tensor.dtype not in _STORED_AS:
-            raise cannot_run(checkpoint.name, f"{name} is {tensor.dtype}, and only BF16, F16 and F32 are supported")
-    return tensors
+            file = safetensors.safe_open(checkpoint.file(filename), "numpy")
+        except (OSError, safetensors.SafetensorError) as error:
+            why = "it may be cut short, or be the pointer in a clone made without Git LFS"
+            raise checkpoint.damaged(filename, f"{error}; {why}") from error
+        files |= dict.fromkeys(file.keys(), file)
+    return files
 
 
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if not 0 < length <= _MAX_HEADER_BYTES:
-            raise ValueError("it is not a safetensors file; a clone made without Git LFS holds only a pointer")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
-    base = _LENGTH_BYTES + length
-    if any(base + entry["data_offsets"][1] > path.stat().st_size for entry in header.values()):
-        raise ValueError("it is cut short")
-    return {
-        name: StoredTensor(path, entry["dtype"], tuple(entry["shape"]), base + entry["data_offsets"][0])
-        for name, entry in header.items()
-    }
+def converted(checkpoint: Checkpoint, shape: Architecture, cancellation: Cancellation) -> Path:
+    """The folder of the converted model, which is made if it is not in the cache."""
+    entry = cache_entry("ctranslate2", checkpoint.source, f"{_CONVERSION} {checkpoint.version()} {shape!r}")
+    build_once(entry, lambda folder: _convert(checkpoint, shape, folder, cancellation), cancellation)
+    return entry
 
 
-def convert(checkpoint: Checkpoint, shape: Architecture, folder: Path, cancellation: Cancellation) -> None:
+def _convert(checkpoint: Checkpoint, shape: Architecture, folder: Path, cancellation: Cancellation) -> None:
     """Write the model into `folder`. Its tokens are named by their ids, so it does not depend on the tokenizer."""
     weights = _Weights(checkpoint, cancellation)
     spec = _empty_spec(shape)
@@ -193,12 +146,12 @@ def convert(checkpoint: Checkpoint, shape: Architecture, folder: Path, cancellat
 
 
 class _Weights:
-    """Hands out each tensor once, so that a missing, misshapen or unused one is noticed."""
+    """A checkpoint's tensors, each handed out once, so that a missing, misshapen or unused one is noticed."""
 
     def __init__(self, checkpoint: Checkpoint, cancellation: Cancellation) -> None:
         self._name = checkpoint.name
         self._cancellation = cancellation
-        self._unused = list_tensors(checkpoint)
+        self._unused = open_tensors(checkpoint)
 
     def has(self, module: str) -> bool:
         return f"{module}.weight" in self._unused
@@ -206,14 +159,18 @@ class _Weights:
     def take(self, module: str, *shape: int) -> NDArray[np.float32]:
         self._cancellation.check()
         fix = "Check that config.json and the weights were saved together."
-        tensor = self._unused.pop(f"{module}.weight", None)
-        if tensor is None:
-            raise cannot_run(self._name, f"its weights lack {module}.weight", fix)
-        if tensor.shape != shape:
-            raise cannot_run(self._name, f"{module}.weight has shape {tensor.shape}, not {shape}", fix)
-        values = tensor.read()
+        name = f"{module}.weight"
+        if name not in self._unused:
+            raise cannot_run(self._name, f"its weights lack {name}", fix)
+        file = self._unused.pop(name)
+        dtype = file.get_slice(name).get_dtype()
+        if dtype not in ("BF16", "F16", "F32"):
+            raise cannot_run(self._name, f"{name} is {dtype}, and only BF16, F16 and F32 are supported")
+        values: NDArray[np.float32] = file.get_tensor(name).astype(np.float32)
+        if values.shape != shape:
+            raise cannot_run(self._name, f"{name} has shape {values.shape}, not {shape}", fix)
         if not np.isfinite(values).all():
-            raise cannot_run(self._name, f"{module}.weight holds NaN or infinity", "Use an earlier checkpoint.")
+            raise cannot_run(self._name, f"{name} holds NaN or infinity", "Use an earlier checkpoint.")
         return values
 
     def check_all_used(self) -> None:
@@ -292,16 +249,11 @@ def _quantise(layer: Any, matrix: NDArray[np.float32]) -> None:
     layer.weight_scale = scales
 
 
-def cache_root() -> Path:
-    """`VFNB_CACHE`, else the user's cache folder."""
-    chosen = os.environ.get("VFNB_CACHE") or package("platformdirs").user_cache_dir("vfnb", appauthor=False)
-    return Path(chosen).expanduser().absolute()
-
-
 def cache_entry(kind: str, source: str, version: str) -> Path:
-    """The folder for one version of one model in one format."""
+    """The folder for one version of one model in one format, under `VFNB_CACHE` or else the user's cache folder."""
+    root = os.environ.get("VFNB_CACHE") or package("platformdirs").user_cache_dir("vfnb", appauthor=False)
     label = re.sub(r"[^\w.-]", "_", Path(source).name)[:60]
-    return cache_root() / kind / f"{label}-{_digest(source)}" / _digest(version)
+    return Path(root).expanduser().absolute() / kind / f"{label}-{_digest(source)}" / _digest(version)
 
 
 def build_once(entry: Path, build: Callable[[Path], None], cancellation: Cancellation) -> None:
@@ -310,10 +262,9 @@ def build_once(entry: Path, build: Callable[[Path], None], cancellation: Cancell
         return
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(entry.parent / "lock", cancellation):
+        with _acquire(filelock.FileLock(entry.parent / "lock"), cancellation):
             if not entry.is_dir():
-                _remove_folders(entry.parent)
-                _build_atomically(entry, build)
+                _replace_versions(entry, build)
     except OSError as error:
         raise ConfigError(
             f"The converted model could not be written to {entry.parent} ({error}). "
@@ -321,27 +272,18 @@ def build_once(entry: Path, build: Callable[[Path], None], cancellation: Cancell
         ) from error
 
 
-@contextlib.contextmanager
-def _locked(path: Path, cancellation: Cancellation) -> Iterator[None]:
-    lock = filelock.FileLock(path)
-    while not lock.is_locked:
+def _acquire(lock: filelock.BaseFileLock, cancellation: Cancellation) -> filelock.AcquireReturnProxy:
+    while True:
         cancellation.check()
         with contextlib.suppress(filelock.Timeout):
-            lock.acquire(timeout=0.2)
-    try:
-        yield
-    finally:
-        lock.release()
+            return lock.acquire(timeout=0.2)
 
 
-def _remove_folders(parent: Path) -> None:
-    for old in [path for path in parent.iterdir() if path.is_dir()]:
+def _replace_versions(entry: Path, build: Callable[[Path], None]) -> None:
+    for old in [path for path in entry.parent.iterdir() if path.is_dir()]:
         # Renamed first, so that a removal cut short leaves nothing under a finished name.
         with contextlib.suppress(OSError):
             shutil.rmtree(old.rename(old.with_suffix(".old")))
-
-
-def _build_atomically(entry: Path, build: Callable[[Path], None]) -> None:
     draft = entry.with_suffix(".partial")
     draft.mkdir()
     try:

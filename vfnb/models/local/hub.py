@@ -1,4 +1,7 @@
-"""A local model's files, in a folder or on the Hugging Face hub."""
+"""A local model's files, in a folder or on the Hugging Face hub, and the means to stop slow work on them.
+
+That work runs in threads, inside native code, which aborts the process if Python exits under it: see `delay_exit`.
+"""
 
 import asyncio
 import atexit
@@ -33,17 +36,13 @@ def package(module: str) -> ModuleType:
     return require(module, extra="local", purpose="vf.Model.local")
 
 
-def require_all() -> None:
-    """Fail now, and not after a download, if one is missing."""
-    for module in ("ctranslate2", "jinja2", "platformdirs", "tokenizers"):
-        package(module)
-
-
 class Abandoned(Exception):
-    """Unwinds work whose result nobody is waiting for."""
+    """The exception that unwinds work whose result nobody is waiting for."""
 
 
 class _Gate:
+    """A count of the threads in native code, which the interpreter waits for when it exits."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -85,7 +84,7 @@ def delay_exit() -> Iterator[None]:
 
 
 class Cancellation(threading.Event):
-    """Set by a caller that has stopped waiting. Slow work calls `check` between its steps."""
+    """A flag that a caller sets when it has stopped waiting. Slow work calls `check` between its steps."""
 
     def check(self) -> None:
         check_running()
@@ -112,11 +111,8 @@ class Checkpoint:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
-
-    @property
-    def source(self) -> str:
-        """What stays the same from one version of the weights to the next."""
-        return str(self.folder)
+        # What stays the same from one version of the weights to the next.
+        self.source = str(folder)
 
     def version(self) -> str:
         """What changes whenever the weights do."""
@@ -163,17 +159,13 @@ class Checkpoint:
         if not self.has(_SHARD_INDEX):
             raise self.lacks(f"{_SINGLE_FILE} or shards of one", SERVE_INSTEAD)
         shards = self.read_json(_SHARD_INDEX).get("weight_map")
-        if not isinstance(shards, dict) or not all(_is_bare_name(name) for name in shards.values()):
+        if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
             raise self.damaged(_SHARD_INDEX, "its weight_map must name files beside it")
         return sorted(set(shards.values()))
 
 
-def _is_bare_name(value: object) -> bool:
-    return isinstance(value, str) and Path(value).name == value
-
-
 class HubUnreachable(ConfigError):
-    """The hub did not answer, and the model is not in its cache."""
+    """The error for a model that is not in the cache, when the hub does not answer."""
 
 
 def find_checkpoint(name: str, cancellation: Cancellation) -> Checkpoint:
@@ -191,44 +183,43 @@ def find_checkpoint(name: str, cancellation: Cancellation) -> Checkpoint:
     except Exception as error:
         if cached is None:
             raise _explain(name, error) from error
-        return _CachedSnapshot(name, cached, error)
+        return _Snapshot(name, cached, cancellation, hub_error=error)
     if "config.json" not in filenames:
         raise cannot_run(name, "it has no config.json")
     if cached is None or cached.name != revision:
         # Asking for the branch, not the commit, is what lets the hub's cache find this snapshot offline.
         cached = _download(name, "config.json", None, cancellation).parent
-    return _OnlineSnapshot(name, cached, filenames, cancellation)
+    return _Snapshot(name, cached, cancellation, filenames)
 
 
 class _Snapshot(Checkpoint):
-    @property
-    def source(self) -> str:
-        return self.name
+    """One revision of a hub model. Its listed files are downloaded on demand; with the hub down, the cache is all."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        cancellation: Cancellation,
+        listed: frozenset[str] = frozenset(),
+        hub_error: Exception | None = None,
+    ) -> None:
+        super().__init__(name, folder)
+        self.source = name
+        self._cancellation, self._listed, self._hub_error = cancellation, listed, hub_error
 
     def version(self) -> str:
         return self.folder.name
 
-
-class _OnlineSnapshot(_Snapshot):
-    def __init__(self, name: str, folder: Path, filenames: frozenset[str], cancellation: Cancellation) -> None:
-        super().__init__(name, folder)
-        self._filenames = filenames
-        self._cancellation = cancellation
-
     def has(self, filename: str) -> bool:
-        return filename in self._filenames
+        return super().has(filename) if self._hub_error else filename in self._listed
 
     def file(self, filename: str) -> Path:
         path = super().file(filename)
         return path if path.is_file() else _download(self.name, filename, self.folder.name, self._cancellation)
 
-
-class _CachedSnapshot(_Snapshot):
-    def __init__(self, name: str, folder: Path, hub_error: Exception) -> None:
-        super().__init__(name, folder)
-        self._hub_error = hub_error
-
     def lacks(self, what: str, fix: str) -> ConfigError:
+        if self._hub_error is None:
+            return super().lacks(what, fix)
         error = _explain(self.name, self._hub_error)
         return type(error)(f"{error} The cached copy has no {what}.")
 
@@ -265,6 +256,8 @@ def _progress_bar(filename: str, cancellation: Cancellation) -> type:
     downloader = threading.current_thread()
 
     class Bar(base):  # type: ignore[misc,valid-type]
+        """The hub's progress bar, which also looks for a cancellation."""
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             # The hub's default hides the bar unless stderr is a terminal, which in a notebook it is not.
             super().__init__(*args, **{**kwargs, "disable": not filename.endswith(".safetensors")})

@@ -1,4 +1,4 @@
-"""A transformers model in memory, which is the user's own and is only borrowed."""
+"""Generation with a transformers model in memory, which is the user's own and so is left as it was."""
 
 import contextlib
 import hashlib
@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from vfnb.models.local.backend import ChatModel
-from vfnb.models.local.batching import Batcher, Job, Sampler, advance
+from vfnb.models.local.backend import Batcher, ChatModel, Job
 from vfnb.models.local.hub import Cancellation, Checkpoint
 from vfnb.models.local.renderer import Renderer
 from vfnb.records.errors import ConfigError
@@ -25,6 +24,8 @@ _SAMPLED_PER_TENSOR = 1024
 
 
 class TorchBatcher(Batcher):
+    """A queue of jobs that a torch model generates a step at a time, so that each can end by itself."""
+
     def __init__(self, model: Any, size: int) -> None:
         super().__init__(model)
         self._size = size
@@ -66,7 +67,7 @@ class TorchBatcher(Batcher):
                 chosen = self._sample(logits, batch)
                 logprobs = logits.log_softmax(-1).gather(-1, chosen)
             for job, token, logprob in zip(batch, chosen[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True):
-                advance(job, token, logprob)
+                job.advance(token, logprob)
             ids = chosen.to(device) if cache is not None else torch.cat([ids, chosen.to(device)], -1)
             seen = torch.cat([seen, seen.new_ones(len(batch), 1)], -1)
 
@@ -87,8 +88,9 @@ class TorchBatcher(Batcher):
         return logits, output.get(self._cache_name) if self._cache_name in self._takes else None
 
     def _sample(self, logits: Any, batch: list[Job]) -> Any:
-        sampler: Sampler = batch[0].sampler
-        if (penalty := sampler.repetition_penalty) != 1:
+        sampler = batch[0].sampler
+        penalty = sampler.repetition_penalty
+        if penalty != 1:
             logits = logits.clone()
             for row, job in zip(logits, batch, strict=True):
                 used = row[job.tokens]
@@ -126,6 +128,8 @@ def _evaluating(model: Any) -> Iterator[None]:
 
 
 class InMemory:
+    """The model and tokenizer that `Model.from_transformers` was given."""
+
     def __init__(self, model: Any, tokenizer: Any, name: str | None, batch_size: int) -> None:
         _check(model, tokenizer, batch_size)
         self.name: str = name or getattr(model.config, "name_or_path", "") or type(model).__name__
@@ -157,7 +161,7 @@ class InMemory:
         version = json.dumps([files.small, len(self._tokenizer)])
         with self._lock:
             if self._rendering is None or self._rendering[0] != version:
-                self._rendering = version, Renderer.load(files)
+                self._rendering = version, Renderer(files)
             return self._rendering[1]
 
     def __deepcopy__(self, _: Any) -> Self:
@@ -171,7 +175,7 @@ class InMemory:
 
 
 class _Files(Checkpoint):
-    """What `save_pretrained` would write."""
+    """The small files that `save_pretrained` would write, read from the objects in memory."""
 
     def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
         super().__init__(name, Path())

@@ -1,22 +1,21 @@
-"""From a conversation to token ids through the model's chat template, and from sampled ids to a reply."""
+"""The renderer: it turns a conversation into token ids through a chat template, and sampled ids into a reply."""
 
 import functools
 import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 from vfnb.models.dialects.base import finish_reason
 from vfnb.models.local.hub import SERVE_INSTEAD, Checkpoint, cannot_run, delay_exit, package
 from vfnb.records.calls import Request, Response, Usage
 from vfnb.records.errors import ProviderError, describe
 from vfnb.records.graph import Past, TokenRequest
+from vfnb.records.images import prompt_images
 from vfnb.records.messages import (
     AssistantMessage,
-    ImageUrlContentPart,
     Message,
     Tool,
     ToolCall,
@@ -31,6 +30,7 @@ _LONGEST_CHARACTER = 4
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
+_TOOL_FIELDS = {"name", "description", "parameters"}
 _PROBE_TOOL = Tool(
     name="probe_tool",
     description="Probe.",
@@ -113,7 +113,7 @@ def _end_tokens(checkpoint: Checkpoint, named: int | None) -> frozenset[int]:
 
 
 class ChatTemplate:
-    """Turns a conversation into the text that the model continues."""
+    """A model's Jinja chat template, which writes a conversation as the text that the model continues."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = checkpoint.read_json("tokenizer_config.json", optional=True)
@@ -131,7 +131,8 @@ class ChatTemplate:
             text: str = (self._with_tools if tools else self._plain).render(
                 {**self.special_tokens, **(options or {})},
                 messages=[_message_dict(message) for message in messages],
-                tools=[_tool_dict(tool) for tool in tools] or None,
+                tools=[{"type": "function", "function": tool.model_dump(include=_TOOL_FIELDS)} for tool in tools]
+                or None,
                 documents=None,
                 add_generation_prompt=True,
             )
@@ -211,15 +212,12 @@ def _call_dict(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
-def _tool_dict(tool: Tool) -> dict[str, Any]:
-    return {"type": "function", "function": tool.model_dump(include={"name", "description", "parameters"})}
-
-
 def split_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
     """The text without its calls, and the calls. A block that is not a valid call stays in the text."""
     kept, calls, position = [], [], 0
     for opening in _OPENING.finditer(text):
-        if opening.start() >= position and (found := _read_call(text, opening.end())):
+        found = _read_call(text, opening.end()) if opening.start() >= position else None
+        if found:
             kept.append(text[position : opening.start()])
             call, position = found
             calls.append(call)
@@ -239,16 +237,13 @@ def _read_call(text: str, start: int) -> tuple[ToolCall, int] | None:
     return ToolCall(id=f"call_{uuid.uuid4().hex[:12]}", name=body["name"], arguments=arguments), closing.end()
 
 
-@dataclass(frozen=True)
 class Renderer:
-    name: str
-    template: ChatTemplate
-    tokenizer: Tokenizer
+    """A model's chat template and tokenizer, used together."""
 
-    @classmethod
-    def load(cls, checkpoint: Checkpoint) -> Self:
-        template = ChatTemplate(checkpoint)
-        return cls(checkpoint.name, template, Tokenizer(checkpoint, template.special_tokens.get("eos_token")))
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name = checkpoint.name
+        self.template = ChatTemplate(checkpoint)
+        self.tokenizer = Tokenizer(checkpoint, self.template.special_tokens.get("eos_token"))
 
     def check_tools(self, tools: Sequence[Tool]) -> None:
         if tools and self.template.tool_problem:
@@ -320,7 +315,7 @@ class Renderer:
     def _check_content(self, request: Request) -> None:
         if not request.messages:
             raise ProviderError("The request has no messages.", 400)
-        if any(map(_has_image, request.messages)):
+        if prompt_images(request.messages):
             raise ProviderError(
                 f"{self.name!r} reads only text, and the conversation holds an image. "
                 "Use a vision model through vf.Model(name, base_url=...).",
@@ -333,7 +328,3 @@ class Renderer:
 
 def _texts(message: Message) -> tuple[str, str]:
     return message.text, message.get("reasoning_content", "")
-
-
-def _has_image(message: Message) -> bool:
-    return isinstance(message.content, list) and any(isinstance(part, ImageUrlContentPart) for part in message.content)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from vfnb.models.dialects.chat import ChatHistory
+from vfnb.models.dialects import chat_completions
 from vfnb.records.calls import Request
 from vfnb.records.errors import ConfigError, HarnessError
 from vfnb.records.task_data import TaskData, opening_messages
@@ -100,7 +100,7 @@ class Command(Harness):
         if "prompt_file" in self._used:
             await runtime.write(values["prompt_file"], values["prompt"])
         if "messages_file" in self._used:
-            messages = ChatHistory().encode(Request(messages=opening_messages(data, None)))
+            messages = chat_completions.Client().encode_messages(Request(messages=opening_messages(data, None)))
             await runtime.write(values["messages_file"], json.dumps(messages))
         argv = [_filled(word, values) for word in self.config.command or ()]
         env = {name: _filled(text, values) for name, text in _USUAL_VARIABLES.items()} | harness_variables(self.config)

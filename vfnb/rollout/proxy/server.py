@@ -11,11 +11,8 @@ from typing import Any
 from aiohttp import web
 from pydantic import ValidationError
 
-from vfnb.models.dialects.anthropic import AnthropicFront
-from vfnb.models.dialects.base import Json
-from vfnb.models.dialects.chat import ChatFront
-from vfnb.models.dialects.responses import ResponsesFront
-from vfnb.models.dialects.serving import Asked, Front, Refusal, Reply
+from vfnb.models.dialects import servers_by_route
+from vfnb.models.dialects.base import Asked, DialectServer, Json, Refusal, Reply
 from vfnb.records.config import explain
 from vfnb.records.errors import describe
 from vfnb.records.messages import ContentPart, SystemMessage, TextContentPart, ToolCall
@@ -32,12 +29,7 @@ _NO_METHOD, _BAD_PARAMS, _INTERNAL = -32601, -32602, -32603
 MAX_REQUEST_BYTES = 32 * 2**20
 KEEP_ALIVE_SECONDS = 5.0
 
-_FRONTS: dict[str, Front] = {
-    "/v1/chat/completions": ChatFront(),
-    "/v1/responses": ResponsesFront(),
-    "/v1/messages": AnthropicFront(),
-    "/v1/messages/count_tokens": AnthropicFront(),
-}
+_FRONTS = servers_by_route()
 _running: dict[object, "_Server"] = {}
 
 
@@ -123,7 +115,7 @@ class _Server:
     async def _handle(self, request: web.Request) -> web.StreamResponse:
         # Anthropic's SDK adds /v1 to its base URL and OpenAI's does not, so that one endpoint must do for both.
         path = "/v1" + request.path.removeprefix("/v1").removeprefix("/v1").rstrip("/")
-        front = _FRONTS.get(path) or ChatFront()
+        front = _FRONTS.get(path) or _FRONTS["/v1/chat/completions"]
         try:
             session = self._session(request)
             if (request.method, path) == ("GET", "/v1/models"):
@@ -155,7 +147,7 @@ class _Server:
         return web.json_response(answer) if answer else web.Response(status=202)
 
 
-async def _take_turn(request: web.Request, session: ProxySession, front: Front) -> web.StreamResponse:
+async def _take_turn(request: web.Request, session: ProxySession, front: DialectServer) -> web.StreamResponse:
     try:
         body = await _read(request)
         asked = _parse(front, body)
@@ -163,7 +155,7 @@ async def _take_turn(request: web.Request, session: ProxySession, front: Front) 
         session.note_refusal(refusal)
         raise
     session.require_open()
-    identity = type(front).__name__.encode() + await request.read()
+    identity = front.routes[0].encode() + await request.read()
     with session.repeats.serving(identity, request.headers, lambda: session.start_turn(asked)) as turn:
         if body.get("stream"):
             return await _stream(request, front, turn)
@@ -171,7 +163,7 @@ async def _take_turn(request: web.Request, session: ProxySession, front: Front) 
         return web.json_response(front.render(_outcome(turn)))
 
 
-async def _stream(request: web.Request, front: Front, turn: "asyncio.Task[Reply]") -> web.StreamResponse:
+async def _stream(request: web.Request, front: DialectServer, turn: "asyncio.Task[Reply]") -> web.StreamResponse:
     """The reply goes out only once it is whole, since an intercept may change it."""
     await asyncio.wait([turn], timeout=KEEP_ALIVE_SECONDS)
     if turn.done():
@@ -211,7 +203,7 @@ async def _read(request: web.Request) -> Json:
     return body
 
 
-def _parse(front: Front, body: Json) -> Asked:
+def _parse(front: DialectServer, body: Json) -> Asked:
     try:
         return front.parse(body)
     except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -13,8 +13,7 @@ from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Se
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vfnb.models.dialects.base import arguments_object, finish_reason
-from vfnb.models.dialects.serving import RECEIPT, Asked, Refusal, Reply
+from vfnb.models.dialects.base import RECEIPT, Asked, Refusal, Reply, arguments_object, finish_reason
 from vfnb.records.calls import ModelCall, Request, Response, Usage
 from vfnb.records.errors import (
     REFUSED_REQUEST,

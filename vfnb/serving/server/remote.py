@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from vfnb.engine.runner import EpisodeRunner, Executor, Notify, Order, fill
 from vfnb.engine.settings import env_differences
-from vfnb.models.http.address import public_url
+from vfnb.models.address import public_url
 from vfnb.models.model import spec_of
 from vfnb.records.config import merge_sampling
 from vfnb.records.episode import Episode

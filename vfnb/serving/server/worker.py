@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from vfnb.engine.settings import Settings, resolve_settings
+from vfnb.models.address import Address, public_url
 from vfnb.models.connection import Pace
-from vfnb.models.http.address import Address, public_url
 from vfnb.models.model import Model, describe_model, revive_shared, sharing_connections, spec_of
 from vfnb.records.config import RetryConfig, explain, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from vfnb.engine.runner import Order
+from vfnb.models.address import Address
 from vfnb.models.connection import Pace
-from vfnb.models.http.address import Address
 from vfnb.models.model import Model, spec_of
 from vfnb.records.config import RetryConfig
 from vfnb.records.errors import ConfigError, describe

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from vfnb.models.http.address import public_url
+from vfnb.models.address import public_url
 from vfnb.store import layout
 from vfnb.store.layout import Manifest, RunState
 from vfnb.store.reader import Entry, Row, parse_row

@@ -1,4 +1,4 @@
-"""Where requests go, and which key and headers go with them."""
+"""The address of an endpoint: where requests go, and which key and headers go with them."""
 
 import os
 import re
@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from vfnb.models.dialects import client_class
+from vfnb.models.dialects.base import OPENAI, Vendor
 from vfnb.records.errors import ConfigError
 from vfnb.support.text import remember
 
@@ -15,20 +17,9 @@ _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,60}")
 _ROUTES = ("/chat/completions", "/responses", "/messages")
 
 
-@dataclass(frozen=True)
-class _Vendor:
-    url: str
-    url_variable: str
-    key_variable: str
-
-
-_OPENAI = _Vendor("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
-_ANTHROPIC = _Vendor("https://api.anthropic.com/v1", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")
-
-
 @dataclass(frozen=True, repr=False)
 class Address:
-    """What the user said about an endpoint. Variables are read when a run starts, not before."""
+    """An endpoint's URL, key and headers as the user gave them. Variables are read when a run starts, not before."""
 
     dialect: str
     base_url: str | None = None
@@ -51,28 +42,21 @@ class Address:
         remember(self.api_key, *self.headers.values())
 
     @property
-    def vendor(self) -> _Vendor:
-        return _ANTHROPIC if self.dialect == "anthropic_messages" else _OPENAI
+    def vendor(self) -> Vendor:
+        return OPENAI if self.dialect == "vllm_tokens" else client_class(self.dialect).vendor
 
     def url(self) -> str:
         """The base URL, credentials and query included."""
         vendor = self.vendor
-        if self.base_url is None and (named := os.environ.get(vendor.url_variable)):
-            return _check_url(named, vendor.url_variable)
+        if self.base_url is None and os.environ.get(vendor.url_variable):
+            return _check_url(os.environ[vendor.url_variable], vendor.url_variable)
         return (self.base_url or vendor.url).strip()
 
-    def route(self, path: str) -> str:
-        parts = urlsplit(self.url())
-        base = parts.path.rstrip("/")
-        # Anthropic's own tools take a base URL without the version.
-        if self.vendor is _ANTHROPIC and not base.endswith("/v1"):
-            base += "/v1"
-        return parts._replace(path=base + path).geturl()
-
-    def root_route(self, path: str) -> str:
-        """For what a server offers beside its /v1."""
-        parts = urlsplit(self.url())
-        return parts._replace(path=parts.path.rstrip("/").removesuffix("/v1") + path).geturl()
+    def route(self, path: str, *, at_root: bool = False) -> str:
+        """The URL of a path under the base URL or, `at_root`, of one that the server offers beside its /v1."""
+        parts, version = urlsplit(self.url()), self.vendor.version
+        base = parts.path.rstrip("/").removesuffix("/v1" if at_root else version)
+        return parts._replace(path=base + version + path).geturl()
 
     def key(self) -> str | None:
         """The key. A vendor's variable is used only for that vendor's host or the one in its URL variable."""
@@ -122,8 +106,9 @@ def _check_url(url: str, source: str) -> str:
         valid = False
     if not valid:
         raise ConfigError(f"{source} must be a whole URL, such as http://localhost:8000/v1.")
-    if route := next((route for route in _ROUTES if parts.path.rstrip("/").endswith(route)), None):
-        raise ConfigError(f"{source} must stop before {route}: use {public_url(url).removesuffix(route)}.")
+    for route in _ROUTES:
+        if parts.path.rstrip("/").endswith(route):
+            raise ConfigError(f"{source} must stop before {route}: use {public_url(url).removesuffix(route)}.")
     remember(unquote(parts.password or ""), *(value for _, value in parse_qsl(parts.query)))
     return url.strip()
 

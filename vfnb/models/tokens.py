@@ -1,17 +1,15 @@
 """Backends for servers that give token ids: vLLM, SGLang and llama-server."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
-import httpx
 import pydantic_core
 from pydantic import Field
 
-from vfnb.models.dialects.base import Dialect, Json, broken_off, finish_reason
-from vfnb.models.dialects.chat import ChatDialect
-from vfnb.models.http.address import Address
-from vfnb.models.http.backend import HttpBackend
-from vfnb.models.http.transport import TransportWire, Wire
+from vfnb.models.address import Address
+from vfnb.models.dialects import chat_completions
+from vfnb.models.dialects.base import DialectClient, Json, broken_off, finish_reason
+from vfnb.models.http import HttpBackend
 from vfnb.models.local.hub import Cancellation, delay_exit, find_checkpoint, in_stoppable_thread
 from vfnb.models.local.renderer import Renderer
 from vfnb.records.calls import Request, Response
@@ -32,13 +30,17 @@ _CHAT_ONLY = ("tool_choice", "parallel_tool_calls", "response_format", "reasonin
 
 
 class _WithIds(Response):
+    """A chat reply with the token ids and logprobs that came with it, not yet checked."""
+
     prompt: Any
     sampled: Any
     entries: list[Json]
     is_from_llama: bool
 
 
-class _Dialect(ChatDialect):
+class ChatTokensClient(chat_completions.Client):
+    """Chat completions with token ids and logprobs asked for."""
+
     def encode(self, request: Request, stream: bool) -> Json:
         return super().encode(request, stream) | {"logprobs": True, "return_token_ids": True}
 
@@ -55,15 +57,9 @@ class _Dialect(ChatDialect):
 
 
 class ChatTokensBackend(HttpBackend):
-    def __init__(self, name: str, address: Address, client: Any, silence_seconds: float | None) -> None:
-        super().__init__(name, address, client, False, silence_seconds, _Dialect)
-        self._other_wires: dict[str, TransportWire] = {}
-        self._is_quantized: bool | None = None
+    """The backend for `tokens=True`: the server renders the chat, and reports the tokens."""
 
-    async def aclose(self) -> None:
-        for wire in self._other_wires.values():
-            await wire.aclose()
-        await super().aclose()
+    _is_quantized: bool | None = None
 
     async def complete(self, request: Request) -> Response:
         response = await super().complete(request)
@@ -75,7 +71,7 @@ class ChatTokensBackend(HttpBackend):
             )
         try:
             tokens = await self._tokens(request, response)
-        except (ProviderError, httpx.TransportError, ValueError, LookupError, TypeError):
+        except (ProviderError, ValueError, LookupError, TypeError):
             # The reply is paid for, and is as good as ever for all but training.
             tokens = None
         return TokenResponse.of(response, tokens)
@@ -93,55 +89,61 @@ class ChatTokensBackend(HttpBackend):
     async def _llama_prompt(self, request: Request) -> Any:
         """Its chat route does not say how it read the prompt, but it offers both steps on their own."""
         if self._is_quantized is None:
-            served = (await self._ask("GET", "/v1/models", {}))["data"]
+            served = (await self._ask("/v1/models"))["data"]
             named = [item for item in served if item["id"] == self._dialect.model]
             sizes = (named or served)[0].get("meta") or {}
             self._is_quantized = sizes.get("size", 0) < _FULL_BYTES_PER_WEIGHT * sizes.get("n_params", 0)
-        text = (await self._ask("POST", "/apply-template", self._dialect.encode(request, False)))["prompt"]
+        text = (await self._ask("/apply-template", self._dialect.encode(request, False)))["prompt"]
         body = {"model": self._dialect.model, "content": text, "add_special": True}
-        return (await self._ask("POST", "/tokenize", body))["tokens"]
+        return (await self._ask("/tokenize", body))["tokens"]
 
-    async def _ask(self, method: str, path: str, body: Json) -> Any:
-        if path not in self._other_wires:
-            route = method, self._address.root_route(path)
-            self._other_wires[path] = TransportWire(self._address, self._dialect, self._silence_seconds, route)
-        return pydantic_core.from_json((await self._other_wires[path].post(body)).body)
+    async def _ask(self, path: str, body: Json | None = None) -> Any:
+        answer = await self._transport.send(self._address.route(path, at_root=True), body)
+        return pydantic_core.from_json(answer.body)
 
 
 class _Sampled(Response):
+    """The tokens that vLLM sampled, not yet read as a message."""
+
     ids: list[Annotated[int, Field(strict=True, ge=0, lt=2**31)]]
     logprobs: list[Any]
 
 
-class _GenerateDialect(Dialect):
-    """Its requests carry the whole body as their sampling."""
+class _GenerateClient(DialectClient):
+    """vLLM's token endpoint. Its requests carry the whole body as their sampling."""
 
     path = "/inference/v1/generate"
 
-    def encode(self, request: Request, stream: bool) -> Json:
-        return {"model": self.model, **request.sampling}
+    def _body(self, request: Request, stream: bool) -> Json:
+        return request.sampling
 
     def decode(self, payload: Json) -> Response:
         choice = payload["choices"][0]
-        if (reason := choice.get("finish_reason")) not in ("stop", "length", "repetition"):
+        reason = choice.get("finish_reason")
+        if reason not in ("stop", "length", "repetition"):
             raise broken_off(f"finish_reason {reason!r}")
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
         ending = finish_reason(reason != "stop", False)
         return _Sampled(message=AssistantMessage(), finish_reason=ending, ids=choice["token_ids"], logprobs=logprobs)
 
-    def assemble(self, events: Iterable[Json]) -> Json:
-        raise ValueError("no stream was asked for")
-
 
 class VllmTokensBackend(HttpBackend):
+    """The backend for `dialect="vllm_tokens"`: the chat is rendered and tokenised here, and the server only samples."""
+
     extends_tokens = True
 
     def __init__(self, name: str, address: Address, tokenizer: str | None, silence_seconds: float | None) -> None:
-        super().__init__(name, address, None, False, silence_seconds, _GenerateDialect)
+        super().__init__(_GenerateClient(name, ""), address, None, False, silence_seconds)
+        self._route = address.route(self._dialect.path, at_root=True)
         self._tokenizer_name = tokenizer or name
 
     async def open(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> None:
-        _check(sampling)
+        if unheard := [key for key in _CHAT_ONLY if key in sampling]:
+            raise ConfigError(
+                f"vLLM's token endpoint cannot honour sampling {', '.join(unheard)}. Remove that, or use the chat "
+                "route with vf.Model(name, base_url=..., tokens=True). Options for the template go in "
+                "chat_template_kwargs."
+            )
         await in_stoppable_thread(lambda cancellation: self._load(tools, cancellation))
         await super().open(tools, sampling)
 
@@ -163,17 +165,13 @@ class VllmTokensBackend(HttpBackend):
         response.finish_reason = finish_reason(reply.finish_reason == "length", bool(response.message.tool_calls))
         return TokenResponse.of(response, tokens)
 
-    def _new_wire(self) -> Wire:
-        route = "POST", self._address.root_route(self._dialect.path)
-        return TransportWire(self._address, self._dialect, self._silence_seconds, route)
-
     def _load(self, tools: Sequence[Tool], cancellation: Cancellation) -> None:
         with delay_exit():
             for module in ("huggingface_hub", "jinja2", "tokenizers"):
                 require(module, extra="local", purpose='dialect="vllm_tokens"')
         try:
             checkpoint = find_checkpoint(self._tokenizer_name, cancellation)
-            self._renderer = Renderer.load(checkpoint)
+            self._renderer = Renderer(checkpoint)
         except ConfigError as error:
             hint = "Its tokenizer and chat template are read here: tokenizer= names their hub id or folder."
             raise ConfigError(f"{error} {hint}") from error
@@ -187,11 +185,3 @@ class VllmTokensBackend(HttpBackend):
             parameters.pop(key, None)
         beside = {key: parameters.pop(key) for key in _BESIDE_THE_PARAMETERS if key in parameters}
         return {"token_ids": prompt, "sampling_params": parameters, **beside}
-
-
-def _check(sampling: Json) -> None:
-    if unheard := [key for key in _CHAT_ONLY if key in sampling]:
-        raise ConfigError(
-            f"vLLM's token endpoint cannot honour sampling {', '.join(unheard)}. Remove that, or use the chat route "
-            "with vf.Model(name, base_url=..., tokens=True). Options for the template go in chat_template_kwargs."
-        )
