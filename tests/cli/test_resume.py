@@ -10,7 +10,8 @@ from tests.endpoint import question_in, refusal, solve
 from tests.kernel import Kernel
 from tests.support import Policy, files_in
 from vfnb.records.episode import slot_of
-from vfnb.tasks.selection import SelectConfig, select_table
+from vfnb.tasks.selection import SelectConfig
+from vfnb.tasks.taskset import select_table, steps_of
 
 SAVED = "runs/a/configs/resolved/eval.json"
 
@@ -133,7 +134,7 @@ def test_a_saved_selection_gives_the_same_tasks(steps):
     for name, argument in steps:
         tasks = getattr(tasks, name)(argument)
     if tasks:
-        again = SelectConfig.model_validate(select_table(tasks._steps)).apply(whole)
+        again = SelectConfig.model_validate(select_table(steps_of(tasks))).apply(whole)
         assert [task.key for task in again] == [task.key for task in tasks]
 
 

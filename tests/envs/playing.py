@@ -17,7 +17,7 @@ def hub_with(rows, monkeypatch):
         calls.append((name, options.subset, options.split))
         return rows
 
-    monkeypatch.setattr("vfnb.tasks.readers.dispatch.hub_rows", hub_rows)
+    monkeypatch.setattr("vfnb.tasks.readers.hub_rows", hub_rows)
     return calls
 
 

@@ -78,9 +78,49 @@ SAVED_AS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*was read as cp1252")
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_table_gives_the_same_tasks_however_it_was_saved(read, form):
     assert keys(read(SAVED_AS[form])) == keys(vf.Taskset.from_rows(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        ("Un café très fort", "cp1252"),
+        ("Привет мир", "cp1251"),
+        ("Gdzie był mały", "cp1250"),
+        ("Καλημέρα κόσμε", "cp1253"),
+        ("こんにちは世界", "cp932"),
+        ("中国的首都是哪里", "gb18030"),
+    ],
+)
+def test_a_guessed_code_page_is_shown_unless_it_is_named(read, prompt, encoding):
+    data = f"question\n{prompt}\n".encode(encoding)
+    with pytest.warns(vf.VfnbWarning, match=f'tasks.csv is not Unicode, and was read as {encoding}: "{prompt}"'):
+        assert read(data)[0].prompt == prompt
+    assert read(data, encoding=encoding)[0].prompt == prompt
+
+
+@pytest.mark.parametrize(
+    "data",
+    ["question\ncafé\n".encode() + "thé vert\n".encode("cp1252"), "question\nUn café fort\n".encode("mac_roman")],
+)
+def test_text_that_no_known_code_page_reads_rightly_never_passes_in_silence(read, data):
+    with pytest.warns(vf.VfnbWarning, match="is not Unicode.*encoding="):
+        read(data)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["<meta charset=windows-1251> café", "<meta charset=utf-16>!", "<meta charset=cp1251>", "\x1b[31mré\x01\x02"],
+)
+def test_what_a_prompt_says_does_not_choose_the_encoding(read, prompt):
+    assert read(f"question\n{prompt}\n")[0].prompt == prompt
+
+
+def test_an_accent_far_into_a_file_is_seen(read):
+    assert read("question\n" + "plain words\n" * 20_000 + "café\n")[-1].prompt == "café"
 
 
 def test_values_stay_as_typed(read):
@@ -168,11 +208,6 @@ def test_a_long_cell_is_read_and_the_csv_limit_is_restored(read):
         ("question,answer\n", "no rows"),
         ("\n \n", "no header"),
         ("question\na\0\n", "line 2: it holds a NUL"),
-        ("question\ncafé\n".encode() + "thé vert\n".encode("cp1252"), "line 3: most of the file is UTF-8"),
-        ("question\nПривет, мир\n".encode("cp1251"), "line 2: it is not UTF-8.*encoding="),
-        ("question\nこんにちは世界\n".encode("shift_jis"), "encoding="),
-        ("question\nUn café très fort\n".encode("mac_roman"), "encoding="),
-        ("question\nGdzie był mały\n".encode("cp1250"), "encoding="),
         ("question\nab\n".encode("utf-16")[:-1], "it is not utf-16"),
     ],
 )

@@ -16,8 +16,8 @@ from vfnb.rollout.task_setup import TaskSetups
 from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
-from vfnb.tasks.selection import AnyTask, inexpressible, select_table
-from vfnb.tasks.taskset import Taskset
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.taskset import Taskset, inexpressible, select_table
 
 Settings = dict[str, Any]
 

@@ -18,7 +18,7 @@ from vfnb.records.config import as_config, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.rollout.context import env_spec_of
 from vfnb.scoring.plugged import SignalSettings, changes_signals, read_signal_settings
-from vfnb.tasks.taskset import as_taskset
+from vfnb.tasks.taskset import as_loaded, as_taskset
 
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password)|((hf|api|auth|access)_)?token", re.IGNORECASE)
 _FILES = re.compile(r"taskset\.(system_prompt|task\.judges\.\d+\.(path|prompt|rubric))|task\.(rubric|hint\.path)")
@@ -176,7 +176,7 @@ def load_config(env: Mapping[str, Any]) -> Env:
         raise ConfigError("Name the environment: env.taskset.id is not set.")
     module, taskset["id"] = find_module(taskset["id"])
     made, settled = _maker(module)(module, taskset, table)
-    made.tasks = as_taskset(made.tasks)._as_loaded()
+    made.tasks = as_loaded(as_taskset(made.tasks))
     made._origin = origin_of(settled)
     return made
 

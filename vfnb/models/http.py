@@ -109,7 +109,7 @@ class Answer(NamedTuple):
 
 
 class HttpBackend(Backend):
-    """Makes single attempts at one endpoint, and gives each failure a type and, where there is one, a fix."""
+    """The backend for an endpoint. It makes single attempts, and gives each failure a type and, if it can, a fix."""
 
     def __init__(
         self, dialect: DialectClient, address: Address, client: Any, stream: bool, silence_seconds: float | None
@@ -280,7 +280,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 
 
 class PooledTransport:
-    """Sends requests to one server through aiohttp. It belongs to the event loop that it was made on."""
+    """A pool of aiohttp connections to one server. It belongs to the event loop that it was made on."""
 
     def __init__(self, address: Address, dialect: DialectClient, silence_seconds: float | None) -> None:
         url = yarl.URL(address.url())
@@ -428,7 +428,7 @@ def _connections_allowed() -> int | None:
 
 
 class ClientTransport:
-    """Sends requests through the user's OpenAI client, with its URL, key, proxy and timeout.
+    """A transport over the user's OpenAI client, which keeps its URL, key, proxy and timeout.
 
     Retrying stays with vfnb, so that every attempt is seen.
     """

@@ -45,11 +45,6 @@ _FIELD = re.compile(
 )
 _STEP = re.compile(r"\.(\w+)|\[['\"]?([^\]]+?)['\"]?\]")
 
-_PLACE_THEM = (
-    "Place those that the model is to see with a template, such as prompt={example!r}, or with a function of the row "
-    "that returns a list of images and texts."
-)
-
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "input", "messages")
 FRAME_COLUMNS = ["task_idx", "task_key", "prompt"]
 """The first columns of `Taskset.to_frame`."""
@@ -65,6 +60,8 @@ _LONGEST_REPR = 1_000_000
 
 
 class _Field(NamedTuple):
+    """A placeholder in a prompt template, such as `{info.title!r}`."""
+
     column: Any
     path: tuple[str, ...] = ()
     quoted: bool = False
@@ -84,7 +81,10 @@ class _Field(NamedTuple):
 
 
 class Template:
-    """`{column}` is filled in. Other braces may all be doubled, as for str.format, or all be left as they are."""
+    """A prompt template, in which each `{column}` is filled in from a row.
+
+    Other braces may all be doubled, as for str.format, or all be left as they are.
+    """
 
     def __init__(self, text: str, find_column: Callable[[str], Any | None], listing: Callable[[str], str]) -> None:
         self._find, self._listing = find_column, listing
@@ -146,7 +146,7 @@ def _step_into(value: Any, step: str) -> Any:
 
 
 class RowImages:
-    """Puts a row's lone image column into a prompt that has not placed images itself."""
+    """The rule that puts a row's lone image column into a prompt that has not placed images itself."""
 
     def __init__(self) -> None:
         # Kept across rows: if one has only `image` and the next only `solution`, neither column is the lone one.
@@ -174,7 +174,10 @@ class RowImages:
         if len(self._columns) > 1:
             example = f"{{{next(iter(self._columns))}}} {{question}}"
             names = ", ".join(map(repr, self._columns))
-            raise ConfigError(f"several columns hold images: {names}. {_PLACE_THEM.format(example=example)}")
+            raise ConfigError(
+                f"several columns hold images: {names}. Place those that the model is to see with a template, such as "
+                f"prompt={example!r}, or with a function of the row that returns a list of images and texts."
+            )
         return next(iter(found.values()), [])
 
 
@@ -309,7 +312,7 @@ def parse_chat(text: str) -> Any:
 
 
 class RowLayout:
-    """Which column is the prompt, which is the answer, and the field that each other column becomes."""
+    """The mapping of a table's columns to a task's fields: the prompt, the answer, and a name for each other one."""
 
     def __init__(self, columns: Iterable[Any], prompt: PromptSource, answer: str | None) -> None:
         self._columns = list(columns)
@@ -333,7 +336,7 @@ class RowLayout:
     def data(self, row: Row, position: int) -> RowData:
         if self._holds_tasks:
             row = {column: value for column, value in row.items() if column not in FRAME_COLUMNS[:2]}
-        may_hold_images = any(map(_may_hold_images, row.values()))
+        may_hold_images = any(is_content_image(value) or type(value) in (list, tuple, dict) for value in row.values())
         if may_hold_images:
             with _naming_row(position):
                 row = {column: read_image_files(value) for column, value in row.items()}
@@ -424,10 +427,6 @@ class RowLayout:
     def _assign(self, column: Any, name: str) -> None:
         self._fields[column] = name
         self._taken.add(name)
-
-
-def _may_hold_images(value: Any) -> bool:
-    return is_content_image(value) or type(value) in (list, tuple, dict)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,25 +22,25 @@ Step = tuple[str, Any]
 """One view of a taskset: its key in a `select` table, and the value."""
 Method = Literal["include", "exclude", "filter", "shuffle", "skip", "take", "slice"]
 
-_ORDER = ("include", "exclude", "shuffle", "skip", "limit")
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class View:
-    """The call that made a taskset of another. For include and exclude, `argument` is a dict of keywords."""
+    """A taskset's derivation from another: the call that made it, and what it yields.
+
+    For include and exclude, `argument` is a dict of keywords.
+    """
 
     parent: Iterable[AnyTask]
     method: Method
     argument: Any
-
-    @property
-    def step(self) -> Step:
-        key = "limit" if self.method == "take" else self.method
-        return key, None if self.method in ("filter", "slice") else self.argument
+    produce: Callable[[], Iterable[Any]]
+    bounded: bool
+    steps: tuple[Step, ...]
+    """All that were taken since the taskset was loaded, which a run saves as its `select` table."""
 
 
 class Selector:
-    """A task matches if any of the four lists names it."""
+    """The tasks that `include` or `exclude` names. A task matches if any of the four lists has it."""
 
     def __init__(self, idx: Any, ids: Any, keys: Any, names: Any) -> None:
         entries = [entry for item in _listed(idx) for entry in _positions(item)]
@@ -53,21 +53,9 @@ class Selector:
         }
         if idx is None and ids is None and keys is None and names is None:
             raise ConfigError("Name the tasks with idx=, ids=, keys= or names=.")
-
-    @property
-    def end(self) -> int | None:
-        """The first position beyond every match, if that is known."""
-        if any(self._wanted[field] for field in ("id", "key", "name")) or self.has_open_range:
-            return None
-        return max([0, *(span[-1] + 1 for span in self._ranges), *(idx + 1 for idx in self._wanted["idx"])])
-
-    @property
-    def names_only_positions(self) -> bool:
-        return not any(self._wanted[field] for field in ("id", "key", "name"))
-
-    @property
-    def has_open_range(self) -> bool:
-        return any(span.stop == _OPEN_END for span in self._ranges)
+        self.names_only_positions = not any(self._wanted[field] for field in ("id", "key", "name"))
+        self.has_open_range = any(span.stop == _OPEN_END for span in self._ranges)
+        self.last_position = max([-1, *(span[-1] for span in self._ranges), *self._wanted["idx"]])
 
     def to_table(self) -> dict[str, list[Any]]:
         """The arguments that make it again, as JSON."""
@@ -78,8 +66,9 @@ class Selector:
     def apply(self, tasks: Iterable[AnyTask], *, keep: bool) -> Iterator[AnyTask]:
         """The tasks that match, or those that do not. Warns at the end of entries that matched nothing."""
         unmatched = {(field, value) for field, values in self._wanted.items() for value in values}
+        used = [field for field, values in self._wanted.items() if values]
         for task in tasks:
-            values = ((field, task.key if field == "key" else getattr(task.data, field)) for field in self._used)
+            values = ((field, task.key if field == "key" else getattr(task.data, field)) for field in used)
             hits = [(field, value) for field, value in values if value in self._wanted[field]]
             unmatched.difference_update(hits)
             if keep == (bool(hits) or any(task.data.idx in span for span in self._ranges)):
@@ -87,10 +76,6 @@ class Selector:
         if unmatched:
             listed = ", ".join(f"{field} {value!r}" for field, value in sorted(unmatched, key=str)[:5])
             warnings.warn(f"No task has {listed}{', …' if len(unmatched) > 5 else '.'}", VfnbWarning, stacklevel=2)
-
-    @property
-    def _used(self) -> list[str]:
-        return [field for field, values in self._wanted.items() if values]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -103,33 +88,33 @@ def _positions(item: Any) -> list[int | range]:
     try:
         if isinstance(item, str):
             return [_checked(_parse(part)) for part in item.split(",")]
-        return [_checked(item if isinstance(item, slice | range) else _whole_number(item))]
+        return [_checked(item)]
     except (TypeError, ValueError):
         raise ConfigError(
             f"idx cannot hold {item!r}. It takes positions from 0 up, and ranges that are not empty: 3, '0:10', '5:'."
         ) from None
 
 
-def _whole_number(item: Any) -> int:
-    if isinstance(item, bool):
-        raise TypeError
-    return operator.index(item)
-
-
 def _parse(text: str) -> int | slice:
-    return slice(*(int(part) if part.strip() else None for part in text.split(":"))) if ":" in text else int(text)
+    if ":" not in text:
+        return int(text)
+    return slice(*(int(part) if part.strip() else None for part in text.split(":")))
 
 
-def _checked(entry: int | slice | range) -> int | range:
-    if not isinstance(entry, int):
+def _checked(entry: Any) -> int | range:
+    if isinstance(entry, slice | range):
         stop, step = _OPEN_END if entry.stop is None else entry.stop, 1 if entry.step is None else entry.step
-        entry = range(entry.start or 0, stop, step)
-    if entry < 0 if isinstance(entry, int) else not entry or entry.start < 0 or entry.step < 0:
-        raise ValueError
-    return entry
+        span = range(entry.start or 0, stop, step)
+        if span and span.start >= 0 and span.step > 0:
+            return span
+    elif not isinstance(entry, bool) and operator.index(entry) >= 0:
+        return operator.index(entry)
+    raise ValueError
 
 
 class TaskList(BaseConfig):
+    """The `include` or `exclude` table of a selection."""
+
     idx: list[int | str] = Field(default_factory=list)
     ids: list[int | str] = Field(default_factory=list)
     keys: list[str] = Field(default_factory=list)
@@ -138,14 +123,16 @@ class TaskList(BaseConfig):
     @field_validator("*", mode="before")
     @classmethod
     def _accept_one(cls, value: Any) -> Any:
-        return [] if value is None else value if isinstance(value, list) else [value]
+        if value is None:
+            return []
+        return value if isinstance(value, list) else [value]
 
     def __bool__(self) -> bool:
         return any(entries for _, entries in self)
 
 
 class SelectConfig(BaseConfig):
-    """Its keys apply in the order in which they stand here."""
+    """The `select` table of a config. Its keys apply in the order in which they stand here."""
 
     within: "SelectConfig | None" = None
     """A selection to make first, for a chain such as `take(100).shuffle().take(20)`."""
@@ -163,33 +150,3 @@ class SelectConfig(BaseConfig):
         tasks = tasks.shuffle(self.seed) if self.shuffle else tasks
         tasks = tasks.skip(self.skip) if self.skip else tasks
         return tasks if self.limit is None else tasks.take(self.limit)
-
-
-def inexpressible(steps: Iterable[Step]) -> str | None:
-    """The name of the first step that a table cannot hold."""
-    for key, value in steps:
-        if key not in _ORDER or (key == "shuffle" and type(value) is not int):
-            return key
-    return None
-
-
-def select_table(steps: Iterable[Step]) -> dict[str, Any]:
-    """The table that takes these steps, which must be expressible and leave some task."""
-    table, reached = SelectConfig().model_dump(), -1
-    for key, value in steps:
-        if key in ("skip", "limit"):
-            _narrow(table, key, value)
-        else:
-            if _ORDER.index(key) <= reached:
-                table, reached = SelectConfig().model_dump() | {"within": table}, -1
-            table |= {"shuffle": True, "seed": value} if key == "shuffle" else {key: value}
-        reached = max(reached, _ORDER.index(key))
-    return table
-
-
-def _narrow(table: dict[str, Any], key: str, number: int) -> None:
-    limit = table["limit"]
-    if key == "limit":
-        table["limit"] = number if limit is None else min(limit, number)
-    else:
-        table |= {"skip": table["skip"] + number, "limit": None if limit is None else limit - number}

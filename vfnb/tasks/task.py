@@ -28,6 +28,7 @@ class TaskConfig(SignalSettings):
 DataT = TypeVar("DataT", bound=TaskData, default=TaskData)
 StateT = TypeVar("StateT", bound=State, default=State)
 TaskConfigT = TypeVar("TaskConfigT", bound=TaskConfig, default=TaskConfig)
+TaskT = TypeVar("TaskT", bound="Task[Any, Any, Any]")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,7 +65,6 @@ class Task(Shown, Generic[DataT, StateT, TaskConfigT]):
     config: TaskConfigT
     _hash: str | None = None
     _is_from_env = False
-    """Set on the copy that a flow gets, so that the Env's signals and tools follow the copies made of it."""
 
     def __init__(self, data: DataT, config: TaskConfigT | Mapping[str, Any] | None = None) -> None:
         if not isinstance(data, TaskData):
@@ -121,10 +121,7 @@ class Task(Shown, Generic[DataT, StateT, TaskConfigT]):
 
     def with_data(self, **changes: Any) -> Self:
         """A copy with some fields changed. They are not validated."""
-        changed = copy.copy(self)
-        changed.data = self.data.model_copy(update=changes)
-        changed._hash = self._hash if changes.keys() == {"idx"} else None
-        return changed
+        return copy_with(self, self.data.model_copy(update=changes), self._hash if changes.keys() == {"idx"} else None)
 
     def _tools(self) -> Iterable[Any]:
         return type(self).toolsets(self.config)
@@ -150,3 +147,19 @@ class Task(Shown, Generic[DataT, StateT, TaskConfigT]):
 
 def task_record(task: Task[Any, Any, Any]) -> TraceTask:
     return TraceTask(type=type(task).__name__, data=task.data, key=str(task.key), hash=task.hash)
+
+
+def copy_with(task: TaskT, data: TaskData, known_hash: str | None = None) -> TaskT:
+    """A copy with other data. `known_hash`, such as the one that a run saved, stands for that data's own."""
+    changed = copy.copy(task)
+    changed.data, changed._hash = data, known_hash
+    return changed
+
+
+def is_from_env(task: Task[Any, Any, Any]) -> bool:
+    """Whether the Env's signals and tools apply to it: it is the task that a flow was given, or a copy of that."""
+    return task._is_from_env
+
+
+def mark_from_env(task: Task[Any, Any, Any]) -> None:
+    task._is_from_env = True

@@ -1,6 +1,7 @@
 """`vf.Taskset`: a lazy sequence of tasks, and views of it."""
 
 import copy
+import dataclasses
 import functools
 import itertools
 import operator
@@ -29,7 +30,7 @@ from vfnb.tasks.rows import (
     decoding_images,
     frame_rows,
 )
-from vfnb.tasks.selection import AnyTask, Method, Selector, Step, View
+from vfnb.tasks.selection import AnyTask, Method, SelectConfig, Selector, Step, View
 from vfnb.tasks.task import Task, TaskConfig
 
 if TYPE_CHECKING:
@@ -37,14 +38,16 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_SELECT_ORDER = ("include", "exclude", "shuffle", "skip", "limit")
+
 
 class Memo(Generic[T]):
-    """Runs `produce` once, and only as far as anyone reads. So `tasks[0]` is the task that a run will get."""
+    """An iterable that runs `produce` once, only as far as it is read. So `tasks[0]` is the task that a run gets."""
 
     def __init__(self, produce: Callable[[], Iterable[T]]) -> None:
         self._produce = produce
         self._lock = threading.RLock()
-        self._source: Iterator[T] | None = None
+        self.source: Iterator[T] | None = None
         self.items: list[T] = []
         self.complete = False
 
@@ -60,15 +63,15 @@ class Memo(Generic[T]):
     def _reach(self, position: int) -> bool:
         with self._lock:
             try:
-                if self._source is None and not self.complete:
-                    self._source = iter(self._produce())
-                while self._source is not None and position >= len(self.items):
-                    self.items.append(next(self._source))
+                if self.source is None and not self.complete:
+                    self.source = iter(self._produce())
+                while self.source is not None and position >= len(self.items):
+                    self.items.append(next(self.source))
             except StopIteration:
-                self._source, self.complete = None, True
+                self.source, self.complete = None, True
             except BaseException:
                 # A generator that raised looks finished from then on, which would pass for a shorter taskset.
-                self._source, self.items = None, []
+                self.source, self.items = None, []
                 raise
             return position < len(self.items)
 
@@ -93,11 +96,9 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     INFINITE: ClassVar[bool] = False
     """Set it where `load` never ends. Such a taskset needs `take`, or `n=`, before it can be counted or run."""
 
-    _produce: Callable[[], Iterable[TaskT]] | None = None
     _made_by: View | None = None
     _bounded: bool | None = None
-    _steps: tuple[Step, ...] = ()
-    """The views that were taken of it since it was loaded, which a run saves as its `select` table."""
+    _in_memory = False
 
     def __init__(self, config: ConfigT | Mapping[str, Any] | None = None) -> None:
         self.config: ConfigT = as_config(generic_argument(type(self), TasksetConfig), config, "config")  # type: ignore[assignment]
@@ -143,7 +144,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
 
         Args:
             format: csv, tsv, json, jsonl, parquet, xlsx or hub, where the name does not tell.
-            encoding: For text that is not Unicode or Windows-1252.
+            encoding: For text that is not Unicode, whose code page is otherwise guessed, with a warning.
             delimiter: For a table that is not separated by commas, semicolons, tabs or bars.
             header_row: The header's line or row, counted from 1.
             sheet: The name of a workbook's sheet.
@@ -165,32 +166,33 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     @property
     def bounded(self) -> bool:
         """Whether it ends."""
+        if self._made_by:
+            return self._made_by.bounded
         return not self.INFINITE if self._bounded is None else self._bounded
 
     def include(self, idx: Any = None, *, ids: Any = None, keys: Any = None, names: Any = None) -> Self:
         """Only the tasks that any of the lists names. `idx` takes positions and ranges: `[3, "10:20"]`."""
         selector = Selector(idx, ids, keys, names)
         table = selector.to_table()
-        if self.bounded:
-            return self._view(lambda: selector.apply(self, keep=True), "include", table)
+        if self.bounded or (selector.names_only_positions and selector.has_open_range):
+            return new_view(self, lambda: selector.apply(self, keep=True), "include", table)
         if not selector.names_only_positions:
             self._require_end("Including by id, key or name")
-        end = selector.end
-        head = functools.partial(itertools.takewhile, lambda task: end is None or task.data.idx < end, self)
-        return self._view(lambda: selector.apply(head(), keep=True), "include", table, bounded=end is not None)
+        head = functools.partial(itertools.takewhile, lambda task: task.data.idx <= selector.last_position, self)
+        return new_view(self, lambda: selector.apply(head(), keep=True), "include", table, bounded=True)
 
     def exclude(self, idx: Any = None, *, ids: Any = None, keys: Any = None, names: Any = None) -> Self:
         """All but the tasks that any of the lists names; see `include`."""
         selector = Selector(idx, ids, keys, names)
         if selector.has_open_range:
             self._require_end("Excluding an open range")
-        return self._view(lambda: selector.apply(self, keep=False), "exclude", selector.to_table())
+        return new_view(self, lambda: selector.apply(self, keep=False), "exclude", selector.to_table())
 
     def filter(self, predicate: Callable[[TaskT], object]) -> Self:
         """The tasks for which `predicate(task)` is true, as in `tasks.filter(lambda task: task.level > 3)`."""
         if not callable(predicate):
             raise ConfigError("filter takes a function, as in tasks.filter(lambda task: task.level > 3).")
-        return self._view(lambda: filter(predicate, self), "filter", predicate)
+        return new_view(self, lambda: filter(predicate, self), "filter", predicate)
 
     def shuffle(self, seed: int = 0) -> Self:
         """The same tasks in an order that depends only on `seed`."""
@@ -202,17 +204,17 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
             random.Random(seed).shuffle(tasks)
             return tasks
 
-        return self._view(shuffled, "shuffle", seed)
+        return new_view(self, shuffled, "shuffle", seed)
 
     def skip(self, n: int) -> Self:
         """All but the first `n`."""
         start = whole_number(n, "skip's n", least=0)
-        return self._view(lambda: itertools.islice(self, start, None), "skip", start)
+        return new_view(self, lambda: itertools.islice(self, start, None), "skip", start)
 
     def take(self, n: int) -> Self:
         """The first `n`, or all if there are fewer."""
         stop = whole_number(n, "take's n", least=0)
-        return self._view(lambda: itertools.islice(self, stop), "take", stop, bounded=True)
+        return new_view(self, lambda: itertools.islice(self, stop), "take", stop, bounded=True)
 
     def to_frame(self) -> "pd.DataFrame":
         """A row per task: `task_idx`, `task_key`, `prompt`, then the fields. `from_frame` gives the same data back."""
@@ -271,15 +273,16 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     def _tools(self) -> Iterable[Any]:
         return type(self).toolsets(self.config)
 
-    def _is_cheap(self) -> bool:
-        return False
+    @property
+    def _is_loaded(self) -> bool:
+        return self._in_memory or self._memo.complete
 
     @functools.cached_property
     def _memo(self) -> Memo[TaskT]:
         return Memo(self._source)
 
     def _source(self) -> Iterable[TaskT]:
-        return self._produce() if self._produce else self._numbered()
+        return self._made_by.produce() if self._made_by else self._numbered()
 
     def _numbered(self) -> Iterator[TaskT]:
         loaded = self.load()
@@ -297,42 +300,91 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
         start, stop, step = index.start, index.stop, index.step
         if any(part is not None and part < 0 for part in (start, stop, step)):
             self._require_end("Counting from the end")
-            return self._view(lambda: list(self)[index], "slice", index)
+            return new_view(self, lambda: list(self)[index], "slice", index)
         view = (self if stop is None else self.take(stop)).skip(start or 0)
         if step in (None, 1):
             return view
-        return view._view(lambda: itertools.islice(view, 0, None, step), "slice", slice(None, None, step))
+        return new_view(view, lambda: itertools.islice(view, 0, None, step), "slice", slice(None, None, step))
 
-    def _as_loaded(self) -> Self:
-        """The same tasks, from which later views count as the user's own selection."""
-        loaded = copy.copy(self)
-        loaded._steps = ()
-        return loaded
-
-    def _view(
-        self, produce: Callable[[], Iterable[Any]], method: Method, argument: Any, bounded: bool | None = None
-    ) -> Self:
-        view = copy.copy(self)
-        view.__dict__.pop("_memo", None)
-        view._produce, view._bounded = produce, self.bounded if bounded is None else bounded
-        view._made_by = View(self, method, argument)
-        view._steps = (*self._steps, view._made_by.step)
-        return view
+    @property
+    def _steps(self) -> tuple[Step, ...]:
+        return steps_of(self)
 
     def _require_end(self, action: str) -> None:
         if not self.bounded:
             raise ConfigError(_needs_end(action))
 
 
+TasksetT = TypeVar("TasksetT", bound=Taskset[Any, Any])
+
+
+def view_of(taskset: Taskset[Any, Any]) -> View | None:
+    """How it was made of another taskset, if it was."""
+    return taskset._made_by
+
+
+def new_view(
+    parent: TasksetT, produce: Callable[[], Iterable[Any]], method: Method, argument: Any, bounded: bool = False
+) -> TasksetT:
+    """A taskset like `parent` with the tasks that `produce` gives. `bounded` says that it ends if `parent` does not."""
+    step = "limit" if method == "take" else method, None if method in ("filter", "slice") else argument
+    view = View(parent, method, argument, produce, bounded or parent.bounded, (*steps_of(parent), step))
+    made = _copy_with(parent, view)
+    vars(made).pop("_memo", None)
+    return made
+
+
+def as_loaded(taskset: TasksetT) -> TasksetT:
+    """The same tasks, from which later views count as the user's own selection."""
+    view = view_of(taskset)
+    return _copy_with(taskset, view and dataclasses.replace(view, steps=()))
+
+
+def _copy_with(taskset: TasksetT, view: View | None) -> TasksetT:
+    made = copy.copy(taskset)
+    made._made_by = view
+    return made
+
+
+def steps_of(taskset: Taskset[Any, Any]) -> tuple[Step, ...]:
+    view = view_of(taskset)
+    return view.steps if view else ()
+
+
+def inexpressible(steps: Iterable[Step]) -> str | None:
+    """The name of the first step that a `select` table cannot hold."""
+    for key, value in steps:
+        if key not in _SELECT_ORDER or (key == "shuffle" and type(value) is not int):
+            return key
+    return None
+
+
+def select_table(steps: Iterable[Step]) -> dict[str, Any]:
+    """The `select` table that takes these steps, which must be expressible and leave some task."""
+    table, reached = SelectConfig().model_dump(), -1
+    for key, value in steps:
+        limit = table["limit"]
+        if key == "limit":
+            table["limit"] = value if limit is None else min(limit, value)
+        elif key == "skip":
+            table |= {"skip": table["skip"] + value, "limit": None if limit is None else limit - value}
+        else:
+            if _SELECT_ORDER.index(key) <= reached:
+                table, reached = SelectConfig().model_dump() | {"within": table}, -1
+            table |= {"shuffle": True, "seed": value} if key == "shuffle" else {key: value}
+        reached = max(reached, _SELECT_ORDER.index(key))
+    return table
+
+
 def size_in_words(taskset: Taskset[Any, Any]) -> str:
     """Loads nothing, since a repr must be quick."""
     if not taskset.bounded:
         return "infinite"
-    return count(len(taskset), "task") if taskset._memo.complete or taskset._is_cheap() else "loaded on demand"
+    return count(len(taskset), "task") if taskset._is_loaded else "loaded on demand"
 
 
 class _InfiniteError(ConfigError, TypeError):
-    """Also a TypeError, which `list()` expects of something with no length."""
+    """The error for `len()` of an infinite taskset. It is also a TypeError, which `list()` expects of that."""
 
 
 def _needs_end(action: str) -> str:
@@ -340,7 +392,7 @@ def _needs_end(action: str) -> str:
 
 
 class RowTaskset(Taskset):
-    """The plain style's taskset."""
+    """A taskset made from rows, a DataFrame or a file."""
 
     def __init__(
         self, rows: Iterable[Any], prompt: PromptSource, answer: str | None, *, infinite: bool = False, name: str = ""
@@ -380,12 +432,9 @@ class RowTaskset(Taskset):
         plain = ((position, item) for position, item in enumerate(self._rows) if not isinstance(item, Task | TaskData))
         return dict.fromkeys(itertools.chain.from_iterable(as_row(item, position) for position, item in plain))
 
-    def _is_cheap(self) -> bool:
-        return self._in_memory
-
     def _given_rows(self) -> Iterable[Any] | None:
         """What it was made from. None for an iterator that has ended."""
-        return next(iter(self._unread), self._rows._source) if isinstance(self._rows, Memo) else self._rows
+        return next(iter(self._unread), self._rows.source) if isinstance(self._rows, Memo) else self._rows
 
 
 def _read_once(unread: list[Iterable[Any]]) -> Iterable[Any]:

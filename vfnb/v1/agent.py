@@ -12,7 +12,7 @@ from vfnb.rollout.agent import Interaction
 from vfnb.rollout.rollout import Rollout
 from vfnb.rollout.sandbox import OnScore
 from vfnb.runtimes.base import Runtime
-from vfnb.tasks.task import Task
+from vfnb.tasks.task import Task, is_from_env, mark_from_env
 from vfnb.v1.configs import AgentConfig, HarnessConfig
 from vfnb.v1.sandbox_use import task_uses_runtime
 from vfnb.v1.unsupported import refusal
@@ -92,9 +92,10 @@ class Agent(agent.Agent):
     def _recognised(self, task: Any) -> Any:
         """A task that is built anew from the episode's class and config is still the Env's, with its shared tools."""
         own = self._episode_context and self._episode_context.lent_task
-        if own and isinstance(task, Task) and not task._is_from_env and type(task) is type(own):
+        if own and isinstance(task, Task) and not is_from_env(task) and type(task) is type(own):
             task = task.with_data()
-            task._is_from_env = task.config is own.config
+            if task.config is own.config:
+                mark_from_env(task)
         return task
 
     async def _on_its_own(self, task: Any, stack: Any) -> tuple[agent.Agent, Any]:

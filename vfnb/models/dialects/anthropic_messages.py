@@ -68,7 +68,7 @@ _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_to
 
 
 class Client(DialectClient):
-    """Calls a Messages endpoint."""
+    """A client of the Messages API."""
 
     path = "/messages"
     vendor = Vendor("https://api.anthropic.com/v1", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", version="/v1")
@@ -244,7 +244,7 @@ def _read_usage(usage: Json | None) -> Usage | None:
 
 
 class Server(DialectServer):
-    """Answers a program that speaks the Messages API."""
+    """The proxy's side of the Messages API."""
 
     routes = ("/v1/messages", "/v1/messages/count_tokens")
     keep_alive = server_event({"type": "ping"})

@@ -49,7 +49,7 @@ class Vendor(NamedTuple):
     """The end of a base URL that the SDK adds by itself, and so users leave out."""
 
 
-OPENAI = Vendor("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
+OPENAI: Vendor = Vendor("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
 
 
 class DialectClient(ABC):

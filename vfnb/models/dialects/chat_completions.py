@@ -43,7 +43,7 @@ _READ = ("messages", "tools", "n", "modalities", "tool_choice", "parallel_tool_c
 
 
 class Client(DialectClient):
-    """Calls a chat completions endpoint, and learns from its refusals which variant of the API it speaks."""
+    """A chat completions client, which learns from an endpoint's refusals which variant of the API it speaks."""
 
     path = "/chat/completions"
 
@@ -307,7 +307,7 @@ _JOINS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 class Server(DialectServer):
-    """Answers a program that speaks chat completions."""
+    """The proxy's side of chat completions."""
 
     routes = ("/v1/chat/completions",)
 
@@ -359,7 +359,7 @@ class Server(DialectServer):
         }
 
     def stream(self, reply: Reply) -> Iterator[bytes]:
-        head = self.render(reply) | {"object": "chat.completion.chunk"}
+        head: Json = self.render(reply) | {"object": "chat.completion.chunk"}
         said, usage = head.pop("choices")[0]["message"], head.pop("usage")
         for position, call in enumerate(said.get("tool_calls", ())):
             call["index"] = position

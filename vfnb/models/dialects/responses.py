@@ -53,7 +53,7 @@ _READ = ("input", "instructions", "tools", "tool_choice", "parallel_tool_calls",
 
 
 class Client(DialectClient):
-    """Calls a Responses endpoint."""
+    """A client of the Responses API."""
 
     path = "/responses"
 
@@ -195,7 +195,7 @@ def _read_reply(items: list[Json], text: str, state: list[Json]) -> AssistantMes
 
 
 class Server(DialectServer):
-    """Answers a program that speaks the Responses API."""
+    """The proxy's side of the Responses API."""
 
     routes = ("/v1/responses",)
     _text_types = ("input_text", "output_text")

@@ -272,7 +272,7 @@ def build_once(entry: Path, build: Callable[[Path], None], cancellation: Cancell
         ) from error
 
 
-def _acquire(lock: filelock.BaseFileLock, cancellation: Cancellation) -> filelock.AcquireReturnProxy:
+def _acquire(lock: filelock.BaseFileLock, cancellation: Cancellation) -> contextlib.AbstractContextManager[Any]:
     while True:
         cancellation.check()
         with contextlib.suppress(filelock.Timeout):

@@ -37,7 +37,7 @@ from vfnb.support.pickling import load
 from vfnb.support.processes import Channel
 from vfnb.support.text import one_line, redact
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task, task_record
+from vfnb.tasks.task import Task, copy_with, task_record
 from vfnb.tasks.taskset import Taskset
 
 _OF_AN_ENDLESS_TASKSET = 100
@@ -117,9 +117,7 @@ class Catalogue:
             return self._declared(data, self._taskset.config.task)  # type: ignore[no-any-return]
         if vars(self.samples[0]).keys() - {"data", "config", "_hash"}:
             return f"a {type(self.samples[0]).__name__} has attributes besides its data"
-        task = copy.copy(self.samples[0])
-        task.data, task._hash = data, None
-        return task
+        return copy_with(self.samples[0], data)
 
     def _match(self, digest: str, fields: dict[str, Any]) -> AnyTask | None:
         if self._own is None:

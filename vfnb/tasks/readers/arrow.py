@@ -33,29 +33,23 @@ def parquet_rows(data: bytes, max_bytes: int) -> list[dict[str, Any]]:
     parquet = require("pyarrow.parquet", extra="data", purpose="Reading Parquet")
     try:
         file = parquet.ParquetFile(arrow.BufferReader(data))
-        _check_metadata(file.metadata, max_bytes)
-        return _rows(file, _column_names(file.schema_arrow), max_bytes)
+        return _parquet_rows(file, max_bytes)
     except (arrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise Fault(f"the Parquet data is damaged or cut short ({one_line(str(error), 200)}). Save it again.") from None
 
 
-def _check_metadata(metadata: Any, max_bytes: int) -> None:
+def _parquet_rows(file: Any, max_bytes: int) -> list[dict[str, Any]]:
+    metadata, schema = file.metadata, file.schema_arrow
     check_shape(metadata.num_rows, metadata.num_columns)
     check_size(sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)), max_bytes)
-
-
-def _column_names(schema: Any) -> list[str]:
-    """All but the row labels that pandas saves for a frame that was filtered or shuffled."""
     if len(set(schema.names)) < len(schema.names):
         twice = next(name for name in schema.names if schema.names.count(name) > 1)
         raise Fault(f"two columns have the same name, {twice!r}. Rename one.")
-    return [field.name for field in schema if field.name != "__index_level_0__" or "int" not in str(field.type)]
-
-
-def _rows(file: Any, names: list[str], max_bytes: int) -> list[dict[str, Any]]:
+    # All but the row labels that pandas saves for a frame that was filtered or shuffled.
+    names = [field.name for field in schema if field.name != "__index_level_0__" or "int" not in str(field.type)]
     rows: list[dict[str, Any]] = []
     size = 0
-    may_be_deep = any(str(field.type).count("<") > 8 for field in file.schema_arrow)
+    may_be_deep = any(str(field.type).count("<") > 8 for field in schema)
     for batch in file.iter_batches(_BATCH_ROWS):
         size += batch.nbytes
         check_size(size, max_bytes)
@@ -73,7 +67,10 @@ def hub_rows(name: str, options: Options) -> list[dict[str, Any]]:
         builder = datasets.load_dataset_builder(name, options.subset, revision=options.revision)
     if any(kind.__name__ == "Cache" for kind in type(builder).__mro__):
         _check_cached_copy(builder, options)
-    split = _split(builder, options.split)
+    split = options.split
+    # Chosen before the download, which takes in every split. Slices and sums are left to `datasets`.
+    if split is None or not re.search(r"^all$|[\[+]", split):
+        split = choose_split([str(name) for name in builder.config.data_files or builder.info.splits], split)
     with _explained():
         builder.download_and_prepare()
         dataset = builder.as_dataset(split=split)
@@ -105,13 +102,6 @@ def _check_cached_copy(builder: Any, options: Options) -> None:
             f"the hub is out of reach, and the cache holds {subset!r}, which may not be the default. "
             f"Check the network, or pass subset={subset!r}."
         )
-
-
-def _split(builder: Any, asked: str | None) -> str:
-    """Chosen before the download, which takes in every split. Slices and sums are left to `datasets`."""
-    if asked is not None and (asked == "all" or re.search(r"[\[+]", asked)):
-        return asked
-    return choose_split([str(name) for name in builder.config.data_files or builder.info.splits], asked)
 
 
 def saved_dataset_rows(folder: Path, options: Options) -> list[dict[str, Any]]:

@@ -1,17 +1,19 @@
 """What all readers share: their options, limits and errors, and a file's bytes as text."""
 
-import codecs
 import dataclasses
 import gzip
 import io
 import os
 import re
+import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vfnb.records.errors import ConfigError
+import chardet
+
+from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.support.text import did_you_mean, one_line, printable
 
 MAX_BYTES = 2**30
@@ -56,24 +58,14 @@ _UNREADABLE = {
 }
 _BINARY = {rb"PK\x03\x04": "xlsx", rb"PAR1[\x00-\x08\x15-\x1f]": "parquet"}
 
-
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# Windows' commonest. With more to choose from, chardet is more often wrong about a short file.
+_CODE_PAGES = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949", "gb18030", "big5")
 _NAME_IT = 'Save it as UTF-8, or name its encoding, as in encoding="cp1252", "cp1251", "mac_roman" or "shift_jis".'
-_SAMPLE = 1_000_000
-# What other code pages look like as Windows-1252: long accented runs, and capitals or symbols inside words.
-_NOT_WESTERN = re.compile(r"[^\x00-\x7f]{4,}|(?<=[a-z])[À-ÖØ-ÞŠŽŸŒ]|(?<=[A-Za-z])[‚ƒ„†‡ˆ‰‹›˜¡-¬¯³¶¸¹¼-¿](?=[a-z])")
-_UTF8_PAIR = re.compile(rb"[\xc2\xc3][\xa1-\xbf]|\xe2[\x80-\xbf]{2}|\xf0\x9f[\x80-\xbf]{2}")
 
 
 class MissingFileError(ConfigError, FileNotFoundError):
-    """There is nothing at the path."""
+    """The error for a path at which there is nothing."""
 
 
 class Fault(Exception):
@@ -82,9 +74,6 @@ class Fault(Exception):
     def __init__(self, message: str, place: str = "") -> None:
         super().__init__(message)
         self.place = place
-
-    def naming(self, source: str) -> ConfigError:
-        return ConfigError(printable(f"{source}, {self.place}: {self}" if self.place else f"{source}: {self}"))
 
 
 def check_size(size: int, max_bytes: int) -> None:
@@ -154,7 +143,7 @@ _CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """None leaves the choice to the reader."""
+    """The options of `Taskset.from_file`. None leaves the choice to the reader."""
 
     format: str | None = None
     encoding: str | None = None
@@ -213,9 +202,10 @@ def format_of(path: Path, data: bytes, asked: str | None) -> str:
         raise Fault(f'it holds {found} data, not {named}. Rename it, or pass format="{found}".')
     if named in _BINARY.values() and not found:
         raise Fault(f'it does not hold {named} data. Rename it, or name its format, as in format="csv".')
-    if kind := named or found:
-        return kind
-    raise Fault('its suffix does not tell the format. Pass format="csv", "tsv", "json" or "jsonl".')
+    kind = named or found
+    if kind is None:
+        raise Fault('its suffix does not tell the format. Pass format="csv", "tsv", "json" or "jsonl".')
+    return kind
 
 
 def _gunzip(data: bytes, max_bytes: int) -> bytes:
@@ -228,13 +218,29 @@ def _gunzip(data: bytes, max_bytes: int) -> bytes:
         raise Fault(f"the gzip data is damaged or cut short ({error}). Copy or download it again.") from None
 
 
-def decode(data: bytes, encoding: str | None) -> str:
-    """The text without its byte-order mark, and with every line ending as a newline."""
-    encoding = encoding or _evident_encoding(data)
+def decode(data: bytes, encoding: str | None, source: str) -> str:
+    """The text without its byte-order mark or a code fence around it, and with every line ending as a newline."""
+    codec = (
+        encoding
+        or chardet.detect(
+            data,
+            include_encodings=_UNICODE + _CODE_PAGES,
+            max_bytes=len(data),
+            compat_names=False,
+            no_match_encoding=None,
+        )["encoding"]
+        or "utf-8"
+    )
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(codec)
     except UnicodeDecodeError as error:
-        text = _as_western(data, error, encoding)
+        before = data[: error.start].decode(codec, "replace")
+        raise Fault(f"it is not {codec} text. {_NAME_IT}", line_at(before, len(before))) from None
+    if encoding is None and codec not in _UNICODE and not text.isascii():
+        # A file does not say which code page it is in, and a wrong guess would change prompts and answers unseen.
+        example = one_line(next(line for line in text.split("\n") if not line.isascii()), 200)
+        message = f'{source} is not Unicode, and was read as {codec}: "{example}". If that is wrong: {_NAME_IT}'
+        warnings.warn(printable(message), VfnbWarning, stacklevel=5)
     if "\r" in text:
         # Python's csv module doubles the carriage return on Windows unless the file is opened with newline="".
         text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -242,42 +248,11 @@ def decode(data: bytes, encoding: str | None) -> str:
         raise Fault(
             f"it holds a NUL byte, so it is damaged or is not text. {_NAME_IT}", line_at(text, text.index("\0"))
         )
-    return _unfenced(text.lstrip("\ufeff").removesuffix("\x1a"))
-
-
-def _unfenced(text: str) -> str:
-    """Text that was copied from a chat or a README, without its code fence. Line numbers stay."""
+    text = text.lstrip("\ufeff").removesuffix("\x1a")
+    # Text that was copied from a chat or a README. Its line numbers stay.
     opening = re.match(r"```\w*(?=\n)", text)
     return text[opening.end() :].rstrip()[:-3] if opening and text.rstrip().endswith("\n```") else text
 
 
 def line_at(text: str, position: int) -> str:
     return "line " + str(text.count("\n", 0, position) + 1)
-
-
-def _evident_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if re.match(rb"(?:[^\0]\0){2}", data):
-        return "utf-16-le"
-    return "utf-16-be" if re.match(rb"(?:\0[^\0]){2}", data) else None
-
-
-def _as_western(data: bytes, error: UnicodeDecodeError, encoding: str | None) -> str:
-    """Any bytes decode as Windows-1252, so it is accepted only where the result reads as Western text."""
-    if encoding is None and error.reason != "unexpected end of data" and _UTF8_PAIR.search(data):
-        complaint = "most of the file is UTF-8, but this line is not. Retype it, and save the file as UTF-8."
-    else:
-        complaint = f"it is not {encoding or 'UTF-8'} text. {_NAME_IT}"
-    if encoding is None and not _UTF8_PAIR.search(data):
-        text = data.decode("cp1252", "replace")
-        if "\ufffd" not in text and _reads_as_western(text[max(0, error.start - 1) :][:_SAMPLE]):
-            return text
-    before = data[: error.start].decode(encoding or "utf-8", "replace")
-    raise Fault(complaint, line_at(before, len(before)))
-
-
-def _reads_as_western(text: str) -> bool:
-    odd = sum(map(len, _NOT_WESTERN.findall(text)))
-    return odd * 5 <= len(text) - len(text.encode("ascii", "ignore"))

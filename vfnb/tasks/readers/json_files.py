@@ -3,7 +3,6 @@
 import collections
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from vfnb.support.text import one_line
@@ -11,26 +10,41 @@ from vfnb.tasks.readers.common import MAX_DEPTH, Fault, check_shape, choose_spli
 from vfnb.tasks.rows import PROMPT_COLUMNS, field_name
 
 # Joined files leave byte-order marks between values.
-_GAP = re.compile(r"[\s\ufeff]*")
-
-_AN_OBJECT = 'an object such as {"prompt": "2 + 2?", "answer": "4"}'
+_VALUE_START = re.compile(r"[^\s\ufeff]")
 
 
-def json_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each value with the position at which it starts."""
+def json_rows(text: str, *, lines: bool, split: str | None) -> list[dict[str, Any]]:
+    """Either suffix may hold either layout: `datasets` writes a value per line to .json files."""
+    items, starts = _values(text)
+    document = items[0] if len(items) == 1 else None
+    if isinstance(document, dict) and not lines:
+        items, starts = _unwrap(document, split), []
+    elif split is not None:
+        raise Fault("it has no splits. Leave split= out.")
+    elif isinstance(document, list) and not _is_chat(document):
+        items, starts = document, []
+    check_shape(len(items))
+    for position, item in enumerate(items):
+        if not (isinstance(item, dict | str) or _is_chat(item)):
+            fix = 'Write an object such as {"prompt": "2 + 2?", "answer": "4"}.'
+            place = line_at(text, starts[position]) if starts else f"item {position + 1}"
+            raise Fault(f"{one_line(repr(item), 60)} is not a row. {fix}", place)
+    return [item if isinstance(item, dict) else {"prompt": item} for item in items]
+
+
+def _values(text: str) -> tuple[list[Any], list[int]]:
+    """The values in the text, and the position at which each starts."""
     decoder = json.JSONDecoder(object_pairs_hook=_object)
-    start = _skip_gap(text, 0)
-    while start < len(text):
+    values, starts, end = [], [], 0
+    while found := _VALUE_START.search(text, end):
+        start = found.start()
         value, end = _decode(decoder, text, start)
         if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and is_too_deep(value):
             raise too_deep(line_at(text, start))
-        yield start, value
-        start = _skip_gap(text, end)
-
-
-def _skip_gap(text: str, position: int) -> int:
-    gap = _GAP.match(text, position)
-    return gap.end() if gap else position
+        values.append(value)
+        starts.append(start)
+        check_shape(len(values))
+    return values, starts
 
 
 def _decode(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]:
@@ -47,7 +61,7 @@ def _decode(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]
 
 
 class _RepeatedKeyError(Exception):
-    pass
+    """A key that an object has twice, of which `json` would keep only the last value."""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -95,37 +109,6 @@ def _advice(text: str, position: int) -> str:
     if rest.startswith(",") or (rest.startswith(("]", "}")) and text[:position].rstrip().endswith(",")):
         return "Delete the spare comma."
     return "Fix or delete it." if position else 'If the file is a table, pass format="csv".'
-
-
-def json_rows(text: str, *, lines: bool, split: str | None) -> list[dict[str, Any]]:
-    """Either suffix may hold either layout: `datasets` writes a value per line to .json files."""
-    values = []
-    for value in json_values(text):
-        values.append(value)
-        check_shape(len(values))
-    document = values[0][1] if len(values) == 1 else None
-    if isinstance(document, dict) and not lines:
-        items = _unwrap(document, split)
-    elif split is not None:
-        raise Fault("it has no splits. Leave split= out.")
-    elif isinstance(document, list) and not _is_chat(document):
-        items = document
-    else:
-        return [_row(value) if _is_row(value) else _refuse(value, line_at(text, start)) for start, value in values]
-    check_shape(len(items))
-    return [_row(item) if _is_row(item) else _refuse(item, f"item {n}") for n, item in enumerate(items, start=1)]
-
-
-def _is_row(value: Any) -> bool:
-    return isinstance(value, dict | str) or _is_chat(value)
-
-
-def _row(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {"prompt": value}
-
-
-def _refuse(value: Any, place: str) -> dict[str, Any]:
-    raise Fault(f"{one_line(repr(value), 60)} is not a row. Write {_AN_OBJECT}.", place)
 
 
 def _is_objects(value: Any) -> bool:

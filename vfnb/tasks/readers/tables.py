@@ -1,18 +1,25 @@
-"""CSV and TSV, and the rules by which any table's lines become a header and rows."""
+"""Tables, as CSV, TSV or xlsx. Each format is read into lines of text, which the same rules make a header and rows."""
 
 import contextlib
 import csv
+import datetime
+import io
+import itertools
 import math
 import re
 import threading
-from collections.abc import Collection, Iterator, Sequence
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
-from vfnb.support.text import count, one_line
-from vfnb.tasks.readers.common import Fault, Options, check_shape, is_too_deep, too_deep
+from vfnb.records.errors import describe
+from vfnb.support.importing import require
+from vfnb.support.text import count, did_you_mean, one_line
+from vfnb.tasks.readers.common import Fault, Options, check_shape, check_size, is_too_deep, too_deep
 from vfnb.tasks.rows import PROMPT_COLUMNS, field_name, looks_like_chat, parse_chat, spelling
 
-SAMPLE_LINES = 50
+_SAMPLE_LINES = 50
 _LONGEST_NAME = 80
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
@@ -25,6 +32,15 @@ _DECLARATION = re.compile(r'"?sep=([^\n])"?[,;\t]*(?=\n)', re.IGNORECASE)
 _TEXT_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _FIELD_LIMIT_LOCK = threading.Lock()
+
+_SIMPLE_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
+# How a workbook stores control characters.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+_FORMAT_LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|\\.')
+
+_LAST_ROW = 2**20
+# The gaps between far-apart cells take no room in the file, but do once it is read.
+_BYTES_PER_CELL = 16
 
 
 class Line(NamedTuple):
@@ -42,6 +58,10 @@ class Line(NamedTuple):
     def names_a_prompt(self) -> bool:
         return self.names_any(PROMPT_COLUMNS)
 
+    @property
+    def mentions_an_answer(self) -> bool:
+        return any("answer" in field_name(cell) for cell in self.cells)
+
     def names_any(self, names: Collection[str]) -> bool:
         return any(len(cell) <= _LONGEST_NAME and field_name(cell) in names for cell in self.cells)
 
@@ -53,7 +73,7 @@ class Line(NamedTuple):
         return self.number > previous.number + 1 + sum(cell.count("\n") for cell in previous.cells)
 
 
-def find_header(lines: Sequence[Line], header_row: int | None, wanted: frozenset[str] = frozenset()) -> int:
+def _find_header(lines: Sequence[Line], header_row: int | None, wanted: frozenset[str] = frozenset()) -> int:
     """The header's position among the lines. In doubt it is the first, since a wrong title would lose a row.
 
     `wanted` are the field names of the columns that the user asked for.
@@ -65,7 +85,7 @@ def find_header(lines: Sequence[Line], header_row: int | None, wanted: frozenset
         return position
     if not lines:
         raise Fault("it has no header and no rows.")
-    sample = lines[:SAMPLE_LINES]
+    sample = lines[:_SAMPLE_LINES]
     named = _named_header(sample)
     guess = _shaped_header(sample) if named is None else named
     # `Text:,Label` and `Exported:,today` have one shape, so only the names that were asked for tell them apart.
@@ -83,13 +103,13 @@ def _named_header(lines: Sequence[Line]) -> int | None:
         return None
     # A title may itself be "Question".
     position = next((position for position in named if lines[position].extent > 1), named[0])
-    if position > named[0] and not _has_name(lines[position], "answer"):
+    if position > named[0] and not lines[position].mentions_an_answer:
         position = named[0]
     header, above = lines[position], lines[:position]
     if all(_may_be_title(line) or line.extent < header.extent for line in above) and header.extent > 1:
         return position
     is_set_apart = position > 0 and header.is_apart_from(above[-1])
-    is_plain = header.extent == 1 or _has_name(header, "answer")
+    is_plain = header.extent == 1 or header.mentions_an_answer
     return position if (is_set_apart and is_plain) or all(map(_is_comment, above)) else None
 
 
@@ -121,16 +141,12 @@ def _is_comment(line: Line) -> bool:
     return line.cells[0].startswith("# ") and not line.names_a_prompt
 
 
-def _has_name(line: Line, name: str) -> bool:
-    return any(name in field_name(cell) for cell in line.cells)
-
-
 def _is_all_names(line: Line) -> bool:
     """A line of data tends to hold a number or a long text."""
     return all(len(cell) <= _LONGEST_NAME and not cell.isdigit() for cell in line.filled)
 
 
-def check_stray_lines(header: Line, body: Sequence[Line], unit: str) -> None:
+def _check_stray_lines(header: Line, body: Sequence[Line], unit: str) -> None:
     names = header.filled
     for line in body:
         if names[0] in line.cells[0] and len(names) > 1 and [cell.lstrip("\ufeff") for cell in line.filled] == names:
@@ -164,15 +180,15 @@ def _cell(line: Line, position: int) -> str:
 
 def _numbers(lines: Sequence[Line], position: int) -> list[float]:
     """A column's values, if all are numbers."""
-    cells = [cell for line in lines if (cell := _cell(line, position))]
+    cells = list(filter(None, (_cell(line, position) for line in lines)))
     return [float(cell) for cell in cells] if all(map(_NUMBER.fullmatch, cells)) else []
 
 
-def table_rows(header: Line, body: Sequence[Line], unit: str) -> list[dict[str, Any]]:
+def _table_rows(header: Line, body: Sequence[Line], unit: str) -> list[dict[str, Any]]:
     """`unit` is what the user's editor calls a line."""
     columns = _columns(header, body, unit)
     unnamed = [position for position in range(header.extent) if position not in columns and position > 0]
-    check_stray_lines(header, body, unit)
+    _check_stray_lines(header, body, unit)
     width = header.extent
     rows = []
     for line in body:
@@ -237,6 +253,8 @@ def _chat(text: str, column: str, place: str) -> Any:
 
 
 class _Dialect(NamedTuple):
+    """The way in which a text file separates and quotes its cells."""
+
     delimiter: str
     spaced: bool = False
     quoted: bool = True
@@ -249,12 +267,13 @@ def delimited_rows(text: str, usual_delimiter: str, options: Options) -> list[di
     if declared := _DECLARATION.match(text):
         text, delimiters = text[declared.end() :], options.delimiter or declared[1]
     with _cells_of_any_size():
-        dialect = _detect(text, delimiters, options)
+        # On a tie, the earlier delimiter.
+        _, dialect = max((_rate(text, delimiter, options) for delimiter in delimiters), key=lambda rated: rated[0])
         lines = _parse(text, dialect, options.header_row)
-    position = find_header(lines, options.header_row, options.wanted)
+    position = _find_header(lines, options.header_row, options.wanted)
     header, body = lines[position], lines[position + 1 :]
     _check_widths(header, body, dialect.delimiter)
-    return table_rows(header, body, "line")
+    return _table_rows(header, body, "line")
 
 
 @contextlib.contextmanager
@@ -271,7 +290,7 @@ def _cells_of_any_size() -> Iterator[None]:
 def _lines(text: str, dialect: _Dialect, header_row: int | None, *, strict: bool) -> Iterator[Line]:
     source = (match[0] for match in _TEXT_LINE.finditer(text))
     # What is above a named header need not be valid CSV.
-    skipped = sum(1 for _ in zip(range((header_row or 1) - 1), source, strict=False))
+    skipped = len(list(itertools.islice(source, (header_row or 1) - 1)))
     quoting: Any = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
     reader = csv.reader(
         source, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, quoting=quoting, strict=strict
@@ -290,30 +309,26 @@ def _lines(text: str, dialect: _Dialect, header_row: int | None, *, strict: bool
         ) from None
 
 
-def _detect(text: str, delimiters: str, options: Options) -> _Dialect:
-    """The dialect under which the first lines look most like a table. On a tie, the earlier delimiter."""
-    return max((_rate(text, delimiter, options) for delimiter in delimiters), key=lambda rated: rated[0])[1]
-
-
 def _rate(text: str, delimiter: str, options: Options) -> tuple[tuple[float, ...], _Dialect]:
+    """How much the first lines look like a table with this delimiter."""
     dialect, header_row = _Dialect(delimiter), options.header_row
     lines = _sample(text, dialect, header_row)
-    position = find_header(lines, header_row, options.wanted)
+    position = _find_header(lines, header_row, options.wanted)
     header = lines[position]
     # `question, answer` shows that the space after a delimiter is layout, not part of the value.
     if header.extent > 1 and all(cell.startswith(" ") for cell in header.cells[1 : header.extent]):
         dialect = _Dialect(delimiter, spaced=True)
         lines = _sample(text, dialect, header_row)
-        position = find_header(lines, header_row, options.wanted)
+        position = _find_header(lines, header_row, options.wanted)
     header, body = lines[position], lines[position + 1 :]
-    fit = sum(_fits(line, header.extent) for line in body) / len(body) if body else 0
+    fit = sum(line.extent <= header.extent <= len(line.cells) for line in body) / len(body) if body else 0
     is_table = header.extent > 1 and (position == 0 or fit > 0.5 or header.names_a_prompt)
     return (header.names_a_prompt and fit > 0.5, is_table, fit, -position, len(header.cells)), dialect
 
 
 def _sample(text: str, dialect: _Dialect, header_row: int | None) -> list[Line]:
     lines = _lines(text, dialect, header_row, strict=False)
-    return [line for _, line in zip(range(SAMPLE_LINES), lines, strict=False)] or [Line(header_row or 1, [""])]
+    return list(itertools.islice(lines, _SAMPLE_LINES)) or [Line(header_row or 1, [""])]
 
 
 def _parse(text: str, dialect: _Dialect, header_row: int | None) -> list[Line]:
@@ -335,10 +350,6 @@ def _quotes_are_text(text: str) -> bool:
     return all(cell.count('"') % 2 == 0 and '""' not in cell for cell in cells)
 
 
-def _fits(line: Line, width: int) -> bool:
-    return len(line.cells) == width or line.extent <= width < len(line.cells)
-
-
 def _check_widths(header: Line, body: list[Line], delimiter: str) -> None:
     width = header.extent
     # Where the last column may be empty, a spare empty cell can be the sign of a split value.
@@ -356,3 +367,142 @@ def _check_widths(header: Line, body: list[Line], delimiter: str) -> None:
             "If the header or delimiter is another, pass header_row= or delimiter=.",
             f"line {line.number}",
         )
+
+
+def workbook_rows(data: bytes, options: Options) -> list[dict[str, Any]]:
+    openpyxl = require("openpyxl", extra="data", purpose="Reading xlsx")
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            check_size(sum(member.file_size for member in archive.infolist()), options.max_bytes)
+            # The program that wrote it may have left the formulas for Excel to work out.
+            never_calculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml")))
+        # openpyxl gives either formulas or their saved results, so it takes two readings to see a missing result.
+        values, formulas = (
+            openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=data_only, keep_links=False)
+            for data_only in (True, False)
+        )
+        with contextlib.closing(values), contextlib.closing(formulas):
+            sheet = _choose_sheet(values.worksheets, options)
+            cells = dict(_cell_rows(sheet, options.max_bytes))
+            uncalculated = list(_uncalculated(formulas[sheet.title], cells, never_calculated, options.max_bytes))
+            lines = list(_sheet_lines(cells.items()))
+    except Fault:
+        raise
+    except Exception as error:
+        # openpyxl passes on whatever its zip and XML parsers raise.
+        raise Fault(f"the workbook is damaged ({one_line(describe(error), 200)}). Save it again.") from error
+    try:
+        return _sheet_rows(lines, cells, uncalculated, options)
+    except Fault as fault:
+        raise Fault(str(fault), f"sheet {sheet.title!r}, {fault.place}".removesuffix(", ")) from None
+
+
+def _cell_rows(sheet: Any, max_bytes: int) -> Iterator[tuple[int, Any]]:
+    # Some programs record a wrong size, beyond which openpyxl would read nothing.
+    sheet.reset_dimensions()
+    size = 0
+    for number, row in enumerate(sheet.iter_rows(), start=1):
+        size += len(row) * _BYTES_PER_CELL
+        check_size(size, max_bytes)
+        if number > _LAST_ROW:
+            raise Fault(f"it has more than the {_LAST_ROW:,} rows that a sheet can hold. Save it again.")
+        if row:
+            yield number, row
+
+
+def _sheet_lines(rows: Iterable[tuple[int, Any]]) -> Iterator[Line]:
+    lines = (Line(number, [_cell_text(cell) for cell in row]) for number, row in rows)
+    return (line for line in lines if line.extent)
+
+
+def _choose_sheet(sheets: list[Any], options: Options) -> Any:
+    names = [sheet.title for sheet in sheets]
+    if options.sheet is not None:
+        if options.sheet not in names:
+            hint = did_you_mean(options.sheet, names)
+            raise Fault(f"it has no sheet {options.sheet!r}.{hint} Its sheets are: {', '.join(names)}.")
+        return sheets[names.index(options.sheet)]
+    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    tops = {s: list(itertools.islice(_sheet_lines(_cell_rows(s, options.max_bytes)), _SAMPLE_LINES)) for s in visible}
+    used = [sheet for sheet in visible if tops[sheet]]
+    tables = [sheet for sheet in used if len(tops[sheet]) > 1 and max(line.extent for line in tops[sheet]) > 1]
+    prompted = [sheet for sheet in used if tops[sheet][_find_header(tops[sheet], None)].names_a_prompt]
+    candidates = prompted or tables or used or sheets[:1]
+    if len(candidates) > 1:
+        raise Fault(f"several sheets could hold the tasks: {', '.join(s.title for s in used)}. Name one with sheet=.")
+    return candidates[0]
+
+
+def _uncalculated(sheet: Any, cells: dict[int, Any], never_calculated: bool, max_bytes: int) -> Iterator[Any]:
+    for number, row in _cell_rows(sheet, max_bytes):
+        for formula, result in zip(row, cells[number], strict=True):
+            # An empty text is a result. Some libraries save 0 in place of one.
+            is_missing = result.value is None and result.data_type != "str"
+            if formula.data_type == "f" and (is_missing or (never_calculated and result.value == 0)):
+                yield formula
+
+
+def _sheet_rows(
+    lines: list[Line], cells: dict[int, Any], uncalculated: list[Any], options: Options
+) -> list[dict[str, Any]]:
+    position = _find_header(lines, options.header_row, options.wanted)
+    header, body = lines[position], lines[position + 1 :]
+    for cell in uncalculated:
+        if cell.row >= header.number:
+            fix = "Open the workbook in a spreadsheet and save it, or format the cell as Text."
+            raise Fault(f"the formula has no saved result. {fix}", f"cell {cell.coordinate}")
+    for column in itertools.zip_longest(*(cells[line.number][: header.extent] for line in body)):
+        _check_column([cell for cell in column if cell is not None and cell.value is not None], options.dates)
+    return _table_rows(header, body, "row")
+
+
+def _check_column(cells: list[Any], dates: bool) -> None:
+    holds_only_dates = all(map(_is_date, cells))
+    for cell in cells:
+        if cell.data_type == "e":
+            fix = "Correct it, or format the cell as Text and type it again."
+            raise Fault(f"it holds the error {cell.value}. {fix}", f"cell {cell.coordinate}")
+        if _is_date(cell) and not dates and not (holds_only_dates and _is_whole_date(cell)):
+            raise Fault(
+                f"it holds the date or time {_cell_text(cell)}, which is what Excel makes of text such as 1/2 or 3:4. "
+                "Format the column as Text and type it again or, if it is meant, pass dates=True.",
+                f"cell {cell.coordinate}",
+            )
+
+
+def _cell_text(cell: Any) -> str:
+    value = cell.value
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value))
+    if isinstance(value, bool):
+        return "TRUE" if value else "FALSE"
+    if isinstance(value, int | float):
+        return _number_text(value, cell.number_format or "")
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return value.date().isoformat()
+    return str(value)
+
+
+def _is_date(cell: Any) -> bool:
+    return isinstance(cell.value, datetime.date | datetime.time | datetime.timedelta)
+
+
+def _is_whole_date(cell: Any) -> bool:
+    """Excel shows `1/2` as 2-Jan and `3:4` as 3:04, whereas a date that was meant shows its day and year."""
+    shown = _FORMAT_LITERALS.sub("", cell.number_format or "").lower()
+    return isinstance(cell.value, datetime.date) and "d" in shown and "y" in shown
+
+
+def _number_text(value: float, number_format: str) -> str:
+    """With the zeros and percent sign that the sheet shows, but never rounded: that would change an answer."""
+    # Excel keeps 15 digits; the rest is binary noise.
+    number = Decimal(value if isinstance(value, int) else f"{value:.15g}")
+    shown = _SIMPLE_FORMAT.fullmatch(number_format)
+    if shown is None:
+        return f"{number:f}" if -20 < number.adjusted() < 21 else str(number)
+    whole, _, decimals = f"{abs(number).scaleb(2 if shown['percent'] else 0):f}".partition(".")
+    whole = f"{int(whole):,}" if shown["grouped"] else whole.zfill(len(shown["digits"]))
+    decimals = decimals.ljust(len(shown["decimals"] or ""), "0")
+    return f"{'-' if number < 0 else ''}{whole}{'.' if decimals else ''}{decimals}{shown['percent']}"

@@ -25,7 +25,7 @@ from vfnb.support.importing import require
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task
-from vfnb.tasks.taskset import Taskset, as_taskset, whole_number
+from vfnb.tasks.taskset import Taskset, as_taskset, new_view, whole_number
 
 _MOST_BY_DEFAULT = {"test": 50, "val": 30, "train": 100}
 _READ_OF_AN_ENDLESS_TASKSET = 1000
@@ -198,4 +198,4 @@ class SearchRequest:
 
 def subset(taskset: Taskset, tasks: list[AnyTask]) -> Taskset:
     """It keeps the taskset's tools and config."""
-    return taskset._view(lambda: tasks, "filter", None, bounded=True)
+    return new_view(taskset, lambda: tasks, "filter", None, bounded=True)
