@@ -105,9 +105,9 @@ class Model(Shown):
         if requests_per_minute is not None and not (isinstance(requests_per_minute, Real) and requests_per_minute > 0):
             raise ConfigError(f"requests_per_minute is a number above 0, not {requests_per_minute!r}.")
         _check_token_settings(dialect, tokens, tokenizer, stream, base_url)
-        self.name = name
-        self.sampling = merge_sampling(sampling)
-        self._spec = ModelSpec(
+        self.name: str = name
+        self.sampling: dict[str, Any] = merge_sampling(sampling)
+        self._spec: ModelSpec = ModelSpec(
             address,
             client=client,
             tokens=tokens,
