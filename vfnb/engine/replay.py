@@ -37,7 +37,7 @@ from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter, run_path
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task, task_record
+from vfnb.tasks.task import Task, copy_with, task_record
 from vfnb.tasks.taskset import Taskset, whole_number
 
 Only = Literal["all", "unscored"]
@@ -90,15 +90,13 @@ def with_omitted_nulls(saved: dict[str, Row]) -> dict[str, Row]:
 
 def _rebuild(model_task: AnyTask, data: Row, saved_hash: str) -> AnyTask:
     kind = RowData if type(model_task) is Task else type(model_task.data)
-    task = model_task.with_data()
     try:
-        task.data, task._hash = kind.model_validate(data), saved_hash
+        return copy_with(model_task, kind.model_validate(data), saved_hash)
     except ValidationError as error:
         raise ConfigError(
             f"Saved task {data.get('idx')} does not fit this Env's {kind.__name__}: {explain(error)}. "
             "Replay with the Env that made the run."
         ) from None
-    return task
 
 
 @dataclass

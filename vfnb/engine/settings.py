@@ -16,8 +16,8 @@ from vfnb.rollout.task_setup import TaskSetups
 from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
-from vfnb.tasks.selection import AnyTask, inexpressible, select_table
-from vfnb.tasks.taskset import Taskset
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.taskset import Taskset, inexpressible, select_table, steps_of
 
 Settings = dict[str, Any]
 
@@ -246,7 +246,7 @@ def task_keys(
 ) -> tuple[Settings, Settings, Gaps]:
     """The `env` and `select` tables, their part of the record, and what they cannot hold."""
     gaps = {} if env_spec.origin else {"env": _NO_ORIGIN}
-    steps = [*taskset._steps, *([] if n is None else [("limit", n)])]
+    steps = [*steps_of(taskset), *([] if n is None else [("limit", n)])]
     if step := inexpressible(steps):
         gaps["select"] = f"its tasks were chosen in Python, by a {step} that a config cannot hold"
     keys = {"env": env_spec.origin or {}, "select": None if step else select_table(steps)}

@@ -19,7 +19,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.rollout.context import env_spec_of
 from vfnb.scoring.plugged import SignalSettings, read_signal_settings
 from vfnb.tasks.task import changes_signals
-from vfnb.tasks.taskset import as_taskset
+from vfnb.tasks.taskset import as_loaded, as_taskset
 
 _SECRET = re.compile(r"(.*_)?(api_?key|secret|password)|((hf|api|auth|access)_)?token", re.IGNORECASE)
 _FILES = re.compile(r"taskset\.(system_prompt|task\.judges\.\d+\.(path|prompt|rubric))|task\.(rubric|hint\.path)")
@@ -63,7 +63,7 @@ def load_config(env: Mapping[str, Any]) -> Env:
 
         make = imports.make if imports.is_for_verifiers(module) else _make
     made, settled = make(module, taskset, table)
-    made.tasks = as_taskset(made.tasks)._as_loaded()
+    made.tasks = as_loaded(as_taskset(made.tasks))
     made._origin = origin_of(settled)
     return made
 

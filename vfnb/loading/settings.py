@@ -26,7 +26,8 @@ from pydantic import (
 
 from vfnb.env import Env
 from vfnb.models.connection import Prices
-from vfnb.models.model import DialectName, Model
+from vfnb.models.dialects import DialectName
+from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, RetryConfig, as_config, explain, overlaid
 from vfnb.records.errors import ConfigError
 from vfnb.rollout.config import Role

@@ -27,7 +27,7 @@ from vfnb.support.concurrency import interruptible
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean, one_line, printable
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task, task_record
+from vfnb.tasks.task import Task, is_from_env, task_record
 from vfnb.tasks.taskset import Taskset
 
 _UNLIMITED = contextlib.nullcontext()
@@ -412,7 +412,7 @@ class EpisodeContext:
             return AgentTask(self._task, setups.of(self._task), self.episode.task)
         task = task.with_data()
         record = task_record(task)
-        if task._is_from_env:
+        if is_from_env(task):
             task_setup = setups.of(task)
             record.origin = None if record.hash == self.episode.task.hash else "derived"
         else:
@@ -422,7 +422,7 @@ class EpisodeContext:
             record.origin = "flow"
             record.config = jsonable(task.config.model_dump(exclude_defaults=True, warnings=False)) or None
         if record.origin and task_setup.scorer.signals:
-            record.is_inexact = not survives_saving(task, self._task if task._is_from_env else None) or None
+            record.is_inexact = not survives_saving(task, self._task if is_from_env(task) else None) or None
         return AgentTask(task, task_setup, record)
 
     def join(self, rollout: Rollout) -> None:

@@ -21,7 +21,7 @@ from vfnb.scoring.scorer import Scorer, forget, unfinished
 from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task
+from vfnb.tasks.task import Task, mark_from_env
 
 
 async def run_stage(
@@ -88,7 +88,8 @@ class TaskCopy:
 def copy_for_flow(task: AnyTask) -> AnyTask:
     """A copy of an Env's task for one episode's flow, so that nothing that it changes reaches another."""
     own = copy.copy(task)
-    own.data, own._is_from_env = private_copy(task.data), True
+    own.data = private_copy(task.data)
+    mark_from_env(own)
     return own
 
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from vfnb.engine.settings import Settings, resolve_settings
-from vfnb.models.http.address import Address, public_url
+from vfnb.models.address import Address, public_url
 from vfnb.models.model import Model, describe_model, revive_shared, spec_of
 from vfnb.records.config import RetryConfig, explain, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
@@ -31,7 +31,7 @@ from vfnb.support.jsonable import clean_text
 from vfnb.support.pickling import load
 from vfnb.support.text import one_line, redact
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task, task_record
+from vfnb.tasks.task import Task, copy_with, task_record
 from vfnb.tasks.taskset import Taskset
 
 _OF_AN_ENDLESS_TASKSET = 100
@@ -112,9 +112,7 @@ class Catalogue:
             return self._declared(data, self._taskset.config.task)  # type: ignore[no-any-return]
         if vars(self.samples[0]).keys() - {"data", "config", "_hash"}:
             return f"a {type(self.samples[0]).__name__} has attributes besides its data"
-        task = copy.copy(self.samples[0])
-        task.data = data
-        return task.with_data()  # The copy forgets the sample's hash.
+        return copy_with(self.samples[0], data)
 
     def _match(self, digest: str, fields: dict[str, Any]) -> AnyTask | None:
         if self._own is None:

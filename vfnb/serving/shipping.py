@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from vfnb.models.address import Address
 from vfnb.models.connection import Pace
-from vfnb.models.http.address import Address
 from vfnb.models.model import Model, spec_of
 from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import field_values

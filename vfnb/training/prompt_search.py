@@ -35,7 +35,7 @@ from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task
-from vfnb.tasks.taskset import Taskset, as_taskset, whole_number
+from vfnb.tasks.taskset import Taskset, as_taskset, new_view, whole_number
 from vfnb.views import html
 from vfnb.views.cards.prompt_search import as_text, card
 
@@ -146,7 +146,7 @@ class SearchRequest:
 
 def subset(taskset: Taskset, tasks: list[AnyTask]) -> Taskset:
     """It keeps the taskset's tools and config."""
-    return taskset._view(lambda: tasks, "filter", None, bounded=True)
+    return new_view(taskset, lambda: tasks, "filter", None, bounded=True)
 
 
 def digest(value: Any) -> str:
