@@ -25,7 +25,7 @@ RETURNED = {
     "Audit": "checks.audit",
     "Comparison": "analysis.comparison",
     "Diagnosis": "analysis.diagnosis",
-    "Export": "export.report",
+    "Export": "export.export",
     "Finding": "analysis.diagnosis",
     "GRPOReward": "training.grpo",
     "Groups": "analysis.groups",

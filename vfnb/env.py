@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from vfnb.engine.launch import Launch, Resume
     from vfnb.engine.replay import Only, Tasks
     from vfnb.engine.runner import Budget, Executor
-    from vfnb.export.report import Export
+    from vfnb.export.export import Export
     from vfnb.models.model import Model
     from vfnb.records.config import RetryConfig
     from vfnb.records.episode import Episode

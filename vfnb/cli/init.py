@@ -21,9 +21,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def init(options: argparse.Namespace) -> int:
-    from vfnb.export.folder import write_files
-    from vfnb.export.project import module_name
-    from vfnb.export.scaffold import scaffold
+    from vfnb.export.project import module_name, scaffold, write_files
 
     module = module_name(options.name)
     folder = Path(options.path).expanduser() / module

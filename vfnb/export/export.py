@@ -1,29 +1,106 @@
-"""Puts a package together, checks it, and writes it."""
+"""`Env.export`: puts a package together, checks it, writes it, and reports on it."""
 
 import dataclasses
+import hashlib
+import inspect
 import os
+import re
+import shlex
 import sys
-import tempfile
 import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vfnb.export import fresh, paperwork, project
-from vfnb.export.cautions import add_cautions
-from vfnb.export.dependencies import requirements
-from vfnb.export.entry import write_load
-from vfnb.export.folder import Destination, write_files
-from vfnb.export.origins import location
-from vfnb.export.portrait import ENDLESS_SAMPLE, EnvDigest
-from vfnb.export.report import Export
+from vfnb.export import check, project
+from vfnb.export.check import ENDLESS_SAMPLE, EnvDigest
+from vfnb.export.files import Package
+from vfnb.export.source import listed, location, quoted
 from vfnb.export.writer import Writer
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.rollout.context import env_spec_of
-from vfnb.support.text import count
-from vfnb.tasks.taskset import as_taskset
+from vfnb.support.fingerprint import use_of
+from vfnb.support.notebook import Shown
+from vfnb.support.text import count, printable
+from vfnb.support.version import __version__
+from vfnb.tasks.taskset import RowTaskset, as_taskset
+from vfnb.views import html
+from vfnb.views.html import tag
 
 if TYPE_CHECKING:
     from vfnb.env import Env
+
+# By each extra of vfnb, the source that needs it.
+_EXTRAS = {
+    "math": rb"graders(\.| import .*\b)math",
+    "schema": rb"graders(\.| import .*\b)json_schema",
+    "mcp": rb"MCPServer",
+    "local": rb"Model\.local|vllm_tokens",
+    "reasoning-gym": rb"vfnb\.envs\.reasoning_gym",
+    "textarena": rb"vfnb\.envs\.textarena",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Export(Shown):
+    """The result of `Env.export`. Rely on the package only if `ok`."""
+
+    path: Path
+    """The project's folder, for `pip install` or `vf.load`."""
+    name: str
+    """The id under which `vf.load` and `vfnb eval` find it once it is installed."""
+    problems: list[str] = field(default_factory=list)
+    """What could not be carried, or came out differently in a fresh process."""
+    notes: list[str] = field(default_factory=list)
+    """What was carried in a way that you should know of."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The environment variables that the package reads, and what each is for."""
+    dependencies: list[str] = field(default_factory=list)
+    """The requirements in its pyproject.toml. vfnb is not among them."""
+    files: list[str] = field(default_factory=list)
+    """What was written, relative to `path`."""
+    _checked: str = ""
+    """What a fresh process found to be the same, if all was."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether everything was carried, and a fresh process loaded the same tasks, signals, tools and flow."""
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        lines = [f"Exported {self.name} to {self.path}" + ("" if self.ok else ", but it is INCOMPLETE:")]
+        lines += [f"  A fresh process loads the same {self._checked}."] if self.ok else []
+        lines += [f"  - {problem}" for problem in self.problems]
+        lines += [f"  Variable {name}: {purpose}." for name, purpose in self.variables.items()]
+        lines += [f"  Note: {note}" for note in self.notes]
+        return printable("\n".join(lines))
+
+    def _repr_html_(self) -> str:
+        verdict = html.pill("checked", "scored") if self.ok else html.pill("incomplete", "failed")
+        variables = (tag("div", tag("code", name), " ", tag("span.dim", use)) for name, use in self.variables.items())
+        path = str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
+        folder = shlex.quote(os.path.join(os.curdir, path))
+        commands = f"pip install /path/to/vfnb {folder}\nvfnb eval {self.name} -m MODEL"
+        rows = [
+            ("same in a fresh process", self._checked),
+            ("needs", ", ".join(["vfnb", *self.dependencies])),
+            ("variables", html.join(variables)),
+        ]
+        card = html.card(
+            html.head(self.name, verdict, tag("span.dim", path)),
+            *(tag("div.note.failed", problem) for problem in self.problems),
+            html.facts(rows),
+            *(tag("div.note", note) for note in self.notes),
+            html.folded(count(len(self.files), "file"), html.text_block("\n".join(self.files), code=True)),
+            html.text_block(commands, code=True) if self.ok else None,
+        )
+        return html.page(card)
 
 
 def export(env: "Env", folder: str | os.PathLike[str], name: str | None = None, overwrite: bool = False) -> Export:
@@ -31,30 +108,57 @@ def export(env: "Env", folder: str | os.PathLike[str], name: str | None = None, 
         raise ConfigError(f'export takes the path of a folder, as in env.export("my_env"), not {folder!r}.')
     path = Path(folder).expanduser().resolve()
     module = project.module_name(path.name if name is None else name)
-    destination = Destination(path, overwrite)
+    destination = project.Destination(path, overwrite)
     destination.check(["pyproject.toml", "README.md", f"{module}/__init__.py", f"{module}/environment.py"])
-    survey = EnvDigest().of(env)
-    writer = _draft(env, module, survey, keeps_decorators=True)
-    _refuse_a_package_for_verifiers(env, writer)
-    faults = _faults(env, module, writer)
-    if faults and writer.definitions.kept_a_decorator:
-        second = _draft(env, module, survey, keeps_decorators=False)
-        if not second.remarks.problems and not _faults(env, module, second):
-            writer, faults = second, []
-    report = _report(env, path, module, writer, faults)
-    files = _files(env, module, writer, report)
+    survey = EnvDigest(env)
+    package = _checked_package(env, module, survey, keeps_decorators=True)
+    if package.differences and re.search(rb"(?m)^@", package.files.get("environment.py", b"")):
+        undecorated = _checked_package(env, module, survey, keeps_decorators=False)
+        if not undecorated.problems and not undecorated.differences:
+            package = undecorated
+    report = _report(env, path, module, survey, package)
+    files = _project_files(env, module, survey, report)
+    files |= {f"{module}/{name}": content for name, content in package.files.items()}
     destination.write(files)
-    report = dataclasses.replace(report, files=sorted(files))
     if not report.ok:
         warnings.warn(f"The export to {path} is incomplete. {report.problems[0]}", VfnbWarning, stacklevel=3)
-    return report
+    return dataclasses.replace(report, files=sorted(files))
 
 
-def _refuse_a_package_for_verifiers(env: "Env", writer: Writer) -> None:
+def _checked_package(env: "Env", module: str, survey: EnvDigest, *, keeps_decorators: bool) -> Package:
+    package = Package(module)
+    writer = Writer(package, survey, keeps_decorators=keeps_decorators)
+    text, load = writer.module(env, project.project_name(module))
+    scripts = [Path(space["__file__"]) for space in writer.loose if space.get("__file__")]
+    package.add_source(text, "environment.py", scripts[-1].resolve() if scripts else None)
+    _refuse_a_package_for_verifiers(env, survey, package)
+    files = package.files
+    required = package.keys.required_by(files[name].decode("latin-1") for name in files if name.endswith(".py"))
+    files["__init__.py"] = _init(load, required).encode(errors="backslashreplace")
+    if required or "from ._support import" in text:
+        files["_support.py"] = project.SUPPORT.encode()
+    # A key may have come to light only after a file that holds it was taken.
+    for name in [name for name, content in files.items() if package.keys.found_in(content.decode("latin-1"))]:
+        del files[name]
+        package.problems.append(f"{name} was left out, since it holds a key.")
+    if not writer.has_gaps:
+        package.differences = check.differences(env, package, module, [script.parent for script in scripts])
+    return package
+
+
+def _init(load: str, required: dict[str, str]) -> str:
+    text = "from .environment import " + ("load" if load == "load" else f"{load} as load")
+    if required:
+        call = listed("require({", (f"{quoted(name)}: {quoted(use)}" for name, use in required.items()), "})")
+        text = f"from ._support import require\n\n{call}\n\n{text}  # noqa: E402"
+    return f'{text}\n\n__all__ = ["load"]\n'
+
+
+def _refuse_a_package_for_verifiers(env: "Env", survey: EnvDigest, package: Package) -> None:
     """Only `load` can import one, and it builds the Env from the package's classes in a way that has no source."""
-    spaces = writer.survey.namespaces.values()
+    spaces = survey.scopes.values()
     loaded = [space["__name__"] for space in spaces if type(space.get("__loader__")).__module__.startswith("vfnb.")]
-    modules = [*writer.helpers.rewriter.imported, *(base.__module__ for base in type(as_taskset(env.tasks)).__mro__)]
+    modules = [*package.imported, *(base.__module__ for base in type(as_taskset(env.tasks)).__mro__)]
     if loaded and any(f"{module}.".startswith(("verifiers.", "vfnb.v1.")) for module in modules):
         place = location(loaded[0].partition(".")[0])
         raise ConfigError(
@@ -63,62 +167,120 @@ def _refuse_a_package_for_verifiers(env: "Env", writer: Writer) -> None:
         )
 
 
-def _draft(env: "Env", module: str, survey: EnvDigest, *, keeps_decorators: bool) -> Writer:
-    writer = Writer(module, survey, keeps_decorators=keeps_decorators)
-    load = write_load(writer, env, project.project_name(module))
-    text = writer.module.render(f"The {project.project_name(module)} environment.", load)
-    scripts = [Path(space["__file__"]).resolve() for space in writer.namespaces if space.get("__file__")]
-    text = writer.helpers.rewriter.rewrite(text, "environment.py", scripts[-1] if scripts else None)
-    files = writer.contents.files
-    sources = [text, *(content.decode("latin-1") for name, content in files.items() if name.endswith(".py"))]
-    generated = {"__init__.py": paperwork.init(load, writer.keys.required_by(sources)), "environment.py": text}
-    if any("from ._support import" in content for content in generated.values()):
-        generated["_support.py"] = paperwork.SUPPORT
-    files |= {name: content.encode(errors="backslashreplace") for name, content in generated.items()}
-    # A key may have come to light only after a file that holds it was taken.
-    for name in [name for name, content in files.items() if writer.keys.found_in(content.decode("latin-1"))]:
-        del files[name]
-        writer.remarks.problem(f"{name} was left out, since it holds a key.")
-    return writer
-
-
-def _faults(env: "Env", module: str, writer: Writer) -> list[str]:
-    if "not_carried" in writer.module.imports:
-        return []
-    with tempfile.TemporaryDirectory(prefix="vfnb-export-") as scratch:
-        folder = Path(scratch).resolve()
-        write_files(folder / module, writer.contents.files)
-        return fresh.differences(env, writer, folder, module)
-
-
-def _report(env: "Env", path: Path, module: str, writer: Writer, faults: list[str]) -> Export:
-    add_cautions(writer)
-    remarks, survey = writer.remarks, writer.survey
-    dependencies = requirements(writer.helpers.rewriter.imported, _extras(writer), remarks)
-    problems = [writer.keys.hidden(text) for text in (*remarks.problems, *faults)]
-    notes = [writer.keys.hidden(text) for text in (*env_spec_of(env).redefinitions(), *remarks.notes)]
+def _report(env: "Env", path: Path, module: str, survey: EnvDigest, package: Package) -> Export:
+    _name_what_the_check_cannot_see(env, survey, package)
+    dependencies = _requirements(package)
+    problems = _for_the_user([*package.problems, *package.differences], package)
+    notes = _for_the_user([*env_spec_of(env).redefinitions(), *package.notes], package)
     tasks = count(len(survey.tasks), "task") if as_taskset(env.tasks).bounded else f"first {ENDLESS_SAMPLE} tasks"
     counts = [count(len(names), kind) for kind, names in (*survey.signals.items(), ("tool", survey.tools)) if names]
     checked = "" if problems else f"{', '.join([tasks, *counts])} and settings"
-    name = project.project_name(module)
-    return Export(path, name, problems, notes, dict(writer.keys.purposes), dependencies, [], checked)
+    return Export(path, project.project_name(module), problems, notes, package.keys.purposes, dependencies, [], checked)
 
 
-def _extras(writer: Writer) -> set[str]:
-    """Also those of a grader that the user's own reward calls, and of a bundled environment."""
-    text = b"".join(content for name, content in writer.contents.files.items() if name.endswith(".py"))
-    called = {"math": b"graders.math", "schema": b"graders.json_schema", "mcp": b"MCPServer", "local": b"Model.local"}
-    called |= {"reasoning-gym": b"vfnb.envs.reasoning_gym", "textarena": b"vfnb.envs.textarena"}
-    return writer.extras | {extra for extra, words in called.items() if words in text}
+def _for_the_user(remarks: Iterable[str], package: Package) -> list[str]:
+    return [package.keys.redacted(remark) for remark in dict.fromkeys(remarks)]
 
 
-def _files(env: "Env", module: str, writer: Writer, report: Export) -> dict[str, bytes]:
-    weights = {signal.name: signal.weight for signal in env_spec_of(env).rewards}
+def _name_what_the_check_cannot_see(env: "Env", survey: EnvDigest, package: Package) -> None:
+    for label, kind in survey.unreadable.items():
+        package.problems.append(
+            f"The state of {label} (a {kind}) can be neither saved nor compared. "
+            "Make and fill it in a function that the Env calls, with functools.cache if once is enough."
+        )
+    tasks = as_taskset(env.tasks)
+    if isinstance(tasks, RowTaskset) and tasks.bounded and any(task.data.idx != at for at, task in enumerate(tasks)):
+        signals = (signal for kind in survey.signals.values() for signal in kind.values())
+        asks_for_it = any("idx" in inspect.signature(signal.function).parameters for signal in signals)
+        remarks = package.problems if asks_for_it else package.notes
+        remarks.insert(0, "Only the selected tasks were written, so their idx counts from 0 again.")
+    _name_changing_state(survey, package)
+    package.name_missing_files(survey.strings, survey.task_strings)
+    private = [module for module in package.imported if re.match(r"vfnb\.(?!(extract|graders|v1)\b)", module)]
+    if private:
+        package.notes.append(
+            f"The code imports {', '.join(sorted(private))}, which a release after vfnb {__version__} may change. "
+            "Keep to that release, or copy what it uses into the package."
+        )
+
+
+def _name_changing_state(survey: EnvDigest, package: Package) -> None:
+    holders = Counter(id(cell) for function in survey.functions for cell in function.__closure__ or ())
+    for function in survey.functions:
+        use = use_of(function.__code__)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if (name,) in use.assigned and holders[id(cell)] > 1:
+                package.problems.append(
+                    f"{function.__name__} shares the nonlocal `{name}` with another function, and in the package each "
+                    "has its own. Keep it in `state`, or in a dict."
+                )
+        for name in sorted({str(path[0]) for path in use.assigned | use.filled}):
+            value = survey.read.get(name)
+            if isinstance(value, int | float | list | dict | set) and value:
+                package.notes.append(f"`{name}` is changed by {function.__name__}, and was carried as it is now.")
+
+
+def _requirements(package: Package) -> list[str]:
+    """Only what came from an index is named, or pip might fetch a stranger's package of that name."""
+    found: set[str] = set()
+    source = b"\n".join(content for name, content in package.files.items() if name.endswith(".py"))
+    for extra in (extra for extra, pattern in _EXTRAS.items() if re.search(pattern, source)):
+        lines = [line for item in metadata.distributions(name="vfnb") for line in item.requires or ()]
+        needed = [line.partition(";")[0].strip() for line in lines if re.search(rf"extra == ['\"]{extra}['\"]", line)]
+        found.update(needed)
+        if not needed:
+            package.notes.append(f'It needs an extra of vfnb: pip install "/path/to/vfnb[{extra}]".')
+    tops = {module.partition(".")[0] for module in package.imported} - sys.stdlib_module_names - {"vfnb", ""}
+    owners = metadata.packages_distributions() if tops else {}
+    for top in sorted(tops):
+        if top not in owners:
+            package.notes.append(
+                f"The code imports {top}, which no installed distribution owns. Add it to pyproject.toml."
+            )
+        for name in owners.get(top, ()):
+            distribution = metadata.distribution(name)
+            if distribution.read_text("direct_url.json") and "conda" not in (distribution.read_text("INSTALLER") or ""):
+                package.notes.append(
+                    f"{name} was not installed from an index, so it is not listed. Install it as you did here."
+                )
+            else:
+                found.add(f"{name}>={distribution.version.partition('+')[0]}")
+    return sorted(found, key=str.lower)
+
+
+def _project_files(env: "Env", module: str, survey: EnvDigest, report: Export) -> dict[str, bytes]:
     is_bounded, python = as_taskset(env.tasks).bounded, f"{sys.version_info.major}.{sys.version_info.minor}"
+    weights = {signal.name: signal.weight for signal in env_spec_of(env).rewards}
+    test = project.EXPORT_TEST.format(
+        module=module,
+        limit=None if is_bounded else ENDLESS_SAMPLE,
+        number=len(survey.tasks),
+        digest=hashlib.sha256("".join(survey.tasks).encode()).hexdigest()[:16],
+        weights=weights,
+    )
     texts = {
         "pyproject.toml": project.pyproject(module, report.dependencies, python),
-        "README.md": paperwork.readme(module, report, writer.survey, is_bounded),
-        f"tests/test_{module}.py": paperwork.test(module, writer.survey, weights, is_bounded),
+        "README.md": _readme(module, survey, report, is_bounded),
+        f"tests/test_{module}.py": test if weights else test.partition("\n\ndef test_the_rewards")[0],
     }
-    inside = {f"{module}/{name}": content for name, content in writer.contents.files.items()}
-    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()} | inside
+    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
+
+
+def _readme(module: str, survey: EnvDigest, report: Export, is_bounded: bool) -> str:
+    size = count(len(survey.tasks), "task") if is_bounded else "endless tasks"
+    held = {kind: [f"`{name}`" for name in names] for kind, names in (*survey.signals.items(), ("tool", survey.tools))}
+    held["reward"] = [f"`{name}` (weight {item.weight:g})" for name, item in survey.signals.get("reward", {}).items()]
+    parts = [
+        f"# {report.name}",
+        f"A vfnb environment with {size}. Its code is in `{module}/environment.py`.",
+        "\n".join(f"- {kind.capitalize()}s: {', '.join(names)}" for kind, names in held.items() if names),
+        _section("Incomplete: mend these before you trust its scores", report.problems),
+        project.instructions(module).rstrip(),
+        _section("Environment variables", [f"`{name}`: {use}." for name, use in report.variables.items()]),
+        _section("Notes", report.notes),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _section(title: str, items: list[str]) -> str:
+    return "\n".join([f"## {title}\n", *(f"- {item}" for item in items)]) if items else ""

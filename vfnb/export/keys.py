@@ -1,11 +1,12 @@
-"""Recognises keys and passwords, and gives each the environment variable that stands in for it."""
+"""Recognises keys and passwords, and puts an environment variable in the place of each."""
 
+import ast
 import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from vfnb.export.layout import numbered
+from vfnb.export.source import Source, numbered, quoted, text_of, variable_read_by
 from vfnb.support.text import remembered
 
 # A shorter value is hidden only where its name or place gives it away, since it may be an ordinary word.
@@ -37,6 +38,8 @@ def looks_secret(name: str, value: str, *, in_data: bool = False) -> bool:
 
 
 class Keys:
+    """The secrets that an export knows of, and the environment variables that its package reads."""
+
     def __init__(self, package: str) -> None:
         self.values: dict[str, str] = {}
         """By variable. The fresh process gets them in its environment."""
@@ -62,20 +65,16 @@ class Keys:
     def required_by(self, sources: Iterable[str]) -> dict[str, str]:
         """The purpose of each variable without which this code would end in a KeyError."""
         reads = [read for text in sources for read in _READ.findall(text)]
-        names = {name for agent_task, name in reads if agent_task or name in self.values}
+        names = {name for assignment, name in reads if assignment or name in self.values}
         return {name: purpose for name, purpose in self.purposes.items() if name in names}
 
-    def is_one(self, text: str) -> bool:
-        """Whether it is, as a whole, the value of one of the variables."""
-        return len(text) >= _SHORTEST and text in self.values.values()
-
     def found_in(self, text: str) -> list[str]:
-        """The longest first."""
+        """The secrets in a text, the longest first."""
         found = {value for value in self._known if value in text} | set(_SHAPES.findall(text))
         return sorted(found, key=lambda value: (-len(value), value))
 
     def are_in(self, value: Any) -> bool:
-        """In plain data."""
+        """Whether plain data holds a secret."""
         if isinstance(value, Mapping):
             named = (looks_secret(str(key), item, in_data=True) for key, item in value.items() if type(item) is str)
             return any(named) or self.are_in([*value, *value.values()])
@@ -83,7 +82,62 @@ class Keys:
             return any(map(self.are_in, value))
         return isinstance(value, str) and len(value) >= _UNMISTAKABLE and bool(self.found_in(value))
 
-    def hidden(self, text: str) -> str:
+    def are_in_file(self, content: bytes) -> bool:
+        text = content.decode("latin-1")
+        settings = re.findall(r"""([\w-]+)["']?\s*[:=]\s*["']?([^\s"',]+)""", text[:20_000])
+        return bool(self.found_in(text)) or any(looks_secret(name, value, in_data=True) for name, value in settings)
+
+    def redacted(self, text: str) -> str:
         for value in self.found_in(text):
             text = text.replace(value, "[redacted]")
         return text
+
+    def edits(self, source: Source) -> dict[Any, str]:
+        """The literals that hold a secret, each with an expression that reads it from `os.environ` instead."""
+        edits = {}
+        strings = source.strings()
+        blobs = [node for node in source.parents if isinstance(node, ast.Constant) and type(node.value) is bytes]
+        # Those that a name gives away go first, so that they are known inside other text.
+        for node in (*strings, *blobs):
+            text = node.value.decode("latin-1") if type(getattr(node, "value", None)) is bytes else text_of(node)
+            if text and isinstance(node, ast.Constant) and _is_named_as_secret(source, node, text):
+                suffix = '.encode("latin-1")' if type(node.value) is bytes else ""
+                edits[node] = self._read(text, source.name_of(node)) + suffix
+        for node in strings:
+            is_docstring = isinstance(source.parents[node], ast.Expr)
+            if node not in edits and not is_docstring and (new := self._without_keys(node, source.name_of(node))):
+                edits[node] = new
+        for name in filter(None, map(variable_read_by, source.parents)):
+            state = "set" if name in os.environ else "not set"
+            self.purposes.setdefault(name, f"the code reads it, and it was {state} at the export")
+        return edits
+
+    def _without_keys(self, node: Any, name: str) -> str | None:
+        text = text_of(node) or ""
+        if isinstance(node, ast.JoinedStr):
+            written = ast.unparse(node)
+            found = self.found_in(written)
+            for number, value in enumerate(found):
+                blank = f"<<{number}>>"
+                written = f'{written.replace(value, blank)}.replace("{blank}", {self._read(value, name)})'
+            return written if found else None
+        found = [text] if len(text) >= _SHORTEST and text in self.values.values() else self.found_in(text)
+        if not found:
+            return None
+        pieces = re.split(f"({'|'.join(map(re.escape, found))})", text)
+        parts = [self._read(piece, name) if piece in found else quoted(piece) for piece in pieces if piece]
+        return parts[0] if len(parts) == 1 else f"({' + '.join(parts)})"
+
+    def _read(self, value: str, name: str) -> str:
+        what = f"the value of {name}" if name else "a key in the code"
+        variable = self.variable(value, name or "key", f"{what}, which was not written into the package")
+        return f'os.environ["{variable}"]'
+
+
+def _is_named_as_secret(source: Source, node: ast.AST, text: str) -> bool:
+    parent = source.parents[node]
+    is_entry = isinstance(parent, ast.Dict) and node in parent.values
+    holder = source.name_of(parent).lower() if is_entry else ""
+    if holder.endswith("headers") or holder == "headers_from_env":
+        return holder != "headers_from_env"
+    return looks_secret(source.name_of(node), text, in_data=is_entry)

@@ -2,7 +2,7 @@
 
 File names and line numbers are left out, so that the digest survives a kernel restart and moving a cell.
 Installed libraries count by name, and at full depth by version. What the function itself writes to is left out; see
-`scratch`. Saved runs hold these digests, so a change to how they are made can get a resume refused.
+`scratch_places`. Saved runs hold these digests, so a change to how they are made can get a resume refused.
 """
 
 import bisect
@@ -47,7 +47,6 @@ Place = tuple[int, Hashable]
 _SCALARS = (str, bytes, int, float, complex, type(None), type(...))
 # Locks, events, queues, counters and bars change as a run goes, and hold no setting.
 _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "itertools", "logging", "queue", "threading", "tqdm"})
-_MAX_DEPTH = 60
 _COUNTED_BY_CODE = ("vfnb.scoring.answers", "vfnb.rollout.flows.bundled", "vfnb.envs")
 _LIBRARY_ROOTS = tuple(
     str(Path(str(folder)) / "_")[:-1]
@@ -61,6 +60,8 @@ _LIBRARY_ROOTS = tuple(
 
 
 class Import(NamedTuple):
+    """An import that a function makes as it runs."""
+
     module: str
     """With its leading dots, if it is relative."""
     names: tuple[str, ...] = ()
@@ -68,6 +69,8 @@ class Import(NamedTuple):
 
 @dataclass(frozen=True)
 class CodeUse:
+    """The outer names that a code object reads and writes, and the modules that it imports."""
+
     read: tuple[str, ...]
     imported: tuple[Import, ...]
     assigned: frozenset[NamePath]
@@ -79,7 +82,7 @@ class CodeUse:
 
 @functools.lru_cache(maxsize=4096)
 def use_of(code: CodeType) -> CodeUse:
-    """For a code object together with those nested in it."""
+    """What a code object uses, together with those nested in it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     nested = [use_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     writes = list(_writes(list(_one_load_each(steps))))
@@ -109,7 +112,7 @@ def _imports(steps: Sequence[dis.Instruction]) -> Iterator[Import]:
 
 
 def _shape(code: CodeType, steps: Sequence[dis.Instruction]) -> str:
-    """`re.match(…)` compiles one way beside `import re`, and another in a cell, whose statements compile apart."""
+    """A digest of the instructions. It looks past how `re.match(…)` compiles beside `import re`, and in a cell."""
     steps = [step for step in steps if step.opname not in PADDING]
     place = functools.partial(bisect.bisect_left, [step.offset for step in steps])
 
@@ -269,21 +272,25 @@ class Depth(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Fingerprint:
+    """The digest of a function, which serves as its version."""
+
     digest: str
     words: frozenset[str]
     """Every name and string in the code that was reached."""
 
 
 def fingerprint(function: Any, depth: Depth = Depth.EVERYTHING, *, owner: object = None) -> Fingerprint:
-    """`owner` is the object that an unbound method will get as `self`; only what the code names of it counts."""
+    """The digest of a function. `owner` is an unbound method's `self`, of which only what the code names counts."""
     # The first walk follows only the methods that are called, so that a setter or a constructor marks no scratch.
-    survey = _Walk(Depth.EVERYTHING, _package(function), None).over(function, owner)
-    walk = _Walk(depth, survey.package, scratch_places(survey.functions, survey.instances)).over(function, owner)
+    survey = Walk(Depth.EVERYTHING, _package(function), None).over(function, owner)
+    walk = Walk(depth, survey.package, scratch_places(survey.functions, survey.instances)).over(function, owner)
     return Fingerprint(walk.hasher.hexdigest()[:16], frozenset(walk.words))
 
 
 @dataclass(frozen=True)
 class Reach:
+    """The code that some values lead to, and the places where it writes."""
+
     things: list[Any]
     """The user's own functions, classes and modules."""
     words: set[str]
@@ -296,8 +303,8 @@ def reach(roots: Iterable[Any], packages: Iterable[str]) -> Reach:
     """All that the digests of these values cover, if those installed `packages` are the user's too."""
     found, roots = Reach([], set(), set(), set()), list(roots)
     for package in ("", *packages):
-        survey = _Walk(Depth.EVERYTHING, package, None).over(roots, None)
-        walk = _Walk(Depth.EVERYTHING, package, scratch_places(survey.functions, survey.instances)).over(roots, None)
+        survey = Walk(Depth.EVERYTHING, package, None).over(roots, None)
+        walk = Walk(Depth.EVERYTHING, package, scratch_places(survey.functions, survey.instances)).over(roots, None)
         named = (value for _, value in walk.seen.values() if isinstance(value, FunctionType | type | ModuleType))
         found.things.extend(filter(walk.is_own, named))
         found.words.update(walk.words)
@@ -308,7 +315,7 @@ def reach(roots: Iterable[Any], packages: Iterable[str]) -> Reach:
 
 def installed_packages(values: Iterable[Any]) -> set[str]:
     """Those of other authors that these functions and classes come from, and whose code their digests cover."""
-    stranger = _Walk(Depth.CODE, "", None)
+    stranger = Walk(Depth.CODE, "", None)
     names = {_package(value) for value in values} - {"", "vfnb", *sys.stdlib_module_names}
     return {name for name in names if name in sys.modules and not stranger.is_own(sys.modules[name])}
 
@@ -336,8 +343,14 @@ def _own_modules(statement: Import, function: FunctionType, package: str) -> lis
         return []
 
 
-class _Walk:
-    """With no `scratch`, it is the survey that finds the functions and instances from which that is worked out."""
+class Walk:
+    """A walk over code and all the values that it reads, which hashes what it meets. An export's check extends it.
+
+    `scratch` has the places that the code writes to, which are left out. With None, the walk is a survey: it hashes
+    nothing, and finds the functions and instances from which those places are worked out.
+    """
+
+    max_nesting = 60
 
     def __init__(self, depth: Depth, package: str, scratch: set[Place] | None) -> None:
         self.is_survey = scratch is None
@@ -350,10 +363,10 @@ class _Walk:
         self.words: set[str] = set()
         self.imported: set[str] = set()
         self.namespaces: list[Mapping[str, Any]] = []
-        self.seen: dict[int, tuple[int, object]] = {}
+        self.seen: dict[int, tuple[object, object]] = {}
         self._nesting = 0
 
-    def over(self, function: Any, owner: object) -> "_Walk":
+    def over(self, function: Any, owner: object) -> "Walk":
         if owner is not None:
             self.instances.append(owner)
             self.namespaces += [vars(base) for base in type(owner).__mro__ if self.is_own(base)]
@@ -410,27 +423,34 @@ class _Walk:
             self.write(hex(value) if type(value) is int else value)
         elif id(value) in self.seen:
             self.write("again", self.seen[id(value)][0])
-        elif self._nesting < _MAX_DEPTH:
+        elif self._nesting < self.max_nesting:
             # Equal immutable values may or may not be one object, which must not show in the digest.
             if not isinstance(value, tuple | frozenset | CodeType):
-                self.seen[id(value)] = (len(self.seen), value)
+                self.seen[id(value)] = (self.next_mark(), value)
             self._nesting += 1
             try:
-                self._visit_by_kind(value)
+                self.visit_by_kind(value)
             except Exception:
-                self.write(type(value).__qualname__, stable_repr(value))
+                self.visit_unreadable(value)
             self._nesting -= 1
+
+    def next_mark(self) -> object:
+        """What stands for the next object in the digest, if it is met again."""
+        return len(self.seen)
+
+    def visit_unreadable(self, value: Any) -> None:
+        self.write(type(value).__qualname__, stable_repr(value))
 
     def visit_all(self, values: Iterable[Any]) -> None:
         for value in values:
             self.visit(value)
         self.write("end")
 
-    def _visit_by_kind(self, value: Any) -> None:
+    def visit_by_kind(self, value: Any) -> None:
         if isinstance(value, CodeType):
-            self._visit_code(value)
+            self.visit_code(value)
         elif isinstance(value, FunctionType):
-            self._visit_function(value)
+            self.visit_function(value)
         elif isinstance(value, ModuleType | type | BuiltinFunctionType):
             self._visit_named_thing(value)
         elif isinstance(value, MethodType):
@@ -446,13 +466,13 @@ class _Walk:
         else:
             self._visit_data(value)
 
-    def _visit_code(self, code: CodeType) -> None:
+    def visit_code(self, code: CodeType) -> None:
         self.words.update(code.co_names, (constant for constant in code.co_consts if isinstance(constant, str)))
         arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         self.write(use_of(code).shape, arguments)
         self.visit_all(code.co_consts)
 
-    def _visit_function(self, function: FunctionType) -> None:
+    def visit_function(self, function: FunctionType) -> None:
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         held = enclosed(function)
         if not self.is_own(function):
@@ -481,9 +501,9 @@ class _Walk:
         elif isinstance(value, ModuleType):
             self.namespaces.append(vars(value))
         else:
-            self._visit_class(value)
+            self.visit_class(value)
 
-    def _visit_class(self, kind: type) -> None:
+    def visit_class(self, kind: type) -> None:
         self.visit_all(kind.__bases__)
         if self.is_survey:
             self.namespaces.append(vars(kind))

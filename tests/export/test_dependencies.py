@@ -3,7 +3,7 @@
 import re
 
 import vfnb as vf
-from tests.packaging.exporting import all_text
+from tests.export.exporting import all_text
 from tests.support import needs_package
 
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import vfnb as vf
-from tests.packaging.exporting import assert_same_scores, scores, source_of
+from tests.export.exporting import assert_same_scores, scores, source_of
 
 pytestmark = pytest.mark.slow
 
@@ -103,7 +103,7 @@ def test_what_was_built_over_several_cells_becomes_a_package_that_scores_the_sam
     assert "loads the same 5 tasks, 1 metric, 8 rewards, 1 stop, 1 tool and settings." in repr(export)
     source = source_of(export)
     assert CORRECT in source and 'COMMON = {"the", "a"}  # Words that earn nothing.' in source
-    assert "shorter_than(limit=22)" in source and "never exported" not in source
+    assert "make_short(limit=22)" in source and "never exported" not in source
 
     moved = shutil.move(export.path, "elsewhere")
     shutil.rmtree(notebook.folder)

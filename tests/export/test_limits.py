@@ -1,5 +1,6 @@
 """An export says so whenever its package could score differently."""
 
+import itertools
 import os
 import random
 import socket
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import vfnb as vf
-from tests.packaging.exporting import export_incomplete
+from tests.export.exporting import export_incomplete
 from tests.support import ROOT, cell
 
 
@@ -101,9 +102,13 @@ CASES = {
     "program": (with_program, "may open check.py"),
     "database": (with_connection, "sqlite3.Connection cannot be written down"),
     "socket": (with_socket, "socket cannot be written down"),
+    "endless-rows": (
+        lambda: vf.Env(vf.Taskset.from_rows(itertools.repeat("?"), infinite=True), rewards=[length]),
+        "Yield the tasks from the load() of a Taskset class",
+    ),
     "eval": (lambda: vf.Env(["?"], rewards=[lambda reply: eval(reply)]), "calls eval()"),
     "idx": (
-        lambda: vf.Env(vf.Taskset.from_rows(["a", "b"]).skip(1), rewards=[lambda task: task.idx]),
+        lambda: vf.Env(vf.Taskset.from_rows(["a", "b"]).skip(1), rewards=[lambda idx: idx]),
         "idx counts from 0 again",
     ),
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import vfnb as vf
-from tests.packaging.exporting import assert_same_scores, export_incomplete, scores
+from tests.export.exporting import assert_same_scores, export_incomplete, scores
 from vfnb.cli.main import main
 
 HEAD = """

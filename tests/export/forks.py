@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class Forks:
-    """`ask` stands in for `fresh._ask`. The exports from a kernel or a script start a process each, as a user's do."""
+    """`ask` stands in for `ask_fresh_process`. Exports from a kernel or a script start a real process each."""
 
     def __init__(self):
         self.process = subprocess.Popen([sys.executable, "-P", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
@@ -33,7 +33,7 @@ def serve():
     import pandas  # noqa: F401
 
     import vfnb.env  # noqa: F401
-    from vfnb.export.fresh import _portray
+    from vfnb.export.check import digest_package
 
     gc.freeze()
     answers, sys.stdout = sys.stdout.buffer, sys.stderr
@@ -44,7 +44,7 @@ def serve():
             os.environ.clear()
             os.environ.update(variables)
             sys.path.insert(0, folder)
-            print_to(answers, _portray(**request))
+            print_to(answers, digest_package(**request))
             os._exit(0)
         if status := os.wait()[1]:
             print_to(answers, {"error": f"it ended with status {status}."})

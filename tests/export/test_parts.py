@@ -21,7 +21,7 @@ import pytest
 from pydantic import BaseModel
 
 import vfnb as vf
-from tests.packaging.exporting import (
+from tests.export.exporting import (
     SCORES,
     assert_same_scores,
     export_faithfully,
@@ -101,7 +101,7 @@ TASKS = {
     "selected": lambda: Sums({"size": 30}).exclude([1]).shuffle(3).filter(lambda task: task.answer > 50)[1:9:2],
     "endless": Endless,
     "endless-part": lambda: Endless().include("3:9"),
-    "endless-rows": lambda: vf.Taskset.from_rows(stream(4), prompt="text", infinite=True),
+    "streamed-rows": lambda: vf.Taskset.from_rows(stream(4), prompt="text", infinite=True).take(5),
 }
 
 
@@ -277,7 +277,7 @@ def half_length(reply):
 def test_tables_objects_and_wrapped_functions_are_carried():
     rewards = [from_data, Band(3), Lexicon(["ALPHA"]).hits, half_length, vf.reward(length, process=True)]
     export = export_faithfully(vf.Env(ROWS, rewards=rewards), "with-data")
-    assert "@halved\ndef half_length" in source_of(export) and "Band(low=3)" in source_of(export)
+    assert "@halved\ndef half_length" in source_of(export) and "restored(Band, low=3)" in source_of(export)
     assert export.dependencies == [f"numpy>={np.__version__}", f"pandas>={pd.__version__}"]
     assert json.loads((export.path / "with_data/_data/large.json").read_text()) == LARGE
 

@@ -1,8 +1,8 @@
 import pytest
 
+from tests.export.exporting import Notebook
+from tests.export.forks import Forks
 from tests.kernel import Kernel
-from tests.packaging.exporting import Notebook
-from tests.packaging.forks import Forks
 
 
 @pytest.fixture(scope="package")
@@ -29,10 +29,10 @@ def forks():
 
 @pytest.fixture
 def forked_check(forks, monkeypatch):
-    monkeypatch.setattr("vfnb.export.fresh._ask", forks.ask)
+    monkeypatch.setattr("vfnb.export.check.ask_fresh_process", forks.ask)
 
 
 @pytest.fixture
 def no_fresh_process(monkeypatch):
     """For what is settled before the check."""
-    monkeypatch.setattr("vfnb.export.fresh.differences", lambda *arguments: [])
+    monkeypatch.setattr("vfnb.export.check.differences", lambda *arguments: [])

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import vfnb as vf
-from tests.packaging.exporting import all_text, assert_same_scores, export_incomplete, scores
+from tests.export.exporting import all_text, assert_same_scores, export_incomplete, scores
 from vfnb.export.keys import looks_secret
-from vfnb.export.layout import literal, shifted
+from vfnb.export.source import literal, shifted
 
 SEARCH_API_KEY = "plain-words"
 SIGNING_SECRET = b"b7f3a91c44de0871"

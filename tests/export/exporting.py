@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import vfnb as vf
-from vfnb.export.report import Export
+from vfnb.export.export import Export
 
 SCORES = '''
 def scores(env):
