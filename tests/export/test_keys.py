@@ -1,9 +1,12 @@
 """No key is written into a package."""
 
+import collections
 import os
 import runpy
+import types
 from pathlib import Path
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -69,6 +72,31 @@ def test_a_variable_that_the_users_own_line_reads_is_named_when_it_is_not_set(no
     monkeypatch.delenv("SHOP_REGION")
     with pytest.raises(vf.ConfigError, match="far needs environment variables that are not set: SHOP_REGION"):
         vf.load(export.path)
+
+
+Account = collections.namedtuple("Account", "user token")
+
+
+@pytest.mark.parametrize(
+    ("held", "is_carried"),
+    [
+        (Account("ann", "a81f0c9e77d24b"), True),
+        ([Account(f"user {number}", "a81f0c9e77d24b") for number in range(200)], True),
+        (types.SimpleNamespace(token="a81f0c9e77d24b"), False),
+        (types.SimpleNamespace(headers={"X-Team": "a81f0c9e77d24b"}), False),
+        (pydantic.SecretStr("a81f0c9e77d24b"), False),
+    ],
+    ids=["call", "large", "attribute", "header", "secret-str"],
+)
+@pytest.mark.filterwarnings("ignore:The export to")
+def test_a_key_inside_an_object_becomes_a_variable_or_keeps_it_from_being_pickled(held, is_carried, no_fresh_process):
+    export = vf.Env(["?"], rewards=[lambda reply: bool(held)]).export("objects")
+    assert "a81f0c9e77d24b" not in all_text(export)
+    assert (export.ok, bool(export.variables), "may hold a key" in repr(export)) == (
+        is_carried,
+        is_carried,
+        not is_carried,
+    )
 
 
 def reads_a_key_file(reply):

@@ -11,6 +11,7 @@ import random
 import subprocess
 import sys
 import threading
+import typing
 from pathlib import Path
 from typing import Literal
 
@@ -280,6 +281,29 @@ def test_tables_objects_and_wrapped_functions_are_carried():
     assert "@halved\ndef half_length" in source_of(export) and "restored(Band, low=3)" in source_of(export)
     assert export.dependencies == [f"numpy>={np.__version__}", f"pandas>={pd.__version__}"]
     assert json.loads((export.path / "with_data/_data/large.json").read_text()) == LARGE
+
+
+Item = typing.TypeVar("Item")
+SEEN = []
+
+
+class Tally(dict, typing.Generic[Item]):
+    def worth(self):
+        return len(self["seen"]) * self["level"].value + self["extra"]("four")
+
+
+TALLY = Tally(seen=SEEN, level=Level.HARD, extra=length)
+
+
+def tallied(reply):
+    SEEN.append(reply)
+    return TALLY.worth()
+
+
+def test_a_pickle_refers_to_the_packages_definitions_and_to_what_else_holds_its_parts():
+    export = export_faithfully(vf.Env(ROWS, rewards=[tallied]), "pickled")
+    assert 'TALLY = stored("tally.pickle", Tally, SEEN, Level, length)' in source_of(export)
+    assert any("`TALLY`" in note and "pickle" in note for note in export.notes)
 
 
 def make_shop(options):

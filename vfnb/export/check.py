@@ -77,9 +77,8 @@ class EnvDigest(Walk):
     ) -> None:
         super().__init__(Depth.EVERYTHING, "", set())
         self.parts: dict[str, str] = {}
-        self.signals: dict[str, dict[str, Signal]] = {}
-        """By kind and name."""
-        self.tools: dict[str, None] = {}
+        self.members: dict[str, dict[str, Any]] = {}
+        """Its signals and the definitions of its tools, by kind and name."""
         self.unreadable: dict[str, str] = {}
         """The type of each thing whose state cannot be seen, by the part that holds it."""
         self.shared: set[int] = set()
@@ -134,11 +133,11 @@ class EnvDigest(Walk):
             signals = list(itertools.chain(*signals_for(task, spec)))
             self.part("the order of the signals", [signal.name for signal in signals])
             for signal in signals:
-                self.signals.setdefault(signal.kind, {})[signal.name] = signal
+                self.members.setdefault(signal.kind, {})[signal.name] = signal
                 self.part(f"the {signal.kind} {signal.name}", signal)
             tools = [*spec.all_tools, *task._tools()]
             definitions = Toolbox(tools).definitions
-            self.tools |= dict.fromkeys(item.name for item in definitions)
+            self.members.setdefault("tool", {}).update({item.name: item for item in definitions})
             self.part("what the model is told of the tools", [item.model_dump_json() for item in definitions])
             for tool in tools:
                 self.part(f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool)
@@ -270,7 +269,7 @@ class EnvDigest(Walk):
                 fields = dict(value) | (value.__pydantic_private__ or {})
                 return _sorted({name: item for name, item in fields.items() if name not in skipped})
             case functools.partial():
-                return value.func, value.args, _sorted(value.keywords), _sorted(vars(value))
+                return value.func, value.args, _sorted(value.keywords), _sorted(attributes_of(value))
             case _ if home in ("anthropic", "httpx", "openai") and hasattr(value, "base_url"):
                 headers = getattr(value, "default_headers", None) or value.headers
                 return str(value.base_url), [item for item in headers.values() if isinstance(item, str)]

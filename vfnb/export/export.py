@@ -173,7 +173,7 @@ def _report(env: "Env", path: Path, module: str, survey: EnvDigest, package: Pac
     problems = _for_the_user([*package.problems, *package.differences], package)
     notes = _for_the_user([*env_spec_of(env).redefinitions(), *package.notes], package)
     tasks = count(len(survey.tasks), "task") if as_taskset(env.tasks).bounded else f"first {ENDLESS_SAMPLE} tasks"
-    counts = [count(len(names), kind) for kind, names in (*survey.signals.items(), ("tool", survey.tools)) if names]
+    counts = [count(len(names), kind) for kind, names in survey.members.items() if names]
     checked = "" if problems else f"{', '.join([tasks, *counts])} and settings"
     return Export(path, project.project_name(module), problems, notes, package.keys.purposes, dependencies, [], checked)
 
@@ -190,7 +190,7 @@ def _name_what_the_check_cannot_see(env: "Env", survey: EnvDigest, package: Pack
         )
     tasks = as_taskset(env.tasks)
     if isinstance(tasks, RowTaskset) and tasks.bounded and any(task.data.idx != at for at, task in enumerate(tasks)):
-        signals = (signal for kind in survey.signals.values() for signal in kind.values())
+        signals = (signal for kind, named in survey.members.items() if kind != "tool" for signal in named.values())
         asks_for_it = any("idx" in inspect.signature(signal.function).parameters for signal in signals)
         remarks = package.problems if asks_for_it else package.notes
         remarks.insert(0, "Only the selected tasks were written, so their idx counts from 0 again.")
@@ -268,8 +268,8 @@ def _project_files(env: "Env", module: str, survey: EnvDigest, report: Export) -
 
 def _readme(module: str, survey: EnvDigest, report: Export, is_bounded: bool) -> str:
     size = count(len(survey.tasks), "task") if is_bounded else "endless tasks"
-    held = {kind: [f"`{name}`" for name in names] for kind, names in (*survey.signals.items(), ("tool", survey.tools))}
-    held["reward"] = [f"`{name}` (weight {item.weight:g})" for name, item in survey.signals.get("reward", {}).items()]
+    held = {kind: [f"`{name}`" for name in names] for kind, names in survey.members.items()}
+    held["reward"] = [f"`{name}` (weight {item.weight:g})" for name, item in survey.members.get("reward", {}).items()]
     parts = [
         f"# {report.name}",
         f"A vfnb environment with {size}. Its code is in `{module}/environment.py`.",

@@ -99,9 +99,9 @@ class Keys:
         blobs = [node for node in source.parents if isinstance(node, ast.Constant) and type(node.value) is bytes]
         # Those that a name gives away go first, so that they are known inside other text.
         for node in (*strings, *blobs):
-            text = node.value.decode("latin-1") if type(getattr(node, "value", None)) is bytes else text_of(node)
-            if text and isinstance(node, ast.Constant) and _is_named_as_secret(source, node, text):
-                suffix = '.encode("latin-1")' if type(node.value) is bytes else ""
+            value = getattr(node, "value", "")  # An f-string has none.
+            text, suffix = (value.decode("latin-1"), '.encode("latin-1")') if type(value) is bytes else (value, "")
+            if text and _is_named_as_secret(source, node, text):
                 edits[node] = self._read(text, source.name_of(node)) + suffix
         for node in strings:
             is_docstring = isinstance(source.parents[node], ast.Expr)

@@ -6,6 +6,7 @@ public constructors, so that a package holds none of vfnb's insides and still lo
 
 import asyncio
 import copyreg
+import datetime
 import enum
 import functools
 import inspect
@@ -43,7 +44,7 @@ from vfnb.tasks.taskset import RowTaskset, Taskset
 from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
 from vfnb.tools.toolset import ToolOptions
 
-CACHES = frozenset({"_memo", "_produce", "_made_by", "_bounded", "_steps", "_hash", "_own_state"})
+_CACHES = frozenset({"_memo", "_produce", "_made_by", "_bounded", "_steps", "_hash", "_own_state"})
 """Attributes of vfnb's objects that are worked out from the others."""
 
 _LOCKS = {
@@ -89,8 +90,10 @@ def from_variable(package: Package, secret: str, label: str, purpose: str) -> Ca
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    skipped = CACHES if any(base.__module__.startswith("vfnb.") for base in type(value).__mro__) else ()
-    return {name: item for name, item in vars(value).items() if name not in skipped and name != "__orig_class__"}
+    """An object's attributes, without vfnb's caches and what Python notes of where it was made."""
+    is_vfnbs = any(base.__module__.startswith("vfnb.") for base in type(value).__mro__)
+    skipped = {"__orig_class__", "__module__", *(_CACHES if is_vfnbs else ())}
+    return {name: item for name, item in vars(value).items() if name not in skipped}
 
 
 def pickle_reduction(value: Any) -> list[Any]:
@@ -135,6 +138,8 @@ def reduce(value: Any, package: Package) -> Any:
             return member(kind, value.name)
         case re.Pattern():
             return Call(re.compile, value.pattern, *filter(None, [value.flags & ~re.UNICODE.value]))
+        case datetime.date() if kind in (datetime.date, datetime.datetime) and not getattr(value, "tzinfo", None):
+            return Call(member(kind, "fromisoformat"), value.isoformat())
         case Path():
             return Call(Path, str(value))
         case _ if kind is CACHED:
@@ -160,8 +165,8 @@ def _instance(value: Any) -> Call | None:
     if getattr(function, "__name__", "") != "__newobj__":
         is_readable = isinstance(function, type) or function in (getattr, operator.getitem)
         return Call(function, *arguments) if is_readable and state is None else None
-    if isinstance(value, tuple) and hasattr(kind, "_fields") and not state:
-        return Call(kind, *value)
+    if isinstance(value, tuple) and hasattr(value, "_asdict") and not state:
+        return Call(kind, **value._asdict())
     has_plain_state = state is None or (state == getattr(value, "__dict__", None) and not hasattr(kind, "__setstate__"))
     if is_own(kind) and arguments == (kind,) and has_plain_state:
         return Call(support("restored"), kind, **(attributes_of(value) if state else {}))

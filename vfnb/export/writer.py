@@ -156,7 +156,7 @@ class Writer:
         except RecursionError:
             raise Uncarried("it holds itself, or is nested too deeply.") from None
         except Uncarried:
-            name = None if is_definition else self._users_name(value)
+            name = self._users_name(value, only_if_assigned=True)
             if name:
                 return name
             raise
@@ -203,7 +203,8 @@ class Writer:
         if call.function is getattr:
             return f"{arguments[0]}.{call.arguments[1]}"
         if call.function is operator.getitem:
-            return f"{arguments[0]}[{arguments[1]}]"
+            is_tuple = type(call.arguments[1]) is tuple and re.fullmatch(r"\(.+\)", arguments[1])
+            return f"{arguments[0]}[{arguments[1][1:-1].rstrip(',') if is_tuple else arguments[1]}]"
         if call.function is operator.or_:
             return " | ".join(arguments)
         if all(name.isidentifier() and not keyword.iskeyword(name) for name in call.keywords):
@@ -420,12 +421,13 @@ class Writer:
         elif name == "display" and hasattr(builtins, name):
             self._imports[name] = "IPython.display", name
 
-    def _users_name(self, value: Any, *, only_if_read: bool = False) -> str | None:
+    def _users_name(self, value: Any, *, only_if_read: bool = False, only_if_assigned: bool = False) -> str | None:
         """The user's own name for a value, which this binds."""
         for namespace in self.loose:
             for name, held in list(namespace.items()):
                 is_wanted = name in self.survey.read or (name[0] != "_" and not only_if_read)
-                if held is value and is_wanted and self._is_free(name, value):
+                is_its = held is value and is_wanted and self._is_free(name, value)
+                if is_its and (not only_if_assigned or self._history.binding(name, namespace)):
                     self._bind(name, namespace)
                     return name
         return None
@@ -594,10 +596,18 @@ class _Pickler(pickle.Pickler):
             return self.references.setdefault(id(value), (len(self.references), value))[0]
         if is_definition:
             self.modules.add(value.__module__)
-        elif type(value) is dict:
-            named = ((str(key), item) for key, item in value.items() if type(item) is str)
-            self.saw_a_key |= any(looks_secret(*pair, in_data=type(self.root) in (list, dict)) for pair in named)
+        elif isinstance(value, dict) or (isinstance(value, tuple) and hasattr(value, "_asdict")):
+            fields = value if isinstance(value, dict) else value._asdict()
+            self.saw_a_key |= any(_may_be_a_key(name, item) for name, item in fields.items() if type(name) is str)
         return None
+
+
+def _may_be_a_key(name: str, value: Any) -> bool:
+    """Whether the value would become a variable if it stood in the source under this name."""
+    if isinstance(value, dict):
+        return bool(value) and name.lower().endswith("headers")
+    text = value.decode("latin-1") if isinstance(value, bytes) else value
+    return isinstance(text, str) and looks_secret(name, text)
 
 
 def _bare(signal: Signal) -> Any:
@@ -657,8 +667,9 @@ def _set_later(found: Found, kind: type) -> Iterator[tuple[str, Any]]:
 def _classes_in(hint: Any) -> Iterator[type]:
     if isinstance(hint, type):
         yield hint
-    for part in filter(None, (typing.get_origin(hint), *typing.get_args(hint))):
-        yield from _classes_in(part)
+    elif typing.get_origin(hint):
+        for part in (typing.get_origin(hint), *typing.get_args(hint)):
+            yield from _classes_in(part)
 
 
 def _renaming(name: str, own_name: str) -> str:
