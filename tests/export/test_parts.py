@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -11,6 +12,7 @@ import random
 import subprocess
 import sys
 import threading
+import types
 import typing
 from pathlib import Path
 from typing import Literal
@@ -304,6 +306,46 @@ def test_a_pickle_refers_to_the_packages_definitions_and_to_what_else_holds_its_
     export = export_faithfully(vf.Env(ROWS, rewards=[tallied]), "pickled")
     assert 'TALLY = stored("tally.pickle", Tally, SEEN, Level, length)' in source_of(export)
     assert any("`TALLY`" in note and "pickle" in note for note in export.notes)
+
+
+EDGE = {"weight": 2}
+GRAPH = types.SimpleNamespace(ways=[{"weight": 1}] * 2, edge=EDGE)
+GRAPH.whole = GRAPH.ways[0]["graph"] = GRAPH
+
+
+@contextlib.contextmanager
+def heavier():
+    EDGE["weight"] += 1
+    yield
+
+
+def weight(reply):
+    before = GRAPH.whole.edge["weight"]
+    with heavier():
+        return GRAPH.edge["weight"] - before
+
+
+def test_a_librarys_object_is_pickled_whole_but_for_what_the_code_also_holds():
+    export = export_faithfully(vf.Env(ROWS, rewards=[weight]), "whole")
+    assert 'GRAPH = stored("graph.pickle", EDGE)' in source_of(export)
+
+
+class Meter:
+    def __init__(self):
+        self.presses = 0
+
+    def pressed(self, reply):
+        self.presses += 1
+        return 0
+
+    def read(self, reply):
+        return self.presses
+
+
+def test_two_rewards_of_one_object_still_share_it():
+    meter = Meter()
+    export = export_faithfully(vf.Env(ROWS, rewards=[meter.pressed, meter.read]), "one-meter")
+    assert source_of(export).count("restored(Meter") == 1
 
 
 def make_shop(options):

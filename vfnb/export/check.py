@@ -35,7 +35,7 @@ from vfnb.rollout.context import env_spec_of
 from vfnb.rollout.task_setup import signals_for
 from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import Signal
-from vfnb.support.fingerprint import Depth, Walk, use_of
+from vfnb.support.fingerprint import Depth, Walk, enclosed, use_of
 from vfnb.support.pickling import CACHED
 from vfnb.support.text import count, one_line
 from vfnb.tasks.task import Task
@@ -48,6 +48,7 @@ if TYPE_CHECKING:
 
 ENDLESS_SAMPLE = 200
 
+_AT_ONCE = frozenset({str, int, float, bool, type(None)})
 _TASKS = "the tasks"
 _SECONDS = 600
 _MAY_BE_A_PATH = re.compile(r"(?=.{1,300}$).*[./]\w[\w./-]*")
@@ -92,6 +93,7 @@ class EnvDigest(Walk):
         self._originals, self._moved, self._roots = originals or {}, moved or {}, roots
         self._beside = set(os.listdir())
         self._label, self._counts_identity = "", True
+        self._forgotten: dict[int, Any] = {}
         self._numbers: Counter[str] = Counter()
         self.tasks = self._visit_env(env)
         """The hash of each."""
@@ -114,7 +116,7 @@ class EnvDigest(Walk):
 
     @contextlib.contextmanager
     def _identity(self, counts: bool) -> Iterator[None]:
-        """Whether it counts that two places hold one list. It does not in vfnb's objects, whose constructors copy."""
+        """Whether it counts that two places hold one list. Inside a library's object, it does not."""
         outer, self._counts_identity = self._counts_identity, counts
         try:
             yield
@@ -154,10 +156,18 @@ class EnvDigest(Walk):
             super().visit(value)
         else:
             super().visit(value)
-            # It was remembered only in case it holds itself.
-            if id(value) in self.seen and not self._has_identity(value):
-                del self.seen[id(value)]
-                self.shared.discard(id(value))
+            if id(value) in self.seen:
+                self._settle_identity(value)
+
+    def _settle_identity(self, value: Any) -> None:
+        """Forget a visited value whose identity does not count. It was remembered in case it holds itself."""
+        if not self._has_identity(value):
+            del self.seen[id(value)]
+            self.shared.discard(id(value))
+            if self._label != _TASKS:
+                self._forgotten[id(value)] = value
+        elif id(value) in self._forgotten:
+            self.shared.add(id(value))  # A library's object holds it too.
 
     def next_mark(self) -> object:
         """Counted within a part, so that a difference in one shows in no other."""
@@ -176,9 +186,11 @@ class EnvDigest(Walk):
 
     def visit_by_kind(self, value: Any) -> None:
         kind = type(value)
-        if kind in (list, tuple, dict):
+        if kind in (list, tuple) and _AT_ONCE.issuperset(map(type, value)):
+            self.write(kind.__name__, [self._portable(item) if type(item) is str else _plain(item) for item in value])
+        elif kind in (list, tuple, dict):
             self.write(kind.__name__)
-            super().visit_by_kind(value)
+            self.visit_all(itertools.chain.from_iterable(value.items()) if kind is dict else value)
         elif kind in (set, frozenset):
             self.write(kind.__name__, sorted(map(self._digest_of, value)))
         elif isinstance(value, _CODE):
@@ -187,8 +199,8 @@ class EnvDigest(Walk):
             self.visit((typing.get_origin(value), *typing.get_args(value)))
         else:
             self.visit(kind)
-            is_vfnbs = kind.__module__.startswith("vfnb.") or (isinstance(value, BaseModel) and not is_own(kind))
-            with self._identity(not is_vfnbs and (self._counts_identity or not isinstance(value, BaseModel))):
+            holds_users_values = kind in (functools.partial, Signal) or is_own(kind)
+            with self._identity(self._counts_identity and holds_users_values):
                 self.visit(self._state(value))
 
     def visit_code(self, code: CodeType) -> None:
@@ -197,14 +209,18 @@ class EnvDigest(Walk):
         self.write(self._originals.get(digest, digest))
 
     def visit_function(self, function: FunctionType) -> None:
+        code, namespace = function.__code__, function.__globals__
         with self._identity(is_own(function)):
+            if not is_own(function):
+                # A library's decorator takes the name of the user's function, and encloses it with its settings.
+                self.visit((namespace.get("__name__"), code.co_qualname, _sorted(enclosed(function))))
+                return
             super().visit_function(function)
-            if is_own(function):
-                self.visit((function.__name__, inspect.cleandoc(function.__doc__ or ""), _sorted(vars(function))))
-                namespace = self.scopes.setdefault(id(function.__globals__), function.__globals__)
-                for name in use_of(function.__code__).read:
-                    if name in namespace and name not in function.__code__.co_freevars:
-                        self.read.setdefault(name, namespace[name])
+            self.visit((function.__name__, inspect.cleandoc(function.__doc__ or ""), _sorted(vars(function))))
+        self.scopes[id(namespace)] = namespace
+        for name in use_of(code).read:
+            if name in namespace and name not in code.co_freevars:
+                self.read.setdefault(name, namespace[name])
 
     def visit_class(self, kind: type) -> None:
         generic = vars(kind).get("__pydantic_generic_metadata__", {})
@@ -226,6 +242,8 @@ class EnvDigest(Walk):
         return digest
 
     def _has_identity(self, value: Any) -> bool:
+        if type(value) in (list, dict):
+            return self._counts_identity
         if isinstance(value, FunctionType | type):
             return is_own(value) and not vars(value).get("__pydantic_generic_metadata__", {}).get("origin")
         if isinstance(value, (*_WITHOUT_IDENTITY, ModuleType, MethodType, BuiltinFunctionType)):
@@ -304,13 +322,18 @@ class EnvDigest(Walk):
         return None
 
     def _visit_fields(self, fields: dict[str, Any]) -> None:
-        """Most are text, which goes in at once: there may be a million tasks."""
-        others = {name: item for name, item in fields.items() if type(item) not in (str, float, type(None))}
-        self.write(sorted(item for item in fields.items() if item[0] not in others))
+        """Most are text or numbers, which go in at once: there may be a million tasks."""
+        others = {name: item for name, item in fields.items() if type(item) not in _AT_ONCE}
+        self.write(sorted((name, _plain(item)) for name, item in fields.items() if name not in others))
         self.task_strings.update(item for item in fields.values() if type(item) is str and self._may_be_a_path(item))
         if others:
             # The task's key stands for the pixels of its images.
-            self.visit(_sorted(images_as_labels(others)))
+            self.visit_all(_sorted(images_as_labels(others)))
+
+
+def _plain(value: Any) -> Any:
+    """A scalar that can be hashed as text. Python refuses to print a very long integer in decimal."""
+    return (hex(value),) if type(value) is int else value
 
 
 def _sorted(values: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -75,7 +75,7 @@ def is_own(value: Any) -> bool:
     """Whether a function, class or module is the user's."""
     if isinstance(value, FunctionType):
         return not is_library(value.__globals__.get("__name__"))  # `functools.wraps` changes `__module__`.
-    return not is_library(value.__name__ if isinstance(value, ModuleType) else value.__module__)
+    return not is_library(value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None))
 
 
 def is_users_global(name: str, value: Any) -> bool:
