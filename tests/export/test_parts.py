@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -11,6 +12,8 @@ import random
 import subprocess
 import sys
 import threading
+import types
+import typing
 from pathlib import Path
 from typing import Literal
 
@@ -21,7 +24,7 @@ import pytest
 from pydantic import BaseModel
 
 import vfnb as vf
-from tests.packaging.exporting import (
+from tests.export.exporting import (
     SCORES,
     assert_same_scores,
     export_faithfully,
@@ -101,7 +104,7 @@ TASKS = {
     "selected": lambda: Sums({"size": 30}).exclude([1]).shuffle(3).filter(lambda task: task.answer > 50)[1:9:2],
     "endless": Endless,
     "endless-part": lambda: Endless().include("3:9"),
-    "endless-rows": lambda: vf.Taskset.from_rows(stream(4), prompt="text", infinite=True),
+    "streamed-rows": lambda: vf.Taskset.from_rows(stream(4), prompt="text", infinite=True).take(5),
 }
 
 
@@ -277,9 +280,72 @@ def half_length(reply):
 def test_tables_objects_and_wrapped_functions_are_carried():
     rewards = [from_data, Band(3), Lexicon(["ALPHA"]).hits, half_length, vf.reward(length, process=True)]
     export = export_faithfully(vf.Env(ROWS, rewards=rewards), "with-data")
-    assert "@halved\ndef half_length" in source_of(export) and "Band(low=3)" in source_of(export)
+    assert "@halved\ndef half_length" in source_of(export) and "restored(Band, low=3)" in source_of(export)
     assert export.dependencies == [f"numpy>={np.__version__}", f"pandas>={pd.__version__}"]
     assert json.loads((export.path / "with_data/_data/large.json").read_text()) == LARGE
+
+
+Item = typing.TypeVar("Item")
+SEEN = []
+
+
+class Tally(dict, typing.Generic[Item]):
+    def worth(self):
+        return len(self["seen"]) * self["level"].value + self["extra"]("four")
+
+
+TALLY = Tally(seen=SEEN, level=Level.HARD, extra=length)
+
+
+def tallied(reply):
+    SEEN.append(reply)
+    return TALLY.worth()
+
+
+def test_a_pickle_refers_to_the_packages_definitions_and_to_what_else_holds_its_parts():
+    export = export_faithfully(vf.Env(ROWS, rewards=[tallied]), "pickled")
+    assert 'TALLY = stored("tally.pickle", Tally, SEEN, Level, length)' in source_of(export)
+    assert any("`TALLY`" in note and "pickle" in note for note in export.notes)
+
+
+EDGE = {"weight": 2}
+GRAPH = types.SimpleNamespace(ways=[{"weight": 1}] * 2, edge=EDGE)
+GRAPH.whole = GRAPH.ways[0]["graph"] = GRAPH
+
+
+@contextlib.contextmanager
+def heavier():
+    EDGE["weight"] += 1
+    yield
+
+
+def weight(reply):
+    before = GRAPH.whole.edge["weight"]
+    with heavier():
+        return GRAPH.edge["weight"] - before
+
+
+def test_a_librarys_object_is_pickled_whole_but_for_what_the_code_also_holds():
+    export = export_faithfully(vf.Env(ROWS, rewards=[weight]), "whole")
+    assert 'GRAPH = stored("graph.pickle", EDGE)' in source_of(export)
+
+
+class Meter:
+    def __init__(self):
+        self.presses = 0
+
+    def pressed(self, reply):
+        self.presses += 1
+        return 0
+
+    def read(self, reply):
+        return self.presses
+
+
+def test_two_rewards_of_one_object_still_share_it():
+    meter = Meter()
+    export = export_faithfully(vf.Env(ROWS, rewards=[meter.pressed, meter.read]), "one-meter")
+    assert source_of(export).count("restored(Meter") == 1
 
 
 def make_shop(options):
