@@ -20,8 +20,9 @@ from vfnb.tasks.taskset import Taskset, as_taskset, size_in_words
 if TYPE_CHECKING:
     from vfnb.checks.audit import Audit
     from vfnb.checks.validation import Validation
-    from vfnb.engine.launch import Launch, Resume
+    from vfnb.engine.launch import Launch
     from vfnb.engine.replay import Only, Tasks
+    from vfnb.engine.resume import Resume
     from vfnb.engine.runner import Budget, Executor
     from vfnb.export.export import Export
     from vfnb.models.model import Model

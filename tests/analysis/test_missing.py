@@ -105,3 +105,18 @@ def test_a_trainer_gets_the_lowest_for_a_broken_reward_and_nothing_for_an_outage
     assert ([row["reward"] for row in samples], samples.left_out) == ([1, 0, 0, 1, 0, -1, 1], {"unscored": 5})
     assert [row["rejected_reward"] for row in run.to_preferences()] == [0, -1]
     assert [row["reward"] for row in run.to_sft(best=None, threshold=None)] == [1, 0, 1, 1, 0]
+
+
+async def test_a_run_that_scored_only_when_right_does_not_win_by_it():
+    rows = [{"prompt": f"q{i}", "answer": 4} for i in range(20)]
+    env = vf.Env(rows, rewards=[lambda reply, answer: int(reply) == answer])
+
+    def saying(*replies):
+        upcoming = itertools.cycle(replies)
+        return vf.Model.from_function(lambda messages: next(upcoming))
+
+    a = await env.run(saying("4", "4", "4", "5"), rollouts=2, concurrency=1)
+    b = await env.run(saying("4", "dunno"), rollouts=2, concurrency=1)
+    comparison = vf.compare(a, b)
+    assert (comparison.difference, comparison.bounds) == (0.25, (-0.25, 0.25))
+    assert "is ahead" not in comparison._repr_html_()

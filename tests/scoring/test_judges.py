@@ -1,3 +1,4 @@
+import asyncio
 import json
 import math
 import re
@@ -346,3 +347,22 @@ async def test_a_policy_gains_nothing_by_writing_more_than_its_judge_can_read(se
     judge = vf.Judge(vf.Model("j", base_url=endpoint.url), f"{{prompt}} {{{view}}}", grades={"bad": -1, "good": 1})
     assert (await judged(judge, "x" * 5000))[0].reward == -1
     assert (await judged(judge, "x", {"prompt": "q" * 5000}))[0].status == "unscored"
+
+
+async def test_a_policy_escapes_no_penalty_by_writing_more_than_its_judge_can_read(serve):
+    endpoint = serve(lambda body: refusal(400, "maximum context length is 100 tokens", code="context_length_exceeded"))
+    rude = vf.Judge(vf.Model("j", base_url=endpoint.url), "Rude? {reply}", grades={"yes": 1, "no": 0})
+
+    async def polite(trace):
+        return 1 - await rude(trace)
+
+    assert (await judged(vf.reward(rude, weight=-1), "x" * 5000)).errors.owner.tolist() == ["unknown"]
+    assert (await judged(polite, "x" * 5000))[0].reward == 0
+
+
+async def test_a_judge_that_falls_silent_is_down():
+    async def silent(messages):
+        await asyncio.sleep(60)
+
+    judge = vf.Judge(vf.Model.from_function(silent), PROMPT)
+    assert (await judged(vf.reward(judge, timeout=0.05))).errors.owner.tolist() == ["outside"]

@@ -3,6 +3,7 @@ import io
 import json
 import random
 
+import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
@@ -315,3 +316,9 @@ async def test_a_ranking_judge_and_a_simulated_user_see_the_prompts_images():
     for flow in (vf.RankedBestOfN(judge, n=2), vf.SimulatedUser(user={"model": person})):
         await vf.Env(ROWS[:1], rewards=[vf.graders.exact], flow=flow).run(says("a"), progress=False)
     assert (colours(rankings[0]), colours(turns[0])) == (["red"], ["red"])
+
+
+@pytest.mark.parametrize("value", [np.zeros((8, 8, 3), np.uint8), io.BytesIO(b"")])
+def test_an_image_that_would_not_be_sent_is_refused(value):
+    with pytest.raises(vf.ConfigError, match=r"PIL\.Image\.fromarray"):
+        vf.Taskset.from_rows([{"question": "q", "image": value}])[0]

@@ -384,3 +384,13 @@ async def test_mcp_content_from_a_plain_tool_or_a_toolset_is_sent_as_text_and_im
 
     calls = [(name, {"number": number}) for name in ("plain", "method") for number in range(len(returned))]
     assert await results([plain, Tools], calls) == [*expected, *expected]
+
+
+@pytest.mark.filterwarnings("ignore:No episode finished")
+async def test_an_outage_behind_a_served_tool_is_no_score():
+    def search():
+        raise ConnectionRefusedError("the index is down")
+
+    with vf.MCPServer.serve([search]) as server:
+        run = await run_tools([vf.MCPServer(server.url)], ("search", {}))
+    assert (run[0].status, set(run.errors.owner)) == ("failed", {"outside"})

@@ -73,7 +73,7 @@ def test_a_harness_of_another_package_is_named_by_its_id():
     ("parts", "harness"),
     [
         ({}, "chat"),
-        ({"task": "async def setup(self, trace, runtime): await super().setup(trace, runtime)"}, "bash"),
+        ({"task": "async def setup(self, trace, runtime): await super().setup(trace, runtime)"}, "chat"),
         ({"task": "async def setup(self, trace): pass"}, "chat"),
         ({"task": "async def validate(self, runtime): return True"}, "chat"),
         ({"data": 'system_prompt="{skills}".format(skills="Add.")'}, "chat"),

@@ -5,11 +5,12 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, TaskField, planned_episodes
+from vfnb.analysis.outcomes import Measure, Ranges, TaskField, planned_episodes
 from vfnb.analysis.summary import (
     SUMMARY_COLUMNS,
     Summary,
     Tally,
+    TaskId,
     mean_of,
     rare_columns,
     standard_error,
@@ -37,7 +38,7 @@ class TaskResult(NamedTuple):
     prompt: str
     cluster: Hashable
     mean: float
-    bounds: tuple[float, float] | None
+    task: TaskId
 
 
 class Side:
@@ -56,7 +57,8 @@ class Side:
         found = measure.scores_with(run, read)
         for field in filter(None, (pair_of, cluster_of)):
             field.check()
-        tally = Tally((score for score, _ in found), missing)
+        self.scores, self._missing = [score for score, _ in found], missing
+        tally = Tally(self.scores, missing)
         self.name = run.path.name
         facts = run.facts()
         self.model = facts.get("model")
@@ -69,7 +71,7 @@ class Side:
         }
         self.summary: Summary = tally.summary(planned_episodes(run))
         self.tasks: dict[Hashable, TaskResult] = {}
-        means, bounds = tally.task_means(), tally.task_bounds()
+        means = tally.task_means()
         for task, (score, (value, group, key, prompt)) in {item[0].slot[:2]: item for item in found}.items():
             pair = value, score.slot.occurrence
             if value is None or pair in self.tasks:
@@ -81,8 +83,11 @@ class Side:
                 prompt,
                 pair if group is None else group,
                 means.get(task, math.nan),
-                bounds.get(task),
+                task,
             )
+
+    def task_bounds(self, ranges: Ranges) -> dict[TaskId, tuple[float, float]]:
+        return Tally(map(ranges.with_bounds, self.scores), self._missing).task_bounds()
 
 
 class Pairing(NamedTuple):
@@ -104,7 +109,7 @@ class Comparison(Shown):
 
     Attributes:
         difference: The mean of the tasks' differences, with its `stderr` and 95% `interval`.
-        bounds: The least and the most that the difference could be, given each run's `Summary.bounds`.
+        bounds: The least and the most that the difference could be, with missing rewards anywhere in the range seen.
         wins: Tasks where `b` is ahead; likewise `losses` and `ties`.
         paired: How many tasks were compared.
         only_a: Tasks left out because only `a` has them; likewise `only_b`.
@@ -129,7 +134,7 @@ class Comparison(Shown):
         self.ties = self.paired - self.wins - self.losses
         self.only_a, self.only_b = len(a.tasks) - len(shared), len(b.tasks) - len(shared)
         self.unscored = len(shared) - self.paired
-        self.bounds, widest = _extremes(shared)
+        self.bounds, widest = _extremes(shared, a, b)
         verdict = _verdict(self.interval, widest) if pairs else "nothing paired"
         self._pairing = Pairing(label, pairs, changes, verdict)
 
@@ -183,13 +188,18 @@ def _verdict(interval: tuple[float, float], widest: tuple[float, float]) -> str:
     return "missing rewards could overturn it" if interval[0] > 0 or interval[1] < 0 else "no clear difference"
 
 
-def _extremes(pairs: list[tuple[TaskResult, TaskResult]]) -> tuple[tuple[float, float], tuple[float, float]]:
+def _extremes(
+    pairs: list[tuple[TaskResult, TaskResult]], a: Side, b: Side
+) -> tuple[tuple[float, float], tuple[float, float]]:
     """The difference with every missing reward against `b` and then for it, and the far ends of their intervals."""
     lows, highs, clusters = [], [], []
+    # A run in which only right replies scored has seen no low value, but the other run may have.
+    ranges = Ranges(part for side in (a, b) for score in side.scores for part in score.parts)
+    in_a, in_b = a.task_bounds(ranges), b.task_bounds(ranges)
     for old, new in pairs:
-        if old.bounds and new.bounds:
-            lows.append(new.bounds[0] - old.bounds[1])
-            highs.append(new.bounds[1] - old.bounds[0])
+        if old.task in in_a and new.task in in_b:
+            lows.append(in_b[new.task][0] - in_a[old.task][1])
+            highs.append(in_b[new.task][1] - in_a[old.task][0])
             clusters.append(old.cluster)
     least, most = (t_interval(mean_of(ends), *standard_error(ends, clusters)) for ends in (lows, highs))
     return (mean_of(lows), mean_of(highs)), (least[0], most[1])

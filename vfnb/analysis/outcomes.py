@@ -83,6 +83,9 @@ class Ranges:
         lows, highs = zip(*map(self._bounds, parts or [Parts(0.0, (TOTAL,), {})]), strict=True)
         return math.fsum(lows) / len(lows), math.fsum(highs) / len(highs)
 
+    def with_bounds(self, score: "Outcome") -> "Outcome":
+        return score._replace(bounds=self.bounds(score.parts)) if score.owner == "unknown" else score
+
     def _bounds(self, part: Parts) -> tuple[float, float]:
         if TOTAL in part.missing or any(name not in self._ranges for name in part.missing):
             return self._ranges.get(TOTAL, (math.nan, math.nan))
@@ -219,10 +222,7 @@ class Measure:
         if all(score.owner != "unknown" for score, _ in found):
             return found
         ranges = Ranges(part for score, _ in found for part in score.parts)
-        return [
-            (score._replace(bounds=ranges.bounds(score.parts)) if score.owner == "unknown" else score, extra)
-            for score, extra in found
-        ]
+        return [(ranges.with_bounds(score), extra) for score, extra in found]
 
     def score(self, row: Row, slot: Slot, task_idx: int, traces: list[Row] | None = None) -> Outcome:
         """The score of a row, or of some of its traces. Its `bounds` are left unset, since they need the other rows."""

@@ -7,17 +7,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from vfnb.engine.episodes import NewEpisodes
-from vfnb.engine.resume import SavedEpisodes
+from vfnb.engine.resume import Resume, ResumeState, SavedEpisodes
 from vfnb.engine.runner import Budget, EpisodeRunner, Executor, LocalRunner, PreparedRun, make_plan
 from vfnb.engine.scheduler import EpisodeEnded, Event, Notice, RunEnded, Scheduler, Tick
-from vfnb.engine.settings import MOVED, RECORD, Settings, cautions, differences, model_keys, resolve_settings, task_keys
+from vfnb.engine.settings import MOVED, RECORD, model_keys, resolve_settings, task_keys
 from vfnb.models.model import Model, checked_model
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
 from vfnb.records.episode import to_row
-from vfnb.records.errors import ConfigError, ResumeError, VfnbError, VfnbWarning, describe, notify
+from vfnb.records.errors import ConfigError, VfnbError, VfnbWarning, describe, notify
 from vfnb.rollout.config import capped_sampling
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.store import layout
@@ -25,12 +25,10 @@ from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter, refuse_if_foreign, run_path
 from vfnb.support.concurrency import in_thread
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import count, redact
+from vfnb.support.text import redact
 from vfnb.tasks.taskset import Taskset, whole_number
 
 _SYNC_SECONDS = 1.0
-
-Resume = bool | Literal["force"]
 
 
 class Recorder:
@@ -206,21 +204,14 @@ class RunRequest:
 
     def launch(self, prepared: PreparedRun, abandoned: threading.Event) -> Launch:
         context, plan, settings, runner = prepared.context, prepared.plan, prepared.config, self.runner(prepared)
-        env_spec, setups = context.env_spec, context.setups
         writer = RunWriter(prepared.path)
         try:
             manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
-            setups.count_edits(manifest.edits)
-            saved = SavedEpisodes(writer, manifest.id)
-            caveats = self._check_saved(saved, writer, settings[RECORD])
-            # An edit to a hook, a tool or the flow may have mended what failed.
-            was_edited = any(not text.startswith(MOVED) for text in caveats)
-            found = saved.put_in_order(plan, context, abandoned, force=was_edited or self.resume == "force")
-            if found.suspect and self.resume == "force" and not was_edited:
-                caveats.append(
-                    f"Resumed by force, so {count(found.suspect, 'episode')} that the policy may have broken got "
-                    "another try, which can flatter the mean."
-                )
+            context.setups.count_edits(manifest.edits)
+            found = ResumeState()
+            if any(item.name != layout.LOCK for item in writer.path.iterdir()):
+                found = SavedEpisodes(writer, manifest.id).resume(prepared, self.resume, abandoned)
+            caveats = found.caveats
             fresh = {"name": writer.path.name, "state": "running", "planned": len(plan), "error": None, "notes": []}
             writer.begin(manifest.model_copy(update=fresh | {"caveats": [*manifest.caveats, *caveats]}), settings)
         except BaseException:
@@ -228,7 +219,7 @@ class RunRequest:
             raise
         source = NewEpisodes(prepared, runner, found, self.budget, writer.manifest, writer.path)
         scheduler = Scheduler(source, self.concurrency)
-        for text in [*caveats, *found.warnings, *env_spec.redefinitions()]:
+        for text in [*caveats, *found.warnings, *context.env_spec.redefinitions()]:
             scheduler.notify(text, is_warning=not text.startswith(MOVED))
         for text in found.notes:
             scheduler.notify(text, is_warning=False)
@@ -241,35 +232,4 @@ class RunRequest:
         if (prepared.path / layout.TRACES).exists():
             with contextlib.closing(RunWriter(prepared.path)) as writer:
                 manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
-                self._check_saved(SavedEpisodes(writer, manifest.id), writer, prepared.config[RECORD])
-
-    def _check_saved(self, saved: SavedEpisodes, writer: RunWriter, now: Settings) -> list[str]:
-        """Refuse to mix unlike episodes. Returns caveats about what is let through."""
-        if not self.resume:
-            refuse_if_taken(saved.count_rows(), writer, "pass resume=True to continue it")
-        if (manifest := writer.saved_manifest()) and manifest.repeats > 1:
-            raise ResumeError(
-                f"Run {writer.path.name!r} is a replay with repeats. Resume its source, {manifest.source!r}."
-            )
-        if not (writer.path / layout.MANIFEST).exists() and saved.count_rows():
-            SavedRun.open(writer.path)
-        if not saved.count_worth_keeping():
-            return []
-        before = layout.read_settings(writer.path).get(RECORD, {})
-        changes = differences(before, now) if before else [f"everything may: {layout.SETTINGS} is missing"]
-        if changes and self.resume != "force":
-            listed = "".join(f"\n  {change}" for change in changes)
-            raise ResumeError(
-                f"Run {writer.path.name!r} cannot be resumed, because its settings differ:{listed}\n"
-                'Restore them, or use another name. To mix the episodes all the same, pass resume="force".'
-            )
-        forced = [f"Resumed by force, so its episodes were made with different settings: {'; '.join(changes)}."]
-        return [*cautions(before, now), *(forced if changes else [])]
-
-
-def refuse_if_taken(rows: int, writer: RunWriter, *ways_on: str) -> None:
-    if rows:
-        ways = [*ways_on, "choose another name", f"read it with vf.open_run({str(writer.path)!r})"]
-        raise ResumeError(
-            f"Run {writer.path.name!r} already has {count(rows, 'episode')}. Either {', or '.join(ways)}."
-        )
+                SavedEpisodes(writer, manifest.id).check(prepared.config[RECORD], self.resume)

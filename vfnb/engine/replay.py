@@ -12,7 +12,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from vfnb.engine.inheritance import Inheritance
-from vfnb.engine.launch import Launch, refuse_if_taken
+from vfnb.engine.launch import Launch
 from vfnb.engine.resume import SavedEpisodes
 from vfnb.engine.runner import Abandoned
 from vfnb.engine.scheduler import EpisodeSource, Scheduler
@@ -184,7 +184,7 @@ class ReplayRequest:
             manifest = layout.Manifest(
                 name=path.name, source=source.name, planned=planned, repeats=repeats, caveats=before.caveats
             )
-            refuse_if_taken(SavedEpisodes(writer, manifest.id).count_rows(), writer)
+            SavedEpisodes(writer, manifest.id).refuse_if_any()
             writer.rewrite(kept=())
             writer.begin(manifest, settings)
         except BaseException:

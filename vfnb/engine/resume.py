@@ -4,8 +4,10 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
-from vfnb.engine.runner import Abandoned, Plan, Spending
+from vfnb.engine.runner import Abandoned, Plan, PreparedRun, Spending
+from vfnb.engine.settings import MOVED, RECORD, Settings, cautions, differences
 from vfnb.records.episode import Episode, Slot, fault_owner, to_row
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.state import restore_state
@@ -19,12 +21,13 @@ from vfnb.scoring.scorer import BoundSignal, lost_state_read_by, unfinished
 from vfnb.store import layout
 from vfnb.store import writer as rescue
 from vfnb.store.reader import Entry, RowReader, parse_episode, parse_row
-from vfnb.store.saved_run import describe_damage
+from vfnb.store.saved_run import SavedRun, describe_damage
 from vfnb.store.writer import RunWriter
 from vfnb.support.concurrency import wait
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 
+Resume = bool | Literal["force"]
 LineOf = Callable[[Entry], bytes]
 
 
@@ -38,6 +41,8 @@ class ResumeState:
     spending: Spending = field(default_factory=Spending)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+    """Warnings that stay with the run."""
     suspect: int = 0
     """Episodes that scoring alone cannot finish, and whose fault may be the policy's."""
 
@@ -51,16 +56,52 @@ class SavedEpisodes:
         self._current = RowReader(writer.path / layout.TRACES, rescue.find(run_id))
         self._parked = RowReader(writer.path / layout.PARKED)
 
-    def count_worth_keeping(self) -> int:
-        slots = {
-            entry.slot for entry in [*self._parked.entries(), *self._current.entries()] if entry.status != "failed"
-        }
-        return len(slots)
+    def refuse_if_any(self, *ways_on: str) -> None:
+        if rows := self._count_rows():
+            path = self._writer.path
+            ways = [*ways_on, "choose another name", f"read it with vf.open_run({str(path)!r})"]
+            raise ResumeError(f"Run {path.name!r} already has {count(rows, 'episode')}. Either {', or '.join(ways)}.")
 
-    def count_rows(self) -> int:
+    def check(self, now: Settings, resume: Resume) -> list[str]:
+        """Refuse to mix unlike episodes. Returns caveats about what is let through."""
+        path, manifest = self._writer.path, self._writer.saved_manifest()
+        if not resume:
+            self.refuse_if_any("pass resume=True to continue it")
+        if manifest and manifest.repeats > 1:
+            raise ResumeError(f"Run {path.name!r} is a replay with repeats. Resume its source, {manifest.source!r}.")
+        if manifest is None and self._count_rows():
+            SavedRun.open(path)  # Raises for rows that neither vfnb nor verifiers wrote.
+        if all(entry.status == "failed" for entry in [*self._parked.entries(), *self._current.entries()]):
+            return []
+        before = layout.read_settings(path).get(RECORD, {})
+        changes = differences(before, now) if before else [f"everything may: {layout.SETTINGS} is missing"]
+        if changes and resume != "force":
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise ResumeError(
+                f"Run {path.name!r} cannot be resumed, because its settings differ:{listed}\n"
+                'Restore them, or use another name. To mix the episodes all the same, pass resume="force".'
+            )
+        forced = [f"Resumed by force, so its episodes were made with different settings: {'; '.join(changes)}."]
+        return [*cautions(before, now), *(forced if changes else [])]
+
+    def resume(self, prepared: PreparedRun, resume: Resume, abandoned: threading.Event) -> ResumeState:
+        """Check that the run can go on, and put its files in order for that."""
+        caveats = self.check(prepared.config[RECORD], resume)
+        # An edit to a hook, a tool or the flow may have mended what failed.
+        was_edited = any(not text.startswith(MOVED) for text in caveats)
+        found = self._put_in_order(prepared.plan, prepared.context, abandoned, force=was_edited or resume == "force")
+        found.caveats = caveats
+        if found.suspect and resume == "force" and not was_edited:
+            found.caveats.append(
+                f"Resumed by force, so {count(found.suspect, 'episode')} that the policy may have broken got "
+                "another try, which can flatter the mean."
+            )
+        return found
+
+    def _count_rows(self) -> int:
         return len(self._current.entries()) + len(self._current.damaged_lines) + len(self._parked.entries())
 
-    def put_in_order(self, plan: Plan, context: RunContext, abandoned: threading.Event, *, force: bool) -> ResumeState:
+    def _put_in_order(self, plan: Plan, context: RunContext, abandoned: threading.Event, *, force: bool) -> ResumeState:
         """Leave `traces.jsonl` with one row for each slot that has any, and no score from another version.
 
         With `force`, episodes that the policy may have broken are played again too.

@@ -36,6 +36,8 @@ Work = tuple[Episode, Awaitable[bytes | None]]
 
 @dataclass(slots=True)
 class RunStarted:
+    """The first event of a run."""
+
     owed: int
     reused: Sequence[Entry]
     """Episodes that a resume found finished."""
@@ -43,12 +45,16 @@ class RunStarted:
 
 @dataclass(slots=True)
 class EpisodeStarted:
+    """The event of an episode beginning."""
+
     episode: Episode
     """Live: its traces grow as the episode goes on."""
 
 
 @dataclass(slots=True)
 class EpisodeEnded:
+    """The event of an episode that is to be saved and counted."""
+
     episode: Episode
     row: bytes | None = None
     """The episode as it is to be saved, where a worker has written that already."""
@@ -56,24 +62,28 @@ class EpisodeEnded:
 
 @dataclass(slots=True)
 class EpisodeAbandoned:
-    """Cut off with no whole transcript. It is still owed."""
+    """The event of an episode that was cut off with no whole transcript, and is still owed."""
 
     episode: Episode
 
 
 @dataclass(slots=True)
 class Notice:
+    """The event of something to tell the user."""
+
     text: str
     is_warning: bool = True
 
 
 @dataclass(slots=True)
 class Tick:
-    """About ten a second."""
+    """The event that comes about ten times a second."""
 
 
 @dataclass(slots=True)
 class RunEnded:
+    """The last event of a run."""
+
     state: RunState
     error: BaseException | None = None
 
@@ -85,7 +95,7 @@ Subscriber = Callable[[Event], None]
 
 @dataclass
 class Halt:
-    """Start no more episodes. Those in flight get `patience` seconds to end, or as long as they need."""
+    """A decision to start no more episodes. Those in flight get `patience` seconds, or as long as they need."""
 
     error: Exception | None = None
     patience: float | None = None
@@ -111,17 +121,19 @@ class EpisodeSource(ABC):
 
 
 class Scheduler:
-    def __init__(self, executor: EpisodeSource, concurrency: int) -> None:
+    """Keeps up to `concurrency` episodes of a source in flight, and publishes what happens to its subscribers."""
+
+    def __init__(self, source: EpisodeSource, concurrency: int) -> None:
         self.subscribers: list[Subscriber] = []
         self.ended = threading.Event()
         self.concurrency = concurrency
         self.is_in_background = False
-        self._executor = executor
+        self._source = source
         self._loop: asyncio.AbstractEventLoop | None = None
         self._driver: asyncio.Task[None] | None = None
         self._work: Iterator[Work] = iter(())
         self._in_flight: dict[asyncio.Future[bytes | None], Episode] = {}
-        self._unstarted = executor.owed
+        self._unstarted = source.owed
         self._recorded = 0
         self._halt: Halt | None = None
         self._deadline: float | None = None
@@ -141,7 +153,7 @@ class Scheduler:
     async def run(self) -> None:
         """Returns when the work is done or stopped. Raises what halted it; a cancel stops it first."""
         self._loop, self._idle = asyncio.get_running_loop(), asyncio.Event()
-        self._publish(RunStarted(self._executor.owed, self._executor.reused))
+        self._publish(RunStarted(self._source.owed, self._source.reused))
         for notice in self._notices:
             self._publish(notice)
         self._driver = asyncio.create_task(self._drive())
@@ -220,7 +232,7 @@ class Scheduler:
 
     async def _drive(self) -> None:
         try:
-            async with self._executor.serving(self) as self._work:
+            async with self._source.serving(self) as self._work:
                 try:
                     self._fill()
                     await self._idle.wait()
@@ -257,7 +269,7 @@ class Scheduler:
     def _may_start(self) -> bool:
         if self._halt or self._stopping:
             return False
-        verdict = self._executor.admits(len(self._in_flight))
+        verdict = self._source.admits(len(self._in_flight))
         if isinstance(verdict, Halt):
             self.halt(verdict)
         return verdict is True
@@ -274,7 +286,7 @@ class Scheduler:
 
     def _conclude(self, episode: Episode, *, ran_to_end: bool, row: bytes | None = None) -> None:
         # A whole transcript is paid for, so it is kept even if its scoring was cut short.
-        if (ran_to_end or awaits_only_scoring(episode)) and self._executor.review(episode):
+        if (ran_to_end or awaits_only_scoring(episode)) and self._source.review(episode):
             self._recorded += 1
             self._publish(EpisodeEnded(episode, row))
         else:
@@ -294,16 +306,16 @@ class Scheduler:
             self._conclude(self._in_flight.popitem()[1], ran_to_end=False)
         self._stopping, self._work = True, iter(())
         error = self._halt.error if self._halt else None
-        state: RunState = "failed" if error else "finished" if self._recorded == self._executor.owed else "stopped"
+        state: RunState = "failed" if error else "finished" if self._recorded == self._source.owed else "stopped"
         ending = RunEnded(state, error)
         for subscriber in self.subscribers:
             try:
                 subscriber(ending)
             except Exception as raised:
                 self._halt, ending = Halt(raised), RunEnded("failed", raised)
-        # A Run keeps its job, and must not keep the plan alive with it.
+        # A Run keeps its scheduler, and must not keep the plan alive with it.
         self.subscribers = []
-        del self._executor
+        del self._source
         self.ended.set()
 
     def _publish(self, event: Event) -> None:

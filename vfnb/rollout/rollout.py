@@ -196,7 +196,7 @@ class Rollout:
     async def _open_tools(self) -> None:
         """As part of the setup, so that a rollout that never takes a turn is scored on the same state."""
         self.tools = await self.agent.host.open(self._role_setup.toolbox, self.trace)
-        self._has_tools_open = True
+        self._has_tools_open = self.tools is not self._role_setup.toolbox.tool_session
         self.trace.tools = self.tools.definitions
 
     async def _say(self, messages: list[Message]) -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -20,24 +22,29 @@ from vfnb.support.text import count, did_you_mean
 T = TypeVar("T")
 
 
+@dataclass(eq=False)
 class SavedRun:
     """A run's folder, ours or verifiers', opened for reading.
 
-    `manifest` and `unsaved` are the writer's own, where this process is writing the run. A view has
+    `writers_manifest` and `unsaved` are the writer's own, where this process is writing the run. A view has
     `only` some slots.
     """
 
-    def __init__(self, path: Path, manifest: Manifest | None = None, unsaved: list[bytes] | None = None) -> None:
-        self.path = path
-        self._manifest = manifest
-        self.foreign = None if manifest else Folder.at(path)
+    path: Path
+    writers_manifest: Manifest | None = None
+    unsaved: list[bytes] | None = None
+    only: frozenset[Slot] | None = None
+
+    @functools.cached_property
+    def foreign(self) -> Folder | None:
         """Set where verifiers wrote the run."""
-        self.reader = (
-            ForeignReader(self.foreign, self._warn_of_damage)
-            if self.foreign
-            else RowReader(path / layout.TRACES, unsaved, self._warn_of_damage)
-        )
-        self.only: frozenset[Slot] | None = None
+        return None if self.writers_manifest else Folder.at(self.path)
+
+    @functools.cached_property
+    def reader(self) -> RowReader:
+        if self.foreign:
+            return ForeignReader(self.foreign, self._warn_of_damage)
+        return RowReader(self.path / layout.TRACES, self.unsaved, self._warn_of_damage)
 
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> Self:
@@ -72,9 +79,9 @@ class SavedRun:
         if (self.path / layout.MANIFEST).exists():
             saved = layout.read_manifest(self.path)
             # A full disk may have kept the writer from saving how the run ended.
-            is_behind = self._manifest and self._manifest.state == "failed" and saved.state == "running"
-            return self._manifest if self._manifest and is_behind else saved
-        return self._manifest or Manifest(name=self.path.name, state="stopped")
+            is_behind = self.writers_manifest and self.writers_manifest.state == "failed" and saved.state == "running"
+            return self.writers_manifest if self.writers_manifest and is_behind else saved
+        return self.writers_manifest or Manifest(name=self.path.name, state="stopped")
 
     def settings(self) -> dict[str, Any]:
         return self.foreign.settings() if self.foreign else layout.read_settings(self.path)

@@ -140,14 +140,19 @@ def slot_names(kind: type) -> list[str]:
     return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
 
 
-def reads_parameter(function: Callable[..., Any], name: str) -> bool:
-    """False only where the code plainly never looks at it."""
+def reads_parameter(function: Callable[..., Any], name: str, *, besides_super: bool = False) -> bool:
+    """False only where the code plainly never looks at it, or with `besides_super`, only hands it to `super()`."""
     code = getattr(_innermost(function), "__code__", None)
     if code is None or name not in code.co_varnames or name in code.co_cellvars:
         return True
     # Newer Pythons load two names in one instruction.
     loads = (step.argval for step in dis.get_instructions(code) if "FAST" in step.opname)
-    return any(name in (names if isinstance(names, tuple) else [names]) for names in loads)
+    reads = sum(name in (names if isinstance(names, tuple) else [names]) for names in loads)
+    return reads > (1 if besides_super and _calls_super(code) else 0)
+
+
+def _calls_super(code: CodeType) -> bool:
+    return "__class__" in code.co_freevars and code.co_name in code.co_names
 
 
 def may_await(function: Callable[..., Any]) -> bool:

@@ -154,6 +154,12 @@ class RowImages:
 
     def attach(self, prompt: Any, columns: Mapping[Any, Any], *, is_column: bool) -> Any:
         """`columns` are those that may be attached. A template or function that gave any image has made its choice."""
+        for name in ("image", "Image"):
+            if getattr(columns.get(name), "ndim", 0) == 3 or hasattr(columns.get(name), "read"):
+                raise ConfigError(
+                    f"the column {name!r} holds an array or an open file, which the model would not be shown. Convert "
+                    "it with PIL.Image.fromarray or PIL.Image.open. If it is not for the model, rename the column."
+                )
         found = {column: images_in(value) for column, value in columns.items()}
         found = {column: images for column, images in found.items() if images}
         if isinstance(prompt, list | tuple) and any(map(is_image_placeholder, _parts_of(prompt))):

@@ -253,6 +253,10 @@ async def as_content(result: Any) -> Content:
     return _text_if_no_image(parts) if any(_is_mcp(item, *_MCP_BLOCKS) for item in items) else parts
 
 
+MCP_OUTAGE = "vfnb/outage"
+"""The key in a result's `_meta` by which a server says that the tool's backend is down."""
+
+
 def mcp_content(result: Any, hide_keys: Callable[[str], str] = str) -> Content:
     """The content of an MCP `CallToolResult`. Raises ToolError if it reports an error."""
     parts = [_mcp_part(block) for block in result.content]
@@ -262,7 +266,8 @@ def mcp_content(result: Any, hide_keys: Callable[[str], str] = str) -> Content:
     for part in texts:
         part.text = hide_keys(part.text)
     if result.is_error:
-        raise ToolError("\n".join(part.text for part in texts).removeprefix("Error: "))
+        kind = ConnectionError if (result.meta or {}).get(MCP_OUTAGE) else ToolError
+        raise kind("\n".join(part.text for part in texts).removeprefix("Error: "))
     return _text_if_no_image(parts)
 
 

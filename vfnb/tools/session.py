@@ -2,7 +2,6 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from vfnb.records.errors import (
     savable,
     user_traceback,
 )
-from vfnb.records.messages import Content, TextContentPart, Tool, ToolCall, ToolMessage
+from vfnb.records.messages import Content, TextContentPart, ToolCall, ToolMessage
 from vfnb.records.trace import Trace
 from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.jsonable import clean_text
@@ -29,6 +28,8 @@ from vfnb.tools.function import FunctionTool, LiveTool
 
 class ToolFailure(str):
     """A result that tells the model why its call failed."""
+
+    is_outage = False
 
 
 class ToolSession:
@@ -139,11 +140,9 @@ def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseE
         if raised is not None and is_first:
             record.traceback = savable(user_traceback(raised))
         trace.tool_errors.append(record)
-    return ToolFailure(f"Error: {redact(clean_text(text))}")
-
-
-def repeated_name(definitions: Iterable[Tool]) -> str | None:
-    return next((name for name, times in Counter(tool.name for tool in definitions).items() if times > 1), None)
+    failure = ToolFailure(f"Error: {redact(clean_text(text))}")
+    failure.is_outage = owner == "outside"
+    return failure
 
 
 def _message(call: ToolCall, content: Content, max_characters: int) -> ToolMessage:

@@ -4,18 +4,22 @@ import asyncio
 import functools
 import os
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
+from vfnb.records.messages import Tool
 from vfnb.records.state import State, combine_states
 from vfnb.records.trace import Trace
 from vfnb.support.concurrency import in_thread
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.tools.function import FunctionTool, LiveTool
-from vfnb.tools.session import Service, ServiceSource, ToolSession, repeated_name, stop_all
+from vfnb.tools.session import Service, ServiceSource, ToolSession, stop_all
 from vfnb.tools.toolset import Toolset, options_of
 from vfnb.tools.toolset_service import ToolsetPlan
+
+_NO_TOOLS = ToolSession(())
 
 
 class Toolbox:
@@ -30,15 +34,17 @@ class Toolbox:
         ]
         self.definitions = [tool.definition for tool in known]
         """Those that are known without asking a server."""
-        if repeated := repeated_name(self.definitions):
+        if repeated := _repeated_name(self.definitions):
             raise ConfigError(f"Two tools are called {repeated!r}. Rename one, or give its toolset a TOOL_PREFIX.")
         self.sources: list[Any] = [*(tool.function for tool in functions), *(plan.kind for plan in plans)]
         declared = [*(plan.state_type for plan in plans), *(kind for tool in known for kind in tool.state_types)]
         self.state_types = [kind for kind in dict.fromkeys(declared) if kind is not State]
         combine_states(self.state_types)
         self.needs_runtime = any(tool.uses_runtime for tool in known)
-        self.tool_session = ToolSession(functions) if len(functions) == len(self.parts) else None
+        self.tool_session = _NO_TOOLS if not self.parts else None
         """Plain functions keep nothing for an episode, so one session serves them all."""
+        if functions and len(functions) == len(self.parts):
+            self.tool_session = ToolSession(functions)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """What a resume compares: by tool, and by server for the tools that only a server knows."""
@@ -52,6 +58,10 @@ class Toolbox:
             else:
                 servers.append(part.describe())
         return described | {f"MCP server {number}": server for number, server in enumerate(servers, 1)}
+
+
+def _repeated_name(definitions: Iterable[Tool]) -> str | None:
+    return next((name for name, times in Counter(tool.name for tool in definitions).items() if times > 1), None)
 
 
 def _part(item: Any) -> FunctionTool | ServiceSource:
@@ -96,8 +106,9 @@ class ToolHost:
     async def aclose(self) -> None:
         """Stop whatever is still running."""
         self._is_closed = True
-        for fault in await stop_all(list(self._running)):
-            warnings.warn(str(fault), VfnbWarning, stacklevel=2)
+        if self._running:
+            for fault in await stop_all(list(self._running)):
+                warnings.warn(str(fault), VfnbWarning, stacklevel=2)
 
     async def _gather(self, toolbox: Toolbox, trace: Trace | None) -> ToolSession:
         """With no trace, it is a trial that leaves out each episode's own toolsets."""
@@ -112,7 +123,7 @@ class ToolHost:
                     tools += part.known_tools
                 else:
                     tools += await self._tools_of(part, trace, own)
-            if repeated := repeated_name(tool.definition for tool in tools):
+            if repeated := _repeated_name(tool.definition for tool in tools):
                 raise ToolsetError(
                     f"Two tools are called {repeated!r}. Give the MCPServer a prefix=, or leave one out with tools=."
                 )

@@ -19,7 +19,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, Field
 
 from vfnb.analysis.comparison import Comparison
-from vfnb.engine.launch import Resume, RunRequest
+from vfnb.engine.launch import RunRequest
+from vfnb.engine.resume import Resume
 from vfnb.engine.runner import Abandoned
 from vfnb.engine.settings import RECORD, Settings, differences, scoring_differences
 from vfnb.models.model import Model, check_keys, checked_model

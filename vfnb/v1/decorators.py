@@ -66,7 +66,7 @@ def declare_needs(function: Any) -> None:
 
 
 def takes_runtime(function: Any) -> bool:
-    """Whether a hook or a signal has a parameter for the runtime or the deployment, and does not ignore it."""
+    """Whether a hook or a signal has a parameter for the runtime or the deployment, and does something with it."""
     function = getattr(function, "function", function)
     names = SANDBOX_NAMES.intersection(inspect.signature(function).parameters) if inspect.isfunction(function) else ()
-    return any(reads_parameter(function, name) for name in names)
+    return any(reads_parameter(function, name, besides_super=True) for name in names)

@@ -175,7 +175,8 @@ def task_uses_runtime(given: AnyTask) -> bool:
 def class_uses_runtime(kind: Any) -> bool:
     """Whether a Task class needs a container, overrides a sandbox's hook, or has a method that takes the runtime."""
     overrides = any(getattr(kind, name) is not getattr(task.Task, name) for name in _SANDBOX_HOOKS)
-    methods = [kind.setup, kind.finalize, *signals_of(kind)]
+    hooks = (vars(base).get(name) for base in kind.__mro__ for name in ("setup", "finalize"))
+    methods = [*hooks, *signals_of(kind)]
     return kind.NEEDS_CONTAINER is True or overrides or any(map(takes_runtime, methods))
 
 

@@ -26,6 +26,8 @@ _ALIASES = {
 
 
 class _Block(NamedTuple):
+    """One fenced block of a reply."""
+
     language: str
     source: str | None
 

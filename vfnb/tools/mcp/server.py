@@ -31,6 +31,7 @@ from vfnb.records.trace import Trace
 from vfnb.support.concurrency import kernel_version, wait
 from vfnb.support.text import redact
 from vfnb.support.version import __version__
+from vfnb.tools.function import MCP_OUTAGE
 from vfnb.tools.session import Service, ToolFailure, ToolSession
 from vfnb.tools.toolbox import Toolbox, ToolHost
 
@@ -83,7 +84,8 @@ class McpHandler:
             session, tool_session = await self._open(context)
             async with session.turn if tool_session.is_ordered(call) else contextlib.nullcontext():
                 content = await tool_session.run(call, session.trace, None)
-        return types.CallToolResult(content=_blocks(content), is_error=isinstance(content, ToolFailure))
+        meta = {MCP_OUTAGE: True} if isinstance(content, ToolFailure) and content.is_outage else None
+        return types.CallToolResult(content=_blocks(content), is_error=isinstance(content, ToolFailure), _meta=meta)
 
     async def _open(self, context: Any) -> tuple[McpSession, ToolSession]:
         name = context.request.headers[_SESSION_HEADER] if context.request else None
