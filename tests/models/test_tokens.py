@@ -6,7 +6,7 @@ import re
 import pytest
 
 import vfnb as vf
-from tests.agents.test_proxy import trace_of, user
+from tests.rollout.test_proxy import trace_of, user
 from tests.endpoint import completion, in_turn, refusal
 from tests.llama_server import TOOL_TEMPLATE
 from tests.models.tiny import chat_env, ids, length, sampled, text, write_tokenizer

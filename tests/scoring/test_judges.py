@@ -353,8 +353,8 @@ async def test_a_policy_escapes_no_penalty_by_writing_more_than_its_judge_can_re
     endpoint = serve(lambda body: refusal(400, "maximum context length is 100 tokens", code="context_length_exceeded"))
     rude = vf.Judge(vf.Model("j", base_url=endpoint.url), "Rude? {reply}", grades={"yes": 1, "no": 0})
 
-    async def polite(trace):
-        return 1 - await rude(trace)
+    async def polite(reply):
+        return 1 - await rude(reply=reply)
 
     assert (await judged(vf.reward(rude, weight=-1), "x" * 5000)).errors.owner.tolist() == ["unknown"]
     assert (await judged(polite, "x" * 5000))[0].reward == 0

@@ -238,7 +238,6 @@ def test_a_tasks_hash_never_changes(data, digest):
     assert vf.Task(data).hash == digest
 
 
-@pytest.mark.filterwarnings("ignore:.*has changed; episodes that")
 @pytest.mark.parametrize("name", ["simulated-user", "best-of-n", "guess-number", "tic-tac-toe", "lookup"])
 async def test_a_run_of_a_bundled_flow_opens_replays_and_resumes_with_no_call(name):
     shutil.copytree(FLOWS, "runs")

@@ -48,6 +48,8 @@ _SCALARS = (str, bytes, int, float, complex, type(None), type(...))
 # Locks, events, queues, counters and bars change as a run goes, and hold no setting.
 _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "itertools", "logging", "queue", "threading", "tqdm"})
 _COUNTED_BY_CODE = ("vfnb.scoring.answers", "vfnb.rollout.flows.bundled", "vfnb.envs")
+# Every saved flow's digest names this module, so a move must not read as an edit to the flow.
+_MODULE_IN_DIGESTS = {("vfnb", "Role"): "vfnb.agents.role"}
 _LIBRARY_ROOTS = tuple(
     str(Path(str(folder)) / "_")[:-1]
     for folder in (
@@ -530,7 +532,10 @@ class Walk:
         self.write(package, name)
         # A change at a lower depth gets a resume refused, which upgrading a library, vfnb included, must not.
         if self.depth == Depth.EVERYTHING:
-            self.write(module, str(getattr(sys.modules.get(package), "__dict__", {}).get("__version__")))
+            self.write(
+                _MODULE_IN_DIGESTS.get((package, name), module),
+                str(getattr(sys.modules.get(package), "__dict__", {}).get("__version__")),
+            )
 
     def _visit_data(self, value: Any) -> None:
         kind = type(value)

@@ -154,12 +154,6 @@ class RowImages:
 
     def attach(self, prompt: Any, columns: Mapping[Any, Any], *, is_column: bool) -> Any:
         """`columns` are those that may be attached. A template or function that gave any image has made its choice."""
-        for name in ("image", "Image"):
-            if getattr(columns.get(name), "ndim", 0) == 3 or hasattr(columns.get(name), "read"):
-                raise ConfigError(
-                    f"the column {name!r} holds an array or an open file, which the model would not be shown. Convert "
-                    "it with PIL.Image.fromarray or PIL.Image.open. If it is not for the model, rename the column."
-                )
         found = {column: images_in(value) for column, value in columns.items()}
         found = {column: images for column, images in found.items() if images}
         if isinstance(prompt, list | tuple) and any(map(is_image_placeholder, _parts_of(prompt))):
@@ -347,6 +341,11 @@ class RowLayout:
             with _naming_row(position):
                 row = {column: read_image_files(value) for column, value in row.items()}
         fields = {self._fields.get(column) or self._field_for(column): value for column, value in row.items()}
+        if getattr(fields.get("task_image"), "ndim", 0) == 3 or hasattr(fields.get("task_image"), "read"):
+            raise ConfigError(
+                f"Row {position}'s image is an array or an open file, which the model would not be shown. Convert it "
+                "with PIL.Image.fromarray or PIL.Image.open. If it is not for the model, rename the column."
+            )
         prompt = self._make_prompt(row, position)
         fields["prompt"] = prompt if type(prompt) is str and not may_hold_images else _as_prompt(prompt)
         if may_hold_images and not self._holds_tasks:

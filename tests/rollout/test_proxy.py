@@ -8,7 +8,7 @@ import aiohttp
 import pytest
 
 import vfnb as vf
-from tests.agents.programs import LOOPS, SYSTEM
+from tests.rollout.programs import LOOPS, SYSTEM
 from tests.endpoint import Endpoint, completion, in_turn, refusal
 from tests.support import calls_tools, says
 from vfnb.rollout.proxy import server

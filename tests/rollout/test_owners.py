@@ -14,7 +14,7 @@ import pytest
 
 import vfnb as vf
 import vfnb.v1
-from tests.agents.test_sandboxes import ISOLATED, Fix, fix, runs
+from tests.rollout.test_sandboxes import ISOLATED, Fix, fix, runs
 from tests.endpoint import completion, in_turn, refusal, tool_call
 from tests.support import Policy, calls_tools, resume, says
 

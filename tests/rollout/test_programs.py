@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import vfnb as vf
-from tests.agents.test_proxy import KEY, adder, served, texts
+from tests.rollout.test_proxy import KEY, adder, served, texts
 from tests.endpoint import completion, in_turn, tool_call
 from tests.support import calls_tools, cell, files_in, needs, read_with_verifiers, resume, says, soon
 
