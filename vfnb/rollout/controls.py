@@ -98,9 +98,9 @@ class Controls:
 
     async def rewrite_response(self, task: object, trace: Trace, response: Response) -> Response:
         for intercept in self._of("intercept", "response"):
-            lent = response.model_copy(deep=True)
-            result = await intercept.call(task, trace, lent)
-            result = lent if result is None else result
+            own_copy = response.model_copy(deep=True)
+            result = await intercept.call(task, trace, own_copy)
+            result = own_copy if result is None else result
             message = result.message if isinstance(result, Response) else result
             if message == response.message or (message == response.message.text and not response.message.tool_calls):
                 continue
@@ -124,9 +124,9 @@ class Controls:
                 trace.request_rewrites.append(Rewrite(handler=intercept.signal.name, node=node, blocked=True))
                 return result
         for intercept in self._of("intercept", "tool_call"):
-            lent = call.model_copy()
-            verdict = await intercept.call(task, trace, lent)
-            verdict = lent if verdict is None else verdict
+            own_copy = call.model_copy()
+            verdict = await intercept.call(task, trace, own_copy)
+            verdict = own_copy if verdict is None else verdict
             if isinstance(verdict, str):
                 trace.request_rewrites.append(Rewrite(handler=intercept.signal.name, node=node, blocked=True))
                 return empty.model_copy(update={"content": verdict})
@@ -155,9 +155,9 @@ class Controls:
 
 async def _edited(intercept: Control, task: object, trace: Trace, request: Request, start: int) -> Request:
     """What a request intercept makes of the request. Only messages from `start` on may change."""
-    lent = Request(messages=request.messages, tools=request.tools, sampling=request.sampling)
-    result = await intercept.call(task, trace, lent)
-    result = lent if result is None else result
+    own_copy = Request(messages=request.messages, tools=request.tools, sampling=request.sampling)
+    result = await intercept.call(task, trace, own_copy)
+    result = own_copy if result is None else result
     if not isinstance(result, Request):
         raise intercept.wrong_return(result, "None or a vf.Request")
     if (len(result.messages), result.tools, result.sampling) != (

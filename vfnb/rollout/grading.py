@@ -71,16 +71,16 @@ class TaskCopy:
         self._is_needed = data is not task.data
         self.task = copy.copy(task) if self._is_needed else task
         if data is not trace.task.data:
-            self._lend(data)
+            self._use(data)
 
     def renew(self) -> None:
         if self._is_needed:
-            self._lend(private_copy(self._pristine))
+            self._use(private_copy(self._pristine))
 
     def end(self) -> None:
         self._trace.task = self._record
 
-    def _lend(self, data: TaskData) -> None:
+    def _use(self, data: TaskData) -> None:
         self.task.data = data
         self._trace.task = self._record.model_copy(update={"data": data})
 

@@ -428,10 +428,6 @@ class RowTaskset(Taskset):
         plain = ((position, item) for position, item in enumerate(self._rows) if not isinstance(item, Task | TaskData))
         return dict.fromkeys(itertools.chain.from_iterable(as_row(item, position) for position, item in plain))
 
-    def _given_rows(self) -> Iterable[Any] | None:
-        """What it was made from. None for an iterator that has ended."""
-        return next(iter(self._unread), self._rows.source) if isinstance(self._rows, Memo) else self._rows
-
 
 def _read_once(unread: list[Iterable[Any]]) -> Iterable[Any]:
     if not unread:
