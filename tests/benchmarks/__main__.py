@@ -21,7 +21,7 @@ from tests.kernel import Kernel
 HEAVY = ("pandas", "matplotlib", "ipywidgets", "openai")
 
 
-class ToolSession:
+class Bench:
     def __init__(self, folder, rounds, with_peers):
         self.folder, self.rounds, self.with_peers = folder, rounds, with_peers
         self.missed = []
@@ -205,7 +205,7 @@ def main():
         return 0
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}, {os.cpu_count()} cores")
     with tempfile.TemporaryDirectory() as folder:
-        bench = ToolSession(folder, options.rounds, not options.no_peers)
+        bench = Bench(folder, options.rounds, not options.no_peers)
         for part in options.parts or PARTS:
             getattr(bench, part)()
     return int(bool(bench.missed))
