@@ -10,6 +10,6 @@ Set options with `functools.partial`:
 """
 
 from vfnb.scoring.answers.graders import choice, exact, json_schema, math, number, regex, similarity
-from vfnb.scoring.answers.programs.grader import code
+from vfnb.scoring.code import code
 
 __all__ = ["choice", "code", "exact", "json_schema", "math", "number", "regex", "similarity"]

@@ -14,7 +14,7 @@ from pathlib import Path
 import vfnb as vf
 from tests.shared import SHARED
 from vfnb.runtimes import bubblewrap
-from vfnb.scoring.answers.programs.turns import WIDTH
+from vfnb.scoring.code import WIDTH
 
 DATA = SHARED / "data/humaneval/HumanEval.jsonl.gz"
 

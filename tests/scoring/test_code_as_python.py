@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import vfnb as vf
-from vfnb.scoring.answers.programs import grader
+from vfnb.scoring import code as grader
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 

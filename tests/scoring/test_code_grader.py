@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import vfnb as vf
 from tests.support import resume, says
 from vfnb.runtimes.local import SubprocessRuntime
-from vfnb.scoring.answers.programs.turns import WIDTH
-from vfnb.scoring.answers.programs.wire import Wire
+from vfnb.scoring.code import WIDTH
+from vfnb.scoring.code.wire import Wire
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 

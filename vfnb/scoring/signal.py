@@ -59,7 +59,7 @@ class Arguments:
         named = [item for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
         # A built-in grader's options are the author's to set: a column called `tolerance` must not change them.
         is_grader = str(getattr(getattr(function, "func", function), "__module__", "")).startswith(
-            "vfnb.scoring.answers."
+            ("vfnb.scoring.answers.", "vfnb.scoring.code")
         )
         options = {item.name for item in named if is_grader and item.kind is item.KEYWORD_ONLY}
         self.names = [item.name for item in named if item.name not in self._bound | options]

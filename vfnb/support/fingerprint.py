@@ -48,7 +48,7 @@ _SCALARS = (str, bytes, int, float, complex, type(None), type(...))
 # Locks, events, queues, counters and bars change as a run goes, and hold no setting.
 _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "itertools", "logging", "queue", "threading", "tqdm"})
 _MAX_DEPTH = 60
-_COUNTED_BY_CODE = ("vfnb.scoring.answers", "vfnb.rollout.flows.bundled", "vfnb.envs")
+_COUNTED_BY_CODE = ("vfnb.scoring.answers", "vfnb.scoring.code", "vfnb.rollout.flows.bundled", "vfnb.envs")
 _LIBRARY_ROOTS = tuple(
     str(Path(str(folder)) / "_")[:-1]
     for folder in (

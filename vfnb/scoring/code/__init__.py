@@ -1,15 +1,18 @@
-"""The code grader's side of the sandbox. `checker.py` is the other."""
+"""The code grader, which runs a reply's Python against tests in a sandbox. `checker.py` is what runs there."""
 
 import ast
+import asyncio
 import contextlib
+import contextvars
 import functools
 import importlib.util
 import marshal
 import math
-import zlib
-from collections.abc import Iterable, Mapping
+import os
+import weakref
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, SandboxError
@@ -17,9 +20,8 @@ from vfnb.records.trace import Score, Trace
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.runtimes.supervisor.main import FORKABLE
-from vfnb.scoring.answers.programs.reading import completed, defined, has_code, readings
-from vfnb.scoring.answers.programs.suites import BUILTINS, plan, tested_builtins
-from vfnb.scoring.answers.programs.turns import turn
+from vfnb.scoring.code.replies import completed, has_code, readings
+from vfnb.scoring.code.suites import plan, tested_builtins
 from vfnb.support.text import one_line
 
 # The checker is read with no buffer, which would take in the tests as well, before the reply's process has been forked.
@@ -28,31 +30,47 @@ import marshal, posix, sys, _frozen_importlib_external as machinery
 data, size = b"", int(sys.argv.pop())
 while len(data) < size:
     data += posix.read(0, size - len(data)) or sys.exit("the checker was cut short")
-magic, usual, rare = marshal.loads(data)
+magic, modules = marshal.loads(data)
 if magic and magic != getattr(machinery, "MAGIC_NUMBER", 0):
     posix._exit(86)
-for name, program in usual:
+for name, program in modules:
     exec(marshal.loads(program) if magic else program, vars(sys.modules.setdefault(name, type(sys)(name))))
 """
-_OTHER_VERSION = 86
-"""Its exit status when it cannot use this Python's bytecode."""
-_USUAL_MODULES = ("twins", "wire", "peer", "solution", "stand_ins", "surroundings", "checker")
-"""Compiling these would cost more than the rest of a grade, so they go as bytecode to a Python that can use it."""
-_RARE_MODULES = ("borrowing", "lending", "runners", "seeds", "set_order")
-"""These go as compressed source, and are compiled when they are imported."""
+_OTHER_VERSION = 86  # Its exit status when it cannot use this Python's bytecode.
+_MARSHAL_VERSION = 4  # One that every Python reads.
+# The runtimes' types, images and interpreters that have been found to need source.
 _other_pythons: set[tuple[str, str | None, str]] = set()
-"""The runtimes' types, images and interpreters that have been found to need source."""
-_EVERY_PYTHON = 4
-"""The version of marshal's format."""
+# How many programs are graded at once: one more than the cores, so that none is idle between two sandboxes.
+WIDTH = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) + 1
 
 
 class _NotStarted(SandboxError):
     """The sandbox answers, but the checker did not get as far as running the code."""
 
 
-class _Case(NamedTuple):
-    input: str
-    output: str
+class _Turns:
+    """A limit on how many programs are graded at once."""
+
+    def __init__(self) -> None:
+        self._gates: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
+        self._is_held = contextvars.ContextVar("is_held", default=False)
+
+    def __reduce__(self) -> str:
+        return "turn"  # Each process has its own.
+
+    @contextlib.asynccontextmanager
+    async def __call__(self) -> AsyncIterator[None]:
+        """Wait for a turn, unless the caller has one."""
+        gate = self._gates.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(WIDTH))
+        async with contextlib.nullcontext() if self._is_held.get() else gate:
+            token = self._is_held.set(True)
+            try:
+                yield
+            finally:
+                self._is_held.reset(token)
+
+
+turn = _Turns()
 
 
 async def code(
@@ -93,7 +111,7 @@ async def code(
     if (starter or entry_point) and not (isinstance(suite, str) and entry_point and entry_point.isidentifier()):
         raise ValueError("entry_point is a function's name, for tests that are Python source, and starter needs it.")
     found = readings(reply, entry_point, starter, suite if isinstance(suite, str) else None)
-    job: dict[str, Any] = {"readings": found, "seconds": float(timeout)}
+    job: dict[str, Any] = {"readings": tuple(map(tuple, found)), "seconds": float(timeout)}
     async with turn(), contextlib.AsyncExitStack() as stack:
         if not isinstance(runtime, Runtime):
             runtime = await stack.enter_async_context(as_config(RuntimeConfig, runtime, "runtime").make())
@@ -122,7 +140,7 @@ def _given(value: Any, name: str) -> str | None:
     raise ValueError(f"{name} must be text, not {one_line(repr(value), 60)}.")
 
 
-def _suite(tests: Any) -> str | list[_Case]:
+def _suite(tests: Any) -> str | list[tuple[str, str]]:
     if isinstance(tests, Mapping) and tests.keys() == {"inputs", "outputs"}:
         tests = [{"input": given, "output": due} for given, due in zip(tests["inputs"], tests["outputs"], strict=True)]
     items = list(tests) if isinstance(tests, Iterable) and not isinstance(tests, str | Mapping) else [tests]
@@ -130,7 +148,7 @@ def _suite(tests: Any) -> str | list[_Case]:
         return "\n".join(items)
     cases = [(item.get("input"), item.get("output")) if isinstance(item, Mapping) else (None,) for item in items]
     if cases and all(isinstance(part, str) for case in cases for part in case):
-        return [_Case(*map(str, case)) for case in cases]
+        return [(str(case[0]), str(case[-1])) for case in cases]
     raise ValueError(
         'tests must be Python source, a list of its lines, or a list such as [{"input": "2", "output": "4"}], '
         f"not {one_line(repr(tests), 80)}."
@@ -138,31 +156,29 @@ def _suite(tests: Any) -> str | list[_Case]:
 
 
 async def _check_source(runtime: Runtime, python: str, job: dict[str, Any]) -> str | None:
-    tests, entry_point = job["tests"], job["entry_point"]
     source = "\n".join(part for part, _ in job["readings"][0])
-    shadowed = BUILTINS & defined(source) - defined(job["starter"]) - {entry_point}
-    tested = {site for site in tested_builtins(tests) if site[0] in shadowed} if shadowed else set()
-    job = job | plan(tests, entry_point, source, job["starter"]) | {"tested_builtins": tested}
+    job = job | plan(job["tests"], job["entry_point"], source, job["starter"])
     try:
         return (await _check(runtime, python, "function", job))[0]
     except ValueError as error:
         # Or a reply could leave itself unscored, by defining nothing.
-        if "never use the reply's code" in str(error) and (sites := tested_builtins(tests)):
+        sites = tested_builtins(job["tests"])
+        if "never use the reply's code" in str(error) and sites:
             return f"the code does not define {' or '.join(sorted({name for name, _ in sites}))}"
         raise
 
 
-async def _check_cases(runtime: Runtime, python: str, job: dict[str, Any], cases: list[_Case]) -> str | None:
-    for number, case in enumerate(cases, start=1):
-        room = 2 * len(case.output.encode()) + (1 << 16)
+async def _check_cases(runtime: Runtime, python: str, job: dict[str, Any], cases: list[tuple[str, str]]) -> str | None:
+    for number, (given, expected) in enumerate(cases, start=1):
+        room = 2 * len(expected.encode()) + (1 << 16)
         try:
-            failure, output = await _check(runtime, python, "program", job | {"input": case.input}, room)
+            failure, output = await _check(runtime, python, "program", job | {"input": given}, room)
         except _NotStarted:
             if number == 1:
                 raise
             return f"case {number}: the program had left the sandbox unusable"
-        if failure is None and _lines(output) != _lines(case.output):
-            failure = f"it printed {one_line(output, 80)!r}, not {one_line(case.output, 80)!r}"
+        if failure is None and _lines(output) != _lines(expected):
+            failure = f"it printed {one_line(output, 80)!r}, not {one_line(expected, 80)!r}"
         if failure:
             return f"case {number}: {failure}"
     return None
@@ -183,7 +199,7 @@ async def _check(
     options = FORKABLE[1:] if kind == "function" else ("-I", "-S", "-X", "utf8", "-c")
     result = await runtime.run(
         [python, *options, _BOOT, kind, str(len(checker))],
-        stdin=checker + marshal.dumps(job, _EVERY_PYTHON),
+        stdin=checker + marshal.dumps(job, _MARSHAL_VERSION),
         # The checker keeps the time. This is for one that the code has stopped or starved.
         timeout=20 * job["seconds"] + 10,
         max_output=room,
@@ -194,7 +210,7 @@ async def _check(
     said = result.stderr.splitlines()
     verdict, _, reason = (said or [""])[-1].partition(" ")
     if verdict == "broken" and result.exit_code == 0:
-        raise ValueError(f"The tests cannot be run: {reason}.")
+        raise ConfigError(f"The tests cannot be run: {reason}.")
     if "started" not in said:
         cause = one_line(result.stderr[-300:], 300) or f"status {result.exit_code}"
         raise _NotStarted(f"The tests did not start under {python}, which must be Python 3.9 or later: {cause}")
@@ -210,17 +226,13 @@ async def _check(
 @functools.cache
 def _checker(as_bytecode: bool) -> bytes:
     """The sandbox's side of the grader, in the form that `_BOOT` reads."""
-    sources = {name: Path(__file__).with_name(f"{name}.py").read_bytes() for name in _USUAL_MODULES + _RARE_MODULES}
-    # An empty package, for the rare modules to be imported from.
-    usual = [
-        (__package__, b"__path__ = []"),
-        *((f"{__package__}.{name}", sources[name]) for name in _USUAL_MODULES[:-1]),
-    ]
-    usual.append(("__main__", sources["checker"]))
-    if as_bytecode:
-        usual = [(name, _bytecode(source)) for name, source in usual]
-    rare = {f"{__package__}.{name}": zlib.compress(sources[name]) for name in _RARE_MODULES}
-    return marshal.dumps((importlib.util.MAGIC_NUMBER if as_bytecode else None, usual, rare), _EVERY_PYTHON)
+    modules = []
+    for name in ("wire", "settings", "references", "checker"):
+        source = Path(__file__).with_name(f"{name}.py").read_bytes()
+        # Compiling them would cost more than the rest of a grade.
+        program = _bytecode(source) if as_bytecode else source
+        modules.append(("__main__" if name == "checker" else f"{__name__}.{name}", program))
+    return marshal.dumps((importlib.util.MAGIC_NUMBER if as_bytecode else None, modules), _MARSHAL_VERSION)
 
 
 def _bytecode(source: bytes) -> bytes:

@@ -1,1 +1,0 @@
-"""Grades a reply's code by running it."""
