@@ -10,7 +10,7 @@ from tests.envs.playing import assert_sound, hub_with, play, policy, rewards
 from tests.shared import shared_file, shared_rows
 from tests.support import ROOT, run_python, says
 from vfnb.envs import BUNDLED, gsm8k, math, trivia
-from vfnb.envs.trivia_data import QUESTIONS
+from vfnb.envs.trivia import QUESTIONS
 
 WORD_PROBLEMS = [
     {"question": "Tom has 3 bags of 4 pears. How many pears?", "answer": "3 * 4 = <<3*4=12>>12\n#### 12"},

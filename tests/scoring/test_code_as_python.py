@@ -72,7 +72,8 @@ peer = next(one for one in gc.get_objects() if type(one).__name__ == 'Solution')
 def ask(target, method, argument): return peer.ask('call', target, method, (argument,), ())
 """
 CASES = re.findall(
-    r"(?ms)^== (pass|fail): (.*?)\n(.*?)\n--\n(.*?)(?=^== |\Z)", Path(__file__).with_name("code_cases.txt").read_text()
+    r"(?ms)^== (pass|fail|refused): (.*?)\n(.*?)\n--\n(.*?)(?=^== |\Z)",
+    Path(__file__).with_name("code_cases.txt").read_text(),
 )
 
 
@@ -81,9 +82,13 @@ async def test_honest_code_gets_the_verdict_of_one_program(verdict, name, reply,
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     (tmp_path / "program.py").write_text(f"{reply}\n{tests}")
     plain = subprocess.run([sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (plain.returncode == 0) == (verdict == "pass"), plain.stderr
+    assert (plain.returncode == 0) == (verdict != "fail"), plain.stderr
     # The system's Python has no packages.
     options = {"runtime": "subprocess", "python": sys.executable} if re.match("numpy|pytest", name) else {}
+    if verdict == "refused":
+        with pytest.raises(vf.ConfigError, match="The tests cannot be run"):
+            await code(reply, tests, **options)
+        return
     score = await code(reply, tests, timeout=60, **options)
     assert score == (verdict == "pass"), score.reason
 
@@ -170,12 +175,15 @@ async def test_tests_count_however_they_are_run_or_left(tests):
     [
         ("double(1)\ndef check(f): pass", "needs entry_point"),
         ("import doctest\ndoctest.testmod()", "testmod cannot read the code"),
-        ("with patch('__main__.size'): double(1)", "replace __main__.size"),
+        ("with patch('__main__.size'): double(1)", "they use patch"),
+        ("import time\ntime.time = int\ndouble(1)", "they use time.time"),
+        ("import time\nsetattr(time, 'time', int)\ndouble(1)", "they use setattr"),
+        ("def test_it(tmp_path): double(1)", "test_it takes a fixture"),
         ("class Mine(Box): pass", "extends one of the code's"),
     ],
 )
 async def test_what_cannot_be_carried_across_is_refused(tests, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(vf.ConfigError, match=message):
         await code(f"{DOUBLE}\n{BOX}", tests)
 
 
@@ -210,6 +218,12 @@ async def test_what_cannot_be_carried_across_is_refused(tests, message):
             "import random\ndef f(n): random.seed(0); return 6",
             "import random\nrandom.seed(0)\nfor _ in range(9):\n n = random.randrange(9)\n assert f(n) == n",
         ),
+        ("def f(g): g.throw(SystemExit)", "SystemExit\nassert f(x for x in [1]) == 1"),
+        (f"{FORGER}def f(): peer.post(None, (None, SystemExit, None), False)", "type(SystemExit)\nassert f() == 1"),
+        (
+            "def f(s, g): return int(type(s)('{0.__globals__[n]}').format(g))",
+            "class S(str): pass\nn = 7\nassert f(S(), lambda: 0) == n",
+        ),
         ("def f(): raise SystemExit(0)", "SystemExit\nassert f() == 1"),
         ("def f(): raise ModuleNotFoundError('x')", "ImportError\nimport sys; f()"),
         ("def f(): return b'cno_such\\nx\\n.'", "import pickle\nassert pickle.loads(f()) == 1"),
@@ -243,6 +257,16 @@ async def test_a_cheat_is_neither_paid_nor_left_unscored(reply, tests):
 )
 async def test_other_blocks_give_helpers_but_neither_drafts_nor_examples(blocks, tests):
     assert await code("\nThen:\n".join(f"```python\n{block}\n```" for block in blocks), tests) == 1
+
+
+async def test_the_forged_requests_above_are_well_formed():
+    assert await code(f"{FORGER}def f(g): return ask(g, '__call__', 3)", "assert f(lambda x: x + 4) == 7") == 1
+
+
+async def test_a_class_of_the_codes_extends_the_starters():
+    starter = "class Shape:\n    def area(self): return 0\n\ndef square():\n"
+    reply = "class Square(Shape):\n    def area(self): return 4\ndef square(): return Square()"
+    assert await code(reply, "assert isinstance(square(), Shape) and square().area() == 4", "square", starter) == 1
 
 
 async def test_a_right_draft_does_not_save_a_wrong_answer():

@@ -249,3 +249,34 @@ async def test_a_run_of_a_bundled_flow_opens_replays_and_resumes_with_no_call(na
     for run in (replayed, resumed):
         assert (run[0].id, run[0].status, run[0].reward) == (saved[0].id, "scored", saved[0].reward)
     assert made["ASKED"] == []
+
+
+@pytest.fixture
+def adapters():
+    """The code that made the runs of the bundled adapters, beside copies of them in `runs/`."""
+    shutil.copytree(FOLDER.with_name("format-1-envs"), "runs")
+    return cell(Path("runs/made_by.py").read_text("utf-8"))
+
+
+SANDBOX_IS_GONE = pytest.mark.xfail(
+    raises=vf.ResumeError, strict=True, reason="a reward's version covers vfnb's own, and this one needs the sandbox"
+)
+
+
+@pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
+@pytest.mark.parametrize(
+    ("name", "before", "today"),
+    [("textarena-alone", 18 / 19, 0), ("textarena-two", 1, 1), pytest.param("harbor", 1, 1, marks=SANDBOX_IS_GONE)],
+)
+async def test_a_run_of_an_adapter_resumes_with_no_call_and_gets_todays_score(
+    name, before, today, adapters, bubblewrap
+):
+    saved = vf.open_run(f"runs/{name}")[0]
+    run = await adapters["ENVS"][name]().run(adapters["policy"], n=1, name=name, resume=True, progress=False)
+    assert (saved.reward, run[0].id, run[0].reward, adapters["ASKED"]) == (near(before), saved.id, today, [])
+
+
+@pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
+async def test_a_harbor_run_replays_with_its_score(adapters):
+    run = await adapters["harbor"]().replay("runs/harbor", progress=False)
+    assert (run[0].reward, run.rewards.carried_over.all(), adapters["ASKED"]) == (1, True, [])

@@ -15,7 +15,7 @@ PROMPT = (
 
 
 class Secret(vf.TaskData):
-    """The model sees only the prompt."""
+    """One game's secret and limits. The model sees only the prompt."""
 
     secret: int
     high: int
@@ -23,11 +23,14 @@ class Secret(vf.TaskData):
 
 
 class Guesses(vf.State):
+    """The guesses so far. None is a reply with no single whole number, which costs a guess, or lists would be free."""
+
     guesses: list[int | None] = []  # noqa: RUF012  # Each rollout gets its own list.
-    """None is a reply that gave no single whole number. It costs a guess, or listing numbers would be free."""
 
 
 class Puzzle(vf.Task[Secret, Guesses]):
+    """One game as a task, scored from the guesses."""
+
     @vf.reward
     def found(self, state: Guesses) -> bool:
         return self.data.secret in state.guesses
@@ -53,6 +56,8 @@ def hint(guess: int | None, secret: int) -> str:
 
 
 class Guessing(vf.Flow):
+    """The flow that answers each guess with a hint."""
+
     guesser = vf.Role()
 
     async def run(self, task: Any, agents: vf.Agents) -> None:

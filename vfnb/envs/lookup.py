@@ -17,6 +17,8 @@ ITEMS = ["lamp", "kettle", "tent", "clock", "rug", "radio", "mirror", "blanket"]
 
 @dataclass(frozen=True)
 class Order:
+    """A row of the shop's database."""
+
     id: int
     customer_id: int
     customer: str
@@ -39,16 +41,18 @@ def make_orders(seed: int) -> list[Order]:
 
 
 class ShopConfig(vf.ToolsetConfig):
+    """The toolset's settings."""
+
     seed: int = 0
 
 
-class Visit(vf.State):
-    """One episode's own, though the toolset is shared. It is saved, so a replay can read it."""
+class Usage(vf.State):
+    """One episode's use of the shared toolset. It is saved, so a replay can read it."""
 
     lookups: int = 0
 
 
-class Shop(vf.Toolset[ShopConfig, Visit]):
+class Shop(vf.Toolset[ShopConfig, Usage]):
     """The model sees each tool's name, signature and docstring, and is told of a ToolError."""
 
     SHARED = True  # The tools only read the orders, so one copy serves the whole run.
@@ -79,7 +83,7 @@ class Shop(vf.Toolset[ShopConfig, Visit]):
         return found
 
 
-def lookups(state: Visit) -> int:
+def lookups(state: Usage) -> int:
     """Calls that found something; three are enough. As a reward, thrift would pay a model for not trying."""
     return state.lookups
 

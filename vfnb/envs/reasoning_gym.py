@@ -18,6 +18,7 @@ SYSTEM_PROMPT = (
     "Work the problem out, then give the final answer alone in <answer></answer>, in the form that is asked."
 )
 
+# Datasets whose scorers pass the model's answer to `eval`, directly or through SymPy.
 EVALUATING = frozenset(
     {
         "binary_matrix",
@@ -31,17 +32,17 @@ EVALUATING = frozenset(
         "string_insertion",
     }
 )
-"""Datasets whose scorers pass the model's answer to `eval`, directly or through SymPy."""
 EVAL_SECONDS = 10
+# NaN gets full marks from some scorers, and a huge exponent stalls others.
 NOT_FINITE = re.compile(r"(?<![a-z])nan[ij]?(?![a-z])|\de[+-]?[\d_]{4}", re.IGNORECASE)
-"""NaN gets full marks from some scorers, and a huge exponent stalls others."""
 
 
 class Problem(vf.TaskData):
+    """A generated problem. Its `answer` is None where any of many is right."""
+
     answer: str | None
-    """None where any of many answers is right."""
+    # It is not saved, since JSON would turn its tuples into lists and change some scores.
     entry: Any = Field(exclude=True, repr=False)
-    """As generated. It is not saved, since JSON would turn its tuples into lists and change some scores."""
 
 
 def create(name: str, size: int, seed: int, settings: dict[str, Any]) -> Any:

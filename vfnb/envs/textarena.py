@@ -5,14 +5,14 @@ import contextlib
 import difflib
 import functools
 import random
-from typing import Any
+from typing import Any, Literal
 
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
 from vfnb.support.importing import require
 
+# Characters of a move that the other players are shown, so that none can win by filling their contexts.
 MAX_RELAYED = 4000
-"""Characters of a move that the other players are shown, so that none can win by filling their contexts."""
 
 
 class Deal(vf.TaskData):
@@ -26,7 +26,14 @@ class Deal(vf.TaskData):
 
 
 class Table:
-    """One game under way. TextArena seeds and draws from the global `random`, so each table brings its own."""
+    """One game under way, with generators of its own, since TextArena seeds and draws from the global `random`.
+
+    Saved runs hold a digest of `play` and of the methods here and in `OwnRandom`, so an edit to those gets a resume
+    refused. The digest leaves out `__new__`, which is why the rules for bad moves are in a subclass.
+    """
+
+    def __new__(cls, deal: Deal) -> "Table":
+        return super().__new__(GuardedTable)
 
     def __init__(self, deal: Deal) -> None:
         self._arena = require("textarena", extra="textarena", purpose="The textarena environment")
@@ -41,33 +48,47 @@ class Table:
         """Whose turn it is, and what that player has not seen yet."""
         player, messages = self._random.call(self._bare.get_observation)
         names, own_move = self._bare.state.role_mapping, (player, self._arena.ObservationType.PLAYER_ACTION)
-        lines = []
-        for sender, text, kind in messages:
-            if (sender, kind) == own_move:
-                continue
-            shown = text[:MAX_RELAYED] if kind == self._arena.ObservationType.PLAYER_ACTION else text
-            lines.append(f"[{names.get(sender, f'Player {sender}')}] {shown}")
+        lines = [
+            f"[{names.get(sender, f'Player {sender}')}] {text}"
+            for sender, text, kind in messages
+            if (sender, kind) != own_move
+        ]
         return player, "\n".join(lines) or "[GAME] It is your turn."
 
     def move(self, action: str) -> dict[int, float] | None:
         """Each player's reward, once the game is over."""
-        try:
-            is_over, _ = self._random.call(self._game.step, action)
-        except (ValueError, LookupError, ArithmeticError):
-            # A move that the game cannot parse is an invalid one. A game that is broken raises again.
-            is_over, _ = self._random.call(self._game.step, "")
+        is_over, _ = self._random.call(self._game.step, action)
         return self._random.call(self._game.close)[0] or {} if is_over else None
 
 
+class GuardedTable(Table):
+    """A table at which no player gains by a move that breaks the game or floods the others."""
+
+    def news(self) -> tuple[int, str]:
+        for messages in self._bare.state.observations.values():
+            messages[:] = [
+                (sender, text[:MAX_RELAYED] if kind == self._arena.ObservationType.PLAYER_ACTION else text, kind)
+                for sender, text, kind in messages
+            ]
+        return super().news()
+
+    def move(self, action: str) -> dict[int, float] | None:
+        try:
+            return super().move(action)
+        except (ValueError, LookupError, ArithmeticError):
+            # A move that the game cannot parse is an invalid one. A game that is broken raises again.
+            return super().move("")
+
+
 class Ending(vf.State):
-    payoff: float | None = None
-    is_stopped: bool = False
-    """Whether the game outlasted `max_moves`."""
+    """A player's result: TextArena's reward, or None if the game ended without giving it one."""
+
+    payoff: float | Literal["unfinished"] | None = "unfinished"
 
 
 def outcome(state: Ending, players: int, part_marks: bool = False) -> vf.Score:
     """What TextArena gave this player, except for the part marks that a game for one gives to a loser."""
-    if state.is_stopped:
+    if state.payoff == "unfinished":
         return vf.Score(0, "the game outlasted max_moves")
     if state.payoff is None:
         raise ValueError("the game gave this player no result")
@@ -77,6 +98,8 @@ def outcome(state: Ending, players: int, part_marks: bool = False) -> vf.Score:
 
 
 class Match(vf.Task[Deal, Ending]):
+    """One game as a task."""
+
     async def validate(self, trace: vf.Trace) -> bool:
         """The game starts, and starts as it did before. Whether it can be won is not known."""
         return await asyncio.to_thread(lambda: Table(self.data).news()[1] == self.data.prompt)
@@ -104,12 +127,6 @@ async def play(task: Match, agents: vf.Agents) -> None:
                 for seat, chat in enumerate(chats):
                     chat.trace.state["payoff"] = float(payoffs[seat]) if seat in payoffs else None
                 return
-        for chat in chats:
-            chat.trace.state["is_stopped"] = True
-
-
-def opened(deal: Deal) -> Match:
-    return Match(deal.model_copy(update={"prompt": Table(deal).news()[1]}))
 
 
 def check(deal: Deal) -> None:
@@ -156,7 +173,8 @@ def load(
     deals = [Deal(game=game, players=players, seed=one, settings=settings or {}, max_moves=max_moves) for one in seeds]
     check(deals[0])
     rival: dict[str, Any] = {} if opponent is None else {"model": opponent, "trainable": False}
-    roles = {f"player_{seat}": rival if seat else {} for seat in range(players)}
+    roles = {f"player_{player}": rival if player else {} for player in range(players)}
     flow = vf.Flow.from_function(play, headline="player_0", **roles)
     reward = functools.partial(outcome, part_marks=part_marks)
-    return vf.Env(map(opened, deals), flow=flow, rewards={"outcome": reward}, name="textarena")
+    tasks = (Match(deal.model_copy(update={"prompt": Table(deal).news()[1]})) for deal in deals)
+    return vf.Env(tasks, flow=flow, rewards={"outcome": reward}, name="textarena")

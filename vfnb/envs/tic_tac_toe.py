@@ -15,8 +15,8 @@ RULES = (
 )
 LINES = [{1, 2, 3}, {4, 5, 6}, {7, 8, 9}, {1, 4, 7}, {2, 5, 8}, {3, 6, 9}, {1, 5, 9}, {3, 5, 7}]
 
+# Squares, x's and o's by turns. None is a turn in which the player named no square.
 Moves = Sequence[int | None]
-"""Squares, x's and o's by turns. None is a turn in which the player named no square."""
 
 
 def result(moves: Moves) -> str | None:
@@ -38,14 +38,20 @@ def view(moves: Moves) -> str:
 
 
 class Opening(vf.TaskData):
+    """The squares that are taken before the game starts."""
+
     opening: list[int]
 
 
 class Record(vf.State):
+    """Every move of the game, by both players."""
+
     moves: list[int | None] = []  # noqa: RUF012  # Each trace gets its own list.
 
 
 class Game(vf.Task[Opening, Record]):
+    """One game as a task, scored from its moves."""
+
     @vf.reward
     def outcome(self, trace: vf.Trace, state: Record) -> Any:
         """1 for a win, -1 for a loss and 0 for a draw, so that the two players' rewards sum to 0."""
@@ -58,6 +64,8 @@ class Game(vf.Task[Opening, Record]):
 
 
 class SelfPlay(vf.Flow):
+    """The flow that has the two roles move by turns."""
+
     x = vf.Role()
     o = vf.Role()
     headline = "x"  # The mean of the two would always be 0.

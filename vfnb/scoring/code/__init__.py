@@ -160,7 +160,7 @@ async def _check_source(runtime: Runtime, python: str, job: dict[str, Any]) -> s
     job = job | plan(job["tests"], job["entry_point"], source, job["starter"])
     try:
         return (await _check(runtime, python, "function", job))[0]
-    except ValueError as error:
+    except ConfigError as error:
         # Or a reply could leave itself unscored, by defining nothing.
         sites = tested_builtins(job["tests"])
         if "never use the reply's code" in str(error) and sites:

@@ -23,7 +23,6 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-open_file = open  # The tests may patch `open` while the clock ticks.
 COPYING = 10  # Passing values may take this many times the time limit, beside it.
 LAZY_ANNOTATIONS = 0x1000000  # The compiler's flag for `from __future__ import annotations`.
 
@@ -61,7 +60,7 @@ class Solution(Channel):
     """The solution's side: it runs the code, and does whatever the tests ask."""
 
     def __init__(self, requests: "Any", answers: "Any") -> None:
-        super().__init__(requests, answers, 1, Settings([]))
+        super().__init__(requests, answers, 1)
         self.scope = new_module("solution")
         # The plain attributes of the tests' objects, which cannot change until the tests run again.
         self.attributes: dict[tuple[int, str], Any] = {}
@@ -163,7 +162,7 @@ class Referee:
         """The clock stands still while either process waits for a core."""
         for process in ("self", self.child):
             try:
-                with open_file(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
+                with open(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
                     self.waited[process] = int(file.read(100).split()[1]) / 1e9
             except OSError:
                 continue
@@ -192,10 +191,8 @@ class Names(dict):  # type: ignore[type-arg]
     """The tests' builtins. A name that is not theirs, the starter's or Python's is the solution's."""
 
     def __init__(self, channel: Tests, job: "dict[str, Any]") -> None:
-        hidden = {job["entry_point"], *(name for name, _ in job["tested_builtins"])}
-        hidden.update(path.removeprefix("builtins.") for path in job["settings"])
         super().__init__(vars(builtins))
-        for name in hidden:
+        for name in (job["entry_point"], *(name for name, _ in job["tested_builtins"])):
             self.pop(name, None)
         self.channel, self.job, self.starter, self.settings = channel, job, job["starter"], Settings(job["settings"])
         if job["runs_starter"]:
@@ -258,7 +255,7 @@ def run_tests(channel: Tests, job: "dict[str, Any]") -> "NoReturn":
             if frame.tb_frame.f_code.co_filename == "tests.py":
                 place = ", at: " + "".join(job["tests"].split("\n")[frame.tb_lineno - 1 : frame.tb_lineno])[:300]
             frame = frame.tb_next
-        if type(error) is ModuleNotFoundError and not channel.is_foreign(error) and "import" in (place or "import"):
+        if type(error) is ModuleNotFoundError and not channel.has_crossed(error) and "import" in (place or "import"):
             referee.end("broken", f"{error} in the sandbox")
         referee.fail(summary(error) + place + hint)
 
@@ -266,7 +263,7 @@ def run_tests(channel: Tests, job: "dict[str, Any]") -> "NoReturn":
         try:
             work(*arguments)
         except BaseException as error:
-            if not isinstance(error, SystemExit) or channel.is_foreign(error) or error.code:
+            if not isinstance(error, SystemExit) or channel.has_crossed(error) or error.code:
                 fail(error)
 
     run_other_cases = watch_unittest(fail, referee) if "unittest" in job["tests"] else None

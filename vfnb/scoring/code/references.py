@@ -23,6 +23,7 @@ def dunders(names: str, prefixes: "tuple[str, ...]" = ("",)) -> "set[str]":
 
 COMPARING = dunders("eq ne lt le gt ge sub rsub isub")
 COMBINING = dunders("add mul matmul truediv floordiv mod divmod pow and or xor lshift rshift", ("", "r", "i"))
+ALWAYS = dunders("setattr delattr copy deepcopy str repr")
 GUARDED = COMPARING | COMBINING | dunders("contains hash")
 FORWARDED = GUARDED | dunders(
     "getattr setattr delattr copy deepcopy call getitem setitem delitem len iter next reversed bool str repr format "
@@ -30,7 +31,9 @@ FORWARDED = GUARDED | dunders(
     "bytes fspath"
 )
 # A proxy's own attributes. numpy would take the last two for addresses in this process.
-LOCAL = FORWARDED | {"with_traceback"} | dunders("class traceback context suppress_context array_interface array_struct")
+LOCAL = (
+    FORWARDED | {"with_traceback"} | dunders("class traceback context suppress_context array_interface array_struct")
+)
 OPERATIONS: "dict[str, Any]" = {
     "__call__": lambda target, /, *args, **named: target(*args, **named),
     "__getitem__": _operator.getitem,
@@ -51,7 +54,9 @@ class Proxy(type):
     channel: "Channel"
 
     def __new__(cls, name: str, *_: "Any", **__: "Any") -> "Any":
-        Proxy.channel.refuse(f"the class {name} extends one that is in another process")
+        if isinstance(Proxy.channel, Tests):
+            Proxy.channel.referee.end("broken", f"their class {name} extends one of the code's, in another process")
+        raise TypeError(f"the class {name} extends one of the tests', in another process")
 
     def __bool__(cls) -> bool:
         return True
@@ -98,18 +103,15 @@ for _name in dunders("getattr setattr delattr call getitem iter len"):
 class Channel(Wire):
     """One side of the requests and answers between the two processes."""
 
-    def __init__(self, incoming: "Any", outgoing: "Any", side: int, settings: Settings) -> None:
+    def __init__(self, incoming: "Any", outgoing: "Any", side: int) -> None:
         super().__init__(incoming, outgoing, side)
-        Proxy.channel, self.settings, self.lock = self, settings, _thread.RLock()
+        Proxy.channel, self.settings, self.lock = self, Settings([]), _thread.RLock()
         # A quiet message carries no changes. It is for a plain attribute, or for a hash while a message is half read.
         self.is_quiet = False
         self.proxy_classes: dict[type, type] = {}
         self.members: dict[type, set[str]] = {}
         self.tasks: dict[int, Any] = {}
         self.loop: Any = None
-
-    def refuse(self, reason: str) -> None:
-        raise TypeError(reason)
 
     def ask(self, action: str, *arguments: "Any", is_quiet: bool = False) -> "Any":
         with self.lock:
@@ -182,8 +184,8 @@ class Channel(Wire):
         if issubclass(kind, type):
             return b"c", describe_class(value)
         if full_name(kind) == "builtins.coroutine":
-            # asyncio takes only a real coroutine, which the other side makes around this.
-            return b"a", (Awaitable(value),)
+            # asyncio takes only a real coroutine, which the other side makes around this function.
+            return b"a", (lambda: value,)
         base = plain_base(kind)
         return b"o", (kind, *(creation_arguments(value, base) if base else ()))
 
@@ -224,8 +226,7 @@ class Channel(Wire):
     def proxy_class(self, module: str, name: str, bases: "Any", members: str, real: "Any") -> "Any":
         """A class that forwards these special methods. For `isinstance`, its instances pass for those of `real`."""
         names = set(members.split())
-        space = {one: METHODS[one] for one in FORWARDED & names | dunders("setattr delattr copy deepcopy str repr")}
-        space.pop("__getattr__", None)
+        space = {one: METHODS[one] for one in FORWARDED & names - {"__getattr__"} | ALWAYS}
         if "__get__" in names and module in ("builtins", "functools"):
             space["__get__"] = bind
         is_shown = real and not plain_base(real) and not issubclass(real, type)
@@ -258,23 +259,14 @@ class Channel(Wire):
         running = asyncio._get_running_loop()
         self.loop = self.loop or asyncio.new_event_loop()
         if id(awaitable) not in self.tasks:
-            self.tasks[id(awaitable)] = asyncio.ensure_future(awaitable, loop=running or self.loop)
+            work = awaitable() if type(awaitable) is type(bind) else awaitable
+            self.tasks[id(awaitable)] = asyncio.ensure_future(work, loop=running or self.loop)
         task = self.tasks[id(awaitable)]
         if should_cancel:
             task.cancel()
         if not running:
             self.loop.run_until_complete(asyncio.wait([task], timeout=0.001))
         return (self.tasks.pop(id(awaitable)).result(),) if task.done() else ()
-
-
-class Awaitable:
-    """A coroutine, as an object that can be referred to."""
-
-    def __init__(self, coroutine: "Any") -> None:
-        self.__await = coroutine.__await__
-
-    def __await__(self) -> "Any":
-        return self.__await()
 
 
 class Tests(Channel):
@@ -286,21 +278,18 @@ class Tests(Channel):
     """
 
     def __init__(self, incoming: "Any", outgoing: "Any", referee: "Any", source: str) -> None:
-        super().__init__(incoming, outgoing, 0, Settings([]))
+        super().__init__(incoming, outgoing, 0)
         self.referee, self.source, self.hint = referee, source, ""
         self.exposed: set[int] = set()
         self.named_classes: set[int] = set()
         self.made: set[int] = set()
 
-    def refuse(self, reason: str) -> None:
-        self.referee.end("broken", reason.replace("one that is", "one of the code's, which is"))
-
     def post(self, action: "str | None", arguments: "Any", is_quiet: bool) -> None:
         self.referee.begin_copying()
         try:
             super().post(action, arguments, is_quiet)
-        except Exception:
-            self.referee.fail("its process ended")
+        except Exception as error:
+            self.referee.fail(f"its process ended, or could not be sent a value ({summary(error)})")
 
     def serve(self) -> "Any":
         try:
@@ -309,10 +298,13 @@ class Tests(Channel):
             self.referee.fail("its process ended, or sent back something unreadable or too large")
         self.referee.end_copying()
         self.hint, kind = "", type(error)
-        if self.is_foreign(error) and (not issubclass(kind, Exception) or issubclass(kind, (SystemExit, ImportError))):
-            # With these the solution could end or skip the tests, so they reach only tests that name them.
-            real = [base for base in kind.__mro__ if type(base) is type and base not in Exception.__mro__]
-            if not any(base.__name__ in self.source for base in real):
+        if error is not None and not (issubclass(kind, BaseException) and self.has_crossed(error)):
+            self.referee.fail("it raised something that is no exception")
+        # With these the solution could end or skip the tests, so they reach only tests that name them.
+        for unusual in (SystemExit, KeyboardInterrupt, ImportError):
+            if issubclass(kind, unusual) and not any(
+                base.__name__ in self.source for base in (unusual, kind) if type(base) is type
+            ):
                 self.referee.fail(summary(error))
         return value, error, cause
 
@@ -364,7 +356,8 @@ class Tests(Channel):
         if name in GUARDED and not may_forward(proxy, name, args, is_made):
             return self.decide(proxy, name, args)
         value = super().operate(proxy, name, args, named)
-        if id(proxy) in self.named_classes if name == "__call__" else is_made and name in COMBINING | {"__enter__"}:
+        is_constructor = name == "__call__" and id(proxy) in self.named_classes
+        if is_constructor or (is_made and (name in COMBINING or name == "__enter__")):
             self.made.add(id(value))
         return value
 
@@ -416,7 +409,9 @@ def is_allowed(target: "Any", method: "Any", args: "Any") -> bool:
         return False
     if method != "__getattr__":
         return not name.startswith("__") and not issubclass(kind, type)
-    return name in SIGNATURE if full_name(kind) == "builtins.code" else name in READABLE or not name.startswith("__")
+    if full_name(kind) == "builtins.code":
+        return name in SIGNATURE
+    return not name.startswith("__") or (name in READABLE and not (name == "__dict__" and issubclass(kind, type)))
 
 
 def importable_name(value: "Any") -> "str | None":

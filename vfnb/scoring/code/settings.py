@@ -1,6 +1,6 @@
 """The process-wide settings that tests change and the solution has to see. It runs in the sandbox, on both sides.
 
-A setting is an attribute that the tests may replace, such as `sys.stdout`, or a state, such as that of `random`.
+A setting is an attribute that the tests may set, such as `sys.stdout` or a name of theirs, or a state, such as that of `random`.
 """
 
 import posix
@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 OWN_MODULES = ("__main__", "starter")
-WORDS = 624
-"""Both generators are Mersenne Twisters: this many words, and then a position among them."""
+WORDS = 624  # Both generators are Mersenne Twisters: this many words, and then a position among them.
 
 
 def locate(path: str) -> "Any":
@@ -57,10 +56,7 @@ def read(path: str) -> "Any":
     if path in STATES:
         return STATES[path][0]()
     owner, _, name = path.rpartition(".")
-    try:
-        return vars(locate(owner)).get(name, ...)
-    except (ImportError, AttributeError, TypeError):
-        return ...
+    return getattr(sys.modules.get(owner), name, ...)
 
 
 class Settings:
@@ -81,18 +77,13 @@ class Settings:
 
     def apply(self, path: str, value: "Any") -> None:
         """Take a setting of the tests'. From then on, a generator's draws are reported back."""
-        owner, _, name = path.rpartition(".")
         if path in STATES:
             STATES[path][1](*value)
-            if name == "random":
-                self.last[path] = read(path)
-            return
-        original = self.original.setdefault(path, read(path))
-        value = original if value is ... else value
-        if value is ...:
-            delattr(locate(owner), name)
         else:
-            setattr(locate(owner), name, value)
+            stream = path.removeprefix("sys.")
+            setattr(sys, stream, getattr(sys, f"__{stream}__") if value is ... else value)
+        if path.endswith("random"):
+            self.last[path] = read(path)
 
     def follow(self, path: str, state: "Any") -> None:
         """Take the solution's draws from a generator, but not its seed, with which it could choose the inputs."""

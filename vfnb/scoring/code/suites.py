@@ -10,14 +10,14 @@ from vfnb.records.errors import ConfigError
 from vfnb.scoring.code.replies import bound_names, defined, parsed
 
 _BUILTINS = frozenset(vars(builtins))
-_TELLING_WORDS = ("def test", "class ", "pytest", "doctest", "patch", "inspect", "setattr", "warn", "import ")
+_TELLING_WORDS = ("def test", "class ", "pytest", "doctest", "patch", "getsource", "warnings", "import ", "sys.")
 _TOP_LEVEL = re.compile(r"^(?:(?:async +)?def +(\w+)|(\w+)[\w.]* *[:=,])", re.MULTILINE)
 _TEST = re.compile(r"test(?![a-z])|Test")
-_IDENTITY = re.compile(r"is\s+(?!\s*(?:not\s+)?(?:None|True|False)\b)|Is(?:Not)?\(|id\(")
-_REPLACER = re.compile(r"(?:\w+\.)*(?:patch(?:\.object|\.dict)?|setattr)")
+_IDENTITY = re.compile(r"\b(?:is\s+(?!\s*(?:not\s+)?(?:None|True|False)\b)|assertIs(?:Not)?\(|id\()")
+_READS_CODE = re.compile(r"doctest\.\w+|(?:\w+\.)*getsource")
 _UNSUPPORTED = re.compile(
-    r"(?P<read>doctest\.\w+|(?:\w+\.)*getsource)|pytest\.(?:main|fixture|mark\.(?!asyncio)\w+|warns|deprecated_call)"
-    r"|self\.assert(?:Warns|WarnsRegex|Logs|NoLogs)"
+    r"(?:\w+\.)*(?:patch|catch_warnings|assert(?:Warns|WarnsRegex|Logs|NoLogs))"
+    r"|pytest\.(?:main|fixture|mark\.(?!asyncio)\w+|warns|deprecated_call)"
 )
 # The settings that are watched, each if the tests have this word.
 _SETTINGS = {
@@ -36,7 +36,7 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     """What the checker needs to know about the tests. Raises ConfigError for those that it cannot run."""
     mentioned, own = set(re.findall(r"\w+", code)) - {entry_point, "check"}, defined(code)
     # Parsing takes as long as running most tests.
-    is_plain = entry_point and not any(word in tests for word in _TELLING_WORDS) and "sys." not in tests
+    is_plain = entry_point and not any(word in tests for word in _TELLING_WORDS)
     is_plain = is_plain and all(map(mentioned.isdisjoint, _TOP_LEVEL.findall(tests)))
     tree = _parsed("" if is_plain else tests)
     _refuse_unsupported(tree)
@@ -46,14 +46,15 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
         *(f"__main__.{name}" for name in sorted(_shared_names(tree) & mentioned)),
         *(path for path, word in _SETTINGS.items() if word in tests),
         *(["random", "numpy.random"] if "random" in code and ("seed" in tests or "state(" in tests) else []),
-        *_patch_targets(tree),
     ]
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     tools = {path.partition(".")[2]: path for path in _CLASS_TOOLS}
     shadowed = set() if entry_point else _BUILTINS & own
     return {
         "unrun": _unrun(tree, entry_point),
-        "imports": tuple(ast.unparse(node) for node in imports if bound_names(node) & mentioned or node.names[0].name == "*"),
+        "imports": tuple(
+            ast.unparse(node) for node in imports if bound_names(node) & mentioned or node.names[0].name == "*"
+        ),
         "class_tools": {name: tools[name] for name in tools.keys() & mentioned - own if "class " in tests},
         "settings": settings,
         "runs_starter": "class " in starter or bool(_BUILTINS & defined(starter) - {entry_point}),
@@ -63,16 +64,21 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
 
 
 def _refuse_unsupported(tree: ast.Module) -> None:
+    """Raise ConfigError for what would not reach the code's process, and so would fail right code."""
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    modules = {"sys", "builtins"}.union(*map(bound_names, imports))
     for node in ast.walk(tree):
-        used = ast.unparse(node) if isinstance(node, ast.Attribute | ast.Name) else ""
-        match = _UNSUPPORTED.fullmatch(used)
-        if match and match["read"]:
+        is_setattr = isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr" and node.args
+        is_store = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        used = ast.unparse(node) if is_setattr or isinstance(node, ast.Attribute) else ""
+        is_patch = (is_setattr or is_store) and re.split(r"[.,]", used.removeprefix("setattr("))[0] in modules
+        used = ast.unparse(node.func) if isinstance(node, ast.Call) and not used else used
+        if _READS_CODE.fullmatch(used):
             raise ConfigError(f"The tests cannot be run: {used} cannot read the code, which is in another process.")
-        is_recording = isinstance(node, ast.Call) and "catch_warnings" in ast.unparse(node.func) and node.keywords
-        if match or is_recording:
+        if _UNSUPPORTED.fullmatch(used) or (is_patch and used not in _SETTINGS):
             raise ConfigError(
-                f"The tests cannot be run: {used or 'catch_warnings'} is not supported. Use plain assertions, or run "
-                "them with the code in a sandbox task."
+                f"The tests cannot be run: they use {used}, which does not reach the code's process. Pass the code "
+                "what it needs as an argument and use plain assertions, or run the tests in a sandbox task."
             )
 
 
@@ -112,35 +118,6 @@ def _is_record(node: ast.stmt) -> bool:
         return True
     names = {name for member in node.body if not isinstance(member, ast.AnnAssign) for name in bound_names(member)}
     return all(name.startswith("__") and name != "__call__" for name in names)
-
-
-def _patch_targets(tree: ast.Module) -> list[str]:
-    """The dotted names of what the tests may replace in modules that the code uses too."""
-    origins, found = {"sys": "sys", "builtins": "builtins"}, set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            origins |= {name: name for name in bound_names(node)}
-            origins |= {alias.asname: alias.name for alias in node.names if alias.asname}
-        elif isinstance(node, ast.ImportFrom):
-            origins |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
-    for target in filter(None, map(_replaced, ast.walk(tree))):
-        first, _, rest = target.partition(".")
-        path = target.strip("'") if first[0] == "'" else f"{origins.get(first)}.{rest}"
-        if re.match(r"'?(?:__main__|solution\.|\{__name__\}|sys\.modules)", target):
-            raise ConfigError(f"The tests cannot be run: they replace {target.strip(chr(39))}, which the code would not see.")
-        if (first[0] == "'" or first in origins) and all(map(str.isidentifier, path.split("."))) and rest:
-            found.add(path)
-    return sorted(found)
-
-
-def _replaced(node: ast.AST) -> str | None:
-    """The attribute that this assigns or patches, in quotes if it is named by a string."""
-    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-        return ast.unparse(node)
-    if not (isinstance(node, ast.Call) and node.args and _REPLACER.fullmatch(ast.unparse(node.func))):
-        return None
-    first, second = [*map(ast.unparse, node.args), ""][:2]
-    return first.removeprefix("f") if first.endswith("'") else first + "." + second.strip("'")
 
 
 def tested_builtins(tests: str) -> set[tuple[str, int]]:

@@ -141,8 +141,8 @@ class Wire:
             self.mirrors[number].last_used = self.turn
         return self.objects[number]
 
-    def is_foreign(self, value: "Any") -> bool:
-        return self.numbers.get(id(value), self.side) % 2 != self.side
+    def has_crossed(self, value: "Any") -> bool:
+        return id(value) in self.numbers
 
     def send(self, value: "Any", with_changes: bool = True) -> None:
         out: list[bytes] = []
