@@ -352,7 +352,7 @@ async def read_scores(runtime: vf.Runtime) -> dict[str, float]:
         plain = {} if text is None else _SCORES.validate_python({"reward": float(text)})
     except ValueError:
         raise RuntimeError(
-            "the reward is unreadable: reward.txt must hold a finite number, and reward.json an object of finite numbers"
+            "the reward is unreadable: reward.txt must hold a finite number, and reward.json an object of them"
         ) from None
     # Code under test could write the one file that the tests do not.
     if plain | scores != scores | plain:

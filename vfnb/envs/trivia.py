@@ -87,7 +87,7 @@ ASIDE = 3
 
 
 class Guesses:
-    """The guesses in a reply, in order. It does not know which candidate is right, so no wording earns a second chance."""
+    """The guesses in a reply, in order. It is not told the answer, so no wording earns a second chance."""
 
     def __init__(self, reply: str, question: str, candidates: set[str]) -> None:
         self.topic = set(words(question)) - FILLER

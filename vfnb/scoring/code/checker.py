@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 COPYING = 10  # Passing values may take this many times the time limit, beside it.
+OLD_STDLIB = ("collections", "dataclasses", "math", "random", "re", "sys")  # Python 3.9 has no list of its modules.
 LAZY_ANNOTATIONS = 0x1000000  # The compiler's flag for `from __future__ import annotations`.
 
 
@@ -112,7 +113,7 @@ class Solution(Channel):
                 self.define(path.rpartition(".")[2], value)
 
     def define(self, name: str, value: "Any") -> None:
-        """As in one program, a name of the tests' replaces the code's. A class keeps the methods that the code added."""
+        """As in one program, the tests' name replaces the code's. A class keeps the methods that the code added."""
         own, self.scope[name] = self.scope.get(name), value
         if type(value) is Proxy and type(own) is type:
             for member in vars(own).keys() - self.members[value]:
@@ -219,7 +220,7 @@ class Names(dict):  # type: ignore[type-arg]
                 self.run_starter()
                 return self[name]
             # Tests often count on the reply to import `math`, and must not get a `math` of its making.
-            if name in getattr(sys, "stdlib_module_names", ("math", "re", "sys")) and f"{name}." in job["tests"]:
+            if name in getattr(sys, "stdlib_module_names", OLD_STDLIB) and f"{name}." in job["tests"]:
                 return __import__(name)
             if name in job["class_tools"]:
                 return locate(job["class_tools"][name])
@@ -246,7 +247,8 @@ class Names(dict):  # type: ignore[type-arg]
 
 
 def run_tests(channel: Tests, job: "dict[str, Any]") -> "NoReturn":
-    referee, scope = channel.referee, vars(sys.modules["__main__"])
+    referee: Referee = channel.referee
+    scope = vars(sys.modules["__main__"])
     names = scope["__builtins__"] = Names(channel, job)
 
     def fail(error: BaseException) -> "NoReturn":

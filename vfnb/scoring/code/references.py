@@ -21,6 +21,7 @@ def dunders(names: str, prefixes: "tuple[str, ...]" = ("",)) -> "set[str]":
     return {f"__{prefix}{name}__" for name in names.split() for prefix in prefixes}
 
 
+Function: "Any" = type(dunders)
 COMPARING = dunders("eq ne lt le gt ge sub rsub isub")
 COMBINING = dunders("add mul matmul truediv floordiv mod divmod pow and or xor lshift rshift", ("", "r", "i"))
 ALWAYS = dunders("setattr delattr copy deepcopy str repr")
@@ -85,6 +86,11 @@ def is_proxy(value: "Any") -> bool:
     return type(type(value)) is Proxy
 
 
+def native_base(kind: type) -> type:
+    """The class that allocates its instances."""
+    return plain_base(kind) or next(one for one in kind.__mro__ if type(one) is type and one.__module__ == "builtins")
+
+
 def describe_class(kind: type) -> "tuple[Any, ...]":
     members = [name for name, member in vars(kind).items() if name in FORWARDED or hasattr(type(member), "__get__")]
     return str(kind.__module__), kind.__name__, kind.__bases__, " ".join(members)
@@ -110,6 +116,8 @@ class Channel(Wire):
         self.is_quiet = False
         self.proxy_classes: dict[type, type] = {}
         self.members: dict[type, set[str]] = {}
+        # An object that hashes by its address keeps that hash here, so that a set of them keeps its order.
+        self.hashes: dict[int, int] = {}
         self.tasks: dict[int, Any] = {}
         self.loop: Any = None
 
@@ -136,7 +144,7 @@ class Channel(Wire):
             is_quiet = self.is_quiet
             add_depth(12)
             try:
-                outcome = self.perform(action, arguments), None, None
+                outcome: Any = self.perform(action, arguments), None, None
             except BaseException as error:
                 outcome = None, error, error.__cause__
             add_depth(-12)
@@ -186,14 +194,14 @@ class Channel(Wire):
         if full_name(kind) == "builtins.coroutine":
             # asyncio takes only a real coroutine, which the other side makes around this function.
             return b"a", (lambda: value,)
-        base = plain_base(kind)
-        return b"o", (kind, *(creation_arguments(value, base) if base else ()))
+        return b"o", (kind, object.__hash__(value), *creation_arguments(value, native_base(kind)))
 
     def build(self, tag: bytes, first: "Any", *rest: "Any") -> "Any":
         if tag == b"o":
             kind = first if type(first) is Proxy else self.proxy_class_for(first)
-            builtin = next(base for base in kind.__mro__ if type(base) is type and base.__module__ == "builtins")
-            return create(kind, plain_base(kind) or builtin, rest)
+            proxy = create(kind, native_base(kind), rest[1:])
+            self.hashes[id(proxy)] = rest[0]
+            return proxy
         if tag == b"d" and first in ("_FIELD", "_FIELD_CLASSVAR", "_FIELD_INITVAR"):
             # `dataclasses` tells fields apart by the identity of these.
             return locate(f"dataclasses.{first}")
@@ -234,6 +242,8 @@ class Channel(Wire):
         bases = tuple([base if self.is_usable_base(base) else self.proxy_class_for(base) for base in bases])
         kind = type.__new__(Proxy, name, bases, space | {"__module__": module, "__getattribute__": get_attribute})
         self.members[kind] = names.union(*(self.members.get(base, ()) for base in bases))
+        own_hash = plain_base(kind).__hash__ if plain_base(kind) else lambda proxy: self.hashes[id(proxy)]
+        type.__setattr__(kind, "__hash__", METHODS["__hash__"] if "__hash__" in self.members[kind] else own_hash)
         if type(real).__name__ == "ABCMeta":
             locate("abc.ABCMeta").register(real, kind)
         return kind
@@ -259,7 +269,7 @@ class Channel(Wire):
         running = asyncio._get_running_loop()
         self.loop = self.loop or asyncio.new_event_loop()
         if id(awaitable) not in self.tasks:
-            work = awaitable() if type(awaitable) is type(bind) else awaitable
+            work = awaitable() if type(awaitable) is Function else awaitable
             self.tasks[id(awaitable)] = asyncio.ensure_future(work, loop=running or self.loop)
         task = self.tasks[id(awaitable)]
         if should_cancel:
@@ -419,13 +429,13 @@ def importable_name(value: "Any") -> "str | None":
     kind = type(value)
     if kind is type(sys):
         return None if value.__name__ in OWN_MODULES else str(value.__name__)
-    if not (issubclass(kind, type) or kind in (type(bind), type(len), type(str.lower), type(str.__add__))):
+    if not (issubclass(kind, type) or kind in (Function, type(len), type(str.lower), type(str.__add__))):
         return None
     module = getattr(value, "__objclass__", value).__module__
-    found = None if module in OWN_MODULES else sys.modules.get(module)
+    found: Any = None if module in OWN_MODULES else sys.modules.get(module)
     for name in value.__qualname__.split("."):
         found = getattr(found, name, None)
-    is_patch = kind is type(bind) and value.__globals__.get("__name__") in OWN_MODULES
+    is_patch = kind is Function and value.__globals__.get("__name__") in OWN_MODULES
     return f"{module}.{value.__qualname__}" if found is value and not is_patch else None
 
 

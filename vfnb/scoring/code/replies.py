@@ -6,6 +6,7 @@ definitions and setup, but not their examples of use, and an error in them does 
 
 import ast
 import builtins
+import itertools
 import re
 import symtable
 import textwrap
@@ -101,7 +102,7 @@ def _program(sources: list[str], blocks: list[list[_Statement]], order: list[int
 
 
 def _assembled(sources: list[str], blocks: list[list[_Statement]], chosen: set[int], tested: set[str]) -> Reading:
-    """The chosen blocks, with the others' definitions, their earlier setup, and whatever binds a name that is missing."""
+    """The chosen blocks, with the others' definitions, their earlier setup, and what binds a missing name."""
     users, solution = _reaching(blocks, tested), [one for position in chosen for one in blocks[position]]
     bound = set(vars(builtins)).union(*(one.binds for one in solution))
     needed = set[str]().union(*(one.reads for one in solution))
@@ -122,8 +123,9 @@ def _assembled(sources: list[str], blocks: list[list[_Statement]], chosen: set[i
 def _reaching(blocks: list[list[_Statement]], names: set[str]) -> set[str]:
     """These names, and those of whatever is defined with their help, and so on."""
     users: dict[str, set[str]] = {}
-    for name, one in ((name, one) for block in blocks for one in block for name in one.reads):
-        users.setdefault(name, set()).update(one.binds)
+    for one in itertools.chain(*blocks):
+        for name in one.reads:
+            users.setdefault(name, set()).update(one.binds)
     found = list(names)
     for name in found:
         found.extend(users.pop(name, ()))

@@ -1,6 +1,6 @@
 """The process-wide settings that tests change and the solution has to see. It runs in the sandbox, on both sides.
 
-A setting is an attribute that the tests may set, such as `sys.stdout` or a name of theirs, or a state, such as that of `random`.
+A setting is a stream such as `sys.stdout`, a name that the tests share, or a state such as that of `random`.
 """
 
 import posix
@@ -64,7 +64,7 @@ class Settings:
 
     def __init__(self, paths: "list[str]") -> None:
         self.original = {path: ... if path.startswith(OWN_MODULES) else read(path) for path in paths}
-        self.last = dict(self.original)
+        self.last: dict[str, Any] = dict(self.original)
 
     def changes(self) -> "tuple[Any, ...]":
         """Each new value by its path, with `...` for an attribute that is back as it was."""

@@ -22,7 +22,9 @@ _UNSUPPORTED = re.compile(
 # The settings that are watched, each if the tests have this word.
 _SETTINGS = {
     **{f"sys.{stream}": stream for stream in ("stdin", "stdout", "stderr")},
-    **{"folder": "chdir", "variables": "environ", "depth": "setrecursionlimit"},
+    "folder": "chdir",
+    "variables": "environ",
+    "depth": "setrecursionlimit",
 }
 # Tests may count on the reply to import these, but have to build their classes with their own.
 _CLASS_TOOLS = (

@@ -56,6 +56,8 @@ def creation_arguments(value: "Any", base: "Any") -> "Any":
         return set_layout(value, tuple(frozenset.__iter__(value)))
     if base in IMMUTABLE:
         return base.__getnewargs__(value)
+    if hasattr(base, "exceptions"):
+        return value.message, value.exceptions
     if hasattr(base, "dtype"):
         return value.shape, value.dtype.str
     return tuple([getattr(value, name) for name in ("default_factory", "maxlen", "typecode") if hasattr(base, name)])
@@ -211,7 +213,7 @@ class Wire:
         if kind in MUTABLE or kind is frozenset or name in CONTAINERS:
             return b"p", (kind, *creation_arguments(value, kind))
         if name in PICKLED or is_builtin_error(kind):
-            return b"v", (kind, *value.__reduce__()[1])
+            return b"v", (kind, *(creation_arguments(value, kind) or value.__reduce__()[1]))
         if is_data(name):
             return b"v", (kind, str(value) if name in PRINTED else value.item())
         if name.startswith(("builtins.dict_", "builtins.odict_")) and name.endswith(("_keys", "_values", "_items")):
@@ -256,7 +258,8 @@ class Wire:
             part, at = self.decode(data, at)
             parts.append(part)
         if tag == b"u":
-            return self.mirrors[number].write(part), at
+            self.mirrors[number].write(part)
+            return None, at
         if tag == b"n" and (number in self.objects or number % 2 == self.side):
             raise ValueError("a number is used twice")
         if tag == b"n":
@@ -286,7 +289,7 @@ class Word(_ctypes._SimpleCData):  # type: ignore[type-arg]
 class Filler(int):
     """An item that takes up the slot of its number while a table is filled, and equals nothing else."""
 
-    __hash__, __eq__ = int.__hash__, lambda self, other: self is other  # noqa: E731
+    __hash__, __eq__ = int.__hash__, lambda self, other: self is other
 
 
 def probes(code: int, size: int) -> "Any":
