@@ -26,15 +26,15 @@ from vfnb.support.text import one_line
 
 # The checker is read with no buffer, which would take in the tests as well, before the reply's process has been forked.
 _BOOT = """\
-import marshal, posix, sys, _frozen_importlib_external as machinery
-data, size = b"", int(sys.argv.pop())
-while len(data) < size:
-    data += posix.read(0, size - len(data)) or sys.exit("the checker was cut short")
-magic, modules = marshal.loads(data)
-if magic and magic != getattr(machinery, "MAGIC_NUMBER", 0):
+import gc, marshal, posix, sys, _frozen_importlib_external as machinery
+gc.disable()
+rest = data = memoryview(bytearray(int(sys.argv.pop())))
+while rest:
+    rest = rest[posix.readv(0, [rest]) or sys.exit("the checker was cut short") :]
+if data[:4] not in (b"text", getattr(machinery, "MAGIC_NUMBER", 0)):
     posix._exit(86)
-for name, program in modules:
-    exec(marshal.loads(program) if magic else program, vars(sys.modules.setdefault(name, type(sys)(name))))
+for name, program in marshal.loads(data[4:]):
+    exec(program, vars(sys.modules.setdefault(name, type(sys)(name))))
 """
 _OTHER_VERSION = 86  # Its exit status when it cannot use this Python's bytecode.
 _MARSHAL_VERSION = 4  # One that every Python reads.
@@ -232,15 +232,13 @@ def _checker(as_bytecode: bool) -> bytes:
         # Compiling them would cost more than the rest of a grade.
         program = _bytecode(source) if as_bytecode else source
         modules.append(("__main__" if name == "checker" else f"{__name__}.{name}", program))
-    return marshal.dumps((importlib.util.MAGIC_NUMBER if as_bytecode else None, modules), _MARSHAL_VERSION)
+    return (importlib.util.MAGIC_NUMBER if as_bytecode else b"text") + marshal.dumps(modules, _MARSHAL_VERSION)
 
 
-def _bytecode(source: bytes) -> bytes:
+def _bytecode(source: bytes) -> Any:
     """Without annotations or docstrings, since every grade pays for its size."""
     tree = ast.parse(source)
     for node in ast.walk(tree):
-        if isinstance(node, ast.arg):
-            node.annotation = None
-        elif isinstance(node, ast.FunctionDef):
-            node.returns = None
-    return marshal.dumps(compile(tree, "checker", "exec", dont_inherit=True, optimize=2))
+        if isinstance(node, ast.arg | ast.FunctionDef):
+            setattr(node, "annotation" if isinstance(node, ast.arg) else "returns", None)
+    return compile(tree, "checker", "exec", dont_inherit=True, optimize=2)

@@ -11,6 +11,7 @@ On standard error it writes `started` just before the solution first runs, and a
 import _ctypes
 import _signal  # type: ignore[import-not-found]
 import builtins
+import gc
 import marshal
 import posix
 import sys
@@ -35,12 +36,14 @@ def new_module(name: str) -> "dict[str, Any]":
 
 def load(readings: "Any", scope: "dict[str, Any]") -> None:
     """Run the first reading of the reply that compiles. Each source in it comes with whether it has to succeed."""
-    reading, flags = readings[0], 0
-    if len(readings) > 1:
+    flags = LAZY_ANNOTATIONS * any("from __future__ import annotations" in source for source, _ in readings[0])
+    for reading in readings:
         try:
-            compile("\n".join(source for source, is_required in reading if is_required), "solution.py", "exec")
+            required = {source: compile(source, "solution.py", "exec", flags) for source, must in reading if must}
+            break
         except SyntaxError:
-            reading = readings[1]
+            if reading is readings[-1]:
+                raise
     if any("multiprocessing" in source or "ProcessPool" in source for source, _ in reading):
         # A worker that is spawned reads the program again, from its file.
         sys.path.append(__import__("tempfile").mkdtemp())
@@ -49,9 +52,7 @@ def load(readings: "Any", scope: "dict[str, Any]") -> None:
             file.writelines(f"try: exec({source!r})\nexcept Exception: pass\n" for source, _ in reading)
     for source, is_required in reading:
         try:
-            program = compile(source, "solution.py", "exec", flags)
-            flags = program.co_flags & LAZY_ANNOTATIONS
-            exec(program, scope)
+            exec(required.get(source) or compile(source, "solution.py", "exec", flags), scope)
         except BaseException:
             if is_required:
                 raise
@@ -75,14 +76,15 @@ class Solution(Channel):
         finally:
             self.lock.acquire()
 
-    def start(self, readings: "Any", imports: "Any", names: "Any", keeps_identity: bool) -> None:
-        """Run the code, which can use what the tests import."""
+    def start(self, readings: "Any", imports: "Any", names: "Any", keeps_identity: bool, wanted: str) -> "Any":
+        """Run the code, which can use what the tests import. To save a request, give the first name that they want."""
         self.keeps_identity = keeps_identity
         imported: dict[str, Any] = {}
         load([[(statement, False) for statement in imports]], imported)
-        self.scope.update({name: value for name, value in imported.items() if name not in vars(builtins)})
+        self.scope.update({name: imported[name] for name in imported if name not in vars(builtins)})
         self.adopt(names)
         load(readings, self.scope)
+        return self.scope.get(wanted)
 
     def find(self, name: str) -> "Any":
         if name not in self.scope:
@@ -225,25 +227,25 @@ class Names(dict):  # type: ignore[type-arg]
             if name in job["class_tools"]:
                 return locate(job["class_tools"][name])
         with self.channel.lock:
-            if not self.channel.referee.has_started:
-                self.load_code()
-        value = self.channel.ask("find", name)
+            value = None if self.channel.referee.has_started else self.load_code(name)
+        value = self.channel.ask("find", name) if value is None else value
         if name[0].isupper():
             self.channel.named_classes.add(id(value))
         return value
 
-    def load_code(self) -> None:
+    def load_code(self, name: str) -> "Any":
         """Put off until the tests need it, so that what fails before then is known to be their own fault."""
         channel, job = self.channel, self.job
         channel.referee.start()
         channel.keeps_identity = job["keeps_identity"]
         names = tuple([(path, read(path)) for path in job["settings"] if path.startswith(OWN_MODULES)])
         try:
-            channel.ask("start", job["readings"], job["imports"], names, channel.keeps_identity)
+            value = channel.ask("start", job["readings"], job["imports"], names, channel.keeps_identity, name)
         except BaseException as error:
             channel.referee.fail(summary(error))
         # In one program, the code is loaded before the tests change anything.
         channel.settings = self.settings
+        return value
 
 
 def run_tests(channel: Tests, job: "dict[str, Any]") -> "NoReturn":
@@ -395,5 +397,8 @@ if __name__ == "__main__":
     sys.meta_path.append(Packages())
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     add_depth(15)
+    # Collection was off while the checker loaded. After a fork it would copy every page that holds its objects.
+    gc.freeze()
+    gc.enable()
     set_dumpable(False)
     (check_program if sys.argv.pop() == "program" else check_function)()

@@ -136,7 +136,7 @@ class Channel(Wire):
         while True:
             add_depth(5000)
             self.is_quiet = True
-            action, arguments, self.is_quiet, changes = self.receive()
+            action, self.is_quiet, changes, *arguments = self.receive()
             add_depth(-5000)
             self.adopt(changes)
             if action is None:
@@ -152,7 +152,7 @@ class Channel(Wire):
             del arguments, outcome
 
     def post(self, action: "str | None", arguments: "Any", is_quiet: bool) -> None:
-        message = action, arguments, is_quiet, () if is_quiet else self.settings.changes()
+        message = action, is_quiet, () if is_quiet else self.settings.changes(), *arguments
         add_depth(5000)
         self.send(message, not is_quiet)
         add_depth(-5000)
@@ -217,7 +217,8 @@ class Channel(Wire):
     def library_class(self, module: str, name: str) -> "Any":
         """This side's class of that name, in a library that is already imported."""
         if module == "builtins" and name not in vars(sys.modules[module]):
-            return next((one for one in object.__subclasses__() if full_name(one) == f"builtins.{name}"), None)
+            unnamed = [Function] if name == "function" else object.__subclasses__()
+            return next((one for one in unnamed if full_name(one) == f"builtins.{name}"), None)
         found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
         return found if type(found) is not Proxy and isinstance(found, type) and module not in OWN_MODULES else None
 
@@ -308,7 +309,9 @@ class Tests(Channel):
             self.referee.fail("its process ended, or sent back something unreadable or too large")
         self.referee.end_copying()
         self.hint, kind = "", type(error)
-        if error is not None and not (issubclass(kind, BaseException) and self.has_crossed(error)):
+        if error is None:
+            return value, error, cause
+        if not (issubclass(kind, BaseException) and self.has_crossed(error)):
             self.referee.fail("it raised something that is no exception")
         # With these the solution could end or skip the tests, so they reach only tests that name them.
         for unusual in (SystemExit, KeyboardInterrupt, ImportError):
@@ -357,8 +360,7 @@ class Tests(Channel):
     def recall(self, number: int) -> "Any":
         """What the solution hands back is an answer, whoever made it."""
         value = super().recall(number)
-        if self.is_quiet:
-            self.made.discard(id(value))
+        self.made.discard(id(value))
         return value
 
     def operate(self, proxy: "Any", name: str, args: "Any", named: "Any") -> "Any":

@@ -36,7 +36,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[str, Any]:
     """What the checker needs to know about the tests. Raises ConfigError for those that it cannot run."""
-    mentioned, own = set(re.findall(r"\w+", code)) - {entry_point, "check"}, defined(code)
+    mentioned = set(re.findall(r"\w+", code)) - {entry_point, "check"}
     # Parsing takes as long as running most tests.
     is_plain = entry_point and not any(word in tests for word in _TELLING_WORDS)
     is_plain = is_plain and all(map(mentioned.isdisjoint, _TOP_LEVEL.findall(tests)))
@@ -50,18 +50,18 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
         *(["random", "numpy.random"] if "random" in code and ("seed" in tests or "state(" in tests) else []),
     ]
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
-    tools = {path.partition(".")[2]: path for path in _CLASS_TOOLS}
-    shadowed = set() if entry_point else _BUILTINS & own
+    tools = {path.partition(".")[2]: path for path in _CLASS_TOOLS} if "class " in tests else {}
+    shadowed = set() if entry_point else _BUILTINS & defined(code)
     return {
         "unrun": _unrun(tree, entry_point),
         "imports": tuple(
             ast.unparse(node) for node in imports if bound_names(node) & mentioned or node.names[0].name == "*"
         ),
-        "class_tools": {name: tools[name] for name in tools.keys() & mentioned - own if "class " in tests},
+        "class_tools": {name: tools[name] for name in tools.keys() & mentioned if name not in defined(code)},
         "settings": settings,
         "runs_starter": "class " in starter or bool(_BUILTINS & defined(starter) - {entry_point}),
         "tested_builtins": {site for site in tested_builtins(tests) if site[0] in shadowed} if shadowed else set(),
-        "keeps_identity": bool(_IDENTITY.search(tests)),
+        "keeps_identity": any(word in tests for word in (" is ", "assertIs", "id(")) and bool(_IDENTITY.search(tests)),
     }
 
 

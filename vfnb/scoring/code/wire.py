@@ -4,7 +4,6 @@ A mutable container is mirrored: each side has a copy, and a message carries the
 show as in one process. Nothing here runs code that a message names, since the solution's side may write anything.
 """
 
-import _ctypes
 import sys
 from _operator import is_
 
@@ -13,9 +12,26 @@ if TYPE_CHECKING:
     from typing import Any
 
 MAX_MESSAGE = 1 << 28
-IMMUTABLE = (int, float, complex, str, bytes, tuple, frozenset)
+IMMUTABLE = (tuple, int, str, float, complex, bytes, frozenset)
 MUTABLE = (list, dict, set, bytearray)
-COMMON = (None, False, True, NotImplemented, ..., object, type(None), bool, range, slice, *IMMUTABLE, *MUTABLE)
+# What both sides know by number from the start.
+COMMON = (
+    None,
+    False,
+    True,
+    NotImplemented,
+    ...,
+    (),
+    "call",
+    "__call__",
+    object,
+    type(None),
+    bool,
+    range,
+    slice,
+    *IMMUTABLE,
+    *MUTABLE,
+)
 CONTAINERS = {
     *("collections.OrderedDict", "collections.deque", "collections.defaultdict", "collections.Counter"),
     *("array.array", "numpy.ndarray", "types.SimpleNamespace"),
@@ -47,7 +63,9 @@ def is_builtin_error(kind: type) -> bool:
 
 def plain_base(kind: type) -> "Any":
     """The built-in or library container, text or number that a class extends, or None."""
-    return next((one for one in kind.__mro__ if one in MUTABLE + IMMUTABLE or full_name(one) in CONTAINERS), None)
+    return next(
+        (one for one in kind.__mro__ if one in IMMUTABLE or one in MUTABLE or full_name(one) in CONTAINERS), None
+    )
 
 
 def creation_arguments(value: "Any", base: "Any") -> "Any":
@@ -58,7 +76,7 @@ def creation_arguments(value: "Any", base: "Any") -> "Any":
         return base.__getnewargs__(value)
     if hasattr(base, "exceptions"):
         return value.message, value.exceptions
-    if hasattr(base, "dtype"):
+    if base.__name__ == "ndarray":
         return value.shape, value.dtype.str
     return tuple([getattr(value, name) for name in ("default_factory", "maxlen", "typecode") if hasattr(base, name)])
 
@@ -70,7 +88,7 @@ def create(kind: "Any", base: "Any", arguments: "Any") -> "Any":
         value = frozenset(fillers).symmetric_difference([*first, *rest] if rest else first)
         value = value if fillers else frozenset().union(first, rest)
         return value if kind is base else base.__new__(kind, value)
-    if hasattr(base, "dtype"):
+    if base.__name__ == "ndarray":
         return __import__("numpy").zeros(*arguments).view(kind)
     value = base.__new__(kind, *arguments)
     if base.__name__ in ("deque", "defaultdict"):
@@ -90,7 +108,7 @@ class Mirror:
     def read(self) -> "tuple[Any, ...]":
         if issubclass(self.base, dict):
             return (*self.base.keys(self.value), *self.base.values(self.value))
-        if hasattr(self.base, "dtype"):
+        if self.base.__name__ == "ndarray":
             # An array makes its numbers anew each time.
             items = tuple(self.base.tolist(self.base.ravel(self.base.view(self.value, self.base))))
             return self.seen if items == self.seen else items
@@ -98,7 +116,7 @@ class Mirror:
 
     def write(self, items: "tuple[Any, ...]") -> None:
         value, base, half = self.value, self.base, len(items) // 2
-        if hasattr(base, "dtype"):
+        if base.__name__ == "ndarray":
             base.put(value, range(len(items)), items)
         elif base is set:
             first, rest, fillers = set_batches(*items)
@@ -179,24 +197,30 @@ class Wire:
     def encode(self, value: "Any", out: "list[bytes]") -> None:
         kind = type(value)
         if id(value) in self.numbers:
-            self.recall(self.numbers[id(value)])
-            return out.append(b"k%x\n" % self.numbers[id(value)])
-        if self.keeps_identity or kind not in IMMUTABLE:
+            number = self.numbers[id(value)]
+            if number in self.mirrors:
+                self.mirrors[number].last_used = self.turn
+            return out.append(b"k%x\n" % number)
+        if kind not in IMMUTABLE or self.keeps_identity:
             self.last_number += 2
             self.keep(self.last_number, value)
             out.append(b"n%x\n" % self.last_number)
             if self.last_number in self.mirrors:
                 self.unsent.append(self.last_number)
+        if kind is tuple:
+            return self.encode_parts(b"t", value, out)
         if kind is int:
             return out.append(b"i%x\n" % value)
         if kind is str or kind is float or kind is bytes:
             data = value if kind is bytes else str(value).encode("utf-8", "surrogatepass")
             return out.append(b"%s%x\n%s" % (kind.__name__[0].encode(), len(data), data))
+        if kind in MUTABLE:
+            return out.append(b"e%x\n" % MUTABLE.index(kind))
         return self.encode_parts(*self.describe(value), out)
 
     def encode_parts(self, tag: bytes, parts: "Any", out: "list[bytes]") -> None:
         # Most large inputs are lists of integers.
-        if tag == b"t" and len(parts) > 3 and set(map(type, parts)) == {int}:
+        if tag == b"t" and len(parts) > 2 and type(parts[0]) is int and set(map(type, parts)) == {int}:
             data = b"%x " * len(parts) % parts
             return out.append(b"m%x\n%s" % (len(data), data))
         out.append(b"%s%x\n" % (tag, len(parts)))
@@ -206,11 +230,8 @@ class Wire:
 
     def describe(self, value: "Any") -> "tuple[bytes, Any]":
         """A letter, and the parts from which `build` makes the other side's version."""
-        kind = type(value)
-        if kind is tuple:
-            return b"t", value
-        name = full_name(kind)
-        if kind in MUTABLE or kind is frozenset or name in CONTAINERS:
+        kind, name = type(value), full_name(type(value))
+        if kind is frozenset or name in CONTAINERS:
             return b"p", (kind, *creation_arguments(value, kind))
         if name in PICKLED or is_builtin_error(kind):
             return b"v", (kind, *(creation_arguments(value, kind) or value.__reduce__()[1]))
@@ -246,15 +267,19 @@ class Wire:
     def decode(self, data: bytes, at: int) -> "tuple[Any, int]":
         end = data.index(b"\n", at)
         tag, number, at = data[at : at + 1], int(data[at + 1 : end], 16), end + 1
-        if tag in b"ik":
-            return number if tag == b"i" else self.recall(number), at
-        if tag in b"sbfm":
+        if tag == b"k":
+            return COMMON[number] if number < len(COMMON) else self.recall(number), at
+        if tag == b"i":
+            return number, at
+        if tag == b"e":
+            return MUTABLE[number](), at
+        if tag in ATOMS:
             return ATOMS[tag](data[at : at + number]), at + number
         if tag == b"g":
             self.forget(number)
             return None, at
         parts = []
-        for _ in range(1 if tag in b"un" else number):
+        for _ in range(1 if tag in {b"u", b"n"} else number):
             part, at = self.decode(data, at)
             parts.append(part)
         if tag == b"u":
@@ -280,12 +305,6 @@ ATOMS: "dict[bytes, Any]" = {
 # methods. The two processes are forks of one, so they hash text alike.
 
 
-class Word(_ctypes._SimpleCData):  # type: ignore[type-arg]
-    """A C long."""
-
-    _type_ = "l"
-
-
 class Filler(int):
     """An item that takes up the slot of its number while a table is filled, and equals nothing else."""
 
@@ -303,8 +322,9 @@ def probes(code: int, size: int) -> "Any":
 
 def set_layout(value: "Any", items: "tuple[Any, ...]") -> "tuple[Any, ...]":
     """The table's size, the slots of removed items, and the items in an order of insertion that gives this table."""
-    mask, address = (Word * 4).from_address(id(value) + object.__basicsize__)[2:]
-    words = (Word * (2 * mask + 2)).from_address(address)[:]
+    word = __import__("ctypes").c_long
+    mask, address = (word * 4).from_address(id(value) + object.__basicsize__)[2:]
+    words = (word * (2 * mask + 2)).from_address(address)[:]
     keys, hashes, by_id = words[::2], words[1::2], {id(item): item for item in items}
     ordered, visited = [], set()
     # A negative entry stands for a slot whose blockers have all been placed.
