@@ -29,7 +29,7 @@ GUARDED = COMPARING | COMBINING | dunders("contains hash")
 FORWARDED = GUARDED | dunders(
     "getattr setattr delattr copy deepcopy call getitem setitem delitem len iter next reversed bool str repr format "
     "enter exit await aenter aexit aiter anext neg pos abs invert int float complex index round floor ceil trunc "
-    "bytes fspath"
+    "bytes fspath missing"
 )
 # A proxy's own attributes. numpy would take the last two for addresses in this process.
 LOCAL = (
@@ -104,6 +104,7 @@ def add_depth(frames: int) -> None:
 METHODS = {name: forwarder(name) for name in FORWARDED}
 for _name in dunders("getattr setattr delattr call getitem iter len"):
     setattr(Proxy, _name, METHODS[_name])
+Proxy.__doc__ = property(lambda kind: METHODS["__getattr__"](kind, "__doc__"))  # type: ignore[assignment]
 
 
 class Channel(Wire):
