@@ -80,8 +80,8 @@ class Settings:
         if path in STATES:
             STATES[path][1](*value)
         else:
-            stream = path.removeprefix("sys.")
-            setattr(sys, stream, getattr(sys, f"__{stream}__") if value is ... else value)
+            original = self.original.setdefault(path, read(path))
+            setattr(sys, path.removeprefix("sys."), original if value is ... else value)
         if path.endswith("random"):
             self.last[path] = read(path)
 

@@ -14,14 +14,14 @@ _TELLING_WORDS = ("def test", "class ", "pytest", "doctest", "patch", "getsource
 _TOP_LEVEL = re.compile(r"^(?:(?:async +)?def +(\w+)|(\w+)[\w.]* *[:=,])", re.MULTILINE)
 _TEST = re.compile(r"test(?![a-z])|Test")
 _IDENTITY = re.compile(r"\b(?:is\s+(?!\s*(?:not\s+)?(?:None|True|False)\b)|assertIs(?:Not)?\(|id\()")
-_READS_CODE = re.compile(r"doctest\.\w+|(?:\w+\.)*getsource")
+_READS_CODE = re.compile(r"\b(?:doctest\.\w+|getsource)(?=\()")
 _UNSUPPORTED = re.compile(
-    r"(?:\w+\.)*(?:patch|catch_warnings|assert(?:Warns|WarnsRegex|Logs|NoLogs))"
-    r"|pytest\.(?:main|fixture|mark\.(?!asyncio)\w+|warns|deprecated_call)"
+    r"""\b(?:patch(?=\(\s*f?["'][\w{}]+\.)|patch\.(?:object|multiple)|patch\.dict(?!\(.?os\.environ)|catch_warnings"""
+    r"|assert(?:Warns|WarnsRegex|Logs|NoLogs)|pytest\.(?:main|fixture|mark\.(?!asyncio)\w+|warns|deprecated_call))\b"
 )
 # The settings that are watched, each if the tests have this word.
 _SETTINGS = {
-    **{f"sys.{stream}": stream for stream in ("stdin", "stdout", "stderr")},
+    **{f"sys.{name}": name for name in ("stdin", "stdout", "stderr", "argv")},
     "folder": "chdir",
     "variables": "environ",
     "depth": "setrecursionlimit",
@@ -41,7 +41,8 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     is_plain = entry_point and not any(word in tests for word in _TELLING_WORDS)
     is_plain = is_plain and all(map(mentioned.isdisjoint, _TOP_LEVEL.findall(tests)))
     tree = _parsed("" if is_plain else tests)
-    _refuse_unsupported(tree)
+    if not is_plain:
+        _refuse_unsupported(tests, tree)
     records = filter(_is_record, _parsed(starter if "class " in starter else "").body)
     settings = [
         *(f"starter.{name}" for record in records for name in bound_names(record) & mentioned),
@@ -65,23 +66,20 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     }
 
 
-def _refuse_unsupported(tree: ast.Module) -> None:
+def _refuse_unsupported(tests: str, tree: ast.Module) -> None:
     """Raise ConfigError for what would not reach the code's process, and so would fail right code."""
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
-    modules = {"sys", "builtins"}.union(*map(bound_names, imports))
-    for node in ast.walk(tree):
-        is_setattr = isinstance(node, ast.Call) and ast.unparse(node.func) == "setattr" and node.args
-        is_store = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-        used = ast.unparse(node) if is_setattr or isinstance(node, ast.Attribute) else ""
-        is_patch = (is_setattr or is_store) and re.split(r"[.,]", used.removeprefix("setattr("))[0] in modules
-        used = ast.unparse(node.func) if isinstance(node, ast.Call) and not used else used
-        if _READS_CODE.fullmatch(used):
-            raise ConfigError(f"The tests cannot be run: {used} cannot read the code, which is in another process.")
-        if _UNSUPPORTED.fullmatch(used) or (is_patch and used not in _SETTINGS):
-            raise ConfigError(
-                f"The tests cannot be run: they use {used}, which does not reach the code's process. Pass the code "
-                "what it needs as an argument and use plain assertions, or run the tests in a sandbox task."
-            )
+    for used in _READS_CODE.findall(tests):
+        raise ConfigError(f"The tests cannot be run: {used} cannot read the code, which is in another process.")
+    nodes = list(ast.walk(tree))
+    imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    stores = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store]
+    stores += map(".".join, re.findall(r"""\bsetattr\(([\w.]+), *["']?(\w+)""", tests))
+    patched = [path for path in stores if path.partition(".")[0] in (imported | {"sys", "builtins"}) - {"unittest"}]
+    for used in _UNSUPPORTED.findall(tests) + [path for path in patched if path not in _SETTINGS]:
+        raise ConfigError(
+            f"The tests cannot be run: they use {used}, which does not reach the code's process. Pass the code what "
+            "it needs as an argument and use plain assertions, or run the tests in a sandbox task."
+        )
 
 
 def _unrun(tree: ast.Module, entry_point: str | None) -> list[str]:

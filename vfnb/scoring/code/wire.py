@@ -174,9 +174,11 @@ class Wire:
         while self.unsent:
             self.encode_changes(self.unsent.pop(), out)
         for number in earlier:
-            # The references that remain are ours. A large container is kept for a while, in case it is sent again.
-            idle = self.turn - self.mirrors[number].last_used
-            if sys.getrefcount(self.objects[number]) <= 3 and idle > min(len(self.mirrors[number].seen) // 16, 8):
+            # Three references are ours. A large container is kept for a while, in case it is sent again, and one of a
+            # subclass for good, since the other side's copy still needs its methods.
+            mirror = self.mirrors[number]
+            is_idle = self.turn - mirror.last_used > min(len(mirror.seen) // 16, 8)
+            if is_idle and sys.getrefcount(mirror.value) <= 3 and type(self.objects[number]) is mirror.base:
                 self.forget(number)
                 out.append(b"g%x\n" % number)
         data = b"".join(out)
