@@ -6,10 +6,10 @@ import re
 import pytest
 
 import vfnb as vf
-from tests.rollout.test_proxy import trace_of, user
 from tests.endpoint import completion, in_turn, refusal
 from tests.llama_server import TOOL_TEMPLATE
 from tests.models.tiny import chat_env, ids, length, sampled, text, write_tokenizer
+from tests.rollout.test_proxy import trace_of, user
 from tests.support import read_with_verifiers, rows_in
 from vfnb.models.model import spec_of
 

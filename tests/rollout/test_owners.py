@@ -14,8 +14,8 @@ import pytest
 
 import vfnb as vf
 import vfnb.v1
-from tests.rollout.test_sandboxes import ISOLATED, Fix, fix, runs
 from tests.endpoint import completion, in_turn, refusal, tool_call
+from tests.rollout.test_sandboxes import ISOLATED, Fix, fix, runs
 from tests.support import Policy, calls_tools, resume, says
 
 pytestmark = pytest.mark.filterwarnings("ignore:No (new )?episode finished")

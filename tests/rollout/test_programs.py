@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import vfnb as vf
-from tests.rollout.test_proxy import KEY, adder, served, texts
 from tests.endpoint import completion, in_turn, tool_call
+from tests.rollout.test_proxy import KEY, adder, served, texts
 from tests.support import calls_tools, cell, files_in, needs, read_with_verifiers, resume, says, soon
 
 # A whole agent program: `ask(text, ...)` takes one turn.

@@ -8,8 +8,8 @@ import aiohttp
 import pytest
 
 import vfnb as vf
-from tests.rollout.programs import LOOPS, SYSTEM
 from tests.endpoint import Endpoint, completion, in_turn, refusal
+from tests.rollout.programs import LOOPS, SYSTEM
 from tests.support import calls_tools, says
 from vfnb.rollout.proxy import server
 
