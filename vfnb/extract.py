@@ -5,9 +5,10 @@ Each function ignores thinking and returns None when there is no answer. Each al
     vf.extract.json(vf.extract.tag(reply, "result"))
 """
 
-from vfnb.scoring.answers.fences import code
-from vfnb.scoring.answers.json_values import json
-from vfnb.scoring.answers.reader import boxed, choice, number, tag
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders.fences import code
+from vfnb.scoring.graders.json_values import json
+from vfnb.scoring.graders.numerals import number
+from vfnb.scoring.graders.reader import boxed, choice, tag
+from vfnb.scoring.graders.thinking import without_thinking
 
 __all__ = ["boxed", "choice", "code", "json", "number", "tag", "without_thinking"]

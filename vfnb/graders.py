@@ -9,7 +9,7 @@ Set options with `functools.partial`:
 `code` is the exception: it takes `tests` in place of `answer`, runs them in a sandbox, and is awaited.
 """
 
-from vfnb.scoring.answers.graders import choice, exact, json_schema, math, number, regex, similarity
 from vfnb.scoring.code import code
+from vfnb.scoring.graders.graders import choice, exact, json_schema, math, number, regex, similarity
 
 __all__ = ["choice", "code", "exact", "json_schema", "math", "number", "regex", "similarity"]

@@ -257,15 +257,10 @@ def adapters():
     return cell(Path("runs/made_by.py").read_text("utf-8"))
 
 
-SANDBOX_IS_GONE = pytest.mark.xfail(
-    raises=vf.ResumeError, strict=True, reason="a reward's version covers vfnb's own, and this one needs the sandbox"
-)
-
-
 @pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
 @pytest.mark.parametrize(
     ("name", "before", "today"),
-    [("textarena-alone", 18 / 19, 0), ("textarena-two", 1, 1), pytest.param("harbor", 1, 1, marks=SANDBOX_IS_GONE)],
+    [("textarena-alone", 18 / 19, 0), ("textarena-two", 1, 1)],
 )
 async def test_a_run_of_an_adapter_resumes_with_no_call_and_gets_todays_score(
     name, before, today, adapters, bubblewrap
@@ -276,6 +271,10 @@ async def test_a_run_of_an_adapter_resumes_with_no_call_and_gets_todays_score(
 
 
 @pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
-async def test_a_harbor_run_replays_with_its_score(adapters):
+async def test_a_harbor_run_replays_with_its_score_and_is_not_mixed_with_todays(adapters, bubblewrap):
+    before = files_in(Path("runs/harbor"))
+    with pytest.raises(vf.ResumeError, match="solved has changed.*sandbox, which is gone"):
+        await adapters["harbor"]().run(adapters["policy"], n=1, name="harbor", resume=True, progress=False)
+    assert before.items() <= files_in(Path("runs/harbor")).items()
     run = await adapters["harbor"]().replay("runs/harbor", progress=False)
     assert (run[0].reward, run.rewards.carried_over.all(), adapters["ASKED"]) == (1, True, [])

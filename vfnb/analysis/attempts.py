@@ -12,7 +12,7 @@ from vfnb.analysis.groups import is_flat
 from vfnb.analysis.outcomes import TOTAL, Measure, by_episode, repeats_of, steady_mean
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
-from vfnb.scoring.answers.thinking import thinking_in
+from vfnb.scoring.graders.thinking import thinking_in
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
 

@@ -23,7 +23,7 @@ from vfnb.checks.reference import Answer, Reference, ReferenceSource, RightReply
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.task_data import opening_messages
 from vfnb.rollout.context import EnvSpec
-from vfnb.scoring.answers.reader import declarations
+from vfnb.scoring.graders.reader import declarations
 from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.taskset import Taskset, whole_number
 from vfnb.views.cards.checks import audit_page, audit_text

@@ -14,9 +14,10 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData, TraceTask, field_values, opening_messages, private_copy
 from vfnb.records.trace import Trace
 from vfnb.rollout.task_setup import TaskSetup
-from vfnb.scoring.answers import graders
-from vfnb.scoring.answers.graders import layers
-from vfnb.scoring.answers.reader import NUMERAL, bare_quantity, declarations, plain, quantity_of
+from vfnb.scoring.graders import graders
+from vfnb.scoring.graders.graders import layers
+from vfnb.scoring.graders.numerals import NUMERAL, bare_quantity, quantity_of
+from vfnb.scoring.graders.reader import declarations, plain
 from vfnb.scoring.signal import SKIP, Arguments, Signal
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint

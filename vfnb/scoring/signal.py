@@ -13,7 +13,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.messages import AssistantMessage
 from vfnb.records.task_data import INJECTED_NAMES, TaskData, field_values, own_copy
 from vfnb.records.trace import Trace
-from vfnb.scoring.answers.thinking import thinking_in
+from vfnb.scoring.graders.thinking import thinking_in
 from vfnb.support.fingerprint import may_await, reads_parameter
 from vfnb.support.text import did_you_mean
 
@@ -58,7 +58,7 @@ class Arguments:
         named = [item for item in parameters if item.kind in (item.POSITIONAL_OR_KEYWORD, item.KEYWORD_ONLY)]
         # A built-in grader's options are the author's to set: a column called `tolerance` must not change them.
         is_grader = str(getattr(getattr(function, "func", function), "__module__", "")).startswith(
-            ("vfnb.scoring.answers.", "vfnb.scoring.code")
+            ("vfnb.scoring.graders.", "vfnb.scoring.code")
         )
         options = {item.name for item in named if is_grader and item.kind is item.KEYWORD_ONLY}
         self.names = [item.name for item in named if item.name not in self._bound | options]

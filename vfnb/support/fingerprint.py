@@ -47,7 +47,7 @@ Place = tuple[int, Hashable]
 _SCALARS = (str, bytes, int, float, complex, type(None), type(...))
 # Locks, events, queues, counters and bars change as a run goes, and hold no setting.
 _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "itertools", "logging", "queue", "threading", "tqdm"})
-_COUNTED_BY_CODE = ("vfnb.scoring.answers", "vfnb.scoring.code", "vfnb.rollout.flows.bundled", "vfnb.envs")
+_COUNTED_BY_CODE = ("vfnb.scoring.graders", "vfnb.scoring.code", "vfnb.rollout.flows.bundled", "vfnb.envs")
 # Every saved flow's digest names this module, so a move must not read as an edit to the flow.
 _MODULE_IN_DIGESTS = {("vfnb", "Role"): "vfnb.agents.role"}
 _LIBRARY_ROOTS = tuple(

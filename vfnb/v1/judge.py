@@ -21,7 +21,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Message, UserMessage, parse_messages
 from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.builtin import evenly_spaced, read_rubric, weighted_mean, without_description
 from vfnb.scoring.judges.judge import NoVerdict, call_judge, filled_in, gather_calls, no_verdict

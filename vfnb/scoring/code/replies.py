@@ -13,8 +13,8 @@ import textwrap
 import warnings
 from typing import NamedTuple
 
-from vfnb.scoring.answers.fences import find_blocks
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders.fences import find_blocks
+from vfnb.scoring.graders.thinking import without_thinking
 
 Reading = list[tuple[str, bool]]
 """Sources to run in turn, each with whether it has to succeed."""

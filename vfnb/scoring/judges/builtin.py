@@ -18,8 +18,8 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.images import images_in
 from vfnb.records.task_data import INJECTED_NAMES
 from vfnb.records.trace import Score, Trace
-from vfnb.scoring.answers.references import references, unreadable
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders.references import references, unreadable
+from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.judge import Asker, Judge, NoVerdict, checked_grades, filled_in, gather_calls
 from vfnb.scoring.judges.prompts import Untrusted

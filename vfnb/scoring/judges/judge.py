@@ -15,8 +15,8 @@ from vfnb.records.config import explain, merge_sampling
 from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
 from vfnb.records.messages import Content, Message, SystemMessage, UserMessage
 from vfnb.records.trace import Forfeit, Score, Trace, as_score, running_signal
-from vfnb.scoring.answers import json_values
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders import json_values
+from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.prompts import Untrusted
 from vfnb.support.jsonable import jsonable

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from vfnb.records.errors import ConfigError
 from vfnb.records.images import images_as_labels, images_in, joined, prompt_images
 from vfnb.records.messages import AssistantMessage, Content, Message, as_image_part, is_content_image, parse_prompt
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.jsonable import jsonable
 
 GUARD = (

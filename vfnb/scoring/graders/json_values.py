@@ -7,9 +7,9 @@ from json import loads
 from types import ModuleType
 from typing import Any
 
-from vfnb.scoring.answers.reader import ALTERNATIVE, NoAnswer
-from vfnb.scoring.answers.references import unreadable
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders.reader import ALTERNATIVE, NoAnswer
+from vfnb.scoring.graders.references import unreadable
+from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.importing import require
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line

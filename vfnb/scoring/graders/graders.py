@@ -12,10 +12,11 @@ from numbers import Rational, Real
 from typing import Any, TypeVar, cast
 
 from vfnb.records.trace import Score
-from vfnb.scoring.answers import expressions, json_values, reader
-from vfnb.scoring.answers.reader import DEFAULT_LETTERS, LONGEST, Kind, NoAnswer, Quantity, quoted, read
-from vfnb.scoring.answers.references import is_boolean, references, unreadable
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders import expressions, json_values, numerals, reader
+from vfnb.scoring.graders.numerals import Quantity
+from vfnb.scoring.graders.reader import DEFAULT_LETTERS, LONGEST, Kind, NoAnswer, quoted, read
+from vfnb.scoring.graders.references import is_boolean, references, unreadable
+from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.importing import require
 
 T = TypeVar("T")
@@ -79,7 +80,7 @@ def number(
     def is_right(offered: list[Quantity]) -> bool:
         return any(all(given.is_close(one, *limits) for given in offered) for one in right)
 
-    return _grade(reply, reader.Numbers(), is_right, require_box)
+    return _grade(reply, numerals.Numbers(), is_right, require_box)
 
 
 def choice(reply: str | None, answer: object, *, letters: str = DEFAULT_LETTERS, require_box: bool = False) -> Score:
@@ -288,13 +289,13 @@ def _reference_numbers(answer: object) -> list[Quantity]:
 
 @functools.lru_cache(maxsize=4096)
 def _written_number(answer: str) -> Quantity:
-    quantity = None if "\n" in answer.strip() else reader.bare_quantity(answer)
+    quantity = None if "\n" in answer.strip() else numerals.bare_quantity(answer)
     try:
         if quantity:
-            return reader.in_currency(quantity, answer)
-        return reader.only(read(answer, reader.Numbers(), fallback=False)[0])
+            return numerals.in_currency(quantity, answer)
+        return numerals.only(read(answer, numerals.Numbers(), fallback=False)[0])
     except NoAnswer:
-        cause = "is not one plain number" if reader.Numbers.mention.search(answer) else "has no number in it"
+        cause = "is not one plain number" if numerals.Numbers.mention.search(answer) else "has no number in it"
         fix = "Check that answer= names a column of numbers, or of solutions that end in '#### 18' or a box"
         raise unreadable(answer, cause, fix) from None
 
@@ -306,7 +307,7 @@ def _exact_value(value: object) -> Fraction | None:
     if isinstance(value, Rational):
         return Fraction(int(value.numerator), int(value.denominator))
     decimal = Decimal(str(value))
-    return Fraction(decimal) if decimal.is_finite() and abs(decimal.adjusted()) <= reader.MAX_DIGITS else None
+    return Fraction(decimal) if decimal.is_finite() and abs(decimal.adjusted()) <= numerals.MAX_DIGITS else None
 
 
 def _allowance(name: str, value: object) -> Fraction | int:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from vfnb.scoring.answers import reader
-from vfnb.scoring.answers.reader import ALTERNATIVE, DENIAL, DOUBT, FONT, HEDGE, LONGEST, Declaration, NoAnswer
-from vfnb.scoring.answers.references import unreadable
+from vfnb.scoring.graders import numerals, reader
+from vfnb.scoring.graders.reader import ALTERNATIVE, DENIAL, DOUBT, FONT, HEDGE, LONGEST, Declaration, NoAnswer
+from vfnb.scoring.graders.references import unreadable
 
 Algebra = Callable[[str, str], bool]
 """Says whether a reference's value equals a reply's."""
@@ -106,7 +106,7 @@ class Expressions:
         if len(declaration.text) > LONGEST:
             raise NoAnswer(f"the {declaration.form} holds more than {LONGEST:,} characters")
         is_box = declaration.form == "box"
-        text = reader.with_unit(declaration) if is_box else reader.claim(declaration).strip("*").rstrip(".,(* ")
+        text = numerals.with_unit(declaration) if is_box else reader.claim(declaration).strip("*").rstrip(".,(* ")
         if option := _OPTION.match(text):
             text = option[1] if self.words else text[option.end() :]
         if is_box:
@@ -126,9 +126,9 @@ class Expressions:
             return text or None
         in_words = self.words and not self.mention.search(text)
         clause = reader.conclusion(text, reader.Texts.mention if in_words else self.mention)
-        ending = clause[reader.skip(reader.UP_TO_VERB, _masked(clause)) :]
+        ending = clause[reader.skip(numerals.UP_TO_VERB, _masked(clause)) :]
         found = self.declared(Declaration("phrase", ending)) or self.declared(Declaration("phrase", clause))
-        quantity = None if found else reader.Numbers().undeclared(clause)
+        quantity = None if found else numerals.Numbers().undeclared(clause)
         # The question said again, as in "Write 3/20 as a decimal", would equal its answer.
         return quantity.written if quantity and (quantity.amount.denominator == 1 or "=" in clause) else found
 
@@ -140,7 +140,7 @@ def normalised(expression: str) -> str:
     text = " ".join(FONT.sub(_without_font, reader.plain(expression, keep_fonts=True)).split()).strip(" .")
     if DOUBT.search(text) or (DENIAL.search(text) and not _VERDICT.match(text)):
         return text
-    for word, scale in (reader.SCALES | {"dozen": 12}).items():
+    for word, scale in (numerals.SCALES | {"dozen": 12}).items():
         text = text.replace(f" {word}", rf" \cdot {scale}")
     for pattern, replacement in _SPELLINGS.items():
         text = pattern.sub(replacement, text)
@@ -159,7 +159,7 @@ def reference_expression(text: str) -> str:
         except NoAnswer:
             raise unreadable(text, "is no single expression", r"Give the answer alone, or in \boxed{}") from None
         # One number may be boxed in two forms.
-        amounts = [getattr(reader.bare_quantity(one), "amount", one) for one in found]
+        amounts = [getattr(numerals.bare_quantity(one), "amount", one) for one in found]
         expression = ", ".join(dict(zip(amounts, found, strict=True)).values())
     # Some data sets escape every backslash twice.
     expression = normalised(expression if "\\begin" in expression else expression.replace("\\\\", "\\"))
@@ -317,7 +317,7 @@ def _same_value(right: str, given: str, algebra: Algebra) -> bool:
 def _same_amount(right: str, given: str, algebra: Algebra) -> bool:
     if _key(right) == _key(given) or _TEXT_ONLY.search(right) or _TEXT_ONLY.search(given):
         return _key(right) == _key(given)
-    one, other = (reader.quantity_of(reader.NUMERAL.fullmatch(text)) for text in (right, given))
+    one, other = (numerals.quantity_of(numerals.NUMERAL.fullmatch(text)) for text in (right, given))
     # Two plain numbers need no algebra, unless one may be the other rounded.
     is_plain = not set("e%") & set(right + given)
     if one and other and is_plain and (one.amount == other.amount or "." not in right + given):
@@ -330,11 +330,11 @@ def _without_unit(text: str, *, letter_is_unit: bool) -> tuple[str, str]:
     for start in _UNIT_START.finditer(text[:200]):
         value, tail = text[: start.start()], text[start.start() :]
         words = re.sub(r"\\text|\\cdot|[{}]", " ", tail).strip()
-        unit = reader.unit_of(words)
+        unit = numerals.unit_of(words)
         is_letter_unit = letter_is_unit and unit and tail[0] == " " and tail[1] not in "kn"
         if _UNIT.fullmatch(tail) and (_SURE_UNIT.match(tail) or is_letter_unit):
             is_angle = "°" in tail and _TRIGONOMETRY.search(text)
-            return (text, "") if is_angle or HEDGE.search(words) or reader.ARITHMETIC.search(words) else (value, unit)
+            return (text, "") if is_angle or HEDGE.search(words) or numerals.ARITHMETIC.search(words) else (value, unit)
     return text, ""
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from vfnb.scoring.answers.thinking import without_thinking
+from vfnb.scoring.graders.thinking import without_thinking
 
 _OPENER = re.compile(r"(?P<indent>[ \t]*+)(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<language>[\w+#-]*+)[^`]*+")
 # Models also open a block at the end of a line of text, as in "<answer>```python".
