@@ -67,7 +67,8 @@ async def test_a_tool_is_called_and_its_result_is_accepted(llama, dialect):
     )
     run = await env.run(llama(dialect, stream=True, tool_choice="required", max_tokens=33), progress=False)
     trace = run[0].traces[0]
-    first, second = trace.calls
+    # The server closes a connection after each stream, and a request that crosses with that is sent again.
+    first, second = (call for call in trace.calls if not (call.error and "the connection broke" in call.error.message))
     assert trace.tool_messages[0].text == "It is sunny in Paris."
     assert (first.finish_reason, run.summary().mean) == ("tool_calls", 2.0), second.error
     assert second.usage.input_tokens > first.usage.total_tokens

@@ -273,7 +273,7 @@ async def test_a_run_of_an_adapter_resumes_with_no_call_and_gets_todays_score(
 @pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
 async def test_a_harbor_run_replays_with_its_score_and_is_not_mixed_with_todays(adapters, bubblewrap):
     before = files_in(Path("runs/harbor"))
-    with pytest.raises(vf.ResumeError, match="solved has changed.*sandbox, which is gone"):
+    with pytest.raises(vf.ResumeError, match=r"solved has changed.*sandbox, which is gone"):
         await adapters["harbor"]().run(adapters["policy"], n=1, name="harbor", resume=True, progress=False)
     assert before.items() <= files_in(Path("runs/harbor")).items()
     run = await adapters["harbor"]().replay("runs/harbor", progress=False)
