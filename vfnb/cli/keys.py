@@ -18,6 +18,7 @@ from vfnb.env import Env
 from vfnb.envs import BUNDLED
 from vfnb.loading import load_config
 from vfnb.loading.settings import ClientConfig
+from vfnb.models.dialects import client_class
 from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, RetryConfig, as_config
 from vfnb.records.errors import ConfigError
@@ -73,7 +74,7 @@ class ClientKeys(ClientConfig):
         """A config written for verifiers leaves the URL out to mean its own host, whose key must not go elsewhere."""
         if self.type == "train" or self.dialect == "vllm_tokens":
             raise ConfigError("The train client needs --client.base-url: the address of a vLLM server.")
-        vendor = "ANTHROPIC" if self.dialect == "anthropic_messages" else "OPENAI"
+        vendor = client_class(self.dialect).vendor.url_variable.removesuffix("_BASE_URL")
         if self.api_key_var not in (None, f"{vendor}_API_KEY") or self.headers or self.headers_from_env:
             raise ConfigError("A key variable or header needs --client.base-url, to say where it may be sent.")
         if not os.environ.get(f"{vendor}_BASE_URL") and ("/" in name or not os.environ.get(f"{vendor}_API_KEY")):

@@ -15,8 +15,10 @@ _TOP_LEVEL = re.compile(r"^(?:(?:async +)?def +(\w+)|(\w+)[\w.]* *[:=,])", re.MU
 _TEST = re.compile(r"test(?![a-z])|Test")
 _IDENTITY = re.compile(r"\b(?:is\s+(?!\s*(?:not\s+)?(?:None|True|False)\b)|assertIs(?:Not)?\(|id\()")
 _READS_CODE = re.compile(r"\b(?:doctest\.\w+|getsource)(?=\()")
+_STREAM = "(?:stdin|stdout|stderr|argv)"
 _UNSUPPORTED = re.compile(
-    r"""\b(?:patch(?=\(\s*f?["'][\w{}]+\.)|patch\.(?:object|multiple)|patch\.dict(?!\(.?os\.environ)|catch_warnings"""
+    rf"""\b(?:patch(?=\(\s*f?["'](?!sys\.{_STREAM}["'])[\w{{}}]+\.)|patch\.object(?!\(\s*sys, *["']{_STREAM}["'])"""
+    r"|patch\.multiple|patch\.dict(?!\(.?os\.environ)|catch_warnings"
     r"|assert(?:Warns|WarnsRegex|Logs|NoLogs)|pytest\.(?:main|fixture|mark\.(?!asyncio)\w+|warns|deprecated_call))\b"
 )
 # The settings that are watched, each if the tests have this word.
