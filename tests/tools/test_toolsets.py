@@ -246,7 +246,7 @@ async def test_a_shared_setup_that_fails_stops_the_run_before_any_model_call():
 
 
 @pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
-@pytest.mark.parametrize("body", ["self.answer = task", "self.remember(task)", "setattr(self, 'answer', task)"])
+@pytest.mark.parametrize("body", ["self.remember(task)", "setattr(self, 'answer', task)"])
 @pytest.mark.parametrize("kind", ["def", "async def"])
 async def test_a_shared_setup_task_that_sets_an_attribute_is_never_scored(kind, body):
     source = f"""class A(vf.Toolset):{TOOL}
@@ -340,6 +340,8 @@ TOOL = "\n    @vf.tool\n    def go(self): ...\n"
         (f"class C(vf.ToolsetConfig):\n    path: str\nclass A(vf.Toolset[C]):{TOOL}", "pass an instance"),
         (f"class B(vf.Toolset):{TOOL}A = B({{'size': 1}})", "no setting 'size'"),
         (f"class A(vf.Toolset):{TOOL}    def setup(self, trace): ...", r"def setup\(self\)"),
+        (f"class A(vf.Toolset):{TOOL}    SHARED = True\n    def setup_task(self, t): self.t = t", "self.state.t"),
+        (f"class A(vf.Toolset):{TOOL}    SHARED = True\n    def setup_task(self, t): self.d['k'] = t", "self.state.d"),
         (f"class A(vf.Toolset):{TOOL}    TOOL_PREFIX = 'a b'", "cannot be a tool's name"),
         (f"class B(vf.Toolset):{TOOL}A = B()\nA.state = 1", "cannot be replaced"),
         (f"class S(vf.State):\n    n: int\nclass A(vf.Toolset[vf.ToolsetConfig, S]):{TOOL}", "needs a default"),

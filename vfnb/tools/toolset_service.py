@@ -20,7 +20,7 @@ from vfnb.records.messages import Content
 from vfnb.records.state import State
 from vfnb.records.trace import Trace
 from vfnb.support.concurrency import call_user, is_async
-from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.fingerprint import Depth, fingerprint, use_of
 from vfnb.tools.function import FunctionTool, LiveTool, as_content
 from vfnb.tools.session import Service, ServiceSource
 from vfnb.tools.toolset import ToolOptions, Toolset, ToolsetConfig, calling_state, options_of, setting_up
@@ -141,6 +141,14 @@ class ToolsetPlan(ServiceSource):
         lacks_config = self.kind.__init__ is Toolset.__init__ and self._needs_config()
         if isinstance(self.source, type) and (lacks_config or not _accepts(self.kind)):
             raise ConfigError(f"{self.name} takes arguments, so pass an instance: tools=[{self.name}(...)].")
+        # The check at run time sees an attribute being set, but not an item inside one.
+        code = getattr(inspect.unwrap(self.kind.setup_task), "__code__", None)
+        for path in use_of(code).assigned if code and self.shared else ():
+            if path[0] == "self" and len(path) > 1 and path[1] != "state":
+                raise ConfigError(
+                    f"{self.name} is shared, so self.{path[1]}, which setup_task sets, would be overwritten by other "
+                    f"episodes. Keep it in self.state.{path[1]}, or remove SHARED."
+                )
 
 
 def _class_data(kind: type) -> dict[str, Any]:
