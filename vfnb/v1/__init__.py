@@ -329,7 +329,10 @@ def _add_submodule(name: str, members: dict[str, Any]) -> None:
         if member.__module__.startswith(__name__):
             module.__file__ = inspect.getfile(member)
             for item in (member, *filter(inspect.isfunction, vars(member).values())):
+                first_line = getattr(item, "__firstlineno__", None)
                 item.__module__ = name
+                if first_line:  # Python 3.13 drops it with the old module, and `??` could then show no source.
+                    member.__firstlineno__ = first_line
 
 
 _everything = vars(utils) | vars(env) | globals()
