@@ -331,7 +331,8 @@ async def _run_signals(scorer: Scorer, task: object, trace: Trace, pool: Process
             trace.signals[bound.key].wrote_state = has_written
         if has_written:
             # Rewards from before these metrics did not see what they write.
-            stale = {key for key, run in trace.signals.items() if run.inputs != scorer.metrics_version}
+            version = scorer.metrics_version
+            stale = {key for key, run in trace.signals.items() if run.inputs != version}
             forget(trace, [bound.key for bound in readers if bound.key in stale])
     if not readers:
         await run_all(_due(scorer.rewards, trace))

@@ -408,8 +408,7 @@ class RowTaskset(Taskset):
         self._bounded = not infinite
         self._prompt, self._answer = prompt, answer
         self._in_memory = isinstance(rows, list | tuple)
-        self._unread = [] if isinstance(rows, Sized) else [rows]
-        self._rows: Iterable[Any] = Memo(functools.partial(_read_once, self._unread)) if self._unread else rows
+        self._rows: Iterable[Any] = rows if isinstance(rows, Sized) else Memo(functools.partial(_read_once, [rows]))
         if self._in_memory:
             # Built at once, so that a bad row shows in the cell that has it and later edits to the list change nothing.
             self._rows = list(self.load())

@@ -1,7 +1,6 @@
 """A flow whose judge is an agent, at work in the sandbox where the solver is graded."""
 
 import json
-import math
 import os
 import secrets
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,7 @@ from vfnb.rollout.flows.base import Flow
 from vfnb.rollout.flows.bundled import _number
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.judges import prompts
-from vfnb.scoring.judges.builtin import RubricJudge, Verdicts
+from vfnb.scoring.judges.builtin import RubricJudge, Verdicts, weighted_mean
 from vfnb.scoring.judges.judge import NoVerdict
 from vfnb.tasks.selection import AnyTask
 
@@ -172,9 +171,8 @@ class AgenticJudge(Flow):
             )
 
     def _scores(self, verdicts: Verdicts) -> tuple[float, Mapping[str, float]]:
-        scores, criteria = self.rubric._scores_in(verdicts), self.rubric.criteria
-        earned = math.fsum(item.weight * scores[item.name] for item in criteria)
-        return earned / math.fsum(item.weight for item in criteria), scores
+        scores = self.rubric._scores_in(verdicts)
+        return weighted_mean(self.rubric.criteria, scores), scores
 
     def _questions(self, task: AnyTask) -> list[str]:
         """The hint and then each criterion, as the judge reads them."""

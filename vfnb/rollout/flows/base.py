@@ -18,7 +18,7 @@ from vfnb.rollout.stalls import endpoint_stall
 from vfnb.scoring.scorer import forget_judge_calls
 from vfnb.scoring.signal import Signal
 from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
-from vfnb.support.fingerprint import Depth, Fingerprint, fingerprint, use_of
+from vfnb.support.fingerprint import Depth, fingerprint, use_of
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.selection import AnyTask
@@ -124,9 +124,8 @@ class Flow:
         return has_hook(self, "finalize")
 
     def _version(self, hook: str, depth: Depth) -> str | None:
-        return self._fingerprint(hook, depth).digest if has_hook(self, hook) else None
-
-    def _fingerprint(self, hook: str, depth: Depth) -> Fingerprint:
+        if not has_hook(self, hook):
+            return None
         # What `start` assigns, such as a client or a port, differs from run to run, so its code stands in for that.
         owner, assigned = copy.copy(self), set()
         for name in (hook for hook in ("start", "stop") if has_hook(self, hook)):
@@ -136,8 +135,8 @@ class Flow:
             vars(owner).pop(name, None)
         own = fingerprint(hook_code(self, hook), depth, owner=owner)
         if not own.words & assigned:
-            return own
-        return Fingerprint(own.digest + fingerprint(type(self).start, depth, owner=owner).digest, own.words)
+            return own.digest
+        return own.digest + fingerprint(type(self).start, depth, owner=owner).digest
 
     def _check(self) -> None:
         """Raise ConfigError for what would fail in every episode."""
