@@ -114,7 +114,7 @@ class NewEpisodes(EpisodeSource):
         self._failed += 1
         self._last_failure = episode.last_error
         for trace in episode.traces:
-            if trace.status == "failed" and self._scheduler.has_unstarted and not self.runner.fatal:
+            if trace.status == "failed" and self._scheduler.unstarted and not self.runner.fatal:
                 self._check_endpoint(slot_of(episode), trace)
         fatal = self.runner.fatal
         if fatal is None:

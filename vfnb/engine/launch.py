@@ -1,6 +1,7 @@
 """From the arguments of `Env.run` to a scheduler that saves what it makes."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import os
 import threading
@@ -108,26 +109,14 @@ class Launch:
 async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Launch:
     """Loading tasks or reading a large run can take minutes, and an interrupt must not wait for it."""
     abandoned = threading.Event()
-    handover = threading.Lock()
-    ready: list[Launch] = []
-
-    def work() -> Launch:
-        launch = prepare(abandoned)
-        with handover:
-            if abandoned.is_set():
-                launch.discard()
-            else:
-                ready.append(launch)
-        return launch
-
+    ready: concurrent.futures.Future[Launch] = concurrent.futures.Future()
     try:
-        return await in_thread(work)
+        await in_thread(lambda: ready.set_result(prepare(abandoned)))
     except asyncio.CancelledError:
-        with handover:
-            abandoned.set()
-            for launch in ready:
-                launch.discard()
+        abandoned.set()
+        ready.add_done_callback(lambda _: ready.result().discard())
         raise
+    return ready.result()
 
 
 @dataclass
@@ -155,12 +144,9 @@ class RunRequest:
         if self.resume and self.name is None:
             raise ConfigError('resume=True needs a name, by which to find the run again: name="baseline".')
         if not isinstance(self.executor, Executor | None):
-            address = getattr(self.executor, "address", self.executor)
-            remote = (
-                f"vf.Remote({address!r})" if isinstance(address, str) and "://" in address else "vf.Remote(address)"
-            )
             raise ConfigError(
-                f"executor must be vf.Processes(2), vf.Ray() or, for an env server, {remote}; not {self.executor!r}."
+                "executor must be vf.Processes(2), vf.Ray() or, for an env server, vf.Remote(server.address); "
+                f"not {self.executor!r}."
             )
         self.n = None if self.n is None else whole_number(self.n, "n", least=1)
         self.rollouts = whole_number(self.rollouts, "rollouts", least=1)
@@ -211,15 +197,15 @@ class RunRequest:
             found = ResumeState()
             if any(item.name != layout.LOCK for item in writer.path.iterdir()):
                 found = SavedEpisodes(writer, manifest.id).resume(prepared, self.resume, abandoned)
-            caveats = found.caveats
+            manifest.caveats += found.caveats
             fresh = {"name": writer.path.name, "state": "running", "planned": len(plan), "error": None, "notes": []}
-            writer.begin(manifest.model_copy(update=fresh | {"caveats": [*manifest.caveats, *caveats]}), settings)
+            writer.begin(manifest.model_copy(update=fresh), settings)
         except BaseException:
             writer.close(tidy=True)
             raise
         source = NewEpisodes(prepared, runner, found, self.budget, writer.manifest, writer.path)
         scheduler = Scheduler(source, self.concurrency)
-        for text in [*caveats, *found.warnings, *context.env_spec.redefinitions()]:
+        for text in [*found.caveats, *found.warnings, *context.env_spec.redefinitions()]:
             scheduler.notify(text, is_warning=not text.startswith(MOVED))
         for text in found.notes:
             scheduler.notify(text, is_warning=False)

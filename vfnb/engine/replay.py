@@ -25,7 +25,7 @@ from vfnb.records.state import restore_state
 from vfnb.records.task_data import FRAMEWORK_FIELDS, RowData, prompt_identity, to_json
 from vfnb.records.trace import INHERITED, Trace, has_whole_transcript, new_id
 from vfnb.rollout.context import EnvSpec, RunContext
-from vfnb.rollout.rescoring import agent_tasks, cannot_rebuild, rescore_episode, update_roles
+from vfnb.rollout.rescoring import Assigned, agent_tasks, cannot_rebuild, rescore_episode, update_roles
 from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import put_back, scores_of, unfinished
 from vfnb.scoring.signal import as_signals
@@ -42,7 +42,6 @@ from vfnb.tasks.taskset import Taskset, whole_number
 
 Only = Literal["all", "unscored"]
 Tasks = Literal["saved", "current"]
-Assigned = list[tuple[Trace, AgentTask | None]]
 
 
 def match_tasks(
@@ -117,18 +116,11 @@ class ReplayRequest:
             raise ConfigError(f'only must be "all" or "unscored", not {self.only!r}.')
         if self.tasks not in ("saved", "current"):
             raise ConfigError(f'tasks must be "saved" or "current", not {self.tasks!r}.')
-        if self.tasks == "current" and self.only == "unscored":
-            raise ConfigError(
-                'tasks="current" cannot be combined with only="unscored": the run would mix two sets of tasks.'
-            )
-        if self.rewards is not None and self.only == "unscored":
-            raise ConfigError(
-                'rewards= cannot be combined with only="unscored": the run would mix two sets of rewards.'
-            )
         self.repeats = whole_number(self.repeats, "repeats", least=1)
-        if self.repeats > 1 and self.only == "unscored":
+        if self.only == "unscored" and (self.tasks == "current" or self.rewards is not None or self.repeats > 1):
             raise ConfigError(
-                'repeats cannot be combined with only="unscored", which copies the scores that there are.'
+                'only="unscored" cannot be combined with rewards=, tasks="current" or repeats=: it copies the scores '
+                "that there are, so the run would mix two ways of scoring."
             )
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
 
@@ -285,7 +277,7 @@ class ReplayedEpisodes(EpisodeSource):
             return
         if episode.finalized and not finalizer.version:
             self.context.warn("The run's flow had a finalize and this Env's has none, so what that gave is left out.")
-        await rescore_episode(self.context, task, episode, self._rescore_any)
+        await rescore_episode(self.context, task, episode, self._rescore_any, assigned)
 
     async def _rescore_any(self, context: RunContext, agent_task: AgentTask | None, trace: Trace) -> None:
         if agent_task is None:
@@ -306,7 +298,7 @@ class ReplayedEpisodes(EpisodeSource):
         if trace.timing.scoring.start and len(trace.rewards) > sum(len(run.rewards) for run in trace.signals.values()):
             self._settle_hook_rewards(trace)
         failed = unfinished(trace)
-        at_risk = scorer.may_need_live_episode
+        at_risk = [key for key, bound in scorer.signals.items() if bound.reaches_state or bound.arguments.uses_sandbox]
         before = {key: scores_of(trace, key) for key in at_risk if key in trace.signals and key not in failed}
         keys = list(trace.signals) if self.only == "all" else [*failed, *scorer.outdated(trace)]
         grader = self.context.agent_context(trace.agent.name).grader

@@ -134,7 +134,7 @@ class SavedEpisodes:
     def _is_tidy(self, survey: "_Survey", current: list[Entry]) -> bool:
         file = self._current.file
         size = file.stat().st_size if file.exists() else 0
-        if survey.has_additions or sum(entry.length for entry in current if entry.offset in survey.kept) != size:
+        if survey.added or sum(entry.length for entry in current if entry.offset in survey.kept) != size:
             return False
         with self._current.snapshot() as (_, line_of):
             return not current or line_of(max(current, key=lambda entry: entry.offset)).endswith(b"\n")
@@ -177,11 +177,7 @@ class _Survey:
         self.beyond_scoring = 0
         self._context = context
         self._tried: set[str] = set()
-        self._added: list[tuple[AnyTask, Entry, LineOf, bool]] = []
-
-    @property
-    def has_additions(self) -> bool:
-        return bool(self._added)
+        self.added: list[tuple[AnyTask, Entry, LineOf, bool]] = []
 
     def take(self, task: AnyTask, entry: Entry, line_of: LineOf, *, in_place: bool) -> None:
         try:
@@ -203,20 +199,21 @@ class _Survey:
             is_kept = False
         is_revised = self._revise(task, episode, is_kept)
         if is_revised or not in_place:
-            self._added.append((task, entry, line_of, is_kept))
+            self.added.append((task, entry, line_of, is_kept))
         else:
             self.kept.add(entry.offset)
         self.found.spending.add(episode.usage)
+        is_owed = episode.finalized != self._context.finalizer.version or any(map(owes_scores, episode.traces))
         if not is_kept:
             self.found.failed.add(entry.slot)
-        elif episode.status != "failed" and self._owes_scores(episode) and (is_revised or not is_stuck):
+        elif episode.status != "failed" and is_owed and (is_revised or not is_stuck):
             self.found.to_rescore.add(entry.slot)
         else:
             self.found.reused[entry.slot] = entry._replace(status=episode.status, reward=episode.reward)
 
     def added_rows(self) -> Iterator[bytes]:
         """Made again as they are written, so that a large run is never held in memory."""
-        for task, entry, line_of, is_kept in self._added:
+        for task, entry, line_of, is_kept in self.added:
             line = line_of(entry)
             episode = parse_episode(line)
             yield to_row(episode) if self._revise(task, episode, is_kept) else line.rstrip(b"\r\n") + b"\n"
@@ -300,9 +297,6 @@ class _Survey:
         state = restore_state(agent_task.task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
         scratch = trace.model_copy(deep=True, update={"state": state})
         return wait(lost_state_read_by(bound, agent_task.task, scratch))
-
-    def _owes_scores(self, episode: Episode) -> bool:
-        return episode.finalized != self._context.finalizer.version or any(map(owes_scores, episode.traces))
 
 
 def _count_edited(plan: Plan, found: ResumeState, left_out: Iterable[tuple[Entry, LineOf]]) -> int:

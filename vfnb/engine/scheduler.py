@@ -133,18 +133,13 @@ class Scheduler:
         self._driver: asyncio.Task[None] | None = None
         self._work: Iterator[Work] = iter(())
         self._in_flight: dict[asyncio.Future[bytes | None], Episode] = {}
-        self._unstarted = source.owed
+        self.unstarted = source.owed
         self._recorded = 0
         self._halt: Halt | None = None
         self._deadline: float | None = None
         self._stopping = False
         self._ramp: asyncio.Handle | None = None
-        self._said: set[str] = set()
-        self._notices: list[Notice] = []
-
-    @property
-    def has_unstarted(self) -> bool:
-        return self._unstarted > 0
+        self._notices: dict[str, Notice] = {}
 
     @property
     def in_flight(self) -> Iterable[Episode]:
@@ -154,11 +149,11 @@ class Scheduler:
         """Returns when the work is done or stopped. Raises what halted it; a cancel stops it first."""
         self._loop, self._idle = asyncio.get_running_loop(), asyncio.Event()
         self._publish(RunStarted(self._source.owed, self._source.reused))
-        for notice in self._notices:
+        for notice in list(self._notices.values()):
             self._publish(notice)
         self._driver = asyncio.create_task(self._drive())
         try:
-            with collecting_less_often(_OBJECTS_PER_EPISODE * min(self.concurrency, self._unstarted)):
+            with collecting_less_often(_OBJECTS_PER_EPISODE * min(self.concurrency, self.unstarted)):
                 await self._watch(self._driver)
         except asyncio.CancelledError as interrupt:
             show_briefly(interrupt)
@@ -211,9 +206,10 @@ class Scheduler:
 
     def notify(self, text: str, is_warning: bool = True) -> None:
         """Say something once."""
-        if text not in self._said:
-            self._said.add(text)
-            (self._publish if self._loop else self._notices.append)(Notice(text, is_warning))
+        if text not in self._notices:
+            self._notices[text] = Notice(text, is_warning)
+            if self._loop:
+                self._publish(self._notices[text])
 
     async def _watch(self, driver: asyncio.Task[None]) -> None:
         while not driver.done():
@@ -242,25 +238,22 @@ class Scheduler:
             self.halt(Halt(error))
 
     def _fill(self) -> None:
+        self._ramp = None
         try:
             for _ in range(_STARTS_PER_TURN):
-                if not (self._unstarted and len(self._in_flight) < self.concurrency and self._may_start()):
+                if not (self.unstarted and len(self._in_flight) < self.concurrency and self._may_start()):
                     break
                 self._start_next()
             else:
-                self._ramp = asyncio.get_running_loop().call_soon(self._ramp_up)
+                self._ramp = asyncio.get_running_loop().call_soon(self._fill)
         except Exception as error:
             self.halt(Halt(error))
         if not self._in_flight and not self._stopping:
             self._idle.set()
 
-    def _ramp_up(self) -> None:
-        self._ramp = None
-        self._fill()
-
     def _start_next(self) -> None:
         episode, work = next(self._work)
-        self._unstarted -= 1
+        self.unstarted -= 1
         task = asyncio.ensure_future(work)
         self._in_flight[task] = episode
         task.add_done_callback(self._on_done)

@@ -146,18 +146,14 @@ def cautions(saved: Settings, now: Settings) -> list[str]:
         new = now["env"]["tools"].get(name, {})
         if old.get("code") == new.get("code") and old.get("data") != new.get("data"):
             found.append(f"Data or a library that the tool {name} reads has changed; episodes that used it are kept.")
-    if saved.get("python") and not _same_python(saved, now) and _runs_own_code(now):
+    env = now["env"]
+    has_code = env["tools"] or env["hooks"] or "program" in env["agent"]["harness"] or now["client"].get("code")
+    if saved.get("python") and not _same_python(saved, now) and has_code:
         found.append(
             f"Earlier episodes were made on Python {saved['python']}, later ones on {now['python']}. Code cannot be "
             "compared between the two, so an edit to a tool, hook, stop, flow or harness would have gone unnoticed."
         )
     return found
-
-
-def _runs_own_code(settings: Settings) -> bool:
-    env = settings["env"]
-    has_program = "program" in env["agent"]["harness"]
-    return bool(env["tools"] or env["hooks"] or has_program or settings["client"].get("code"))
 
 
 def _decisive(settings: Settings, with_code: bool) -> dict[str, Any]:

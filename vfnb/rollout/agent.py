@@ -18,7 +18,7 @@ from vfnb.rollout.flows.base import SingleAgent, as_role
 from vfnb.rollout.fork import Fork
 from vfnb.rollout.grading import Retries, abandon, copy_for_flow
 from vfnb.rollout.rescoring import survives_saving
-from vfnb.rollout.rollout import NO_OPTIONS, AgentTask, Rollout, RolloutOptions
+from vfnb.rollout.rollout import AgentTask, Rollout, RolloutOptions
 from vfnb.rollout.sandbox import OnScore, SandboxPlan
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.scorer import unfinished
@@ -245,9 +245,7 @@ class Agent:
         agent_task = episode_context.assign(task)
         if not agent_task.task.data.prompt:
             raise ConfigError("This task has no prompt. Open the conversation yourself, with agent.interaction(task).")
-        options = NO_OPTIONS
-        if runtime or on_score:
-            options = RolloutOptions(runtime, on_score and episode_context.watching(on_score))
+        options = RolloutOptions(runtime, on_score and episode_context.watching(on_score))
         with episode_context.at_work():
             trace = await self._rollout(episode_context, agent_task, [], options)
             if not (trace.ok or runtime):
@@ -299,7 +297,11 @@ class Agent:
 
     async def _on_its_own(self, task: Any, stack: contextlib.AsyncExitStack) -> tuple["Agent", Any]:
         """This agent in an episode of its own, which lasts as long as `stack`, and that episode's copy of the task."""
-        episode_context = await lone_episode(self._env_spec, self._model, task, stack)
+        task, context = as_task(task), RunContext(self._env_spec, self._model)
+        context.check_task(task)
+        context.check()
+        await context.open(stack, notify, to_play=True)
+        episode_context = EpisodeContext(context, task, Episode(task=task_record(task)))
         return episode_context.agents[self.name], episode_context.flow_task
 
     def _first_messages(self, messages: list[Message]) -> list[Message]:
@@ -487,12 +489,3 @@ def as_task(given: Any) -> AnyTask:
         return Task(RowData(prompt=given))
     hint = " Is an `await` missing?" if hasattr(given, "__await__") else ""
     raise ConfigError(f"A task is a Task, a prompt, a list of messages or a dict, not a {type(given).__name__}.{hint}")
-
-
-async def lone_episode(env_spec: EnvSpec, model: Model, given: Any, stack: contextlib.AsyncExitStack) -> EpisodeContext:
-    """For an agent that is used outside any run."""
-    task, context = as_task(given), RunContext(env_spec, model)
-    context.check_task(task)
-    context.check()
-    await context.open(stack, notify, to_play=True)
-    return EpisodeContext(context, task, Episode(task=task_record(task)))

@@ -20,6 +20,7 @@ from vfnb.scoring.scorer import unfinished
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, TaskConfig
 
+Assigned = list[tuple[Trace, AgentTask | None]]
 RescoreTrace = Callable[[RunContext, AgentTask | None, Trace], Awaitable[None]]
 
 
@@ -33,13 +34,20 @@ async def finish_scoring(context: RunContext, agent_task: AgentTask | None, trac
 
 
 async def rescore_episode(
-    context: RunContext, task: AnyTask, episode: Episode, rescore_trace: RescoreTrace = finish_scoring
+    context: RunContext,
+    task: AnyTask,
+    episode: Episode,
+    rescore_trace: RescoreTrace = finish_scoring,
+    assigned: Assigned | None = None,
 ) -> None:
-    """Take the flow's `finalize` off a saved episode, score each trace again, and run `finalize` anew."""
+    """Take the flow's `finalize` off a saved episode, score each trace again, and run `finalize` anew.
+
+    `assigned` is its `agent_tasks`, if the caller has them already.
+    """
     finalizer = context.finalizer
     finalizer.undo(episode)
     try:
-        for trace, agent_task in agent_tasks(context, task, episode):
+        for trace, agent_task in assigned or agent_tasks(context, task, episode):
             # The flow's `run` is not run again, so the weights that it set are put back.
             weights = _changed_weights(trace) if "weights" in context.flow_touched(episode) else {}
             await rescore_trace(context, agent_task, trace)
@@ -106,7 +114,9 @@ def update_roles(context: RunContext, episode: Episode) -> bool:
 def survives_saving(task: AnyTask, source: AnyTask | None) -> bool:
     """Whether a replay would make this task's data again exactly. `source` is the Env's task that it is a copy of."""
     values, others = field_values(task.data), field_values(source.data) if source else {}
-    own = [name for name, value in values.items() if value is not others.get(name) and not _is_plain(value)]
+    own = [
+        name for name, value in values.items() if value is not others.get(name) and type(value) not in (str, int, bool)
+    ]
     if not own:
         return True
     try:
@@ -115,10 +125,6 @@ def survives_saving(task: AnyTask, source: AnyTask | None) -> bool:
         return all(bool(field_values(again).get(name) == values[name]) for name in own)
     except Exception:
         return False
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (str, int, bool)
 
 
 def cannot_rebuild(trace: Trace) -> str:

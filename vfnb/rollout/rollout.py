@@ -32,7 +32,7 @@ class AgentTask:
     record: TraceTask
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RolloutOptions:
     """What a flow or a check may ask of one attempt."""
 
@@ -42,9 +42,6 @@ class RolloutOptions:
     needs_sandbox: bool = False
     is_scripted: bool = False
     """Its one reply is given, so no agent program is launched to ask for it."""
-
-
-NO_OPTIONS = RolloutOptions()
 
 
 class Rollout:
@@ -63,7 +60,7 @@ class Rollout:
         agent_task: AgentTask,
         record: TraceAgent,
         earlier: list[Error],
-        options: RolloutOptions = NO_OPTIONS,
+        options: RolloutOptions,
     ) -> None:
         self.agent = agent
         self.controls = agent_task.task_setup.controls

@@ -1,8 +1,8 @@
 """TaskSetup: the signals, hooks, tools and state of a class of task, worked out once for a run."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import BaseModel
@@ -86,6 +86,7 @@ class TaskSetup:
 
     def __init__(self, task: AnyTask, env_spec: "EnvSpec | None", setups: "TaskSetups") -> None:
         kind = type(task)
+        self._config = task.config  # Keeps the ids in its key from being used again.
         methods, functions = signals_for(task, env_spec)
         self.scorer = Scorer(methods, functions, task)
         signals = by_priority(methods, functions, task)
@@ -200,21 +201,4 @@ def _key_of(setting: Any) -> object:
         return type(setting), tuple(map(_key_of, setting))
     if isinstance(setting, set):
         return frozenset(setting)
-    try:
-        hash(setting)
-    except TypeError:
-        return _ByIdentity(setting)
-    return type(setting), setting
-
-
-@dataclass(eq=False)
-class _ByIdentity:
-    """A dict key for an object that cannot be hashed."""
-
-    value: object
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.value is self.value
+    return type(setting), setting if isinstance(setting, Hashable) else id(setting)

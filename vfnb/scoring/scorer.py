@@ -76,29 +76,20 @@ class BoundSignal:
     async def call(self, task: object, trace: Trace, pool: ProcessPool) -> Any:
         signal = self.signal
         positional = () if self._owner is None else (task,)
+        if signal.process and trace.deployment:
+            trace = trace.model_copy(update={"deployment": None})
         named = self.arguments.build(trace)
-        if signal.process:
-            if trace.deployment:
-                named = self.arguments.build(trace.model_copy(update={"deployment": None}))
-            return await self._call_in_process(pack(functools.partial(signal.function, *positional, **named)), pool)
-        if signal.timeout is None:
+        if signal.timeout is None and not signal.process:
             return await call_user(signal.function, self._on_loop, *positional, **named)
         try:
+            if signal.process:
+                return await pool.call(pack(functools.partial(signal.function, *positional, **named)), signal.timeout)
             async with asyncio.timeout(signal.timeout) as deadline:
                 return await call_user(signal.function, self._on_loop, *positional, **named)
         except TimeoutError:
-            if deadline.expired():
-                raise self._timed_out() from None
+            if signal.process or deadline.expired():
+                raise SignalTimeout(f"timed out after {signal.timeout:g} s") from None
             raise
-
-    async def _call_in_process(self, packed: bytes, pool: ProcessPool) -> Any:
-        try:
-            return await pool.call(packed, self.signal.timeout)
-        except TimeoutError:
-            raise self._timed_out() from None
-
-    def _timed_out(self) -> SignalTimeout:
-        return SignalTimeout(f"timed out after {self.signal.timeout:g} s")
 
     def _digest(self, depth: Depth) -> str:
         return fingerprint(self.signal.function, depth, owner=self._owner).digest
@@ -133,11 +124,6 @@ class Scorer:
     @functools.cached_property
     def _turn(self) -> Any:
         return next(filter(None, (bound.arguments.turn for bound in self.signals.values())), None)
-
-    @functools.cached_property
-    def may_need_live_episode(self) -> list[str]:
-        """Keys of the signals that might not be able to run on a saved trace."""
-        return [key for key, bound in self.signals.items() if bound.reaches_state or bound.arguments.uses_sandbox]
 
     @property
     def metrics_version(self) -> str:

@@ -150,11 +150,8 @@ def reads_parameter(function: Callable[..., Any], name: str, *, besides_super: b
     # Newer Pythons load two names in one instruction.
     loads = (step.argval for step in dis.get_instructions(code) if "FAST" in step.opname)
     reads = sum(name in (names if isinstance(names, tuple) else [names]) for names in loads)
-    return reads > (1 if besides_super and _calls_super(code) else 0)
-
-
-def _calls_super(code: CodeType) -> bool:
-    return "__class__" in code.co_freevars and code.co_name in code.co_names
+    calls_super = "__class__" in code.co_freevars and code.co_name in code.co_names
+    return reads > (1 if besides_super and calls_super else 0)
 
 
 def may_await(function: Callable[..., Any]) -> bool:
@@ -575,7 +572,8 @@ class Walk:
         else:
             attributes = getattr(value, "__dict__", {})
             settings = {name: item for name, item in attributes.items() if name[0] != "_" and _is_setting(item)}
-            self.write(stable_repr(value), str(value.base_url) if _is_client(value) else "")
+            is_client = isinstance(getattr(kind, "base_url", None), property)
+            self.write(stable_repr(value), str(value.base_url) if is_client else "")
             self.visit(settings)
 
 
@@ -583,10 +581,6 @@ def _field_text(field: Any) -> str:
     """A set's order differs from one process to the next."""
     text, default = stable_repr(field), field.default
     return text.replace(repr(default), repr(sorted(map(stable_repr, default)))) if isinstance(default, Set) else text
-
-
-def _is_client(value: Any) -> bool:
-    return isinstance(getattr(type(value), "base_url", None), property)
 
 
 def _is_setting(value: Any) -> bool:

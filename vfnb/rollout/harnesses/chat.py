@@ -95,12 +95,9 @@ class ModelSession:
             )
             warn(text)
             # A chat template may drop earlier reasoning, which makes the prompt shorter too.
-            if not any(map(_has_reasoning, self._trace.assistant_messages)):
+            replies = self._trace.assistant_messages
+            if not any(item.reasoning_content or item.provider_state or "</think>" in item.text for item in replies):
                 raise ContextLengthError(text)
-
-
-def _has_reasoning(reply: AssistantMessage) -> bool:
-    return bool(reply.reasoning_content or reply.provider_state) or "</think>" in reply.text
 
 
 def give_distinct_ids(reply: AssistantMessage, node: int) -> None:
@@ -137,10 +134,6 @@ def split_off_unanswered(messages: list[Message]) -> tuple[list[Message], list[M
     while end and messages[end - 1].role == "user":
         end -= 1
     return messages[:end], messages[end:]
-
-
-def handover(summary: str) -> UserMessage:
-    return UserMessage(content=f"Your context was cleared. Go on from the notes that you made:\n\n{summary}")
 
 
 class ChatSession(ModelSession):
@@ -267,7 +260,8 @@ class ChatSession(ModelSession):
             self._trace.stop("compaction_failed")
             return False
         self._used.last = None
-        self._branch([*self._opening, handover(summary), *unanswered])
+        notes = UserMessage(content=f"Your context was cleared. Go on from the notes that you made:\n\n{summary}")
+        self._branch([*self._opening, notes, *unanswered])
         return True
 
     async def _summarise(self, messages: list[Message]) -> str | None:
