@@ -169,6 +169,11 @@ def test_the_names_asked_for_tell_a_header_with_a_colon_from_a_title(read, above
     assert [task.prompt for task in tasks] == ["Good", "Why"]
 
 
+@pytest.mark.parametrize("top", ["# id,text\n", "# made by a, b, c\nid,text\n"])
+def test_a_comment_is_the_header_only_if_it_has_the_names_asked_for(read, top):
+    assert [task.prompt for task in read(f"{top}a,Good\nb,Bad\n", prompt="text")] == ["Good", "Bad"]
+
+
 def test_a_first_line_as_wide_as_the_table_is_its_header(read):
     tasks = read("Text:,Label\nGood,yes\nBad,no\n", prompt=lambda row: row["Text:"])
     assert [(task.prompt, task.label) for task in tasks] == [("Good", "yes"), ("Bad", "no")]
@@ -196,10 +201,10 @@ def test_a_long_cell_is_read_and_the_csv_limit_is_restored(read):
         ("question,answer,note\na,1,\nWell, why?,2,\n", "line 3: it has 4 cells"),
         ("sep=;\nquestion;answer\na;1;2\n", "line 3: it has 3 cells"),
         ("text,label\nWell, why?,1\nb,2\nc,3\n", "line 2: it has 3 cells"),
-        ('question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is never closed"),
+        ('question,answer\na,1\n"b,2\nc,3\n', "line 3: a quote is not closed"),
         ('question,answer\n"b,2\n"c, d",3\n', "line 2: a quote is not closed"),
-        ('question\tanswer\n"b\t2\nc\t3\n', "line 2: a quote is never closed"),
-        ("question,answer,Answer \na,1,2\n", "line 1: two columns have the same name"),
+        ('question\tanswer\n"b\t2\nc\t3\n', "line 2: a quote is not closed"),
+        ("question,answer,Answer \na,1,2\n", "line 1: two columns of the header have the same name"),
         ("question,,answer\na,,1\nb,x,2\n", "line 3: 'x' is in column 2, which has no name"),
         ("question,answer\na,1\nquestion,answer\nb,2\n", "line 3: the header appears again"),
         ("question,answer\na,1\nb,2\nTotal,3\n", "line 4: it is the total"),

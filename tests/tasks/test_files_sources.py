@@ -35,14 +35,16 @@ def test_an_env_takes_a_path(source, monkeypatch):
     assert keys(vf.Env(source).tasks) == keys(vf.Taskset.from_rows(ROWS))
 
 
-@pytest.mark.parametrize("typed", ["data/task.csv", "data/tasks", "dta/tasks", "dta/tasks.csv", "data/tasks.jsonl"])
+@pytest.mark.parametrize("typed", ["data/task.csv", "data/tasks", "data/tasks.jsonl"])
 def test_a_mistyped_path_gets_a_suggestion_and_stays_off_the_hub(without_datasets, typed):
-    with pytest.raises(FileNotFoundError, match=r"no such file.*Did you mean 'data/tasks\.csv'") as caught:
+    with pytest.raises(FileNotFoundError, match=r"no such file.*Did you mean 'tasks\.csv'") as caught:
         vf.Taskset.from_file(typed)
     assert isinstance(caught.value, vf.ConfigError)
 
 
-@pytest.mark.parametrize("typed", ["data/other", "other/x.txt", "./owner/name", Path("owner/name"), "Why? " * 500])
+@pytest.mark.parametrize(
+    "typed", ["data/other", "dta/tasks", "Data/tasks", "other/x.txt", "./owner/name", Path("owner/name"), "Why? " * 500]
+)
 def test_what_is_no_hub_id_stays_off_the_hub(without_datasets, typed):
     with pytest.raises(FileNotFoundError, match="no such file"):
         vf.Taskset.from_file(typed)
@@ -62,7 +64,7 @@ def test_an_address_is_neither_fetched_nor_repeated():
         ("x.xls", b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1", "old .xls"),
         ("x.csv", b"<!DOCTYPE html>\n<html>", "web page"),
         ("x.zip", b"PK\x03\x04" + bytes(40), "zip archive"),
-        ("x.xlsx", CSV, 'does not hold xlsx data.*format="csv"'),
+        ("x.xlsx", CSV, 'text data, not xlsx.*format="csv"'),
         ("x.csv", b'{"question": "a", "answer": "b"}\n', 'holds JSON.*format="json"'),
         ("x.txt", CSV, "suffix does not tell"),
         ("x.csv.gz", gzip.compress(CSV)[:-9], "damaged or cut short"),
@@ -95,10 +97,10 @@ def test_the_size_limit_counts_unpacked_bytes(pack):
     [
         ({"delimeter": ";"}, "Did you mean 'delimiter'"),
         ({"sheet": "one"}, "sheet= does not apply to csv"),
-        ({"delimiter": ";;"}, "one character"),
+        ({"delimiter": ";;"}, "delimiter: .*at most 1 character"),
         ({"encoding": "hex"}, "text encoding"),
-        ({"format": "yaml"}, "one of csv"),
-        ({"header_row": 0}, "counted from 1"),
+        ({"format": "yaml"}, "format: .*'csv', 'tsv'"),
+        ({"header_row": 0}, "header_row: .*greater than or equal to 1"),
         ({"header_row": 9}, "past the end"),
     ],
 )
@@ -128,7 +130,11 @@ def test_a_hub_id_without_the_package_gives_the_install_line(without_datasets):
 
 @pytest.mark.parametrize(
     ("typed", "hint"),
-    [("owner/name.v2", 'pass format="hub"'), ("gsm8k", "needs its owner"), ("hf://datasets/a/b", "give a hub id")],
+    [
+        ("owner/name.v2", 'pass format="hub"'),
+        ("gsm8k", "give its owner and name"),
+        ("hf://datasets/a/b", "give a hub id"),
+    ],
 )
 def test_what_may_be_meant_for_the_hub_gets_a_hint(without_datasets, typed, hint):
     with pytest.raises(FileNotFoundError, match=hint):

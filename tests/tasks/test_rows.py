@@ -21,15 +21,15 @@ def test_the_prompt_column_is_guessed(column):
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ({"text": "a", "label": 1}, {}, "No column is called .* The columns are: text, label"),
-        ({"instruction": "a", "input": "b"}, {}, "Several columns could be the prompt: 'instruction', 'input'"),
+        ({"text": "a", "label": 1}, {}, "there are 0 such.* The columns are: text, label"),
+        ({"instruction": "a", "input": "b"}, {}, "there are 2 such.* The columns are: instruction, input"),
         ({"text": "a"}, {"prompt": "txet"}, "neither a column nor a template.*Did you mean 'text'"),
         ({"text": "a"}, {"prompt": ["text"]}, "takes a column, a template or a function"),
         ({"prompt": "a", "gold": 1}, {"answer": "glod"}, "Did you mean 'gold'"),
         ({"prompt": "a"}, {"answer": "prompt"}, "both the prompt and the answer"),
         ({"prompt": "a", "Best Answer": 1, "best_answer": 2}, {}, "would both be called 'best_answer'"),
         ({"prompt": ["a", "b"]}, {}, "Row 0: .*not a chat message"),
-        ({"messages": '[{"role": '}, {}, "Row 0: 'messages' is not valid JSON"),
+        ({"messages": '[{"role": '}, {}, "Row 0: the 'messages' cell is not valid JSON"),
         (42, {}, "Row 0 is 42"),
     ],
 )
@@ -39,7 +39,7 @@ def test_a_row_that_cannot_be_a_task_is_explained(row, options, message):
 
 
 def test_a_row_without_the_prompt_column_is_refused():
-    with pytest.raises(vf.ConfigError, match=r"Row 1 has no 'question'. It has: qestion"):
+    with pytest.raises(vf.ConfigError, match=r"Row 1: it has no 'question'. The columns are: qestion"):
         vf.Taskset.from_rows([{"question": "a"}, {"qestion": "b"}])
 
 

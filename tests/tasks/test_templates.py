@@ -56,8 +56,8 @@ def test_the_columns_of_a_template_stay_fields():
         ("{b} {choises[0]}", "Did you mean 'choices'"),
         ("Translate this", "neither a column nor a template"),
         ("{{text}}", "neither a column nor a template"),
-        ("{choices[5]}", "does not fit row 0"),
-        ("{text:.2f}", "does not fit row 0"),
+        ("{choices[5]}", "Row 0: .*does not fit"),
+        ("{text:.2f}", "Row 0: .*does not fit"),
     ],
 )
 def test_a_bad_template_is_explained(template, message):
@@ -67,7 +67,7 @@ def test_a_bad_template_is_explained(template, message):
 
 @pytest.mark.parametrize("second", [{}, {"text": None}, {"text": float("nan")}])
 def test_a_missing_value_never_reaches_a_prompt(second):
-    with pytest.raises(vf.ConfigError, match="Row 1 has no 'text'"):
+    with pytest.raises(vf.ConfigError, match="Row 1: it has no 'text'"):
         vf.Taskset.from_rows([{"text": "a"}, second], prompt="Say {text}")
 
 

@@ -10,7 +10,7 @@ import mimetypes
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -67,76 +67,66 @@ class _Field(NamedTuple):
     quoted: bool = False
     spec: str = ""
 
-    def pieces(self, row: Mapping[Any, Any]) -> list[Any]:
+    def pieces(self, row: Row) -> list[Any]:
         """The value's text, or its images."""
-        value = row[self.column]
-        for step in self.path:
-            value = _step_into(value, step)
-        if not images_in(value):
-            return [format(repr(value) if self.quoted else value, self.spec)]
+        value = row.get(self.column)
+        if value is None or (isinstance(value, float) and math.isnan(value)):
+            raise ConfigError(f"it has no {self.column!r}, which the prompt template needs.")
+        try:
+            value = functools.reduce(_step_into, self.path, value)
+            if not images_in(value):
+                return [format(repr(value) if self.quoted else value, self.spec)]
+        except (LookupError, AttributeError, TypeError, ValueError) as error:
+            raise ConfigError(f"the prompt template does not fit its {self.column!r} ({describe(error)}).") from None
         items = [item for item in value if item is not None] if isinstance(value, list | tuple) else [value]
         if not all(map(is_content_image, items)):
-            raise ValueError(f"{self.column!r} holds images among other values; name a part, as in {{column.image}}")
+            raise ConfigError(f"{self.column!r} holds images among other values. Name a part, as in {{column.image}}.")
         return [as_image_part(item) for item in items]
 
 
-class Template:
-    """A prompt template, in which each `{column}` is filled in from a row.
+def _parse_template(text: str, columns: list[Any]) -> list[str | _Field]:
+    """A template's texts and placeholders. Other braces may all be doubled, as for str.format, or all be left."""
+    doubled = all(match[0] in ("{{", "}}") or _field_in(match, columns) for match in _DOUBLED_STYLE.finditer(text))
+    parts: list[str | _Field] = []
+    end = 0
+    for match in (_DOUBLED_STYLE if doubled else _PLAIN_STYLE).finditer(text):
+        parts += [text[end : match.start()], _field_in(match, columns) or (match[0][0] if doubled else match[0])]
+        end = match.end()
+    if not any(isinstance(part, _Field) for part in parts):
+        raise ConfigError(
+            f"prompt={one_line(text)!r} is neither a column nor a template such as 'Q: {{text}}'."
+            f"{_listing(columns, text)}"
+        )
+    return [*parts, text[end:]]
 
-    Other braces may all be doubled, as for str.format, or all be left as they are.
-    """
 
-    def __init__(self, text: str, find_column: Callable[[str], Any | None], listing: Callable[[str], str]) -> None:
-        self._find, self._listing = find_column, listing
-        self._parts = self._parse(text)
-        self.columns = [part.column for part in self._parts if isinstance(part, _Field)]
-        if not self.columns:
-            raise ConfigError(
-                f"prompt={one_line(text)!r} is neither a column nor a template such as 'Q: {{text}}'.{listing(text)}"
-            )
+def _field_in(match: re.Match[str], columns: list[Any]) -> _Field | None:
+    """None for braces that are text."""
+    inside = match["inside"]
+    if inside is None:
+        return None
+    column = _find_column(inside, columns)
+    if column is not None and str(column) == inside:
+        return _Field(column)
+    field = _FIELD.fullmatch(inside.strip())
+    if field is None:
+        return None
+    column = _find_column(field["name"], columns)
+    if column is not None:
+        path = tuple(attribute or key for attribute, key in _STEP.findall(field["path"]))
+        return _Field(column, path, bool(field["quoted"]), field["spec"] or "")
+    is_script = match.string[match.start() - 1 : match.start()] in ("^", "_")
+    if is_script or len(field["name"]) == 1 or field["name"][0].isdigit() or field["spec"]:
+        return None
+    raise ConfigError(f"The prompt template names {match[0]}, which is not a column.{_listing(columns, field['name'])}")
 
-    def fill(self, row: Mapping[Any, Any], position: int) -> str | list[UserMessage]:
-        for column in self.columns:
-            value = row.get(column)
-            if value is None or (isinstance(value, float) and value != value):
-                raise ConfigError(f"Row {position} has no {column!r}, which the prompt template needs.")
-        try:
-            pieces: list[Any] = []
-            for part in self._parts:
-                pieces += [part] if isinstance(part, str) else part.pieces(row)
-        except (LookupError, AttributeError, TypeError, ValueError) as error:
-            raise ConfigError(f"The prompt template does not fit row {position} ({describe(error)}).") from None
-        content = joined(pieces)
-        return content if isinstance(content, str) else [UserMessage(content=content)]
 
-    def _parse(self, text: str) -> list[str | _Field]:
-        doubled = all(match[0] in ("{{", "}}") or self._field(match) for match in _DOUBLED_STYLE.finditer(text))
-        parts: list[str | _Field] = []
-        end = 0
-        for match in (_DOUBLED_STYLE if doubled else _PLAIN_STYLE).finditer(text):
-            parts += [text[end : match.start()], self._field(match) or (match[0][0] if doubled else match[0])]
-            end = match.end()
-        return [*parts, text[end:]]
-
-    def _field(self, match: re.Match[str]) -> _Field | None:
-        """None for braces that are text."""
-        inside = match["inside"]
-        if inside is None:
-            return None
-        column = self._find(inside)
-        if column is not None and str(column) == inside:
-            return _Field(column)
-        field = _FIELD.fullmatch(inside.strip())
-        if field is None:
-            return None
-        column = self._find(field["name"])
-        if column is not None:
-            path = tuple(attribute or key for attribute, key in _STEP.findall(field["path"]))
-            return _Field(column, path, bool(field["quoted"]), field["spec"] or "")
-        is_script = match.string[match.start() - 1 : match.start()] in ("^", "_")
-        if is_script or len(field["name"]) == 1 or field["name"][0].isdigit() or field["spec"]:
-            return None
-        raise ConfigError(f"The prompt template names {match[0]}, which is not a column.{self._listing(field['name'])}")
+def _fill_template(parts: list[str | _Field], row: Row) -> str | list[UserMessage]:
+    pieces: list[Any] = []
+    for part in parts:
+        pieces += [part] if isinstance(part, str) else part.pieces(row)
+    content = joined(pieces)
+    return content if isinstance(content, str) else [UserMessage(content=content)]
 
 
 def _step_into(value: Any, step: str) -> Any:
@@ -145,46 +135,25 @@ def _step_into(value: Any, step: str) -> Any:
     return value[int(step)] if step.removeprefix("-").isdigit() else getattr(value, step)
 
 
-class RowImages:
-    """The rule that puts a row's lone image column into a prompt that has not placed images itself."""
-
-    def __init__(self) -> None:
-        # Kept across rows: if one has only `image` and the next only `solution`, neither column is the lone one.
-        self._columns: dict[Any, None] = {}
-
-    def attach(self, prompt: Any, columns: Mapping[Any, Any], *, is_column: bool) -> Any:
-        """`columns` are those that may be attached. A template or function that gave any image has made its choice."""
-        found = {column: images_in(value) for column, value in columns.items()}
-        found = {column: images for column, images in found.items() if images}
-        if isinstance(prompt, list | tuple) and any(map(is_image_placeholder, _parts_of(prompt))):
-            return _fill_placeholders(prompt, self._lone(found))
-        if not found:
-            return prompt
-        prompt = parse_prompt(prompt)
-        shown = prompt_images(prompt)
-        if shown and not is_column:
-            return prompt
-        if shown:
-            known = {part.digest or part.image_url.url for part in shown}
-            found = {column: images for column, images in found.items() if not known.issuperset(map(_identity, images))}
-        return _before_last_question(prompt, self._lone(found)) if found else prompt
-
-    def _lone(self, found: dict[Any, list[Any]]) -> list[Any]:
-        self._columns.update(dict.fromkeys(found))
-        if len(self._columns) > 1:
-            example = f"{{{next(iter(self._columns))}}} {{question}}"
-            names = ", ".join(map(repr, self._columns))
-            raise ConfigError(
-                f"several columns hold images: {names}. Place those that the model is to see with a template, such as "
-                f"prompt={example!r}, or with a function of the row that returns a list of images and texts."
-            )
-        return next(iter(found.values()), [])
+def _find_column(name: Any, columns: list[Any]) -> Any | None:
+    if name in columns:
+        return name
+    for normal in (spelling, field_name):
+        alike = [column for column in columns if normal(column) == normal(name) != ""]
+        if len(alike) == 1:
+            return alike[0]
+    return None
 
 
-def read_image_files(value: Any) -> Any:
+def _listing(columns: list[Any], asked: str = "") -> str:
+    names = [str(column) for column in columns]
+    return f"{did_you_mean(asked, names)} The columns are: {one_line(', '.join(names), 600) or 'none'}."
+
+
+def _read_image_files(value: Any) -> Any:
     """An undecoded `datasets` image that has only a path, or a list of them, with the file's bytes filled in."""
     if type(value) is list and value and type(value[0]) is dict:
-        return [read_image_files(item) for item in value]
+        return [_read_image_files(item) for item in value]
     if type(value) is not dict or value.keys() != {"bytes", "path"} or value["bytes"] is not None:
         return value
     path = str(value["path"])
@@ -299,123 +268,128 @@ def looks_like_chat(text: str) -> bool:
     return _CHAT_START.match(text) is not None
 
 
-def parse_chat(text: str) -> Any:
-    """Messages that were saved as text, in JSON or as Python prints them. Nothing is executed."""
+def parse_chat(text: str, column: Any) -> Any:
+    """Messages that were saved as text, in JSON or as Python prints them. Other text stays, and nothing is executed."""
+    if not looks_like_chat(text):
+        return text
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        cause = error
-    if len(text) <= _LONGEST_REPR:
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return ast.literal_eval(text.strip())
-    raise ValueError(f'is not valid JSON ({cause}). Write it as [{{"role": "user", "content": "…"}}].')
+        if len(text) <= _LONGEST_REPR:
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(text.strip())
+        raise ConfigError(
+            f'the {column!r} cell is not valid JSON ({error}). Write it as [{{"role": "user", "content": "…"}}].'
+        ) from None
 
 
 class RowLayout:
     """The mapping of a table's columns to a task's fields: the prompt, the answer, and a name for each other one."""
 
-    def __init__(self, columns: Iterable[Any], prompt: PromptSource, answer: str | None) -> None:
-        self._columns = list(columns)
+    def __init__(self, columns: list[Any], prompt: PromptSource, answer: str | None) -> None:
         self._field_sets: dict[tuple[str, ...], set[str]] = {}
         self._fields: dict[Any, str] = {}
         self._taken: set[str] = set()
         self._spellings: dict[str, Any] = {}
-        self._images = RowImages()
+        # Kept across rows: if one has only `image` and the next only `solution`, neither column is the lone one.
+        self._image_columns: dict[Any, None] = {}
         # The rows of `Taskset.to_frame` are tasks already: their fields have their names, and their prompts are whole.
-        self._holds_tasks = self._columns[:3] == FRAME_COLUMNS and prompt in (None, "prompt")
-        self._make_prompt = self._prompt_maker("prompt" if self._holds_tasks else prompt)
-        self._prompt_is_column = "prompt" in self._taken
+        self._holds_tasks = columns[:3] == FRAME_COLUMNS and prompt in (None, "prompt")
+        self._make_prompt = self._prompt_maker("prompt" if self._holds_tasks else prompt, columns)
         if answer is not None:
-            self._name_answer(answer)
+            column = _find_column(answer, columns)
+            if column is None:
+                raise ConfigError(f"answer={answer!r} is not a column.{_listing(columns, str(answer))}")
+            if column in self._fields:
+                raise ConfigError(f"The column {column!r} cannot be both the prompt and the answer. Give a template.")
+            self._assign(column, "answer")
         if self._holds_tasks:
-            self._keep_field_names()
+            self._keep_field_names(columns[3:])
         # A column that already has its field's name keeps it, and the order of the columns never changes a key.
-        for column in sorted(self._columns, key=lambda column: (not _keeps_its_name(column), spelling(column))):
+        for column in sorted(columns, key=lambda column: (not _keeps_its_name(column), spelling(column))):
             self._field_for(column)
 
     def data(self, row: Row, position: int) -> RowData:
+        try:
+            values = self._values(row)
+            data = RowData(idx=position, **values)
+        except ValidationError as error:
+            raise ConfigError(f"Row {position}: {explain(error)}") from None
+        except ConfigError as error:
+            raise ConfigError(f"Row {position}: {error}") from error.__cause__
+        # Rows with the same columns can share this set, since the data is frozen. It is a fifth of a task's memory.
+        names = self._field_sets.setdefault(tuple(values), data.__pydantic_fields_set__)
+        object.__setattr__(data, "__pydantic_fields_set__", names)
+        return data
+
+    def _values(self, row: Row) -> dict[str, Any]:
         if self._holds_tasks:
             row = {column: value for column, value in row.items() if column not in FRAME_COLUMNS[:2]}
         may_hold_images = any(is_content_image(value) or type(value) in (list, tuple, dict) for value in row.values())
         if may_hold_images:
-            with _naming_row(position):
-                row = {column: read_image_files(value) for column, value in row.items()}
+            row = {column: _read_image_files(value) for column, value in row.items()}
         fields = {self._fields.get(column) or self._field_for(column): value for column, value in row.items()}
         if getattr(fields.get("task_image"), "ndim", 0) == 3 or hasattr(fields.get("task_image"), "read"):
             raise ConfigError(
-                f"Row {position}'s image is an array or an open file, which the model would not be shown. Convert it "
-                "with PIL.Image.fromarray or PIL.Image.open. If it is not for the model, rename the column."
+                "its image is an array or an open file, which the model would not be shown. Convert it with "
+                "PIL.Image.fromarray or PIL.Image.open. If it is not for the model, rename the column."
             )
-        prompt = self._make_prompt(row, position)
+        prompt = self._make_prompt(row)
         fields["prompt"] = prompt if type(prompt) is str and not may_hold_images else _as_prompt(prompt)
         if may_hold_images and not self._holds_tasks:
-            # An answer is never shown to the model unasked.
-            others = {column: row[column] for column in row if self._fields[column] not in ("prompt", "answer")}
-            with _naming_row(position):
-                fields["prompt"] = self._images.attach(fields["prompt"], others, is_column=self._prompt_is_column)
+            fields["prompt"] = self._with_images(fields["prompt"], row)
         for name in _TEXT_FIELDS:
             if name in fields:
                 text = _as_text(fields[name])
                 fields[name] = text if self._holds_tasks else text or None
-        try:
-            data = RowData(idx=position, **fields)
-        except ValidationError as error:
-            raise ConfigError(f"Row {position}: {explain(error)}") from None
-        # Rows with the same columns can share this set, since the data is frozen. It is a fifth of a task's memory.
-        names = self._field_sets.setdefault(tuple(fields), data.__pydantic_fields_set__)
-        object.__setattr__(data, "__pydantic_fields_set__", names)
-        return data
+        return fields
 
-    def _keep_field_names(self) -> None:
-        for column in self._columns[3:]:
+    def _with_images(self, prompt: Any, row: Row) -> Any:
+        """The prompt with the row's lone image column. A template or function that gave any image has chosen."""
+        # An answer is never shown to the model unasked.
+        found = {column: images_in(row[column]) for column in row if self._fields[column] not in ("prompt", "answer")}
+        found = {column: images for column, images in found.items() if images}
+        if isinstance(prompt, list | tuple) and any(map(is_image_placeholder, _parts_of(prompt))):
+            return _fill_placeholders(prompt, self._lone(found))
+        if not found:
+            return prompt
+        prompt = parse_prompt(prompt)
+        shown = set(map(_identity, prompt_images(prompt)))
+        if shown and "prompt" not in self._taken:
+            return prompt
+        if shown:
+            found = {column: images for column, images in found.items() if not shown.issuperset(map(_identity, images))}
+        return _before_last_question(prompt, self._lone(found)) if found else prompt
+
+    def _lone(self, found: dict[Any, list[Any]]) -> list[Any]:
+        self._image_columns.update(dict.fromkeys(found))
+        if len(self._image_columns) > 1:
+            raise ConfigError(
+                f"several columns hold images: {', '.join(map(repr, self._image_columns))}. Place those that the model "
+                'is to see with a template, such as prompt="{image} {question}", or with a function of the row that '
+                "returns a list of images and texts."
+            )
+        return next(iter(found.values()), [])
+
+    def _keep_field_names(self, columns: list[Any]) -> None:
+        for column in columns:
             name = column.removeprefix("task_") if column in ("task_task_idx", "task_task_key") else str(column)
             is_taken = column in self._fields or name in self._taken
             # A row cannot set up a sandbox, so such a column is renamed as any row's is, and a run warns of it.
             if name.isidentifier() and not is_taken and name not in {*SANDBOX_FIELDS, *INJECTED_NAMES, "idx", "self"}:
                 self._assign(column, name)
 
-    def _prompt_maker(self, prompt: PromptSource) -> Callable[[Row, int], Any]:
+    def _prompt_maker(self, prompt: PromptSource, columns: list[Any]) -> Callable[[Row], Any]:
         if callable(prompt):
-            return lambda row, position: prompt(row)
+            return prompt
         if not isinstance(prompt, str | int | None):
             raise ConfigError(f"prompt= takes a column, a template or a function, not {one_line(repr(prompt))}.")
-        column = self._guess_prompt() if prompt is None else self._find(prompt)
+        column = _prompt_column(columns) if prompt is None else _find_column(prompt, columns)
         # Names match without their punctuation, but "{question}?" is a template.
         if column is None or (column != prompt and "{" in str(prompt)):
-            return Template(str(prompt), self._find, self._listing).fill
+            return functools.partial(_fill_template, _parse_template(str(prompt), columns))
         self._assign(column, "prompt")
         return functools.partial(_prompt_in, column, field_name(column) == "messages")
-
-    def _find(self, name: Any) -> Any | None:
-        if name in self._columns:
-            return name
-        for normal in (spelling, field_name):
-            alike = [column for column in self._columns if normal(column) == normal(name) != ""]
-            if len(alike) == 1:
-                return alike[0]
-        return None
-
-    def _listing(self, asked: str = "") -> str:
-        names = [str(column) for column in self._columns]
-        return f"{did_you_mean(asked, names)} The columns are: {one_line(', '.join(names), 600) or 'none'}."
-
-    def _guess_prompt(self) -> Any:
-        candidates = [column for column in self._columns if field_name(column) in PROMPT_COLUMNS]
-        if len(candidates) == 1:
-            return candidates[0]
-        if candidates:
-            fault = f"Several columns could be the prompt: {', '.join(map(repr, candidates))}"
-        else:
-            fault = f"No column is called {', '.join(PROMPT_COLUMNS[:-1])} or {PROMPT_COLUMNS[-1]}"
-        raise ConfigError(f'{fault}. Name one with prompt="column", or give a template.{self._listing()}')
-
-    def _name_answer(self, answer: str) -> None:
-        column = self._find(answer)
-        if column is None:
-            raise ConfigError(f"answer={answer!r} is not a column.{self._listing(str(answer))}")
-        if column in self._fields:
-            raise ConfigError(f"The column {column!r} cannot be both the prompt and the answer. Give a template.")
-        self._assign(column, "answer")
 
     def _field_for(self, column: Any) -> str:
         if column in self._fields:
@@ -434,12 +408,14 @@ class RowLayout:
         self._taken.add(name)
 
 
-@contextlib.contextmanager
-def _naming_row(position: int) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"Row {position}: {error}") from None
+def _prompt_column(columns: list[Any]) -> Any:
+    candidates = [column for column in columns if field_name(column) in PROMPT_COLUMNS]
+    if len(candidates) != 1:
+        raise ConfigError(
+            f"The prompt is the one column called {', '.join(PROMPT_COLUMNS[:-1])} or {PROMPT_COLUMNS[-1]}, and there "
+            f'are {len(candidates)} such. Name one with prompt="column", or give a template.{_listing(columns)}'
+        )
+    return candidates[0]
 
 
 def _is_free(name: str) -> bool:
@@ -450,16 +426,10 @@ def _keeps_its_name(column: Any) -> bool:
     return spelling(column) == field_name(column) and _is_free(field_name(column))
 
 
-def _prompt_in(column: Any, holds_chat: bool, row: Row, position: int) -> Any:
+def _prompt_in(column: Any, holds_chat: bool, row: Row) -> Any:
     if column not in row:
-        raise ConfigError(
-            f"Row {position} has no {column!r}. It has: {one_line(', '.join(map(str, row))) or 'nothing'}."
-        )
-    value = row[column]
-    try:
-        return parse_chat(value) if holds_chat and isinstance(value, str) and looks_like_chat(value) else value
-    except ValueError as error:
-        raise ConfigError(f"Row {position}: {column!r} {error}") from None
+        raise ConfigError(f"it has no {column!r}.{_listing(list(row))}")
+    return parse_chat(row[column], column) if holds_chat and isinstance(row[column], str) else row[column]
 
 
 def _as_prompt(value: Any) -> Any:

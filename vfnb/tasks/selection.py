@@ -1,5 +1,6 @@
 """Selections of tasks: by position, id, key or name, and as the `select` table of a config."""
 
+import contextlib
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -43,7 +44,8 @@ class Selector:
     """The tasks that `include` or `exclude` names. A task matches if any of the four lists has it."""
 
     def __init__(self, idx: Any, ids: Any, keys: Any, names: Any) -> None:
-        entries = [entry for item in _listed(idx) for entry in _positions(item)]
+        items = (item.split(",") if isinstance(item, str) else [item] for item in _listed(idx))
+        entries = [_position(part) for parts in items for part in parts]
         self._ranges = [entry for entry in entries if isinstance(entry, range)]
         self._wanted: dict[str, set[Any]] = {
             "idx": {entry for entry in entries if isinstance(entry, int)},
@@ -81,39 +83,28 @@ class Selector:
 def _listed(value: Any) -> list[Any]:
     if value is None:
         return []
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | range) else [value]
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | range | dict) else [value]
 
 
-def _positions(item: Any) -> list[int | range]:
-    try:
+def _position(item: Any) -> int | range:
+    with contextlib.suppress(TypeError, ValueError):
+        entry = item
         if isinstance(item, str):
-            return [_checked(_parse(part)) for part in item.split(",")]
-        return [_checked(item)]
-    except (TypeError, ValueError):
-        raise ConfigError(
-            f"idx cannot hold {item!r}. It takes positions from 0 up, and ranges that are not empty: 3, '0:10', '5:'."
-        ) from None
+            entry = slice(*(int(end) if end.strip() else None for end in item.split(":"))) if ":" in item else int(item)
+        if isinstance(entry, slice | range):
+            stop, step = _OPEN_END if entry.stop is None else entry.stop, 1 if entry.step is None else entry.step
+            span = range(entry.start or 0, stop, step)
+            if span and span.start >= 0 and span.step > 0:
+                return span
+        elif not isinstance(entry, bool) and operator.index(entry) >= 0:
+            return operator.index(entry)
+    raise ConfigError(
+        f"idx cannot hold {item!r}. It takes positions from 0 up, and ranges that are not empty: 3, '0:10', '5:'."
+    )
 
 
-def _parse(text: str) -> int | slice:
-    if ":" not in text:
-        return int(text)
-    return slice(*(int(part) if part.strip() else None for part in text.split(":")))
-
-
-def _checked(entry: Any) -> int | range:
-    if isinstance(entry, slice | range):
-        stop, step = _OPEN_END if entry.stop is None else entry.stop, 1 if entry.step is None else entry.step
-        span = range(entry.start or 0, stop, step)
-        if span and span.start >= 0 and span.step > 0:
-            return span
-    elif not isinstance(entry, bool) and operator.index(entry) >= 0:
-        return operator.index(entry)
-    raise ValueError
-
-
-class TaskList(BaseConfig):
-    """The `include` or `exclude` table of a selection."""
+class TaskMatchConfig(BaseConfig):
+    """A set of tasks, by position (`3`, `"10:20"`), id, key or name: the `include` or `exclude` of a selection."""
 
     idx: list[int | str] = Field(default_factory=list)
     ids: list[int | str] = Field(default_factory=list)
@@ -123,12 +114,12 @@ class TaskList(BaseConfig):
     @field_validator("*", mode="before")
     @classmethod
     def _accept_one(cls, value: Any) -> Any:
-        if value is None:
-            return []
-        return value if isinstance(value, list) else [value]
+        return _listed(value)
 
-    def __bool__(self) -> bool:
-        return any(entries for _, entries in self)
+    @property
+    def empty(self) -> bool:
+        """Whether it names no task, so that a selection passes over it."""
+        return not any(entries for _, entries in self)
 
 
 class SelectConfig(BaseConfig):
@@ -136,17 +127,18 @@ class SelectConfig(BaseConfig):
 
     within: "SelectConfig | None" = None
     """A selection to make first, for a chain such as `take(100).shuffle().take(20)`."""
-    include: TaskList = TaskList()
-    exclude: TaskList = TaskList()
+    include: TaskMatchConfig = TaskMatchConfig()
+    exclude: TaskMatchConfig = TaskMatchConfig()
     shuffle: bool = False
     seed: int = 0
     skip: int = Field(default=0, ge=0)
     limit: int | None = Field(default=None, ge=1)
 
     def apply(self, tasks: "Taskset") -> "Taskset":
+        """The view of the tasks that this selects."""
         tasks = self.within.apply(tasks) if self.within else tasks
-        tasks = tasks.include(**self.include.model_dump()) if self.include else tasks
-        tasks = tasks.exclude(**self.exclude.model_dump()) if self.exclude else tasks
+        tasks = tasks if self.include.empty else tasks.include(**self.include.model_dump())
+        tasks = tasks if self.exclude.empty else tasks.exclude(**self.exclude.model_dump())
         tasks = tasks.shuffle(self.seed) if self.shuffle else tasks
         tasks = tasks.skip(self.skip) if self.skip else tasks
         return tasks if self.limit is None else tasks.take(self.limit)

@@ -32,8 +32,9 @@ TaskT = TypeVar("TaskT", bound="Task[Any, Any, Any]")
 
 
 @functools.lru_cache(maxsize=1024)
-def _default_config(task_type: Any) -> Any:
-    return as_config(generic_argument(task_type, TaskConfig), None, "config")
+def default_config(task_type: Any, base: Any = TaskConfig) -> Any:
+    """The config that the tasks of this class share if they are given none. It is a `base`, or a subclass of that."""
+    return as_config(generic_argument(task_type, base), None, f"{task_type.__name__}'s config")
 
 
 def changes_signals(settings: SignalSettings) -> bool:
@@ -44,7 +45,7 @@ def _config_for(task_type: Any, config: Any) -> Any:
     """A dict or a plain TaskConfig, which a taskset may hand to any task, becomes the class that the task names."""
     is_plain = type(config) is TaskConfig
     if config is None or (is_plain and not changes_signals(config)):
-        return _default_config(task_type)
+        return default_config(task_type)
     if not (is_plain or isinstance(config, Mapping)):
         return config
     kind = generic_argument(task_type, TaskConfig)

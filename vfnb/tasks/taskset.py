@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import itertools
+import numbers
 import operator
 import os
 import random
@@ -20,7 +21,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
 from vfnb.support.notebook import Shown, view
-from vfnb.support.text import count, missing_attribute, printable
+from vfnb.support.text import count, printable
 from vfnb.tasks.rows import (
     FRAME_COLUMNS,
     PromptSource,
@@ -238,8 +239,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
         return iter(self._memo if self.bounded else self._source())
 
     def __len__(self) -> int:
-        if not self.bounded:
-            raise _InfiniteError(_needs_end("len()"))
+        self._require_end("len()")
         return len(self._memo.items) if self._memo.complete else sum(1 for _ in self)
 
     def __bool__(self) -> bool:
@@ -252,20 +252,12 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     def __getitem__(self, index: int | slice) -> TaskT | Self:
         if isinstance(index, slice):
             return self._slice(index)
-        if not hasattr(index, "__index__"):
-            raise TypeError(f"Tasks go by position, not by {index!r}. For a column, use tasks.to_frame().")
         position = operator.index(index) + (len(self) if index < 0 else 0)
         if self.bounded and 0 <= position < len(self._memo.items):
             return self._memo.items[position]
         for task in itertools.islice(self, position, None) if position >= 0 else ():
             return task
         raise IndexError(f"There is no task at position {index}: the taskset has {count(len(self), 'task')}.")
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            __tracebackhide__ = True
-            return missing_attribute(self, name, {"head": "take(n)", "columns": "to_frame().columns"})
 
     def __repr__(self) -> str:
         return f"<Taskset {printable(self.name)}: {size_in_words(self)}>"
@@ -308,14 +300,13 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
 
     def _require_end(self, action: str) -> None:
         if not self.bounded:
-            raise ConfigError(_needs_end(action))
+            raise _InfiniteError(f"{action} needs an end, and this taskset is infinite. Call .take(n) first.")
 
 
 TasksetT = TypeVar("TasksetT", bound=Taskset[Any, Any])
 
 
 def view_of(taskset: Taskset[Any, Any]) -> View | None:
-    """How it was made of another taskset, if it was."""
     return taskset._made_by
 
 
@@ -349,10 +340,8 @@ def steps_of(taskset: Taskset[Any, Any]) -> tuple[Step, ...]:
 
 def inexpressible(steps: Iterable[Step]) -> str | None:
     """The name of the first step that a `select` table cannot hold."""
-    for key, value in steps:
-        if key not in _SELECT_ORDER or (key == "shuffle" and type(value) is not int):
-            return key
-    return None
+    misfits = (key for key, value in steps if key not in _SELECT_ORDER or (key == "shuffle" and type(value) is not int))
+    return next(misfits, None)
 
 
 def select_table(steps: Iterable[Step]) -> dict[str, Any]:
@@ -380,11 +369,7 @@ def size_in_words(taskset: Taskset[Any, Any]) -> str:
 
 
 class _InfiniteError(ConfigError, TypeError):
-    """The error for `len()` of an infinite taskset. It is also a TypeError, which `list()` expects of that."""
-
-
-def _needs_end(action: str) -> str:
-    return f"{action} needs an end, and this taskset is infinite. Call .take(n) first."
+    """The error for asking an infinite taskset for its end. It is a TypeError too, as `list()` expects of `len()`."""
 
 
 class RowTaskset(Taskset):
@@ -399,11 +384,9 @@ class RowTaskset(Taskset):
             rows = frame_rows(rows)
         rows = decoding_images(rows)
         if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
-            has_splits = type(rows).__name__.endswith("DatasetDict")
-            fix = 'Choose a split, as in data["test"]' if has_splits else "Put a dict of columns in a pd.DataFrame"
             raise ConfigError(
-                f"Tasks must be a Taskset, a list of dicts or prompts, a DataFrame, a Dataset or a file's path, "
-                f"not {type(rows).__name__}. {fix}."
+                f"Tasks must be a Taskset, a list of dicts or prompts, a DataFrame, a Dataset or a file's path, not "
+                f'{type(rows).__name__}. Choose a split, as in data["test"], or put a dict of columns in a DataFrame.'
             )
         self._bounded = not infinite
         self._prompt, self._answer = prompt, answer
@@ -420,7 +403,7 @@ class RowTaskset(Taskset):
                 yield item if isinstance(item, Task) else Task(item)
                 continue
             row = as_row(item, position)
-            layout = layout or RowLayout(self._columns() if self._in_memory else row, self._prompt, self._answer)
+            layout = layout or RowLayout(list(self._columns() if self._in_memory else row), self._prompt, self._answer)
             yield Task(layout.data(row, position))
 
     def _columns(self) -> Iterable[Any]:
@@ -435,12 +418,9 @@ def _read_once(unread: list[Iterable[Any]]) -> Iterable[Any]:
 
 
 def whole_number(value: Any, name: str, *, least: int) -> int:
-    try:
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ConfigError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
 
 
 def _dtype(values: list[Any]) -> type | None:

@@ -1,40 +1,48 @@
 """Rows from files and hub data sets. A reader gives every row as it was written, or says what stops it."""
 
 import difflib
-import itertools
+import glob
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
-from vfnb.support.text import one_line, printable
+from vfnb.support.text import did_you_mean, one_line, printable
 from vfnb.tasks.readers.arrow import hub_rows, parquet_rows, saved_dataset_rows
-from vfnb.tasks.readers.common import Fault, MissingFileError, Options, decode, format_of, read_bytes
+from vfnb.tasks.readers.common import Fault, Options, check_depth, decode, format_of, read_bytes
 from vfnb.tasks.readers.json_files import json_rows
 from vfnb.tasks.readers.tables import delimited_rows, workbook_rows
 
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 # A version, as in `owner/name-v1.0`, is no suffix.
 _SUFFIX = re.compile(r"\.[A-Za-z][A-Za-z0-9]{0,7}$")
-_MOST_NEIGHBOURS = 5_000
 
 
-def read_rows(source: str | os.PathLike[str], wanted: frozenset[str], options: dict[str, Any]) -> list[dict[str, Any]]:
-    """The rows of a file, a saved data set or a hub id. `Taskset.from_file` explains the options."""
+class MissingFileError(ConfigError, FileNotFoundError):
+    """The error for a path at which there is nothing."""
+
+
+def read_rows(source: str | os.PathLike[str], wanted: frozenset[str], given: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of a file, a saved data set or a hub id. `Taskset.from_file` explains the options.
+
+    `wanted` are the columns that `prompt=` and `answer=` name, which tell a header from a title.
+    """
     if not isinstance(source, str | os.PathLike) or source == "":
         raise ConfigError(f"Give a file's path, not {type(source).__name__ if source else repr(source)}.")
+    options = as_config(Options, {name: value for name, value in given.items() if value is not None}, "from_file")
     try:
-        rows = _read(source, Options.parse(options, wanted))
+        rows = _read(source, options, wanted)
         if not rows:
             raise Fault("it has no rows. A table needs a header, such as question,answer, and a row below it.")
+        check_depth(rows)
     except Fault as fault:
-        where = f"{os.fspath(source)}, {fault.place}".removesuffix(", ")
-        raise ConfigError(printable(f"{where}: {fault}")) from fault.__cause__
+        raise ConfigError(printable(f"{os.fspath(source)}: {fault}")) from fault.__cause__
     return rows
 
 
-def _read(source: str | os.PathLike[str], options: Options) -> list[dict[str, Any]]:
+def _read(source: str | os.PathLike[str], options: Options, wanted: frozenset[str]) -> list[dict[str, Any]]:
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if options.format == "hub" or (options.format is None and _is_hub_id(source)):
@@ -54,18 +62,20 @@ def _read(source: str | os.PathLike[str], options: Options) -> list[dict[str, An
     if kind == "parquet":
         return parquet_rows(data, options.max_bytes)
     if kind == "xlsx":
-        return workbook_rows(data, options)
+        return workbook_rows(data, options, wanted)
     text = decode(data, options.encoding, name)
     if kind in ("json", "jsonl"):
         return json_rows(text, lines=kind == "jsonl", split=options.split)
-    return delimited_rows(text, "\t" if kind == "tsv" else ",", options)
+    return delimited_rows(text, "\t" if kind == "tsv" else ",", options, wanted)
 
 
 def _is_hub_id(source: object) -> bool:
     """Whatever could be a mistyped local path is not, so that its name never reaches the network."""
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or _SUFFIX.search(source):
         return False
-    return not os.path.lexists(source.partition("/")[0]) and _closest_path(Path(source)) is None
+    owner = source.partition("/")[0]
+    folders = [folder.lower()[:-1] for folder in glob.glob("*/")]
+    return not os.path.lexists(owner) and not difflib.get_close_matches(owner.lower(), folders, cutoff=0.75)
 
 
 def _missing_file(source: str, path: Path) -> MissingFileError:
@@ -74,35 +84,8 @@ def _missing_file(source: str, path: Path) -> MissingFileError:
         return MissingFileError(
             "An address is not read: there is no such file. Download it and give its path, or give a hub id."
         )
-    message = f"{one_line(source, 300)}: no such file"
-    message += "." if path.is_absolute() else f" in {Path.cwd()}."
-    if closest := _closest_path(path):
-        message += f" Did you mean {str(closest)!r}?"
-    if _HUB_ID.fullmatch(source) and not (closest and _SUFFIX.search(source)):
-        message += ' For a data set on the hub, pass format="hub".'
-    elif re.fullmatch(r"[\w-]+", source) and not closest:
-        message += ' A data set on the hub needs its owner too, as in "openai/gsm8k".'
-    elif re.search(r"\s", source) and not _SUFFIX.search(source):
-        message += " If this is a prompt, put it in a list."
-    return MissingFileError(message)
-
-
-def _closest_path(path: Path) -> Path | None:
-    found = Path()
-    for part in path.parts:
-        name = part if os.path.exists(found / part) else _closest_name(part, found)
-        if name is None:
-            return None
-        found /= name
-    return None if found == path else found
-
-
-def _closest_name(name: str, folder: Path) -> str | None:
-    try:
-        with os.scandir(folder) as entries:
-            names = {entry.name.lower(): entry.name for entry in itertools.islice(entries, _MOST_NEIGHBOURS)}
-    except OSError:
-        return None
-    same_stem = [other for other in sorted(names) if other.partition(".")[0] == name.lower().partition(".")[0]]
-    closest = difflib.get_close_matches(name.lower(), same_stem or names, n=1, cutoff=0 if same_stem else 0.75)
-    return names[closest[0]] if closest else None
+    hint = did_you_mean(path.name, glob.glob("*", root_dir=path.parent))
+    return MissingFileError(
+        f"{one_line(source, 300)}: no such file, seen from {Path.cwd()}.{hint} A prompt goes in a list. "
+        'For a data set on the hub, give its owner and name, as in "openai/gsm8k", and pass format="hub".'
+    )

@@ -10,7 +10,7 @@ from typing import Any
 from vfnb.records.errors import describe
 from vfnb.support.importing import require
 from vfnb.support.text import one_line
-from vfnb.tasks.readers.common import Fault, Options, check_shape, check_size, choose_split, is_too_deep, too_deep
+from vfnb.tasks.readers.common import Fault, Options, check_shape, check_size, check_unique, choose
 
 # Small, because a value that is stored once and repeated shows its size only when it is read.
 _BATCH_ROWS = 256
@@ -31,31 +31,22 @@ _ADVICE = {
 def parquet_rows(data: bytes, max_bytes: int) -> list[dict[str, Any]]:
     arrow = require("pyarrow", extra="data", purpose="Reading Parquet")
     parquet = require("pyarrow.parquet", extra="data", purpose="Reading Parquet")
+    rows: list[dict[str, Any]] = []
     try:
         file = parquet.ParquetFile(arrow.BufferReader(data))
-        return _parquet_rows(file, max_bytes)
+        metadata, schema = file.metadata, file.schema_arrow
+        check_shape(metadata.num_rows, metadata.num_columns)
+        check_size(sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)), max_bytes)
+        check_unique(schema.names, "two columns")
+        # All but the row labels that pandas saves for a frame that was filtered or shuffled.
+        names = [field.name for field in schema if field.name != "__index_level_0__" or "int" not in str(field.type)]
+        size = 0
+        for batch in file.iter_batches(_BATCH_ROWS):
+            size += batch.nbytes
+            check_size(size, max_bytes)
+            rows += batch.select(names).to_pylist(maps_as_pydicts="strict")
     except (arrow.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
         raise Fault(f"the Parquet data is damaged or cut short ({one_line(str(error), 200)}). Save it again.") from None
-
-
-def _parquet_rows(file: Any, max_bytes: int) -> list[dict[str, Any]]:
-    metadata, schema = file.metadata, file.schema_arrow
-    check_shape(metadata.num_rows, metadata.num_columns)
-    check_size(sum(metadata.row_group(n).total_byte_size for n in range(metadata.num_row_groups)), max_bytes)
-    if len(set(schema.names)) < len(schema.names):
-        twice = next(name for name in schema.names if schema.names.count(name) > 1)
-        raise Fault(f"two columns have the same name, {twice!r}. Rename one.")
-    # All but the row labels that pandas saves for a frame that was filtered or shuffled.
-    names = [field.name for field in schema if field.name != "__index_level_0__" or "int" not in str(field.type)]
-    rows: list[dict[str, Any]] = []
-    size = 0
-    may_be_deep = any(str(field.type).count("<") > 8 for field in schema)
-    for batch in file.iter_batches(_BATCH_ROWS):
-        size += batch.nbytes
-        check_size(size, max_bytes)
-        rows += batch.select(names).to_pylist(maps_as_pydicts="strict")
-    if may_be_deep and any(map(is_too_deep, rows)):
-        raise too_deep()
     return rows
 
 
@@ -70,7 +61,7 @@ def hub_rows(name: str, options: Options) -> list[dict[str, Any]]:
     split = options.split
     # Chosen before the download, which takes in every split. Slices and sums are left to `datasets`.
     if split is None or not re.search(r"^all$|[\[+]", split):
-        split = choose_split([str(name) for name in builder.config.data_files or builder.info.splits], split)
+        split = choose("split", [str(name) for name in builder.config.data_files or builder.info.splits], split)
     with _explained():
         builder.download_and_prepare()
         dataset = builder.as_dataset(split=split)
@@ -114,7 +105,7 @@ def saved_dataset_rows(folder: Path, options: Options) -> list[dict[str, Any]]:
     except Exception as error:
         raise Fault(f"the data set is damaged ({one_line(describe(error), 200)}). Save it again.") from error
     if isinstance(loaded, dict):
-        loaded = loaded[choose_split(list(loaded), options.split)]
+        loaded = loaded[choose("split", list(loaded), options.split)]
     elif options.split is not None:
         raise Fault("it has no splits. Leave split= out.")
     return _dataset_rows(loaded, options)

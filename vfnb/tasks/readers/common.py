@@ -1,26 +1,27 @@
 """What all readers share: their options, limits and errors, and a file's bytes as text."""
 
-import dataclasses
+import collections
 import gzip
 import io
-import os
 import re
 import warnings
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import chardet
+from pydantic import ConfigDict, Field
 
-from vfnb.records.errors import ConfigError, VfnbWarning
+from vfnb.records.config import BaseConfig
+from vfnb.records.errors import VfnbWarning
 from vfnb.support.text import did_you_mean, one_line, printable
 
-MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 20_000
 # Below the depth at which a saved run cuts a value short.
 MAX_DEPTH = 64
+TOO_DEEP = f"a value is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 
 _APPLICABLE = {
     "csv": ("encoding", "delimiter", "header_row", "max_bytes"),
@@ -32,10 +33,6 @@ _APPLICABLE = {
     "dataset": ("split", "max_bytes"),
     "hub": ("split", "subset", "revision", "max_bytes"),
 }
-# A saved data set is known by being a folder.
-_FORMATS = [kind for kind in _APPLICABLE if kind != "dataset"]
-
-
 _SUFFIXES = {
     ".csv": "csv",
     ".tsv": "tsv",
@@ -50,9 +47,11 @@ _SUFFIXES = {
     ".xlsm": "xlsx",
 }
 _UNREADABLE = {
+    rb"\Z": "the file is empty.",
     rb"version https://git-lfs": "it is a Git LFS pointer, not the data. Fetch the data with `git lfs pull`.",
     rb"\xd0\xcf\x11\xe0": "it is an old .xls workbook, or has a password. Save it as .xlsx without one, or as CSV.",
     rb"PK\x03\x04.{26}mimetype": "it is an OpenDocument file. Save it as .xlsx or CSV.",
+    rb"PK\x03\x04(?!.*xl/workbook)": "it is a zip archive, or a workbook cut short. Unpack it, or save it again.",
     rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf": "it is compressed, but not with gzip. Unpack it first.",
     rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml)": "it is a web page or XML, not the data. Download the raw file.",
 }
@@ -64,16 +63,29 @@ _CODE_PAGES = ("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp932", "cp949
 _NAME_IT = 'Save it as UTF-8, or name its encoding, as in encoding="cp1252", "cp1251", "mac_roman" or "shift_jis".'
 
 
-class MissingFileError(ConfigError, FileNotFoundError):
-    """The error for a path at which there is nothing."""
-
-
 class Fault(Exception):
-    """What is wrong with a source, and how to fix it. `read_rows` adds the source's name."""
+    """What is wrong with a source, where, and how to fix it. `read_rows` adds the source's name."""
 
-    def __init__(self, message: str, place: str = "") -> None:
-        super().__init__(message)
-        self.place = place
+
+class Options(BaseConfig):
+    """The options of `Taskset.from_file`. None leaves the choice to the reader."""
+
+    model_config = ConfigDict(strict=True, str_min_length=1)
+
+    format: Literal["csv", "tsv", "json", "jsonl", "parquet", "xlsx", "hub"] | None = None
+    encoding: str | None = None
+    delimiter: str | None = Field(default=None, max_length=1, pattern=r'[^"\r\n]')
+    header_row: int | None = Field(default=None, ge=1)
+    sheet: str | None = None
+    dates: bool = False
+    split: str | None = None
+    subset: str | None = None
+    revision: str | None = None
+    max_bytes: int = Field(default=2**30, ge=1)
+
+    def check_applicable(self, kind: str) -> None:
+        for name in self.model_dump(exclude_defaults=True, exclude={"format", *_APPLICABLE[kind]}):
+            raise Fault(f"{name}= does not apply to {kind}, which takes: {', '.join(_APPLICABLE[kind])}.")
 
 
 def check_size(size: int, max_bytes: int) -> None:
@@ -88,92 +100,30 @@ def check_shape(rows: int, columns: int = 0) -> None:
         raise Fault(f"it has more than the limit of {MAX_COLUMNS:,} columns. Is delimiter= or format= needed?")
 
 
-def too_deep(place: str = "") -> Fault:
-    return Fault(f"a value is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.", place)
-
-
-def is_too_deep(value: Any) -> bool:
-    level = [value]
+def check_depth(rows: list[Any]) -> None:
+    level = rows
     for _ in range(MAX_DEPTH + 1):
-        containers = [item for item in level if isinstance(item, dict | list | tuple)]
-        if not containers:
-            return False
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-    return True
+        contents = (item.values() if type(item) is dict else item for item in level)
+        level = [value for values in contents for value in values if type(value) in (dict, list, tuple)]
+    if level:
+        raise Fault(TOO_DEEP)
 
 
-def choose_split(names: Sequence[str], split: str | None) -> str:
-    """There is no default among several: training on a test split is a mistake that nothing would show."""
+def check_unique(names: Iterable[str], what: str) -> None:
+    """A dict would keep only the last value of a repeated name."""
+    for name, times in collections.Counter(names).items():
+        if times > 1:
+            raise Fault(f"{what} have the same name, {one_line(name)!r}. Rename or delete one.")
+
+
+def choose(option: str, names: Sequence[str], asked: str | None) -> str:
+    """A split or a sheet. There is no default among several: nothing would show that a test split was trained on."""
     listing = one_line(", ".join(names), 300) or "none"
-    if split is None and len(names) != 1:
-        raise Fault(f"it has several splits: {listing}. Name one with split=.")
-    if split is not None and split not in names:
-        raise Fault(f"it has no split {split!r}.{did_you_mean(split, names)} Its splits are: {listing}.")
-    return split or names[0]
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str) and value != ""
-
-
-def _is_positive(value: Any) -> bool:
-    return type(value) is int and value > 0
-
-
-def _is_encoding(value: Any) -> bool:
-    try:
-        return bool("a".encode(value))
-    except (LookupError, TypeError, ValueError):
-        return False
-
-
-_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "format": (lambda value: _is_text(value) and value in _FORMATS, f"one of {', '.join(_FORMATS)}"),
-    "encoding": (_is_encoding, 'a text encoding such as "cp1251"'),
-    "delimiter": (lambda value: _is_text(value) and len(value) == 1 and value not in '"\r\n', "one character"),
-    "header_row": (_is_positive, "the header's line number, counted from 1"),
-    "sheet": (_is_text, "a sheet's name"),
-    "dates": (lambda value: isinstance(value, bool), "True or False"),
-    "split": (_is_text, 'a name such as "train"'),
-    "subset": (_is_text, 'a name such as "main"'),
-    "revision": (_is_text, "a branch, tag or commit"),
-    "max_bytes": (_is_positive, "a whole number above 0"),
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class Options:
-    """The options of `Taskset.from_file`. None leaves the choice to the reader."""
-
-    format: str | None = None
-    encoding: str | None = None
-    delimiter: str | None = None
-    header_row: int | None = None
-    sheet: str | None = None
-    dates: bool = False
-    split: str | None = None
-    subset: str | None = None
-    revision: str | None = None
-    max_bytes: int = MAX_BYTES
-    wanted: frozenset[str] = frozenset()
-    """The columns that `prompt=` and `answer=` name, which tell a header from a title."""
-
-    @classmethod
-    def parse(cls, given: Mapping[str, Any], wanted: frozenset[str]) -> "Options":
-        for name, value in given.items():
-            if name not in _CHECKS:
-                hint = did_you_mean(name, _CHECKS)
-                raise ConfigError(f"There is no option {name}=.{hint} The options are: {', '.join(_CHECKS)}.")
-            is_valid, expected = _CHECKS[name]
-            if value is not None and not is_valid(value):
-                raise ConfigError(f"{name}= must be {expected}, not {value!r}.")
-        return cls(**{name: value for name, value in given.items() if value is not None}, wanted=wanted)
-
-    def check_applicable(self, kind: str) -> None:
-        for field in dataclasses.fields(self):
-            applies = field.name in ("format", "wanted", *_APPLICABLE[kind])
-            if not applies and getattr(self, field.name) != field.default:
-                raise Fault(f"{field.name}= does not apply to {kind}, which takes: {', '.join(_APPLICABLE[kind])}.")
+    if asked is None and len(names) != 1:
+        raise Fault(f"it has several {option}s: {listing}. Name one with {option}=.")
+    if asked is not None and asked not in names:
+        raise Fault(f"it has no {option} {asked!r}.{did_you_mean(asked, names)} Its {option}s are: {listing}.")
+    return asked or names[0]
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
@@ -183,39 +133,26 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         check_size(path.stat().st_size, max_bytes)
         data = path.read_bytes()
-    except OSError as error:
-        raise Fault(f"it cannot be read ({error.strerror}).") from None
-    return _gunzip(data, max_bytes) if data.startswith(b"\x1f\x8b") else data
+        if not data.startswith(b"\x1f\x8b"):
+            return data
+        # Seeking keeps nothing, so a file that is over the limit costs no memory.
+        check_size(gzip.GzipFile(fileobj=io.BytesIO(data)).seek(max_bytes + 1), max_bytes)
+        return gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise Fault(f"it is unreadable, damaged or cut short ({error}). Copy or download it again.") from None
 
 
 def format_of(path: Path, data: bytes, asked: str | None) -> str:
-    if not data:
-        raise Fault("the file is empty.")
     for start, complaint in _UNREADABLE.items():
         if re.match(start, data, re.DOTALL):
             raise Fault(complaint)
-    named = asked or _SUFFIXES.get(os.path.splitext(path.name.lower().removesuffix(".gz"))[1])
     found = next((kind for start, kind in _BINARY.items() if re.match(start, data)), None)
-    if found == "xlsx" and b"xl/workbook" not in data:
-        raise Fault("it is a zip archive, or a workbook that was cut short. Unpack it, or save it again.")
-    if found and named not in (None, found):
-        raise Fault(f'it holds {found} data, not {named}. Rename it, or pass format="{found}".')
-    if named in _BINARY.values() and not found:
-        raise Fault(f'it does not hold {named} data. Rename it, or name its format, as in format="csv".')
-    kind = named or found
+    kind = asked or _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix) or found
     if kind is None:
         raise Fault('its suffix does not tell the format. Pass format="csv", "tsv", "json" or "jsonl".')
+    if kind != found and (found or kind in _BINARY.values()):
+        raise Fault(f'it holds {found or "text"} data, not {kind}. Rename it, or pass format="{found or "csv"}".')
     return kind
-
-
-def _gunzip(data: bytes, max_bytes: int) -> bytes:
-    try:
-        with gzip.GzipFile(fileobj=io.BytesIO(data)) as stream:
-            # Seeking keeps nothing, so a file that is over the limit costs no memory.
-            check_size(stream.seek(max_bytes + 1), max_bytes)
-        return gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise Fault(f"the gzip data is damaged or cut short ({error}). Copy or download it again.") from None
 
 
 def decode(data: bytes, encoding: str | None, source: str) -> str:
@@ -235,19 +172,18 @@ def decode(data: bytes, encoding: str | None, source: str) -> str:
         text = data.decode(codec)
     except UnicodeDecodeError as error:
         before = data[: error.start].decode(codec, "replace")
-        raise Fault(f"it is not {codec} text. {_NAME_IT}", line_at(before, len(before))) from None
+        raise Fault(f"{line_at(before, len(before))}: it is not {codec} text. {_NAME_IT}") from None
+    except (LookupError, ValueError):
+        raise Fault(f"encoding={codec!r} is not a text encoding. {_NAME_IT}") from None
     if encoding is None and codec not in _UNICODE and not text.isascii():
         # A file does not say which code page it is in, and a wrong guess would change prompts and answers unseen.
         example = one_line(next(line for line in text.split("\n") if not line.isascii()), 200)
         message = f'{source} is not Unicode, and was read as {codec}: "{example}". If that is wrong: {_NAME_IT}'
         warnings.warn(printable(message), VfnbWarning, stacklevel=5)
-    if "\r" in text:
-        # Python's csv module doubles the carriage return on Windows unless the file is opened with newline="".
-        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Python's csv module doubles the carriage return on Windows unless the file is opened with newline="".
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
-        raise Fault(
-            f"it holds a NUL byte, so it is damaged or is not text. {_NAME_IT}", line_at(text, text.index("\0"))
-        )
+        raise Fault(f"{line_at(text, text.index(chr(0)))}: it holds a NUL byte, which is not text. {_NAME_IT}")
     text = text.lstrip("\ufeff").removesuffix("\x1a")
     # Text that was copied from a chat or a README. Its line numbers stay.
     opening = re.match(r"```\w*(?=\n)", text)

@@ -1,12 +1,12 @@
 """JSON and JSON Lines, in the shapes in which people save them."""
 
-import collections
+import bisect
 import json
 import re
 from typing import Any
 
 from vfnb.support.text import one_line
-from vfnb.tasks.readers.common import MAX_DEPTH, Fault, check_shape, choose_split, is_too_deep, line_at, too_deep
+from vfnb.tasks.readers.common import TOO_DEEP, Fault, check_shape, check_unique, choose, line_at
 from vfnb.tasks.rows import PROMPT_COLUMNS, field_name
 
 # Joined files leave byte-order marks between values.
@@ -15,76 +15,67 @@ _VALUE_START = re.compile(r"[^\s\ufeff]")
 
 def json_rows(text: str, *, lines: bool, split: str | None) -> list[dict[str, Any]]:
     """Either suffix may hold either layout: `datasets` writes a value per line to .json files."""
-    items, starts = _values(text)
+    values = _values(text)
+    items = list(values.values())
     document = items[0] if len(items) == 1 else None
     if isinstance(document, dict) and not lines:
-        items, starts = _unwrap(document, split), []
+        items = _unwrap(document, split)
     elif split is not None:
         raise Fault("it has no splits. Leave split= out.")
     elif isinstance(document, list) and not _is_chat(document):
-        items, starts = document, []
+        items = document
     check_shape(len(items))
     for position, item in enumerate(items):
         if not (isinstance(item, dict | str) or _is_chat(item)):
-            fix = 'Write an object such as {"prompt": "2 + 2?", "answer": "4"}.'
-            place = line_at(text, starts[position]) if starts else f"item {position + 1}"
-            raise Fault(f"{one_line(repr(item), 60)} is not a row. {fix}", place)
+            place = line_at(text, list(values)[position]) if len(values) > 1 else f"item {position + 1}"
+            raise Fault(
+                f"{place}: {one_line(repr(item), 60)} is not a row. "
+                'Write an object such as {"prompt": "2 + 2?", "answer": "4"}.'
+            )
     return [item if isinstance(item, dict) else {"prompt": item} for item in items]
-
-
-def _values(text: str) -> tuple[list[Any], list[int]]:
-    """The values in the text, and the position at which each starts."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object)
-    values, starts, end = [], [], 0
-    while found := _VALUE_START.search(text, end):
-        start = found.start()
-        value, end = _decode(decoder, text, start)
-        if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH and is_too_deep(value):
-            raise too_deep(line_at(text, start))
-        values.append(value)
-        starts.append(start)
-        check_shape(len(values))
-    return values, starts
-
-
-def _decode(decoder: json.JSONDecoder, text: str, start: int) -> tuple[Any, int]:
-    try:
-        return decoder.raw_decode(text, start)
-    except json.JSONDecodeError as error:
-        raise _syntax_fault(text, start, error) from None
-    except RecursionError:
-        raise too_deep(line_at(text, start)) from None
-    except _RepeatedKeyError as error:
-        raise Fault(f"an object has the key {error} twice. Delete one.", _line_of_repeat(text, start)) from None
-    except ValueError:
-        raise Fault("a number has too many digits to read. Put it in quotes.", line_at(text, start)) from None
-
-
-class _RepeatedKeyError(Exception):
-    """A key that an object has twice, of which `json` would keep only the last value."""
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs):
-        key, _ = collections.Counter(key for key, _ in pairs).most_common(1)[0]
-        raise _RepeatedKeyError(repr(one_line(key)))
+        check_unique((key for key, _ in pairs), "two keys of an object")
     return value
 
 
-def _line_of_repeat(text: str, start: int) -> str:
-    """The decoder gives no position for it, so find the shortest stretch of text that has the repeat."""
-    decoder = json.JSONDecoder(object_pairs_hook=_object)
-    low, high = start, len(text)
-    while text.find("\n", low, high - 1) != -1:
-        middle = (low + high) // 2
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _values(text: str) -> dict[int, Any]:
+    """The values in the text, by the position at which each starts."""
+    values: dict[int, Any] = {}
+    end = 0
+    while found := _VALUE_START.search(text, end):
+        start = found.start()
         try:
-            decoder.raw_decode(text[start:middle])
-        except _RepeatedKeyError:
-            high = middle
+            values[start], end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            raise _syntax_fault(text, start, error) from None
+        except RecursionError:
+            raise Fault(f"{line_at(text, start)}: {TOO_DEEP}") from None
         except ValueError:
-            low = middle
-    return line_at(text, high - 1)
+            raise Fault(f"{line_at(text, start)}: a number has too many digits to read. Put it in quotes.") from None
+        except Fault as fault:
+            raise Fault(f"{_line_of_repeat(text, start)}: {fault}") from None
+        check_shape(len(values))
+    return values
+
+
+def _line_of_repeat(text: str, start: int) -> str:
+    """The decoder gives no position for a repeated key, so find the shortest stretch of text that has it."""
+
+    def has_repeat(end: int) -> bool:
+        try:
+            _DECODER.raw_decode(text[start:end])
+        except (Fault, ValueError) as error:
+            return isinstance(error, Fault)
+        return False
+
+    return line_at(text, bisect.bisect(range(len(text)), False, start, key=has_repeat) - 1)
 
 
 def _syntax_fault(text: str, start: int, error: json.JSONDecodeError) -> Fault:
@@ -94,21 +85,10 @@ def _syntax_fault(text: str, start: int, error: json.JSONDecodeError) -> Fault:
         position = max(start, len(text[:position].rstrip()) - 1)
     line_start = text.rfind("\n", 0, position) + 1
     near = one_line(text[max(line_start, position - 30) : position + 30].partition("\n")[0])
-    cause = error.msg.removesuffix(" at").removesuffix(" starting")
-    return Fault(f"it is not valid JSON ({cause}) near `{near}`. {_advice(text, error.pos)}", line_at(text, position))
-
-
-def _advice(text: str, position: int) -> str:
-    rest = text[position : position + 8]
-    if not rest.strip() or rest.startswith("\n"):
-        return "The line or file ends inside a value: complete it, and write a line break in a text as \\n."
-    if rest.startswith(("'", "“", "None", "True", "False")):
-        return "JSON needs straight double quotes, and null, true and false: write the file with json.dumps."
-    if rest.startswith(("/", "#")):
-        return "JSON has no comments: delete it."
-    if rest.startswith(",") or (rest.startswith(("]", "}")) and text[:position].rstrip().endswith(",")):
-        return "Delete the spare comma."
-    return "Fix or delete it." if position else 'If the file is a table, pass format="csv".'
+    return Fault(
+        f"{line_at(text, position)}: it is not valid JSON near `{near}` ({error.msg}). JSON has straight double "
+        'quotes, and no comment, spare comma or line break in a text. If the file is a table, pass format="csv".'
+    )
 
 
 def _is_objects(value: Any) -> bool:
@@ -128,7 +108,7 @@ def _unwrap(document: dict[str, Any], split: str | None) -> list[Any]:
         key: value for key, value in document.items() if _is_objects(value) and not _is_chat(value)
     }
     if split is not None or (arrays and _wraps_rows(document, arrays)):
-        return arrays[choose_split(list(arrays), split)]
+        return arrays[choose("split", list(arrays), split)]
     if document.keys() - {"index"} == {"columns", "data"}:
         return _from_split_orient(document["columns"], document["data"])
     if document and all(isinstance(value, list) and not _is_chat(value) for value in document.values()):
@@ -160,11 +140,10 @@ def _from_columns(columns: dict[str, list[Any]]) -> list[Any]:
 
 
 def _from_split_orient(names: Any, data: Any) -> list[Any]:
-    if not (isinstance(names, list) and isinstance(data, list) and len(set(map(str, names))) == len(names)):
-        raise Fault('"columns" must be a list of different names, and "data" a list of rows.')
-    for number, values in enumerate(data, start=1):
-        if not isinstance(values, list) or len(values) != len(names):
-            raise Fault(f"it must be a list of {len(names)} values, one for each column.", f"item {number}")
+    is_table = isinstance(names, list) and isinstance(data, list)
+    if not (is_table and all(isinstance(values, list) and len(values) == len(names) for values in data)):
+        raise Fault('"columns" must be a list of names, and "data" a list of lists with a value for each.')
+    check_unique(map(str, names), "two columns")
     return [dict(zip(map(str, names), values, strict=True)) for values in data]
 
 

@@ -1,6 +1,5 @@
 """Tables, as CSV, TSV or xlsx. Each format is read into lines of text, which the same rules make a header and rows."""
 
-import contextlib
 import csv
 import datetime
 import io
@@ -13,10 +12,10 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from vfnb.records.errors import describe
+from vfnb.records.errors import ConfigError, describe
 from vfnb.support.importing import require
-from vfnb.support.text import count, did_you_mean, one_line
-from vfnb.tasks.readers.common import Fault, Options, check_shape, check_size, is_too_deep, too_deep
+from vfnb.support.text import count, one_line
+from vfnb.tasks.readers.common import MAX_ROWS, Fault, Options, check_shape, check_size, check_unique, choose
 from vfnb.tasks.rows import PROMPT_COLUMNS, field_name, looks_like_chat, parse_chat, spelling
 
 _SAMPLE_LINES = 50
@@ -24,8 +23,6 @@ _LONGEST_NAME = 80
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
-
-_OR_HEADER_ROW = "If the header is elsewhere, pass header_row=."
 
 _DELIMITERS = ",;\t|"
 _DECLARATION = re.compile(r'"?sep=([^\n])"?[,;\t]*(?=\n)', re.IGNORECASE)
@@ -38,7 +35,6 @@ _SIMPLE_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
 _FORMAT_LITERALS = re.compile(r'"[^"]*"|\[[^\]]*\]|\\.')
 
-_LAST_ROW = 2**20
 # The gaps between far-apart cells take no room in the file, but do once it is read.
 _BYTES_PER_CELL = 16
 
@@ -60,7 +56,7 @@ class Line(NamedTuple):
 
     @property
     def mentions_an_answer(self) -> bool:
-        return any("answer" in field_name(cell) for cell in self.cells)
+        return any("answer" in cell.lower() for cell in self.cells)
 
     def names_any(self, names: Collection[str]) -> bool:
         return any(len(cell) <= _LONGEST_NAME and field_name(cell) in names for cell in self.cells)
@@ -73,59 +69,52 @@ class Line(NamedTuple):
         return self.number > previous.number + 1 + sum(cell.count("\n") for cell in previous.cells)
 
 
-def _find_header(lines: Sequence[Line], header_row: int | None, wanted: frozenset[str] = frozenset()) -> int:
-    """The header's position among the lines. In doubt it is the first, since a wrong title would lose a row.
-
-    `wanted` are the field names of the columns that the user asked for.
-    """
-    if header_row is not None:
-        position = next((position for position, line in enumerate(lines) if line.number == header_row), None)
-        if position is None:
-            raise Fault(f"header_row={header_row} is blank or past the end. Lines count from 1, as in an editor.")
-        return position
+def _split_at_header(lines: list[Line], header_row: int | None, wanted: frozenset[str]) -> tuple[Line, list[Line]]:
+    """The header, and the lines below it. `wanted` are the field names of the columns that the user asked for."""
+    lines = [line for line in lines if line.number >= header_row] if header_row else lines
+    if header_row and not (lines and lines[0].number == header_row):
+        raise Fault(f"header_row={header_row} is blank or past the end. Lines count from 1, as in an editor.")
     if not lines:
         raise Fault("it has no header and no rows.")
-    sample = lines[:_SAMPLE_LINES]
-    named = _named_header(sample)
-    guess = _shaped_header(sample) if named is None else named
+    header = lines[0] if header_row else _find_header(lines[:_SAMPLE_LINES], wanted)
+    return header, lines[lines.index(header) + 1 :]
+
+
+def _find_header(lines: list[Line], wanted: frozenset[str] = frozenset()) -> Line:
+    """The header, by its names or else its shape. In doubt it is the first line, since a wrong title loses a row."""
+    possible = [line for position, line in enumerate(lines) if _can_follow(line, lines[:position])]
+    widest = max((line.extent for line in lines if not _is_comment(line)), default=0)
     # `Text:,Label` and `Exported:,today` have one shape, so only the names that were asked for tell them apart.
-    after_titles = next((position for position, line in enumerate(sample) if not _may_be_title(line)), guess)
-    for position in (guess, *range(after_titles + 1)):
-        if sample[position].names_any(wanted) and sample[position].extent > 1:
-            return position
-    return guess
+    asked_for = [line for line in possible if line.extent > 1 and line.names_any(wanted)]
+    surest_first = itertools.chain(
+        (line for line in asked_for if not _is_title(line, widest)),
+        asked_for,
+        # A title may itself be "Question".
+        (line for line in possible if line.extent > 1 and line.names_a_prompt and line.mentions_an_answer),
+        (line for line in possible if line.names_a_prompt),
+        (line for position, line in enumerate(lines[:-1]) if _has_a_headers_shape(line, lines[:position], widest)),
+    )
+    return next(surest_first, lines[0])
 
 
-def _named_header(lines: Sequence[Line]) -> int | None:
-    """The first line that names a prompt column, if what is above it can be a title."""
-    named = [position for position, line in enumerate(lines) if line.names_a_prompt]
-    if not named:
-        return None
-    # A title may itself be "Question".
-    position = next((position for position in named if lines[position].extent > 1), named[0])
-    if position > named[0] and not lines[position].mentions_an_answer:
-        position = named[0]
-    header, above = lines[position], lines[:position]
-    if all(_may_be_title(line) or line.extent < header.extent for line in above) and header.extent > 1:
-        return position
-    is_set_apart = position > 0 and header.is_apart_from(above[-1])
-    is_plain = header.extent == 1 or header.mentions_an_answer
-    return position if (is_set_apart and is_plain) or all(map(_is_comment, above)) else None
+def _can_follow(line: Line, above: list[Line]) -> bool:
+    """Whether the lines above can be titles, if this one has a header's names."""
+    if all(map(_is_comment, above)):
+        return True
+    if line.extent > 1 and all(_may_be_title(title) or title.extent < line.extent for title in above):
+        return True
+    is_set_apart = line.is_apart_from(above[-1]) and not any(title.names_a_prompt for title in above)
+    return is_set_apart and (line.extent == 1 or line.mentions_an_answer)
 
 
-def _shaped_header(lines: Sequence[Line]) -> int:
-    """The first line that is as wide as the table, if only titles, or narrower lines and a gap, are above it."""
-    widest = max(line.extent for line in lines)
-    for position, line in enumerate(lines[:-1]):
-        above = lines[:position]
-        if _is_title(line, widest) or not _is_all_names(line):
-            continue
-        if all(_is_title(title, widest) for title in above) and line.extent == widest:
-            return position
-        if above and line.is_apart_from(above[-1]) and all(title.extent < line.extent for title in above):
-            return position
-    first = next((position for position, line in enumerate(lines) if not _is_title(line, widest)), 0)
-    return first if _is_all_names(lines[first]) and first < len(lines) - 1 else 0
+def _has_a_headers_shape(line: Line, above: list[Line], table_width: int) -> bool:
+    """Whether it is all names, and has only titles, or narrower lines and a gap, above it."""
+    # A line of data tends to hold a number or a long text.
+    if _is_title(line, table_width) or any(len(cell) > _LONGEST_NAME or cell.isdigit() for cell in line.filled):
+        return False
+    if all(_is_title(title, table_width) for title in above):
+        return line.extent == table_width
+    return line.is_apart_from(above[-1]) and all(title.extent < line.extent for title in above)
 
 
 def _may_be_title(line: Line) -> bool:
@@ -141,83 +130,34 @@ def _is_comment(line: Line) -> bool:
     return line.cells[0].startswith("# ") and not line.names_a_prompt
 
 
-def _is_all_names(line: Line) -> bool:
-    """A line of data tends to hold a number or a long text."""
-    return all(len(cell) <= _LONGEST_NAME and not cell.isdigit() for cell in line.filled)
-
-
-def _check_stray_lines(header: Line, body: Sequence[Line], unit: str) -> None:
-    names = header.filled
-    for line in body:
-        if names[0] in line.cells[0] and len(names) > 1 and [cell.lstrip("\ufeff") for cell in line.filled] == names:
-            raise Fault("the header appears again, as when files are joined. Delete it.", f"{unit} {line.number}")
-    if len(body) > 2 and _is_units(header, body[0], body[1:]):
-        raise Fault("it has no prompt, and looks like units or a second header. Delete it.", f"{unit} {body[0].number}")
-    if len(body) > 2 and _is_total(body[-1], body[:-1]):
-        raise Fault("it is the total of the rows above, not a task. Delete it.", f"{unit} {body[-1].number}")
-
-
-def _is_units(header: Line, first: Line, rest: Sequence[Line]) -> bool:
-    prompts = [position for position, name in enumerate(header.cells) if field_name(name) in PROMPT_COLUMNS]
-    if not prompts or any(_cell(first, position) for position in prompts):
-        return False
-    worded = (
-        position for position in range(first.extent) if _cell(first, position) and not _numbers([first], position)
-    )
-    return any(_numbers(rest, position) for position in worded)
-
-
-def _is_total(last: Line, rest: Sequence[Line]) -> bool:
-    if not _TOTAL.fullmatch(last.filled[0]):
-        return False
-    columns = ((_numbers([last], position), _numbers(rest, position)) for position in range(last.extent))
-    return any(total and any(parts) and math.isclose(total[0], sum(parts), rel_tol=1e-6) for total, parts in columns)
-
-
-def _cell(line: Line, position: int) -> str:
-    return line.cells[position].strip() if position < len(line.cells) else ""
-
-
-def _numbers(lines: Sequence[Line], position: int) -> list[float]:
-    """A column's values, if all are numbers."""
-    cells = list(filter(None, (_cell(line, position) for line in lines)))
-    return [float(cell) for cell in cells] if all(map(_NUMBER.fullmatch, cells)) else []
-
-
 def _table_rows(header: Line, body: Sequence[Line], unit: str) -> list[dict[str, Any]]:
     """`unit` is what the user's editor calls a line."""
-    columns = _columns(header, body, unit)
-    unnamed = [position for position in range(header.extent) if position not in columns and position > 0]
-    _check_stray_lines(header, body, unit)
-    width = header.extent
-    rows = []
-    for line in body:
-        cells = line.cells + [""] * (width - len(line.cells))
-        if unnamed or len(cells) > width:
-            _check_named(line, [*unnamed, *range(width, len(cells))], header, unit)
-        rows.append({name: cells[position] for position, name in columns.items()})
-    for name in columns.values():
-        if _is_chat_column(name, rows):
-            for line, row in zip(body, rows, strict=True):
-                row[name] = _chat(row[name], name, f"{unit} {line.number}")
-    return rows
-
-
-def _columns(header: Line, body: Sequence[Line], unit: str) -> dict[int, str]:
+    check_shape(len(body), len(header.cells))
     columns = {position: cell.strip() for position, cell in enumerate(header.cells) if cell.strip()}
     if 0 not in columns and _has_labels(body):
         columns = {0: "index"} | columns
-    seen: dict[str, str] = {}
+    check_unique(map(spelling, columns.values()), f"{unit} {header.number}: two columns of the header")
+    names, width = header.filled, header.extent
+    unnamed = [position for position in range(1, width) if position not in columns]
+    rows = []
+    for line in body:
+        cells = line.cells + [""] * (width - len(line.cells))
+        if names[0] in cells[0] and len(names) > 1 and [cell.lstrip("\ufeff") for cell in line.filled] == names:
+            raise Fault(f"{unit} {line.number}: the header appears again, as when files are joined. Delete it.")
+        for position in (*unnamed, *range(width, len(cells))):
+            if cells[position].strip():
+                raise Fault(
+                    f"{unit} {line.number}: {one_line(cells[position], 40)!r} is in column {position + 1}, which has "
+                    f"no name on {unit} {header.number}. Name the column, delete the value, or pass header_row=."
+                )
+        rows.append({name: cells[position] for position, name in columns.items()})
+    if len(rows) > 2 and _starts_with_units(rows):
+        raise Fault(f"{unit} {body[0].number}: it has no prompt, and looks like units or a second header. Delete it.")
+    if len(rows) > 2 and _TOTAL.fullmatch(body[-1].filled[0]) and _ends_with_a_sum(rows):
+        raise Fault(f"{unit} {body[-1].number}: it is the total of the rows above, not a task. Delete it.")
     for name in columns.values():
-        key = spelling(name)
-        if key in seen:
-            raise Fault(
-                f"two columns have the same name, {one_line(seen[key])!r} and {one_line(name)!r}. "
-                f"Rename one. {_OR_HEADER_ROW}",
-                f"{unit} {header.number}",
-            )
-        seen[key] = name
-    return columns
+        _parse_chats(name, rows, body, unit)
+    return rows
 
 
 def _has_labels(body: Sequence[Line]) -> bool:
@@ -226,122 +166,97 @@ def _has_labels(body: Sequence[Line]) -> bool:
     return any(labels) and all(labels != [str(start + n) for n in range(len(labels))] for start in (0, 1))
 
 
-def _check_named(line: Line, unnamed: Sequence[int], header: Line, unit: str) -> None:
-    for position in unnamed:
-        if position < len(line.cells) and line.cells[position].strip():
-            raise Fault(
-                f"{one_line(line.cells[position], 40)!r} is in column {position + 1}, which has no name in the header "
-                f"on {unit} {header.number}. Name the column or delete the value. {_OR_HEADER_ROW}",
-                f"{unit} {line.number}",
-            )
+def _starts_with_units(rows: list[dict[str, str]]) -> bool:
+    """Whether the first row has no prompt, and has a word above a column of numbers."""
+    prompts = [cell.strip() for name, cell in rows[0].items() if field_name(name) in PROMPT_COLUMNS]
+    worded = (name for name, cell in rows[0].items() if cell.strip() and not _numbers(rows[:1], name))
+    return bool(prompts) and not any(prompts) and any(_numbers(rows[1:], name) for name in worded)
 
 
-def _is_chat_column(name: str, rows: Sequence[dict[str, Any]]) -> bool:
-    if field_name(name) == "messages":
-        return any(looks_like_chat(row[name]) for row in rows)
-    return field_name(name) in PROMPT_COLUMNS and all(looks_like_chat(row[name]) for row in rows)
+def _ends_with_a_sum(rows: list[dict[str, str]]) -> bool:
+    columns = ((_numbers(rows[-1:], name), _numbers(rows[:-1], name)) for name in rows[0])
+    return any(total and any(parts) and math.isclose(total[0], sum(parts), rel_tol=1e-6) for total, parts in columns)
 
 
-def _chat(text: str, column: str, place: str) -> Any:
-    try:
-        chat = parse_chat(text) if looks_like_chat(text) else text
-    except ValueError as error:
-        raise Fault(f"the {column!r} cell {error}", place) from None
-    if is_too_deep(chat):
-        raise too_deep(place)
-    return chat
+def _numbers(rows: list[dict[str, str]], name: str) -> list[float]:
+    """A column's values, if all are numbers."""
+    cells = [row[name].strip() for row in rows if row[name].strip()]
+    return [float(cell) for cell in cells] if all(map(_NUMBER.fullmatch, cells)) else []
 
 
-class _Dialect(NamedTuple):
-    """The way in which a text file separates and quotes its cells."""
+def _parse_chats(name: str, rows: list[dict[str, Any]], body: Sequence[Line], unit: str) -> None:
+    """Turn a column's cells into messages, if it is called `messages`, or is a prompt column with nothing else."""
+    holds_only_chats = field_name(name) in PROMPT_COLUMNS and all(looks_like_chat(row[name]) for row in rows)
+    if holds_only_chats or field_name(name) == "messages":
+        for line, row in zip(body, rows, strict=True):
+            try:
+                row[name] = parse_chat(row[name], name)
+            except ConfigError as error:
+                raise Fault(f"{unit} {line.number}: {error}") from None
 
-    delimiter: str
-    spaced: bool = False
-    quoted: bool = True
 
-
-def delimited_rows(text: str, usual_delimiter: str, options: Options) -> list[dict[str, Any]]:
+def delimited_rows(text: str, usual_delimiter: str, options: Options, wanted: frozenset[str]) -> list[dict[str, Any]]:
     if _JSON_START.match(text) and not options.format:
         raise Fault('it holds JSON, not a table. Rename it, or pass format="json".')
     delimiters = options.delimiter or usual_delimiter + _DELIMITERS.replace(usual_delimiter, "")
     if declared := _DECLARATION.match(text):
         text, delimiters = text[declared.end() :], options.delimiter or declared[1]
-    with _cells_of_any_size():
-        # On a tie, the earlier delimiter.
-        _, dialect = max((_rate(text, delimiter, options) for delimiter in delimiters), key=lambda rated: rated[0])
-        lines = _parse(text, dialect, options.header_row)
-    position = _find_header(lines, options.header_row, options.wanted)
-    header, body = lines[position], lines[position + 1 :]
-    _check_widths(header, body, dialect.delimiter)
+    with _FIELD_LIMIT_LOCK:
+        # The csv module's limit on a cell, 128 KiB, is less than a long prompt and belongs to the whole process.
+        usual_limit = csv.field_size_limit(2**31 - 1)
+        try:
+            rated = (_rate(text, options.header_row, wanted, delimiter=delimiter) for delimiter in delimiters)
+            # On a tie, the earlier delimiter.
+            _, dialect = max(rated, key=lambda pair: pair[0])
+            lines = _parse(text, options.header_row, **dialect)
+        finally:
+            csv.field_size_limit(usual_limit)
+    header, body = _split_at_header(lines, options.header_row, wanted)
+    _check_widths(header, body, dialect["delimiter"])
     return _table_rows(header, body, "line")
 
 
-@contextlib.contextmanager
-def _cells_of_any_size() -> Iterator[None]:
-    """The csv module's limit, 128 KiB, is less than a long prompt and belongs to the whole process."""
-    with _FIELD_LIMIT_LOCK:
-        previous = csv.field_size_limit(2**31 - 1)
-        try:
-            yield
-        finally:
-            csv.field_size_limit(previous)
-
-
-def _lines(text: str, dialect: _Dialect, header_row: int | None, *, strict: bool) -> Iterator[Line]:
+def _lines(text: str, header_row: int | None, **dialect: Any) -> Iterator[Line]:
+    """`dialect` is the csv module's options."""
     source = (match[0] for match in _TEXT_LINE.finditer(text))
     # What is above a named header need not be valid CSV.
     skipped = len(list(itertools.islice(source, (header_row or 1) - 1)))
-    quoting: Any = csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        source, delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, quoting=quoting, strict=strict
-    )
+    reader = csv.reader(source, **dialect)
     number = skipped + 1
     try:
         for cells in reader:
-            check_shape(0, len(cells) if strict else 0)
             if any(map(str.strip, cells)):
                 yield Line(number, cells)
             number = skipped + reader.line_num + 1
-    except csv.Error as error:
-        fault = "is never closed" if "end of data" in str(error) else "is not closed at the end of its cell"
+    except csv.Error:
         raise Fault(
-            f'a quote {fault}. Put the whole cell in quotes, and write each quote inside it as "".', f"line {number}"
+            f"line {number}: a quote is not closed at the end of its cell. "
+            'Put the whole cell in quotes, and write each quote inside it as "".'
         ) from None
 
 
-def _rate(text: str, delimiter: str, options: Options) -> tuple[tuple[float, ...], _Dialect]:
-    """How much the first lines look like a table with this delimiter."""
-    dialect, header_row = _Dialect(delimiter), options.header_row
-    lines = _sample(text, dialect, header_row)
-    position = _find_header(lines, header_row, options.wanted)
-    header = lines[position]
+def _rate(text: str, header_row: int | None, wanted: frozenset[str], **dialect: Any) -> tuple[Any, dict[str, Any]]:
+    """How much the first lines look like a table in this dialect, and the dialect to read it in."""
+    lines = list(itertools.islice(_lines(text, header_row, **dialect), _SAMPLE_LINES)) or [Line(header_row or 1, [""])]
+    header, body = _split_at_header(lines, header_row, wanted)
     # `question, answer` shows that the space after a delimiter is layout, not part of the value.
-    if header.extent > 1 and all(cell.startswith(" ") for cell in header.cells[1 : header.extent]):
-        dialect = _Dialect(delimiter, spaced=True)
-        lines = _sample(text, dialect, header_row)
-        position = _find_header(lines, header_row, options.wanted)
-    header, body = lines[position], lines[position + 1 :]
+    is_spaced = header.extent > 1 and all(cell.startswith(" ") for cell in header.cells[1 : header.extent])
+    if is_spaced and "skipinitialspace" not in dialect:
+        return _rate(text, header_row, wanted, **dialect, skipinitialspace=True)
+    position = lines.index(header)
     fit = sum(line.extent <= header.extent <= len(line.cells) for line in body) / len(body) if body else 0
     is_table = header.extent > 1 and (position == 0 or fit > 0.5 or header.names_a_prompt)
     return (header.names_a_prompt and fit > 0.5, is_table, fit, -position, len(header.cells)), dialect
 
 
-def _sample(text: str, dialect: _Dialect, header_row: int | None) -> list[Line]:
-    lines = _lines(text, dialect, header_row, strict=False)
-    return list(itertools.islice(lines, _SAMPLE_LINES)) or [Line(header_row or 1, [""])]
-
-
-def _parse(text: str, dialect: _Dialect, header_row: int | None) -> list[Line]:
-    lines: list[Line] = []
+def _parse(text: str, header_row: int | None, **dialect: Any) -> list[Line]:
     try:
-        for line in _lines(text, dialect, header_row, strict=True):
-            lines.append(line)
-            check_shape(len(lines) - 1)
+        # It stops only where the table is over the limit wherever its header is, which `_table_rows` reports.
+        return list(itertools.islice(_lines(text, header_row, **dialect, strict=True), MAX_ROWS + _SAMPLE_LINES + 1))
     except Fault:
-        if dialect.quoted and dialect.delimiter == "\t" and _quotes_are_text(text):
-            return _parse(text, dialect._replace(quoted=False), header_row)
+        if dialect["delimiter"] == "\t" and "quoting" not in dialect and _quotes_are_text(text):
+            return _parse(text, header_row, **dialect, quoting=csv.QUOTE_NONE)
         raise
-    return lines
 
 
 def _quotes_are_text(text: str) -> bool:
@@ -356,45 +271,40 @@ def _check_widths(header: Line, body: list[Line], delimiter: str) -> None:
     may_end_empty = any(len(line.cells) == len(header.cells) and not line.cells[width - 1] for line in body)
     for line in body:
         size = len(line.cells)
-        if size < width:
-            fix = f"Add a {delimiter!r} for each empty cell, put a cell with a line break in quotes, or delete the line"
-        elif size > len(header.cells) and (line.extent > width or may_end_empty):
-            fix = f"Put a cell that holds {delimiter!r} in quotes"
-        else:
-            continue
-        raise Fault(
-            f"it has {count(size, 'cell')}, but the header on line {header.number} has {width}. {fix}. "
-            "If the header or delimiter is another, pass header_row= or delimiter=.",
-            f"line {line.number}",
-        )
+        if size < width or (size > len(header.cells) and (line.extent > width or may_end_empty)):
+            raise Fault(
+                f"line {line.number}: it has {count(size, 'cell')}, but the header on line {header.number} has "
+                f"{width}. Put a cell that holds {delimiter!r} or a line break in quotes, and write a {delimiter!r} "
+                "for each empty cell. If the header or delimiter is another, pass header_row= or delimiter=."
+            )
 
 
-def workbook_rows(data: bytes, options: Options) -> list[dict[str, Any]]:
+def workbook_rows(data: bytes, options: Options, wanted: frozenset[str]) -> list[dict[str, Any]]:
     openpyxl = require("openpyxl", extra="data", purpose="Reading xlsx")
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            check_size(sum(member.file_size for member in archive.infolist()), options.max_bytes)
-            # The program that wrote it may have left the formulas for Excel to work out.
-            never_calculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml")))
+        archive = zipfile.ZipFile(io.BytesIO(data))
+        check_size(sum(member.file_size for member in archive.infolist()), options.max_bytes)
+        # The program that wrote it may have left the formulas for Excel to work out.
+        never_calculated = bool(re.search(rb'fullCalcOnLoad="(1|true)"', archive.read("xl/workbook.xml")))
         # openpyxl gives either formulas or their saved results, so it takes two readings to see a missing result.
         values, formulas = (
             openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=data_only, keep_links=False)
             for data_only in (True, False)
         )
-        with contextlib.closing(values), contextlib.closing(formulas):
-            sheet = _choose_sheet(values.worksheets, options)
-            cells = dict(_cell_rows(sheet, options.max_bytes))
-            uncalculated = list(_uncalculated(formulas[sheet.title], cells, never_calculated, options.max_bytes))
-            lines = list(_sheet_lines(cells.items()))
+        name = choose("sheet", _likely_sheets(values.worksheets, options), options.sheet)
+        cells = dict(_cell_rows(values[name], options.max_bytes))
+        header, body = _split_at_header(list(_sheet_lines(cells.items())), options.header_row, wanted)
+        for number, row in _cell_rows(formulas[name], options.max_bytes):
+            if number >= header.number:
+                _check_formulas(row, cells[number], never_calculated)
     except Fault:
         raise
     except Exception as error:
         # openpyxl passes on whatever its zip and XML parsers raise.
         raise Fault(f"the workbook is damaged ({one_line(describe(error), 200)}). Save it again.") from error
-    try:
-        return _sheet_rows(lines, cells, uncalculated, options)
-    except Fault as fault:
-        raise Fault(str(fault), f"sheet {sheet.title!r}, {fault.place}".removesuffix(", ")) from None
+    for column in itertools.zip_longest(*(cells[line.number][: header.extent] for line in body)):
+        _check_column([cell for cell in column if cell is not None and cell.value is not None], options.dates)
+    return _table_rows(header, body, f"sheet {name!r}, row")
 
 
 def _cell_rows(sheet: Any, max_bytes: int) -> Iterator[tuple[int, Any]]:
@@ -404,8 +314,7 @@ def _cell_rows(sheet: Any, max_bytes: int) -> Iterator[tuple[int, Any]]:
     for number, row in enumerate(sheet.iter_rows(), start=1):
         size += len(row) * _BYTES_PER_CELL
         check_size(size, max_bytes)
-        if number > _LAST_ROW:
-            raise Fault(f"it has more than the {_LAST_ROW:,} rows that a sheet can hold. Save it again.")
+        check_shape(number)
         if row:
             yield number, row
 
@@ -415,58 +324,41 @@ def _sheet_lines(rows: Iterable[tuple[int, Any]]) -> Iterator[Line]:
     return (line for line in lines if line.extent)
 
 
-def _choose_sheet(sheets: list[Any], options: Options) -> Any:
-    names = [sheet.title for sheet in sheets]
-    if options.sheet is not None:
-        if options.sheet not in names:
-            hint = did_you_mean(options.sheet, names)
-            raise Fault(f"it has no sheet {options.sheet!r}.{hint} Its sheets are: {', '.join(names)}.")
-        return sheets[names.index(options.sheet)]
-    visible = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-    tops = {s: list(itertools.islice(_sheet_lines(_cell_rows(s, options.max_bytes)), _SAMPLE_LINES)) for s in visible}
-    used = [sheet for sheet in visible if tops[sheet]]
-    tables = [sheet for sheet in used if len(tops[sheet]) > 1 and max(line.extent for line in tops[sheet]) > 1]
-    prompted = [sheet for sheet in used if tops[sheet][_find_header(tops[sheet], None)].names_a_prompt]
-    candidates = prompted or tables or used or sheets[:1]
-    if len(candidates) > 1:
-        raise Fault(f"several sheets could hold the tasks: {', '.join(s.title for s in used)}. Name one with sheet=.")
-    return candidates[0]
+def _likely_sheets(sheets: list[Any], options: Options) -> list[str]:
+    """The names of the sheets that could hold the tasks. Any could, if the user has named one."""
+    if options.sheet:
+        return [sheet.title for sheet in sheets]
+    visible = {s.title: _sheet_lines(_cell_rows(s, options.max_bytes)) for s in sheets if s.sheet_state == "visible"}
+    tops = {name: list(itertools.islice(lines, _SAMPLE_LINES)) for name, lines in visible.items()}
+    tables = [name for name, top in tops.items() if len(top) > 1 and max(line.extent for line in top) > 1]
+    prompted = [name for name, top in tops.items() if top and _find_header(top).names_a_prompt]
+    return prompted or tables or [name for name, top in tops.items() if top] or [sheets[0].title]
 
 
-def _uncalculated(sheet: Any, cells: dict[int, Any], never_calculated: bool, max_bytes: int) -> Iterator[Any]:
-    for number, row in _cell_rows(sheet, max_bytes):
-        for formula, result in zip(row, cells[number], strict=True):
-            # An empty text is a result. Some libraries save 0 in place of one.
-            is_missing = result.value is None and result.data_type != "str"
-            if formula.data_type == "f" and (is_missing or (never_calculated and result.value == 0)):
-                yield formula
-
-
-def _sheet_rows(
-    lines: list[Line], cells: dict[int, Any], uncalculated: list[Any], options: Options
-) -> list[dict[str, Any]]:
-    position = _find_header(lines, options.header_row, options.wanted)
-    header, body = lines[position], lines[position + 1 :]
-    for cell in uncalculated:
-        if cell.row >= header.number:
-            fix = "Open the workbook in a spreadsheet and save it, or format the cell as Text."
-            raise Fault(f"the formula has no saved result. {fix}", f"cell {cell.coordinate}")
-    for column in itertools.zip_longest(*(cells[line.number][: header.extent] for line in body)):
-        _check_column([cell for cell in column if cell is not None and cell.value is not None], options.dates)
-    return _table_rows(header, body, "row")
+def _check_formulas(formulas: Any, results: Any, never_calculated: bool) -> None:
+    for formula, result in zip(formulas, results, strict=True):
+        # An empty text is a result. Some libraries save 0 in place of one.
+        is_missing = result.value is None and result.data_type != "str"
+        if formula.data_type == "f" and (is_missing or (never_calculated and result.value == 0)):
+            raise Fault(
+                f"sheet {formula.parent.title!r}, cell {formula.coordinate}: the formula has no saved result. "
+                "Open the workbook in a spreadsheet and save it, or format the cell as Text."
+            )
 
 
 def _check_column(cells: list[Any], dates: bool) -> None:
     holds_only_dates = all(map(_is_date, cells))
     for cell in cells:
         if cell.data_type == "e":
-            fix = "Correct it, or format the cell as Text and type it again."
-            raise Fault(f"it holds the error {cell.value}. {fix}", f"cell {cell.coordinate}")
+            raise Fault(
+                f"sheet {cell.parent.title!r}, cell {cell.coordinate}: it holds the error {cell.value}. "
+                "Correct it, or format the cell as Text and type it again."
+            )
         if _is_date(cell) and not dates and not (holds_only_dates and _is_whole_date(cell)):
             raise Fault(
-                f"it holds the date or time {_cell_text(cell)}, which is what Excel makes of text such as 1/2 or 3:4. "
-                "Format the column as Text and type it again or, if it is meant, pass dates=True.",
-                f"cell {cell.coordinate}",
+                f"sheet {cell.parent.title!r}, cell {cell.coordinate}: it holds the date or time {_cell_text(cell)}, "
+                "which is what Excel makes of text such as 1/2 or 3:4. "
+                "Format the column as Text and type it again or, if it is meant, pass dates=True."
             )
 
 
