@@ -58,15 +58,3 @@ async def test_a_run_given_by_its_name_or_to_load():
         vf.open_run("terse")
     with pytest.raises(vf.ConfigError, match=r"is a run\. Open it with vf\.open_run"):
         vf.load(run.path)
-
-
-def test_state_that_nothing_has_set():
-    state = vf.State(other=1)
-    with pytest.raises(AttributeError, match=r"state\.get\('lookups', 0\)"):
-        _ = state.lookups
-    assert (state.other, getattr(state, "lookups", 2)) == (1, 2)
-
-
-def test_a_taskset_taken_for_a_frame():
-    with pytest.raises(AttributeError, match=r"no attribute 'head'\. Use take\(n\)"):
-        vf.Env(["q"]).tasks.head()

@@ -131,6 +131,26 @@ def test_select_and_the_system_prompt_file():
     assert (tasks[0].data.system_prompt, tasks[0].with_system_prompt("x").data.system_prompt) == ("from the file", "x")
 
 
+def test_a_configs_repr_leaves_out_what_may_be_a_key():
+    harness, client = vf.HarnessConfig(id="bash", env={"A": "hush"}), {"headers": {"A": "hush"}, "base_url": "u"}
+    shown = repr(vf.AgentConfig(harness=harness, client=client))
+    assert shown == "AgentConfig(harness=HarnessConfig(id='bash'), client=EvalClientConfig(base_url='u'))"
+
+
+async def test_a_judges_schema_is_sent_in_strict_form(serve):
+    class Part(vf.BaseConfig):
+        default: int | None = None
+
+    class Grade(vf.BaseConfig):
+        parts: list[Part]
+
+    endpoint = serve(lambda body: '{"parts": [{"default": 1}]}')
+    response = await vf.Judge(vf.JudgeConfig(model="m", base_url=endpoint.url)).complete("Right?", schema=Grade)
+    part = endpoint.bodies[0]["response_format"]["json_schema"]["schema"]["$defs"]["Part"]
+    assert (part["required"], list(part["properties"]["default"])) == (["default"], ["anyOf", "title"])
+    assert response.parsed.parts[0].default == 1
+
+
 def test_loaders(monkeypatch):
     monkeypatch.syspath_prepend(PACKAGES)
     author = {"max_turns": 9, "sampling": {"top_k": 5}}

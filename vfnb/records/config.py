@@ -2,23 +2,22 @@
 
 import json
 import re
-import typing
 from collections.abc import Mapping
-from typing import Any, TypeVar, cast
+from typing import Annotated, Any, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from vfnb.records.errors import ConfigError, Error
 from vfnb.support.text import did_you_mean
 
-T = typing.TypeVar("T")
+T = TypeVar("T")
 
 
 def generic_argument(kind: type, base: type[T]) -> type[T]:
     """The most specific subclass of `base` among the generic arguments along the MRO; else `base` itself."""
     for ancestor in kind.__mro__:
         for parent in vars(ancestor).get("__orig_bases__", ()):
-            for argument in typing.get_args(parent):
+            for argument in get_args(parent):
                 if isinstance(argument, type) and issubclass(argument, base) and argument is not base:
                     return argument
     return base
@@ -45,7 +44,8 @@ class BaseConfig(BaseModel):
         return False
 
     def __repr__(self) -> str:
-        chosen = (f"{name}={value!r}" for name, value in self if name in self.model_fields_set)
+        """Only what was set, and no field with `repr=False`, which may hold a key."""
+        chosen = (f"{name}={value!r}" for name, value in self.__repr_args__() if name in self.model_fields_set)
         return f"{type(self).__name__}({', '.join(chosen)})"
 
 
@@ -91,19 +91,17 @@ class RetryRule(BaseConfig):
 
     type: str | None = None
     """The error's class name as it is recorded, such as ProviderError or TaskError."""
-    status_code: list[int | str] | None = None
+    status_code: (
+        list[Annotated[int, Field(ge=100, le=599)] | Annotated[str, Field(pattern=r"^[1-5](\d\d|xx)$")]] | None
+    ) = None
     message: str | None = None
     """A regular expression, searched for in the message."""
     max_retries: int = Field(ge=0)
 
     @field_validator("status_code", mode="before")
     @classmethod
-    def _check_codes(cls, value: Any) -> Any:
-        codes = [value] if isinstance(value, int | str) else value
-        for code in codes or ():
-            if not re.fullmatch(r"[1-5](\d\d|xx)", str(code)):
-                raise ValueError(f"{code!r} is neither an HTTP status such as 503 nor a class such as '5xx'")
-        return codes
+    def _accept_one(cls, value: Any) -> Any:
+        return [value] if isinstance(value, int | str) else value
 
     @field_validator("message")
     @classmethod

@@ -174,7 +174,6 @@ def fault_owner(episode: Episode) -> Owner | None:
 
 
 def awaits_only_scoring(episode: Episode) -> bool:
-    """Whether all that is left to do is scoring."""
     return (
         not episode.flow_is_running
         and bool(episode.traces)

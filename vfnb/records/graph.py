@@ -3,7 +3,7 @@
 import json
 import math
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -107,21 +107,6 @@ class Branch:
         return any(node.is_quantized for node in self.nodes)
 
 
-def record_history(nodes: list[MessageNode], messages: Sequence[Message], tools: Sequence[Tool]) -> int | None:
-    """Put a conversation in the graph, reusing the nodes that already hold its start. Returns its last node."""
-    parent: int | None = None
-    root_tools = list(tools) or None
-    copies = _copies(nodes) if nodes else {}
-    for message in messages:
-        child = _find_child(nodes, parent, copies.get(parent, ()), message, root_tools)
-        if child is None:
-            child = len(nodes)
-            node_tools = root_tools if parent is None else None
-            nodes.append(MessageNode(parent=parent, message=message, timestamp=time.time(), tools=node_tools))
-        parent = child
-    return parent
-
-
 def path_to(nodes: Sequence[MessageNode], leaf: int) -> list[int]:
     """Node indexes from the root to `leaf`."""
     path = [leaf]
@@ -129,14 +114,6 @@ def path_to(nodes: Sequence[MessageNode], leaf: int) -> list[int]:
     while (parent := nodes[path[-1]].parent) is not None and 0 <= parent < path[-1]:
         path.append(parent)
     return path[::-1]
-
-
-def find_branches(nodes: Sequence[MessageNode], calls: Sequence[ModelCall]) -> list[Branch]:
-    """Every branch, in the order of their last nodes."""
-    parents = {node.parent for node in nodes}
-    call_at = {call.node: call for call in calls}
-    paths = (path_to(nodes, index) for index in range(len(nodes)) if index not in parents)
-    return [Branch([nodes[i] for i in path], [call_at[i] for i in path if i in call_at]) for path in paths]
 
 
 def conversations(nodes: Sequence[MessageNode]) -> list[list[int]]:
@@ -147,27 +124,19 @@ def conversations(nodes: Sequence[MessageNode]) -> list[list[int]]:
     return [[originals[index] for index in path_to(nodes, leaf)] for leaf in leaves]
 
 
-def _copies(nodes: Sequence[MessageNode]) -> dict[int | None, set[int]]:
-    copies: dict[int | None, set[int]] = {}
-    for index, node in enumerate(nodes):
-        if node.__pydantic_extra__ and node.copy_of is not None:
-            copies.setdefault(node.copy_of, set()).add(index)
-    return copies
-
-
-def _find_child(
+def find_child(
     nodes: Sequence[MessageNode],
     parent: int | None,
-    copies: Collection[int],
+    originals: Mapping[Any, int],
     message: Message,
     root_tools: list[Tool] | None,
 ) -> int | None:
-    """What follows one of the parent's copies follows the parent: the messages are the same."""
+    """The node after `parent`, or after a copy of it, that holds this message. `originals` maps copies to nodes."""
     equal = None
     for index in range(0 if parent is None else parent + 1, len(nodes)):
         node = nodes[index]
         if (node.parent == parent and (parent is not None or (node.tools or None) == root_tools)) or (
-            copies and node.parent in copies
+            node.parent in originals and originals[node.parent] == parent
         ):
             if node.message is message:
                 return index

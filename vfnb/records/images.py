@@ -22,14 +22,14 @@ _MAX_DEPTH = 20
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
-def images_in(value: Any, depth: int = _MAX_DEPTH) -> list[Any]:
+def images_in(value: Any, is_one: Callable[[Any], bool] = is_content_image, depth: int = _MAX_DEPTH) -> list[Any]:
     """The images in a value, or in its lists and dicts."""
-    if is_content_image(value):
+    if is_one(value):
         return [value]
     if type(value) not in (list, tuple, dict) or not depth:
         return []
     items = value.values() if type(value) is dict else value
-    return [image for item in items if not _is_plain(item) for image in images_in(item, depth - 1)]
+    return [image for item in items if not _is_plain(item) for image in images_in(item, is_one, depth - 1)]
 
 
 def _is_plain(value: Any) -> bool:
@@ -93,14 +93,9 @@ def _with_digests(message: Any, digests: dict[str, str]) -> dict[str, Any]:
 
 def restore_images(saved: dict[str, Any]) -> dict[str, Any]:
     """A task's values, with the saved images of its fields as what they were."""
-    urls: dict[str, str] = {}
-
-    def note(part: dict[str, Any]) -> None:
-        urls[part["digest"]] = _url_of(part)
 
     def restore(part: dict[str, Any]) -> Any:
-        if not urls:
-            _replace(saved.get("prompt"), _is_saved, note)
+        urls = {shown["digest"]: _url_of(shown) for shown in images_in(saved.get("prompt"), _is_saved)}
         try:
             data = base64.b64decode((_url_of(part) or urls[part["digest"]]).partition(",")[2])
             if part.get("held_as") == "dict":

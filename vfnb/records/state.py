@@ -1,7 +1,6 @@
 """What one rollout remembers between its hooks, tools and signals."""
 
 import itertools
-import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -9,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
-from vfnb.support.jsonable import MAX_DEPTH, clean_text, jsonable
+from vfnb.support.jsonable import MAX_DEPTH, jsonable
 
 StateT = TypeVar("StateT", bound="State")
 
@@ -68,17 +67,6 @@ class State(BaseModel):
 
         def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: Any) -> None: ...
-    else:
-
-        def __getattr__(self, name):
-            try:
-                return BaseModel.__getattr__(self, name)
-            except AttributeError:
-                if name.startswith("_") or hasattr(type(self), name):
-                    raise
-            raise AttributeError(
-                f"Nothing has set state.{name} in this attempt. Give it a default, as in state.get({name!r}, 0)."
-            )
 
 
 class SavedState(BaseModel):
@@ -180,10 +168,4 @@ def _is_json(value: Any, depth: int = 0) -> bool:
         return depth < MAX_DEPTH and all(_is_json(item, depth + 1) for item in value)
     if kind is dict:
         return depth < MAX_DEPTH and all(type(key) is str and _is_json(item, depth + 1) for key, item in value.items())
-    if kind is str:
-        return bool(clean_text(value) == value)
-    return value is None or kind is bool or (kind is int and jsonable(value) == value) or _is_finite_float(value)
-
-
-def _is_finite_float(value: Any) -> bool:
-    return isinstance(value, float) and math.isfinite(value)
+    return (value is None or kind in (str, bool, int) or isinstance(value, float)) and bool(jsonable(value) == value)

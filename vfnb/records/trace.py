@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, PlainSerializer, computed_field
 
 from vfnb.records.calls import ModelCall, Span, Usage, sum_usage
 from vfnb.records.errors import Error, TaskError, savable
-from vfnb.records.graph import Branch, MessageNode, find_branches, path_to, record_history
+from vfnb.records.graph import Branch, MessageNode, find_child, path_to
 from vfnb.records.messages import AssistantMessage, Message, Tool, ToolCall, ToolMessage
 from vfnb.records.state import SavedState, State
 from vfnb.records.task_data import TraceTask
@@ -320,7 +320,10 @@ class Trace(Shown, BaseModel):
     @property
     def branches(self) -> list[Branch]:
         """Each conversation. There are several after a compaction, or where a program edited its history."""
-        return find_branches(self.nodes, self.calls)
+        parents = {node.parent for node in self.nodes}
+        call_at = {call.node: call for call in self.calls}
+        paths = (path_to(self.nodes, index) for index in range(len(self.nodes)) if index not in parents)
+        return [Branch([self.nodes[i] for i in path], [call_at[i] for i in path if i in call_at]) for path in paths]
 
     @property
     def assistant_messages(self) -> list[AssistantMessage]:
@@ -463,7 +466,17 @@ def add_message(trace: Trace, message: Message, *, sampled: bool = False, parent
 
 def add_history(trace: Trace, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> int | None:
     """Put a conversation in the graph, forking where it differs from what is there. Returns its last node."""
-    return record_history(trace.nodes, messages, tools)
+    parent: int | None = None
+    root_tools = list(tools) or None
+    originals = {i: n.copy_of for i, n in enumerate(trace.nodes) if n.__pydantic_extra__ and n.copy_of is not None}
+    for message in messages:
+        child = find_child(trace.nodes, parent, originals, message, root_tools)
+        if child is None:
+            child = len(trace.nodes)
+            node_tools = root_tools if parent is None else None
+            trace.nodes.append(MessageNode(parent=parent, message=message, timestamp=time.time(), tools=node_tools))
+        parent = child
+    return parent
 
 
 def policy_fault(trace: Trace) -> Error | None:

@@ -48,6 +48,7 @@ from vfnb.runtimes.deployment import Deployment
 from vfnb.runtimes.process import ProgramResult, RuntimeProcess
 from vfnb.scoring.plugged import MetricConfig, RewardConfig, StopConfig
 from vfnb.support.text import did_you_mean
+from vfnb.tasks.selection import SelectConfig, TaskMatchConfig
 from vfnb.v1 import env, utils
 from vfnb.v1.agent import Agent, Harness, harness_config_type, import_harness, load_harness, make_agent
 from vfnb.v1.configs import (
@@ -63,9 +64,7 @@ from vfnb.v1.configs import (
     RuntimeConfig,
     SamplingConfig,
     ScoringConfig,
-    SelectConfig,
     SubprocessConfig,
-    TaskMatchConfig,
 )
 from vfnb.v1.decorators import intercept, metric, reward, stop, tool
 from vfnb.v1.env import (

@@ -39,9 +39,6 @@ class BaseClientConfig(BaseConfig):
     def _only_the_names(self, headers: dict[str, str | None]) -> dict[str, None]:
         return dict.fromkeys(headers)
 
-    def __repr__(self) -> str:
-        return _repr_without(self, "headers")
-
 
 class EvalClientConfig(BaseClientConfig):
     """A role's own endpoint. With `type="train"` it is vLLM's token route, and the prompt is tokenised here."""
@@ -81,9 +78,6 @@ class HarnessConfig(BaseConfig):
     def resolved_env(self) -> dict[str, str]:
         """`env`, laid over those of `forward_env` that are set."""
         return {name: os.environ[name] for name in self.forward_env if name in os.environ} | self.env
-
-    def __repr__(self) -> str:
-        return _repr_without(self, "env")
 
     def _gives_way_to(self, other: BaseConfig) -> bool:
         """Another harness takes none of this one's settings."""
@@ -188,31 +182,6 @@ class AgentConfig(BaseConfig):
         return {name: getattr(value, name) for name in value.model_fields_set} if is_config else value
 
 
-class TaskMatchConfig(BaseConfig):
-    """A set of tasks, by position (`3`, `"10:20"`), id, key or name."""
-
-    idx: list[int | str] | int | str = Field(default_factory=list)
-    ids: list[str] = Field(default_factory=list)
-    keys: list[str] = Field(default_factory=list)
-    names: list[str] = Field(default_factory=list)
-
-    @property
-    def empty(self) -> bool:
-        """Whether it names no task, so that `select` passes over it."""
-        return all(value == [] for _, value in self)
-
-
-class SelectConfig(BaseConfig):
-    """A selection of tasks. `Taskset.select` applies the settings in their order."""
-
-    include: TaskMatchConfig = TaskMatchConfig()
-    exclude: TaskMatchConfig = TaskMatchConfig()
-    shuffle: bool = False
-    seed: int = 0
-    skip: int = Field(default=0, ge=0)
-    limit: int | None = Field(default=None, ge=1)
-
-
 def what_is_set(config: BaseModel) -> dict[str, Any]:
     """The settings that were chosen, header values too, as nested dicts. A subclass's own defaults count."""
     base = next(kind for kind in type(config).__mro__ if kind.__module__.startswith("vfnb."))
@@ -234,8 +203,3 @@ def runtime_table(config: RuntimeConfig, label: str) -> dict[str, Any]:
     # What another config laid over this one is still text, which a dump would warn of.
     table = runtime_from(config.model_dump(warnings=False), label)
     return {"image": _IMAGE} | table if config.type == "docker" else table
-
-
-def _repr_without(config: BaseConfig, secret: str) -> str:
-    shown = (f"{name}={value!r}" for name, value in config if name in config.model_fields_set - {secret})
-    return f"{type(config).__name__}({', '.join(shown)})"

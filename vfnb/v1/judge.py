@@ -1,6 +1,5 @@
 """verifiers' Judge, and its judges `reference` and `rubric`. They keep its settings, placeholders and scores."""
 
-import copy
 import functools
 import json
 import re
@@ -430,22 +429,16 @@ def _shared_model(settings: str) -> Model:
 
 @functools.lru_cache(maxsize=64)
 def _format_of(schema: type[BaseModel]) -> dict[str, Any]:
-    strict = copy.deepcopy(schema.model_json_schema())
-    _close(strict)
+    strict = json.loads(json.dumps(schema.model_json_schema()), object_hook=_closed)
     name = re.sub(r"[^\w-]", "_", schema.__name__)
     return {"type": "json_schema", "json_schema": {"name": name, "schema": strict, "strict": True}}
 
 
-def _close(node: Any) -> None:
+def _closed(node: dict[str, Any]) -> dict[str, Any]:
     """Strict mode wants every object of a schema closed, with all its properties required."""
-    if isinstance(node, dict):
-        if node.get("type") == "object" and "properties" in node:
-            node |= {"additionalProperties": False, "required": list(node["properties"])}
-        if node.get("default", ...) is None:
-            del node["default"]
-        node = list(node.values())
-    for child in node if isinstance(node, list) else ():
-        _close(child)
+    if node.get("type") == "object" and "properties" in node:
+        node |= {"additionalProperties": False, "required": list(node["properties"])}
+    return {key: value for key, value in node.items() if (key, value) != ("default", None)}
 
 
 def _case(judge: ReferenceJudge | RubricJudge, task: TaskData, trace: Trace) -> dict[str, str]:

@@ -95,26 +95,24 @@ def refusal(what: str, advice: str) -> ConfigError:
     return ConfigError(f"{what} is not supported by vfnb. {advice}")
 
 
-class StandIn(type):
+class StandIn:
     """A name of verifiers that vfnb lacks. `Client | None` and `ACPHarness[Config]` evaluate, and any use raises."""
 
-    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
-        super().__init__(name, bases, namespace)
-        for base in bases:
-            if isinstance(base, StandIn):
-                raise base.refusal(f", which {name} derives from,")
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise refusal(f"verifiers.v1.{type(self).__name__}", ADVICE[type(self).__name__])
 
-    def refusal(cls, context: str = "") -> ConfigError:
-        return refusal(f"verifiers.v1.{cls.__name__}{context}", ADVICE[cls.__name__])
+    def __init_subclass__(cls, **options: Any) -> None:
+        for base in cls.__bases__:
+            if StandIn in base.__bases__:
+                raise refusal(
+                    f"verifiers.v1.{base.__name__}, which {cls.__name__} derives from,", ADVICE[base.__name__]
+                )
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        raise cls.refusal()
-
-    def __getitem__(cls, arguments: Any) -> "StandIn":
+    def __class_getitem__(cls, arguments: Any) -> type:
         return cls
 
 
-def stand_in(name: str) -> StandIn:
+def stand_in(name: str) -> type:
     if name.isupper():
         raise refusal(f"verifiers.v1.{name}", ADVICE[name])
-    return StandIn(name, (), {"__doc__": f"Not supported by vfnb. {ADVICE[name]}", "__module__": "vfnb.v1"})
+    return type(name, (StandIn,), {"__doc__": f"Not supported by vfnb. {ADVICE[name]}", "__module__": "vfnb.v1"})

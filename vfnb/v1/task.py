@@ -7,13 +7,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Self, cast
 
-from pydantic import ConfigDict, Field, PrivateAttr, SerializeAsAny, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, PrivateAttr, SerializeAsAny, field_validator, model_validator
 from typing_extensions import TypeVar
 
 from vfnb.loading.importer import find_module, import_installed, module_name
 from vfnb.loading.settings import from_text, read_file
 from vfnb.records import task_data
-from vfnb.records.config import as_config, explain, generic_argument
+from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError, TaskError
 from vfnb.records.state import State
 from vfnb.records.task_data import Artifact, NetworkPolicy, Resources
@@ -24,10 +24,10 @@ from vfnb.runtimes.deployment import Deployment, ManagedDeployment
 from vfnb.scoring.scorer import Scorer, forget
 from vfnb.scoring.signal import signals_of
 from vfnb.support.processes import ProcessPool
-from vfnb.tasks import selection, task, taskset
-from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import task_record
-from vfnb.v1.configs import ScoringConfig, SelectConfig
+from vfnb.tasks import task, taskset
+from vfnb.tasks.selection import AnyTask, SelectConfig
+from vfnb.tasks.task import default_config, task_record
+from vfnb.v1.configs import ScoringConfig
 from vfnb.v1.decorators import declare_needs, takes_runtime
 from vfnb.v1.judge import JudgeConfig, check_endpoints, resolve_judge_config
 from vfnb.v1.plugins import narrowed, refusal, the_one
@@ -96,7 +96,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
             declare_needs(vars(cls)[hook])
 
     def __init__(self, data: DataT, config: ConfigT | None = None) -> None:
-        super().__init__(data, _default_config(type(self)) if config is None else config)  # type: ignore[arg-type]
+        super().__init__(data, default_config(type(self), TaskConfig) if config is None else config)  # type: ignore[arg-type]
 
     @classmethod
     def data_type(cls) -> type[task_data.TaskData]:
@@ -149,11 +149,6 @@ class Task(task.Task[DataT, StateT, ConfigT]):
     def _check_playable(self) -> None:
         _check_class(cast(Any, type(self)))
         check_endpoints(value for name, value in vars(self).items() if name != "data")
-
-
-@functools.lru_cache(maxsize=1024)
-def _default_config(kind: Any) -> Any:
-    return as_config(kind.config_type(), None, f"{kind.__name__}'s config")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -231,17 +226,13 @@ class Taskset(taskset.Taskset[TaskT, TasksetConfigT]):
 
     def select(self, config: SelectConfig | Mapping[str, Any]) -> Self:
         """Include, exclude, shuffle, skip and limit, in that order."""
-        table = as_config(SelectConfig, config, "select").model_dump(include=set(SelectConfig.model_fields))
-        return cast(Self, as_config(selection.SelectConfig, table, "select").apply(cast(Any, self)))
+        return cast(Self, as_config(SelectConfig, config, "select").apply(cast(Any, self)))
 
     def _numbered(self) -> Iterator[TaskT]:
-        try:
-            for item in super()._numbered():
-                if self._role_without_shell and task_uses_runtime(item):
-                    raise no_harness_named(f"Task {item.data.idx}", self._role_without_shell)
-                yield item if self.system_prompt is None else item.with_data(system_prompt=self.system_prompt)
-        except ValidationError as error:
-            raise ConfigError(f"{type(self).__name__}.load(): {error.title}: {explain(error)}") from error
+        for item in super()._numbered():
+            if self._role_without_shell and task_uses_runtime(item):
+                raise no_harness_named(f"Task {item.data.idx}", self._role_without_shell)
+            yield item if self.system_prompt is None else item.with_data(system_prompt=self.system_prompt)
 
     def _tools(self) -> Iterable[Any]:
         return as_tools(self.toolsets(self.config), shared=True)
