@@ -152,7 +152,7 @@ async def test_an_env_with_other_tasks_scores_against_the_saved_ones():
         ({"name": "a"}, "leaves its source untouched"),
         ({"name": "b"}, "already has 1 episode"),
         ({"rewards": [lambda anser: 1]}, "Did you mean 'answer'"),
-        ({"run_or_path": "runs/aa"}, "no run at.*Did you mean 'a'"),
+        ({"run_or_path": "runs/aa"}, "no run at.*list_runs"),
         ({"run_or_path": 3}, "Expected a Run"),
     ],
 )

@@ -207,6 +207,14 @@ async def test_a_damaged_row_is_reported_by_line_skipped_and_kept(damage):
     assert (len(run), len(policy.prompts), Path("runs/a/set_aside.jsonl").read_bytes()) == (4, 5, lines[1])
 
 
+async def test_a_torn_line_that_was_set_aside_does_not_swallow_the_next():
+    await resume(vf.Env(sums(1), rewards={"score": lambda: 0}), says(""))
+    row, aside = TRACES.read_bytes(), TRACES.with_name("set_aside.jsonl")
+    aside.write_bytes(b'{"torn')
+    await resume(vf.Env(sums(1), rewards={"score": lambda: 1}), says(""))
+    assert aside.read_bytes().startswith(b'{"torn\n' + row)
+
+
 async def test_a_later_row_supersedes_an_earlier_one_and_an_open_run_sees_it():
     run = await vf.Env(sums(1), rewards=[correct]).run(says("1"), name="a")
     assert run.summary().mean == 1

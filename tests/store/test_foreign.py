@@ -293,7 +293,7 @@ def test_listing_finds_nested_runs_and_a_validation_is_no_run():
     ]
     with pytest.raises(vf.ConfigError, match="verdicts of a validation"):
         vf.open_run(verdicts)
-    with pytest.raises(vf.ConfigError, match="It holds runs"):
+    with pytest.raises(vf.ConfigError, match="list_runs"):
         vf.open_run("outputs")
     with pytest.raises(vf.StorageError, match="nor by a release of verifiers"):
         vf.open_run(folder([{"nodes": "?"}], "strange"))

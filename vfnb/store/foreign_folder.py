@@ -7,13 +7,12 @@ import re
 import time
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from vfnb.models.address import public_url
 from vfnb.store import layout
-from vfnb.store.layout import Manifest, RunState
+from vfnb.store.layout import RESULTS, Manifest, RunState
 from vfnb.store.reader import Entry, Row, parse_row
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import redact, remember
@@ -21,8 +20,6 @@ from vfnb.support.text import redact, remember
 _HIDDEN = "[redacted]"
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|secret|password|(auth|access|hf)_token)$|^token$", re.IGNORECASE)
 
-RESULTS = "results.jsonl"
-"""The rows of a 0.1 run. A validation's verdicts have the same name."""
 
 _METADATA = "metadata.json"
 _CONFIGS = ("configs/resolved/*.json", "configs/*.json", "config.toml", _METADATA)
@@ -32,8 +29,7 @@ _IDLE_SECONDS = 15 * 60
 """verifiers saves no state, so an unfinished run counts as running until it has been quiet for this long."""
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(NamedTuple):
     """A run of verifiers', known by the file that holds its rows. Nothing is ever written to it."""
 
     rows: Path
@@ -49,10 +45,8 @@ class Folder:
                 return None if {"occurrence", "status"} <= first.keys() else folder
             config = folder.config()
             return folder if config and "vfnb" not in config else None
-        if (path / RESULTS).is_file():
-            folder = cls(path / RESULTS)
-            return folder if folder.first_row() or (path / _METADATA).is_file() else None
-        return None
+        folder = cls(path / RESULTS)
+        return folder if folder.rows.is_file() and (folder.first_row() or (path / _METADATA).is_file()) else None
 
     @property
     def path(self) -> Path:
@@ -148,21 +142,28 @@ def plugged_rewards(settings: Row) -> set[str]:
 
 def without_secrets(settings: dict[str, Any], depth: int = 0) -> dict[str, Any]:
     """Headers and variables keep only their names. From now on, no error text repeats a header's value either."""
-    safe: dict[str, Any] = {}
-    for key, value in settings.items():
-        if key.endswith("headers") and isinstance(value, dict):
+    return {key: _safe_value(key, value, depth) for key, value in settings.items()}
+
+
+def _safe_value(key: str, value: Any, depth: int) -> Any:
+    match value:
+        case dict() if key.endswith("headers"):
             remember(*(item for item in value.values() if isinstance(item, str)))
-            safe[key] = dict.fromkeys(value)
-        elif key == "env" and depth and isinstance(value, dict):
-            safe[key] = dict.fromkeys(value, _HIDDEN)
-        elif isinstance(value, str) and _SECRET_NAME.search(key):
+            return dict.fromkeys(value)
+        case dict() if key == "env" and depth:
+            return dict.fromkeys(value, _HIDDEN)
+        case dict():
+            return without_secrets(value, depth + 1)
+        case list():
+            return [_safe_value("", item, depth) for item in value]
+        case str() if _SECRET_NAME.search(key):
             remember(value)
-            safe[key] = _HIDDEN
-        elif isinstance(value, str) and key.endswith("url"):
-            safe[key] = _public(value)
-        else:
-            safe[key] = _inside(value, depth + 1)
-    return safe
+            return _HIDDEN
+        case str() if key.endswith("url"):
+            with contextlib.suppress(ValueError):
+                return public_url(value)
+            return _HIDDEN
+    return value
 
 
 def redacted_error(error: dict[str, Any]) -> dict[str, Any]:
@@ -170,27 +171,21 @@ def redacted_error(error: dict[str, Any]) -> dict[str, Any]:
     return {key: redact(value) if key in ("message", "traceback") and value else value for key, value in error.items()}
 
 
-def _inside(value: Any, depth: int) -> Any:
-    if isinstance(value, list):
-        return [_inside(item, depth) for item in value]
-    return without_secrets(value, depth) if isinstance(value, dict) else value
-
-
-def _public(url: str) -> str:
-    try:
-        return public_url(url)
-    except ValueError:
-        return _HIDDEN
-
-
 def _from_metadata(saved: Row) -> Row:
-    renamed = {"sampling_args": "sampling", "num_examples": "num_tasks", "rollouts_per_example": "num_rollouts"}
-    config = {renamed.get(name, name): value for name, value in saved.items()}
-    config["env"] = {"id": config.pop("env_id", None), "args": config.pop("env_args", {})}
-    config["client"] = {"base_url": config.pop("base_url", None)}
-    # The rest sums the results up, which is for the Run to do.
-    kept = ("model", "env", "client", *renamed.values(), "version_info", "state_columns")
-    return {name: config[name] for name in kept if name in config}
+    """The settings in a 0.1 run's metadata. The rest of it sums the results up, which is for the Run to do."""
+    names = {
+        "model": "model",
+        "sampling_args": "sampling",
+        "num_examples": "num_tasks",
+        "rollouts_per_example": "num_rollouts",
+        "version_info": "version_info",
+        "state_columns": "state_columns",
+    }
+    return {
+        **{ours: saved[theirs] for theirs, ours in names.items() if theirs in saved},
+        "env": {"id": saved.get("env_id"), "args": saved.get("env_args", {})},
+        "client": {"base_url": saved.get("base_url")},
+    }
 
 
 def _first_trace(row: Row) -> Row:

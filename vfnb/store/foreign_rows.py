@@ -8,9 +8,9 @@ import hashlib
 import json
 import math
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -31,14 +31,10 @@ from vfnb.records.trace import INHERITED, LIMITS, TIMED_STAGES, OwnScores, Signa
 from vfnb.store.foreign_folder import Folder, env_name, redacted_error, without_secrets
 from vfnb.store.reader import BAD_SHAPE, Entry, Row, RowReader, parse_row
 
-TOTAL = "total"
-"""The one reward. Weights were not saved, so the scores that it sums cannot be told from metrics."""
-
-_DURATIONS = ("generation_ms", "scoring_ms", "total_ms")
 _KNOWN = {
     *("id", "example_id", "prompt", "completion", "answer", "info", "task", "reward", "metrics", "timing"),
     *("is_completed", "is_truncated", "stop_condition", "tool_defs", "oai_tools", "token_usage"),
-    *("error", "error_chain", "long_error_chain", *_DURATIONS),
+    *("error", "error_chain", "long_error_chain", "generation_ms", "scoring_ms", "total_ms"),
 }
 
 _DEFAULTS: Row = {
@@ -55,7 +51,6 @@ _DEFAULTS: Row = {
     "timeout": {},
     "resources": {},
 }
-_TEXT_FIELDS = ("id", "name", "description")
 
 WEIGHTS_FOLDED_IN = "weights folded in"
 """The version of inherited scores that were saved already multiplied by their weights."""
@@ -72,12 +67,13 @@ UNKNOWN_TASK_IDX = -1
 
 _UNKNOWN_TASK: Row = {"type": "Task", "data": {"idx": UNKNOWN_TASK_IDX, "name": "not saved"}}
 
-T = TypeVar("T")
-_Task = tuple[str, int]
-
 
 class ForeignReader(RowReader):
-    """A RowReader that converts each of verifiers' rows as it is read."""
+    """A RowReader that converts each of verifiers' rows as it is read.
+
+    verifiers saves no slots, so they are given out in the order of the rows, and no later row changes an earlier one's.
+    An id that comes again takes its old slot, and so supersedes.
+    """
 
     def __init__(self, folder: Folder, on_damage: Callable[[list[int]], None] | None = None) -> None:
         settings = folder.settings()
@@ -91,31 +87,33 @@ class ForeignReader(RowReader):
 
             def converted(entry: Entry) -> bytes:
                 try:
-                    episode = self._read(line_of(entry), entry.offset)
+                    return to_row(_placed(self._read(line_of(entry), entry.offset), entry))
                 except BAD_SHAPE:
                     raise StorageError(f"{self.file} was rewritten while it was being read. Try again.") from None
-                _place(episode, entry.slot, entry.task_idx)
-                return to_row(episode)
 
             yield entries, converted
 
     def _forget(self) -> None:
         super()._forget()
-        self._slots = _Slots(self._is_replay)
+        self._numbers: defaultdict[Hashable, dict[Hashable, int]] = defaultdict(dict)
+        self._slots: dict[Hashable, Slot] = {}
 
-    def _take(self, line: bytes, offset: int, extract: Callable[[Row, Entry], T] | None, found: dict[Slot, T]) -> bool:
-        try:
-            episode = self._read(line, offset)
-            status, reward = episode.status, episode.reward
-            slot, idx = self._slots.assign(episode)
-            entry = Entry(slot, idx, status, reward, offset, len(line))
-            if extract:
-                _place(episode, slot, idx)
-                found[slot] = extract(episode.model_dump(exclude_none=True, warnings=False), entry)
-        except (*BAD_SHAPE, OverflowError):
-            return False
-        self._index[slot] = entry
-        return True
+    def _parse(self, line: bytes, offset: int, needs_row: bool) -> tuple[Entry, Row]:
+        episode = self._read(line, offset)
+        digest, idx = sys.intern(slot_of(episode).hash), episode.task.data.idx
+        task, position = (digest, self._number(digest, idx)), self._number("tasks", (digest, idx))
+        if (task, episode.id) not in self._slots:
+            # verifiers' replay saves each scoring of a trace as an episode, and repeats are not rollouts.
+            rollout = self._number(task, episode.traces[0].id if self._is_replay and episode.traces else episode.id)
+            repeat = self._number((task, rollout), episode.id) if self._is_replay else 0
+            self._slots[task, episode.id] = Slot(*task, rollout, repeat)
+        slot = self._slots[task, episode.id]
+        entry = Entry(slot, position if idx is None else idx, episode.status, episode.reward, offset, len(line))
+        return entry, _placed(episode, entry).model_dump(exclude_none=True, warnings=False) if needs_row else {}
+
+    def _number(self, group: Hashable, member: Hashable) -> int:
+        """The member's place in its group, in order of first appearance."""
+        return self._numbers[group].setdefault(member, len(self._numbers[group]))
 
     def _read(self, line: bytes, offset: int) -> Episode:
         row = parse_row(line)
@@ -124,49 +122,12 @@ class ForeignReader(RowReader):
         return read_episode(row, spare_id, self._env_id, self._model)
 
 
-class _Slots:
-    """The slots of verifiers' episodes, which saves none. They are given out in the order of the rows.
-
-    No later row changes an earlier one's slot. An id that comes again takes its old slot, and so supersedes.
-    """
-
-    def __init__(self, is_replay: bool) -> None:
-        self._is_replay = is_replay
-        self._tasks: dict[tuple[str, int | None], tuple[_Task, int]] = {}
-        self._occurrences: Counter[str] = Counter()
-        self._rollouts: Counter[_Task] = Counter()
-        self._episodes: dict[tuple[_Task, str], Slot] = {}
-        self._transcripts: dict[tuple[_Task, str], Slot] = {}
-
-    def assign(self, episode: Episode) -> tuple[Slot, int]:
-        """The slot, and the task's position."""
-        digest, idx = sys.intern(slot_of(episode).hash), episode.task.data.idx
-        if (digest, idx) not in self._tasks:
-            self._tasks[digest, idx] = (digest, self._occurrences[digest]), len(self._tasks) if idx is None else idx
-            self._occurrences[digest] += 1
-        task, position = self._tasks[digest, idx]
-        if (task, episode.id) not in self._episodes:
-            self._episodes[task, episode.id] = self._next(task, episode)
-        return self._episodes[task, episode.id], position
-
-    def _next(self, task: _Task, episode: Episode) -> Slot:
-        # verifiers' replay saves each scoring of a trace as an episode, and repeats are not rollouts.
-        transcript = (task, episode.traces[0].id) if self._is_replay and episode.traces else None
-        if transcript and transcript in self._transcripts:
-            last = self._transcripts[transcript]
-            slot = last._replace(repeat=last.repeat + 1)
-        else:
-            slot = Slot(*task, self._rollouts[task])
-            self._rollouts[task] += 1
-        if transcript:
-            self._transcripts[transcript] = slot
-        return slot
-
-
-def _place(episode: Episode, slot: Slot, idx: int) -> None:
+def _placed(episode: Episode, entry: Entry) -> Episode:
+    slot = entry.slot
     episode.occurrence, episode.rollout, episode.repeat = slot.occurrence, slot.rollout, slot.repeat or None
     if episode.task.data.idx is None:
-        episode.task.data = episode.task.data.model_copy(update={"idx": idx})
+        episode.task.data = episode.task.data.model_copy(update={"idx": entry.task_idx})
+    return episode
 
 
 def read_episode(row: Row, spare_id: str, env_id: str, model: str | None) -> Episode:
@@ -214,14 +175,11 @@ def _settle(episode: Episode, *, was_ok: bool, traces_were_ok: bool) -> None:
             episode.errors.append(Error(type="EnvError", message="verifiers saved no cause for this failure"))
         if episode.errors and (traces_were_ok or episode.errors[-1].type in ("EnvError", "TimeoutError")):
             last = episode.errors[-1]
-            last.retried, last.stage = None, "finalize" if _in_finalize(last) else "flow"
+            last.retried = None
+            last.stage = "finalize" if last.message.partition("(")[0].endswith(".finalize") else "flow"
             for trace in episode.traces if last.stage == "finalize" else ():
                 _withhold(trace)
     settle_episode(episode)
-
-
-def _in_finalize(error: Error) -> bool:
-    return error.message.partition("(")[0].endswith(".finalize")
 
 
 def _withhold(trace: Trace) -> None:
@@ -256,7 +214,7 @@ def authored(saved: Row) -> Row:
         data = _own_fields_aside(data, {"network"}) | {"network": network}
     # Before verifiers claimed one of these names, an author could use it for anything.
     data = _own_fields_aside(data, {name for name in _DEFAULTS if type(data.get(name)) is not type(_DEFAULTS[name])})
-    data |= {name: str(data[name]) for name in _TEXT_FIELDS if name in data}
+    data |= {name: str(data[name]) for name in ("id", "name", "description") if name in data}
     if timeout := data.get("timeout"):
         stages = {"agent": timeout.get("harness")} | timeout
         data["timeout"] = {name: stages[name] for name in TaskTimeout.model_fields if stages.get(name) is not None}
@@ -307,7 +265,7 @@ def read_trace(saved: Row, task: TraceTask) -> Trace:
     if (trace.rewards and (trace.ok or "timing" not in saved)) or trace.stop_condition == "scoring_timeout":
         # That scoring began is what tells an unscored trace from a failed one.
         trace.timing.scoring.start = trace.timing.scoring.start or trace.timing.start or 1.0
-    _settle_trace(trace, may_retry=_may_retry(config))
+    _settle_trace(trace, config.get("retries"))
     return trace
 
 
@@ -319,15 +277,14 @@ def is_ok(saved: Row) -> bool:
 def _agent_config(config: Row) -> Row:
     """Only what we save ourselves. The rest holds headers, and keys that another release's reader refuses."""
     without_secrets({"client": config.get("client")})
-    kept = {name: config[name] for name in ("model", *LIMITS) if config.get(name) is not None}
-    sampling = {name: value for name, value in (config.get("sampling") or {}).items() if value is not None}
     harness = (config.get("harness") or {}).get("id")
-    return kept | {"sampling": without_secrets(sampling)} | ({"harness": {"id": harness}} if harness else {})
-
-
-def _may_retry(config: Row) -> bool:
-    retries = config.get("retries")
-    return retries is None or bool(retries.get("max_retries") or retries.get("rules"))
+    return _without_nulls(
+        {
+            **{name: config.get(name) for name in ("model", *LIMITS)},
+            "sampling": without_secrets(_without_nulls(config.get("sampling") or {})),
+            "harness": {"id": harness} if harness else None,
+        }
+    )
 
 
 def _node(saved: Row) -> Row:
@@ -376,29 +333,30 @@ def _timing(saved: Row) -> Row:
     return timing
 
 
-def _settle_trace(trace: Trace, *, may_retry: bool) -> None:
+def _settle_trace(trace: Trace, retries: Row | None) -> None:
     """Give the trace the status that it would have had here, with a cause for whatever is missing."""
+    may_retry = retries is None or retries.get("max_retries") or retries.get("rules")
     earlier = trace.errors[:-1] if may_retry else []
     for error in trace.errors if trace.ok else earlier:
         error.retried = True
     stage = _spoilt_by_timeout(trace)
+    missing = [name for name, reward in trace.rewards.items() if reward is None]
     if trace.ok and stage:
-        trace.ok = False
         # verifiers goes on to the later stages, and scores what is not there.
         for later in TIMED_STAGES[TIMED_STAGES.index(stage) + 1 :]:
             setattr(trace.timing, later, Span())
         trace.errors.append(
             Error(type="HarnessError" if stage == "agent" else "TaskError", message=f"{stage} timed out")
         )
-    missing = [name for name, reward in trace.rewards.items() if reward is None]
-    if trace.ok and missing and trace.dropped is None:
-        trace.ok = False
+    elif trace.ok and missing and trace.dropped is None:
         trace.errors.append(Error(type="TaskError", message=f"no score was given for {', '.join(missing)}"))
-    if not trace.ok and not trace.errors:
+    elif not trace.ok and not trace.errors:
         trace.errors.append(Error(type="RolloutError", message="verifiers saved no cause for this failure"))
+    stages: tuple[Stage, ...] = ("scoring", "finalize", "agent", "setup")
     for error in trace.errors:
         if not error.retried:
-            error.stage = _last_stage(trace)
+            trace.ok = False
+            error.stage = next((stage for stage in stages if getattr(trace.timing, stage).start), None)
             error.signal = f"reward/{missing[0]}" if error.stage == "scoring" and len(missing) == 1 else None
 
 
@@ -414,13 +372,11 @@ def _spoilt_by_timeout(trace: Trace) -> str | None:
     return None
 
 
-def _last_stage(trace: Trace) -> Stage | None:
-    stages: tuple[Stage, ...] = ("scoring", "finalize", "agent", "setup")
-    return next((stage for stage in stages if getattr(trace.timing, stage).start), None)
-
-
 def as_bare_trace(row: Row, model: str | None) -> Row:
-    """A row of verifiers 0.1, in the form of the lone traces that 0.2 saved."""
+    """A row of verifiers 0.1, in the form of the lone traces that 0.2 saved.
+
+    It has one reward, `total`. Weights were not saved, so the scores that it sums cannot be told from metrics.
+    """
     prompt, completion = _messages(row["prompt"], "user"), _messages(row["completion"], "assistant")
     nodes = [
         {
@@ -440,7 +396,7 @@ def as_bare_trace(row: Row, model: str | None) -> Row:
         "tools": [tool.get("function", tool) for tool in row.get("tool_defs") or row.get("oai_tools") or ()],
         "nodes": nodes,
         "calls": _calls(row, [index for index, node in enumerate(nodes) if node["sampled"]], model),
-        "rewards": {TOTAL: {"score": row["reward"]}},
+        "rewards": {"total": {"score": row["reward"]}},
         "metrics": metrics,
         "info": {name: value for name, value in others.items() if name not in metrics},
         "is_completed": row.get("is_completed", True),
@@ -470,7 +426,7 @@ def _messages(saved: Any, role: str) -> list[Row]:
 
 
 def _message(saved: Row) -> Row:
-    message = {name: value for name, value in saved.items() if value is not None}
+    message = _without_nulls(saved)
     content = message.get("content", "")
     message["content"] = [_part(part) for part in content] if isinstance(content, list) else content
     calls = [json.loads(call) if isinstance(call, str) else call for call in message.pop("tool_calls", ())]
@@ -490,12 +446,15 @@ def _part(saved: Row) -> Row:
 def _calls(row: Row, replies: list[int], model: str | None) -> list[Row]:
     """Only the rollout's total of tokens was saved. The last call gets it all, so that the sums are right."""
     tokens, spans = row.get("token_usage"), ((row.get("timing") or {}).get("model") or {}).get("spans", [])
-    calls: list[Row] = [{"node": node, "model": model} for node in replies]
+    usage = {"prompt_tokens": 0, "completion_tokens": 0} if tokens else None
+    calls: list[Row] = [{"node": node, "model": model, "usage": usage} for node in replies]
     for call, span in zip(calls, spans, strict=False):
         call["time"] = span
-    for call in calls if tokens else ():
-        read, written = (tokens["input_tokens"], tokens["output_tokens"]) if tokens and call is calls[-1] else (0, 0)
-        call["usage"] = {"prompt_tokens": round(read), "completion_tokens": round(written)}
+    if calls and tokens:
+        calls[-1]["usage"] = {
+            "prompt_tokens": round(tokens["input_tokens"]),
+            "completion_tokens": round(tokens["output_tokens"]),
+        }
     if calls and row.get("is_truncated"):
         calls[-1]["finish_reason"] = "length"
     return calls

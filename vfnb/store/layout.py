@@ -20,6 +20,8 @@ SET_ASIDE = "set_aside.jsonl"
 """Torn, damaged and superseded lines, byte for byte. Only ever appended to."""
 PARKED = "parked.jsonl"
 """Episodes that a resume's selection left out, until one asks for them again. Only ever appended to."""
+RESULTS = "results.jsonl"
+"""A validation's verdicts, and the rows of a run by verifiers 0.1."""
 LOCK = ".lock"
 SEARCH_JOURNAL = "search.json"
 VALIDATION_SETTINGS = "configs/resolved/validate.json"
@@ -74,9 +76,6 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 def _read_json(file: Path) -> dict[str, Any]:
     try:
-        saved = json.loads(file.read_bytes())
-    except ValueError:
-        saved = None
-    if not isinstance(saved, dict):
-        raise StorageError(f"{file} is damaged. Delete it; the episodes in {TRACES} open without it.")
-    return saved
+        return {**json.loads(file.read_bytes())}
+    except (ValueError, TypeError):
+        raise StorageError(f"{file} is damaged. Delete it; the episodes in {TRACES} open without it.") from None

@@ -1,7 +1,6 @@
 """The reader of a run's rows. It reads `traces.jsonl` while that grows, too, and never holds it in memory."""
 
 import contextlib
-import io
 import json
 import math
 import os
@@ -23,7 +22,7 @@ T = TypeVar("T")
 Row = dict[str, Any]
 
 _STATUSES: dict[str, Status] = {status: status for status in STATUSES}
-BAD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+BAD_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
 class Entry(NamedTuple):
@@ -48,11 +47,10 @@ class RowReader:
         self, file: Path, unsaved: list[bytes] | None = None, on_damage: Callable[[list[int]], None] | None = None
     ) -> None:
         self.file = file
-        self.damaged_lines: list[int] = []
+        self._reported: list[int] = []
         self._unsaved = [] if unsaved is None else unsaved
         self._on_damage = on_damage
         self._lock = threading.RLock()
-        self._stamp: object = None
         self._ordered: list[Entry] = []
         self._forget()
 
@@ -96,42 +94,42 @@ class RowReader:
             return [found[entry.slot] for entry in self._ordered]
 
     def is_unreadable(self) -> bool:
-        """Whether there are whole lines, and not one is a row. It stops at the first that is."""
-        with self._open() as stream, self._lock:
-            lines = (line for line in stream if line.strip() and line.endswith(b"\n"))
-            verdicts = (self._take(line, 0, None, {}) for line in lines)
-            is_unreadable = not (next(verdicts, True) or any(verdicts))
-            self._forget()
-            return is_unreadable
+        """Whether there are whole lines, and not one is a row. It stops at the first that is. Ask before reading."""
+        with self._open() as stream:
+            verdicts = (self._take(line, 0, None, {}) for line in stream if line.strip() and line.endswith(b"\n"))
+            return not (next(verdicts, True) or any(verdicts))
 
     def _open(self) -> BinaryIO:
         try:
             return self.file.open("rb", buffering=2**16)
         except FileNotFoundError:
-            return io.BytesIO()
+            return open(os.devnull, "rb")
 
-    def _stamp_of(self, stream: BinaryIO) -> object:
-        status = None if isinstance(stream, io.BytesIO) else os.fstat(stream.fileno())
-        return status and (status.st_ino, status.st_size, status.st_mtime_ns), len(self._unsaved)
+    def _stamp_of(self, stream: BinaryIO) -> tuple[int, ...]:
+        status = os.fstat(stream.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns, len(self._unsaved)
 
     def _forget(self) -> None:
         self._index: dict[Slot, Entry] = {}
         self._end = self._lines = 0
         self._last_line = b""
-        self._inode: object = None
-        self._damaged: list[int] = []
-        self._stamp = None
+        self.damaged_lines: list[int] = []
+        self._stamp: tuple[int, ...] = ()
 
     def _scan(self, stream: BinaryIO, extract: Callable[[Row, Entry], T] | None) -> dict[Slot, T]:
         """Index the lines that are new since the last scan."""
         stamp = self._stamp_of(stream)
-        self._seek_to_unread(stream)
+        stream.seek(self._end - len(self._last_line))
+        is_same_file = stamp[:1] == self._stamp[:1] and stream.read(len(self._last_line)) == self._last_line
+        if not (is_same_file and stream.read(1)):
+            self._forget()
+        stream.seek(self._end)
         found: dict[Slot, T] = {}
         for line in stream:
             whole = line.endswith(b"\n")
             # With no newline, the line is torn or still being written: it is read again next time.
             if not self._take(line, self._end, extract, found) and whole and line.strip():
-                self._damaged.append(self._lines + 1)
+                self.damaged_lines.append(self._lines + 1)
             if not whole:
                 break
             self._end, self._lines, self._last_line = self._end + len(line), self._lines + 1, line
@@ -139,23 +137,15 @@ class RowReader:
             self._take(line, -position - 1, extract, found)
         self._ordered = sorted(self._index.values(), key=lambda entry: (entry.task_idx, entry.slot))
         self._stamp = stamp
-        self._report_damage()
+        if self._on_damage and self.damaged_lines and self.damaged_lines != self._reported:
+            self._reported = list(self.damaged_lines)
+            self._on_damage(self._reported)
         return found
-
-    def _seek_to_unread(self, stream: BinaryIO) -> None:
-        inode = None if isinstance(stream, io.BytesIO) else os.fstat(stream.fileno()).st_ino
-        stream.seek(self._end - len(self._last_line))
-        only_grew = inode == self._inode and stream.read(len(self._last_line)) == self._last_line and stream.read(1)
-        if not only_grew:
-            self._forget()
-        self._inode = inode
-        stream.seek(self._end)
 
     def _take(self, line: bytes, offset: int, extract: Callable[[Row, Entry], T] | None, found: dict[Slot, T]) -> bool:
         """Index one line, and put its `extract` in `found`. Returns whether it is a row."""
         try:
-            row = parse_row(line)
-            entry = _entry(row, offset, len(line))
+            entry, row = self._parse(line, offset, extract is not None)
             if extract:
                 found[entry.slot] = extract(row, entry)
         except BAD_SHAPE:
@@ -163,11 +153,19 @@ class RowReader:
         self._index[entry.slot] = entry
         return True
 
-    def _report_damage(self) -> None:
-        is_news = self._damaged != self.damaged_lines
-        self.damaged_lines = list(self._damaged)
-        if is_news and self._damaged and self._on_damage:
-            self._on_damage(self.damaged_lines)
+    def _parse(self, line: bytes, offset: int, needs_row: bool) -> tuple[Entry, Row]:
+        """Raises one of BAD_SHAPE for a line that is no row."""
+        row = parse_row(line)
+        task, status = row["task"], _STATUSES[row["status"]]
+        slot = Slot(sys.intern(task["hash"]), row["occurrence"], row["rollout"], row.get("repeat", 0))
+        idx = task["data"].get("idx", 0)
+        if not type(slot.occurrence) is type(slot.rollout) is type(slot.repeat) is type(idx) is int:
+            raise ValueError
+        for trace in row["traces"]:
+            if not (type(trace["nodes"]) is type(trace["calls"]) is list and type(trace["rewards"]) is dict):
+                raise ValueError
+        reward = float(row["reward"]) if status == "scored" else math.nan
+        return Entry(slot, idx, status, reward, offset, len(line)), row
 
 
 def parse_row(line: bytes) -> Any:
@@ -186,15 +184,3 @@ def parse_episode(line: bytes) -> Episode:
             return Episode.model_validate(parse_row(line))
     except ValueError as error:
         raise StorageError(f"A saved episode is damaged; resume the run to make it again. {error}") from None
-
-
-def _entry(row: Row, offset: int, length: int) -> Entry:
-    task, status = row["task"], _STATUSES[row["status"]]
-    slot = Slot(sys.intern(task["hash"]), row["occurrence"], row["rollout"], row.get("repeat", 0))
-    idx = task["data"].get("idx", 0)
-    if not type(slot.occurrence) is type(slot.rollout) is type(slot.repeat) is type(idx) is int:
-        raise ValueError
-    for trace in row["traces"]:
-        if not (type(trace["nodes"]) is type(trace["calls"]) is list and type(trace["rewards"]) is dict):
-            raise ValueError
-    return Entry(slot, idx, status, float(row["reward"]) if status == "scored" else math.nan, offset, length)

@@ -8,18 +8,16 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import ConfigError, StorageError, VfnbWarning
 from vfnb.store import layout
-from vfnb.store.foreign_folder import RESULTS, Folder, env_name
+from vfnb.store.foreign_folder import Folder, env_name
 from vfnb.store.foreign_rows import ForeignReader
-from vfnb.store.layout import Manifest
-from vfnb.store.reader import Entry, Row, RowReader, parse_episode
-from vfnb.support.text import count, did_you_mean
-
-T = TypeVar("T")
+from vfnb.store.layout import RESULTS, Manifest
+from vfnb.store.reader import Entry, Row, RowReader, T, parse_episode
+from vfnb.support.text import count
 
 
 @dataclass(eq=False)
@@ -51,7 +49,10 @@ class SavedRun:
         path = Path(location).expanduser().resolve()
         path = path.parent if path.name in (layout.TRACES, RESULTS) else path
         if not is_run(path):
-            raise ConfigError(_why_not_a_run(path))
+            raise ConfigError(
+                f"There is no run at {path}. Give a run's own folder, such as 'runs/baseline': vf.list_runs('runs') "
+                f"lists them. The verdicts of a validation are no run, and pandas.read_json reads their {RESULTS}."
+            )
         run = cls(path)
         if (path / layout.MANIFEST).exists():
             run.manifest()
@@ -106,9 +107,6 @@ class SavedRun:
         view.only = frozenset(slots)
         return view
 
-    def stamp(self) -> object:
-        return self.reader.stamp()
-
     def entries(self) -> list[Entry]:
         return self._selected(self.reader.entries())
 
@@ -156,18 +154,3 @@ def runs_under(folder: Path, depth: int = 3) -> Iterator[Path]:
                 yield path
             elif depth > 1 and path.is_dir() and not path.name.startswith("."):
                 yield from runs_under(path, depth - 1)
-
-
-def _why_not_a_run(path: Path) -> str:
-    if (path / RESULTS).is_file():
-        return (
-            f"{path} holds no episodes. If its {RESULTS} has the verdicts of a validation, "
-            f"read it with pandas.read_json({str(path / RESULTS)!r}, lines=True)."
-        )
-    if path.is_dir():
-        has_runs = next(runs_under(path), None) is not None
-        return f"{path} has no {layout.TRACES}." + (" It holds runs: see vf.list_runs." if has_runs else "")
-    if (path.parent / "runs" / path.name / layout.TRACES).is_file():
-        return f"There is no run at {path}. Did you mean 'runs/{path.name}'?"
-    siblings = [sibling.name for sibling in path.parent.iterdir()] if path.parent.is_dir() else []
-    return f"There is no run at {path}.{did_you_mean(path.name, siblings)}"

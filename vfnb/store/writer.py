@@ -69,16 +69,9 @@ def refuse_if_foreign(path: Path, kind: Kind = "run") -> None:
 
 
 def write_whole(file: Path, content: bytes) -> None:
-    """Replace the file whole or not at all."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_suffix(".tmp")
-    try:
-        with draft.open("wb") as stream:
-            stream.write(content)
-            _flush_to_disk(stream)
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    with _replacing(file) as draft:
+        draft.write(content)
 
 
 def write_json(file: Path, value: Any) -> None:
@@ -97,10 +90,9 @@ class LockedFolder:
             try:
                 self._lock.acquire(timeout=0)
             except filelock.Timeout:
-                hint = " env.last_run.stop() stops it, and vf.open_run reads it meanwhile." if kind == "run" else ""
                 raise StorageError(
-                    f"Another {kind} is writing to {path}, in this process or another. Wait for it, stop it, or choose "
-                    f"another name.{hint}"
+                    f"Another {kind} is writing to {path}, in this process or another. Wait for it, choose another "
+                    "name, or stop it, as env.last_run.stop() does a run."
                 ) from None
 
     def close(self) -> None:
@@ -184,24 +176,27 @@ class RunWriter(LockedFolder):
         Every other line is first made safe in the parked or the set-aside file. `stop_reading` is called once
         `added` is used up, since Windows cannot replace a file that is open.
         """
-        traces, draft = self.path / layout.TRACES, self.path / f"{layout.TRACES}.tmp"
-        with self._explained(), contextlib.ExitStack() as clean_up:
-            clean_up.callback(draft.unlink, missing_ok=True)
-            aside, park = _Appender(self.path / layout.SET_ASIDE), _Appender(self.path / layout.PARKED)
-            with aside, park, draft.open("wb") as current:
-                for offset, line in _lines(traces):
-                    elsewhere = park if offset in parked else aside
-                    (current if offset in kept else elsewhere).write(line)
-                current.writelines(added)
-                _flush_to_disk(current)
+        traces = self.path / layout.TRACES
+
+        def sort_out(draft: BinaryIO) -> Iterator[bytes]:
+            """Copy the kept lines to the draft, and give those to set aside."""
+            for offset, line in _lines(traces):
+                if offset in kept:
+                    draft.write(line)
+                elif offset not in parked:
+                    yield line
+
+        with self._explained(), _replacing(traces) as draft:
+            if parked:
+                self.park(line for offset, line in _lines(traces) if offset in parked and offset not in kept)
+            _append(self.path / layout.SET_ASIDE, sort_out(draft))
+            draft.writelines(added)
             stop_reading()
-            draft.replace(traces)
-            _sync_folder(self.path)
+        _sync_folder(self.path)
 
     def park(self, rows: Iterable[bytes]) -> None:
-        with self._explained(), _Appender(self.path / layout.PARKED) as file:
-            for row in rows:
-                file.write(row)
+        with self._explained():
+            _append(self.path / layout.PARKED, iter(rows))
 
     def finish(self, *, compact: bool) -> None:
         """Save the manifest and release the lock. `compact` moves superseded rows aside, for verifiers' reader."""
@@ -282,27 +277,29 @@ def _files(run_id: str) -> list[Path]:
     return sorted(own, key=lambda file: file.stat().st_mtime_ns)
 
 
-class _Appender(contextlib.AbstractContextManager["_Appender"]):
-    """A file to append to, which is made only if something is written, and synced on the way out."""
+@contextlib.contextmanager
+def _replacing(file: Path) -> Iterator[BinaryIO]:
+    """A draft that replaces the file whole, or not at all."""
+    draft = file.with_name(f"{file.name}.tmp")
+    try:
+        with draft.open("wb") as stream:
+            yield stream
+            _flush_to_disk(stream)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._file: BinaryIO | None = None
 
-    def write(self, line: bytes) -> None:
-        if self._file is None:
-            self._file = self._path.open("a+b")
-            if self._file.tell():
-                self._file.seek(-1, os.SEEK_END)
-                # A crash may have torn the last line, which must not swallow the next.
-                self._file.write(b"" if self._file.read(1) == b"\n" else b"\n")
-        self._file.write(line)
-
-    def __exit__(self, *_: object) -> None:
-        if self._file:
-            with self._file:
-                _flush_to_disk(self._file)
-            _sync_folder(self._path.parent)
+def _append(file: Path, lines: Iterator[bytes]) -> None:
+    """Append the lines and sync them. With none, no file is made."""
+    if first := next(lines, None):
+        with file.open("a+b") as stream:
+            stream.seek(max(0, stream.tell() - 1))
+            # A crash may have torn the last line, which must not swallow the next.
+            stream.write(first if stream.read(1) in (b"", b"\n") else b"\n" + first)
+            stream.writelines(lines)
+            _flush_to_disk(stream)
+        _sync_folder(file.parent)
 
 
 def _lines(file: Path) -> Iterator[tuple[int, bytes]]:
