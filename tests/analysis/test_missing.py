@@ -98,6 +98,16 @@ def test_compare_names_no_winner_that_the_missing_rewards_could_overturn():
     assert vf.compare(honest, better, honest).difference_bound_low.tolist() == [0, 0.45, 0]
 
 
+def test_bounds_that_cover_tasks_which_the_difference_leaves_out_say_so():
+    a = scripted([[1, 0]] * 8)
+    comparison = vf.compare(a, scripted([[1, 1]] * 4 + [[None, None]] * 3 + [["fail", "fail"]]))
+    assert (comparison.difference, comparison.unscored) == (0.5, 4)
+    assert comparison.bounds == pytest.approx((0.5 / 7, 0.5))
+    for shown in (repr(comparison), comparison._repr_html_()):
+        assert "with the missing rewards, counting 3 tasks that the difference leaves out" in shown
+    assert "leaves out" not in repr(vf.compare(a, scripted([[1, None]] * 8)))
+
+
 def test_a_trainer_gets_the_lowest_for_a_broken_reward_and_nothing_for_an_outage():
     run = run_of([[(1, 0), (0, 0), (None, 0), ("down", 0)], [(1, 0), (0, 0), (None, 1), (1, 0)], [(None, 0)] * 4])
     assert list(run.advantages().reward) == [1, 0, 0, NAN, 1, 0, -1, 1, *[NAN] * 4]

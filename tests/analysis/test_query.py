@@ -52,6 +52,9 @@ def run(tmp_path_factory):
         ("4 in tags", [4]),
         ("tags.str.len() == 2 and reward > reward.mean()", [1, 3, 5, 7]),
         ("abs(reward - 1) < 0.5 and index < 4", [1, 3]),
+        ("prompt.str[-1:] == '2' or sqrt(task_idx) == 2", [2, 4]),
+        ("prompt.str.contains('K 3', case=False)", [3]),
+        ("prompt.isna() == False and -task_idx > -2", [0, 1]),
         ("text.astype('int') > @limit['n']", [6, 7]),
     ],
 )
@@ -71,6 +74,8 @@ def test_a_view_with_only_text_takes_the_same_query(run):
         ("level == @gone", "no variable 'gone'"),
         ("`a b` > 1", "no column"),
         ("level ==", "failed"),
+        ("not reward", "not True or False"),
+        ("reward if flag else 0", "pass a function"),
     ],
 )
 def test_a_mistaken_query_is_explained(run, query, message):

@@ -98,7 +98,7 @@ def test_fields_can_be_named_as_in_the_file():
     run = scripted([[1], [0]], fields=[{"World Region": region, "Class": region} for region in ("Asia", "Europe")])
     for column in ("World Region", "Class"):
         assert run.summary(by=column)["mean"].to_dict() == {"Asia": 1, "Europe": 0}
-    for query, advice in [("Status == 'scored'", "Did you mean 'status'"), ("world_region == Asia", "quotes, 'Asia'")]:
+    for query, advice in [("Status == 'scored'", "Did you mean 'status'"), ("world_region == Asia", "'Asia'.*quotes")]:
         with pytest.raises(vf.ConfigError, match=advice):
             run.filter(query)
     with pytest.raises(vf.ConfigError, match="one task field"):

@@ -1,6 +1,5 @@
 """`run.agreement()`: how well a reward agrees with labels."""
 
-import contextlib
 import itertools
 import math
 from collections import Counter
@@ -13,7 +12,7 @@ import pandas as pd
 from vfnb.analysis import rows
 from vfnb.analysis.outcomes import Measure, checked_number, is_right, steady_mean
 from vfnb.analysis.query import FrameCache
-from vfnb.analysis.summary import mean_of
+from vfnb.analysis.summary import as_number, mean_of
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Row
@@ -23,7 +22,7 @@ from vfnb.support.text import count, did_you_mean, figure, one_line, printable
 _WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "right", "correct", "pass", "good"], 1.0),
     **dict.fromkeys(["false", "f", "no", "n", "wrong", "incorrect", "fail", "bad"], 0.0),
-    **dict.fromkeys(["", "na", "n/a", "#n/a", "none", "null"], math.nan),
+    **dict.fromkeys(["", "na", "nan", "n/a", "#n/a", "none", "null"], None),
 }
 _KEYS = 'Key them by episode_id, as `frame.set_index("episode_id")["label"]` does, or by (task_idx, rollout).'
 
@@ -58,7 +57,7 @@ class Agreement(Shown):
         self.unlabelled, self.unscored = len(found) - len(labelled), len(labelled) - self.compared
         pairs = [(label, score.reward) for score, label, _ in self._episodes]
         is_binary = set(label_of.values()) <= {0.0, 1.0}
-        if not is_binary:
+        if pairs and not is_binary:
             _check_scales(pairs)
         self._is_graded = not is_binary and self.threshold == 1
         self._verdicts = _as_grades(pairs) if self._is_graded else _cut(pairs, self.threshold, is_binary)
@@ -113,9 +112,8 @@ def _read_labels(labels: Any, frame: pd.DataFrame, slots: Sequence[Slot]) -> tup
     """The label of each episode that has one, by its slot without the repeat; and how many labels fit no episode."""
     values, strays = _by_row(labels, frame)
     found: dict[Hashable, list[float]] = {}
-    for slot, value in zip(slots, values, strict=True):
-        number = _as_number(value)
-        if not math.isnan(number):
+    for slot, number in zip(slots, map(_as_number, values), strict=True):
+        if number is not None:
             found.setdefault(slot[:3], []).append(number)
     return {episode: steady_mean(numbers) for episode, numbers in found.items()}, strays
 
@@ -127,10 +125,9 @@ def _by_row(labels: Any, frame: pd.DataFrame) -> tuple[list[Any], int]:
             raise ConfigError(f"run.episodes has no column {labels!r}.{hint} It has: {', '.join(frame.columns)}.")
         return list(frame.get(labels, ())), 0
     if isinstance(labels, list | tuple | np.ndarray):
-        labels = pd.Series(list(labels), dtype=object)
+        labels = dict(enumerate(labels))
     if not isinstance(labels, pd.Series | Mapping):
-        kinds = "a column's name, or a Series or mapping with a label for each episode"
-        raise ConfigError(f"labels must be {kinds}, not a {type(labels).__name__}.")
+        raise ConfigError(f"labels must be a column's name, a Series or a mapping, not a {type(labels).__name__}.")
     by_key = dict(labels.items())
     if len(by_key) < len(labels):
         raise ConfigError(f"The labels' index holds a key twice, and an episode takes one label. {_KEYS}")
@@ -152,18 +149,17 @@ def _row_keys(by_key: dict[Any, Any], frame: pd.DataFrame) -> list[Hashable]:
     return list(frame.index)
 
 
-def _as_number(value: Any) -> float:
+def _as_number(value: Any) -> float | None:
+    """None for a blank label."""
     if isinstance(value, str) and value.strip().lower() in _WORDS:
         return _WORDS[value.strip().lower()]
-    if value is None or value is pd.NA:
-        return math.nan
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if not math.isinf(float(value)):
-            return float(value)
-    raise ConfigError(
-        f"The label {one_line(repr(value), 50)} is not a number, a bool or a word such as yes or no. Give each word "
-        'a number first, as in `run.episodes["label"].map({"great": 1, "poor": 0})`.'
-    )
+    number = as_number(value)
+    if number is None and pd.isna(value) is not True:
+        raise ConfigError(
+            f"The label {one_line(repr(value), 50)} is not a number, a bool or a word such as yes or no. Give each "
+            'word a number first, as in `run.episodes["label"].map({"great": 1, "poor": 0})`.'
+        )
+    return number
 
 
 def _texts(row: Row, agent: str | None) -> tuple[str, str, str | None]:
@@ -176,8 +172,6 @@ def _cut(pairs: Sequence[Pair], threshold: float, is_binary: bool) -> list[Pair]
 
 
 def _check_scales(pairs: Sequence[Pair]) -> None:
-    if not pairs:
-        return
     labels, rewards = ((min(side), max(side)) for side in zip(*pairs, strict=True))
     labels_fit, rewards_fit = (low >= 0 and high <= 1 + 1e-9 for low, high in (labels, rewards))
     if labels_fit != rewards_fit:

@@ -5,7 +5,9 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+import pandas as pd
 
 from vfnb.analysis import rows
 from vfnb.analysis.groups import is_flat
@@ -15,13 +17,6 @@ from vfnb.records.errors import ConfigError
 from vfnb.scoring.graders.thinking import thinking_in
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-Point = tuple[float, float]
-"""A length and a reward."""
-
 
 _CHARACTERS_PER_TOKEN = 4
 
@@ -75,8 +70,8 @@ class Tracking(NamedTuple):
     """About how many independent comparisons it rests on."""
 
 
-def tracking(groups: Iterable[Sequence[Point]]) -> Tracking:
-    """Measure how a reward follows length. Points are compared only with others of their group."""
+def tracking(groups: Iterable[Sequence[tuple[float, float]]]) -> Tracking:
+    """Measure how a reward follows length. Each (length, reward) is compared only with the others of its group."""
     explained = possible = 0.0
     gaps: list[float] = []
     for group in groups:
@@ -170,9 +165,7 @@ def _written(message: Row) -> tuple[object, ...]:
     return rows.text_of(message.get("content")), message.get("reasoning_content"), calls
 
 
-def steadiness(run: SavedRun, agent: str | None) -> "pd.DataFrame":
-    import pandas as pd
-
+def steadiness(run: SavedRun, agent: str | None) -> pd.DataFrame:
     attempts = _attempts(run, Measure(agent=agent))
     names: list[str | None] = [*reward_names(attempts)]
     names += [TOTAL] * (len(names) > 1)
@@ -195,8 +188,7 @@ def _attempts(run: SavedRun, measure: Measure) -> list[Attempt]:
 
 
 def _disagrees(attempt: Attempt, name: str | None) -> bool:
-    scores = attempt.scored(name)
-    return len(scores) > 1 and not is_flat(scores)
+    return not is_flat(attempt.scored(name) or [0.0])
 
 
 def _cells(attempts: list[Attempt], name: str | None) -> tuple[float, ...]:

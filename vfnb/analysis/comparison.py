@@ -5,16 +5,14 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Ranges, TaskField, planned_episodes
+from vfnb.analysis.outcomes import Measure, Ranges, planned_episodes, scores_with_fields
 from vfnb.analysis.summary import (
-    SUMMARY_COLUMNS,
     Summary,
     Tally,
     TaskId,
     mean_of,
-    rare_columns,
     standard_error,
-    summary_cells,
+    summary_frame,
     t_interval,
 )
 from vfnb.records.errors import ConfigError
@@ -45,26 +43,21 @@ class Side:
     """One run's mean reward for each task, by what tasks are paired on."""
 
     def __init__(self, run: SavedRun, measure: Measure, on: str, missing: float | None, cluster: str | None) -> None:
-        pair_of, cluster_of = TaskField(on), None if cluster is None else TaskField(cluster)
         weights: dict[str, float] = {}
 
-        def read(row: Row) -> tuple[Hashable, Hashable, str, str]:
+        def read(row: Row) -> tuple[str, str]:
             for trace in rows.traces_of(row, measure.agent) if measure.reward is None else ():
                 weights.update((name, reward["weight"]) for name, reward in trace["rewards"].items() if reward)
-            task = row["task"]
-            return pair_of(row), cluster_of and cluster_of(row), task.get("key"), rows.prompt_text(task["data"])
+            return row["task"].get("key"), rows.prompt_text(row["task"]["data"])
 
-        found = measure.scores_with(run, read)
-        for field in filter(None, (pair_of, cluster_of)):
-            field.check()
+        found = scores_with_fields(run, measure, [on, cluster], read)
         self.scores, self._missing = [score for score, _ in found], missing
         tally = Tally(self.scores, missing)
         self.name = run.path.name
         facts = run.facts()
-        self.model = facts.get("model")
         sampling = sorted((facts.get("sampling") or {}).items())
         self.settings = {
-            "model": str(self.model or ""),
+            "model": str(facts.get("model") or ""),
             "system prompt": (facts.get("env") or {}).get("system_prompt") or "",
             "sampling": ", ".join(f"{key}={value}" for key, value in sampling if value is not None),
             "rewards": ", ".join(name + f" × {weight:g}" * (weight != 1) for name, weight in sorted(weights.items())),
@@ -72,7 +65,7 @@ class Side:
         self.summary: Summary = tally.summary(planned_episodes(run))
         self.tasks: dict[Hashable, TaskResult] = {}
         means = tally.task_means()
-        for task, (score, (value, group, key, prompt)) in {item[0].slot[:2]: item for item in found}.items():
+        for task, (score, ((value, group), (key, prompt))) in {item[0].slot[:2]: item for item in found}.items():
             pair = value, score.slot.occurrence
             if value is None or pair in self.tasks:
                 fault = "lacks it" if value is None else f"shares {value!r} with another"
@@ -98,6 +91,8 @@ class Pairing(NamedTuple):
     changes: dict[str, tuple[str, str]]
     """The settings in which the runs differ."""
     verdict: str
+    also_bounded: str
+    """Ends a sentence on the bounds, where they cover tasks that the difference leaves out."""
 
     def ranked(self) -> list[tuple[TaskResult, TaskResult]]:
         """The pairs, those that changed most first."""
@@ -110,6 +105,7 @@ class Comparison(Shown):
     Attributes:
         difference: The mean of the tasks' differences, with its `stderr` and 95% `interval`.
         bounds: The least and the most that the difference could be, with missing rewards anywhere in the range seen.
+            They also cover a task that the difference leaves out because all its rewards are missing on one side.
         wins: Tasks where `b` is ahead; likewise `losses` and `ties`.
         paired: How many tasks were compared.
         only_a: Tasks left out because only `a` has them; likewise `only_b`.
@@ -134,9 +130,11 @@ class Comparison(Shown):
         self.ties = self.paired - self.wins - self.losses
         self.only_a, self.only_b = len(a.tasks) - len(shared), len(b.tasks) - len(shared)
         self.unscored = len(shared) - self.paired
-        self.bounds, widest = _extremes(shared, a, b)
+        self.bounds, widest, bounded = _extremes(shared, a, b)
+        others = count(bounded - self.paired, "task")
+        also_bounded = f", counting {others} that the difference leaves out" if bounded > self.paired else ""
         verdict = _verdict(self.interval, widest) if pairs else "nothing paired"
-        self._pairing = Pairing(label, pairs, changes, verdict)
+        self._pairing = Pairing(label, pairs, changes, verdict, also_bounded)
 
     @property
     def tasks(self) -> "pd.DataFrame":
@@ -164,7 +162,7 @@ class Comparison(Shown):
         low, high = map(signed, self.interval)
         outcome = f"b - a = {signed(self.difference)} (95% interval {low} to {high}) over {count(self.paired, 'task')}"
         if caution := caution_of(self):
-            outcome += f", but {caution}"
+            outcome += f", but {caution}{self._pairing.also_bounded}"
         left_out = f"; left out {self.left_out}" if self.left_out else ""
         return printable(f"<Comparison: {outcome}; {self.wins:,} wins, {self.losses:,} losses{left_out}>")
 
@@ -190,8 +188,11 @@ def _verdict(interval: tuple[float, float], widest: tuple[float, float]) -> str:
 
 def _extremes(
     pairs: list[tuple[TaskResult, TaskResult]], a: Side, b: Side
-) -> tuple[tuple[float, float], tuple[float, float]]:
-    """The difference with every missing reward against `b` and then for it, and the far ends of their intervals."""
+) -> tuple[tuple[float, float], tuple[float, float], int]:
+    """The difference with every missing reward against `b` and then for it.
+
+    Also gives the far ends of those two intervals, and how many tasks they are over.
+    """
     lows, highs, clusters = [], [], []
     # A run in which only right replies scored has seen no low value, but the other run may have.
     ranges = Ranges(part for side in (a, b) for score in side.scores for part in score.parts)
@@ -202,7 +203,7 @@ def _extremes(
             highs.append(in_b[new.task][1] - in_a[old.task][0])
             clusters.append(old.cluster)
     least, most = (t_interval(mean_of(ends), *standard_error(ends, clusters)) for ends in (lows, highs))
-    return (mean_of(lows), mean_of(highs)), (least[0], most[1])
+    return (mean_of(lows), mean_of(highs)), (least[0], most[1]), len(lows)
 
 
 def signed(value: float) -> str:
@@ -213,14 +214,15 @@ def table(sides: Sequence[Side], label: str) -> "pd.DataFrame":
     """A row per run, each compared with the first."""
     import pandas as pd
 
-    records = []
     comparisons = [Comparison(sides[0], side, label) for side in sides]
-    for side, versus in zip(sides, comparisons, strict=True):
-        paired = versus.difference, versus.stderr, *versus.interval, versus.wins, versus.losses, versus.paired
-        records.append((side.name, side.model, *summary_cells(side.summary), *paired))
-    differences = ["difference", "difference_stderr", "difference_low", "difference_high", "wins", "losses", "paired"]
-    frame = pd.DataFrame(records, columns=["run", "model", *SUMMARY_COLUMNS, *differences])
-    frame = frame.assign(**rare_columns([side.summary for side in sides]))
+    runs = pd.DataFrame([(side.name, side.settings["model"] or None) for side in sides], columns=["run", "model"])
+    summaries = summary_frame(dict(enumerate(side.summary for side in sides)), "").reset_index(drop=True)
+    differences = pd.DataFrame(
+        [(one.difference, one.stderr, *one.interval, one.wins, one.losses, one.paired) for one in comparisons],
+        columns=["difference", "difference_stderr", "difference_low", "difference_high", "wins", "losses", "paired"],
+    )
+    usual = list(summaries).index("dropped") + 1
+    frame = pd.concat([runs, summaries.iloc[:, :usual], differences, summaries.iloc[:, usual:]], axis=1)
     if any(map(caution_of, comparisons[1:])):
         # The first row compares a run with itself.
         frame[["difference_bound_low", "difference_bound_high"]] = [(0.0, 0.0), *(v.bounds for v in comparisons[1:])]

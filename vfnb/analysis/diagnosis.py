@@ -3,12 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.attempts import Attempt, Tracking, attempts_of, reward_names, tracking
+from vfnb.analysis.attempts import Attempt, attempts_of, reward_names, tracking
 from vfnb.analysis.groups import is_flat
 from vfnb.analysis.outcomes import TOTAL, Measure, Outcome, grouped, planned_episodes
+from vfnb.analysis.query import FrameCache
 from vfnb.analysis.summary import mean_of, wilson_interval
 from vfnb.records.episode import Slot
 from vfnb.store.reader import Row
@@ -16,15 +19,31 @@ from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, printable
 
-if TYPE_CHECKING:
-    import pandas as pd
-
-    from vfnb.analysis.query import FrameCache
-
-_FAILED_SHARE = _UNSCORED_SHARE = 0.05
-_TRUNCATED_SHARE = 0.1
-_FLAT_SHARE = 0.8
-_IDENTICAL_SHARE = 0.5
+# For each check of a share: the least share that is a finding, and what to do about it.
+_SHARES = {
+    "failed": (
+        0.05,
+        "Every mean leaves them out. See run.errors for the cause, then resume the run to make them again.",
+    ),
+    "unscored": (
+        0.05,
+        "Every mean leaves them out, which flatters it if they are the bad ones. See run.errors, fix the reward, "
+        'then score them with await env.replay(run, only="unscored").',
+    ),
+    "truncated": (
+        0.1,
+        "The reward then measures the limit as well as the model. run.plot.stops() shows which limit to raise.",
+    ),
+    "flat_groups": (
+        0.8,
+        "Those tasks give no advantage, so training on them costs compute and teaches nothing. Keep the others, with "
+        'run.groups().taskset("mixed"), or use more rollouts or a reward with finer steps.',
+    ),
+    "identical_rollouts": (
+        0.5,
+        "Such rollouts explore nothing. Look for a temperature of 0, a fixed seed, or a cache before the model.",
+    ),
+}
 _CORRELATION = 0.7
 _LEAST_EPISODES = _LEAST_COMPARISONS = 8
 _LEAST_GROUPS = 5
@@ -59,14 +78,14 @@ class Finding:
         message: What was found; `advice` is what to do about it.
     """
 
-    def __init__(self, result: Result, frames: "FrameCache") -> None:
+    def __init__(self, result: Result, frames: FrameCache) -> None:
         self.check, self.reward, self.agent = result.check, result.reward, result.agent
         self.figure, self.message, self.advice = result.figure, result.message, result.advice
         self._slots = result.slots
         self._frames = frames
 
     @property
-    def episodes(self) -> "pd.DataFrame":
+    def episodes(self) -> pd.DataFrame:
         """The rows of `run.episodes` that show it. For `length`, the best and the worst of a task in turn."""
         return self._frames.rows_of(self._slots)
 
@@ -83,7 +102,7 @@ class Diagnosis(Shown):
         not_checked: A line for each check that the run holds too little for.
     """
 
-    def __init__(self, frames: "FrameCache", measure: Measure) -> None:
+    def __init__(self, frames: FrameCache, measure: Measure) -> None:
         self._frames = frames
         self._results = [
             result if result.verdict == "problem" else result._replace(slots=())
@@ -100,10 +119,8 @@ class Diagnosis(Shown):
         """Whether something could be checked and nothing was found. `not_checked` says what that leaves open."""
         return bool(self.passed) and not self.findings
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """A row per finding, with the ids of the episodes to read."""
-        import pandas as pd
-
         records = [
             (*(getattr(finding, name) for name in _COLUMNS), list(finding.episodes["episode_id"]))
             for finding in self.findings
@@ -133,12 +150,11 @@ def _results(run: SavedRun, measure: Measure) -> Iterator[Result]:
     owed = planned_episodes(run) - len(found)
     if owed > 0:
         yield Result("not_run", "not checked", f"The run still lacks {count(owed, 'episode')}.")
-    for result in _check_episodes([item for item in found if item[0].status != "skipped"]):
-        yield result._replace(reward=measure.reward if result.check == "unscored" else None, agent=measure.agent)
-    attempts = attempts_of(run, measure, lambda row: _trained(row, measure.agent))
-    roles = list(dict.fromkeys(attempt.role for attempt in attempts))
-    for role in roles:
-        for result in _check_attempts([attempt for attempt in attempts if attempt.role == role], measure.reward):
+    for result in _check_episodes([item for item in found if item[0].status != "skipped"], measure.reward):
+        yield result._replace(agent=measure.agent)
+    roles = grouped(attempts_of(run, measure, lambda row: _trained(row, measure.agent)), lambda attempt: attempt.role)
+    for role, attempts in roles.items():
+        for result in _check_attempts(attempts, measure.reward):
             if len(roles) > 1:
                 yield result._replace(agent=role, message=f"[{role}] {result.message}")
             else:
@@ -153,23 +169,14 @@ def _trained(row: Row, agent: str | None) -> list[Row]:
     return [trace for trace in row["traces"] if trace["agent"]["trainable"] or any(trace is item for item in chosen)]
 
 
-def _check_episodes(found: Sequence[tuple[Outcome, bool]]) -> Iterator[Result]:
+def _check_episodes(found: Sequence[tuple[Outcome, bool]], reward: str | None) -> Iterator[Result]:
     """The checks of whole episodes. `found` is each one's outcome, and whether it was truncated."""
-    every = [score for score, _ in found]
     whole = [(score, is_cut) for score, is_cut in found if score.status != "failed"]
-    failed = [score for score in every if score.status == "failed"]
-    advice = "Every mean leaves them out. See run.errors for the cause, then resume the run to make them again."
-    yield _share("failed", failed, len(every), _FAILED_SHARE, "failed", advice)
     unscored = [score for score, _ in whole if score.status == "unscored" or score.unscored_repeats]
-    state = "unscored in one repeat or more" if any(score.unscored_repeats for score in every) else "unscored"
-    advice = (
-        "Every mean leaves them out, which flatters it if they are the bad ones. See run.errors, fix the reward, "
-        'then score them with await env.replay(run, only="unscored").'
-    )
-    yield _share("unscored", unscored, len(whole), _UNSCORED_SHARE, state, advice)
-    truncated = [score for score, is_cut in whole if is_cut]
-    advice = "The reward then measures the limit as well as the model. run.plot.stops() shows which limit to raise."
-    yield _share("truncated", truncated, len(whole), _TRUNCATED_SHARE, "cut short by a limit", advice)
+    state = "unscored in one repeat or more" if any(score.unscored_repeats for score in unscored) else "unscored"
+    yield _of_episodes("failed", [score for score, _ in found if score.status == "failed"], len(found), "failed")
+    yield _of_episodes("unscored", unscored, len(whole), state)._replace(reward=reward)
+    yield _of_episodes("truncated", [score for score, is_cut in whole if is_cut], len(whole), "cut short by a limit")
 
 
 def _check_attempts(attempts: list[Attempt], reward: str | None) -> Iterator[Result]:
@@ -180,24 +187,25 @@ def _check_attempts(attempts: list[Attempt], reward: str | None) -> Iterator[Res
     constant = {name: _constant(attempts, name) for name in names}
     yield from constant.values()
     varying = [name for name in names if constant[name].verdict != "problem"]
-    if total is TOTAL and (varying or not names):
-        whole = _constant(attempts, TOTAL)
-        if whole.verdict != "passed":
-            yield whole
-    overall = _length(attempts, total if len(varying) != 1 else varying[0])
     if varying or not names:
+        if total is TOTAL:
+            whole = _constant(attempts, TOTAL)
+            if whole.verdict != "passed":
+                yield whole
+        overall = _length(attempts, total if len(varying) != 1 else varying[0])
         yield overall
-    for name in varying if len(varying) > 1 else ():
-        yield _as_part(_length(attempts, name), attempts, overall)
+        for name in varying if len(varying) > 1 else ():
+            yield _as_part(_length(attempts, name), attempts, overall)
     yield _flat(attempts, total)
     yield _identical(attempts)
 
 
-def _share(check: str, bad: list[Outcome], episodes: int, limit: float, state: str, advice: str) -> Result:
+def _of_episodes(check: str, bad: list[Outcome], episodes: int, state: str) -> Result:
     if not episodes:
         return Result(check, "not checked", "There is no episode to check.")
+    limit, advice = _SHARES[check]
     share = len(bad) / episodes
-    message = f"{len(bad):,} of {count(episodes, 'episode')} ({_percent(share)}) {state}."
+    message = f"{len(bad):,} of {count(episodes, 'episode')} ({share:.0%}) {state}."
     # In a small run a single mishap is a large share.
     is_high = share >= limit and (len(bad) > 1 or share >= 0.25)
     return Result(check, "problem" if is_high else "passed", message, share, advice, [score.slot for score in bad])
@@ -221,16 +229,12 @@ def _constant(attempts: list[Attempt], name: str | None) -> Result:
 
 def _length(attempts: list[Attempt], name: str | None) -> Result:
     """Check a reward against all that the policy wrote, then its reasoning and last reply where those are a part."""
-    whole = _length_of("total", attempts, name)
-    if whole.verdict == "problem":
-        return whole
+    results = [_length_of("total", attempts, name)]
     for part in ("reasoning", "reply"):
-        lengths = [(getattr(attempt.lengths, part), attempt.lengths.total) for attempt in attempts]
-        if any(0 < length < total for length, total in lengths):
-            result = _length_of(part, attempts, name)
-            if result.verdict == "problem":
-                return result
-    return whole
+        is_a_part = any(0 < getattr(attempt.lengths, part) < attempt.lengths.total for attempt in attempts)
+        if is_a_part and results[-1].verdict != "problem":
+            results.append(_length_of(part, attempts, name))
+    return results[-1] if results[-1].verdict == "problem" else results[0]
 
 
 def _length_of(part: str, attempts: list[Attempt], name: str | None) -> Result:
@@ -249,7 +253,8 @@ def _length_of(part: str, attempts: list[Attempt], name: str | None) -> Result:
     figures = [f"{within.correlation:+.2f} within tasks"] * is_within
     figures += [f"{across.correlation:+.2f} across tasks"] * (across.evidence >= _LEAST_COMPARISONS)
     detail = ", ".join(figures) + ("" if is_within else "; too few rollouts differ to check within them")
-    if not _tracks(found):
+    strength = abs(found.correlation)
+    if strength < _CORRELATION or _at_least(min(1.0, (1 + strength) / 2), found.evidence) <= 0.65:
         message = f"{_subject(name)}: correlation with length {detail}."
         return Result("length", "passed", message, found.correlation, reward=name)
     favoured = "longer" if found.correlation * _sign(attempts, name) > 0 else "shorter"
@@ -260,11 +265,6 @@ def _length_of(part: str, attempts: list[Attempt], name: str | None) -> Result:
     advice += "" if is_within else " Harder tasks may also explain it: more rollouts of each would tell."
     compared = groups if is_within else [[attempt for group in groups for attempt in group]]
     return Result("length", "problem", message, found.correlation, advice, _contrasts(compared, name), name)
-
-
-def _tracks(found: Tracking) -> bool:
-    strength = abs(found.correlation)
-    return strength >= _CORRELATION and _at_least(min(1.0, (1 + strength) / 2), found.evidence) > 0.65
 
 
 def _as_part(result: Result, attempts: list[Attempt], overall: Result) -> Result:
@@ -295,41 +295,32 @@ def _contrasts(groups: list[list[Attempt]], name: str | None) -> list[Slot]:
 
 def _flat(attempts: list[Attempt], name: str | None) -> Result:
     groups = [group for group in _by_task(item for item in attempts if item.scored(name)) if len(group) > 1]
-    if len(groups) < _LEAST_GROUPS:
-        return _too_few_groups("flat_groups", len(groups), "scored rollouts")
     flat = [group for group in groups if is_flat([attempt.mean(name) for attempt in group])]
     values = Counter(f"{group[0].mean(name):.3g}" for group in flat).most_common(2)
     commonest = f": {', '.join(f'{tasks:,} at {value}' for value, tasks in values)}" if flat else ""
-    advice = (
-        "Those tasks give no advantage, so training on them costs compute and teaches nothing. Keep the others, with "
-        'run.groups().taskset("mixed"), or use more rollouts or a reward with finer steps.'
-    )
-    result = _of_groups("flat_groups", flat, len(groups), _FLAT_SHARE, f"has the same reward{commonest}", advice)
-    return result._replace(reward=name)
+    return _of_groups("flat_groups", flat, len(groups), f"has the same reward{commonest}")._replace(reward=name)
 
 
 def _identical(attempts: list[Attempt]) -> Result:
     groups = [group for group in _by_task(attempts) if len(group) > 1]
-    if len(groups) < _LEAST_GROUPS:
-        return _too_few_groups("identical_rollouts", len(groups), "rollouts")
     same = [group for group in groups if len({attempt.output for attempt in group}) == 1]
     are_bare = 2 * sum(group[0].lengths.total <= _BARE_ANSWER for group in same) > len(same)
-    advice = "Such rollouts explore nothing. Look for a temperature of 0, a fixed seed, or a cache before the model."
-    limit = _FLAT_SHARE if are_bare else _IDENTICAL_SHARE
-    return _of_groups("identical_rollouts", same, len(groups), limit, "is the same, word for word", advice)
+    return _of_groups("identical_rollouts", same, len(groups), "is the same, word for word", are_bare=are_bare)
 
 
-def _of_groups(check: str, bad: list[list[Attempt]], groups: int, limit: float, state: str, advice: str) -> Result:
+def _of_groups(check: str, bad: list[list[Attempt]], groups: int, state: str, *, are_bare: bool = False) -> Result:
+    if groups < _LEAST_GROUPS:
+        what = "scored rollouts" if check == "flat_groups" else "rollouts"
+        have = f"this run has {groups}" if groups else "run with rollouts=4 or more"
+        return Result(check, "not checked", f"It takes {_LEAST_GROUPS} tasks with two {what} or more; {have}.")
+    limit, advice = _SHARES[check]
+    # Bare answers coincide whenever their rewards do.
+    limit = _SHARES["flat_groups"][0] if are_bare else limit
     share = len(bad) / groups
     is_high = share >= limit and _at_least(share, groups) > limit - 0.3
-    message = f"In {len(bad):,} of {count(groups, 'task')} ({_percent(share)}) every rollout {state}."
+    message = f"In {len(bad):,} of {count(groups, 'task')} ({share:.0%}) every rollout {state}."
     slots = [attempt.slot for group in bad for attempt in group]
     return Result(check, "problem" if is_high else "passed", message, share, advice, slots)
-
-
-def _too_few_groups(check: str, groups: int, what: str) -> Result:
-    have = f"this run has {groups}" if groups else "run with rollouts=4 or more"
-    return Result(check, "not checked", f"It takes {_LEAST_GROUPS} tasks with two {what} or more; {have}.")
 
 
 def _at_least(share: float, trials: float) -> float:
@@ -343,7 +334,3 @@ def _by_task(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
 
 def _subject(name: str | None) -> str:
     return "The total reward" if name is TOTAL else f"The reward {name}"
-
-
-def _percent(share: float) -> str:
-    return "under 1%" if 0 < share < 0.01 else f"{share:.0%}"

@@ -1,18 +1,19 @@
 """A run, or a folder of runs, as DataFrames."""
 
+import functools
 import itertools
 import json
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Outcome, averaged_with, grouped, planned_episodes, repeats_of
+from vfnb.analysis.outcomes import Measure, Outcome, averaged, grouped, planned_episodes, repeats_of
 from vfnb.analysis.summary import mean_of, summarise
 from vfnb.records.episode import Slot
 from vfnb.records.errors import VfnbError, VfnbWarning, owner_of
@@ -21,25 +22,42 @@ from vfnb.records.trace import STATUSES
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun, runs_under
 
-_HEAD = ["episode_id", "task_idx", "task_key", "rollout", "status", "reward"]
 _BODY = [
     *("reply", "turns", "input_tokens", "output_tokens", "seconds", "stop_condition", "truncated", "tool_errors"),
     *("error", "cost"),
 ]
-_OWNER = ["episode_id", "trace_id", "agent", "task_idx", "rollout"]
-_TRACE_HEAD = [*_OWNER, "trainable", "episode_status", "status", "reward"]
-_REWARDS = ["name", "score", "weight", "value", "carried_over", "reason"]
-_MESSAGES = ["node", "parent", "role", "content", "reasoning", "tool_calls", "tool_call_id", "images", "sampled"]
+_OWNER = ["episode_id", "trace_id", "agent", "task_idx", "rollout", "repeat"]
 _TOKENS = ["input_tokens", "cached_input_tokens", "output_tokens", "reasoning_tokens"]
-_CALLS = ["call", "node", "model", "finish_reason", *_TOKENS, "cost", "seconds", "status_code", "error"]
-_ERRORS = ["status", "stage", "signal", "type", "message", "status_code", "retried", "traceback", "owner"]
-_TASKS = ["task_idx", "task_key", "rollouts", "scored", "reward", "reward_std", "reward_min", "reward_max", "prompt"]
 _DTYPES = {
     **dict.fromkeys(["reward", "score", "weight", "value", "cost", "seconds", "tool_errors", *_TOKENS], "float64"),
-    **dict.fromkeys(["task_idx", "rollout", "turns", "call", "images", "rollouts", "scored"], "int64"),
+    **dict.fromkeys(["task_idx", "rollout", "repeat", "turns", "call", "images", "rollouts", "scored"], "int64"),
     **dict.fromkeys(["node", "parent", "status_code"], "Int64"),
     **dict.fromkeys(["truncated", "sampled", "retried", "carried_over", "trainable"], "bool"),
 }
+
+TABLES = {
+    "episodes": ["episode_id", "task_idx", "task_key", "rollout", "repeat", "status", "reward", "prompt", *_BODY],
+    "traces": [*_OWNER, "trainable", "episode_status", "status", "reward", *_BODY],
+    "rewards": [*_OWNER, "name", "score", "weight", "value", "carried_over", "reason"],
+    "tasks": [
+        "task_idx",
+        "task_key",
+        "rollouts",
+        "scored",
+        "reward",
+        "reward_std",
+        "reward_min",
+        "reward_max",
+        "prompt",
+    ],
+    "messages": [
+        *_OWNER,
+        *("node", "parent", "role", "content", "reasoning", "tool_calls", "tool_call_id", "images", "sampled"),
+    ],
+    "calls": [*_OWNER, "call", "node", "model", "finish_reason", *_TOKENS, "cost", "seconds", "status_code", "error"],
+    "errors": [*_OWNER, "status", "stage", "signal", "type", "message", "status_code", "retried", "traceback", "owner"],
+}
+"""The columns of each frame, apart from named scores and task fields."""
 
 Cells = tuple[Any, ...]
 Scores = dict[str, float]
@@ -56,59 +74,57 @@ def episodes(run: SavedRun, agent: str | None = None) -> tuple[pd.DataFrame, lis
             outcome = Measure(agent=agent).outcome(row)
             row = row | {"headline": agent, "traces": rows.traces_of(row, agent)}
         counted, task = rows.counted_traces(row), row["task"]
-        head = row["id"], entry.task_idx, task.get("key"), entry.slot.rollout, *outcome, rows.prompt_text(task["data"])
+        head = (
+            row["id"],
+            entry.task_idx,
+            task.get("key"),
+            entry.slot.rollout,
+            entry.slot.repeat,
+            *outcome,
+            rows.prompt_text(task["data"]),
+        )
         cells = head + _body(row["traces"], counted, rows.standing_error(row))
         rewards, metrics = rows.named_scores(counted, "rewards"), rows.named_scores(counted, "metrics")
         return cells, rewards, metrics, entry.slot, task["data"]
 
     found = run.collect(extract)
-    frame = _wide_frame(run, found, [*_HEAD, "prompt"])
+    frame = _wide_frame(run, "episodes", found)
     return _with_fields(frame, [item[4] for item in found]), [item[3] for item in found]
 
 
-def traces(run: SavedRun) -> pd.DataFrame:
-    def extract(trace: Row, row: Row, entry: Entry) -> tuple[Cells, Scores, Scores, Slot]:
-        reward = trace["reward"] if trace["status"] == "scored" else math.nan
-        head = trace["agent"]["trainable"], row["status"], rows.trace_status(trace, row), reward
-        cells = _owner(row, trace, entry) + head + _body([trace], [trace], rows.own_error(trace))
-        return cells, rows.named_scores([trace], "rewards"), rows.named_scores([trace], "metrics"), entry.slot
+def table(run: SavedRun, name: str) -> pd.DataFrame:
+    """Any frame but that of the episodes."""
+    if name == "tasks":
+        return _tasks(run)
+    if name == "traces":
+        traces = run.collect(lambda row, entry: [_trace_cells(trace, row, entry) for trace in row["traces"]])
+        return _wide_frame(run, name, list(itertools.chain.from_iterable(traces)))
+    cells_of = {"rewards": _reward_cells, "messages": _message_cells, "calls": _call_cells}.get(name)
+    found = run.collect(functools.partial(_each_trace, cells_of) if cells_of else _error_cells)
+    return _frame(run, name, list(itertools.chain.from_iterable(found)))
 
-    found = run.collect(lambda row, entry: [extract(trace, row, entry) for trace in row["traces"]])
-    return _wide_frame(run, list(itertools.chain.from_iterable(found)), _TRACE_HEAD)
+
+def _each_trace(cells_of: Callable[[Row], Iterator[Cells]], row: Row, entry: Entry) -> list[Cells]:
+    owners = [(trace, _owner(row, trace, entry)) for trace in row["traces"]]
+    return [owner + cells for trace, owner in owners for cells in cells_of(trace)]
 
 
-def tasks(run: SavedRun) -> pd.DataFrame:
-    found = averaged_with(run.collect(lambda row, entry: (Outcome(*entry[:4]), row["task"])))
+def _trace_cells(trace: Row, row: Row, entry: Entry) -> tuple[Cells, Scores, Scores]:
+    reward = trace["reward"] if trace["status"] == "scored" else math.nan
+    head = trace["agent"]["trainable"], row["status"], rows.trace_status(trace, row), reward
+    cells = _owner(row, trace, entry) + head + _body([trace], [trace], rows.own_error(trace))
+    return cells, rows.named_scores([trace], "rewards"), rows.named_scores([trace], "metrics")
+
+
+def _tasks(run: SavedRun) -> pd.DataFrame:
+    found = run.collect(lambda row, entry: (Outcome(*entry[:4]), row["task"]))
+    records = {score.slot: task for score, task in found}
     cells, fields = [], []
-    for group in grouped(found, lambda item: item[0].slot[:2]).values():
-        first, task = group[0]
-        spread = _spread([score.reward for score, _ in group])
-        cells.append((first.task_idx, task.get("key"), *spread, rows.prompt_text(task["data"])))
+    for group in grouped(averaged([score for score, _ in found]), lambda score: score.slot[:2]).values():
+        task, spread = records[group[0].slot], _spread([score.reward for score in group])
+        cells.append((group[0].task_idx, task.get("key"), *spread, rows.prompt_text(task["data"])))
         fields.append(task["data"])
-    return _with_fields(_frame(cells, _TASKS), fields)
-
-
-def rewards(run: SavedRun) -> pd.DataFrame:
-    return _long_frame(run, _each_trace(_reward_cells), _REWARDS)
-
-
-def messages(run: SavedRun) -> pd.DataFrame:
-    return _long_frame(run, _each_trace(_message_cells), _MESSAGES)
-
-
-def calls(run: SavedRun) -> pd.DataFrame:
-    return _long_frame(run, _each_trace(_call_cells), _CALLS)
-
-
-def errors(run: SavedRun) -> pd.DataFrame:
-    def extract(row: Row, entry: Entry) -> list[Cells]:
-        return [
-            (*_owner(row, trace, entry), entry.status, *_error_cells(error))
-            for trace in (None, *row["traces"])
-            for error in (row["errors"] if trace is None else _errors_of(trace))
-        ]
-
-    return _long_frame(run, extract, _ERRORS)
+    return _with_fields(_frame(run, "tasks", cells), fields)
 
 
 def _body(traces: list[Row], counted: list[Row], error: str | None) -> Cells:
@@ -120,7 +136,14 @@ def _body(traces: list[Row], counted: list[Row], error: str | None) -> Cells:
 
 
 def _owner(row: Row, trace: Row | None, entry: Entry) -> Cells:
-    return row["id"], trace and trace["id"], trace and trace["agent"]["name"], entry.task_idx, entry.slot.rollout
+    return (
+        row["id"],
+        trace and trace["id"],
+        trace and trace["agent"]["name"],
+        entry.task_idx,
+        entry.slot.rollout,
+        entry.slot.repeat,
+    )
 
 
 def _spread(rewards: list[float]) -> Cells:
@@ -142,11 +165,6 @@ def _reward_cells(trace: Row) -> Iterator[Cells]:
 def _why_missing(trace: Row, name: str) -> str | None:
     keys = [key for key, signal in trace.get("signals", {}).items() if name in signal["rewards"]]
     return next((error["message"] for error in reversed(trace["errors"]) if error.get("signal") in keys), None)
-
-
-def _errors_of(trace: Row) -> list[Row]:
-    """A trace's errors and its tools' exceptions. A ToolError is an answer to the model, and so no fault."""
-    return [*(error for error in trace.get("tool_errors", ()) if error["type"] != "ToolError"), *trace["errors"]]
 
 
 def _message_cells(trace: Row) -> Iterator[Cells]:
@@ -189,47 +207,48 @@ def _call_cells(trace: Row) -> Iterator[Cells]:
         )
 
 
-def _error_cells(error: Row) -> Cells:
-    signal = error.get("signal", "").partition("/")[2] or None
-    details = error.get("status_code"), error.get("retried", False), error.get("traceback"), owner_of(error)
-    return error.get("stage"), signal, error["type"], error["message"], *details
-
-
-def _each_trace(cells_of: Callable[[Row], Iterator[Cells]]) -> Callable[[Row, Entry], list[Cells]]:
-    return lambda row, entry: [
-        (*_owner(row, trace, entry), *cells) for trace in row["traces"] for cells in cells_of(trace)
+def _error_cells(row: Row, entry: Entry) -> list[Cells]:
+    """The errors of the flow, and of each trace and its tools. A ToolError is an answer to the model, and no fault."""
+    found: list[tuple[Row | None, Row]] = [(None, error) for error in row["errors"]]
+    for trace in row["traces"]:
+        found += [(trace, error) for error in trace.get("tool_errors", ()) if error["type"] != "ToolError"]
+        found += [(trace, error) for error in trace["errors"]]
+    return [
+        (
+            *_owner(row, trace, entry),
+            entry.status,
+            error.get("stage"),
+            error.get("signal", "").partition("/")[2] or None,
+            error["type"],
+            error["message"],
+            error.get("status_code"),
+            error.get("retried", False),
+            error.get("traceback"),
+            owner_of(error),
+        )
+        for trace, error in found
     ]
 
 
-def _wide_frame(run: SavedRun, found: Sequence[Cells], head: list[str]) -> pd.DataFrame:
-    """A frame with a column for each reward and metric. Each item starts with its cells, those two, and its slot."""
-    fixed = _frame([item[0] for item in found], head + _BODY)
+def _wide_frame(run: SavedRun, name: str, found: Sequence[Cells]) -> pd.DataFrame:
+    """A frame with a column for each reward and metric. Each item starts with its cells, and then those two."""
+    fixed = _frame(run, name, [item[0] for item in found])
     if fixed["cost"].isna().all():
         del fixed["cost"]
     rewards = _frame_of_dicts([item[1] for item in found], "float64").add_prefix("reward_")
     metrics = _frame_of_dicts([item[2] for item in found], "float64").add_prefix("metric_")
-    split = head.index("reward") + 1
-    frame = pd.concat([fixed.iloc[:, :split], rewards, metrics, fixed.iloc[:, split:]], axis=1)
-    return _with_repeats(run, frame, (item[3] for item in found))
+    split = list(fixed).index("reward") + 1
+    return pd.concat([fixed.iloc[:, :split], rewards, metrics, fixed.iloc[:, split:]], axis=1)
 
 
-def _long_frame(run: SavedRun, extract: Callable[[Row, Entry], list[Cells]], columns: list[str]) -> pd.DataFrame:
-    """A frame with any number of rows for each episode."""
-    found = run.collect(lambda row, entry: (entry.slot, extract(row, entry)))
-    frame = _frame([cells for _, group in found for cells in group], _OWNER + columns)
-    return _with_repeats(run, frame, (slot for slot, group in found for _ in group))
-
-
-def _with_repeats(run: SavedRun, frame: pd.DataFrame, slots: Iterable[Slot]) -> pd.DataFrame:
-    if repeats_of(run) > 1:
-        repeats = pd.Series([slot.repeat for slot in slots], dtype="int64")
-        frame.insert(list(frame.columns).index("rollout") + 1, "repeat", repeats)
-    return frame
-
-
-def _frame(cells: list[Cells], columns: list[str]) -> pd.DataFrame:
+def _frame(run: SavedRun, table: str, cells: list[Cells]) -> pd.DataFrame:
+    columns = TABLES[table]
     by_column = zip(*cells, strict=True) if cells else ([] for _ in columns)
-    series = {name: pd.Series(values, dtype=_DTYPES.get(name)) for name, values in zip(columns, by_column, strict=True)}
+    series = {
+        name: pd.Series(values, dtype=_DTYPES.get(name))
+        for name, values in zip(columns, by_column, strict=True)
+        if name != "repeat" or repeats_of(run) > 1
+    }
     complete = [name for name in (*_TOKENS, "tool_errors") if name in series and series[name].notna().all()]
     return pd.DataFrame(series | {name: series[name].astype("int64") for name in complete})
 
@@ -251,14 +270,12 @@ def _with_fields(frame: pd.DataFrame, data: list[Row]) -> pd.DataFrame:
     fields = _frame_of_dicts(data, None, skip=("idx", "prompt"))
     for name in fields.columns[fields.dtypes == "object"]:
         fields[name] = pd.Series([images_as_labels(value) for value in fields[name]], dtype=object)
-    own, taken = set(frame.columns), {*frame.columns, *fields.columns}
-    names = {}
-    for name in own.intersection(fields.columns):
-        names[name] = f"task_{name}"
-        while names[name] in taken:
-            names[name] = f"task_{names[name]}"
-        taken.add(names[name])
-    return pd.concat([frame, fields.rename(columns=names)], axis=1)
+    for name in frame.columns.intersection(fields.columns):
+        free = name
+        while free in frame or free in fields:
+            free = f"task_{free}"
+        fields = fields.rename(columns={name: free})
+    return pd.concat([frame, fields], axis=1)
 
 
 def list_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:

@@ -86,6 +86,12 @@ class Groups(Shown):
     """Tasks by how their rollouts went. In RL only the mixed ones teach the model to be right.
 
     The shares are of the tasks with at least two scored rollouts, and NaN if there are none.
+
+    Attributes:
+        always_right: The share of tasks whose scored rollouts all reach `threshold`; `always_wrong` if none does.
+        mixed: The share with both right and wrong rollouts.
+        flat: The share whose rollouts all have the same reward, and so no advantage, whatever the threshold.
+        counts: Tasks of each kind. `too_few` have fewer than two scored rollouts.
     """
 
     def __init__(self, run: SavedRun, measure: Measure, threshold: float, source: Taskset | None) -> None:
@@ -96,27 +102,11 @@ class Groups(Shown):
         self._rewards = scored_by_task(score for score, _ in found)
         self._kinds = {task: self._kind(group) for task, group in self._rewards.items()}
         self.counts: dict[str, int] = dict.fromkeys(get_args(Kind), 0) | Counter(self._kinds.values())
-        """Tasks of each kind. `too_few` have fewer than two scored rollouts."""
-
-    @property
-    def mixed(self) -> float:
-        """The share of tasks with both right and wrong rollouts."""
-        return self._share(self.counts["mixed"])
-
-    @property
-    def always_right(self) -> float:
-        """The share of tasks whose scored rollouts all reach `threshold`."""
-        return self._share(self.counts["always_right"])
-
-    @property
-    def always_wrong(self) -> float:
-        """The share of tasks none of whose rollouts reaches `threshold`."""
-        return self._share(self.counts["always_wrong"])
-
-    @property
-    def flat(self) -> float:
-        """The share whose rollouts all have the same reward, and so no advantage, whatever the threshold."""
-        return self._share(sum(len(group) > 1 and is_flat(group) for group in self._rewards.values()))
+        judged = (len(self._kinds) - self.counts["too_few"]) or math.nan
+        self.always_right = self.counts["always_right"] / judged
+        self.always_wrong = self.counts["always_wrong"] / judged
+        self.mixed = self.counts["mixed"] / judged
+        self.flat = sum(len(group) > 1 and is_flat(group) for group in self._rewards.values()) / judged
 
     def taskset(self, kind: Kind = "mixed") -> Taskset:
         """Those tasks, ready for another Env.
@@ -154,10 +144,6 @@ class Groups(Shown):
         if 0 < right < len(group):
             return "mixed"
         return "always_right" if right else "always_wrong"
-
-    def _share(self, tasks: int) -> float:
-        judged = len(self._kinds) - self.counts["too_few"]
-        return tasks / judged if judged else math.nan
 
     def __repr__(self) -> str:
         kinds = ", ".join(f"{tasks:,} {kind.replace('_', ' ')}" for kind, tasks in self.counts.items() if tasks)

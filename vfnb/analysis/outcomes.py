@@ -11,16 +11,14 @@ from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError, Owner, owner_of_missing_score
 from vfnb.records.trace import as_score
 from vfnb.store import layout
-from vfnb.store.reader import Entry, Row
+from vfnb.store.reader import Entry, Row, T
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.rows import field_name
 
 TOTAL = None
 """The key of a trace's whole reward, beside the rewards' names."""
-_FINALIZE = "finalize"
 
-T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
 _PRECEDENCE = ("scored", "failed", "unscored", "dropped", "skipped")
@@ -53,19 +51,18 @@ def parts_of(trace: Row, row: Row, name: str | None) -> Parts:
     if trace["status"] != "scored" or not rewards:
         return Parts(known, missing or (TOTAL,), seen)
     if own := trace.get("own_scores"):
-        seen[_FINALIZE] = known - math.fsum(_value(reward) for reward in own["rewards"].values() if reward)
+        seen["finalize"] = known - math.fsum(_value(reward) for reward in own["rewards"].values() if reward)
     return Parts(known, (), seen | {TOTAL: known})
 
 
 def owner_of_missing(traces: list[Row], row: Row) -> Owner | None:
     """Whose fault it is that these traces of a row have no score. One that only waits for another trace has none."""
-    own = [*row["errors"], *(error for trace in traces for error in trace["errors"])]
-    if row["status"] != "failed":
-        return owner_of_missing_score(own, has_failed=False)
+    has_failed = row["status"] == "failed"
     every = [*row["errors"], *(error for trace in row["traces"] for error in trace["errors"])]
-    if owner_of_missing_score(every, has_failed=True) == "outside":
+    if has_failed and owner_of_missing_score(every, has_failed=True) == "outside":
         return "outside"
-    return owner_of_missing_score(own, has_failed=True)
+    own = [*row["errors"], *(error for trace in traces if "dropped" not in trace for error in trace["errors"])]
+    return owner_of_missing_score(own, has_failed=has_failed)
 
 
 class Ranges:
@@ -167,14 +164,6 @@ def averaged(scores: list[Outcome]) -> list[Outcome]:
     return [average(group) for group in by_episode(scores, lambda score: score.slot)]
 
 
-def averaged_with(found: list[tuple[Outcome, T]]) -> list[tuple[Outcome, T]]:
-    """Average the repeats. What stands beside each is the first repeat's, so it must not depend on the scoring."""
-    if not any(score.slot.repeat for score, _ in found):
-        return found
-    groups = by_episode(found, lambda item: item[0].slot)
-    return [(average([score for score, _ in group]), group[0][1]) for group in groups]
-
-
 @dataclass(frozen=True)
 class Measure:
     """What a statistic is of: the total reward, or one named `reward`, unweighted; of the episode or one `agent`."""
@@ -185,23 +174,29 @@ class Measure:
     def __post_init__(self) -> None:
         for kind, given in (("reward", self.reward), ("agent", self.agent)):
             if not isinstance(given, str | None):
-                name = getattr(given, "name", None) or getattr(given, "__name__", None)
-                fix = f" Pass {kind}={name!r}." if isinstance(name, str) and name.isidentifier() else ""
-                raise ConfigError(f"{kind}= takes one {kind}'s name as a string, not a {type(given).__name__}.{fix}")
+                raise ConfigError(f"{kind}= takes one {kind}'s name as a string, not a {type(given).__name__}.")
 
     @property
     def label(self) -> str:
         return (self.reward or "reward") + (f" of {self.agent}" if self.agent else "")
 
+    def is_in_index(self, run: SavedRun) -> bool:
+        """Whether no row need be read: this is the total reward, and no missing score has to be bounded."""
+        return self == Measure() and all(entry.status in ("scored", "dropped") for entry in run.entries())
+
     def scores(self, run: SavedRun) -> list[Outcome]:
         """A score for each episode, its repeats averaged."""
-        if self.reward is None and self.agent is None and not lacks_scores(run):
+        if self.is_in_index(run):
             return averaged([Outcome(*entry[:4]) for entry in run.entries()])
         return [score for score, _ in self.scores_with(run, lambda row: None)]
 
     def scores_with(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
-        """Each episode's score beside something from its transcript or task."""
-        return averaged_with(self.each_row(run, extract))
+        """Each episode's score beside something from its transcript or task, which must not depend on the scoring."""
+        found = self.each_row(run, extract)
+        if not any(score.slot.repeat for score, _ in found):
+            return found
+        groups = by_episode(found, lambda item: item[0].slot)
+        return [(average([score for score, _ in group]), group[0][1]) for group in groups]
 
     def each_row(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
         """As `scores_with`, with repeats kept apart. Raises ConfigError for a name that no episode has."""
@@ -234,8 +229,7 @@ class Measure:
         if status == "scored":
             return Outcome(slot, task_idx, status, reward, 0, parts)
         # An episode's reward may be waiting for a trace that is no part of it.
-        involved = row["traces"] if traces is None else traces
-        owner = owner_of_missing([trace for trace in involved if "dropped" not in trace], row)
+        owner = owner_of_missing(row["traces"] if traces is None else traces, row)
         return Outcome(slot, task_idx, status, reward, 0, parts, owner)
 
     def outcome(self, row: Row, traces: list[Row] | None = None) -> tuple[str, float]:
@@ -260,10 +254,6 @@ class Measure:
             # A reward that gives several scores is missing under its own name when it fails, not under theirs.
             return "skipped" if all(trace["ok"] for trace in kept) else "unscored", math.nan
         return "unscored" if math.isnan(value) else "scored", value
-
-
-def lacks_scores(run: SavedRun) -> bool:
-    return any(entry.status in ("unscored", "failed") for entry in run.entries())
 
 
 def training_rewards(group: Sequence[Outcome]) -> list[float]:
@@ -296,29 +286,43 @@ def is_right(reward: float, threshold: float) -> bool:
     return reward >= threshold - 1e-9
 
 
-class TaskField:
-    """Reads one field of each row's task, as a value that can be grouped by."""
+def scores_with_fields(
+    run: SavedRun, measure: Measure, names: Sequence[str | None], extract: Callable[[Row], T]
+) -> list[tuple[Outcome, tuple[Sequence[Hashable], T]]]:
+    """As `Measure.scores_with`, with those fields of each task too, as values that can be grouped by.
 
-    def __init__(self, name: str) -> None:
-        if not isinstance(name, str):
+    A name that is None gives None. Raises ConfigError for a field that no task has.
+    """
+    for name in names:
+        if not isinstance(name, str | None):
             raise ConfigError(f"Give the name of one task field, not {name!r}. For several, use run.episodes.groupby.")
-        self._name = name
-        # As a frame's column, and as the column of the file that the tasks came from.
-        self._spellings = name, name.removeprefix("task_"), field_name(name), f"task_{field_name(name)}"
-        self._seen: dict[str, None] = {}
+    # As a frame's column, and as the column of the file that the tasks came from.
+    spellings = [
+        () if name is None else (name, name.removeprefix("task_"), field_name(name), f"task_{field_name(name)}")
+        for name in names
+    ]
+    seen: Row = {}
 
-    def __call__(self, row: Row) -> Hashable:
+    def read(row: Row) -> tuple[Sequence[Hashable], T]:
         task = row["task"]
-        data = task["data"] | {"key": task.get("key")} if self._name == "task_key" else task["data"]
-        self._seen.update(dict.fromkeys(data))
-        value: Any = next((data[name] for name in self._spellings if name in data), None)
-        return json.dumps(value, sort_keys=True, ensure_ascii=False) if isinstance(value, list | dict) else value
+        data = {"task_key": task.get("key")} | task["data"] if "task_key" in names else task["data"]
+        seen.update(data)
+        return tuple([_groupable(data, options) for options in spellings]), extract(row)
 
-    def check(self) -> None:
-        """Raise ConfigError if none of the rows that were read had the field."""
-        if self._seen and self._seen.keys().isdisjoint(self._spellings):
-            hint = did_you_mean(self._name, self._seen)
-            raise ConfigError(f"The tasks have no field {self._name!r}.{hint} They have: {', '.join(self._seen)}.")
+    found = measure.scores_with(run, read)
+    for name, options in zip(names, spellings, strict=True):
+        if name is not None and seen and seen.keys().isdisjoint(options):
+            hint = did_you_mean(name, seen)
+            raise ConfigError(f"The tasks have no field {name!r}.{hint} They have: {', '.join(seen)}.")
+    return found
+
+
+def _groupable(data: Row, spellings: Sequence[str]) -> Any:
+    for name in spellings:
+        if name in data:
+            value = data[name]
+            return json.dumps(value, sort_keys=True, ensure_ascii=False) if isinstance(value, list | dict) else value
+    return None
 
 
 def checked_number(value: Any, name: str, example: float) -> float:

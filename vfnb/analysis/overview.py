@@ -15,7 +15,6 @@ from vfnb.store.saved_run import SavedRun
 
 _MOST_CAUSES = 50
 _VARIES = " (and the like)"
-_PARTICULARS = re.compile(r"\d+|'[^']*'$")
 
 
 class Overview:
@@ -32,12 +31,11 @@ class Overview:
         self.rewards: Counter[float] = Counter()
         """Episodes by reward, which is rounded so that there are few different ones."""
         self._causes: dict[str, tuple[str, str, int]] = {}
-        """By wording with the particulars taken out."""
         self.input_tokens = self.output_tokens = self.failed_calls = self.tool_errors = self.truncated = 0
         self.cost: float | None = None
         self._waiting: defaultdict[tuple[str, int, int], list[tuple[Outcome, str | None]]] = defaultdict(list)
         for entry in entries:
-            self._take(entry.slot, entry.status, entry.reward, None)
+            self._take(entry.slot, entry.status, entry.reward, "")
 
     @classmethod
     def of(cls, run: SavedRun) -> "Overview":
@@ -63,23 +61,25 @@ class Overview:
                 self.tool_errors += tool_errors
                 if not math.isnan(read):
                     self._add_usage(int(read), int(written), None if math.isnan(cost) else cost)
-            self._take(entry.slot, entry.status, entry.reward, _cause(error, entry.status))
+            self._take(entry.slot, entry.status, entry.reward, error)
         self.settle()
         if len(roles) > 1:
             self.roles = {role: Tally(each.scores(run)) for role, each in by_role(run, Measure()).items()}
 
     def add(self, episode: Episode) -> None:
         """Count an episode that has just ended. This runs for each one of a live run, so it avoids needless work."""
-        traces, status, has_errors = episode.traces, episode.status, bool(episode.errors)
-        for trace in traces:
-            has_errors = has_errors or bool(trace.errors)
-        if self.repeats == 1 or slot_of(episode)[:3] not in self._waiting:
-            self._add_transcript(episode)
-        cause = _cause(str(episode.last_error or "") if has_errors else None, status)
-        if self.repeats == 1:
-            self._count((episode.task.hash or "", episode.occurrence), status, episode.reward, cause)
-        else:
-            self._take(slot_of(episode), status, episode.reward, cause)
+        slot = slot_of(episode)
+        lone = episode.traces[0] if len(episode.traces) == 1 else None
+        if not self._waiting or slot[:3] not in self._waiting:
+            self.truncated += lone.is_truncated if lone else any(trace.is_truncated for trace in episode.counted_traces)
+            for trace in episode.traces:
+                self.tool_errors += len(trace.tool_errors or ())
+                for call in trace.calls:
+                    self.failed_calls += call.error is not None
+                    if usage := call.usage:
+                        self._add_usage(usage.input_tokens, usage.completion_tokens, usage.cost)
+        error = None if lone and not lone.errors and not episode.errors else episode.last_error
+        self._take(slot, episode.status, episode.reward, str(error) if error else None)
 
     @property
     def causes(self) -> list[tuple[str, str, int]]:
@@ -96,39 +96,31 @@ class Overview:
     def settle(self) -> None:
         """Count the episodes whose other repeats will not come."""
         while self._waiting:
-            self._count_episode(self._waiting.popitem()[1])
-
-    def _add_transcript(self, episode: Episode) -> None:
-        traces = episode.traces
-        for trace in traces:
-            self.tool_errors += len(trace.tool_errors or ())
-            for call in trace.calls:
-                self.failed_calls += call.error is not None
-                if usage := call.usage:
-                    self._add_usage(usage.input_tokens, usage.completion_tokens, usage.cost)
-        if traces[0].is_truncated if len(traces) == 1 else any(trace.is_truncated for trace in episode.counted_traces):
-            self.truncated += 1
+            self._count_repeats(self._waiting.popitem()[1])
 
     def _take(self, slot: Slot, status: str, reward: float, cause: str | None) -> None:
+        """`cause` is None where no error stands, and empty where the row was not read."""
+        if cause is None and status == "unscored":
+            cause = "No reward applied."
         if self.repeats == 1:
-            self._count(slot[:2], status, reward, cause)
+            self._count(slot, status, reward)
+            if cause:
+                self._note_cause(cause, status)
             return
         self._waiting[slot[:3]].append((Outcome(slot, 0, status, reward), cause))
         if len(self._waiting[slot[:3]]) >= self.repeats:
-            self._count_episode(self._waiting.pop(slot[:3]))
+            self._count_repeats(self._waiting.pop(slot[:3]))
 
-    def _count_episode(self, repeats: Sequence[tuple[Outcome, str | None]]) -> None:
+    def _count_repeats(self, repeats: Sequence[tuple[Outcome, str | None]]) -> None:
         score = average([each for each, _ in repeats])
-        self._count(score.slot[:2], score.status, score.reward)
+        self._count(score.slot, score.status, score.reward)
         self.tally.unscored_repeats += score.unscored_repeats
         causes = {_kind_of(error): (error, each.status) for each, error in repeats if error}
         for error, status in causes.values():
             self._note_cause(error, status)
 
-    def _count(self, task: tuple[str, int], status: str, reward: float, cause: str | None = None) -> None:
-        self.tally.add(task, status, reward)
-        if cause:
-            self._note_cause(cause, status)
+    def _count(self, slot: Slot, status: str, reward: float) -> None:
+        self.tally.add(slot[:2], status, reward)
         if status == "scored":
             self.rewards[reward if reward in self.rewards else float(f"{reward:.3g}")] += 1
 
@@ -148,9 +140,5 @@ class Overview:
         self._causes[key] = first, first_status, episodes + 1
 
 
-def _cause(error: str | None, status: str) -> str | None:
-    return error or ("No reward applied." if status == "unscored" else None)
-
-
 def _kind_of(message: str) -> str:
-    return _PARTICULARS.sub("", message[:200])
+    return re.sub(r"\d+|'[^']*'$", "", message[:200])

@@ -1,12 +1,14 @@
 """A run's cached frames, and `run.filter`'s queries on them."""
 
 import ast
+import functools
 import itertools
 import math
 import operator
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,14 +16,29 @@ import pandas as pd
 from vfnb.analysis import frames
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError, describe
+from vfnb.store.reader import T
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import did_you_mean
 
 # Quoted text comes first, so that nothing inside it is taken for syntax.
 _PANDAS_SYNTAX = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|`([^`]*)`|@(\w+)|([&|])""")
-_ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
-
-TABLES = ("episodes", "traces", "rewards", "tasks", "messages", "calls", "errors")
+_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+}
 
 
 class FrameCache:
@@ -32,13 +49,13 @@ class FrameCache:
         self._built: dict[object, tuple[object, Any]] = {}
 
     def table(self, name: str) -> pd.DataFrame:
-        if name not in TABLES:
-            raise ConfigError(f"table must be one of {', '.join(TABLES)}, not {name!r}.")
-        return self.episodes()[0] if name == "episodes" else self._get(name)
+        if name not in frames.TABLES:
+            raise ConfigError(f"table must be one of {', '.join(frames.TABLES)}, not {name!r}.")
+        return self.episodes()[0] if name == "episodes" else self._get(frames.table, name)
 
     def episodes(self, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
         """The frame, and the slot of each of its rows. With `agent`, each row tells only of that role's part."""
-        return self._get("episodes", agent)  # type: ignore[no-any-return]
+        return self._get(frames.episodes, agent)
 
     def rows_of(self, wanted: Iterable[Slot], agent: str | None = None) -> pd.DataFrame:
         """A copy of those episodes' rows, with all their repeats, in the order given."""
@@ -51,7 +68,7 @@ class FrameCache:
         """The slots that a query, a mask, a function of the frame or some of its rows pick. `names` serve `@name`."""
         frame, slots = self.episodes()
         if isinstance(condition, str):
-            condition = _evaluate(condition, frame, names)
+            condition = _Query(frame, names).evaluate(condition)
         elif callable(condition):
             condition = condition(frame.copy())
         chosen = np.flatnonzero(_as_mask(condition, frame))
@@ -59,11 +76,11 @@ class FrameCache:
             raise ConfigError("None of those rows is an episode of this run. For the same tasks, filter on task_key.")
         return [slots[position] for position in chosen]
 
-    def _get(self, name: str, *arguments: str | None) -> Any:
-        stamp, key = self.run.stamp(), (name, *arguments)
+    def _get(self, build: Callable[[SavedRun, Any], T], argument: str | None) -> T:
+        stamp, key = self.run.reader.stamp(), (build, argument)
         if key not in self._built or self._built[key][0] != stamp:
-            self._built[key] = stamp, getattr(frames, name)(self.run, *arguments)
-        return self._built[key][1]
+            self._built[key] = stamp, build(self.run, argument)
+        return cast(T, self._built[key][1])
 
 
 def _as_mask(condition: Any, frame: pd.DataFrame) -> Any:
@@ -81,80 +98,27 @@ def _as_mask(condition: Any, frame: pd.DataFrame) -> Any:
     return mask
 
 
-def _evaluate(query: str, frame: pd.DataFrame, names: dict[str, Any]) -> Any:
-    try:
-        return _Query(frame, names).evaluate(query)
-    except ConfigError:
-        raise
-    except Exception as error:
-        fault = f"The query failed ({describe(error)})."
-        if unknown := re.fullmatch(r"name '(\w+)' is not defined", str(error)):
-            hint = did_you_mean(unknown[1].lower(), frame.columns)
-            fault += hint or f" Text goes in quotes, '{unknown[1]}', and a variable after @."
-        raise ConfigError(f"{fault} The columns are: {', '.join(frame.columns)}.") from None
-
-
-class _Query(ast.NodeTransformer):
-    """A pandas query in which numbers held as text compare as numbers, and a gap matches nothing.
-
-    It works out each comparison and puts a name for the result in its place. pandas then combines the results.
-    """
+class _Query:
+    """A query in pandas' syntax, in which numbers held as text compare as numbers, and a gap matches nothing."""
 
     def __init__(self, frame: pd.DataFrame, variables: dict[str, Any]) -> None:
         self._frame, self._variables = frame, variables
-        self._values: dict[str, Any] = {}
-        self._compared_with_numbers: set[str] = set()
-        self._compared_with_text: set[str] = set()
+        self._names: dict[Any, Any] = {"index": frame.index.to_series(), "inf": math.inf, **dict(frame.items())}
+        self._compared_with: defaultdict[Any, list[Any]] = defaultdict(list)
 
     def evaluate(self, query: str) -> Any:
-        statements = ast.parse(_PANDAS_SYNTAX.sub(self._as_python, query).strip()).body
-        if len(statements) != 1 or not isinstance(statements[0], ast.Expr):
-            raise ConfigError(f"The query {query!r} compares nothing. To test for equality, write == and not =.")
-        result = self._value(self._as_condition(self.visit(statements[0].value)))
-        for column in self._compared_with_numbers - self._compared_with_text:
-            _check_holds_numbers(self._frame[column])
+        try:
+            tree = ast.parse(_PANDAS_SYNTAX.sub(self._as_python, query).strip(), mode="eval")
+            result = self._condition(tree.body)
+        except Exception as error:
+            raise ConfigError(
+                f"The query failed ({describe(error)}). For equality, write == and not =. Text goes in quotes, and a "
+                f"variable after @. The columns are: {', '.join(self._frame.columns)}."
+            ) from None
+        for column, values in self._compared_with.items():
+            if any(map(pd.api.types.is_number, values)) and not any(isinstance(value, str) for value in values):
+                _check_holds_numbers(self._names[column])
         return result
-
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
-        sides = [self._value(self.visit(side)) for side in (node.left, *node.comparators)]
-        holds = pd.Series(True, index=self._frame.index)
-        for comparison, (left, right) in zip(node.ops, itertools.pairwise(sides), strict=True):
-            self._note(left, right)
-            self._note(right, left)
-            holds &= _compare(comparison, left, right)
-        return self._named(holds)
-
-    def visit_Call(self, node: ast.Call) -> Any:
-        if isinstance(node.func, ast.Attribute) and not node.keywords:
-            column, method = node.func.value, node.func.attr
-            if method == "isin" and len(node.args) == 1:
-                return self.visit(ast.Compare(column, [ast.In()], node.args))
-            if method == "between" and len(node.args) == 2:
-                return self.visit(ast.Compare(node.args[0], [ast.LtE(), ast.LtE()], [column, node.args[1]]))
-        return self.generic_visit(node)
-
-    def visit_Attribute(self, node: ast.Attribute) -> Any:
-        self.generic_visit(node)
-        if node.attr == "str":
-            node.value = self._converted(node.value, _as_text)
-        return node
-
-    def visit_BinOp(self, node: ast.BinOp) -> Any:
-        self.generic_visit(node)
-        sides = self._value(node.left), self._value(node.right)
-        if not isinstance(node.op, ast.Add) or any(map(_is_numeric, sides)):
-            node.left, node.right = (self._converted(side, _as_float) for side in (node.left, node.right))
-        return node
-
-    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
-        node.values = [self._as_condition(self.visit(value)) for value in node.values]
-        return node
-
-    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
-        self.generic_visit(node)
-        if isinstance(node.op, ast.Not | ast.Invert):
-            node.operand = self._as_condition(node.operand)
-        return node
 
     def _as_python(self, match: re.Match[str]) -> str:
         text, column, variable, connective = match.groups()
@@ -162,59 +126,79 @@ class _Query(ast.NodeTransformer):
             return " and " if connective == "&" else " or "
         if text:
             return str(text)
-        known, name = (self._variables, variable) if variable else (self._frame, column)
+        known, name = (self._variables, variable) if variable else (self._names, column)
         if name not in known:
             raise NameError(f"there is no {'variable' if variable else 'column'} {name!r}")
-        return self._named(known[name]).id
+        alias = f"__value_{len(self._names)}"
+        self._names[alias] = known[name]
+        return alias
 
-    def _named(self, value: Any) -> ast.Name:
-        name = f"__value_{len(self._values)}"
-        self._values[name] = value
-        return ast.Name(name)
+    def _value(self, node: ast.expr | None) -> Any:
+        match node:
+            case None | ast.Constant():
+                return node and node.value
+            case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+                return [self._value(item) for item in items]
+            case ast.Name(name) if name in self._names:
+                return self._names[name]
+            case ast.Name(name):
+                raise NameError(f"there is no column {name!r}.{did_you_mean(name.lower(), self._frame.columns)}")
+            case ast.Compare(first, comparisons, others):
+                return self._compare(comparisons, [first, *others])
+            case ast.Call(ast.Attribute(column, "isin"), [values], []):
+                return self._compare([ast.In()], [column, values])
+            case ast.Call(ast.Attribute(column, "between"), [low, high], []):
+                return self._compare([ast.LtE(), ast.LtE()], [low, column, high])
+            case ast.Call(ast.Name(name), arguments, []) if isinstance(getattr(np, name, None), np.ufunc):
+                return getattr(np, name)(*map(self._value, arguments))
+            case ast.Call(function, arguments, keywords):
+                named = {str(keyword.arg): self._value(keyword.value) for keyword in keywords}
+                return self._value(function)(*map(self._value, arguments), **named)
+            case ast.Attribute(column, "str"):
+                return _numbers_as_text(self._value(column)).str
+            case ast.Attribute(owner, name):
+                return getattr(self._value(owner), name)
+            case ast.Subscript(owner, key):
+                return self._value(owner)[self._value(key)]
+            case ast.Slice(start, stop, step):
+                return slice(*map(self._value, (start, stop, step)))
+            case ast.BoolOp(connective, parts):
+                return functools.reduce(_OPERATORS[type(connective)], map(self._condition, parts))
+            case ast.UnaryOp(ast.Not() | ast.Invert(), operand):
+                return np.logical_not(self._condition(operand))
+            case ast.UnaryOp(sign, operand):
+                return _OPERATORS[type(sign)](self._value(operand))
+            case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
+                sides = [self._value(left), self._value(right)]
+                joins_text = isinstance(operation, ast.Add) and not any(map(_is_numeric, sides))
+                return _OPERATORS[type(operation)](*(sides if joins_text else map(_text_as_numbers, sides)))
+        raise SyntaxError(f"a query cannot hold {ast.unparse(node)}; pass a function of the frame")
 
-    def _value(self, node: ast.expr) -> Any:
-        if isinstance(node, ast.Constant):
-            return node.value
-        if isinstance(node, ast.List | ast.Tuple | ast.Set):
-            return [self._value(item) for item in node.elts]
-        if isinstance(node, ast.Name) and node.id in self._values:
-            return self._values[node.id]
-        if isinstance(node, ast.Name) and node.id in self._frame:
-            return self._frame[node.id]
-        return self._frame.eval(ast.unparse(node), resolvers=[self._values], local_dict={}, engine="python")
-
-    def _converted(self, node: ast.expr, convert: Callable[[Any], Any]) -> ast.expr:
-        column = self._value(node)
-        if not isinstance(column, pd.Series) or (convert is _as_float and _is_numeric(column)):
-            return node
-        dtype = float if convert is _as_float else object
-        return self._named(pd.Series([convert(cell) for cell in _cells(column)], index=column.index, dtype=dtype))
-
-    def _as_condition(self, node: ast.expr) -> ast.expr:
+    def _condition(self, node: ast.expr) -> Any:
         """A column of True and False with gaps, or of those words, as plain booleans. A gap is False."""
         column = self._value(node)
-        if isinstance(column, pd.Series) and not pd.api.types.is_numeric_dtype(column):
-            flags = [0 if cell in (None, "") else _as_number(cell) for cell in _cells(column)]
-            if all(flag in (0, 1) for flag in flags):
-                return self._named(pd.Series(flags, index=column.index, dtype=bool))
-        return self._named(column)
+        if not isinstance(column, pd.Series) or column.dtype == bool:
+            return column
+        flags = [0 if cell in (None, "") else _as_number(cell) for cell in _cells(column)]
+        if column.dtype == float or not set(flags) <= {0, 1}:
+            raise TypeError(f"{ast.unparse(node)} is not True or False, so compare it with something")
+        return pd.Series(flags, index=column.index, dtype=bool)
 
-    def _note(self, column: Any, other: Any) -> None:
-        if isinstance(column, pd.Series) and column.name in self._frame and not isinstance(other, pd.Series):
-            for value in other if _is_collection(other) else [other]:
-                if _is_numeric(value):
-                    self._compared_with_numbers.add(str(column.name))
-                elif isinstance(value, str):
-                    self._compared_with_text.add(str(column.name))
+    def _compare(self, comparisons: list[ast.cmpop], nodes: list[ast.expr]) -> "pd.Series[bool]":
+        holds = pd.Series(True, index=self._frame.index)
+        for comparison, sides in zip(comparisons, itertools.pairwise(map(self._value, nodes)), strict=True):
+            holds &= _compare(comparison, *sides)
+            for column, other in itertools.permutations(sides):
+                if isinstance(column, pd.Series) and column is self._names.get(column.name, ()):
+                    self._compared_with[column.name] += list(other) if _is_collection(other) else [other]
+        return holds
 
 
 def _compare(comparison: ast.cmpop, left: Any, right: Any) -> Any:
     if isinstance(comparison, ast.NotEq | ast.NotIn | ast.IsNot):
-        equal = _compare(ast.In() if isinstance(comparison, ast.NotIn) else ast.Eq(), left, right)
-        return ~equal if isinstance(equal, pd.Series) else not equal
-    if type(comparison) in _ORDERS:
-        order = _ORDERS[type(comparison)]
-        return _each(lambda one, other: _holds(order, one, other), left, right)
+        return np.logical_not(_compare(ast.In() if isinstance(comparison, ast.NotIn) else ast.Eq(), left, right))
+    if type(comparison) in _OPERATORS:
+        return _each(functools.partial(_holds, _OPERATORS[type(comparison)]), left, right)
     is_membership = isinstance(comparison, ast.In)
     if _is_collection(right) or (is_membership and isinstance(left, pd.Series) and isinstance(right, pd.Series)):
         is_member = _member_test(right)
@@ -291,14 +275,16 @@ def _as_number(value: Any) -> Any:
     return None if number != number else number
 
 
-def _as_float(value: Any) -> float:
-    number = _as_number(value)
-    return math.nan if number is None else float(number)
+def _text_as_numbers(column: Any) -> Any:
+    if not isinstance(column, pd.Series) or _is_numeric(column):
+        return column
+    return pd.Series([_as_number(cell) for cell in _cells(column)], index=column.index, dtype=float)
 
 
-def _as_text(value: Any) -> Any:
-    """A number as text. Anything else stays, since `.str.len()` and `.str.get()` serve lists too."""
-    return str(value) if _is_numeric(value) else value
+def _numbers_as_text(column: "pd.Series[Any]") -> "pd.Series[Any]":
+    """Other values stay, since `.str.len()` and `.str.get()` serve lists too."""
+    cells = [str(cell) if _is_numeric(cell) else cell for cell in _cells(column)]
+    return pd.Series(cells, index=column.index, dtype=object)
 
 
 def _check_holds_numbers(column: "pd.Series[Any]") -> None:

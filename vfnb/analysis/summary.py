@@ -4,13 +4,12 @@ import functools
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.outcomes import Measure, Outcome, TaskField, by_role, checked_number, lacks_scores, planned_episodes
-from vfnb.records.trace import STATUSES
+from vfnb.analysis.outcomes import Measure, Outcome, by_role, checked_number, planned_episodes, scores_with_fields
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown
 from vfnb.support.text import count, figure
@@ -23,8 +22,6 @@ UNDEFINED = (math.nan, math.nan)
 
 TaskId = tuple[str, int]
 """A task's hash and occurrence."""
-
-SUMMARY_COLUMNS = ["mean", "stderr", "low", "high", "tasks", "scored", "unscored", "failed", "dropped"]
 
 
 def mean_of(values: Sequence[float]) -> float:
@@ -121,11 +118,15 @@ class Summary(Shown):
     @property
     def left_out(self) -> str:
         """Such as `2 unscored, 1 failed`; empty if nothing was."""
-        counts = {"unscored": self.unscored, "failed": self.failed, "dropped": self.dropped}
-        counts |= {"skipped": self.skipped, "not run": self.owed}
         counted = "" if self.missing is None else f" (as {self.missing:g})"
-        suffixes = {"unscored": counted, "failed": counted}
-        parts = [f"{number:,} {name}{suffixes.get(name, '')}" for name, number in counts.items() if number]
+        counts = {
+            f"unscored{counted}": self.unscored,
+            f"failed{counted}": self.failed,
+            "dropped": self.dropped,
+            "skipped": self.skipped,
+            "not run": self.owed,
+        }
+        parts = [f"{number:,} {name}" for name, number in counts.items() if number]
         return ", ".join(parts + [count(self.unscored_repeats, "unscored repeat")] * bool(self.unscored_repeats))
 
     @property
@@ -207,31 +208,30 @@ class Tally:
     def summary(self, planned: int = 0, clusters: Mapping[TaskId, Hashable] | None = None) -> Summary:
         means = [total / rollouts for total, rollouts in self.totals.values()]
         mean = mean_of(means)
-        stderr, units = standard_error(means, None if clusters is None else [clusters[task] for task in self.totals])
+        # A task that lacks the field is a cluster of its own.
+        stderr, units = standard_error(means, [clusters.get(task, task) for task in self.totals] if clusters else None)
         if self._binary:
             interval = wilson_interval(mean, stderr, units, sum(rollouts for _, rollouts in self.totals.values()))
         else:
             interval = t_interval(mean, stderr, units)
-        scored, unscored, failed, dropped = (self.statuses[name] for name in STATUSES)
-        owed = max(0, planned - self.statuses.total())
         bounds = mean, mean
         if self._unknown:
             lows, highs = zip(*self.task_bounds().values(), strict=True)
             bounds = mean_of(lows), mean_of(highs)
         return Summary(
-            mean,
-            stderr,
-            interval,
-            scored,
-            unscored,
-            failed,
-            dropped,
-            len(means),
-            self.statuses["skipped"],
-            owed,
-            self._missing,
-            self.unscored_repeats,
-            bounds,
+            mean=mean,
+            stderr=stderr,
+            interval=interval,
+            scored=self.statuses["scored"],
+            unscored=self.statuses["unscored"],
+            failed=self.statuses["failed"],
+            dropped=self.statuses["dropped"],
+            tasks=len(means),
+            skipped=self.statuses["skipped"],
+            owed=max(0, planned - self.statuses.total()),
+            missing=self._missing,
+            unscored_repeats=self.unscored_repeats,
+            bounds=bounds,
         )
 
 
@@ -240,7 +240,7 @@ def summarise(run: SavedRun, measure: Measure, missing: float | None = None, clu
     if cluster is not None:
         parts, clusters = _split(run, measure, None, cluster)
         return Tally(parts.get(None, ()), missing).summary(planned, clusters)
-    if measure != Measure() or lacks_scores(run) or any(entry.slot.repeat for entry in run.entries()):
+    if not measure.is_in_index(run) or any(entry.slot.repeat for entry in run.entries()):
         return Tally(measure.scores(run), missing).summary(planned)
     # The usual case goes straight from the index, with no second copy of it.
     tally = Tally(missing=missing)
@@ -261,43 +261,33 @@ def summaries_by(
 
 def _split(
     run: SavedRun, measure: Measure, by: str | None, cluster: str | None
-) -> tuple[dict[Hashable, list[Outcome]], dict[TaskId, Hashable] | None]:
-    """The outcomes for each value of the field `by`, and each task's cluster."""
-    part_of, cluster_of = (None if name is None else TaskField(name) for name in (by, cluster))
+) -> tuple[dict[Hashable, list[Outcome]], dict[TaskId, Hashable]]:
+    """The outcomes for each value of the field `by`, and the cluster of each task that has one."""
     parts, clusters = defaultdict(list), {}
-    found = measure.scores_with(run, lambda row: (part_of and part_of(row), cluster_of and cluster_of(row)))
-    for score, (part, group) in found:
+    for score, ((part, group), _) in scores_with_fields(run, measure, [by, cluster], lambda row: None):
         parts[part].append(score)
-        # A task that lacks the field is a cluster of its own.
-        clusters[score.slot[:2]] = score.slot[:2] if group is None else group
-    for field in filter(None, (part_of, cluster_of)):
-        field.check()
-    return parts, clusters if cluster else None
+        if group is not None:
+            clusters[score.slot[:2]] = group
+    return parts, clusters
 
 
 def summary_frame(summaries: dict[Hashable, Summary], by: str) -> "pd.DataFrame":
+    """A row for each summary. The columns after `dropped` are there only when they have something to say."""
     import pandas as pd
 
+    records = [
+        (one.mean, one.stderr, *one.interval, one.tasks, one.scored, one.unscored, one.failed, one.dropped)
+        for one in summaries.values()
+    ]
     index = pd.Index(list(summaries), name=by, dtype=object if None in summaries else None)
-    frame = pd.DataFrame(map(summary_cells, summaries.values()), index=index, columns=SUMMARY_COLUMNS)
-    return frame.assign(**rare_columns(summaries.values()))
-
-
-def rare_columns(summaries: Collection[Summary]) -> dict[str, list[float]]:
-    """Columns that are there only when they have something to say."""
-    columns = {name: [getattr(summary, name) for summary in summaries] for name in ("skipped", "unscored_repeats")}
-    columns = {name: values for name, values in columns.items() if any(values)}
-    if any(
-        summary.bounds != (summary.mean, summary.mean) and not math.isnan(summary.bounds[0]) for summary in summaries
-    ):
-        columns["bound_low"] = [summary.bounds[0] for summary in summaries]
-        columns["bound_high"] = [summary.bounds[1] for summary in summaries]
-    return columns
-
-
-def summary_cells(summary: Summary) -> tuple[float, ...]:
-    counts = summary.tasks, summary.scored, summary.unscored, summary.failed, summary.dropped
-    return summary.mean, summary.stderr, *summary.interval, *counts
+    columns = ["mean", "stderr", "low", "high", "tasks", "scored", "unscored", "failed", "dropped"]
+    frame = pd.DataFrame(records, index=index, columns=columns)
+    for name in ("skipped", "unscored_repeats"):
+        if any(getattr(one, name) for one in summaries.values()):
+            frame[name] = [getattr(one, name) for one in summaries.values()]
+    if any(one.bounds != (one.mean, one.mean) and not math.isnan(one.bounds[0]) for one in summaries.values()):
+        frame[["bound_low", "bound_high"]] = [one.bounds for one in summaries.values()]
+    return frame
 
 
 def _natural_order(value: Any) -> tuple[int, float, list[Any]]:

@@ -188,7 +188,7 @@ def comparison_page(comparison: Comparison, pairing: Pairing) -> str:
             *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
         ),
         html.facts(_sides(comparison, pairing)),
-        tag("div.note.unscored", f"b − a could be {caution}.") if caution else None,
+        tag("div.note.unscored", f"b − a could be {caution}{pairing.also_bounded}.") if caution else None,
         tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
         html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
     )
