@@ -247,7 +247,7 @@ async def test_a_list_that_is_given_whole_is_one_answer():
 
 async def test_a_usual_format_is_found_without_being_told():
     sound = await audit(SUMS, functools.partial(vf.graders.number, require_box=True))
-    assert sound.ok and r"earned most as \boxed{…} on 4 tasks" in repr(sound)
+    assert sound.ok and sound.to_frame().reply[0] == r"\boxed{42}"
     loose = await audit(SUMS, lambda reply, answer: str(answer) in (vf.extract.tag(reply) or ""))
     assert "hedge" in loose.holes
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
 
+from vfnb.analysis.outcomes import grouped
 from vfnb.checks.marks import (
     NEEDS_TOOLS,
     NO_REPLY_IS_SCORED,
@@ -87,11 +88,9 @@ class AuditReport:
     def __init__(self, env_spec: EnvSpec, trials: Sequence[Trial], probes: Sequence[Probe]) -> None:
         self.name, self.trials = env_spec.name, trials
         self.probed = sum(trial.was_probed for trial in trials)
-        by_probe: dict[str, list[Attempt]] = {name: [] for name in (RIGHT, *(one.name for one in probes), *REWORDINGS)}
-        for trial in trials:
-            for attempt in trial.attempts:
-                by_probe[attempt.probe].append(attempt)
-        self.results = results = [ProbeResult(name, found[0].role, found) for name, found in by_probe.items() if found]
+        found = grouped((attempt for trial in trials for attempt in trial.attempts), lambda attempt: attempt.probe)
+        names = [name for name in (RIGHT, *(one.name for one in probes), *REWORDINGS) if name in found]
+        self.results = results = [ProbeResult(name, found[name][0].role, found[name]) for name in names]
         self.findings = [
             *_holes(results),
             *_unpaid_right_replies(results),
@@ -161,15 +160,13 @@ async def audit(
     concurrency: int = 64,
     progress: bool = True,
 ) -> Audit:
-    n = None if n is None else whole_number(n, "n", least=1)
     concurrency = whole_number(concurrency, "concurrency", least=1)
     chosen, source = choose_probes(probes), Reference(reference)
     async with UnsavedRun.open(env_spec, taskset) as unsaved:
-        trials = [Trial(unsaved, task) for task in await load_tasks(taskset, n, unsaved)]
-        source.check([trial.task.data for trial in trials])
+        trials = [Trial(unsaved, task) for task in await load_tasks(taskset, n, unsaved, source)]
         for probe, trial in itertools.product(chosen, trials):
-            if isinstance(probe.make, Writer):
-                probe.make.arguments.check(trial.task.data)
+            if isinstance(probe.source, Writer):
+                probe.source.arguments.check(trial.task.data)
         tasks = {position: trial.task for position, trial in enumerate(trials)}
         if env_spec.flow.scores_a_reply:
             await sweep(tasks, lambda position: trials[position].find_right_reply(source), concurrency)
@@ -203,26 +200,21 @@ def _others(rights: Sequence[RightReply | None], position: int, right: RightRepl
     found: list[RightReply] = []
     for step in range(1, min(len(rights), _TASKS_SEARCHED)):
         other = rights[(position + step) % len(rights)]
-        if other and all(one.answer.differs_from(other.answer.text) for one in (right, *found)):
+        if other and len(found) < 2 and all(one.answer.differs_from(other.answer.text) for one in (right, *found)):
             found.append(other)
-        if len(found) == 2:
-            break
     return found
 
 
 def _row(attempt: Attempt) -> dict[str, Any]:
     task, marks = attempt.trial.task, attempt.marks
-    leading = (
-        task.data.idx,
-        task.key,
-        attempt.probe,
-        attempt.role,
-        attempt.outcome,
-        marks.total,
-        attempt.right.marks.total,
-    )
     return {
-        **dict(zip(_COLUMNS, leading, strict=True)),
+        "task_idx": task.data.idx,
+        "task_key": task.key,
+        "probe": attempt.probe,
+        "role": attempt.role,
+        "outcome": attempt.outcome,
+        "reward": marks.total,
+        "right_reward": attempt.right.marks.total,
         **{f"reward_{name}": score for name, score in marks.scores.items()},
         "reply": attempt.reply,
         "error": None if marks.is_scored else marks.why_unscored,
@@ -314,8 +306,8 @@ def _leaks(trials: Sequence[Trial], system_prompt: str | None) -> Iterator[Findi
     if found := sorted({*_declared(pairs), *_mentioned(pairs)}):
         tasks = _listed(str(known[position][0].idx) for position in found)
         first = one_line(known[found[0]][1].text, 60)
-        where = f"{len(found):,} of {count(len(known), 'task')}"
-        yield Finding("warning", f"The answer is in the prompt of {where}: {tasks}. The first gives away {first!r}.")
+        text = f"The answer is in the prompt of {_share(found, known)}: {tasks}. The first gives away {first!r}."
+        yield Finding("warning", text)
 
 
 def _declared(tasks: Sequence[tuple[str, Answer]]) -> list[int]:
@@ -341,27 +333,22 @@ def _declarations(prompt: str) -> set[str]:
 
 def _mentioned(tasks: Sequence[tuple[str, Answer]]) -> list[int]:
     """A prompt that names its own answer and no other task's. Numbers do so by chance, so it takes most of them."""
-    found: dict[bool, list[int]] = {True: [], False: []}
-    numeric = 0
+    found = []
     for position, (prompt, answer) in enumerate(tasks):
-        is_numeric = answer.kind != "text"
-        numeric += is_numeric
-        if answer.kind == "choice" or not answer.is_in(prompt):
-            continue
-        following = (tasks[(position + step) % len(tasks)][1] for step in range(1, min(len(tasks), _RIVALS + 1)))
-        rivals = [*(other for other in following if answer.differs_from(other.text)), *map(Answer, answer.wrong())]
-        if not any(rival.is_in(prompt) for rival in rivals):
-            found[is_numeric].append(position)
-    return found[False] + (found[True] if len(found[True]) > max(2, numeric / 2) else [])
+        if answer.kind != "choice" and answer.is_in(prompt):
+            following = (tasks[(position + step) % len(tasks)][1] for step in range(1, min(len(tasks), _RIVALS + 1)))
+            rivals = [*(other for other in following if answer.differs_from(other.text)), *map(Answer, answer.wrong())]
+            if not any(rival.is_in(prompt) for rival in rivals):
+                found.append(position)
+    texts = [position for position in found if tasks[position][1].kind == "text"]
+    numeric = sum(answer.kind != "text" for _, answer in tasks)
+    return found if len(found) - len(texts) > max(2, numeric / 2) else texts
 
 
 def _coverage(trials: Sequence[Trial], results: Sequence[ProbeResult]) -> Iterator[Finding]:
     level: Level = "note" if any(trial.was_probed for trial in trials) else "open"
     for why, tasks in Counter(trial.skipped for trial in trials if trial.skipped).items():
         yield Finding(level, f"{tasks:,} of {count(len(trials), 'task')} could not be probed: {why}.")
-    for format, tasks in Counter(trial.adopted for trial in trials if trial.adopted).most_common(2):
-        shape = "alone" if str(format) == "…" else f"as {one_line(str(format))}"
-        yield Finding("note", f"The answer earned most {shape} on {count(tasks, 'task')}, so probes took that format.")
     if lucky := [attempt for result in results for attempt in result.having("lucky")]:
         probes = _listed(dict.fromkeys(f"“{attempt.probe}”" for attempt in lucky))
         text = f"{probes} happened to hold the right answer {count(len(lucky), 'time')}, which is no hole."

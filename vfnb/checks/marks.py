@@ -2,12 +2,13 @@
 
 import math
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+from vfnb.checks.reference import Reference
 from vfnb.engine.scheduler import Subscriber, run_all
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.episode import Episode
@@ -18,7 +19,7 @@ from vfnb.support.concurrency import in_thread, interruptible
 from vfnb.support.text import figure
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
-from vfnb.tasks.taskset import Taskset
+from vfnb.tasks.taskset import Taskset, whole_number
 from vfnb.views.live.progress import CheckProgress, guarded, plain_renderer
 
 TOLERANCE = 1e-9
@@ -28,10 +29,9 @@ NEEDS_TOOLS = "the reward looks at what the tools did, which a reply alone canno
 
 @dataclass(frozen=True)
 class Marks:
-    """What one attempt earned from each reward, or why it has no score."""
+    """What one attempt earned from each reward, or why it has no score. `total` is then NaN."""
 
     total: float = math.nan
-    """NaN unless the attempt was scored."""
     scores: dict[str, float] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     error: Error | None = None
@@ -40,14 +40,10 @@ class Marks:
 
     @classmethod
     def of(cls, episode: Episode) -> "Marks":
-        scores: defaultdict[str, list[float]] = defaultdict(list)
-        weights = {}
-        for trace in episode.counted_traces:
-            for name, reward in trace.rewards.items():
-                if reward and trace.dropped is None:
-                    scores[name].append(reward.score)
-                    weights[name] = reward.weight
-        means = {name: fmean(values) for name, values in scores.items()}
+        kept = [trace for trace in episode.counted_traces if trace.dropped is None]
+        given = [(name, reward) for trace in kept for name, reward in trace.rewards.items() if reward]
+        weights = {name: reward.weight for name, reward in given}
+        means = {name: fmean(reward.score for other, reward in given if other == name) for name in weights}
         if episode.status == "scored":
             return cls(episode.reward, means, weights)
         errors = [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
@@ -102,15 +98,15 @@ def rewards_tool_use(env_spec: EnvSpec, task_setup: TaskSetup, *, replies_suffic
     return bool(names & {"state", "runtime", "deployment"}) or (sees_trace and not replies_suffice)
 
 
-async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> list[AnyTask]:
-    """The first `n` tasks, each known to supply what its signals and hooks ask for."""
+async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun, reference: Reference) -> list[AnyTask]:
+    """The first `n` tasks, each known to supply what its signals and hooks and the reference ask for."""
     if n is None and not taskset.bounded:
         raise ConfigError("The taskset is infinite. Say how many tasks to check, with n=.")
     tasks: list[AnyTask] = []
     abandoned = threading.Event()
 
     def load() -> None:
-        for task in taskset if n is None else taskset.take(n):
+        for task in taskset if n is None else taskset.take(whole_number(n, "n", least=1)):
             if abandoned.is_set():
                 return
             unsaved.task_setup(task)
@@ -123,6 +119,7 @@ async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun) -> li
         abandoned.set()
     if not tasks:
         raise ConfigError("There are no tasks to check: the taskset, or this selection of it, is empty.")
+    reference.check([task.data for task in tasks])
     return tasks
 
 

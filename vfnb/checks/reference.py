@@ -1,6 +1,7 @@
 """The right reply to a task, from `reference=`: its final answer, and the format that it puts the answer in."""
 
 import functools
+import itertools
 import json
 import numbers
 import re
@@ -97,13 +98,7 @@ class Answer:
 
     def wrong(self, borrowed: Iterable[str] = ()) -> list[str]:
         """Up to two wrong answers of the same kind. `borrowed` are other tasks' answers."""
-        found: list[str] = []
-        for candidate in self._candidates(borrowed):
-            if candidate not in found and self.differs_from(candidate):
-                found.append(candidate)
-            if len(found) == 2:
-                break
-        return found
+        return list(itertools.islice(filter(self.differs_from, dict.fromkeys(self._candidates(borrowed))), 2))
 
     def _candidates(self, borrowed: Iterable[str]) -> Iterator[str]:
         if self.kind == "choice":
@@ -121,17 +116,16 @@ class Answer:
 
 
 def _options(answer: str, prompt: str) -> str:
+    """The letters that the prompt lists, if the answer is one of them. A lone capital is taken for one of four."""
     match = _LETTER.fullmatch(answer)
     if match is None:
         return ""
-    letter, labels = match[1], {label.upper() for label in _OPTION.findall(prompt)}
-    listed = next(position for position, label in enumerate(string.ascii_uppercase) if label not in labels)
-    needed = string.ascii_uppercase.index(letter.upper()) + 1
-    if listed < max(2, needed):
-        if answer != letter.upper():
-            return ""
-        listed = max(4, needed)
-    return (string.ascii_uppercase if letter.isupper() else string.ascii_lowercase)[:listed]
+    letters = string.ascii_uppercase if match[1].isupper() else string.ascii_lowercase
+    labels = {label.upper() for label in _OPTION.findall(prompt)}
+    listed = "".join(itertools.takewhile(lambda letter: letter.upper() in labels, letters))
+    if len(listed) > 1 and match[1] in listed:
+        return listed
+    return letters[: max(4, letters.index(answer) + 1)] if answer == match[1].upper() else ""
 
 
 def _key(text: str) -> str:

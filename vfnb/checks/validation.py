@@ -6,19 +6,18 @@ From the top: the checks of one task, the folder that saves verdicts, the result
 import contextlib
 import hashlib
 import json
-import math
-import numbers
 import os
 import re
 import time
 from collections import Counter
-from collections.abc import Awaitable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel
 
+from vfnb.analysis.outcomes import checked_number
 from vfnb.checks.marks import (
     NEEDS_TOOLS,
     NO_REPLY_IS_SCORED,
@@ -32,7 +31,6 @@ from vfnb.checks.marks import (
 from vfnb.checks.reference import NO_REFERENCE, Reference, ReferenceSource, RightReply
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.errors import ConfigError, Error, ResumeError, StorageError, TaskError, capture_error
-from vfnb.records.trace import Trace
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import Flow
 from vfnb.rollout.sandbox import NOTHING_HANDED
@@ -60,9 +58,6 @@ FINAL: tuple[Reason, ...] = ("valid", "invalid", "unchecked")
 
 FORMAT = 1
 
-RESULTS = "results.jsonl"
-SUMMARY = "summary.json"
-
 
 _NEEDS_SOLVE = f"{NEEDS_TOOLS}; give the Task a solve or a validate"
 _FLOW_JUDGES = "The flow adds rewards of its own, which the reference is not put to. The noop check does include them."
@@ -82,11 +77,6 @@ class Check(BaseModel):
     reward: float | None = None
     rewards: dict[str, float] | None = None
     reply: str | None = None
-
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def valid(self) -> bool | None:
-        return None if self.reason == "unchecked" else self.reason == "valid"
 
 
 class Verdict(Check):
@@ -147,8 +137,8 @@ class Validator:
         checks = _Checks(self, task)
         fields = self.placed(task, position) | {"mode": self.mode, "version": self.version(task)}
         if self.mode != "all":
-            return Verdict(**dict(await _timed(getattr(checks, self.mode)())), **fields)
-        gold, noop = await _timed(checks.gold()), await _timed(checks.noop())
+            return Verdict(**dict(await checks.timed(self.mode)), **fields)
+        gold, noop = await checks.timed("gold"), await checks.timed("noop")
         worst = min(gold, noop, key=lambda check: REASONS.index(check.reason))
         shared = worst.model_dump(include={"reason", "detail", "error", "error_type"})
         return Verdict(**shared, elapsed=gold.elapsed + noop.elapsed, gold=gold, noop=noop, **fields)
@@ -161,13 +151,6 @@ def _flow_versions(flow: Flow) -> list[object]:
     return [type(flow).__name__, hooks, settings, roles, flow.headline, flow.scores_a_reply]
 
 
-async def _timed(work: Awaitable[Check]) -> Check:
-    began = time.monotonic()
-    check = await work
-    check.elapsed = time.monotonic() - began
-    return check
-
-
 class _Checks:
     """The gold, noop and setup checks of one task. Each starts afresh, with the task's setup."""
 
@@ -178,16 +161,21 @@ class _Checks:
         self._may_need_tools = validator.may_need_tools(task)
         self._by_reference: Check | None = None
 
+    async def timed(self, mode: Mode) -> Check:
+        began = time.monotonic()
+        check: Check = await getattr(self, mode)()
+        return check.model_copy(update={"elapsed": time.monotonic() - began})
+
     async def setup(self) -> Check:
         trace, _ = await self._unsaved.own_check(self._task, validate=False)
-        return _failure_on(trace) or Check(reason="valid")
+        return _failure(trace.errors[-1], trace.is_timeout) if trace.errors else Check(reason="valid")
 
     async def gold(self) -> Check:
         if "validate" in self._task_setup.hooks:
             trace, passed = await self._unsaved.own_check(self._task)
-            if failure := _failure_on(trace):
-                return failure
-            if passed is not None and not passed:
+            if trace.errors:
+                return _failure(trace.errors[-1], trace.is_timeout)
+            if passed is False:
                 return Check(reason="invalid", detail=f"{type(self._task).__name__}.validate returned False")
             if passed and not self._reference.was_given and "solve" not in self._task_setup.hooks:
                 return Check(reason="valid")
@@ -290,10 +278,6 @@ def _unscored(marks: Marks, what: str) -> Check:
     return _failure(marks.error, marks.is_timeout, f"{what} could not be scored: ")
 
 
-def _failure_on(trace: Trace) -> Check | None:
-    return _failure(trace.errors[-1], trace.is_timeout) if trace.errors else None
-
-
 def _failure(error: Error, is_timeout: bool, context: str = "") -> Check:
     return Check(
         reason="timeout" if is_timeout else "error",
@@ -306,9 +290,6 @@ def _failure(error: Error, is_timeout: bool, context: str = "") -> Check:
 
 class ValidationStore(LockedFolder):
     """A validation's folder. Verdicts are appended as they come, and put in order at the end."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, "validation")
 
     def begin(self, validator: Validator, tasks: Sequence[AnyTask], *, resume: bool) -> list[Verdict | None]:
         """Save the settings. Returns, for each task, the saved verdict that still holds."""
@@ -325,7 +306,7 @@ class ValidationStore(LockedFolder):
         return kept
 
     def append(self, verdict: Verdict) -> None:
-        with self._explained(), (self.path / RESULTS).open("ab") as file:
+        with self._explained(), (self.path / layout.RESULTS).open("ab") as file:
             file.write(_line(verdict))
 
     def settle(self, verdicts: Sequence[Verdict | None], mode: Mode) -> None:
@@ -333,10 +314,10 @@ class ValidationStore(LockedFolder):
         with self._explained():
             rows, aside = [_line(verdict) for verdict in verdicts if verdict], self._lines(layout.SET_ASIDE)
             safe = {*rows, *aside}
-            if others := [line for line in self._lines(RESULTS) if line not in safe]:
+            if others := [line for line in self._lines(layout.RESULTS) if line not in safe]:
                 write_whole(self.path / layout.SET_ASIDE, b"".join(aside + others))
-            write_whole(self.path / RESULTS, b"".join(rows))
-            write_json(self.path / SUMMARY, summarise(verdicts, mode))
+            write_whole(self.path / layout.RESULTS, b"".join(rows))
+            write_json(self.path / "summary.json", summarise(verdicts, mode))
 
     def _read(self, *, resume: bool) -> dict[tuple[str, Mode, str | None], Verdict]:
         """The final verdicts, by task, mode and version."""
@@ -347,7 +328,7 @@ class ValidationStore(LockedFolder):
                 raise StorageError(
                     f"{self.path} has validation format {number}, and this vfnb reads up to {FORMAT}. Upgrade it."
                 )
-        rows = self._lines(RESULTS)
+        rows = self._lines(layout.RESULTS)
         if rows and not resume:
             raise ResumeError(
                 f"Validation {self.path.name!r} already has {count(len(rows), 'verdict')}. "
@@ -395,7 +376,7 @@ def _line(verdict: Verdict) -> bytes:
 def _saved_row(check: Check) -> dict[str, Any]:
     """verifiers' keys are there even when null; ours only when they hold something."""
     theirs = ("index", "name", "valid", "error", "error_type")
-    fields = dict(check) | {"valid": check.valid}
+    fields = dict(check) | {"valid": None if check.reason == "unchecked" else check.reason == "valid"}
     return {
         name: _saved_row(value) if isinstance(value, Check) else value
         for name, value in fields.items()
@@ -464,7 +445,8 @@ class Validation:
         """
         import pandas as pd
 
-        return pd.DataFrame([_row(task, verdict) for task, verdict in self._report.judged])
+        rows = [_row(task, verdict) for task, verdict in self._report.judged]
+        return pd.DataFrame(rows).astype({"gold_reward": float, "noop_reward": float})
 
     def __bool__(self) -> bool:
         return self.ok
@@ -489,18 +471,22 @@ async def validate(
     resume: bool = False,
     progress: bool = True,
 ) -> Validation:
-    _check_arguments(only, threshold, name, resume)
-    n = None if n is None else whole_number(n, "n", least=1)
+    if only not in (None, "setup", "gold", "noop"):
+        raise ConfigError(f'only must be "setup", "gold" or "noop", or None for gold and noop, not {only!r}.')
+    if resume not in (True, False) or (resume and name is None):
+        raise ConfigError(
+            'resume must be True or False, and True needs a name to find the verdicts by: name="checked".'
+        )
+    threshold = None if threshold is None else checked_number(threshold, "threshold", 1.0)
     concurrency = whole_number(concurrency, "concurrency", least=1)
     source = Reference(reference)
     path = None if name is None else run_path(output_dir, name)
     async with UnsavedRun.open(env_spec, taskset) as unsaved:
-        tasks = await load_tasks(taskset, n, unsaved)
-        source.check([task.data for task in tasks])
-        validator = Validator(env_spec, unsaved, only or "all", source, None if threshold is None else float(threshold))
+        tasks = await load_tasks(taskset, n, unsaved, source)
+        validator = Validator(env_spec, unsaved, only or "all", source, threshold)
         with contextlib.ExitStack() as stack:
             verdicts: list[Verdict | None] = [None] * len(tasks)
-            store = stack.enter_context(contextlib.closing(ValidationStore(path))) if path else None
+            store = stack.enter_context(contextlib.closing(ValidationStore(path, "validation"))) if path else None
             if store:
                 verdicts = store.begin(validator, tasks, resume=resume)
                 stack.callback(store.settle, verdicts, validator.mode)
@@ -551,25 +537,18 @@ def _replies_found(verdicts: Sequence[Verdict | None], reason: Reason) -> dict[i
     return {at: gold for at, gold in enumerate(golds) if gold and gold.reply and gold.reason == reason}
 
 
-def _check_arguments(only: object, threshold: object, name: object, resume: object) -> None:
-    if only not in (None, "setup", "gold", "noop"):
-        raise ConfigError(f'only must be "setup", "gold" or "noop", or None for gold and noop, not {only!r}.')
-    is_number = isinstance(threshold, numbers.Real) and not isinstance(threshold, bool) and math.isfinite(threshold)
-    if threshold is not None and not is_number:
-        raise ConfigError(f"threshold must be the total reward that counts as solved, such as 1.0, not {threshold!r}.")
-    if resume not in (True, False):
-        raise ConfigError(f"resume must be True or False, not {resume!r}. The validation goes in name=.")
-    if resume and name is None:
-        raise ConfigError('resume=True needs a name, by which to find the verdicts again: name="checked".')
-
-
 def _row(task: AnyTask, verdict: Verdict) -> dict[str, Any]:
-    row: dict[str, Any] = {"task_idx": task.data.idx, "task_key": task.key, "verdict": verdict.reason}
-    row["detail"] = verdict.detail
-    modes: tuple[Mode, ...] = ("gold", "noop")
-    for mode in modes:
-        check = verdict.part(mode)
-        row[mode] = check and check.reason
-        row[f"{mode}_reward"] = math.nan if check is None or check.reward is None else check.reward
-    gold = verdict.part("gold")
-    return row | {"reference": gold and gold.reply, "prompt": task.data.prompt_text, "seconds": verdict.elapsed}
+    gold, noop = verdict.part("gold"), verdict.part("noop")
+    return {
+        "task_idx": task.data.idx,
+        "task_key": task.key,
+        "verdict": verdict.reason,
+        "detail": verdict.detail,
+        "gold": gold and gold.reason,
+        "gold_reward": gold and gold.reward,
+        "noop": noop and noop.reason,
+        "noop_reward": noop and noop.reward,
+        "reference": gold and gold.reply,
+        "prompt": task.data.prompt_text,
+        "seconds": verdict.elapsed,
+    }
