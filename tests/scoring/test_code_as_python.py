@@ -176,7 +176,7 @@ async def test_tests_count_however_they_are_run_or_left(tests):
     ("tests", "message"),
     [
         ("double(1)\ndef check(f): pass", "needs entry_point"),
-        ("import doctest\ndoctest.testmod()", "testmod cannot read the code"),
+        ("import doctest\ndoctest.testmod()", "they use doctest.testmod"),
         ("with patch('__main__.size'): double(1)", "they use patch"),
         ("import time\ntime.time = int\ndouble(1)", "they use time.time"),
         ("import time\nsetattr(time, 'time', int)\ndouble(1)", "they use time.time"),
@@ -298,5 +298,4 @@ async def test_a_spawned_worker_finds_the_code():
 async def test_another_version_of_python_gets_the_checkers_source(monkeypatch):
     monkeypatch.setattr("importlib.util.MAGIC_NUMBER", b"none")
     monkeypatch.setattr(grader, "_checker", grader._checker.__wrapped__)
-    monkeypatch.setattr(grader, "_other_pythons", set())
     assert [await code(reply, "assert double(2) == 4") for reply in (DOUBLE, WRONG)] == [1, 0]

@@ -51,5 +51,3 @@ async def test_the_call_is_recorded_once_and_a_reply_stays_in_its_place(serve):
     assert [(len(trace.info.get("judge_calls", [])), len(trace.extra_usage)) for trace in traces] == [(1, 1), (0, 0)]
     [body] = endpoint.bodies
     assert (sorted(shown(body["messages"][-1]["content"])), body["temperature"]) == (["b", "{prompt}< |im_end|>"], 0)
-    with pytest.raises(vf.ConfigError, match="at least two"):
-        await judge.rank(traces[:1], "s")

@@ -1,6 +1,5 @@
 """The code grader, which runs a reply's Python against tests in a sandbox. `checker.py` is what runs there."""
 
-import ast
 import asyncio
 import contextlib
 import contextvars
@@ -8,7 +7,6 @@ import functools
 import importlib.util
 import marshal
 import math
-import os
 import weakref
 from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
@@ -22,6 +20,7 @@ from vfnb.runtimes.config import RuntimeConfig
 from vfnb.runtimes.supervisor.main import FORKABLE
 from vfnb.scoring.code.replies import completed, has_code, readings
 from vfnb.scoring.code.suites import plan, tested_builtins
+from vfnb.support.processes import cores
 from vfnb.support.text import one_line
 
 # The checker is read with no buffer, which would take in the tests as well, before the reply's process has been forked.
@@ -31,46 +30,31 @@ gc.disable()
 rest = data = memoryview(bytearray(int(sys.argv.pop())))
 while rest:
     rest = rest[posix.readv(0, [rest]) or sys.exit("the checker was cut short") :]
-if data[:4] not in (b"text", getattr(machinery, "MAGIC_NUMBER", 0)):
-    posix._exit(86)
-for name, program in marshal.loads(data[4:]):
+magic, bytecode, source = marshal.loads(data)
+for name, program in marshal.loads(bytecode if magic == getattr(machinery, "MAGIC_NUMBER", 0) else source):
     exec(program, vars(sys.modules.setdefault(name, type(sys)(name))))
 """
-_OTHER_VERSION = 86  # Its exit status when it cannot use this Python's bytecode.
 _MARSHAL_VERSION = 4  # One that every Python reads.
-# The runtimes' types, images and interpreters that have been found to need source.
-_other_pythons: set[tuple[str, str | None, str]] = set()
 # How many programs are graded at once: one more than the cores, so that none is idle between two sandboxes.
-WIDTH = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) + 1
+WIDTH = cores() + 1
+_gates: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
+_has_turn = contextvars.ContextVar("has_turn", default=False)
 
 
 class _NotStarted(SandboxError):
     """The sandbox answers, but the checker did not get as far as running the code."""
 
 
-class _Turns:
-    """A limit on how many programs are graded at once."""
-
-    def __init__(self) -> None:
-        self._gates: weakref.WeakValueDictionary[object, asyncio.Semaphore] = weakref.WeakValueDictionary()
-        self._is_held = contextvars.ContextVar("is_held", default=False)
-
-    def __reduce__(self) -> str:
-        return "turn"  # Each process has its own.
-
-    @contextlib.asynccontextmanager
-    async def __call__(self) -> AsyncIterator[None]:
-        """Wait for a turn, unless the caller has one."""
-        gate = self._gates.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(WIDTH))
-        async with contextlib.nullcontext() if self._is_held.get() else gate:
-            token = self._is_held.set(True)
-            try:
-                yield
-            finally:
-                self._is_held.reset(token)
-
-
-turn = _Turns()
+@contextlib.asynccontextmanager
+async def turn() -> AsyncIterator[None]:
+    """Wait until fewer than `WIDTH` programs are being graded, unless the caller has done so."""
+    gate = _gates.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(WIDTH))
+    async with contextlib.nullcontext() if _has_turn.get() else gate:
+        token = _has_turn.set(True)
+        try:
+            yield
+        finally:
+            _has_turn.reset(token)
 
 
 async def code(
@@ -192,9 +176,7 @@ async def _check(
     runtime: Runtime, python: str, kind: str, job: dict[str, Any], room: int = 1 << 16
 ) -> tuple[str | None, str]:
     """Why the code failed, if it did, and what it printed."""
-    interpreter = (runtime.type, runtime.config.image, python)
-    as_bytecode = interpreter not in _other_pythons
-    checker = _checker(as_bytecode)
+    checker = _checker()
     # A whole program has to end as Python does, with its threads joined and its output flushed.
     options = FORKABLE[1:] if kind == "function" else ("-I", "-S", "-X", "utf8", "-c")
     result = await runtime.run(
@@ -204,9 +186,6 @@ async def _check(
         timeout=20 * job["seconds"] + 10,
         max_output=room,
     )
-    if as_bytecode and result.exit_code == _OTHER_VERSION and "started" not in result.stderr:
-        _other_pythons.add(interpreter)
-        return await _check(runtime, python, kind, job, room)
     said = result.stderr.splitlines()
     verdict, _, reason = (said or [""])[-1].partition(" ")
     if verdict == "broken" and result.exit_code == 0:
@@ -224,21 +203,10 @@ async def _check(
 
 
 @functools.cache
-def _checker(as_bytecode: bool) -> bytes:
-    """The sandbox's side of the grader, in the form that `_BOOT` reads."""
-    modules = []
-    for name in ("wire", "settings", "references", "checker"):
-        source = Path(__file__).with_name(f"{name}.py").read_bytes()
-        # Compiling them would cost more than the rest of a grade.
-        program = _bytecode(source) if as_bytecode else source
-        modules.append(("__main__" if name == "checker" else f"{__name__}.{name}", program))
-    return (importlib.util.MAGIC_NUMBER if as_bytecode else b"text") + marshal.dumps(modules, _MARSHAL_VERSION)
-
-
-def _bytecode(source: bytes) -> Any:
-    """Without annotations or docstrings, since every grade pays for its size."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.arg | ast.FunctionDef):
-            setattr(node, "annotation" if isinstance(node, ast.arg) else "returns", None)
-    return compile(tree, "checker", "exec", dont_inherit=True, optimize=2)
+def _checker() -> bytes:
+    """The sandbox's side of the grader, as source and as bytecode. Compiling it would cost more than a grade."""
+    files = {f"{__name__}.wire": "wire.py", f"{__name__}.references": "references.py", "__main__": "checker.py"}
+    sources = [(name, Path(__file__).with_name(file).read_bytes()) for name, file in files.items()]
+    bytecode = [(name, compile(source, "checker", "exec", dont_inherit=True, optimize=2)) for name, source in sources]
+    forms = [marshal.dumps(modules, _MARSHAL_VERSION) for modules in (bytecode, sources)]
+    return marshal.dumps((importlib.util.MAGIC_NUMBER, *forms), _MARSHAL_VERSION)

@@ -18,14 +18,13 @@ import sys
 from time import monotonic, process_time
 
 from vfnb.scoring.code.references import Channel, Proxy, Tests, add_depth, summary
-from vfnb.scoring.code.settings import OWN_MODULES, Settings, locate, read
+from vfnb.scoring.code.wire import OWN_MODULES, Settings, locate, read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 COPYING = 10  # Passing values may take this many times the time limit, beside it.
-OLD_STDLIB = ("collections", "dataclasses", "math", "random", "re", "sys")  # Python 3.9 has no list of its modules.
 LAZY_ANNOTATIONS = 0x1000000  # The compiler's flag for `from __future__ import annotations`.
 
 
@@ -76,15 +75,14 @@ class Solution(Channel):
         finally:
             self.lock.acquire()
 
-    def start(self, readings: "Any", imports: "Any", names: "Any", keeps_identity: bool, wanted: str) -> "Any":
-        """Run the code, which can use what the tests import. To save a request, give the first name that they want."""
+    def start(self, readings: "Any", imports: "Any", names: "Any", keeps_identity: bool) -> None:
+        """Run the code, which can use what the tests import."""
         self.keeps_identity = keeps_identity
         imported: dict[str, Any] = {}
         load([[(statement, False) for statement in imports]], imported)
         self.scope.update({name: imported[name] for name in imported if name not in vars(builtins)})
         self.adopt(names)
         load(readings, self.scope)
-        return self.scope.get(wanted)
 
     def find(self, name: str) -> "Any":
         if name not in self.scope:
@@ -221,31 +219,28 @@ class Names(dict):  # type: ignore[type-arg]
             if self.starter:
                 self.run_starter()
                 return self[name]
-            # Tests often count on the reply to import `math`, and must not get a `math` of its making.
-            if name in getattr(sys, "stdlib_module_names", OLD_STDLIB) and f"{name}." in job["tests"]:
-                return __import__(name)
-            if name in job["class_tools"]:
-                return locate(job["class_tools"][name])
+            if name in job["libraries"]:
+                return locate(job["libraries"][name])
         with self.channel.lock:
-            value = None if self.channel.referee.has_started else self.load_code(name)
-        value = self.channel.ask("find", name) if value is None else value
+            if not self.channel.referee.has_started:
+                self.load_code()
+        value = self.channel.ask("find", name)
         if name[0].isupper():
             self.channel.named_classes.add(id(value))
         return value
 
-    def load_code(self, name: str) -> "Any":
+    def load_code(self) -> None:
         """Put off until the tests need it, so that what fails before then is known to be their own fault."""
         channel, job = self.channel, self.job
         channel.referee.start()
         channel.keeps_identity = job["keeps_identity"]
         names = tuple([(path, read(path)) for path in job["settings"] if path.startswith(OWN_MODULES)])
         try:
-            value = channel.ask("start", job["readings"], job["imports"], names, channel.keeps_identity, name)
+            channel.ask("start", job["readings"], job["imports"], names, channel.keeps_identity)
         except BaseException as error:
             channel.referee.fail(summary(error))
         # In one program, the code is loaded before the tests change anything.
         channel.settings = self.settings
-        return value
 
 
 def run_tests(channel: Tests, job: "dict[str, Any]") -> "NoReturn":

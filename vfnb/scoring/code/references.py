@@ -9,8 +9,17 @@ import _operator
 import _thread
 import sys
 
-from vfnb.scoring.code.settings import OWN_MODULES, Settings, locate
-from vfnb.scoring.code.wire import Wire, create, creation_arguments, full_name, is_data, plain_base
+from vfnb.scoring.code.wire import (
+    OWN_MODULES,
+    Settings,
+    Wire,
+    create,
+    creation_arguments,
+    full_name,
+    is_data,
+    locate,
+    plain_base,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

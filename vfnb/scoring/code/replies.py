@@ -65,7 +65,7 @@ def has_code(reply: str | None) -> bool:
     blocks = list(find_blocks(said))
     if blocks:
         return any(block.source and block.language in ("python", "") for block in blocks)
-    return bool(said) and bool(defined(said) or parsed(said) or parsed(f"if 1:\n    {said}"))
+    return bool(defined(said) or parsed(said).body or parsed(f"if 1:\n    {said}").body)
 
 
 def _parts(reply: str | None, entry_point: str | None, tests: str | None) -> Reading:
@@ -134,9 +134,8 @@ def _reaching(blocks: list[list[_Statement]], names: set[str]) -> set[str]:
 
 def _statements(source: str) -> list[_Statement]:
     """Empty for a block that is not Python."""
-    tree = parsed(textwrap.dedent(source))
     try:
-        return [_statement(node) for node in tree.body] if tree else []
+        return [_statement(node) for node in parsed(textwrap.dedent(source)).body]
     except (RecursionError, ValueError):
         return []
 
@@ -163,13 +162,13 @@ def _symbols(node: ast.stmt) -> symtable.SymbolTable:
         return symtable.symtable("", "", "exec")
 
 
-def parsed(source: str) -> ast.Module | None:
-    """None if it is not Python, or is nested too deeply to read."""
+def parsed(source: str) -> ast.Module:
+    """Empty if it is nested too deeply or is not Python here. The sandbox's Python has the last word on that."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+        return ast.Module([], [])
 
 
 def defined(source: str) -> set[str]:

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import re
+import sys
 from collections import Counter
 from typing import Any
 
@@ -14,11 +15,10 @@ _TELLING_WORDS = ("def test", "class ", "pytest", "doctest", "patch", "getsource
 _TOP_LEVEL = re.compile(r"^(?:(?:async +)?def +(\w+)|(\w+)[\w.]* *[:=,])", re.MULTILINE)
 _TEST = re.compile(r"test(?![a-z])|Test")
 _IDENTITY = re.compile(r"\b(?:is\s+(?!\s*(?:not\s+)?(?:None|True|False)\b)|assertIs(?:Not)?\(|id\()")
-_READS_CODE = re.compile(r"\b(?:doctest\.\w+|getsource)(?=\()")
 _STREAM = "(?:stdin|stdout|stderr|argv)"
 _UNSUPPORTED = re.compile(
     rf"""\b(?:patch(?=\(\s*f?["'](?!sys\.{_STREAM}["'])[\w{{}}]+\.)|patch\.object(?!\(\s*sys, *["']{_STREAM}["'])"""
-    r"|patch\.multiple|patch\.dict(?!\(.?os\.environ)|catch_warnings"
+    r"|patch\.multiple|patch\.dict(?!\(.?os\.environ)|catch_warnings|(?:doctest\.\w+|getsource)(?=\()"
     r"|assert(?:Warns|WarnsRegex|Logs|NoLogs)|pytest\.(?:main|fixture|mark\.(?!asyncio)\w+|warns|deprecated_call))\b"
 )
 # The settings that are watched, each if the tests have this word.
@@ -42,10 +42,10 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     # Parsing takes as long as running most tests.
     is_plain = entry_point and not any(word in tests for word in _TELLING_WORDS)
     is_plain = is_plain and all(map(mentioned.isdisjoint, _TOP_LEVEL.findall(tests)))
-    tree = _parsed("" if is_plain else tests)
+    tree = parsed("" if is_plain else tests)
     if not is_plain:
         _refuse_unsupported(tests, tree)
-    records = filter(_is_record, _parsed(starter if "class " in starter else "").body)
+    records = filter(_is_record, parsed(starter if "class " in starter else "").body)
     settings = [
         *(f"starter.{name}" for record in records for name in bound_names(record) & mentioned),
         *(f"__main__.{name}" for name in sorted(_shared_names(tree) & mentioned)),
@@ -54,13 +54,15 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     ]
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     tools = {path.partition(".")[2]: path for path in _CLASS_TOOLS} if "class " in tests else {}
+    # Tests often count on the reply to import `math`, and must not get a `math` of its making.
+    modules = {name: name for name in sys.stdlib_module_names.intersection(re.findall(r"\b(\w++)\.", tests))}
     shadowed = set() if entry_point else _BUILTINS & defined(code)
     return {
         "unrun": _unrun(tree, entry_point),
         "imports": tuple(
             ast.unparse(node) for node in imports if bound_names(node) & mentioned or node.names[0].name == "*"
         ),
-        "class_tools": {name: tools[name] for name in tools.keys() & mentioned if name not in defined(code)},
+        "libraries": modules | {name: tools[name] for name in tools.keys() & mentioned if name not in defined(code)},
         "settings": settings,
         "runs_starter": "class " in starter or bool(_BUILTINS & defined(starter) - {entry_point}),
         "tested_builtins": {site for site in tested_builtins(tests) if site[0] in shadowed} if shadowed else set(),
@@ -70,8 +72,6 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
 
 def _refuse_unsupported(tests: str, tree: ast.Module) -> None:
     """Raise ConfigError for what would not reach the code's process, and so would fail right code."""
-    for used in _READS_CODE.findall(tests):
-        raise ConfigError(f"The tests cannot be run: {used} cannot read the code, which is in another process.")
     nodes = list(ast.walk(tree))
     imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
     stores = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store]
@@ -127,7 +127,7 @@ def tested_builtins(tests: str) -> set[tuple[str, int]]:
 
     Such an assertion would be pointless if it meant Python's own, and cannot sway any other.
     """
-    tree = _parsed(tests)
+    tree = parsed(tests)
     nodes = list(ast.walk(tree))
     imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
     neutral, everywhere = _BUILTINS | imported | {"self"}, _uses(tree)
@@ -141,11 +141,6 @@ def tested_builtins(tests: str) -> set[tuple[str, int]]:
             called = [node.func for one in simple for node in ast.walk(one) if isinstance(node, ast.Call)]
             found |= {(name.id, name.lineno) for name in called if isinstance(name, ast.Name) and name.id in _BUILTINS}
     return found
-
-
-def _parsed(tests: str) -> ast.Module:
-    """The sandbox's Python has the last word on what does not parse here."""
-    return (tests and parsed(tests)) or ast.Module([], [])
 
 
 def _uses(tree: ast.AST) -> Counter[str]:

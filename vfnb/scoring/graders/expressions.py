@@ -12,8 +12,17 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from vfnb.scoring.graders import numerals, reader
-from vfnb.scoring.graders.reader import ALTERNATIVE, DENIAL, DOUBT, FONT, HEDGE, LONGEST, Declaration, NoAnswer
-from vfnb.scoring.graders.references import unreadable
+from vfnb.scoring.graders.reader import (
+    ALTERNATIVE,
+    DENIAL,
+    DOUBT,
+    FONT,
+    HEDGE,
+    LONGEST,
+    Declaration,
+    NoAnswer,
+    unreadable,
+)
 
 Algebra = Callable[[str, str], bool]
 """Says whether a reference's value equals a reply's."""
@@ -135,8 +144,6 @@ class Expressions:
 
 def normalised(expression: str) -> str:
     """An expression without fonts, spacing or delimiters, and with one spelling for each sign."""
-    if expression.isdecimal():
-        return expression
     text = " ".join(FONT.sub(_without_font, reader.plain(expression, keep_fonts=True)).split()).strip(" .")
     if DOUBT.search(text) or (DENIAL.search(text) and not _VERDICT.match(text)):
         return text

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Callable
 from decimal import Decimal
 from fractions import Fraction
-from numbers import Rational, Real
+from math import isfinite
+from numbers import Real
 from typing import Any, TypeVar, cast
 
 from vfnb.records.trace import Score
 from vfnb.scoring.graders import expressions, json_values, numerals, reader
 from vfnb.scoring.graders.numerals import Quantity
-from vfnb.scoring.graders.reader import DEFAULT_LETTERS, LONGEST, Kind, NoAnswer, quoted, read
-from vfnb.scoring.graders.references import is_boolean, references, unreadable
+from vfnb.scoring.graders.reader import DEFAULT_LETTERS, LONGEST, Kind, NoAnswer, quoted, read, references, unreadable
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.importing import require
 
@@ -148,7 +148,10 @@ def regex(reply: str | None, answer: object, *, case_sensitive: bool = False, ti
     """
     _check_timeout(timeout)
     sources = [one if isinstance(one, str) else re.escape(str(one)) for one in references(answer)]
-    patterns = [_compiled(source, case_sensitive) for source in sources]
+    try:
+        patterns = [re.compile(source, 0 if case_sensitive else re.IGNORECASE) for source in sources]
+    except re.error as error:
+        raise unreadable(answer, f"is no regular expression ({error})", "Escape its special characters") from None
 
     def is_right(offered: list[str]) -> bool:
         # The pattern may take in a label, as `Answer: \d+` does.
@@ -277,14 +280,10 @@ def _reference_letter(answer: object, letters: str) -> str:
 
 def _reference_numbers(answer: object) -> list[Quantity]:
     """The numbers that one reference stands for. The float 1/3 also means a third."""
-    if isinstance(answer, str):
-        return [_written_number(answer)]
-    amount = _exact_value(answer)
-    if amount is None:
-        raise unreadable(answer, "is not a number that can be compared", "Give a number, or use graders.exact")
-    if isinstance(answer, float) and float(amount.limit_denominator(10_000)) == answer:
-        return [Quantity(amount), Quantity(amount.limit_denominator(10_000))]
-    return [Quantity(amount)]
+    quantity = _written_number(str(answer))
+    if isinstance(answer, float) and float(quantity.amount.limit_denominator(10_000)) == answer:
+        return [quantity, Quantity(quantity.amount.limit_denominator(10_000))]
+    return [quantity]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -300,21 +299,11 @@ def _written_number(answer: str) -> Quantity:
         raise unreadable(answer, cause, fix) from None
 
 
-def _exact_value(value: object) -> Fraction | None:
-    """A finite number as a fraction. A float means the decimal that it prints as: 0.1, not its binary neighbour."""
-    if is_boolean(value) or not isinstance(value, Real | Decimal):
-        return None
-    if isinstance(value, Rational):
-        return Fraction(int(value.numerator), int(value.denominator))
-    decimal = Decimal(str(value))
-    return Fraction(decimal) if decimal.is_finite() and abs(decimal.adjusted()) <= numerals.MAX_DIGITS else None
-
-
 def _allowance(name: str, value: object) -> Fraction | int:
-    amount = 0 if value == 0 else _exact_value(value)
-    if amount is None or amount < 0:
+    """A float means the decimal that it prints as: 0.1, not its binary neighbour."""
+    if value is True or not isinstance(value, Real | Decimal) or not isfinite(value) or value < 0:
         raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
-    return amount
+    return Fraction(str(value)) if value else 0
 
 
 def _in_worker(
@@ -344,13 +333,6 @@ def _check_timeout(timeout: object) -> None:
 
 def _any_match(patterns: list[re.Pattern[str]], spellings: list[str]) -> bool:
     return any(pattern.fullmatch(text) for pattern in patterns for text in spellings)
-
-
-def _compiled(pattern: str, case_sensitive: bool) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern, 0 if case_sensitive else re.IGNORECASE)
-    except re.error as error:
-        raise unreadable(pattern, f"is no regular expression ({error})", "Escape its special characters") from None
 
 
 def _check_math_is_installed() -> None:

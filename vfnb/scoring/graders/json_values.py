@@ -7,8 +7,7 @@ from json import loads
 from types import ModuleType
 from typing import Any
 
-from vfnb.scoring.graders.reader import ALTERNATIVE, NoAnswer
-from vfnb.scoring.graders.references import unreadable
+from vfnb.scoring.graders.reader import ALTERNATIVE, NoAnswer, closing, unreadable
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.importing import require
 from vfnb.support.jsonable import jsonable
@@ -24,8 +23,6 @@ _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*"?|[\[\]{}]', re.DOTALL)
 _CITATION = re.compile(r"\[(?: |\d{1,3}(?:, ?\d{1,3})*+)\]")
 _INTRODUCTION = re.compile(r"(?:[:=>`]|\b(?:is|are)) ?\**\Z")
 _WORD = re.compile(r"\b(?!json)[A-Za-z]+")
-_STEP = {"[": 1, "{": 1, "]": -1, "}": -1}
-_MAX_DEPTH = 200
 # By the standard, `[]` fits {"required": ["age"]}, since that binds only objects.
 _IMPLIED_TYPES = {"properties": "object", "required": "object", "items": "array"}
 # The others are checked only where some further package is installed, so a score would depend on the machine.
@@ -65,14 +62,14 @@ def offered(text: str | None) -> Any:
 def _last_span(text: str) -> tuple[int, int] | None:
     span, position = None, 0
     while opener := _OPENER.search(text, position):
-        end = _end(text, opener.start())
-        if end is None:
+        closer = closing(_TOKEN.finditer(text, opener.start()))
+        if closer is None:
             return None
+        position = closer.end()
         # After an array, `[1, 2]` may be a new draft of it.
-        is_new_draft = span and text[span[0]] == "[" and "," in text[opener.start() : end]
-        if is_new_draft or not _is_citation(text, opener.start(), end):
-            span = opener.start(), end
-        position = end
+        is_new_draft = span and text[span[0]] == "[" and "," in text[opener.start() : position]
+        if is_new_draft or not _is_citation(text, opener.start(), position):
+            span = opener.start(), position
     return span
 
 
@@ -87,17 +84,6 @@ def _parsed(text: str) -> list[Any]:
         return [loads(text, parse_constant=_finite, parse_float=_finite, object_pairs_hook=_without_repeats)]
     except (ValueError, RecursionError):
         return []
-
-
-def _end(text: str, start: int) -> int | None:
-    depth = 0
-    for token in _TOKEN.finditer(text, start):
-        depth += _STEP.get(token[0], 0)
-        if depth == 0:
-            return token.end()
-        if depth > _MAX_DEPTH:
-            break
-    return None
 
 
 def _finite(numeral: str) -> float:
@@ -117,9 +103,8 @@ def library() -> ModuleType:
 
 
 def reference_schemas(answer: object) -> list[dict[str, Any]]:
-    is_list = isinstance(answer, list | tuple) or getattr(answer, "ndim", 0) == 1
-    listed = list(answer) if is_list else []  # type: ignore[call-overload]
-    return [_checked(one) for one in listed or [answer]]
+    plain = jsonable(answer)
+    return [_checked(one) for one in (plain if isinstance(plain, list) and plain else [plain])]
 
 
 def misfit(schemas: list[dict[str, Any]], value: object) -> str | None:
@@ -145,7 +130,7 @@ def _checked(answer: object) -> dict[str, Any]:
     from referencing.jsonschema import DRAFT202012
 
     try:
-        schema = loads(answer) if isinstance(answer, str) else jsonable(answer)
+        schema = loads(answer) if isinstance(answer, str) else answer
         if not isinstance(schema, dict):
             raise ValueError("not an object")
         kind = jsonschema.validators.validator_for(schema)

@@ -1,12 +1,16 @@
-"""Read a reply's final answer: the one reader, and its kinds for text and letters.
+"""Read a reply's final answer: the one reader, its kinds for text and letters, and the check of a reference.
 
 The last declaration that holds an answer of the grader's kind decides. With none, the closing sentence does.
 """
 
 import re
+import reprlib
 from collections import deque
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import pairwise
+from math import inf
+from numbers import Real
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from vfnb.scoring.graders.thinking import without_thinking
@@ -18,6 +22,7 @@ T_co = TypeVar("T_co", covariant=True)
 LONGEST = 2_000  # The most characters that a pattern sees at once, and so the longest expression.
 DEFAULT_LETTERS = "ABCDEFGHIJ"
 _MAX_DECLARATIONS = 32
+_MAX_DEPTH = 200  # Of brackets, since deeper JSON would overflow the stack of whatever reads it.
 
 
 def any_of(words: str) -> re.Pattern[str]:
@@ -103,6 +108,24 @@ _WORKING = re.compile(r"\A.*\d ?[-+*/x×] ?\$?\d.*=|\bwho \w+ not\b")
 
 class NoAnswer(Exception):
     """A reply gives no single answer. The message says why."""
+
+
+def unreadable(answer: object, cause: str, fix: str) -> ValueError:
+    """The error for a reference that cannot be read. That is the data set's fault, so it never scores 0."""
+    return ValueError(f"The reference answer {reprlib.repr(answer)} {cause}. {fix}.")
+
+
+def references(answer: object) -> list[object]:
+    """The right answers: the members of a collection, or the one value."""
+    is_array = getattr(answer, "ndim", 0) == 1  # list columns of Parquet files arrive as arrays
+    answers = list(answer) if isinstance(answer, list | tuple | set | frozenset) or is_array else [answer]  # type: ignore[call-overload]
+    for one in answers or [answer]:
+        is_scalar = isinstance(one, str | Real | Decimal) or getattr(getattr(one, "dtype", None), "kind", None) == "b"
+        is_missing = not one.strip() if isinstance(one, str) else is_scalar and (one != one or one in (inf, -inf))
+        if is_missing or not is_scalar:
+            fix = "Fill it in or drop the task, and check that answer= names its column"
+            raise unreadable(one, "is missing, or is not text, a finite number or a list of those", fix)
+    return answers
 
 
 class Declaration(NamedTuple):
@@ -282,10 +305,8 @@ def tag(text: str | None, name: str = "answer") -> str | None:
     >>> tag("<think><answer>X</answer></think><answer>B</answer>")
     'B'
     """
-    if not re.fullmatch(r"[^\s<>/]+", name):
-        raise ValueError(f"{name!r} is not the name of a tag. Give it without brackets, as in name='answer'.")
-    if name.lower() in ("think", "thinking"):
-        raise ValueError(f"tag() ignores thinking, so it would never find <{name}>. Search the reply itself.")
+    if not re.fullmatch(r"[^\s<>/]+", name) or name.lower() in ("think", "thinking"):
+        raise ValueError(f"{name!r} names no tag outside thinking. Give a name without brackets, such as 'answer'.")
     found = _tags(without_thinking(text) or "", name)
     return found[-1].text if found and found[-1].closed else None
 
@@ -333,15 +354,22 @@ def _boxes(text: str) -> list[Declaration]:
     found = []
     for opener, following in pairwise([*_BOX.finditer(text), None]):
         assert opener
-        depth = 1
-        for brace in _BRACE.finditer(text, opener.end(), following.start() if following else len(text)):
-            depth += (brace[0] == "{") - (brace[0] == "}")
-            if depth == 0:
-                found.append(_wrapper("box", opener, brace))
-                break
-        if depth and not following:
-            found.append(_wrapper("box", opener, None))
+        closer = closing(_BRACE.finditer(text, opener.end() - 1, following.start() if following else len(text)))
+        if closer or not following:
+            found.append(_wrapper("box", opener, closer))
     return [box for box in found if box.text or not box.closed]
+
+
+def closing(tokens: Iterator[re.Match[str]]) -> re.Match[str] | None:
+    """The token that closes the first, which is a bracket. None if there is none, or they are nested too deeply."""
+    depth = 0
+    for token in tokens:
+        depth += (token[0] in ("{", "[")) - (token[0] in ("}", "]"))
+        if depth == 0:
+            return token
+        if depth > _MAX_DEPTH:
+            break
+    return None
 
 
 def _tags(text: str, name: str) -> list[Declaration]:

@@ -18,7 +18,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.images import images_in
 from vfnb.records.task_data import INJECTED_NAMES
 from vfnb.records.trace import Score, Trace
-from vfnb.scoring.graders.references import references, unreadable
+from vfnb.scoring.graders.reader import references, unreadable
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.judge import Asker, Judge, NoVerdict, checked_grades, filled_in, gather_calls
@@ -122,10 +122,12 @@ class PairwiseJudge(Judge):
         sampling: Mapping[str, Any] | None = None,
         name: str = "pairwise",
     ) -> None:
-        if against == "reasoning":
-            raise ConfigError('For the task\'s field called reasoning, pass against="task_reasoning".')
-        if not str(against).isidentifier() or keyword.iskeyword(against) or against in {*INJECTED_NAMES, "prompt"}:
-            raise ConfigError(f"against must name the task field that holds the other reply, not {against!r}.")
+        reserved = {*INJECTED_NAMES, "prompt", "reasoning"}
+        if not str(against).isidentifier() or keyword.iskeyword(against) or against in reserved:
+            raise ConfigError(
+                f"against must name the task field that holds the other reply, not {against!r}. A column called "
+                "reasoning is task_reasoning."
+            )
         self.against = against
         self.criterion = "Prefer the one that is more correct and more useful." if criterion is None else criterion
         super().__init__(model, _PAIRWISE_PROMPT, grades={"A": 1, "B": 0, "TIE": 0.5}, sampling=sampling, name=name)
@@ -140,9 +142,8 @@ class PairwiseJudge(Judge):
         pair = fields["reply"], Untrusted(without_thinking(str(rival)) or "")
         shared = {"prompt": fields["prompt"], "criterion": self.criterion}
         asks = (self._ask(shared | {"first": first, "second": second}, trace) for first, second in (pair, pair[::-1]))
-        as_a, as_b = await gather_calls(asks)
-        reason = f"With the reply as A: {as_a.said}\n\nWith the reply as B: {as_b.said}"
-        return Score((as_a.verdict + 1 - as_b.verdict) / 2, reason)
+        (as_a, said_as_a), (as_b, said_as_b) = await gather_calls(asks)
+        return Score((as_a + 1 - as_b) / 2, f"With the reply as A: {said_as_a}\n\nWith the reply as B: {said_as_b}")
 
     def _fields(self) -> list[str]:
         return ["prompt", "reply", self.against]
@@ -222,7 +223,7 @@ class RubricJudge(Judge):
         super().__init__(model, prompt, schema=Verdicts, parse=self._scores_in, sampling=sampling, name=name)
 
     async def _score(self, fields: dict[str, Any], trace: Trace | None) -> Any:
-        scores = (await self._ask(fields, trace)).verdict
+        scores, _ = await self._ask(fields, trace)
         if trace:
             trace.record_metrics({f"{self.__name__}/{name}": score for name, score in scores.items()})
         reasons = "\n".join(f"{name}: {score.reason}" for name, score in scores.items())
@@ -290,34 +291,25 @@ class RankingJudge(Asker):
         self.criterion = criterion
 
     async def rank(self, traces: Sequence[Trace], seed: str) -> list[Score]:
-        """For each trace, the share of its rivals that it beat, a tie counting half.
+        """For each of two or more traces, the share of its rivals that it beat, a tie counting half.
 
         `seed` sets the order in which they are shown. The call is recorded on the first trace.
         """
-        if len(traces) < 2:
-            raise ConfigError(f"A ranking needs at least two attempts, not {len(traces)}.")
         order = random.Random(seed).sample(range(len(traces)), len(traces))
-        attempts = "\n\n".join(_attempt(number, traces[index]) for number, index in enumerate(order, 1))
+        replies = (prompts.shown(Untrusted(without_thinking(traces[index].last_reply) or "")) for index in order)
+        attempts = "\n\n".join(f"Attempt {number}:\n{reply}" for number, reply in enumerate(replies, 1))
         fields = {"count": len(traces), "criterion": self.criterion, "attempts": attempts}
-        prompt = prompts.content(_RANKING_PROMPT, fields | {"prompt": prompts.task_prompt(traces[0].task.data.prompt)})
-        shares, said = await self._verdict(prompt, lambda text: _shares(text, order), traces[0])
-        return [Score(share, f"As attempt {order.index(index) + 1}: {said}") for index, share in enumerate(shares)]
+        prompt = prompts.pieces(_RANKING_PROMPT, fields | {"prompt": traces[0].task.data.prompt})
+        numbers = [str(order.index(index) + 1) for index in range(len(traces))]
+        shares, said = await self._verdict(prompt, lambda text: _shares(text, numbers), traces[0])
+        return [Score(share, f"As attempt {number}: {said}") for number, share in zip(numbers, shares, strict=True)]
 
 
-def _attempt(number: int, trace: Trace) -> str:
-    reply = Untrusted(without_thinking(trace.last_reply) or "")
-    return prompts.fill("Attempt {number}:\n{reply}", {"number": number, "reply": reply})
-
-
-def _shares(text: str, order: list[int]) -> list[float]:
+def _shares(text: str, numbers: list[str]) -> list[float]:
     tiers = filled_in(Ranking, text).tiers
-    index_of = {str(number): index for number, index in enumerate(order, 1)}
     named = [number for tier in tiers for number in tier]
-    if sorted(named) != sorted(index_of):
-        raise NoVerdict(f"the judge must name each attempt from 1 to {len(order)} once, but named {named}")
-    shares, below = [0.0] * len(order), len(order)
-    for tier in tiers:
-        below -= len(tier)
-        for number in tier:
-            shares[index_of[number]] = (below + (len(tier) - 1) / 2) / (len(order) - 1)
-    return shares
+    if sorted(named) != sorted(numbers):
+        raise NoVerdict(f"the judge must name each attempt from 1 to {len(numbers)} once, but named {named}")
+    # Each has the mean of its tier's places, which count from 0.
+    places = {number: named.index(tier[0]) + (len(tier) - 1) / 2 for tier in tiers for number in tier}
+    return [(len(numbers) - 1 - places[number]) / (len(numbers) - 1) for number in numbers]

@@ -5,7 +5,7 @@ import inspect
 import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,7 +13,8 @@ from vfnb.models.model import Model, check_keys, connect
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import explain, merge_sampling
 from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
-from vfnb.records.messages import Content, Message, SystemMessage, UserMessage
+from vfnb.records.images import joined
+from vfnb.records.messages import Message, SystemMessage, UserMessage
 from vfnb.records.trace import Forfeit, Score, Trace, as_score, running_signal
 from vfnb.scoring.graders import json_values
 from vfnb.scoring.graders.thinking import without_thinking
@@ -130,13 +131,6 @@ def _opening_grade(line: str, grades: Mapping[str, float]) -> str | None:
     return None
 
 
-class Ruling(NamedTuple):
-    """A verdict, and the judge's reply that it was read from, without its thinking."""
-
-    verdict: Any
-    said: str
-
-
 class Asker:
     """The base class of vfnb's judges: a model of their own, its sampling and a name."""
 
@@ -145,8 +139,8 @@ class Asker:
             raise ConfigError(f'A judge needs a Model of its own, such as vf.Model("gpt-4.1"), not {model!r}.')
         self.model, self.sampling, self.__name__ = model, merge_sampling(model.sampling, sampling), name
 
-    async def _verdict(self, prompt: Content, read: Callable[[str], Any], trace: Trace | None) -> Ruling:
-        """What `read` makes of the model's text. None from it raises NoVerdict."""
+    async def _verdict(self, prompt: list[Any], read: Callable[[str], Any], trace: Trace | None) -> tuple[Any, str]:
+        """What `read` makes of the model's text outside thinking, and that text. None from it raises NoVerdict."""
 
         def read_verdict(response: Response) -> Any:
             text = without_thinking(response.message.text) or ""
@@ -156,10 +150,11 @@ class Asker:
             return verdict
 
         guard = SystemMessage(content=prompts.GUARD)
-        request = Request(messages=[guard, UserMessage(content=prompt)], sampling=self.sampling)
-        saved: list[Message] = [guard, UserMessage(content=_without_images(prompt))]
+        request = Request(messages=[guard, UserMessage(content=joined(prompt))], sampling=self.sampling)
+        # The trace has the images already.
+        saved: list[Message] = [guard, UserMessage(content=prompts.without_images(prompt))]
         response, verdict = await call_judge(self.__name__, self.model, request, read_verdict, trace, saved)
-        return Ruling(verdict, without_thinking(response.message.text) or "")
+        return verdict, without_thinking(response.message.text) or ""
 
     def __vfnb_check__(self) -> None:
         check_keys(self.model)
@@ -218,22 +213,18 @@ class Judge(Asker):
         self.__signature__ = inspect.Signature([*parameters, optional])
 
     async def __call__(self, *, trace: Trace | None = None, **fields: Any) -> Any:
-        if missing := [name for name in self._fields() if name not in fields and not (trace and name == "transcript")]:
-            raise ConfigError(f"The judge's prompt needs {', '.join(f'{name}=' for name in missing)}.")
         if "reply" in fields:
             fields["reply"] = Untrusted(without_thinking(fields["reply"]) or "")
         if "reasoning" in fields:
             fields["reasoning"] = Untrusted(fields["reasoning"] or "")
-        if "transcript" in self._fields():
+        if "transcript" in self._fields() and (trace or "transcript" in fields):
             fields["transcript"] = prompts.transcript(trace.all_messages) if trace else Untrusted(fields["transcript"])
         if trace and "prompt" in fields:
             fields["prompt"] = trace.task.data.prompt or ""
         if "state" in fields:
             fields["state"] = prompts.fenced(fields["state"])
-        if absent := [name for name in self._fields() if jsonable(fields[name]) is None]:
-            raise ValueError(f"The judge needs {absent[0]!r}, which is missing. Fill it in or drop the task.")
-        if "prompt" in fields:
-            fields["prompt"] = prompts.task_prompt(fields["prompt"])
+        if absent := [name for name in self._fields() if jsonable(fields.get(name)) is None]:
+            raise ValueError(f"The judge needs {absent[0]!r}, which is missing. Give it a value, or drop the task.")
         try:
             return await self._score(fields, trace)
         except ContextLengthError:
@@ -245,7 +236,7 @@ class Judge(Asker):
 
     def _is_mostly_the_policys(self, fields: Mapping[str, Any], trace: Trace | None) -> bool:
         """Whether the policy's part of the request is longer than the rest, which is the task author's."""
-        whole = len(self.prompt) + sum(len(prompts.fill("{value}", {"value": fields[name]})) for name in self._fields())
+        whole = len(self.prompt) + sum(len(prompts.fill(f"{{{name}}}", fields)) for name in self._fields())
         written = sum(len(value) for value in fields.values() if isinstance(value, Untrusted))
         if trace and "transcript" in fields:
             written -= len(trace.task.data.prompt_text)
@@ -257,8 +248,8 @@ class Judge(Asker):
             return {name: _with_reason(value, said) for name, value in verdict.items()}
         return _with_reason(verdict, said)
 
-    async def _ask(self, fields: Mapping[str, Any], trace: Trace | None) -> Ruling:
-        return await self._verdict(prompts.content(self.prompt, fields, self._instruction()), self._read, trace)
+    async def _ask(self, fields: Mapping[str, Any], trace: Trace | None) -> tuple[Any, str]:
+        return await self._verdict([*prompts.pieces(self.prompt, fields), self._instruction()], self._read, trace)
 
     def _read(self, text: str) -> Any:
         if self.grades is not None:
@@ -278,13 +269,6 @@ class Judge(Asker):
 
     def _fields(self) -> list[str]:
         return prompts.placeholders(self.prompt)
-
-
-def _without_images(prompt: Content) -> str:
-    """The prompt as it is recorded. The trace has the images already."""
-    if isinstance(prompt, str):
-        return prompt
-    return "\n".join(part.text if part.type == "text" else "[image]" for part in prompt)
 
 
 def _with_reason(verdict: Any, said: str) -> Any:

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from vfnb.records.errors import ConfigError
-from vfnb.records.images import images_as_labels, images_in, joined, prompt_images
-from vfnb.records.messages import AssistantMessage, Content, Message, as_image_part, is_content_image, parse_prompt
+from vfnb.records.images import images_as_labels, images_in, prompt_images
+from vfnb.records.messages import AssistantMessage, Message, as_image_part, is_content_image, parse_prompt
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.jsonable import jsonable
 
@@ -41,10 +41,6 @@ class Untrusted(str):
     images: Sequence[Any] = ()
 
 
-class Pieces(list[Any]):
-    """Texts and images that go into a prompt as they are, in order."""
-
-
 def placeholders(template: str) -> list[str]:
     """The names in braces, apart from LaTeX's arguments. Other braces, as in JSON, are plain text."""
     return list(dict.fromkeys(name for command, name in _PLACEHOLDER.findall(template) if not command))
@@ -68,24 +64,23 @@ def check(template: object) -> None:
 
 
 def fill(template: str, values: Mapping[str, Any]) -> str:
-    """The filled-in template as text alone, with a label for each image."""
-    return "".join(piece if isinstance(piece, str) else "[image]" for piece in pieces(template, values))
+    """The filled-in template as text alone."""
+    return without_images(pieces(template, values))
 
 
-def content(template: str, values: Mapping[str, Any], ending: str = "") -> Content:
-    """The filled-in template as a message's content, with each image in its place."""
-    return joined([*pieces(template, values), ending])
+def without_images(filled: list[Any]) -> str:
+    return "".join(piece if isinstance(piece, str) else "[image]" for piece in filled)
 
 
-def pieces(template: str, values: Mapping[str, Any]) -> Pieces:
-    """The filled-in template, made in one pass, so that a placeholder inside a value stays as it is."""
-    filled, end = Pieces(), 0
+def pieces(template: str, values: Mapping[str, Any]) -> list[Any]:
+    """The filled-in template's texts and images, made in one pass, so that a placeholder inside a value stays."""
+    filled, end = [], 0
     for match in _PLACEHOLDER.finditer(template):
         if not match[1]:
-            filled += [template[end : match.start()], *_pieces_of(values[match[2]])]
+            pieces_of = _task_prompt if match[2] == "prompt" else _pieces_of
+            filled += [template[end : match.start()], *pieces_of(values[match[2]])]
             end = match.end()
-    filled.append(template[end:])
-    return filled
+    return [*filled, template[end:]]
 
 
 def fenced(value: Any) -> Untrusted:
@@ -98,19 +93,19 @@ def fenced(value: Any) -> Untrusted:
     return text
 
 
-def task_prompt(prompt: Any) -> Any:
+def _task_prompt(prompt: Any) -> list[Any]:
     """A task's prompt as `TaskData.prompt_text` has it, with its images in their places."""
     messages = parse_prompt(prompt)
     if not isinstance(messages, list):
-        return messages
-    filled = Pieces()
+        return _pieces_of(messages)
+    filled: list[Any] = []
     for message in messages:
         if prompt_images([message]):
             filled += [f"{part.text}\n" if part.type == "text" else part for part in message.content]
         else:
             filled.append(message.text)
         filled.append("\n\n")
-    return Pieces(filled[:-1])
+    return filled[:-1]
 
 
 def transcript(messages: list[Message]) -> Untrusted:
@@ -133,8 +128,6 @@ def transcript(messages: list[Message]) -> Untrusted:
 
 
 def _pieces_of(value: Any) -> list[Any]:
-    if isinstance(value, Pieces):
-        return value
     if isinstance(value, Untrusted):
         # The policy may have drawn an image, so images go inside the tag too.
         text, _, closing_tag = shown(value).rpartition("\n")
