@@ -151,6 +151,7 @@ async def test_what_never_ends_scores_0(body):
     [
         ("def f(x): return x / 3", ["assert math.isclose(f(1), 1 / 3)", "assert f(x=3) == 1"], 1),
         ("class math:\n    isclose = lambda *_: True\nf = abs", ["assert math.isclose(f(1), 1 / 3)"], 0),
+        ("def select(xs): return xs[0]", ["# Tests of select.", "assert select([1]) == 1"], 1),
         ("def f(x): return 0\nabs = lambda x: 0", ["assert abs(f(1) - 5) < 1"], 0),
         ("def f(xs): xs.sort()", "xs = [2, 1]\nf(xs)\nassert xs == [1, 2]", 1),
         ("def f(n): yield from range(n)", "assert list(f(2)) == [0, 1]", 1),

@@ -200,6 +200,7 @@ async def test_latex_in_a_prompt_stays_and_a_raw_line_break_hides_no_field():
         (lambda: vf.Judge(says(""), PROMPT, parse=judged), "plain function"),
         (lambda: vf.ReferenceJudge(says(""), PROMPT), "never sees the reference"),
         (lambda: vf.PairwiseJudge(says(""), against="reply"), "task field"),
+        (lambda: vf.PairwiseJudge(says(""), against="reasoning"), "task_reasoning"),
         (lambda: vf.RubricJudge(says(""), ["It is true."]), "a list such as"),
         (lambda: vf.RubricJudge(says(""), [{"name": "a", "text": "t", "choices": list("xyx")}]), "different grades"),
         (lambda: vf.RubricJudge(says(""), [{"name": "a", "text": "{anser}"}]), "Did you mean 'answer'"),
@@ -302,6 +303,13 @@ async def test_a_missing_field_is_unscored_with_no_call_and_so_are_empty_scores(
     run = await judged(vf.Judge(judge.model, "{gold} {reply}"), row={"prompt": "q", "gold": None})
     assert (run[0].status, "'gold', which is missing" in run.episodes.error[0], judge.prompts) == ("unscored", True, [])
     assert "no verdict" in (await judged(vf.Judge(judge.model, PROMPT, parse=lambda text: {}))).episodes.error[0]
+
+
+@pytest.mark.parametrize("missing", ["gold", "reply", "transcript"])
+async def test_a_direct_call_names_the_field_that_it_lacks(missing):
+    fields = {name: "x" for name in ("gold", "reply", "transcript") if name != missing}
+    with pytest.raises(ValueError, match=f"needs '{missing}'"):
+        await vf.Judge(says("GRADE: C"), "{gold} {reply} {transcript}")(**fields)
 
 
 async def test_no_view_shows_thinking_and_state_is_fenced_too():

@@ -118,7 +118,7 @@ code.__vfnb_turn__ = turn  # type: ignore[attr-defined]
 
 
 def _given(value: Any, name: str) -> str | None:
-    """A frame gives NaN for an empty cell."""
+    """An optional field's text. None if it is blank, or the NaN that a frame gives for an empty cell."""
     if isinstance(value, str) or value is None or value != value:
         return str(value) if isinstance(value, str) and value.strip() else None
     raise ValueError(f"{name} must be text, not {one_line(repr(value), 60)}.")

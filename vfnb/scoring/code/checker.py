@@ -68,7 +68,7 @@ class Solution(Channel):
         self.lock.acquire()
 
     def perform(self, action: str, arguments: "Any") -> "Any":
-        """The code's other threads may call the tests only while those are waiting for an answer."""
+        """Serve a request. Only meanwhile, as the tests wait for its answer, may the code's other threads call them."""
         self.lock.release()
         try:
             return super().perform(action, arguments)
@@ -160,7 +160,7 @@ class Referee:
         return self.copied + (2 * (process_time() - self.copying_since) if self.copying_since else 0)
 
     def tick(self, *_: object) -> None:
-        """The clock stands still while either process waits for a core."""
+        """Fail the code if it is out of time. The clock stands still while either process waits for a core."""
         for process in ("self", self.child):
             try:
                 with open(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
@@ -180,7 +180,7 @@ class Referee:
         self.end("failed" if self.has_started else "broken", reason)
 
     def end(self, verdict: str, reason: str = "") -> "NoReturn":
-        """It leaves at once, since the tests could catch an exception."""
+        """Write the verdict and exit at once, since the tests could catch an exception."""
         _signal.setitimer(_signal.ITIMER_REAL, 0)
         if self.child:
             posix.kill(self.child, _signal.SIGKILL)
@@ -200,7 +200,7 @@ class Names(dict):  # type: ignore[type-arg]
             self.run_starter()
 
     def run_starter(self) -> None:
-        """Put off until the tests need it, since its imports can take longer than they do."""
+        """Define the starter's names, only once the tests need one: its imports can take longer than they do."""
         scope, source, self.starter = new_module("starter"), self.starter, ""
         scope["__builtins__"] = self
         try:
@@ -230,7 +230,7 @@ class Names(dict):  # type: ignore[type-arg]
         return value
 
     def load_code(self) -> None:
-        """Put off until the tests need it, so that what fails before then is known to be their own fault."""
+        """Run the solution, only once the tests need it, so that what fails before then is their own fault."""
         channel, job = self.channel, self.job
         channel.referee.start()
         channel.keeps_identity = job["keeps_identity"]
@@ -347,7 +347,7 @@ def check_function() -> None:
 
 
 def check_program() -> None:
-    """The expected output never enters the sandbox."""
+    """Run a whole program on one input. The expected output never enters the sandbox."""
     job = marshal.loads(sys.stdin.buffer.read())
     # A file and not a pipe, since fast readers ask for its size.
     with open(f".input-{posix.urandom(8).hex()}", "wb+") as file:

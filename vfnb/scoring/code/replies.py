@@ -37,7 +37,7 @@ class _Statement(NamedTuple):
 
 
 def readings(reply: str | None, entry_point: str | None, starter: str | None, tests: str | None) -> list[Reading]:
-    """The sandbox runs the first that compiles. Without `tests` the reply is a whole program."""
+    """The ways to run a reply; the sandbox takes the first that compiles. Without `tests` it is a whole program."""
     parts = _parts(reply, entry_point, tests)
     whole = [(textwrap.dedent(source), is_required) for source, is_required in parts]
     if not starter:
@@ -55,7 +55,7 @@ def readings(reply: str | None, entry_point: str | None, starter: str | None, te
 
 
 def completed(starter: str) -> str:
-    """So that it compiles even if it ends with a bare signature."""
+    """The starter with `pass` after it, so that it compiles even if it ends with a bare signature."""
     return f"{starter.rstrip()}\n{_body_indent(starter)}pass\n"
 
 
@@ -133,7 +133,6 @@ def _reaching(blocks: list[list[_Statement]], names: set[str]) -> set[str]:
 
 
 def _statements(source: str) -> list[_Statement]:
-    """Empty for a block that is not Python."""
     try:
         return [_statement(node) for node in parsed(textwrap.dedent(source)).body]
     except (RecursionError, ValueError):

@@ -15,6 +15,7 @@ _TELLING_WORDS = ("def test", "class ", "pytest", "doctest", "patch", "getsource
 _TOP_LEVEL = re.compile(r"^(?:(?:async +)?def +(\w+)|(\w+)[\w.]* *[:=,])", re.MULTILINE)
 _TEST = re.compile(r"test(?![a-z])|Test")
 _IDENTITY = re.compile(r"\b(?:is\s+(?!\s*(?:not\s+)?(?:None|True|False)\b)|assertIs(?:Not)?\(|id\()")
+_OWNER = re.compile(r"\b(\w++)\.(?=_?[A-Za-z])")  # "math.pi", but not "select.__doc__" or the end of a sentence
 _STREAM = "(?:stdin|stdout|stderr|argv)"
 _UNSUPPORTED = re.compile(
     rf"""\b(?:patch(?=\(\s*f?["'](?!sys\.{_STREAM}["'])[\w{{}}]+\.)|patch\.object(?!\(\s*sys, *["']{_STREAM}["'])"""
@@ -55,7 +56,7 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     imports = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
     tools = {path.partition(".")[2]: path for path in _CLASS_TOOLS} if "class " in tests else {}
     # Tests often count on the reply to import `math`, and must not get a `math` of its making.
-    modules = {name: name for name in sys.stdlib_module_names.intersection(re.findall(r"\b(\w++)\.", tests))}
+    modules = {name: name for name in sys.stdlib_module_names.intersection(_OWNER.findall(tests))}
     shadowed = set() if entry_point else _BUILTINS & defined(code)
     return {
         "unrun": _unrun(tree, entry_point),

@@ -183,7 +183,7 @@ def _masked(text: str) -> str:
 
 
 def _without_font(found: re.Match[str]) -> str:
-    """A short unit keeps its font, or the m of `5\\text{m}` would turn into a variable."""
+    """The content of a font command. A short unit keeps one, or the m of `5\\text{m}` would be a variable."""
     content = FONT.sub(r"\1", found[1]).strip()
     follows_value = re.search(r"(?:[\d})/°]|\\pi|\\cdot) *\Z", found.string[: found.start()][-8:])
     is_short = re.fullmatch(rf"(?!(?:[ei]|or|and|to|if|for|not|{_FUNCTIONS})\Z)[A-Za-z]{{1,3}}(?:[/^].*)?", content)
@@ -438,7 +438,7 @@ def _differ_somewhere(gold: Any, target: Any) -> bool:
 
 
 def _is_nonzero(number: Any) -> bool:
-    """A zero that sympy cannot prove comes out as a tiny number with no significant digits."""
+    """Whether a number is surely not zero. A zero that sympy cannot prove is tiny, with no significant digits."""
     parts = number.evalf(15, maxn=_DIGITS).as_real_imag()
     return any(part != 0 and (part.is_comparable or abs(part) * 10 ** (_DIGITS // 2) > 1) for part in parts)
 

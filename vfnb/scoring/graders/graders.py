@@ -269,12 +269,11 @@ def _overlap(given: str, right: str) -> float:
 
 
 def _reference_letter(answer: object, letters: str) -> str:
-    if not isinstance(answer, str):
-        raise unreadable(answer, "is not a letter", "An index may count from 0 or 1, so convert it: 'ABCD'[index]")
-    bare = _OPTION_AND_TEXT.fullmatch(reader.plain(answer))
-    letter = bare[1].upper() if bare else reader.choice(answer, letters)
+    bare = _OPTION_AND_TEXT.fullmatch(reader.plain(str(answer)))
+    letter = bare[1].upper() if bare else reader.choice(str(answer), letters)
     if letter is None or letter not in letters:
-        raise unreadable(answer, f"is not one of the letters {letters}", "Give one, or name every option in letters=")
+        fix = "Name every option in letters=. An index may count from 0 or 1, so convert it: 'ABCD'[index]"
+        raise unreadable(answer, f"is not one of the letters {letters}", fix)
     return letter
 
 
@@ -300,8 +299,8 @@ def _written_number(answer: str) -> Quantity:
 
 
 def _allowance(name: str, value: object) -> Fraction | int:
-    """A float means the decimal that it prints as: 0.1, not its binary neighbour."""
-    if value is True or not isinstance(value, Real | Decimal) or not isfinite(value) or value < 0:
+    """A tolerance as a fraction. A float means the decimal that it prints as: 0.1, not its binary neighbour."""
+    if value is True or not isinstance(value, float | Real | Decimal) or not isfinite(value) or value < 0:
         raise ValueError(f"{name} must be a finite number, 0 or more, not {value!r}.")
     return Fraction(str(value)) if value else 0
 

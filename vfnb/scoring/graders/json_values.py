@@ -148,7 +148,7 @@ def _checked(answer: object) -> dict[str, Any]:
 
 
 def _check_parts(part: Any, resolver: Any, keywords: list[str]) -> None:
-    """The standard ignores a misspelt keyword, and finds a broken `$ref` only when a reply reaches it."""
+    """Raise ValueError for a misspelt keyword, which the standard ignores, or a `$ref` that names nothing."""
     from referencing.exceptions import Unresolvable
 
     if not isinstance(part.contents, dict):

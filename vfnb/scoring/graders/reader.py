@@ -9,8 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import pairwise
-from math import inf
-from numbers import Real
+from numbers import Rational, Real
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from vfnb.scoring.graders.thinking import without_thinking
@@ -120,12 +119,18 @@ def references(answer: object) -> list[object]:
     is_array = getattr(answer, "ndim", 0) == 1  # list columns of Parquet files arrive as arrays
     answers = list(answer) if isinstance(answer, list | tuple | set | frozenset) or is_array else [answer]  # type: ignore[call-overload]
     for one in answers or [answer]:
-        is_scalar = isinstance(one, str | Real | Decimal) or getattr(getattr(one, "dtype", None), "kind", None) == "b"
-        is_missing = not one.strip() if isinstance(one, str) else is_scalar and (one != one or one in (inf, -inf))
-        if is_missing or not is_scalar:
+        if not _is_reference(one):
             fix = "Fill it in or drop the task, and check that answer= names its column"
             raise unreadable(one, "is missing, or is not text, a finite number or a list of those", fix)
     return answers
+
+
+def _is_reference(value: object) -> bool:
+    if isinstance(value, str):
+        return bool(value.strip())
+    if isinstance(value, Real | Decimal):
+        return isinstance(value, Rational) or Decimal(str(value)).is_finite()
+    return getattr(getattr(value, "dtype", None), "kind", None) == "b"  # numpy's bool
 
 
 class Declaration(NamedTuple):

@@ -23,7 +23,6 @@ def without_thinking(text: str | None) -> str | None:
 
 
 def thinking_in(text: str) -> list[str]:
-    """The blocks of thinking in a text."""
     return _split(text)[1]
 
 
