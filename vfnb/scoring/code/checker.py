@@ -18,14 +18,13 @@ import sys
 from time import monotonic, process_time
 
 from vfnb.scoring.code.references import Channel, Proxy, Tests, add_depth, summary
-from vfnb.scoring.code.settings import OWN_MODULES, Settings, locate, read
+from vfnb.scoring.code.wire import OWN_MODULES, Settings, locate, read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
 COPYING = 10  # Passing values may take this many times the time limit, beside it.
-OLD_STDLIB = ("collections", "dataclasses", "math", "random", "re", "sys")  # Python 3.9 has no list of its modules.
 LAZY_ANNOTATIONS = 0x1000000  # The compiler's flag for `from __future__ import annotations`.
 
 
@@ -69,22 +68,21 @@ class Solution(Channel):
         self.lock.acquire()
 
     def perform(self, action: str, arguments: "Any") -> "Any":
-        """The code's other threads may call the tests only while those are waiting for an answer."""
+        """Serve a request. Only meanwhile, as the tests wait for its answer, may the code's other threads call them."""
         self.lock.release()
         try:
             return super().perform(action, arguments)
         finally:
             self.lock.acquire()
 
-    def start(self, readings: "Any", imports: "Any", names: "Any", keeps_identity: bool, wanted: str) -> "Any":
-        """Run the code, which can use what the tests import. To save a request, give the first name that they want."""
+    def start(self, readings: "Any", imports: "Any", names: "Any", keeps_identity: bool) -> None:
+        """Run the code, which can use what the tests import."""
         self.keeps_identity = keeps_identity
         imported: dict[str, Any] = {}
         load([[(statement, False) for statement in imports]], imported)
         self.scope.update({name: imported[name] for name in imported if name not in vars(builtins)})
         self.adopt(names)
         load(readings, self.scope)
-        return self.scope.get(wanted)
 
     def find(self, name: str) -> "Any":
         if name not in self.scope:
@@ -162,7 +160,7 @@ class Referee:
         return self.copied + (2 * (process_time() - self.copying_since) if self.copying_since else 0)
 
     def tick(self, *_: object) -> None:
-        """The clock stands still while either process waits for a core."""
+        """Fail the code if it is out of time. The clock stands still while either process waits for a core."""
         for process in ("self", self.child):
             try:
                 with open(f"/proc/{process}/schedstat", "rb", buffering=0) as file:
@@ -182,7 +180,7 @@ class Referee:
         self.end("failed" if self.has_started else "broken", reason)
 
     def end(self, verdict: str, reason: str = "") -> "NoReturn":
-        """It leaves at once, since the tests could catch an exception."""
+        """Write the verdict and exit at once, since the tests could catch an exception."""
         _signal.setitimer(_signal.ITIMER_REAL, 0)
         if self.child:
             posix.kill(self.child, _signal.SIGKILL)
@@ -202,7 +200,7 @@ class Names(dict):  # type: ignore[type-arg]
             self.run_starter()
 
     def run_starter(self) -> None:
-        """Put off until the tests need it, since its imports can take longer than they do."""
+        """Define the starter's names, only once the tests need one: its imports can take longer than they do."""
         scope, source, self.starter = new_module("starter"), self.starter, ""
         scope["__builtins__"] = self
         try:
@@ -221,31 +219,28 @@ class Names(dict):  # type: ignore[type-arg]
             if self.starter:
                 self.run_starter()
                 return self[name]
-            # Tests often count on the reply to import `math`, and must not get a `math` of its making.
-            if name in getattr(sys, "stdlib_module_names", OLD_STDLIB) and f"{name}." in job["tests"]:
-                return __import__(name)
-            if name in job["class_tools"]:
-                return locate(job["class_tools"][name])
+            if name in job["libraries"]:
+                return locate(job["libraries"][name])
         with self.channel.lock:
-            value = None if self.channel.referee.has_started else self.load_code(name)
-        value = self.channel.ask("find", name) if value is None else value
+            if not self.channel.referee.has_started:
+                self.load_code()
+        value = self.channel.ask("find", name)
         if name[0].isupper():
             self.channel.named_classes.add(id(value))
         return value
 
-    def load_code(self, name: str) -> "Any":
-        """Put off until the tests need it, so that what fails before then is known to be their own fault."""
+    def load_code(self) -> None:
+        """Run the solution, only once the tests need it, so that what fails before then is their own fault."""
         channel, job = self.channel, self.job
         channel.referee.start()
         channel.keeps_identity = job["keeps_identity"]
         names = tuple([(path, read(path)) for path in job["settings"] if path.startswith(OWN_MODULES)])
         try:
-            value = channel.ask("start", job["readings"], job["imports"], names, channel.keeps_identity, name)
+            channel.ask("start", job["readings"], job["imports"], names, channel.keeps_identity)
         except BaseException as error:
             channel.referee.fail(summary(error))
         # In one program, the code is loaded before the tests change anything.
         channel.settings = self.settings
-        return value
 
 
 def run_tests(channel: Tests, job: "dict[str, Any]") -> "NoReturn":
@@ -352,7 +347,7 @@ def check_function() -> None:
 
 
 def check_program() -> None:
-    """The expected output never enters the sandbox."""
+    """Run a whole program on one input. The expected output never enters the sandbox."""
     job = marshal.loads(sys.stdin.buffer.read())
     # A file and not a pipe, since fast readers ask for its size.
     with open(f".input-{posix.urandom(8).hex()}", "wb+") as file:

@@ -37,7 +37,7 @@ class _Statement(NamedTuple):
 
 
 def readings(reply: str | None, entry_point: str | None, starter: str | None, tests: str | None) -> list[Reading]:
-    """The sandbox runs the first that compiles. Without `tests` the reply is a whole program."""
+    """The ways to run a reply; the sandbox takes the first that compiles. Without `tests` it is a whole program."""
     parts = _parts(reply, entry_point, tests)
     whole = [(textwrap.dedent(source), is_required) for source, is_required in parts]
     if not starter:
@@ -55,7 +55,7 @@ def readings(reply: str | None, entry_point: str | None, starter: str | None, te
 
 
 def completed(starter: str) -> str:
-    """So that it compiles even if it ends with a bare signature."""
+    """The starter with `pass` after it, so that it compiles even if it ends with a bare signature."""
     return f"{starter.rstrip()}\n{_body_indent(starter)}pass\n"
 
 
@@ -65,7 +65,7 @@ def has_code(reply: str | None) -> bool:
     blocks = list(find_blocks(said))
     if blocks:
         return any(block.source and block.language in ("python", "") for block in blocks)
-    return bool(said) and bool(defined(said) or parsed(said) or parsed(f"if 1:\n    {said}"))
+    return bool(defined(said) or parsed(said).body or parsed(f"if 1:\n    {said}").body)
 
 
 def _parts(reply: str | None, entry_point: str | None, tests: str | None) -> Reading:
@@ -133,10 +133,8 @@ def _reaching(blocks: list[list[_Statement]], names: set[str]) -> set[str]:
 
 
 def _statements(source: str) -> list[_Statement]:
-    """Empty for a block that is not Python."""
-    tree = parsed(textwrap.dedent(source))
     try:
-        return [_statement(node) for node in tree.body] if tree else []
+        return [_statement(node) for node in parsed(textwrap.dedent(source)).body]
     except (RecursionError, ValueError):
         return []
 
@@ -163,13 +161,13 @@ def _symbols(node: ast.stmt) -> symtable.SymbolTable:
         return symtable.symtable("", "", "exec")
 
 
-def parsed(source: str) -> ast.Module | None:
-    """None if it is not Python, or is nested too deeply to read."""
+def parsed(source: str) -> ast.Module:
+    """Empty if it is nested too deeply or is not Python here. The sandbox's Python has the last word on that."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+        return ast.Module([], [])
 
 
 def defined(source: str) -> set[str]:

@@ -12,8 +12,17 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from vfnb.scoring.graders import numerals, reader
-from vfnb.scoring.graders.reader import ALTERNATIVE, DENIAL, DOUBT, FONT, HEDGE, LONGEST, Declaration, NoAnswer
-from vfnb.scoring.graders.references import unreadable
+from vfnb.scoring.graders.reader import (
+    ALTERNATIVE,
+    DENIAL,
+    DOUBT,
+    FONT,
+    HEDGE,
+    LONGEST,
+    Declaration,
+    NoAnswer,
+    unreadable,
+)
 
 Algebra = Callable[[str, str], bool]
 """Says whether a reference's value equals a reply's."""
@@ -135,8 +144,6 @@ class Expressions:
 
 def normalised(expression: str) -> str:
     """An expression without fonts, spacing or delimiters, and with one spelling for each sign."""
-    if expression.isdecimal():
-        return expression
     text = " ".join(FONT.sub(_without_font, reader.plain(expression, keep_fonts=True)).split()).strip(" .")
     if DOUBT.search(text) or (DENIAL.search(text) and not _VERDICT.match(text)):
         return text
@@ -176,7 +183,7 @@ def _masked(text: str) -> str:
 
 
 def _without_font(found: re.Match[str]) -> str:
-    """A short unit keeps its font, or the m of `5\\text{m}` would turn into a variable."""
+    """The content of a font command. A short unit keeps one, or the m of `5\\text{m}` would be a variable."""
     content = FONT.sub(r"\1", found[1]).strip()
     follows_value = re.search(r"(?:[\d})/°]|\\pi|\\cdot) *\Z", found.string[: found.start()][-8:])
     is_short = re.fullmatch(rf"(?!(?:[ei]|or|and|to|if|for|not|{_FUNCTIONS})\Z)[A-Za-z]{{1,3}}(?:[/^].*)?", content)
@@ -431,7 +438,7 @@ def _differ_somewhere(gold: Any, target: Any) -> bool:
 
 
 def _is_nonzero(number: Any) -> bool:
-    """A zero that sympy cannot prove comes out as a tiny number with no significant digits."""
+    """Whether a number is surely not zero. A zero that sympy cannot prove is tiny, with no significant digits."""
     parts = number.evalf(15, maxn=_DIGITS).as_real_imag()
     return any(part != 0 and (part.is_comparable or abs(part) * 10 ** (_DIGITS // 2) > 1) for part in parts)
 
