@@ -113,7 +113,7 @@ def test_a_modules_own_import_error_is_not_an_unknown_id(missing, site):
 @pytest.mark.parametrize(
     ("file", "source", "given", "message"),
     [
-        ("adding.py", SOURCE, "addin.py", "no file or folder .*Did you mean 'adding.py'"),
+        ("adding.py", SOURCE, "addin.py", "no file or folder .*addin.py"),
         ("rows.jsonl", "{}", "rows.jsonl", "not a .py file"),
         ("empty/notes.txt", "", "empty", "holds none"),
         ("tasks/task.toml", "", "tasks", "harbor --env.taskset.path"),
@@ -174,11 +174,11 @@ CLIENT = {"base_url": "http://127.0.0.1:1/v1"}
         ({"env": {"agent": {"model": "m", "client": CLIENT | {"timeout": {"pool": 3}}}}}, "pool is not supported"),
         ({"env": {"id": "best-of-m"}}, "Did you mean 'best-of-n'"),
         ({"env": {"id": "best-of-n", "n": "0"}}, "n must be"),
-        ({"env": {"id": "best-of-n-judge"}}, "not supported"),
+        ({"env": {"id": "best-of-n-judge"}}, "env.id may be best-of-n, user-sim, agentic-judge, not"),
         ({"env": {"id": "agentic-judge", "task": {"prompt": "x"}}}, "env.task.hint"),
         ({"env": {"id": "agentic-judge", "agent": {}}}, "no setting 'agent'. It has: solver"),
-        ({"env": {"id": "user-sim", "agent": {}}}, "roles are assistant, user"),
-        ({"env": {"timeout": {"episode": 0}}}, "above 0"),
+        ({"env": {"id": "user-sim", "agent": {}}}, "no setting 'agent'. It has: assistant, user"),
+        ({"env": {"timeout": {"episode": 0}}}, "env.timeout.episode: .*greater than 0"),
         ({"env": {"retries": {"include": ["ProviderError"]}}}, "no setting 'include'"),
         ({"env": {"max_concurrent_agents": 0}}, "above 0"),
         ({"env": {"interception": {"type": "static"}}}, "the proxy has no settings"),

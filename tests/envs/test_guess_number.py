@@ -50,8 +50,8 @@ def test_the_secrets_follow_the_seed_and_the_prompt_does_not():
 
 @pytest.mark.parametrize("name", ["size", "high", "max_guesses"])
 def test_a_bad_setting(name):
-    with pytest.raises(vf.ConfigError, match=f"{name} must be 1 or more"):
-        load(**{name: 0})
+    with pytest.raises(vf.ConfigError, match=f"{name}: .*greater than 0"):
+        vf.load("guess-number", **{name: 0})
 
 
 @pytest.mark.slow

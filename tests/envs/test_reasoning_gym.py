@@ -95,14 +95,14 @@ async def test_a_replay_is_never_scored_against_what_json_made_of_an_entry():
         ({"dataset": "chain_sums"}, "Try one of: chain_sum"),
         ({"settings": {"terms": 3}}, "It has: min_terms"),
         ({"settings": {"min_terms": 0}}, "min_terms must be"),
-        ({"size": 0}, "size must be"),
+        ({"size": 0}, "size: .*greater than 0"),
         ({"dataset": "countdown"}, "allow_eval=True"),
         ({"dataset": "game_of_life_halting"}, "pays any answer"),
     ],
 )
 def test_a_bad_setting(settings, message):
     with pytest.raises(vf.ConfigError, match=message):
-        load(**settings)
+        vf.load("reasoning-gym", **settings)
 
 
 def test_every_scorer_that_evaluates_an_answer_is_known():

@@ -154,10 +154,10 @@ async def test_it_is_valid(load):
         ({"game": "TicTacToe"}, "Try one of: TicTacToe-v0"),
         ({"game": "TicTacToe-v0"}, "has to be 2.*players="),
         ({"settings": {"highest": 5}}, "highest"),
-        ({"players": 0}, "players must be"),
+        ({"players": 0}, "players: .*greater than 0"),
         ({"opponent": says("")}, "several players"),
     ],
 )
 def test_a_bad_setting(settings, message):
     with pytest.raises(vf.ConfigError, match=message):
-        guessing(**settings)
+        vf.load("textarena", **settings)

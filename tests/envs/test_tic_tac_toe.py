@@ -96,5 +96,5 @@ async def test_it_is_valid(opening_marks):
 
 @pytest.mark.parametrize(("name", "value"), [("size", 0), ("opening_marks", 3)])
 def test_a_bad_setting(name, value):
-    with pytest.raises(vf.ConfigError, match=f"{name} must be"):
-        load(**{name: value})
+    with pytest.raises(vf.ConfigError, match=f"{name}: Input should be"):
+        vf.load("tic-tac-toe", **{name: value})

@@ -100,7 +100,7 @@ def test_what_was_built_over_several_cells_becomes_a_package_that_scores_the_sam
     )
     export, theirs = notebook.export("word-shop"), notebook.value("scores(env)")
     assert export.ok, export
-    assert "loads the same 5 tasks, 1 metric, 8 rewards, 1 stop, 1 tool and settings." in repr(export)
+    assert "A fresh process loads the same Env." in repr(export)
     source = source_of(export)
     assert CORRECT in source and 'COMMON = {"the", "a"}  # Words that earn nothing.' in source
     assert "make_short(limit=22)" in source and "never exported" not in source

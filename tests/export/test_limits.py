@@ -94,7 +94,7 @@ def with_socket():
 
 
 CASES = {
-    "random": (lambda: vf.Env(Unseeded, rewards=[length]), "loads other tasks, from position 0 on"),
+    "random": (lambda: vf.Env(Unseeded, rewards=[length]), "loads other tasks"),
     "stamp": (with_process_id, "another version of the class Stamped"),
     "nonlocal": (counting, "press shares the nonlocal `calls`"),
     "file": (with_file_named_by_task, "may open page.txt"),

@@ -6,6 +6,8 @@ The flow only plays, and notes each guess in the state. The reward reads that st
 import random
 from typing import Any
 
+from pydantic import PositiveInt
+
 import vfnb as vf
 
 PROMPT = (
@@ -76,7 +78,9 @@ class Guessing(vf.Flow):
                 message = hint(guess, task.data.secret)
 
 
-def load(*, size: int = 100, seed: int = 0, high: int = 100, max_guesses: int | None = None) -> vf.Env:
+def load(
+    *, size: PositiveInt = 100, seed: int = 0, high: PositiveInt = 100, max_guesses: PositiveInt | None = None
+) -> vf.Env:
     """The reward is 1 if a guess is right, else 0.
 
     Args:
@@ -86,9 +90,6 @@ def load(*, size: int = 100, seed: int = 0, high: int = 100, max_guesses: int | 
         max_guesses: By default, just enough for perfect play: 7 for 100 numbers.
     """
     max_guesses = high.bit_length() if max_guesses is None else max_guesses
-    for name, value in {"size": size, "high": high, "max_guesses": max_guesses}.items():
-        if value < 1:
-            raise vf.ConfigError(f"{name} must be 1 or more, not {value}.")
     rng, prompt = random.Random(seed), PROMPT.format(high=high, max_guesses=max_guesses)
     secrets = [rng.randint(1, high) for _ in range(size)]
     tasks = [Puzzle(Secret(prompt=prompt, secret=secret, high=high, max_guesses=max_guesses)) for secret in secrets]

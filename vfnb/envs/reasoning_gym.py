@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
@@ -91,7 +91,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 def load(
     *,
     dataset: str = "chain_sum",
-    size: int = 100,
+    size: PositiveInt = 100,
     seed: int = 0,
     settings: dict[str, Any] | None = None,
     part_marks: bool = False,
@@ -107,8 +107,6 @@ def load(
         part_marks: Keep the scorer's marks between 0 and 1. Audit them first: many give 0.8 to 93037 for 3037.
         allow_eval: Accept a dataset whose scorer runs the model's answer as Python, with your permissions.
     """
-    if size < 1:
-        raise vf.ConfigError(f"size must be 1 or more, not {size}.")
     source = create(dataset, size, seed, settings or {})
     names = {dataset, *getattr(source, "datasets", ())}  # A composite has several.
     if "game_of_life_halting" in names:

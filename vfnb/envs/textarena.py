@@ -7,6 +7,8 @@ import functools
 import random
 from typing import Any, Literal
 
+from pydantic import PositiveInt
+
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
 from vfnb.support.importing import require
@@ -144,12 +146,12 @@ def check(deal: Deal) -> None:
 def load(
     *,
     game: str = "GuessTheNumber-v0",
-    players: int = 1,
-    size: int = 100,
+    players: PositiveInt = 1,
+    size: PositiveInt = 100,
     seed: int = 0,
     settings: dict[str, Any] | None = None,
     opponent: vf.Model | None = None,
-    max_moves: int = 500,
+    max_moves: PositiveInt = 500,
     part_marks: bool = False,
 ) -> vf.Env:
     """The roles are `player_0`, `player_1` and so on. Each gets TextArena's reward, and the episode's is player_0's.
@@ -164,9 +166,6 @@ def load(
         max_moves: A game that is not over by then is stopped, and scores 0.
         part_marks: Keep the rewards between 0 and 1 of a game for one. Most pay for a first move and giving up.
     """
-    for name, value in {"players": players, "size": size, "max_moves": max_moves}.items():
-        if value < 1:
-            raise vf.ConfigError(f"{name} must be 1 or more, not {value}.")
     if opponent is not None and players == 1:
         raise vf.ConfigError("An opponent needs a game for several players. Pass players=2, or leave opponent= out.")
     seeds = random.Random(seed).sample(range(2**31), size)

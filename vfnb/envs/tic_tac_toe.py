@@ -5,7 +5,9 @@ Each player's state gets the whole list of moves, from which the reward works ou
 
 import random
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import PositiveInt
 
 import vfnb as vf
 
@@ -84,19 +86,18 @@ class SelfPlay(vf.Flow):
             x.trace.state["moves"], o.trace.state["moves"] = list(moves), list(moves)
 
 
-def load(*, size: int = 100, seed: int = 0, opening_marks: int = 1, opponent: vf.Model | None = None) -> vf.Env:
+def load(
+    *, size: PositiveInt = 100, seed: int = 0, opening_marks: Literal[0, 1, 2] = 1, opponent: vf.Model | None = None
+) -> vf.Env:
     """The run's model plays both sides. The episode's reward is x's; `run.summary(agent="o")` has the other.
 
     Args:
         size: How many games. Two may have the same opening.
         seed: Decides the openings.
-        opening_marks: How many marks of each player are placed at random before the game: 0, 1 or 2.
+        opening_marks: How many marks of each player are placed at random before the game: 0, 1 or 2, since more could
+            end it.
         opponent: A model that plays o, and is not trained.
     """
-    if size < 1:
-        raise vf.ConfigError(f"size must be 1 or more, not {size}.")
-    if opening_marks not in (0, 1, 2):
-        raise vf.ConfigError(f"opening_marks must be 0, 1 or 2, not {opening_marks}: more could end the game.")
     rng = random.Random(seed)
     openings = [rng.sample(range(1, 10), 2 * opening_marks) for _ in range(size)]
     tasks = [Game(Opening(prompt=view(opening), opening=opening)) for opening in openings]

@@ -1,6 +1,6 @@
 """Checks a package: loads it in a fresh process, in an empty folder, and compares its digest with the Env's."""
 
-import contextlib
+import copyreg
 import dataclasses
 import enum
 import functools
@@ -17,7 +17,7 @@ import tempfile
 import traceback
 import typing
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,6 @@ from pydantic import BaseModel
 
 from vfnb.export.files import Package
 from vfnb.export.project import write_files
-from vfnb.export.reductions import attributes_of, pickle_reduction
 from vfnb.export.source import Namespace, code_digest, codes_in, is_installed_at, is_own, is_users_global, namespace_of
 from vfnb.models.model import Model, spec_of
 from vfnb.records.images import images_as_labels
@@ -37,7 +36,7 @@ from vfnb.scoring.plugged import SignalSettings
 from vfnb.scoring.signal import Signal
 from vfnb.support.fingerprint import Depth, Walk, enclosed, use_of
 from vfnb.support.pickling import CACHED
-from vfnb.support.text import count, one_line
+from vfnb.support.text import one_line
 from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import RowTaskset, Taskset, as_taskset
 from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
@@ -57,6 +56,8 @@ _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "contextvars", "_cont
 _DESCRIPTORS = (property, functools.cached_property, staticmethod, classmethod)
 _CODE = (CodeType, FunctionType, BuiltinFunctionType, MethodType, ModuleType, type, CACHED, *_DESCRIPTORS)
 _WITHOUT_IDENTITY = (tuple, frozenset, enum.Enum, re.Pattern, PurePath, Task, Signal, SignalSettings)
+# Attributes of vfnb's objects that are worked out from the others.
+_CACHES = frozenset({"_memo", "_produce", "_made_by", "_bounded", "_steps", "_hash", "_own_state"})
 
 
 class EnvDigest(Walk):
@@ -78,8 +79,7 @@ class EnvDigest(Walk):
     ) -> None:
         super().__init__(Depth.EVERYTHING, "", set())
         self.parts: dict[str, str] = {}
-        self.members: dict[str, dict[str, Any]] = {}
-        """Its signals and the definitions of its tools, by kind and name."""
+        self.signals: list[Signal] = []
         self.unreadable: dict[str, str] = {}
         """The type of each thing whose state cannot be seen, by the part that holds it."""
         self.shared: set[int] = set()
@@ -92,7 +92,9 @@ class EnvDigest(Walk):
         """The globals of its functions and classes, by id."""
         self._originals, self._moved, self._roots = originals or {}, moved or {}, roots
         self._beside = set(os.listdir())
-        self._label, self._counts_identity = "", True
+        self._label = ""
+        # Whether it counts that two places hold one list. Inside a library's object, it does not.
+        self._counts_identity = True
         self._forgotten: dict[int, Any] = {}
         self._numbers: Counter[str] = Counter()
         self.tasks = self._visit_env(env)
@@ -100,28 +102,16 @@ class EnvDigest(Walk):
 
     def part(self, label: str, value: Any) -> None:
         """Visit a value apart from what holds it, so that a difference can be named."""
-        with self._apart(label):
-            self.visit(value)
+        digest = self._digest_of(value, label)
+        self.parts[label] = self.parts.get(label, "") + digest
 
-    @contextlib.contextmanager
-    def _apart(self, label: str) -> Iterator[None]:
-        self.parts.setdefault(label, "")
+    def _digest_of(self, value: Any, label: str) -> str:
         outer = self._label, self.hasher
         self._label, self.hasher = label, hashlib.sha256()
-        try:
-            yield
-        finally:
-            self.parts[label] += self.hasher.hexdigest()[:20]
-            self._label, self.hasher = outer
-
-    @contextlib.contextmanager
-    def _identity(self, counts: bool) -> Iterator[None]:
-        """Whether it counts that two places hold one list. Inside a library's object, it does not."""
-        outer, self._counts_identity = self._counts_identity, counts
-        try:
-            yield
-        finally:
-            self._counts_identity = outer
+        self.visit(value)
+        digest = self.hasher.hexdigest()[:20]
+        self._label, self.hasher = outer
+        return digest
 
     def _visit_env(self, env: "Env") -> list[str]:
         spec, taskset = env_spec_of(env), as_taskset(env.tasks)
@@ -135,11 +125,10 @@ class EnvDigest(Walk):
             signals = list(itertools.chain(*signals_for(task, spec)))
             self.part("the order of the signals", [signal.name for signal in signals])
             for signal in signals:
-                self.members.setdefault(signal.kind, {})[signal.name] = signal
+                self.signals.append(signal)
                 self.part(f"the {signal.kind} {signal.name}", signal)
             tools = [*spec.all_tools, *task._tools()]
             definitions = Toolbox(tools).definitions
-            self.members.setdefault("tool", {}).update({item.name: item for item in definitions})
             self.part("what the model is told of the tools", [item.model_dump_json() for item in definitions])
             for tool in tools:
                 self.part(f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool)
@@ -151,23 +140,17 @@ class EnvDigest(Walk):
     def visit(self, value: Any) -> None:
         if type(value) is str or isinstance(value, PurePath):
             self.write(type(value).__name__, self._portable(os.fspath(value)))
-        elif id(value) in self.seen:
-            self.shared.add(id(value))
-            super().visit(value)
-        else:
-            super().visit(value)
-            if id(value) in self.seen:
-                self._settle_identity(value)
-
-    def _settle_identity(self, value: Any) -> None:
-        """Forget a visited value whose identity does not count. It was remembered in case it holds itself."""
-        if not self._has_identity(value):
-            del self.seen[id(value)]
+            return
+        was_seen, counts_identity = id(value) in self.seen, self._counts_identity
+        super().visit(value)
+        self._counts_identity = counts_identity  # The visit may have set it for the value's parts.
+        if not was_seen and id(value) in self.seen and not self._has_identity(value):
+            del self.seen[id(value)]  # It was remembered in case it holds itself.
             self.shared.discard(id(value))
             if self._label != _TASKS:
                 self._forgotten[id(value)] = value
-        elif id(value) in self._forgotten:
-            self.shared.add(id(value))  # A library's object holds it too.
+        elif was_seen or id(value) in self._forgotten:  # In the latter case a library's object holds it too.
+            self.shared.add(id(value))
 
     def next_mark(self) -> object:
         """Counted within a part, so that a difference in one shows in no other."""
@@ -181,8 +164,7 @@ class EnvDigest(Walk):
         # The export's own edits read `os` and `__file__`.
         if value is not os and is_users_global(name, value):
             self.write(name)
-            with self._identity(True):
-                self.part(f"`{name}`", value)
+            self.part(f"`{name}`", value)
 
     def visit_by_kind(self, value: Any) -> None:
         kind = type(value)
@@ -192,16 +174,17 @@ class EnvDigest(Walk):
             self.write(kind.__name__)
             self.visit_all(itertools.chain.from_iterable(value.items()) if kind is dict else value)
         elif kind in (set, frozenset):
-            self.write(kind.__name__, sorted(map(self._digest_of, value)))
+            self.write(kind.__name__, sorted(self._digest_of(item, self._label) for item in value))
         elif isinstance(value, _CODE):
             super().visit_by_kind(value)
+        elif isinstance(value, Taskset):
+            self._visit_tasks(value)
         elif typing.get_origin(value):
             self.visit((typing.get_origin(value), *typing.get_args(value)))
         else:
             self.visit(kind)
-            holds_users_values = kind in (functools.partial, Signal) or is_own(kind)
-            with self._identity(self._counts_identity and holds_users_values):
-                self.visit(self._state(value))
+            self._counts_identity &= kind in (functools.partial, Signal) or is_own(kind)
+            self.visit(self._state(value))
 
     def visit_code(self, code: CodeType) -> None:
         self.words.update(name for inner in codes_in(code) for name in inner.co_names)
@@ -210,13 +193,13 @@ class EnvDigest(Walk):
 
     def visit_function(self, function: FunctionType) -> None:
         code, namespace = function.__code__, function.__globals__
-        with self._identity(is_own(function)):
-            if not is_own(function):
-                # A library's decorator takes the name of the user's function, and encloses it with its settings.
-                self.visit((namespace.get("__name__"), code.co_qualname, _sorted(enclosed(function))))
-                return
-            super().visit_function(function)
-            self.visit((function.__name__, inspect.cleandoc(function.__doc__ or ""), _sorted(vars(function))))
+        self._counts_identity = is_own(function)
+        if not is_own(function):
+            # A library's decorator takes the name of the user's function, and encloses it with its settings.
+            self.visit((namespace.get("__name__"), code.co_qualname, _sorted(enclosed(function))))
+            return
+        super().visit_function(function)
+        self.visit((function.__name__, inspect.cleandoc(function.__doc__ or ""), _sorted(vars(function))))
         self.scopes[id(namespace)] = namespace
         for name in use_of(code).read:
             if name in namespace and name not in code.co_freevars:
@@ -229,17 +212,10 @@ class EnvDigest(Walk):
             return
         self.scopes[id(namespace_of(kind))] = namespace_of(kind)
         self.write(kind.__name__)
-        with self._apart(f"the class {kind.__name__}"):
-            with self._identity(False):
-                self.visit(_declarations(kind))
-            with self._identity(True):
-                self.visit((kind.__bases__, _members(kind)))
-
-    def _digest_of(self, value: Any) -> str:
-        outer, self.hasher = self.hasher, hashlib.sha256()
-        self.visit(value)
-        digest, self.hasher = self.hasher.hexdigest(), outer
-        return digest
+        self._counts_identity = False
+        self.part(f"the class {kind.__name__}", _declarations(kind))
+        self._counts_identity = True
+        self.part(f"the class {kind.__name__}", (kind.__bases__, _members(kind)))
 
     def _has_identity(self, value: Any) -> bool:
         if type(value) in (list, dict):
@@ -271,8 +247,6 @@ class EnvDigest(Walk):
         """What pickle would save of an object, less what differs between two that behave alike."""
         home = type(value).__module__.partition(".")[0]
         match value:
-            case Taskset():
-                return self._state_of_tasks(value)
             case Signal():
                 return value.function, value.kind, value.name, _sorted(value.settings())
             case Model():
@@ -307,19 +281,18 @@ class EnvDigest(Walk):
             state = _sorted(attributes_of(value))
         return function, arguments, state, list(items or ()), list(pairs or ())
 
-    def _state_of_tasks(self, taskset: Taskset) -> object:
+    def _visit_tasks(self, taskset: Taskset) -> None:
+        self.visit(type(taskset))
+        self._counts_identity &= is_own(type(taskset))
         tasks, is_rows = _sample(taskset), isinstance(taskset, RowTaskset)
         kinds, numbers = _kinds_of(tasks)
         self.write(taskset.bounded, numbers, [task.key for task in tasks])
         self.visit(None if is_rows else _sorted(attributes_of(taskset)))
-        with self._identity(False):
-            self.visit([(type(task), type(task.data), task.config) for task in kinds])
-            for task in tasks:
-                extras = {
-                    f".{name}": item for name, item in attributes_of(task).items() if name not in ("data", "config")
-                }
-                self._visit_fields(field_values(task.data) | extras | ({"idx": None} if is_rows else {}))
-        return None
+        self._counts_identity = False
+        self.visit([(type(task), type(task.data), task.config) for task in kinds])
+        for task in tasks:
+            extras = {f".{name}": item for name, item in attributes_of(task).items() if name not in ("data", "config")}
+            self._visit_fields(field_values(task.data) | extras | ({"idx": None} if is_rows else {}))
 
     def _visit_fields(self, fields: dict[str, Any]) -> None:
         """Most are text or numbers, which go in at once: there may be a million tasks."""
@@ -329,6 +302,20 @@ class EnvDigest(Walk):
         if others:
             # The task's key stands for the pixels of its images.
             self.visit_all(_sorted(images_as_labels(others)))
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, without vfnb's caches and what Python notes of where it was made."""
+    is_vfnbs = any(base.__module__.startswith("vfnb.") for base in type(value).__mro__)
+    skipped = {"__orig_class__", "__module__", *(_CACHES if is_vfnbs else ())}
+    return {name: item for name, item in vars(value).items() if name not in skipped}
+
+
+def pickle_reduction(value: Any) -> list[Any]:
+    """Its function, arguments, state, list items and dict items. Raises whatever the object raises."""
+    reducer = copyreg.dispatch_table.get(type(value))
+    reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+    return [reduced, (), None, None, None] if isinstance(reduced, str) else [*reduced, None, None, None][:5]
 
 
 def _plain(value: Any) -> Any:
@@ -392,18 +379,18 @@ def differences(env: "Env", package: Package, name: str, homes: Sequence[Path]) 
         there = ask_fresh_process(folder, request | {"attributes": attributes}, package.keys.values)
     if "error" in there:
         return [f"The package does not load in a fresh process: {there['error']}"]
-    found = []
-    changed = [label for label in here.parts | there["parts"] if here.parts.get(label) != there["parts"].get(label)]
     if here.tasks != there["tasks"]:
-        fault = _task_difference(here.tasks, there["tasks"])
-        found.append(f"A fresh process loads {fault}. Seed whatever is random, or export vf.Env(list(env.tasks), …).")
-        changed = [label for label in changed if label != _TASKS]
+        return [
+            "A fresh process loads other tasks, or the same in another order. "
+            "Seed whatever is random, or export vf.Env(list(env.tasks), …)."
+        ]
+    changed = [label for label in here.parts | there["parts"] if here.parts.get(label) != there["parts"].get(label)]
     if changed:
-        found.append(
+        return [
             f"A fresh process has another version of {', '.join(changed[:8])}{', …' if changed[8:] else ''}. "
             "Restart the kernel, run the cells in order and export again; or mend the package by hand."
-        )
-    return found
+        ]
+    return []
 
 
 def _visit_helpers(digest: EnvDigest, modules: list[str]) -> list[tuple[str, str]]:
@@ -417,14 +404,6 @@ def _visit_helpers(digest: EnvDigest, modules: list[str]) -> list[tuple[str, str
         done += fresh
         for module, word in fresh:
             digest.part(f"`{module}.{word}`", vars(sys.modules[module])[word])
-
-
-def _task_difference(here: list[str], there: list[str]) -> str:
-    if len(here) != len(there):
-        return f"{count(len(there), 'task')}, not {len(here):,}"
-    if sorted(here) == sorted(there):
-        return "the tasks in another order"
-    return f"other tasks, from position {next(at for at, key in enumerate(here) if key != there[at])} on"
 
 
 def ask_fresh_process(folder: Path, request: dict[str, Any], variables: Mapping[str, str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """`Env.export`: puts a package together, checks it, writes it, and reports on it."""
 
-import dataclasses
 import hashlib
 import inspect
 import os
@@ -9,8 +8,7 @@ import shlex
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -62,8 +60,6 @@ class Export(Shown):
     """The requirements in its pyproject.toml. vfnb is not among them."""
     files: list[str] = field(default_factory=list)
     """What was written, relative to `path`."""
-    _checked: str = ""
-    """What a fresh process found to be the same, if all was."""
 
     @property
     def ok(self) -> bool:
@@ -74,8 +70,8 @@ class Export(Shown):
         return self.ok
 
     def __repr__(self) -> str:
-        lines = [f"Exported {self.name} to {self.path}" + ("" if self.ok else ", but it is INCOMPLETE:")]
-        lines += [f"  A fresh process loads the same {self._checked}."] if self.ok else []
+        verdict = ". A fresh process loads the same Env." if self.ok else ", but it is INCOMPLETE:"
+        lines = [f"Exported {self.name} to {self.path}{verdict}"]
         lines += [f"  - {problem}" for problem in self.problems]
         lines += [f"  Variable {name}: {purpose}." for name, purpose in self.variables.items()]
         lines += [f"  Note: {note}" for note in self.notes]
@@ -87,15 +83,10 @@ class Export(Shown):
         path = str(self.path.relative_to(Path.cwd()) if self.path.is_relative_to(Path.cwd()) else self.path)
         folder = shlex.quote(os.path.join(os.curdir, path))
         commands = f"pip install /path/to/vfnb {folder}\nvfnb eval {self.name} -m MODEL"
-        rows = [
-            ("same in a fresh process", self._checked),
-            ("needs", ", ".join(["vfnb", *self.dependencies])),
-            ("variables", html.join(variables)),
-        ]
         card = html.card(
             html.head(self.name, verdict, tag("span.dim", path)),
             *(tag("div.note.failed", problem) for problem in self.problems),
-            html.facts(rows),
+            html.facts([("needs", ", ".join(["vfnb", *self.dependencies])), ("variables", html.join(variables))]),
             *(tag("div.note", note) for note in self.notes),
             html.folded(count(len(self.files), "file"), html.text_block("\n".join(self.files), code=True)),
             html.text_block(commands, code=True) if self.ok else None,
@@ -116,20 +107,24 @@ def export(env: "Env", folder: str | os.PathLike[str], name: str | None = None, 
         undecorated = _checked_package(env, module, survey, keeps_decorators=False)
         if not undecorated.problems and not undecorated.differences:
             package = undecorated
-    report = _report(env, path, module, survey, package)
+    _name_what_the_check_cannot_see(env, survey, package)
+    dependencies = _requirements(package)
+    problems = list(map(package.keys.redacted, dict.fromkeys([*package.problems, *package.differences])))
+    notes = list(map(package.keys.redacted, dict.fromkeys([*env_spec_of(env).redefinitions(), *package.notes])))
+    report = Export(path, project.project_name(module), problems, notes, package.keys.purposes, dependencies)
     files = _project_files(env, module, survey, report)
     files |= {f"{module}/{name}": content for name, content in package.files.items()}
     destination.write(files)
-    if not report.ok:
-        warnings.warn(f"The export to {path} is incomplete. {report.problems[0]}", VfnbWarning, stacklevel=3)
-    return dataclasses.replace(report, files=sorted(files))
+    if problems:
+        warnings.warn(f"The export to {path} is incomplete. {problems[0]}", VfnbWarning, stacklevel=3)
+    return replace(report, files=sorted(files))
 
 
 def _checked_package(env: "Env", module: str, survey: EnvDigest, *, keeps_decorators: bool) -> Package:
     package = Package(module)
     writer = Writer(package, survey, keeps_decorators=keeps_decorators)
-    text, load = writer.module(env, project.project_name(module))
-    scripts = [Path(space["__file__"]) for space in writer.loose if space.get("__file__")]
+    text, load = writer.write(env, project.project_name(module))
+    scripts = [Path(space["__file__"]) for space in writer.module.loose if space.get("__file__")]
     package.add_source(text, "environment.py", scripts[-1].resolve() if scripts else None)
     _refuse_a_package_for_verifiers(env, survey, package)
     files = package.files
@@ -147,11 +142,11 @@ def _checked_package(env: "Env", module: str, survey: EnvDigest, *, keeps_decora
 
 
 def _init(load: str, required: dict[str, str]) -> str:
-    text = "from .environment import " + ("load" if load == "load" else f"{load} as load")
+    text = f"from .environment import {load} as load"
     if required:
         call = listed("require({", (f"{quoted(name)}: {quoted(use)}" for name, use in required.items()), "})")
         text = f"from ._support import require\n\n{call}\n\n{text}  # noqa: E402"
-    return f'{text}\n\n__all__ = ["load"]\n'
+    return f"{text}\n"
 
 
 def _refuse_a_package_for_verifiers(env: "Env", survey: EnvDigest, package: Package) -> None:
@@ -167,21 +162,6 @@ def _refuse_a_package_for_verifiers(env: "Env", survey: EnvDigest, package: Pack
         )
 
 
-def _report(env: "Env", path: Path, module: str, survey: EnvDigest, package: Package) -> Export:
-    _name_what_the_check_cannot_see(env, survey, package)
-    dependencies = _requirements(package)
-    problems = _for_the_user([*package.problems, *package.differences], package)
-    notes = _for_the_user([*env_spec_of(env).redefinitions(), *package.notes], package)
-    tasks = count(len(survey.tasks), "task") if as_taskset(env.tasks).bounded else f"first {ENDLESS_SAMPLE} tasks"
-    counts = [count(len(names), kind) for kind, names in survey.members.items() if names]
-    checked = "" if problems else f"{', '.join([tasks, *counts])} and settings"
-    return Export(path, project.project_name(module), problems, notes, package.keys.purposes, dependencies, [], checked)
-
-
-def _for_the_user(remarks: Iterable[str], package: Package) -> list[str]:
-    return [package.keys.redacted(remark) for remark in dict.fromkeys(remarks)]
-
-
 def _name_what_the_check_cannot_see(env: "Env", survey: EnvDigest, package: Package) -> None:
     for label, kind in survey.unreadable.items():
         package.problems.append(
@@ -190,11 +170,17 @@ def _name_what_the_check_cannot_see(env: "Env", survey: EnvDigest, package: Pack
         )
     tasks = as_taskset(env.tasks)
     if isinstance(tasks, RowTaskset) and tasks.bounded and any(task.data.idx != at for at, task in enumerate(tasks)):
-        signals = (signal for kind, named in survey.members.items() if kind != "tool" for signal in named.values())
-        asks_for_it = any("idx" in inspect.signature(signal.function).parameters for signal in signals)
+        asks_for_it = any("idx" in inspect.signature(signal.function).parameters for signal in survey.signals)
         remarks = package.problems if asks_for_it else package.notes
         remarks.insert(0, "Only the selected tasks were written, so their idx counts from 0 again.")
-    _name_changing_state(survey, package)
+    holders = Counter(id(cell) for function in survey.functions for cell in function.__closure__ or ())
+    for function in survey.functions:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if holders[id(cell)] > 1 and (name,) in use_of(function.__code__).assigned:
+                package.problems.append(
+                    f"{function.__name__} shares the nonlocal `{name}` with another function, and in the package each "
+                    "has its own. Keep it in `state`, or in a dict."
+                )
     package.name_missing_files(survey.strings, survey.task_strings)
     private = [module for module in package.imported if re.match(r"vfnb\.(?!(extract|graders|v1)\b)", module)]
     if private:
@@ -202,22 +188,6 @@ def _name_what_the_check_cannot_see(env: "Env", survey: EnvDigest, package: Pack
             f"The code imports {', '.join(sorted(private))}, which a release after vfnb {__version__} may change. "
             "Keep to that release, or copy what it uses into the package."
         )
-
-
-def _name_changing_state(survey: EnvDigest, package: Package) -> None:
-    holders = Counter(id(cell) for function in survey.functions for cell in function.__closure__ or ())
-    for function in survey.functions:
-        use = use_of(function.__code__)
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if (name,) in use.assigned and holders[id(cell)] > 1:
-                package.problems.append(
-                    f"{function.__name__} shares the nonlocal `{name}` with another function, and in the package each "
-                    "has its own. Keep it in `state`, or in a dict."
-                )
-        for name in sorted({str(path[0]) for path in use.assigned | use.filled}):
-            value = survey.read.get(name)
-            if isinstance(value, int | float | list | dict | set) and value:
-                package.notes.append(f"`{name}` is changed by {function.__name__}, and was carried as it is now.")
 
 
 def _requirements(package: Package) -> list[str]:
@@ -249,31 +219,27 @@ def _requirements(package: Package) -> list[str]:
 
 
 def _project_files(env: "Env", module: str, survey: EnvDigest, report: Export) -> dict[str, bytes]:
-    is_bounded, python = as_taskset(env.tasks).bounded, f"{sys.version_info.major}.{sys.version_info.minor}"
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
     weights = {signal.name: signal.weight for signal in env_spec_of(env).rewards}
     test = project.EXPORT_TEST.format(
         module=module,
-        limit=None if is_bounded else ENDLESS_SAMPLE,
+        limit=None if as_taskset(env.tasks).bounded else ENDLESS_SAMPLE,
         number=len(survey.tasks),
         digest=hashlib.sha256("".join(survey.tasks).encode()).hexdigest()[:16],
         weights=weights,
     )
     texts = {
         "pyproject.toml": project.pyproject(module, report.dependencies, python),
-        "README.md": _readme(module, survey, report, is_bounded),
+        "README.md": _readme(module, report),
         f"tests/test_{module}.py": test if weights else test.partition("\n\ndef test_the_rewards")[0],
     }
     return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
 
 
-def _readme(module: str, survey: EnvDigest, report: Export, is_bounded: bool) -> str:
-    size = count(len(survey.tasks), "task") if is_bounded else "endless tasks"
-    held = {kind: [f"`{name}`" for name in names] for kind, names in survey.members.items()}
-    held["reward"] = [f"`{name}` (weight {item.weight:g})" for name, item in survey.members.get("reward", {}).items()]
+def _readme(module: str, report: Export) -> str:
     parts = [
         f"# {report.name}",
-        f"A vfnb environment with {size}. Its code is in `{module}/environment.py`.",
-        "\n".join(f"- {kind.capitalize()}s: {', '.join(names)}" for kind, names in held.items() if names),
+        f"A vfnb environment. Its code is in `{module}/environment.py`.",
         _section("Incomplete: mend these before you trust its scores", report.problems),
         project.instructions(module).rstrip(),
         _section("Environment variables", [f"`{name}`: {use}." for name, use in report.variables.items()]),

@@ -109,13 +109,14 @@ class Package:
             place = f"_elsewhere/{path.parent.name}/{path.name}"
         self.moved[given] = place
         self.copy(written, place)
-        self.notes.append(f"The code reads {path.name} from inside the package now, by its full path.")
         return place
 
     def copy(self, path: Path, place: str) -> None:
         """Copy a file or folder of data, and name whatever is left out."""
         self._taken.add(Path(os.path.abspath(path)))
+        files = [path]
         for folder, folders, names in os.walk(path):
+            files += [Path(folder, name) for name in sorted(names) if _is_copied(name)]
             hidden = sorted(name for name in (*folders, *names) if name[0] == ".")
             self.notes += [f"{Path(folder, name)} is hidden, and was not copied." for name in hidden]
             folders[:] = filter(_is_copied, folders)
@@ -123,7 +124,7 @@ class Package:
                 self.problems.append(f"{link} is a link to a folder, and was not copied. Put the folder in its place.")
             if not folders and not any(map(_is_copied, names)):
                 self.problems.append(f"{folder} is empty, and a package holds no empty folder. Put a file in it.")
-        files = list(_files_under(path))
+        files = list(filter(Path.is_file, files))
         if sum(file.stat().st_size for file in files) > _MOST_BYTES:
             self.problems.append(f"{path} is over {_MOST_BYTES >> 20} MB. Copy it into the package as {place}.")
             return
@@ -154,7 +155,7 @@ class Package:
             if node not in edits and (new := self._relocated(node, paths, place)):
                 edits[node] = new
         needs_os = bool(edits)
-        if needs_os and paths.binds("os"):
+        if needs_os and any(name == "os" for _, name in paths.bound):
             self.problems.append(f"{place} has a variable called os, which hides the module. Rename it.")
         self._look_for_paths(paths)
         for node in source.parents:
@@ -196,7 +197,8 @@ class Package:
                 yield file
 
     def _copy_code(self, root: Path, place: str, script: Path | None) -> None:
-        for file in _files_under(root):
+        files = [file for file in (root, *sorted(root.rglob("*"))) if file.is_file()]
+        for file in (file for file in files if all(map(_is_copied, file.relative_to(root).parts))):
             inside = Path(place, file.relative_to(root)).as_posix()
             if file.suffix == ".py" and inside not in self.files:
                 self._taken.add(Path(os.path.abspath(file)))
@@ -298,20 +300,16 @@ class _Paths:
         self.home = file.parent if file and "__file__" in map(last_name, source.parents) else None
         self.pointed: set[ast.AST] = set()
         """The strings that were made to lead into the package."""
-        self._bound: dict[tuple[Any, str], list[Any]] = {}
+        self.bound: dict[tuple[Any, str], list[Any]] = {}
         for node, parent in source.parents.items():
-            if isinstance(node, ast.arg):
-                self._bound.setdefault((source.enclosing(node), node.arg), []).append(None)
-            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)):
                 is_assignment = isinstance(parent, ast.Assign | ast.AnnAssign)
                 value = parent.value if is_assignment else getattr(parent, "iter", None)
-                self._bound.setdefault((source.enclosing(node), node.id), []).append(value)
+                name = node.arg if isinstance(node, ast.arg) else node.id
+                self.bound.setdefault((source.enclosing(node), name), []).append(value)
         names = [node for node in source.parents if last_name(node)]
         self._path_names = {node.id for node in names if isinstance(node, ast.Name) and self.starts_a_path(node)}
         self._text_names = {last_name(node) for node in names if self._is_used_as_text(node)}
-
-    def binds(self, name: str) -> bool:
-        return any(bound == name for _, bound in self._bound)
 
     def starts_a_path(self, node: ast.AST) -> bool:
         """Whether an absolute path in its place would name the same file."""
@@ -406,7 +404,7 @@ class _Paths:
             case ast.Name("__file__") if self._file:
                 return f"{_POINTED}{self._file}"
             case ast.Name(name):
-                bound = self._bound.get((self.source.enclosing(node), name)) or self._bound.get((None, name), [])
+                bound = self.bound.get((self.source.enclosing(node), name)) or self.bound.get((None, name), [])
                 return of(bound[0]) if len(bound) == 1 else _UNKNOWN
             case ast.Call(function, arguments):
                 return _pattern_of_call(function, of(getattr(function, "value", None)), list(map(of, arguments)))
@@ -461,15 +459,11 @@ def _relative(alias: ast.alias, dots: str) -> str:
 
 def _with_os(text: str) -> str:
     """The module with `import os` after its docstring and `__future__` imports, unless it has one."""
-    body = [node for node, parent in Source(text).parents.items() if isinstance(parent, ast.Module)]
-    if not body or any(isinstance(node, ast.Import) and ast.unparse(node) == "import os" for node in body):
-        return text
-    for node in body:
-        is_docstring = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-        if not is_docstring and getattr(node, "module", None) != "__future__":
-            break
+    body = {node: ast.unparse(node) for node, parent in Source(text).parents.items() if isinstance(parent, ast.Module)}
+    starts = [first_line(node) for node in body if not body[node].startswith(("'", '"', "from __future__ "))]
     lines = text.split("\n")
-    lines.insert(first_line(node) - 1, "import os")
+    if starts and "import os" not in body.values():
+        lines.insert(starts[0] - 1, "import os")
     return "\n".join(lines)
 
 
@@ -487,12 +481,3 @@ def _exists(given: str) -> bool:
 
 def _is_copied(name: str) -> bool:
     return name[0] != "." and name != "__pycache__"
-
-
-def _files_under(path: Path) -> Iterator[Path]:
-    """The file itself, or those in a folder, without hidden ones and caches."""
-    if path.is_file():
-        yield path
-    for folder, folders, names in os.walk(path):
-        folders[:] = sorted(filter(_is_copied, folders))
-        yield from (Path(folder, name) for name in sorted(names) if _is_copied(name) and Path(folder, name).is_file())

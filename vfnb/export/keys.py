@@ -37,6 +37,17 @@ def looks_secret(name: str, value: str, *, in_data: bool = False) -> bool:
     return not in_data and bool(_LIKELY_NAME.fullmatch(name) and _RANDOM.fullmatch(value))
 
 
+def holds_a_key(value: Any) -> bool:
+    """Whether a dict or a named tuple has a field that would become a variable if it stood in source."""
+    fields = value._asdict() if isinstance(value, tuple) and hasattr(value, "_asdict") else value
+    for name, item in fields.items() if isinstance(fields, dict) else ():
+        text = item.decode("latin-1") if isinstance(item, bytes) else item
+        are_headers = isinstance(item, dict) and item and str(name).lower().endswith("headers")
+        if are_headers or (isinstance(text, str) and looks_secret(str(name), text)):
+            return True
+    return False
+
+
 class Keys:
     """The secrets that an export knows of, and the environment variables that its package reads."""
 

@@ -37,6 +37,15 @@ SCALARS = (str, bytes, int, float, complex, bool, type(None), type(...))
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _INSTALL_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _WIDTH = 88
+_NO_SOURCE = "the source of {} was not found. If its file has changed, restart; if exec made it, write it in a cell."
+
+
+class Uncarried(Exception):
+    """A value cannot go into a package. The message says why."""
+
+
+class Code(str):
+    """An expression that is written already."""
 
 
 # Whose code it is.
@@ -199,55 +208,51 @@ class History:
     def __init__(self) -> None:
         self._source = functools.cache(Source)
 
-    def function(self, function: FunctionType) -> Found | None:
+    def function(self, function: FunctionType) -> Found:
         """The text that compiles to this very code, however often its cell has been edited since."""
         code = function.__code__
-        for source in self._sources(function.__globals__, [code]):
-            if code.co_name.strip("<>") in source.text:
-                nodes = (node for node in source.parents if isinstance(node, _SCOPES))
-                named = (node for node in nodes if getattr(node, "name", "<lambda>") == code.co_name)
-                matching = [node for node in named if _compiles_to(node, [code])]
-                # A lambda around the one that is wanted has its code too.
-                innermost = [node for node in matching if node not in map(source.enclosing, matching)]
-                if innermost:
-                    return Found(source, min(innermost, key=lambda node: abs(first_line(node) - code.co_firstlineno)))
-        return None
+        for source, nodes in self._definitions(code.co_name, function.__globals__, [code]):
+            # A lambda around the one that is wanted has its code too.
+            if innermost := [node for node in nodes if node not in map(source.enclosing, nodes)]:
+                return Found(source, min(innermost, key=lambda node: abs(first_line(node) - code.co_firstlineno)))
+        raise Uncarried(_NO_SOURCE.format(code.co_qualname))
 
-    def kind(self, kind: type) -> Found | None:
+    def kind(self, kind: type) -> Found:
         """The class statement that has its methods, and best fits its fields. Among equals, the latest."""
-        codes = [method.__code__ for method in methods_of(kind)]
-        candidates = [
-            Found(source, node)
-            for source in self._sources(namespace_of(kind), codes[:1])
-            if kind.__name__ in source.text
-            for node in reversed(source.parents)
-            if isinstance(node, ast.ClassDef) and node.name == kind.__name__ and _compiles_to(node, codes)
-        ]
-        return min(candidates, key=lambda found: _misfits(found.node, kind), default=None)
+        places = self._definitions(kind.__name__, namespace_of(kind), [item.__code__ for item in methods_of(kind)])
+        found = [Found(source, node) for source, nodes in places for node in nodes if isinstance(node, ast.ClassDef)]
+        if not found:
+            raise Uncarried(_NO_SOURCE.format(f"the class {kind.__name__}"))
+        return min(found, key=lambda item: _misfits(item.node, kind))
+
+    def _definitions(self, name: str, scope: Namespace, codes: list[CodeType]) -> Iterator[tuple[Source, list[Any]]]:
+        """In each source, the definitions of this name that give all of this code, the latest first."""
+        for source in self._sources(name.strip("<>"), scope, codes[:1]):
+            nodes = (node for node in reversed(source.parents) if isinstance(node, _SCOPES))
+            named = (node for node in nodes if getattr(node, "name", "<lambda>") == name)
+            yield source, [node for node in named if _compiles_to(node, codes)]
 
     def binding(self, name: str, namespace: Namespace) -> Found | None:
         """The latest `name = …` or `from … import name` outside any function."""
-        for source in self._sources(namespace):
-            nodes = [node for node in source.parents if name in bound_by(node)] if name in source.text else []
-            outermost = [node for node in nodes if not source.enclosing(node)]
-            if outermost:
+        for source in self._sources(name, namespace):
+            if outermost := [node for node in source.parents if name in bound_by(node) and not source.enclosing(node)]:
                 return Found(source, max(outermost, key=first_line))
         return None
 
-    def _sources(self, namespace: Namespace, codes: Iterable[CodeType] = ()) -> Iterator[Source]:
-        """Where this code was compiled, the module's file, then the cells from the latest back."""
+    def _sources(self, word: str, namespace: Namespace, codes: Iterable[CodeType] = ()) -> Iterator[Source]:
+        """Where this code was compiled, the module's file, then the cells with this word, from the latest back."""
         for file in filter(None, [*(code.co_filename for code in codes), namespace.get("__file__")]):
             yield self._source("".join(linecache.getlines(file, dict(namespace))))
         shell = running_shell()
         if shell is not None and shell.user_global_ns is namespace:
-            for cell in reversed(shell.history_manager.input_hist_parsed):
+            for cell in (cell for cell in reversed(shell.history_manager.input_hist_parsed) if word in cell):
                 yield from self._with_magic_bodies(cell, shell)
 
     def _with_magic_bodies(self, cell: str, shell: Any) -> Iterator[Source]:
         """The kernel has turned `%%time` and its like into calls, with the body as a string."""
         source = self._source(cell)
         yield source
-        for node in source.parents if "_magic(" in cell else ():
+        for node in source.parents:
             match node:
                 case ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [*_, ast.Constant(str(body))]):
                     yield from self._with_magic_bodies(shell.transform_cell(body), shell)
@@ -429,6 +434,4 @@ def literal(value: Any) -> str:
 
 
 def quoted(text: str) -> str:
-    if "\\" in text and text.isprintable() and '"' not in text and not text.endswith("\\"):
-        return f'r"{text}"'
     return repr(text) if '"' in text else f'"{repr(text)[1:-1]}"'

@@ -18,7 +18,6 @@ from typing import Any
 import cloudpickle
 
 from vfnb.records.errors import ConfigError
-from vfnb.store import layout
 from vfnb.support.text import did_you_mean
 
 ROOT_GLOBAL = "__vfnb_root__"
@@ -269,8 +268,7 @@ def find_module(given: str | os.PathLike[str]) -> tuple[ModuleType, str]:
     if path.exists():
         return import_path(_source(path.resolve())), str(path.resolve())
     if is_path:
-        siblings = [item.name for item in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise ConfigError(f"There is no file or folder {os.path.abspath(path)}.{did_you_mean(path.name, siblings)}")
+        raise ConfigError(f"There is no file or folder {os.path.abspath(path)}.")
     raise ConfigError(
         f"There is no environment {text!r}.{did_you_mean(text, BUNDLED)} The bundled ones are: {', '.join(BUNDLED)}. "
         "For another, install its package, or give the path of its .py file or folder."
@@ -285,18 +283,14 @@ def _source(path: Path) -> Path:
         return path.parent if path.name == "__init__.py" else path
     if (path / "__init__.py").is_file():
         return path
-    if (path / layout.TRACES).is_file():
-        raise ConfigError(f"{path} is a run. Open it with vf.open_run(path), and vf.Env(run) has its tasks.")
     inits = [*path.glob("*/__init__.py"), *path.glob("src/*/__init__.py")]
     found = [init.parent for init in inits if init.parent.name not in ("tests", "test")]
     found += path.glob(f"{module_name(path.name)}.py")
     found = [item for item in found if item.stem == module_name(path.name)] or found
-    if not found and any(next(path.glob(f"{'*/' * depth}task.toml"), None) for depth in range(3)):
-        raise ConfigError(
-            f"{path} holds Harbor tasks. Name the environment and the folder: `harbor --env.taskset.path {path}` "
-            f'in a command, or vf.load("harbor", path="{path}").'
-        )
     if len(found) != 1:
         held = f"several: {', '.join(sorted(item.name for item in found))}" if found else "none"
-        raise ConfigError(f"Give the folder of one package, with its __init__.py. {path} holds {held}.")
+        raise ConfigError(
+            f"Give the folder of one package, with its __init__.py. {path} holds {held}. "
+            "For a run use vf.open_run, and for Harbor tasks `harbor --env.taskset.path FOLDER`."
+        )
     return found[0]

@@ -18,6 +18,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PositiveFloat,
     PydanticUserError,
     TypeAdapter,
     ValidationError,
@@ -315,9 +316,6 @@ def apply_env_table(env: Env, table: dict[str, Any]) -> None:
         kind, own = None, {}
     flow = kind() if kind else copy.copy(before)
     settings = _settings_of(flow)
-    if "agent" in own and "agent" not in flow.roles:
-        roles = f"are {', '.join(flow.roles)}. Name one of those" if flow.roles else "are not declared by its flow"
-        raise ConfigError(f"env.agent cannot be set: this environment's roles {roles}.")
     refuse_unknown(own, [*flow.roles, *settings, *COMMON_KEYS], "env")
     values = {name: converted(own[name], settings[name], f"env.{name}") for name in own.keys() & settings}
     if kind:
@@ -344,10 +342,7 @@ def apply_common(flow: Flow, table: dict[str, Any]) -> None:
     timeouts = without_nulls(table.get("timeout"), "env.timeout")
     refuse_unknown(timeouts, ["episode", "finalize"], "env.timeout")
     for stage, text in timeouts.items():
-        seconds = converted(text, float | None, f"env.timeout.{stage}")
-        if seconds is not None and not seconds > 0:
-            raise ConfigError(f"env.timeout.{stage} must be seconds above 0, not {text!r}. For no limit, leave it out.")
-        setattr(flow, f"{stage}_timeout", seconds)
+        setattr(flow, f"{stage}_timeout", converted(text, PositiveFloat | None, f"env.timeout.{stage}"))
     if table.get("retries") is not None:
         flow._retries = retries_from(table["retries"], "env.retries")
     for key, value in without_nulls(table.get("interception"), "env.interception").items():
@@ -357,8 +352,6 @@ def apply_common(flow: Flow, table: dict[str, Any]) -> None:
 
 def _named_flow(flow_id: Any, own: Flow) -> type[Flow] | None:
     """The flow class that `env.id` names; None where the Env has that flow already."""
-    if flow_id == "best-of-n-judge":
-        raise ConfigError(f"env.id={flow_id} is not supported. See vf.RankedBestOfN and agentic-judge.")
     if flow_id not in _FLOWS:
         raise ConfigError(f"env.id may be {', '.join(_FLOWS)}, not {flow_id!r}.{did_you_mean(str(flow_id), _FLOWS)}")
     if type(own) is _FLOWS[flow_id]:
