@@ -99,6 +99,15 @@ def test_a_key_inside_an_object_becomes_a_variable_or_keeps_it_from_being_pickle
     )
 
 
+SERVICE_TOKEN = "a1" * 40
+
+
+def test_a_long_key_keeps_its_name_where_a_closure_holds_it_under_another(no_fresh_process):
+    held = SERVICE_TOKEN
+    export = vf.Env(["?"], rewards=[lambda reply: len(held)]).export("enclosed")
+    assert list(export.variables) == ["ENCLOSED_SERVICE_TOKEN"] and SERVICE_TOKEN not in all_text(export)
+
+
 def reads_a_key_file(reply):
     return len(Path("service.json").read_text())
 

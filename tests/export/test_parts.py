@@ -15,6 +15,7 @@ import threading
 import types
 import typing
 from pathlib import Path
+from random import randrange
 from typing import Literal
 
 import httpx
@@ -328,6 +329,11 @@ def weight(reply):
 def test_a_librarys_object_is_pickled_whole_but_for_what_the_code_also_holds():
     export = export_faithfully(vf.Env(ROWS, rewards=[weight]), "whole")
     assert 'GRAPH = stored("graph.pickle", EDGE)' in source_of(export)
+
+
+def test_a_function_that_draws_from_the_global_generator_is_imported_without_its_state():
+    export = export_faithfully(vf.Env(ROWS, rewards=[lambda reply: randrange(1, 2)]), "drawing")
+    assert "from random import randrange" in source_of(export)
 
 
 class Meter:

@@ -175,6 +175,8 @@ class EnvDigest(Walk):
             self.visit_all(itertools.chain.from_iterable(value.items()) if kind is dict else value)
         elif kind in (set, frozenset):
             self.write(kind.__name__, sorted(self._digest_of(item, self._label) for item in value))
+        elif isinstance(value, MethodType | BuiltinFunctionType) and _is_offered_by_a_library(value):
+            self.write(type(value.__self__).__module__, value.__name__)
         elif isinstance(value, _CODE):
             super().visit_by_kind(value)
         elif isinstance(value, Taskset):
@@ -316,6 +318,12 @@ def pickle_reduction(value: Any) -> list[Any]:
     reducer = copyreg.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     return [reduced, (), None, None, None] if isinstance(reduced, str) else [*reduced, None, None, None][:5]
+
+
+def _is_offered_by_a_library(method: Any) -> bool:
+    """Whether it is like `random.choice`, whose object is the library's own state and differs in each process."""
+    kind = type(method.__self__)
+    return getattr(sys.modules.get(kind.__module__), method.__name__, None) is method and not is_own(kind)
 
 
 def _plain(value: Any) -> Any:

@@ -42,7 +42,11 @@ from vfnb.tools.toolset import ToolOptions
 if TYPE_CHECKING:
     from vfnb.export.writer import Writer
 
-_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock, asyncio.Lock)}
+_LOCKS = {
+    type(threading.Lock()): (threading, "Lock"),
+    type(threading.RLock()): (threading, "RLock"),
+    asyncio.Lock: (asyncio, "Lock"),
+}
 
 
 def constructed(writer: "Writer", value: Any) -> Code | None:
@@ -66,8 +70,8 @@ def constructed(writer: "Writer", value: Any) -> Code | None:
             return writer.call(kind, **_arguments_of(value))
         case RowTaskset():
             return _rows(writer, value)
-        case vf.Taskset() if value._made_by or _is_plain(value):
-            return _taskset(writer, value, can_be_set=value is writer.configurable)
+        case vf.Taskset():
+            return _taskset(writer, value, can_be_set=value is writer.configurable) or _reduced(writer, value)
         case vf.Task() if _is_plain(value):
             return writer.call(kind, value.data, *_config(value))
         case vf.Toolset() | vf.Harness() if _is_plain(value):
@@ -87,7 +91,7 @@ def constructed(writer: "Writer", value: Any) -> Code | None:
         case _ if kind is CACHED:
             return writer.call(writer.call(functools.lru_cache, **value.cache_parameters()), value.__wrapped__)
         case _ if kind in _LOCKS:
-            return writer.call(_LOCKS[kind])
+            return writer.call(writer.member(*_LOCKS[kind]))
         case _ if kind.__module__ == "openai" and kind.__name__ in ("OpenAI", "AsyncOpenAI"):
             chosen = {"api_key": writer.variable(value.api_key, "api_key", "the key of an OpenAI client")}
             chosen |= {"timeout": value.timeout} if isinstance(value.timeout, int | float) else {}
@@ -213,11 +217,11 @@ def _command_word(writer: "Writer", before: str, word: str, owner: str) -> str:
     return word
 
 
-def _taskset(writer: "Writer", tasks: Any, *, can_be_set: bool) -> Code:
+def _taskset(writer: "Writer", tasks: Any, *, can_be_set: bool) -> Code | None:
     """A Taskset's class with its config and selection. If it `can_be_set`, load's settings go over the config."""
     view = tasks._made_by
     if view:
-        parent = _taskset(writer, view.parent, can_be_set=can_be_set)
+        parent = _taskset(writer, view.parent, can_be_set=can_be_set) or writer.expression(view.parent)
         if view.method in ("include", "exclude"):
             chosen = {key: value for key, value in view.argument.items() if value}
             return writer.call(writer.member(parent, view.method), **chosen or {"idx": []})
@@ -225,7 +229,7 @@ def _taskset(writer: "Writer", tasks: Any, *, can_be_set: bool) -> Code:
             return Code(f"{parent}[{writer.expression(view.argument)}]")
         return writer.call(writer.member(parent, view.method), view.argument)
     if not _is_plain(tasks):
-        return writer.expression(tasks)
+        return None
     config = writer.expression({name: value for name, value in tasks.config if name in tasks.config.model_fields_set})
     return writer.call(type(tasks), Code(f"{config} | settings") if can_be_set else config)
 

@@ -173,7 +173,7 @@ class Writer:
         return constructed(self, value) or self._pickled(value, hint)
 
     def call(self, function: Any, /, *arguments: Any, **keywords: Any) -> Code:
-        written = list(map(self.expression, arguments))
+        written: list[str] = list(map(self.expression, arguments))
         if all(name.isidentifier() and not keyword.iskeyword(name) for name in keywords):
             written += [f"{name}={self.expression(item, name)}" for name, item in keywords.items()]
         else:
