@@ -256,7 +256,8 @@ def _rows(writer: "Writer", tasks: RowTaskset) -> Code:
 def marked(writer: "Writer", function: Code, attributes: Mapping[str, Any]) -> Code:
     """A callable, with what was set on it after it was made."""
     rest = {name: item for name, item in attributes.items() if not isinstance(item, ToolOptions)}
-    if wrapped := rest.pop("__wrapped__", None):
+    if "__wrapped__" in rest:
+        wrapped = rest.pop("__wrapped__")
         function = writer.call(functools.update_wrapper, function, wrapped)
         rest = {name: item for name, item in rest.items() if getattr(wrapped, name, rest) != item}
     if rest:

@@ -213,7 +213,8 @@ class History:
         code = function.__code__
         for source, nodes in self._definitions(code.co_name, function.__globals__, [code]):
             # A lambda around the one that is wanted has its code too.
-            if innermost := [node for node in nodes if node not in map(source.enclosing, nodes)]:
+            innermost = [node for node in nodes if node not in map(source.enclosing, nodes)]
+            if innermost:
                 return Found(source, min(innermost, key=lambda node: abs(first_line(node) - code.co_firstlineno)))
         raise Uncarried(_NO_SOURCE.format(code.co_qualname))
 
@@ -235,7 +236,8 @@ class History:
     def binding(self, name: str, namespace: Namespace) -> Found | None:
         """The latest `name = …` or `from … import name` outside any function."""
         for source in self._sources(name, namespace):
-            if outermost := [node for node in source.parents if name in bound_by(node) and not source.enclosing(node)]:
+            outermost = [node for node in source.parents if name in bound_by(node) and not source.enclosing(node)]
+            if outermost:
                 return Found(source, max(outermost, key=first_line))
         return None
 
