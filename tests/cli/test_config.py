@@ -86,10 +86,10 @@ def test_the_environment_may_stand_after_a_flag(config, adds, endpoint):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--modle x", "no setting --modle. Did you mean --model?"),
-        ("--base-url x", "Did you mean --client.base-url?"),
-        ("--select.limt 1", "Did you mean --select.limit?"),
-        ("--temperature 1", "Did you mean --sampling.temperature?"),
+        ("--modle x", "no setting --modle. Did you mean '--model'?"),
+        ("--base-url x", "Did you mean '--client.base-url'?"),
+        ("--select.limt 1", "Did you mean '--select.limit'?"),
+        ("--temperature 1", "Did you mean '--sampling.temperature'?"),
         ("--env.taskset.sise 1", "Did you mean 'size'?"),
         ("--client.api-key hunter2", "--client.api-key-var"),
         ("--client.api-key-var sk-hunter2", "names of environment variables"),
@@ -122,7 +122,7 @@ def test_the_environment_may_stand_after_a_flag(config, adds, endpoint):
         ("--workers 0", "--workers: "),
         ("stray", "no flag takes"),
         ("@", "needs a file"),
-        ("@ broke.toml", "Did you mean 'broken.toml'?"),
+        ("@ broke.toml", "broke.toml cannot be read: No such file"),
         ("@ broken.toml", "not valid TOML"),
         ("@ broken.yaml", "not valid YAML"),
         ("@ list.json", "must hold a table"),
@@ -199,8 +199,10 @@ def test_help_shows_usage_and_an_example(vfnb, command):
     assert vfnb(command, code=2).out.startswith(f"usage: vfnb {command}")
 
 
-def test_a_mistyped_command_gets_a_suggestion(vfnb):
-    assert "Did you mean 'eval'?" in vfnb("evl", code=2).err
+def test_a_mistyped_command_gets_the_list_of_commands(vfnb, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        vfnb("evl")
+    assert "eval" in capsys.readouterr().err.partition("choose from")[2]
 
 
 def test_help_imports_nothing_heavy():

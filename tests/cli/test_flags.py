@@ -36,14 +36,15 @@ ENV_TABLES = {
 
 
 def key_lines(kind, start):
-    """Each key, with its default and its choices."""
+    """A line for each key, with its default, and one for each of its choices."""
     fields = {field.alias or name: field for name, field in kind.model_fields.items() if not field.exclude}
     for name, field in fields.items():
         inner = keys._fields(kind)[name]
         # Long text is a prompt, whose wording is no promise.
         is_shown = isinstance(field.default, int | float | str) and len(str(field.default)) < 40
-        choices = re.findall(r"Literal\[(.*?)\]", str(field.annotation))
-        yield f"{start}{name}" + f" = {field.default!r}" * is_shown + "".join(f" of {text}" for text in choices)
+        yield f"{start}{name}" + f" = {field.default!r}" * is_shown
+        for choices in re.findall(r"Literal\[(.*?)\]", str(field.annotation)):
+            yield from (f"{start}{name} may be {choice}" for choice in choices.split(", "))
         if inner and inner is not kind:
             yield from key_lines(inner, f"{start}{name}.")
 

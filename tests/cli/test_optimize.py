@@ -93,7 +93,9 @@ def test_a_dry_run_shows_the_split(vfnb, words, endpoint):
         ("--max-rollouts 5", "Raise --max-rollouts, or lower --num-val or --num-test"),
         ("--reflection-model None", "--reflection-model NAME"),
         ("--reflection-client.stream true", "--reflection-client.base-url"),
-        ("--num-vall 3", "Did you mean --num-val?"),
+        ("--budget.tokens 5", "set --max-rollouts"),
+        ("--workers 2", "no setting --workers"),
+        ("--num-vall 3", "Did you mean '--num-val'?"),
     ],
 )
 def test_mistakes_name_the_flag(vfnb, words, endpoint, more, message):
@@ -117,5 +119,11 @@ def test_on_a_terminal_it_shows_a_bar_and_ctrl_c_leaves_it_resumable(vfnb, words
 
 
 def test_a_folder_after_resume_is_met_with_the_flags_to_use(vfnb, words):
-    assert "whole command with --run.name first --resume" in vfnb("optimize --resume runs/first", code=2).err
-    assert "with -o out/a --run.name b --resume" in vfnb(words, "--resume out/a/b/", code=2).err
+    assert "whole command with --run.name NAME --resume" in vfnb(words, "--resume out/a/b/", code=2).err
+
+
+def test_it_takes_from_an_evals_file_what_applies_but_never_ignores_a_budget(vfnb, words):
+    Path("e.toml").write_text("num_rollouts = 4\nworkers = 2\nrich.show_logs = true")
+    vfnb(words, "@ e.toml --dry-run")
+    Path("e.toml").write_text("budget.cost = 1")
+    assert "cannot keep to a budget" in vfnb(words, "@ e.toml --dry-run", code=2).err

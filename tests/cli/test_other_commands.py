@@ -55,7 +55,7 @@ def test_replay_with_another_environment_says_so_and_takes_none_of_the_runs_sett
     assert "another environment: size." in vfnb("eval trivia @ runs/a/configs/resolved/eval.json --dry-run").err
 
 
-def test_replay_says_how_to_do_without_a_file_that_is_gone(vfnb, at, endpoint):
+def test_replay_can_do_without_a_file_that_is_gone(vfnb, at, endpoint):
     endpoint.respond = lambda body: "yes"
     for name in ("judge.txt", "system.txt"):
         Path(name).write_text("Is {response} right?")
@@ -63,9 +63,9 @@ def test_replay_says_how_to_do_without_a_file_that_is_gone(vfnb, at, endpoint):
     keys = ["--taskset.task.judges", json.dumps(judges), "--taskset.system-prompt", "system.txt"]
     vfnb("eval", [package()], at.removeprefix("adds.py"), "--run.name a", keys)
     Path("judge.txt").unlink()
-    assert "pass --taskset.task.judges '[]'" in vfnb("replay runs/a", code=2).err
+    assert "judge.txt' is none" in vfnb("replay runs/a", code=2).err
     Path("system.txt").unlink()
-    assert "pass --taskset.system-prompt None" in vfnb("replay runs/a --taskset.task.judges []", code=2).err
+    assert "system.txt' is none" in vfnb("replay runs/a --taskset.task.judges []", code=2).err
     found = vfnb("replay runs/a --taskset.task.judges [] --taskset.system-prompt None --json").json
     assert (found["rewards"], endpoint.requests) == ({"correct": 0}, 2)
 

@@ -26,14 +26,14 @@ async def test_it_returns_the_episode_saves_nothing_and_prints_plain_text(capsys
     episode = await vf.Env(ROWS, tools=[look], rewards=[correct]).debug(model, 1)
     assert (episode.reward, os.listdir()) == (1, [])
     assert capsys.readouterr().err.splitlines() == [
-        "[0] user: Say two.",
-        '[1] assistant: look({"place": "roof"})',
-        "[2] tool: Error: no such place",
-        '[3] assistant: look({"place": "shelf"})',
-        "[4] tool: a jar",
-        r"    [9] user: \x1b[31m",
-        "[5] assistant: two",
-        "correct 1.000, ended by agent_completed",
+        *("[0] user", "    Say two."),
+        *("[1] assistant", '    look({"place": "roof"})'),
+        *("[2] tool", "    Error: no such place"),
+        *("[3] assistant", '    look({"place": "shelf"})'),
+        *("[4] tool", "    a jar", r"    [9] user: \x1b[31m"),
+        *("[5] assistant", "    two"),
+        "reward correct: 1.000 × 1",
+        "ended by agent_completed",
         "Reward 1.000",
     ]
 
@@ -120,7 +120,7 @@ async def test_the_first_exception_ends_the_episode_and_the_tools_are_put_away(c
 
     with pytest.raises(KeyError, match="jar"):
         await vf.Env(ROWS, tools=[Tools], rewards=[lambda: log.append("scored")]).debug(vf.Model.from_function(model))
-    assert (log, "[1] assistant: look({})" in capsys.readouterr().err) == (["asked", "teardown"], True)
+    assert (log, "[1] assistant\n    look({})" in capsys.readouterr().err) == (["asked", "teardown"], True)
 
 
 async def test_a_run_after_it_absorbs_exceptions_again():
@@ -155,7 +155,7 @@ async def test_an_endpoints_failure_is_raised(serve):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [((0,), "the model first"), (("gpt-4.1",), "must be a vf.Model"), ((says("x"), 5), "no task at position 5")],
+    [((0,), "must be a vf.Model"), (("gpt-4.1",), "must be a vf.Model"), ((says("x"), 5), "no task at position 5")],
 )
 async def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(vf.ConfigError, match=message):

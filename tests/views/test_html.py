@@ -162,6 +162,13 @@ def test_the_run_explorer_copes_with_one_value_no_score_and_no_episode(order):
         assert (len(listed(explorer)), 'vf-note vf-failed">KeyError' in explorer._detail.value) == (len(run), False)
 
 
+def test_the_rewards_slider_hides_nothing_at_its_full_range_and_keeps_near_values_together():
+    explorer = scripted([[0, 0.1 + 0.2, 0.3, 0.99999, 1, None]]).explore()
+    assert len(listed(explorer)) == 6
+    explorer._range.index = (1, 1)
+    assert listed(explorer) == [("0", "1"), ("0", "2")]
+
+
 def test_the_run_explorer_works_on_a_live_run():
 
     allowed = [2]
@@ -195,7 +202,7 @@ def test_the_task_explorer_shows_duplicates_and_empty_prompts_and_filters_by_fie
     assert all(
         part in Page(explorer._glance.value).text for part in ("4 tasks", "1 duplicate", "1 empty", "sums · 50%")
     )
-    assert (shown(kind="duplicates"), shown(kind="empty prompts"), shown(kind="all tasks", search="QUESTION")) == (
+    assert (shown(kind="duplicates"), shown(kind="empty prompts"), shown(kind="", search="QUESTION")) == (
         [0, 1],
         [2],
         [3],

@@ -220,7 +220,7 @@ async def test_a_tools_form_sends_what_its_schema_asks_for(play):
 def test_a_tool_that_declares_no_arguments_takes_them_as_json():
     form = ToolForm(Tool(name="anything", description="", parameters={"type": "object"}))
     assert form.call().arguments == "{}"
-    all_of(ipywidgets.Textarea, form.box)[0].value = '{"name": "PLACE"}'
+    all_of(ipywidgets.Textarea, form)[0].value = '{"name": "PLACE"}'
     assert form.call().arguments == '{"name": "PLACE"}'
 
 

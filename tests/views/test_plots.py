@@ -47,7 +47,7 @@ def test_binary_rewards_are_two_bars_with_the_mean_its_interval_and_what_was_lef
     assert "left out: 1 unscored, 1 failed" in words(ax)
 
 
-def test_a_few_values_get_a_bar_each_and_an_even_grid_gets_even_bins():
+def test_a_few_values_get_a_bar_each_and_so_do_those_of_an_even_grid():
     assert bars(scripted([[0, 0.1 + 0.2, 0.3, 1]]).plot()) == [(0, 1), (0.3, 2), (1, 1)]
     assert bars(scripted([[step / 20 for step in range(21)]]).plot()) == [(step / 20, 1) for step in range(21)]
 

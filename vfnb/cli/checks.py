@@ -1,23 +1,21 @@
 """`vfnb validate`, `vfnb audit` and `vfnb debug`, the commands that check an environment with no policy."""
 
-import asyncio
 import time
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import Field
 
 from vfnb.checks.audit import findings_of
+from vfnb.checks.marks import sweep
 from vfnb.cli.console import as_json, reworded, stdout_kept_clear
-from vfnb.cli.keys import CommonKeys, KeysT, Progress, RunConfig, checked, load_selected, only_for_eval
-from vfnb.cli.sources import Sources, has, without_eval_keys, without_hosted
+from vfnb.cli.keys import CommonKeys, KeysT, Progress, RunConfig, checked, load_selected
+from vfnb.cli.sources import Sources, Table, has
 from vfnb.env import Env
 from vfnb.loading.settings import EVERY_ROLE, read_file
 from vfnb.records.errors import ConfigError, RolloutError
 from vfnb.support.concurrency import wait
 from vfnb.support.text import printable, redact
-
-Row = dict[str, Any]
 
 _AS_A_FILE = 'file=$(mktemp) && printf %s "$1" > "$file" && chmod +x "$file" && { "$file"; s=$?; rm "$file"; exit $s; }'
 # Linux takes no longer argument.
@@ -103,25 +101,31 @@ def audit_command(arguments: Sequence[str]) -> int:
 def debug_command(arguments: Sequence[str]) -> int:
     keys, sources = _read_keys(DebugKeys, arguments)
     argv = _argv(keys)
+    rows: dict[int, Table] = {}
+
+    async def work(position: int) -> None:
+        task = tasks[position]
+        rows[position] = {"task_idx": task.data.idx, "task_key": task.key} | await _run(env, position, argv)
+        if not keys.as_json:
+            print(printable(_as_text(rows[position])), flush=True)
+
     with stdout_kept_clear(keys.as_json):
         env = load_selected(keys, sources)
         if not len(env.tasks):
             raise ConfigError("No task is selected, so there is nothing to run the command in.")
-        rows = wait(_run_all(env, argv, keys))
-    passed = sum(row["ok"] for row in rows)
-    print(as_json({"ok": passed == len(rows), "tasks": rows}) if keys.as_json else f"{passed} of {len(rows)} passed.")
+        tasks = dict(enumerate(env.tasks))
+        wait(sweep(tasks, work, keys.max_concurrent))
+    passed = sum(row["ok"] for row in rows.values())
+    results = {"ok": passed == len(rows), "tasks": [rows[position] for position in tasks]}
+    print(as_json(results) if keys.as_json else f"{passed} of {len(rows)} passed.")
     return 0 if passed == len(rows) else 1
 
 
 def _read_keys(kind: type[KeysT], arguments: Sequence[str]) -> tuple[KeysT, Sources]:
     sources = Sources.read(arguments, EVERY_ROLE)
-    sources.take_environment()
     sources.require(["env", "select"])
-    sources.files = [without_eval_keys(file) for file in sources.files]
-    if sources.saved:
-        sources.saved.table = without_eval_keys(sources.saved.table)
-    sources.ignore_in_configs(only_for_eval(kind))
-    return checked(kind, without_hosted(sources.table())), sources
+    sources.keep_only("env", "select")
+    return checked(kind, sources.table(), sources.flags), sources
 
 
 def _argv(keys: DebugKeys) -> list[str]:
@@ -133,28 +137,9 @@ def _argv(keys: DebugKeys) -> list[str]:
     return ["sh", "-c", _AS_A_FILE, "sh", text] if text.startswith("#!") else ["sh", "-c", text]
 
 
-async def _run_all(env: Env, argv: list[str], keys: DebugKeys) -> list[Row]:
-    waiting, rows = enumerate(list(env.tasks)), dict[int, Row]()
-
-    async def work() -> None:
-        for position, task in waiting:
-            rows[position] = {"task_idx": task.data.idx, "task_key": task.key} | await _run(env, position, argv)
-            if not keys.as_json:
-                print(printable(_as_text(rows[position])), flush=True)
-
-    workers = [asyncio.create_task(work()) for _ in range(keys.max_concurrent)]
-    try:
-        await asyncio.gather(*workers)
-    finally:
-        for worker in workers:
-            worker.cancel()
-        await asyncio.wait(workers)
-    return [rows[position] for position in sorted(rows)]
-
-
-async def _run(env: Env, position: int, argv: list[str]) -> Row:
+async def _run(env: Env, position: int, argv: list[str]) -> Table:
     began = time.perf_counter()
-    row: Row = {"reason": "error", "exit_code": None, "stdout": "", "stderr": "", "truncated": False, "error": None}
+    row: Table = {"reason": "error", "exit_code": None, "stdout": "", "stderr": "", "truncated": False, "error": None}
     try:
         result = await env.shell(position, argv)
     except RolloutError as error:
@@ -164,13 +149,14 @@ async def _run(env: Env, position: int, argv: list[str]) -> Row:
         row |= {
             "reason": "timeout" if result.timed_out else reason,
             "exit_code": result.exit_code,
+            "stdout": redact(result.stdout),
+            "stderr": redact(result.stderr),
             "truncated": result.truncated,
         }
-        row |= {"stdout": redact(result.stdout), "stderr": redact(result.stderr)}
     return {"ok": row["reason"] == "pass", **row, "seconds": round(time.perf_counter() - began, 3)}
 
 
-def _as_text(row: Row) -> str:
+def _as_text(row: Table) -> str:
     words = {"pass": "passed", "timeout": "timed out", "error": "failed"}
     how = words.get(row["reason"], f"exit code {row['exit_code']}")
     lines = [f"Task {row['task_idx']}: {how}{', output cut' if row['truncated'] else ''}"]

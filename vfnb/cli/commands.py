@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import vfnb as vf
@@ -16,38 +15,6 @@ from vfnb.support.importing import require
 from vfnb.support.text import figure, one_line
 
 _DEMO_TASKS, _DEMO_ROLLOUTS = 8, 4
-
-
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    summary = "print a run's results, an episode's transcript, or a folder of runs"
-    parser = add_parser("show", help=summary, description=f"{summary.capitalize()}. It reads verifiers' runs too.")
-    parser.add_argument("path", nargs="?", default="runs", help="a run, or a folder of them (default: runs)")
-    parts = parser.add_mutually_exclusive_group()
-    parts.add_argument("--episodes", action="store_true", help="a line for each episode")
-    parts.add_argument("-e", "--episode", type=int, metavar="N", help="the transcript of episode N, counted from 0")
-    parser.add_argument("--filter", metavar="QUERY", help='only episodes that match, as in "reward < 1"')
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.set_defaults(handler=show)
-
-    parser = add_parser("init", help="start a package with a small working environment in it")
-    parser.add_argument("name", metavar="NAME", help="the package's name, such as word-games")
-    parser.add_argument("-p", "--path", default="environments", help="where its folder goes (default: environments)")
-    parser.add_argument("-T", "--add-tool", action="store_true", help="give the model a tool")
-    parser.add_argument(
-        "-H", "--add-harness", action="store_true", help="add a harness: your own loop around the model"
-    )
-    parser.add_argument("--force", action="store_true", help="replace the files that init writes, if the folder exists")
-    parser.set_defaults(handler=init)
-
-    parser = add_parser("demo", help="run a bundled environment on a small local model")
-    parser.add_argument("-o", "--output-dir", default="runs", help="where the run is saved (default: runs)")
-    parser.set_defaults(handler=demo)
-
-    parser = add_parser("lab", help="copy the tour notebooks to a folder and open JupyterLab")
-    parser.add_argument("folder", nargs="?", default="vfnb-tour", type=Path, help="default: vfnb-tour")
-    parser.add_argument("jupyter", nargs=argparse.REMAINDER, help="after the folder, options for JupyterLab")
-    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
-    parser.set_defaults(handler=lab)
 
 
 def show(options: argparse.Namespace) -> int:
@@ -74,8 +41,8 @@ def show(options: argparse.Namespace) -> int:
         elif options.episodes:
             shown = text.episode_lines(run)
         else:
-            report = text.RunReport(run._saved)
-            shown = report.to_json() if options.json else reworded(report.to_text(with_notes=True))
+            results, report = text.run_report(run._saved, with_notes=True)
+            shown = results if options.json else reworded(report)
     print(as_json(shown) if options.json else shown)
     return 0
 
@@ -97,11 +64,9 @@ def init(options: argparse.Namespace) -> int:
 
 
 def demo(options: argparse.Namespace) -> int:
-    from vfnb.envs import trivia
-
     model = vf.Model.local(sampling={"temperature": 0.7, "max_tokens": 16})
     print(f"Asking {model.name} {_DEMO_TASKS} questions, {_DEMO_ROLLOUTS} times each, on this machine.", flush=True)
-    running = trivia.load().run(
+    running = vf.load("trivia").run(
         model,
         n=_DEMO_TASKS,
         rollouts=_DEMO_ROLLOUTS,
@@ -122,7 +87,15 @@ def demo(options: argparse.Namespace) -> int:
 
 
 def lab(options: argparse.Namespace) -> int:
-    notebooks = copy_tour(options.folder)
+    package = Path(__file__).parents[1]
+    # A wheel holds the tour inside the package; a checkout has it beside it.
+    source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    notebooks = sorted(file.name for file in source.glob("*.ipynb"))
+    options.folder.mkdir(parents=True, exist_ok=True)
+    for name in notebooks:
+        # One that is there already may hold the user's edits.
+        if not (options.folder / name).exists():
+            shutil.copyfile(source / name, options.folder / name)
     print(f"The tour is in {options.folder}: {', '.join(notebooks)}", flush=True)
     if options.copy_only or "--copy-only" in options.jupyter:
         return 0
@@ -133,16 +106,3 @@ def lab(options: argparse.Namespace) -> int:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: server.terminate())
     return server.returncode
-
-
-def copy_tour(folder: Path) -> list[str]:
-    """Copy the notebooks, and return their names. One that is there already may hold the user's edits, so it stays."""
-    package = Path(__file__).parents[1]
-    # A wheel holds the tour inside the package; a checkout has it beside it.
-    source = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
-    folder.mkdir(parents=True, exist_ok=True)
-    notebooks = sorted(source.glob("*.ipynb"))
-    for notebook in notebooks:
-        if not (folder / notebook.name).exists():
-            shutil.copyfile(notebook, folder / notebook.name)
-    return [notebook.name for notebook in notebooks]

@@ -10,7 +10,6 @@ import shlex
 import signal
 import sys
 import sysconfig
-import threading
 import time
 import traceback
 import warnings
@@ -63,6 +62,7 @@ _WORDING: dict[str, Any] = {
     r'runtime="(\w+)"': r"--runtime.type \1",
     r'agent=\{"trust_compose": True\}': "--deployment.trust-compose",
     r"pass the class as the type": "name it with --runtime.type module:Class",
+    r"; see run\.errors": "",
     r"see (\.holes and )?\.to_frame\(\)": "see --json",
 }
 
@@ -100,14 +100,11 @@ def stdout_kept_clear(is_wanted: bool) -> Iterator[None]:
     """Sends to stderr whatever an environment prints, and whatever the programs that it starts print."""
     with contextlib.ExitStack() as stack:
         if is_wanted:
-            real = sys.__stdout__
-            if real is not None and sys.stdout is real:
-                real.flush()
-                kept = os.dup(1)
-                stack.callback(os.close, kept)
-                stack.callback(os.dup2, kept, 1)
-                stack.callback(real.flush)
-                os.dup2(2, 1)
+            kept = os.dup(1)
+            stack.callback(os.close, kept)
+            stack.callback(os.dup2, kept, 1)
+            stack.callback(sys.stdout.flush)
+            os.dup2(2, 1)
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         yield
 
@@ -130,10 +127,7 @@ def plain_warnings() -> Iterator[None]:
 
 
 class Interrupted(KeyboardInterrupt):
-    """The interrupt that a signal raises."""
-
-    def __init__(self, number: int = signal.SIGINT) -> None:
-        self.exit_code = 128 + number
+    """The interrupt that a signal raises. Its argument is the signal's number."""
 
 
 @contextlib.contextmanager
@@ -147,54 +141,43 @@ def ending_on_signals() -> Iterator[None]:
             heard_at = time.monotonic()
             raise Interrupted(number)
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    is_main = threading.current_thread() is threading.main_thread()
-    # Under nohup, or in a shell's background, some are ignored on purpose.
-    before = {number: signal.getsignal(number) for number in numbers if is_main}
-    before = {number: handler for number, handler in before.items() if handler not in (signal.SIG_IGN, None)}
-    for number in before:
-        signal.signal(number, end)
-    try:
+    with contextlib.ExitStack() as stack:
+        for number in (getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            # Under nohup, or in a shell's background, some are ignored on purpose.
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
+                    stack.callback(signal.signal, number, signal.signal(number, end))
         yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def report_error(error: Exception) -> int:
     """Print one line for a mistake in the settings, and a traceback for a fault in code. Returns the exit status."""
     from vfnb.records.errors import ConfigError, VfnbError
 
-    if isinstance(error, VfnbError):
-        if error.__cause__ and not isinstance(error.__cause__, VfnbError) and _is_the_users(error.__cause__):
-            _print_traceback(error.__cause__)
+    fault = error.__cause__ if isinstance(error, VfnbError) else error
+    shown = None if fault is None or isinstance(fault, VfnbError) else _users_traceback(fault)
+    if shown:
+        echo(shown)
+    if isinstance(error, VfnbError) or (isinstance(error, ImportError | OSError) and not shown):
         say(f"vfnb: {error}")
-    elif isinstance(error, ImportError | OSError) and not _is_the_users(error):
-        say(f"vfnb: {error}")
-    else:
-        _print_traceback(error)
+    elif not shown:
+        echo("".join(traceback.format_exception(error)).rstrip())
     return 2 if isinstance(error, ConfigError) else 1
 
 
-def _is_the_users(error: BaseException) -> bool:
-    """An installed environment is entered at its import or its `load`. Any other installed code is a library."""
-    entry = next(iter(_outside_frames(error)), None)
-    is_environment = entry and ("site-packages" not in entry.filename or entry.name in ("<module>", "load"))
-    return isinstance(error, SyntaxError) or bool(is_environment)
-
-
-def _outside_frames(error: BaseException) -> list[traceback.FrameSummary]:
-    return list(itertools.dropwhile(_is_machinery, traceback.extract_tb(error.__traceback__)))
+def _users_traceback(error: BaseException) -> str | None:
+    """The traceback from the user's first frame on; None if the error did not arise in their code."""
+    shown = traceback.TracebackException.from_exception(error)
+    frames = list(itertools.dropwhile(_is_machinery, shown.stack))
+    shown.stack = traceback.StackSummary.from_list(frames)
+    # An installed environment is entered at its import or its `load`. Any other installed code is a library.
+    is_environment = any(
+        "site-packages" not in entry.filename or entry.name in ("<module>", "load") for entry in frames[:1]
+    )
+    return "".join(shown.format()).rstrip() if is_environment or isinstance(error, SyntaxError) else None
 
 
 def _is_machinery(frame: traceback.FrameSummary) -> bool:
     path = Path(frame.filename)
     is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
     return frame.filename.startswith("<frozen") or path.is_relative_to(_PACKAGE) or is_standard
-
-
-def _print_traceback(error: BaseException) -> None:
-    shown = traceback.TracebackException.from_exception(error)
-    if _is_the_users(error):
-        shown.stack = traceback.StackSummary.from_list(_outside_frames(error))
-    echo("".join(shown.format()).rstrip())

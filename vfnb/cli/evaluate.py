@@ -1,7 +1,6 @@
 """`vfnb eval` and `vfnb replay`, the commands that make a run."""
 
-import functools
-import re
+import contextlib
 import shlex
 import threading
 from collections.abc import Sequence
@@ -20,19 +19,17 @@ from vfnb.cli.sources import (
     holds_dry_run,
     merged,
     short_name,
-    without_eval_keys,
-    without_hosted,
 )
-from vfnb.engine.launch import Launch, RunRequest
+from vfnb.engine.launch import RunRequest
 from vfnb.engine.replay import ReplayRequest
 from vfnb.engine.runner import PreparedRun
 from vfnb.engine.settings import RECORD, describe_scoring, digest_of, env_differences, scoring_differences
 from vfnb.env import Env
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, ResumeError
-from vfnb.rollout.context import EnvSpec, RunContext, env_spec_of
+from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.store import layout
-from vfnb.store.saved_run import SavedRun, is_run
+from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter, run_path, write_json
 from vfnb.support.text import count, one_line
 from vfnb.tasks.selection import SelectConfig
@@ -51,10 +48,9 @@ _OURS = (
 
 def eval_command(arguments: Sequence[str]) -> int:
     sources = Sources.read(arguments)
-    sources.take_environment()
     earlier = _find_earlier_runs(sources)
     sources.require()
-    table = without_hosted(sources.table())
+    table = sources.table()
     _lift_dialect(table)
     keys = checked(EvalKeys, table)
     _check_modes(keys)
@@ -69,7 +65,10 @@ def eval_command(arguments: Sequence[str]) -> int:
         return _dry_run(request, resolved, keys)
     if keys.clean:
         _clean(resolved.path)
-    return monitor(env, functools.partial(_launch, request, resolved), keys)
+    with stdout_kept_clear(keys.as_json):
+        launch = request.launch(resolved, threading.Event())
+    say(f"{_in_words(request, resolved)}, into {short_path(resolved.path)}")
+    return monitor(launch, keys)
 
 
 def _find_earlier_runs(sources: Sources) -> list[SavedConfig]:
@@ -95,22 +94,17 @@ def _read_resume(sources: Sources) -> None:
     value = sources.given.get("resume")
     if not isinstance(value, str):
         return
-    settled: Table = {"resume": value.lower() != "false"}
-    if value.lower() not in ("true", "false"):
-        output_dir = sources.flags.get("output_dir")
-        under = Path(output_dir, value).expanduser() if isinstance(output_dir, str) else None
-        run = SavedRun.open(under if under and is_run(under) else value)
-        folder = run.path
-        if run.foreign:
-            raise ResumeError(_not_ours(folder))
-        meant = _target(merged({"output_dir": str(folder.parent), "run": {"name": folder.name}}, sources.flags))
-        if meant and meant.resolve() != folder:
-            raise ConfigError(
-                f"--resume goes on in {short_path(folder)}, and --run.name and -o name {short_path(meant)}. "
-                "Leave those two out. To go on under another name, copy the run's folder and resume the copy."
-            )
-        settled |= {"output_dir": str(folder.parent), "run": {"name": folder.name}}
-    sources.flags = merged(sources.flags, settled)
+    run = SavedRun.open(value)
+    if run.foreign:
+        raise ResumeError(_not_ours(run.path))
+    place = {"output_dir": str(run.path.parent), "run": {"name": run.path.name}}
+    meant = _target(merged(place, sources.flags))
+    if meant and meant.resolve() != run.path:
+        raise ConfigError(
+            f"--resume goes on in {short_path(run.path)}, and --run.name and -o name {short_path(meant)}. "
+            "Leave those two out. To go on under another name, copy the run's folder and resume the copy."
+        )
+    sources.flags = merged(sources.flags, place, {"resume": True})
 
 
 def _target(table: Table) -> Path | None:
@@ -153,12 +147,6 @@ def _request(keys: EvalKeys) -> RunRequest:
         executor=None if keys.workers is None else vf.Processes(keys.workers),
         by_command=True,
     )
-
-
-def _launch(request: RunRequest, resolved: PreparedRun, _: EnvSpec, __: Taskset, abandoned: threading.Event) -> Launch:
-    launch = request.launch(resolved, abandoned)
-    say(f"{_in_words(request, resolved)}, into {short_path(resolved.path)}")
-    return launch
 
 
 def _dry_run(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int:
@@ -240,15 +228,12 @@ def _clean(folder: Path) -> None:
     if not folder.exists():
         return
     # Holding the lock shows that nothing is writing, and keeps it so.
-    writer = RunWriter(folder)
-    try:
+    with contextlib.closing(RunWriter(folder)):
         for item in _written_by_us(folder):
             if item.is_symlink() or item.is_file():
                 item.unlink()
             elif not any(item.iterdir()):
                 item.rmdir()
-    finally:
-        writer.close()
     kept = sorted(item.name for item in folder.iterdir() if item.name != layout.LOCK)
     rest = f" What vfnb did not write for it stays: {one_line(', '.join(kept), 200)}." if kept else ""
     say(f"Deleted the earlier run in {short_path(folder)}.{rest}")
@@ -269,12 +254,11 @@ def _is_our_run(folder: Path) -> bool:
 
 
 def replay_command(arguments: Sequence[str]) -> int:
-    sources = Sources.read(arguments)
-    if not sources.names:
+    sources = Sources.read(arguments, takes_run=True)
+    if sources.run is None:
         raise ConfigError("Name the run to score again: vfnb replay runs/NAME")
-    source = SavedRun.open(sources.names.pop(0))
-    sources.take_environment()
-    sources.files = [without_eval_keys(file, "select") for file in sources.files]
+    source = SavedRun.open(sources.run)
+    sources.keep_only("env")
     if sources.saved:
         sources.files.insert(0, {"env": sources.saved.table.get("env")})
     if "num_rollouts" in sources.flags:
@@ -286,13 +270,11 @@ def replay_command(arguments: Sequence[str]) -> int:
         made, named = short_name(get(own, "taskset.id")), short_name(get(sources.given, "env.taskset.id"))
         warn(f"Run {source.path.name!r} was made with {made}, and you named {named}, whose rewards will score it.")
     sources.saved = SavedConfig({"env": own}, {})
-    table = without_hosted(sources.table())
-    try:
-        keys = checked(ReplayKeys, table)
-        with stdout_kept_clear(keys.as_json):
-            env = load_env(keys.env)
-            if saved:
-                _check_rewards(saved, env, is_meant=has(sources.given, "env.taskset.id"))
+    keys = checked(ReplayKeys, sources.table())
+    with stdout_kept_clear(keys.as_json):
+        env = load_env(keys.env)
+        if saved:
+            _check_rewards(saved, env, is_meant=has(sources.given, "env.taskset.id"))
         request = ReplayRequest(
             source=_first(source, keys.select.limit),
             rewards=None,
@@ -303,20 +285,8 @@ def replay_command(arguments: Sequence[str]) -> int:
             name=keys.run.name,
             output_dir=keys.output_dir,
         )
-        return monitor(env, request.prepare, keys)
-    except ConfigError as error:
-        error.args = (f"{error}{_replay_advice(str(error), table)}",)
-        raise
-
-
-def _replay_advice(message: str, table: Table) -> str:
-    """How to replay a run that came without the files or keys that its config names."""
-    judges = get(table, "env.taskset.task.judges")
-    if judges and re.search("judge|rubric", message, re.IGNORECASE):
-        return " To replay without its judges, pass --taskset.task.judges '[]'."
-    if message.startswith("system_prompt is the path"):
-        return " The saved transcripts hold that prompt, so you can pass --taskset.system-prompt None."
-    return ""
+        launch = request.prepare(env_spec_of(env), env.tasks, threading.Event())
+    return monitor(launch, keys)
 
 
 def _verifiers_env(settings: Table) -> Table:

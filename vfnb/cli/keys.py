@@ -1,6 +1,5 @@
 """The keys that each command takes, their checking, and the Model and Env that they stand for."""
 
-import difflib
 import getpass
 import os
 import re
@@ -22,7 +21,7 @@ from vfnb.models.dialects import client_class
 from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, RetryConfig, as_config
 from vfnb.records.errors import ConfigError
-from vfnb.support.text import printable, remember
+from vfnb.support.text import did_you_mean, printable, remember
 from vfnb.tasks.selection import SelectConfig
 from vfnb.tasks.taskset import Taskset
 
@@ -32,15 +31,15 @@ _WAYS = "--client.base-url http://localhost:8000/v1 names a server, and --local 
 
 _ELSEWHERE = {
     "api_key": " A key is never a setting: put it in a variable, and name that with --client.api-key-var.",
-    "temperature": " Did you mean --sampling.temperature?",
-    "max_tokens": " Did you mean --sampling.max-tokens?",
-    "top_p": " Did you mean --sampling.top-p?",
-    "max_turns": " Did you mean --env.agent.max-turns?",
-    "system_prompt": " Did you mean --env.taskset.system-prompt?",
+    "temperature": " Did you mean '--sampling.temperature'?",
+    "max_tokens": " Did you mean '--sampling.max-tokens'?",
+    "top_p": " Did you mean '--sampling.top-p'?",
+    "max_turns": " Did you mean '--env.agent.max-turns'?",
+    "system_prompt": " Did you mean '--env.taskset.system-prompt'?",
     "env_args": " An environment's own settings are --env.taskset.NAME VALUE.",
-    "concurrency": " Did you mean --max-concurrent?",
-    "n": " Did you mean -n?",
-    "num_examples": " Did you mean -n?",
+    "concurrency": " Did you mean '--max-concurrent'?",
+    "n": " Did you mean '-n'?",
+    "num_examples": " Did you mean '-n'?",
 }
 
 
@@ -155,15 +154,18 @@ class ReplayKeys(CommonKeys):
     verbose: bool = False
 
 
-def checked(kind: type[KeysT], table: Table) -> KeysT:
-    """A command's keys, with missing header values asked for. No message repeats a value, which may be a secret."""
-    for place, owner in tables_in(table):
-        if isinstance(owner.get("headers"), dict):
-            _fill_in_headers(place, owner)
-    known = _known_values(kind, table, (), kind)
-    for place, inner in tables_in(table):
+def checked(kind: type[KeysT], table: Table, flags: Table | None = None) -> KeysT:
+    """A command's keys, with missing header values asked for. No message repeats a value, which may be a secret.
+
+    Given the `flags`, it leaves out those of eval's keys that came from a config and that this command does not take.
+    """
+    for_eval = () if flags is None else _keys_of(EvalKeys, ())
+    known = _known_values(kind, table, (), kind, {key for key in for_eval if not has(flags, ".".join(key))})
+    for place, inner in tables_in(known):
         for key in (key for key, value in inner.items() if value is MISSING):
             raise ConfigError(f"{flag(*place, key)} needs a value.")
+        if isinstance(inner.get("headers"), dict):
+            _fill_in_headers(place, inner)
     try:
         return kind.model_validate(known)
     except ValidationError as error:
@@ -171,11 +173,6 @@ def checked(kind: type[KeysT], table: Table) -> KeysT:
         names = {part for key in _keys_of(kind, ()) for part in key}
         place = tuple(str(part) for part in first["loc"] if part in names)
         raise ConfigError(f"{flag(*place)}: {first['msg'].removeprefix('Value error, ')}.") from None
-
-
-def only_for_eval(kind: type[BaseModel]) -> set[str]:
-    """The dotted keys that `eval` takes and this command does not."""
-    return {".".join(key) for key in {*_keys_of(EvalKeys, ())} - {*_keys_of(kind, ())}}
 
 
 def _fields(kind: type[BaseModel]) -> dict[str, type[BaseModel] | None]:
@@ -195,28 +192,19 @@ def _keys_of(kind: type[BaseModel], place: Key) -> Iterator[Key]:
             yield from _keys_of(inner, (*place, name))
 
 
-def _known_values(kind: type[BaseModel], table: Table, place: Key, root: type[BaseModel]) -> Table:
+def _known_values(kind: type[BaseModel], table: Table, place: Key, root: type[BaseModel], ignored: set[Key]) -> Table:
     """The table without its nulls, which mean the default, except in `rich`. An unknown key is refused."""
     fields, kept = _fields(kind), {}
     for name, value in table.items():
-        if name not in fields:
-            raise ConfigError(f"There is no setting {flag(*place, name)}.{_hint(name, place, root)}")
-        inner = fields[name]
-        if inner and isinstance(value, dict):
-            kept[name] = _known_values(inner, value, (*place, name), root)
-        elif value is not None or name == "rich":
+        if (inner := fields.get(name)) and isinstance(value, dict):
+            kept[name] = _known_values(inner, value, (*place, name), root, ignored)
+        elif name in fields and (value is not None or name == "rich"):
             kept[name] = value
+        elif name not in fields and (*place, name) not in ignored:
+            given = flag(*place, name)
+            hint = _ELSEWHERE.get(name) or did_you_mean(given, (flag(*key) for key in _keys_of(root, ())))
+            raise ConfigError(f"There is no setting {given}.{hint or ' See --help.'}")
     return kept
-
-
-def _hint(name: str, place: Key, root: type[BaseModel]) -> str:
-    if name in _ELSEWHERE and (root is EvalKeys or "sampling" not in _ELSEWHERE[name]):
-        return _ELSEWHERE[name]
-    # Of two keys with one name, the last wins: a sibling, else the shortest.
-    keys = sorted(_keys_of(root, ()), key=lambda key: (key[:-1] == place, -len(key)))
-    by_name = {key[-1]: key for key in keys}
-    closest = difflib.get_close_matches(name, by_name, n=1)
-    return f" Did you mean {flag(*by_name[closest[0]])}?" if closest else " See --help."
 
 
 def _fill_in_headers(place: Key, owner: Table) -> None:

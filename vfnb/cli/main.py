@@ -2,15 +2,15 @@
 
 import argparse
 import functools
-import importlib
 import os
+import pkgutil
+import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from vfnb.cli import commands
 from vfnb.cli.console import Interrupted, ending_on_signals, plain_warnings, report_error, say
-from vfnb.support.text import did_you_mean
 from vfnb.support.version import __version__
 
 _BROKEN_PIPE = 141
@@ -213,22 +213,22 @@ options:
 
 
 class Command(NamedTuple):
-    """A subcommand that takes a config. It is the function `<name>_command` of its module."""
+    """A subcommand that takes a config. `function` is where in this package its code is."""
 
     summary: str
     operands: str
     help: str
-    module: str
+    function: str
 
 
 COMMANDS = {
-    "eval": Command("run a model on an environment", "[ENV]", _EVAL, "evaluate"),
-    "replay": Command("score a run again, with no call to the policy", "RUN [ENV]", _REPLAY, "evaluate"),
-    "validate": Command("check that each task can be solved", "[ENV]", _VALIDATE, "checks"),
-    "audit": Command("check whether the rewards can be gamed", "[ENV]", _AUDIT, "checks"),
-    "serve": Command("make episodes on request, for a trainer", "[ENV]", _SERVE, "serve"),
-    "debug": Command("run a command in each task's sandbox", "[ENV]", _DEBUG, "checks"),
-    "optimize": Command("search for a better system prompt", "[ENV]", _OPTIMIZE, "optimize"),
+    "eval": Command("run a model on an environment", "[ENV]", _EVAL, "evaluate:eval_command"),
+    "replay": Command("score a run again, with no call to the policy", "RUN [ENV]", _REPLAY, "evaluate:replay_command"),
+    "validate": Command("check that each task can be solved", "[ENV]", _VALIDATE, "checks:validate_command"),
+    "audit": Command("check whether the rewards can be gamed", "[ENV]", _AUDIT, "checks:audit_command"),
+    "serve": Command("make episodes on request, for a trainer", "[ENV]", _SERVE, "serve:serve_command"),
+    "debug": Command("run a command in each task's sandbox", "[ENV]", _DEBUG, "checks:debug_command"),
+    "optimize": Command("search for a better system prompt", "[ENV]", _OPTIMIZE, "optimize:optimize_command"),
 }
 
 
@@ -238,26 +238,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not words[1:] or {"-h", "--help"} & set(words):
             print(help_of(words[0]), end="")
             return 0 if words[1:] else 2
-        return _finish(functools.partial(_run_with_config, words[0], words[1:]))
-    parser, parsers = _parsers()
-    hint = did_you_mean(words[0], parsers) if words and words[0] not in parsers else ""
-    if hint:
-        say(f"vfnb: There is no command {words[0]!r}.{hint}")
-        return 2
+        return _finish(COMMANDS[words[0]].function, words[1:])
+    parser, _ = _parsers()
     options = parser.parse_args(words)
-    if "handler" not in options:
+    if options.command is None:
         parser.print_help()
         return 2
-    return _finish(functools.partial(options.handler, options))
+    return _finish(f"commands:{options.command}", options)
 
 
 def help_of(name: str) -> str:
     return f"usage: vfnb {name} {COMMANDS[name].operands} [@ FILE] [--key value ...]\n\n{COMMANDS[name].help}"
-
-
-def _run_with_config(name: str, arguments: Sequence[str]) -> int:
-    module = importlib.import_module(f"vfnb.cli.{COMMANDS[name].module}")
-    return int(getattr(module, f"{name}_command")(arguments))
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -269,27 +260,55 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"vfnb {__version__}")
-    subparsers = parser.add_subparsers(metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     # These are only listed: argparse cannot take keys that depend on the environment.
-    for name, command in COMMANDS.items():
-        subparsers.add_parser(name, help=command.summary)
-    commands.register(functools.partial(subparsers.add_parser, allow_abbrev=False))
+    for name in COMMANDS:
+        subparsers.add_parser(name, help=COMMANDS[name].summary)
+    add_parser = functools.partial(subparsers.add_parser, allow_abbrev=False)
+
+    summary = "print a run's results, an episode's transcript, or a folder of runs"
+    command = add_parser("show", help=summary, description=f"{summary.capitalize()}. It reads verifiers' runs too.")
+    command.add_argument("path", nargs="?", default="runs", help="a run, or a folder of them (default: runs)")
+    parts = command.add_mutually_exclusive_group()
+    parts.add_argument("--episodes", action="store_true", help="a line for each episode")
+    parts.add_argument("-e", "--episode", type=int, metavar="N", help="the transcript of episode N, counted from 0")
+    command.add_argument("--filter", metavar="QUERY", help='only episodes that match, as in "reward < 1"')
+    command.add_argument("--json", action="store_true", help="print JSON")
+
+    command = add_parser("init", help="start a package with a small working environment in it")
+    command.add_argument("name", metavar="NAME", help="the package's name, such as word-games")
+    command.add_argument("-p", "--path", default="environments", help="where its folder goes (default: environments)")
+    command.add_argument("-T", "--add-tool", action="store_true", help="give the model a tool")
+    command.add_argument(
+        "-H", "--add-harness", action="store_true", help="add a harness: your own loop around the model"
+    )
+    command.add_argument(
+        "--force", action="store_true", help="replace the files that init writes, if the folder exists"
+    )
+
+    command = add_parser("demo", help="run a bundled environment on a small local model")
+    command.add_argument("-o", "--output-dir", default="runs", help="where the run is saved (default: runs)")
+
+    command = add_parser("lab", help="copy the tour notebooks to a folder and open JupyterLab")
+    command.add_argument("folder", nargs="?", default="vfnb-tour", type=Path, help="default: vfnb-tour")
+    command.add_argument("jupyter", nargs=argparse.REMAINDER, help="after the folder, options for JupyterLab")
+    command.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
     return parser, subparsers.choices
 
 
-def _finish(command: Callable[[], int]) -> int:
-    """Run a command, and turn how it ended into a message and an exit status."""
+def _finish(function: str, arguments: object) -> int:
+    """Import and run a command's function, and turn how it ended into a message and an exit status."""
     # A model may write characters that this terminal's encoding lacks.
     if reconfigure := getattr(sys.stdout, "reconfigure", None):
         reconfigure(errors="backslashreplace")
     try:
         with ending_on_signals(), plain_warnings():
-            status = int(command())
+            status: int = pkgutil.resolve_name(f"vfnb.cli.{function}")(arguments)
             sys.stdout.flush()
             return status
     except KeyboardInterrupt as interrupt:
         say("vfnb: interrupted.")
-        return (interrupt if isinstance(interrupt, Interrupted) else Interrupted()).exit_code
+        return 128 + int(interrupt.args[0] if isinstance(interrupt, Interrupted) else signal.SIGINT)
     except BrokenPipeError:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -5,18 +5,17 @@ import re
 import shlex
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
 from vfnb.cli.console import as_json, say, stdout_kept_clear
 from vfnb.cli.keys import ClientKeys, PolicyKeys, Progress, checked, load_selected
-from vfnb.cli.sources import Sources, Table, without_hosted
+from vfnb.cli.sources import Sources, Table, flag
 from vfnb.env import Env
 from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, merge_sampling
-from vfnb.records.errors import ConfigError, VfnbError
+from vfnb.records.errors import ConfigError
 from vfnb.support.concurrency import wait
 from vfnb.training.prompt_search import PromptSearch, SearchRequest, state_of
 
@@ -58,56 +57,50 @@ class OptimizeKeys(PolicyKeys):
 
 def optimize_command(arguments: Sequence[str]) -> int:
     keys, sources = _read_keys(arguments)
-    ending: BaseException | None = None
     with stdout_kept_clear(keys.as_json or keys.dry_run):
         env = load_selected(keys, sources)
-        env.system_prompt = env.system_prompt if keys.initial_prompt is None else keys.initial_prompt
-        options, env.last_search = _options(keys), None
-        try:
-            if keys.dry_run:
-                prepared = SearchRequest(**options).prepare(env, threading.Event())
-            else:
-                wait(env.optimize_prompt(**options, progress=keys.rich is not None))
-        except ConfigError as error:
-            ending = ConfigError(_with_flags(str(error)))
-            ending.__cause__ = error.__cause__
-        except (KeyboardInterrupt, VfnbError) as raised:
-            ending = raised
-    if search := env.last_search:
-        print(as_json(_results(search)) if keys.as_json else search, flush=True)
-        if isinstance(ending, KeyboardInterrupt):
-            say(f"To go on, run the same command with --run.name {shlex.quote(search.path.name)} --resume")
-    if ending:
-        raise ending
-    if keys.dry_run:
-        splits = {name: [task.data.idx for task in tasks] for name, tasks in prepared.splits.items()}
-        print(as_json({"initial_prompt": prepared.prompt, "max_rollouts": keys.max_rollouts, "task_idx": splits}))
-        say("Dry run: no model was called.")
+    env.system_prompt = env.system_prompt if keys.initial_prompt is None else keys.initial_prompt
+    options, env.last_search = _options(keys), None
+    try:
+        if keys.dry_run:
+            return _dry_run(env, SearchRequest(**options))
+        with stdout_kept_clear(keys.as_json):
+            wait(env.optimize_prompt(**options, progress=keys.rich is not None))
+    except ConfigError as error:
+        message = _FLAGS.sub(lambda match: flag(match[1]), str(error))
+        error.args = (re.sub(r"(as|to) env\.system_prompt", r"\1 --initial-prompt", message),)
+        raise
+    finally:
+        if search := env.last_search:
+            print(as_json(_results(search)) if keys.as_json else search, flush=True)
+            if search.state == "stopped":
+                say(f"To go on, run the same command with --run.name {shlex.quote(search.path.name)} --resume")
+    return 0
+
+
+def _dry_run(env: Env, request: SearchRequest) -> int:
+    with stdout_kept_clear(True):
+        prepared = request.prepare(env, threading.Event())
+    splits = {name: [task.data.idx for task in tasks] for name, tasks in prepared.splits.items()}
+    print(as_json({"initial_prompt": prepared.prompt, "max_rollouts": request.max_rollouts, "task_idx": splits}))
+    say("Dry run: no model was called.")
     return 0
 
 
 def _read_keys(arguments: Sequence[str]) -> tuple[OptimizeKeys, Sources]:
     sources = Sources.read(arguments)
-    _refuse_a_folder_to_resume(sources.given.get("resume"))
-    sources.take_environment()
+    if isinstance(sources.given.get("resume"), str):
+        raise ConfigError(
+            "Here --resume takes no folder. Repeat the search's whole command with --run.name NAME --resume."
+        )
     sources.require()
     if sources.saved:
         sources.saved.table = {key: value for key, value in sources.saved.table.items() if key in _FROM_AN_EVAL}
     for layer in (*sources.files, sources.flags):
         layer |= {new: layer.pop(old) for old, new in _VERIFIERS_NAMES.items() if old in layer}
-    sources.ignore_in_configs(["num_rollouts", "verbose", "rich.show_logs"])
-    return checked(OptimizeKeys, without_hosted(sources.table())), sources
-
-
-def _refuse_a_folder_to_resume(value: object) -> None:
-    """`vfnb eval` takes one, but a search does not save its command."""
-    if isinstance(value, str) and value.lower() not in ("true", "false"):
-        folder = Path(value)
-        place = ["-o", str(folder.parent)] if folder.parent not in (Path(), Path("runs")) else []
-        flags = shlex.join([*place, "--run.name", folder.name or "NAME", "--resume"])
-        raise ConfigError(
-            f"Here --resume takes no folder. To go on with a search, repeat its whole command with {flags}"
-        )
+    if sources.given.get("budget"):
+        raise ConfigError("A search cannot keep to a budget of tokens or cost. Leave it out, and set --max-rollouts.")
+    return checked(OptimizeKeys, sources.table(), sources.flags), sources
 
 
 def _options(keys: OptimizeKeys) -> dict[str, Any]:
@@ -134,11 +127,6 @@ def _reflection_model(keys: OptimizeKeys) -> Model:
         raise ConfigError(text.replace("--local", "--reflection-client.type local")) from None
     model.sampling = merge_sampling(keys.reflection.sampling)
     return model
-
-
-def _with_flags(message: str) -> str:
-    message = _FLAGS.sub(lambda match: f"--{match[1].replace('_', '-')}", message)
-    return re.sub(r"(as|to) env\.system_prompt", r"\1 --initial-prompt", message)
 
 
 def _results(search: PromptSearch) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from vfnb.cli.console import say
-from vfnb.cli.keys import ClientKeys, checked, load_env, only_for_eval
+from vfnb.cli.keys import ClientKeys, checked, load_env
 from vfnb.cli.sources import Sources, Table
 from vfnb.models.model import Model, describe_model
 from vfnb.records.config import BaseConfig
@@ -37,13 +37,14 @@ class ServeKeys(BaseConfig):
 
 def serve_command(arguments: Sequence[str]) -> int:
     sources = Sources.read(arguments)
-    sources.take_environment()
     sources.require(["env"])
     # An eval's config names the environment and the endpoint too. The rest of it is for each request to say.
-    sources.ignore_in_configs({*only_for_eval(ServeKeys), "max_concurrent", "push", "server"})
+    for layer in (*sources.files, sources.saved.table if sources.saved else {}):
+        for key in ("max_concurrent", "push", "run"):
+            layer.pop(key, None)
     for layer in (*sources.files, sources.flags):
         _lift_serve_table(layer)
-    keys = checked(ServeKeys, sources.table())
+    keys = checked(ServeKeys, sources.table(), sources.flags)
     models, env = _models(keys), load_env(keys.env)
     if keys.verbose:
         log.addHandler(logging.StreamHandler())

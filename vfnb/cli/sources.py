@@ -19,12 +19,11 @@ from vfnb.loading.importer import module_name
 from vfnb.loading.settings import json_or_text
 from vfnb.records.errors import ConfigError
 from vfnb.store import layout
-from vfnb.support.text import did_you_mean
 
 Table = dict[str, Any]
 Key = tuple[str, ...]
 
-MISSING = object()
+MISSING = ...
 """The value of a flag that was given none, until it is known whether there is such a flag."""
 
 _SHORT = {
@@ -65,6 +64,14 @@ _SHORTHANDS = {
     "only_setup": ("only", "setup"),
 }
 _OFF = (None, False, "false", "False")
+_HOSTED = {
+    "push": "push uploads results to verifiers' hosted service, and vfnb uploads nothing. Pass --no-push.",
+    "run.attach": "run.attach names a hosted run, and vfnb uploads nothing. Pass --run.attach None.",
+    "serve.address": (
+        "serve.address names a server to make the episodes, which only vf.Remote does, in Python. "
+        "Pass --serve.address None to make them here."
+    ),
+}
 
 _CREDENTIALS = ("api_key_var", "headers", "headers_from_env")
 _TO_FILL = {
@@ -111,11 +118,11 @@ class SavedConfig:
 class Sources:
     """The layers of a command's settings.
 
-    Flags win over files, later files over earlier ones, and all of them over a run's saved config. `names` are the
-    words that stood by themselves: an environment, or a run.
+    Flags win over files, later files over earlier ones, and all of them over a run's saved config. `run` is the word
+    before the environment, for a command that takes one.
     """
 
-    names: list[str]
+    run: str | None
     flags: Table
     files: list[Table] = field(default_factory=list)
     saved: SavedConfig | None = None
@@ -123,9 +130,10 @@ class Sources:
     """A run of verifiers' whose own config is among the files."""
 
     @classmethod
-    def read(cls, arguments: Sequence[str], role: str = "agent") -> Self:
+    def read(cls, arguments: Sequence[str], role: str = "agent", *, takes_run: bool = False) -> Self:
         names, files, flags = _parse(arguments)
-        sources = cls(names, merged(*(respelt(layer, role) for layer in flags)))
+        run = names.pop(0) if takes_run and names else None
+        sources = cls(run, merged(_environment(names), *(respelt(layer, role) for layer in flags)))
         for path, content in files:
             folder = _run_holding(path.absolute())
             if saved := SavedConfig.of(content, folder):
@@ -138,25 +146,12 @@ class Sources:
             sources.files.append(respelt(content, role))
         return sources
 
-    def take_environment(self) -> None:
-        """Count the one word that stood by itself as `env.taskset.id`."""
-        if self.names[1:]:
-            raise ConfigError(
-                f"There are {len(self.names)} words that no flag takes, and only the environment stands by itself. "
-                "Is a flag's dash, an @ or a quote missing?"
-            )
-        for name in self.names:
-            if is_config_name(name):
-                raise ConfigError(f"A config file needs an @ in front: @ {name}")
-            self.flags = merged({"env": {"taskset": {"id": name}}}, self.flags)
-
-    def ignore_in_configs(self, keys: Iterable[str]) -> None:
-        """Take these dotted keys out of the files and the saved config. As flags they still count."""
-        for key in keys:
-            place, _, name = key.rpartition(".")
-            for layer in (*self.files, *([self.saved.table] if self.saved else [])):
-                if isinstance(owner := get(layer, place) if place else layer, dict):
-                    owner.pop(name, None)
+    def keep_only(self, *keys: str) -> None:
+        """Take nothing but these keys from an eval's config, such as not its model or its folder."""
+        for layer in (*self.files, self.saved.table if self.saved else {}):
+            if not layer.keys().isdisjoint({"model", "client", "sampling", "num_rollouts"}):
+                for key in layer.keys() - keys:
+                    del layer[key]
 
     @property
     def given(self) -> Table:
@@ -170,7 +165,7 @@ class Sources:
         table: Table = {}
         for layer in (saved, *self.files, self.flags):
             table = merged(_without_replaced(_without_old_endpoint(layer, table), layer), layer)
-        return copy.deepcopy(table, {id(MISSING): MISSING})
+        return copy.deepcopy(_without_hosted(table))
 
     def names_another(self, env: Any) -> bool:
         """Whether the user has named an environment other than that table's."""
@@ -208,6 +203,18 @@ class Sources:
             raise ConfigError(
                 f"{self.saved.label} cannot be rebuilt from its config, so nothing was changed:{''.join(lines)}"
             )
+
+
+def _environment(names: list[str]) -> Table:
+    """The layer for the one word that may stand by itself."""
+    if names[1:]:
+        raise ConfigError(
+            f"There are {len(names)} words that no flag takes, and only the environment stands by itself. "
+            "Is a flag's dash, an @ or a quote missing?"
+        )
+    if names and is_config_name(names[0]):
+        raise ConfigError(f"A config file needs an @ in front: @ {names[0]}")
+    return {"env": {"taskset": {"id": names[0]}}} if names else {}
 
 
 def short_name(env_id: Any) -> str:
@@ -360,6 +367,8 @@ def _value(key: Key, text: str) -> Any:
     """A flag's value. Text stays text, for the setting's type to convert, unless it is a list or a table."""
     if key[-2:-1] == ("headers",):
         return text
+    if key == ("resume",) and text.lower() in _TRUTH:
+        return _TRUTH[text.lower()]
     if "sampling" in key[:-1] or text == "None" or text.lstrip().startswith(("[", "{")):
         return json_or_text(text)
     return text
@@ -372,17 +381,14 @@ def is_config_name(name: str) -> bool:
 def _read_config(path: Path) -> Any:
     """A config file's content. The text `None` is null, which TOML cannot write otherwise."""
     reader: Any = {".toml": tomllib.loads, ".json": json.loads, ".yaml": _yaml, ".yml": _yaml}.get(path.suffix.lower())
-    if path.is_dir():
-        raise ConfigError(f"{path} is a folder. A run keeps its config in configs/resolved/eval.json.")
-    if not path.exists():
-        siblings = [item.name for item in path.parent.iterdir()] if path.parent.is_dir() else []
-        raise ConfigError(f"There is no file {path}.{did_you_mean(path.name, siblings)}")
     if reader is None:
-        raise ConfigError(f"{path} must be a .toml, .json or .yaml file.")
+        raise ConfigError(f"{path} must be a .toml, .json or .yaml file. A run's config is {layout.SETTINGS}.")
     try:
         content = reader(path.read_text(encoding="utf-8-sig"))
         # A config that a run saved has real nulls, so in it "None" is text.
         return content if isinstance(content, dict) and "vfnb" in content else _with_nulls(content)
+    except OSError as error:
+        raise ConfigError(f"The config {path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
 
@@ -391,13 +397,12 @@ def _yaml(text: str) -> Any:
     import yaml
 
     try:
-        content = yaml.safe_load(text)
+        return yaml.safe_load(text) or {}
     except yaml.MarkedYAMLError as error:
         # Its own message quotes the line, which may hold a header's value.
         raise ValueError(f"{error.problem} (at line {error.problem_mark and error.problem_mark.line + 1})") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
-    return {} if content is None else content
 
 
 def _with_nulls(value: Any) -> Any:
@@ -443,30 +448,15 @@ def _flat_sampling(sampling: Table) -> Table:
     return flat
 
 
-def without_hosted(table: Table) -> Table:
+def _without_hosted(table: Table) -> Table:
     """Refuses what needs verifiers' services, and takes out what only tunes its workers, which decides no result."""
-    if table.get("push") not in _OFF:
-        raise ConfigError(
-            "push uploads results to verifiers' hosted service, and vfnb uploads nothing. Pass --no-push."
-        )
-    if get(table, "run.attach"):
-        raise ConfigError("run.attach names a hosted run, and vfnb uploads nothing. Pass --run.attach None.")
-    if get(table, "serve.address"):
-        raise ConfigError(
-            "serve.address names a server to make the episodes, which only vf.Remote does, in Python. "
-            "Pass --serve.address None to make them here."
-        )
+    for key, refusal in _HOSTED.items():
+        if get(table, key) not in (*_OFF, ""):
+            raise ConfigError(refusal)
     kept = {key: value for key, value in table.items() if key not in ("push", "serve", "server")}
     if isinstance(run := table.get("run"), dict):
         kept["run"] = {key: value for key, value in run.items() if key != "attach"}
     return kept
-
-
-def without_eval_keys(layer: Table, *others: str) -> Table:
-    """What the other commands take from an eval's config: not its model or its folder."""
-    if layer.keys().isdisjoint({"model", "client", "sampling", "num_rollouts"}):
-        return layer
-    return {key: value for key, value in layer.items() if key in ("env", "select") and key not in others}
 
 
 # Tables

@@ -2,7 +2,7 @@
 
 import base64
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import matplotlib.pyplot as plt
 from matplotlib.artist import Artist
@@ -92,12 +92,21 @@ def role_colour(position: int) -> str:
     return ROLE_COLOURS[position % len(ROLE_COLOURS)]
 
 
-def legend_above(ax: Axes, handles: Sequence[Artist], labels: Sequence[str]) -> None:
+def legend_above(ax: Axes, entries: Mapping[str, Artist], *, in_a_row: bool = False) -> None:
     """A legend in room made at the top. Labels are passed, or one that starts with an underscore would be hidden."""
     low, high = ax.get_ylim()
-    ax.set_ylim(low, high + (0.06 + 0.1 * len(labels)) * (high - low))
-    texts = [plain(text, 90) for text in labels]
-    ax.legend(handles, texts, loc="upper left", fontsize="small", frameon=False, borderaxespad=0, labelspacing=0.25)
+    ax.set_ylim(low, high + (0.18 if in_a_row else 0.06 + 0.1 * len(entries)) * (high - low))
+    ax.legend(
+        entries.values(),
+        [plain(text, 90) for text in entries],
+        loc="upper left",
+        ncols=len(entries) if in_a_row else 1,
+        fontsize="small",
+        frameon=False,
+        borderaxespad=0,
+        labelspacing=0.25,
+        columnspacing=0.8,
+    )
 
 
 def count_axis(axis: Axis) -> None:

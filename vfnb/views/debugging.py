@@ -15,7 +15,6 @@ from vfnb.records.errors import (
     ConfigError,
     ContextLengthError,
     EndpointError,
-    Error,
     ProviderError,
     TaskError,
     on_user_error,
@@ -27,8 +26,7 @@ from vfnb.tasks.taskset import Taskset
 from vfnb.tools.toolset_service import ToolsetService
 from vfnb.views import html
 from vfnb.views.cards import transcript
-from vfnb.views.live.notebook import CellOutput
-from vfnb.views.live.progress import Guard
+from vfnb.views.live.progress import CellOutput, guarded
 from vfnb.views.text import PlainTranscript
 
 _CLEAN_UP_SECONDS = 5.0
@@ -40,32 +38,27 @@ async def debug(
     env_spec: EnvSpec, taskset: Taskset, model: Model, i: int, sampling: Mapping[str, Any] | None
 ) -> Episode:
     __tracebackhide__ = True
-    if isinstance(model, int):
-        raise ConfigError("debug takes the model first, and then the task's position: env.debug(model, 3).")
-    session, guard = _Session(), Guard("episode")
-    screen = _CellTranscript() if kernel_version() else PlainTranscript()
+    session = _Session()
+    show = guarded("episode", _CellTranscript if kernel_version() else PlainTranscript)
     work = asyncio.create_task(session.run(env_spec, taskset, checked_model(model), i, sampling))
     try:
         while not work.done():
             await asyncio.wait([work], timeout=HEARTBEAT_SECONDS)
-            session.look_for_faults_in_workers()
-            if session.episode and not (work.done() or guard.has_failed):
-                with guard:
-                    screen.draw(session.episode)
+            if session.episode:
+                show(session.episode, "running")
     except asyncio.CancelledError as interrupt:
         show_briefly(interrupt, "Interrupted.")
         work.cancel()
         await asyncio.wait([work], timeout=_CLEAN_UP_SECONDS)
         raise
     finally:
-        if session.episode and not guard.has_failed:
-            with guard:
-                screen.finish(session.episode, None if session.ran_to_its_end else "stopped")
+        if session.episode:
+            show(session.episode, None if session.ran_to_its_end else "stopped")
     fault = None if work.cancelled() else work.exception()
     if error := session.error or fault:
         raise error.with_traceback(_from_users_frame(error.__traceback__))
     assert session.episode is not None
-    for failure in _errors(session.episode):
+    for failure in transcript.errors_of(session.episode):
         if failure.type in _ENDPOINT_ERRORS and not failure.retried:
             raise _ENDPOINT_ERRORS[failure.type](printable(failure.message), failure.status_code)
     return session.episode
@@ -78,9 +71,7 @@ class _Session:
         self.episode: Episode | None = None
         self.error: BaseException | None = None
         self.ran_to_its_end = False
-        self._loop = asyncio.get_running_loop()
         self._playing: asyncio.Future[None] | None = None
-        self._in_workers: set[str] = set()
 
     async def run(
         self, env_spec: EnvSpec, taskset: Taskset, model: Model, i: int, sampling: Mapping[str, Any] | None
@@ -89,25 +80,17 @@ class _Session:
         on_user_error.set(self._halt)
         try:
             async with UnsavedRun.open(env_spec, taskset, model, sampling, task) as unsaved:
-                signals = unsaved.task_setup(task).scorer.signals
-                self._in_workers = {key for key, bound in signals.items() if bound.signal.process}
                 self.episode, work = unsaved.begin(task)
                 # A task of its own, so that ending it at an error does not hurry the clean-up.
                 self._playing = asyncio.ensure_future(work)
                 await self._playing
                 self.ran_to_its_end = True
+                _raise_faults_of_workers(self.episode, unsaved.task_setup(task).scorer.signals)
         except ConfigError as error:
             # A shared toolset's `setup` runs before the episode, where a failure is reported as one of the settings.
             if error.__cause__ and self.episode is None and _arose_in_a_toolset(error.__cause__):
                 self._halt(error.__cause__)
             raise
-
-    def look_for_faults_in_workers(self) -> None:
-        """Halt at a signal that failed in a worker process, from which only the exception's text comes back."""
-        for error in _errors(self.episode):
-            if error.signal in self._in_workers and error.traceback:
-                fix = "It ran in another process, where %debug cannot go. Leave process=True out while you debug it."
-                self._halt(TaskError(printable(f"{error.message}\n\n{error.traceback}\n{fix}")))
 
     def _halt(self, error: BaseException) -> None:
         """Keep the first error and end the episode. It may be called from any thread."""
@@ -115,11 +98,15 @@ class _Session:
             self.error = error
             if self._playing:
                 with contextlib.suppress(RuntimeError):  # The loop closed while an abandoned thread ran on.
-                    self._loop.call_soon_threadsafe(self._playing.cancel)
+                    self._playing.get_loop().call_soon_threadsafe(self._playing.cancel)
 
 
-def _errors(episode: Episode | None) -> list[Error]:
-    return [*(error for trace in episode.traces for error in trace.errors), *episode.errors] if episode else []
+def _raise_faults_of_workers(episode: Episode, signals: Mapping[str, Any]) -> None:
+    """Raise for a signal that failed in a worker process, from which only the exception's text comes back."""
+    for error in transcript.errors_of(episode):
+        if error.traceback and error.signal and error.signal in signals and signals[error.signal].signal.process:
+            fix = "It ran in another process, where %debug cannot go. Leave process=True out while you debug it."
+            raise TaskError(printable(f"{error.message}\n\n{error.traceback}\n{fix}"))
 
 
 def _arose_in_a_toolset(error: BaseException) -> bool:
@@ -137,17 +124,16 @@ def _from_users_frame(traceback: TracebackType | None) -> TracebackType | None:
 
 
 class _CellTranscript:
-    """An episode drawn as it goes, in a notebook cell."""
+    """An episode drawn as it goes, in a notebook cell. A `state` other than `running` ends it."""
 
     def __init__(self) -> None:
-        self._output = CellOutput()
+        self._output = CellOutput({"text/plain": ""})
         self._drawn: object = None
 
-    def draw(self, episode: Episode) -> None:
-        if (stamp := transcript.stamp(episode)) != self._drawn:
+    def __call__(self, episode: Episode, state: str | None) -> None:
+        stamp = transcript.stamp(episode), state
+        if stamp != self._drawn:
             self._drawn = stamp
-            self._output.show(html.page(transcript.episode_card(episode, "running")), "Running one episode")
-
-    def finish(self, episode: Episode, state: str | None) -> None:
-        self._output.show(html.page(transcript.episode_card(episode, state)), "Stopped" if state else repr(episode))
-        self._output.give_way(lambda value: value is episode)
+            self._output.show(html.page(transcript.episode_card(episode, state)), state or repr(episode))
+        if state != "running":
+            self._output.give_way(lambda value: value is episode)

@@ -1,127 +1,116 @@
 """The widgets of `run.explore()` and `tasks.explore()`."""
 
-import contextlib
+import functools
 import itertools
-import json
-import math
 import operator
 import re
-import statistics
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import ipywidgets as widgets
-import numpy as np
 import pandas as pd
 
-from vfnb.analysis.outcomes import Measure, repeats_of, roles_of
+from vfnb.analysis.outcomes import Outcome, averaged, repeats_of, roles_of
 from vfnb.analysis.query import FrameCache
 from vfnb.analysis.summary import as_number
 from vfnb.records.errors import describe
-from vfnb.records.images import images_as_labels
-from vfnb.records.task_data import to_json
 from vfnb.records.trace import STATUSES
-from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
-from vfnb.views.cards import run as run_card
 from vfnb.views.cards.objects import task_card
-from vfnb.views.cards.transcript import episode_card
+from vfnb.views.cards.run import dotted, histogram, line_end, status_stats
+from vfnb.views.cards.transcript import episode_card, fields_of
 from vfnb.views.html import Markup, tag
 
 PAGE = 10
 
-_ORDERS = {
-    "in task order": None,
-    "lowest reward first": ("reward", True),
-    "highest reward first": ("reward", False),
-    "longest reply first": ("length", False),
-    "shortest reply first": ("length", True),
-    "most turns first": ("turns", False),
-    "slowest first": ("seconds", False),
-}
 _TRUNCATED = "(any truncated)"
 _MOST_SIDE_BY_SIDE = 8
+_SLIDER_STOPS = 100
 _EPISODES_SAMPLED = 20
-
-_COMPARISON = re.compile(r"(<=|>=|<|>)\s*(\S+)")
 _OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
 _BATCH, _BATCH_IF_INFINITE = 20_000, 200
 _FIELDS_AT_A_GLANCE = 8
 _TOP_VALUES = 4
-_SUGGESTIONS = 50
-_TASK_ORDERS = {"in task order": 0, "longest first": -1, "shortest first": 1}
 
 
-def dropdown(options: Sequence[Any], width: int, tooltip: str) -> Any:
-    return widgets.Dropdown(options=options, tooltip=tooltip, layout={"width": f"{width}px"})
+class Menu(widgets.Dropdown):  # type: ignore[misc]
+    """A menu of names, under a first entry whose value is empty and which chooses none of them."""
 
+    def __init__(self, first: str, tooltip: str, width: int, names: Iterable[str] = ()) -> None:
+        self._first = first
+        super().__init__(tooltip=tooltip, layout={"width": f"{width}px"})
+        self.offer(list(names))
 
-def search_box(placeholder: str) -> Any:
-    return widgets.Text(placeholder=placeholder, layout={"flex": "1 1 170px", "width": "auto"})
+    def offer(self, names: list[str]) -> None:
+        """Replace the names, and keep the choice if it is still among them."""
+        chosen = self.value
+        self.options = [(self._first, ""), *((one_line(name, 40), name) for name in names)]
+        self.index = names.index(chosen) + 1 if chosen in names else 0
 
 
 class Browser(widgets.VBox):  # type: ignore[misc]
-    """The base of both explorers: filters, a paged list, and a pane for the chosen row.
+    """The base of both explorers: a search, filters and an order over a frame, a paged list, and the chosen row.
 
-    Only one page and one detail ever reach the browser, however many rows there are.
+    Only one page and one detail ever reach the browser, however many rows there are. A subclass gives `heading`,
+    the columns that are `searched`, and its `orders`, each as a name, a column and whether it ascends.
     """
 
     noun: str
     heading: str
+    searched: Sequence[str]
+    orders: Sequence[tuple[str, str, bool]]
 
-    def __init__(self, filters: Sequence[Any], extras: Sequence[Any]) -> None:
-        self._matches: Sequence[int] = ()
-        self._page = 0
-        self._is_updating = False
+    def __init__(self, placeholder: str, filters: Sequence[Any], extras: Sequence[Any]) -> None:
+        self._is_busy = True
         self._glance, self._counter, self._detail = widgets.HTML(), widgets.HTML(), widgets.HTML()
+        self._search = widgets.Text(placeholder=placeholder, layout={"flex": "1 1 170px", "width": "auto"})
+        self._order = Menu("in task order", "Order", 165, [name for name, _, _ in self.orders])
         self._list = widgets.Select(rows=PAGE, layout={"width": "auto"}).add_class("vf-list")
-        self._previous, self._next = (
-            widgets.Button(icon=f"chevron-{side}", tooltip=tooltip, layout={"width": "36px"})
-            for side, tooltip in (("left", "Previous page"), ("right", "Next page"))
-        )
-        self._previous.on_click(self.guarded(lambda: self._show_page(self._page - 1)))
-        self._next.on_click(self.guarded(lambda: self._show_page(self._page + 1)))
+        self._previous = widgets.Button(icon="chevron-left", tooltip="Previous page", layout={"width": "36px"})
+        self._next = widgets.Button(icon="chevron-right", tooltip="Next page", layout={"width": "36px"})
+        self._previous.on_click(self.guarded(lambda: self._show_page(self._start - PAGE)))
+        self._next.on_click(self.guarded(lambda: self._show_page(self._start + PAGE)))
         self._list.observe(self.guarded(self.show_detail), "value")
-        for control in filters:
-            control.observe(self.guarded(self.apply_filters), "value")
+        controls = [self._search, *filters, self._order]
+        for control in controls:
+            control.observe(self.guarded(self._apply_filters), "value")
         row = {"flex_flow": "row wrap", "align_items": "center"}
         children = [
             widgets.HTML(html.style(), layout={"display": "none"}),
             self._glance,
-            widgets.HBox(list(filters), layout=row),
+            widgets.HBox(controls, layout=row),
             widgets.HTML(html.root(tag("pre.code.dim.heading", self.heading))),
             self._list,
             widgets.HBox([self._previous, self._next, self._counter, *extras], layout=row),
             self._detail,
         ]
-        super().__init__(children, layout={"max_width": "984px"})
-        self.add_class("vf-explorer")
+        super().__init__(children, layout={"max_width": "984px"}, _dom_classes=["vf-explorer"])
+        self.reload()
+        self._is_busy = False
 
-    def glance(self) -> Markup:
+    def read(self) -> tuple[pd.DataFrame, Markup]:
+        """The rows, numbered from 0, and a card that shows them at a glance."""
         raise NotImplementedError
 
-    def find_matches(self) -> Sequence[int]:
-        """The positions of the rows that pass the filters, in the order to list them."""
+    def narrowed(self, frame: pd.DataFrame) -> pd.DataFrame:
+        """The rows that pass the subclass's own filters."""
         raise NotImplementedError
 
-    def line(self, position: int) -> str:
+    def line(self, row: Any) -> str:
         raise NotImplementedError
 
     def detail(self, position: int) -> Markup:
         raise NotImplementedError
 
-    def redraw(self) -> None:
-        self._glance.value = html.root(self.glance())
-        self.apply_filters()
-
-    def apply_filters(self) -> None:
-        self._matches = self.find_matches()
-        self._show_page(0)
+    def reload(self) -> None:
+        self._frame, glance = self.read()
+        self._glance.value = html.root(glance)
+        self.__dict__.pop("_texts", None)
+        self._apply_filters()
 
     def show_detail(self) -> None:
         position = self._list.value
@@ -129,35 +118,47 @@ class Browser(widgets.VBox):  # type: ignore[misc]
             tag("div.dim", "Nothing matches.") if position is None else self.detail(position)
         )
 
-    @contextlib.contextmanager
-    def updating(self) -> Iterator[None]:
-        """Changes to the controls inside it call no handler."""
-        before, self._is_updating = self._is_updating, True
-        try:
-            yield
-        finally:
-            self._is_updating = before
-
     def guarded(self, action: Callable[[], None]) -> Callable[[object], None]:
-        """A handler that shows its exception in the pane, since it would otherwise go only to JupyterLab's log."""
+        """A handler that shows its exception in the pane, since it would otherwise go only to JupyterLab's log.
+
+        The changes that one handler makes to the controls call no other.
+        """
 
         def handle(_: object) -> None:
+            if self._is_busy:
+                return
+            self._is_busy = True
             try:
-                if not self._is_updating:
-                    action()
+                action()
             except Exception as error:
                 self._detail.value = html.root(tag("div.note.failed", describe(error)))
+            finally:
+                self._is_busy = False
 
         return handle
 
-    def _show_page(self, page: int) -> None:
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        columns = (self._frame[name].fillna("") for name in self.searched)
+        return ["\n".join(texts).casefold() for texts in zip(*columns, strict=True)]
+
+    def _apply_filters(self) -> None:
+        found = self._frame
+        if wanted := self._search.value.strip().casefold():
+            found = found.loc[[wanted in text for text in self._texts]]
+        self._matches = self.narrowed(found)
+        if self._order.value:
+            _, column, ascending = self.orders[self._order.index - 1]
+            self._matches = self._matches.sort_values(column, ascending=ascending, kind="stable")
+        self._show_page(0)
+
+    def _show_page(self, start: int) -> None:
         total = len(self._matches)
-        self._page = max(0, min(page, (total - 1) // PAGE))
-        start = self._page * PAGE
-        shown = [int(position) for position in self._matches[start : start + PAGE]]
-        with self.updating():
-            self._list.options = [(self.line(position), position) for position in shown]
-            self._list.index = 0 if shown else None
+        # A quick click can arrive before its button is disabled.
+        self._start = start = max(0, min(start, (total - 1) // PAGE * PAGE))
+        shown = [(self.line(row), position) for position, row in self._matches[start : start + PAGE].iterrows()]
+        self._list.options = shown
+        self._list.index = 0 if shown else None
         self._previous.disabled, self._next.disabled = start == 0, start + PAGE >= total
         place = f"{start + 1:,}–{start + len(shown):,} of {total:,} {self.noun}" if shown else f"no {self.noun}"
         self._counter.value = html.root(tag("div.dim.counter", place))
@@ -166,7 +167,7 @@ class Browser(widgets.VBox):  # type: ignore[misc]
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """The widget and a still picture, for wherever a saved notebook is read without its kernel."""
         lines = "\n".join([self.heading, *(label for label, _ in self._list.options)])
-        still = html.page(self.glance(), html.card(html.text_block(lines, code=True)))
+        still = html.style() + self._glance.value + html.root(html.card(html.text_block(lines, code=True)))
         return {**super()._repr_mimebundle_(**options), "text/html": still, "text/plain": repr(self)}
 
     def __repr__(self) -> str:
@@ -176,81 +177,79 @@ class Browser(widgets.VBox):  # type: ignore[misc]
 class EpisodeExplorer(Browser):
     """The explorer of a run's episodes."""
 
-    noun = "episodes"
     heading = f"{'task':>6} {'roll':>4} {'reward':>9}  {'prompt':<42}  reply"
+    searched = ("prompt", "reply", "error", "episode_id")
+    orders = (
+        ("lowest reward first", "reward", True),
+        ("highest reward first", "reward", False),
+        ("longest reply first", "length", False),
+        ("shortest reply first", "length", True),
+        ("most turns first", "turns", False),
+        ("slowest first", "seconds", False),
+    )
 
     def __init__(self, frames: FrameCache, state: Callable[[], str]) -> None:
         self._frames, self._state = frames, state
-        self._search = search_box("Search prompts, replies and errors")
-        self._status = dropdown([("any status", ""), *((name, name) for name in STATUSES)], 110, "Status")
-        self._stop = dropdown([("any ending", "")], 145, "Stop condition")
-        self._order = dropdown(list(_ORDERS), 165, "Order")
-        self._range = widgets.FloatRangeSlider(
+        self.noun = "repeats" if repeats_of(frames.run) > 1 else "episodes"
+        self._status = Menu("any status", "Status", 110, STATUSES)
+        self._stop = Menu("any ending", "Stop condition", 145)
+        self._range = widgets.SelectionRangeSlider(
             description="reward",
+            options=[0, 1],
             continuous_update=False,
-            value=(0, 100),
             style={"description_width": "initial"},
             layout={"width": "300px"},
         )
+        self._role = Menu("whole episode", "The role whose reward and reply are listed", 130)
+        self._role.observe(self.guarded(self.reload), "value")
         self._together = widgets.Checkbox(description="Rollouts side by side", indent=False, layout={"width": "auto"})
-        self._role = dropdown([("whole episode", "")], 130, "The role whose reward and reply are listed")
-        refresh = widgets.Button(description="Refresh", icon="refresh", layout={"width": "100px"})
-        filters = [self._search, self._status, self._stop, self._range, self._order]
-        super().__init__(filters, [self._role, self._together, refresh])
-        self._role.observe(self.guarded(self._read), "value")
         self._together.observe(self.guarded(self.show_detail), "value")
-        refresh.on_click(self.guarded(self._read))
-        self._read()
+        refresh = widgets.Button(description="Refresh", icon="refresh", layout={"width": "100px"})
+        refresh.on_click(self.guarded(self.reload))
+        filters = [self._status, self._stop, self._range]
+        super().__init__("Search prompts, replies and errors", filters, [self._role, self._together, refresh])
 
-    def glance(self) -> Markup:
-        frame, state = self._frame, self._state()
-        statuses: Any = Counter(frame["status"].value_counts().to_dict())
-        rewards: Any = frame["reward"].value_counts().to_dict()
-        unscored_repeats = 0
-        if self._has_repeats:
-            scores = Measure(agent=self._role.value or None).scores(self._frames.run)
-            statuses = Counter(score.status for score in scores)
-            rewards = Counter(score.reward for score in scores if score.status == "scored")
-            unscored_repeats = sum(score.unscored_repeats for score in scores)
-        counts = *run_card.status_stats(statuses), run_card.repeats_stat(unscored_repeats)
-        aside = count(statuses.total(), "episode") + (", listed by repeat" if self._has_repeats else "")
+    def read(self) -> tuple[pd.DataFrame, Markup]:
+        frame, self._slots = self._frames.episodes(self._role.value or None)
+        self._role.offer(self._roles())
+        self._role.layout.display = None if self._role.options[2:] else "none"
+        self._stop.offer([*frame["stop_condition"].dropna().unique(), *[_TRUNCATED] * int(frame["truncated"].any())])
+        # The slider tells its stops apart by their labels, so it works on the rewards as those show them.
+        rounded = frame["reward"].map("{:.4g}".format).astype(float)
+        self._fit_range(sorted(rounded.dropna().unique().tolist()))
+        scores = averaged(list(map(Outcome, self._slots, frame["task_idx"], frame["status"], frame["reward"])))
+        statuses = Counter(score.status for score in scores)
+        counts = status_stats(statuses, sum(score.unscored_repeats for score in scores))
+        rewards = Counter(score.reward for score in scores if score.status == "scored")
+        state = self._state()
+        aside = count(len(scores), "episode") + (", listed by repeat" if self.noun == "repeats" else "")
         aside += " so far; Refresh for more" if state == "running" else ""
-        return html.card(
+        glance = html.card(
             html.head(self._frames.run.path.name, html.pill(state), tag("span.right.dim", aside)),
-            tag("div.stats", *counts, run_card.histogram(rewards, "reward")),
+            tag("div.stats", *counts, histogram(rewards, "reward")),
         )
+        return frame.assign(length=frame["reply"].fillna("").map(len), rounded=rounded), glance
 
-    def find_matches(self) -> Sequence[int]:
-        frame = self._frame
-        keep = np.ones(len(frame), dtype=bool)
+    def narrowed(self, frame: pd.DataFrame) -> pd.DataFrame:
         if self._status.value:
-            keep &= frame["status"] == self._status.value
-        if self._stop.value:
-            keep &= (
-                frame["truncated"] if self._stop.value == _TRUNCATED else frame["stop_condition"] == self._stop.value
-            )
-        if self._is_narrowed():
-            slack = 1e-6 * self._range.step
-            keep &= frame["reward"].between(self._range.value[0] - slack, self._range.value[1] + slack)
-        if text := self._search.value.strip().casefold():
-            keep &= np.array([text in haystack for haystack in self._searchable()], dtype=bool)
-        positions: Any = np.flatnonzero(keep)
-        if order := _ORDERS[self._order.value]:
-            column = _texts(frame["reply"]).map(len) if order[0] == "length" else frame[order[0]]
-            positions = column.iloc[positions].sort_values(ascending=order[1], kind="stable").index.to_numpy()
-        return positions  # type: ignore[no-any-return]
+            frame = frame[frame["status"] == self._status.value]
+        if self._stop.value == _TRUNCATED:
+            frame = frame[frame["truncated"]]
+        elif self._stop.value:
+            frame = frame[frame["stop_condition"] == self._stop.value]
+        # The full range also lets through episodes that have no reward.
+        if self._range.index != (0, len(self._range.options) - 1):
+            frame = frame[frame["rounded"].between(*self._range.value)]
+        return frame
 
-    def line(self, position: int) -> str:
-        row = self._frame.iloc[position]
+    def line(self, row: Any) -> str:
         outcome = figure(row["reward"]) if row["status"] == "scored" else row["status"]
-        said = next(
-            (text for text in (row["status"] != "scored" and row["error"], row["reply"]) if isinstance(text, str)), ""
-        )
         # A reply's answer is at its end, and an error's cause at its start.
-        said = one_line(said, 60) if said == row["error"] else run_card.line_end(said, 60)
-        rollout = f"{row['rollout']}.{row['repeat']}" if self._has_repeats else row["rollout"]
-        place = f"{row['task_idx']:>6} {rollout:>4} {outcome:>9}"
-        return f"{place}  {one_line(row['prompt'], 42):<42}  {said}"
+        said = line_end(row["reply"], 60) if isinstance(row["reply"], str) else ""
+        if row["status"] != "scored" and isinstance(row["error"], str):
+            said = one_line(row["error"], 60)
+        rollout = f"{row['rollout']}.{row['repeat']}" if self.noun == "repeats" else row["rollout"]
+        return f"{row['task_idx']:>6} {rollout:>4} {outcome:>9}  {one_line(row['prompt'], 42):<42}  {said}"
 
     def detail(self, position: int) -> Markup:
         chosen = self._slots[position]
@@ -262,113 +261,19 @@ class EpisodeExplorer(Browser):
         note = tag("div.dim", f"{len(shown)} of this task's {len(group)} rollouts") if len(shown) < len(group) else None
         return html.join([note, tag("div.columns", *map(episode_card, self._frames.run.load(shown)))])
 
-    def _read(self) -> None:
-        run, role = self._frames.run, self._role.value or None
-        self._frame, self._slots = self._frames.episodes(role)
-        self._has_repeats = repeats_of(run) > 1
-        self.noun = "repeats" if self._has_repeats else "episodes"
-        roles = roles_of(run) if role or _starts_with_several_roles(run) else []
-        self._haystacks: list[str] | None = None
-        endings = [
-            *self._frame["stop_condition"].dropna().unique(),
-            *[_TRUNCATED] * int(self._frame["truncated"].any()),
-        ]
-        with self.updating():
-            self._role.options = [("whole episode", ""), *((one_line(name, 40), name) for name in roles)]
-            self._role.index = roles.index(role) + 1 if role in roles else 0
-            self._role.layout.display = None if roles[1:] else "none"
-            chosen = self._stop.value
-            self._stop.options = [("any ending", ""), *((one_line(ending, 40), ending) for ending in endings)]
-            self._stop.index = endings.index(chosen) + 1 if chosen in endings else 0
-            self._fit_range(self._frame["reward"].min(), self._frame["reward"].max())
-        self.redraw()
+    def _roles(self) -> list[str]:
+        """Every role, if the first episodes have several. That spares an ordinary run a second reading of its file."""
+        with self._frames.run.snapshot() as (entries, load):
+            whole = itertools.islice((entry for entry in entries if entry.status != "failed"), _EPISODES_SAMPLED)
+            seen = {trace.agent.name for entry in list(whole) or entries[:1] for trace in load(entry).traces}
+        return roles_of(self._frames.run) if len(seen) > 1 or self._role.value else []
 
-    def _fit_range(self, low: float, high: float) -> None:
-        slider, narrowed = self._range, self._range.value if self._is_narrowed() else None
-        slider.disabled = not low < high
-        if slider.disabled:
-            low = 0.0 if math.isnan(low) else low
-            high = low + 1
-        step = 10 ** math.floor(math.log10((high - low) / 20))
-        with slider.hold_trait_notifications():
-            slider.min, slider.max = (
-                round(bound(edge / step) * step, 12) for bound, edge in ((math.floor, low), (math.ceil, high))
-            )
-            slider.step, slider.readout_format = step, f".{max(0, -round(math.log10(step)))}f"
-        slider.value = narrowed or (slider.min, slider.max)
-
-    def _is_narrowed(self) -> bool:
-        """Whether the reward's slider filters. The full range also lets through episodes that have no reward."""
-        slider = self._range
-        return bool(slider.value[1] - slider.value[0] < slider.max - slider.min - slider.step / 2)
-
-    def _searchable(self) -> list[str]:
-        if self._haystacks is None:
-            columns = (_texts(self._frame[name]) for name in ("prompt", "reply", "error", "episode_id"))
-            self._haystacks = ["\n".join(texts).casefold() for texts in zip(*columns, strict=True)]
-        return self._haystacks
-
-
-def _starts_with_several_roles(run: SavedRun) -> bool:
-    """Whether the first episodes have several roles, which spares an ordinary run a second reading of its file."""
-    with run.snapshot() as (entries, load):
-        whole = itertools.islice((entry for entry in entries if entry.status != "failed"), _EPISODES_SAMPLED)
-        return len({trace.agent.name for entry in list(whole) or entries[:1] for trace in load(entry).traces}) > 1
-
-
-def _texts(column: "pd.Series[Any]") -> "pd.Series[Any]":
-    return column.astype(object).where(column.notna(), "")
-
-
-class TaskSurvey:
-    """The tasks read so far, with their fields as text by position. A task that lacks a field has the empty text."""
-
-    def __init__(self) -> None:
-        self.tasks: list[AnyTask] = []
-        self.prompts: list[str] = []
-        self.fields: dict[str, dict[int, str]] = {}
-        self.haystacks: list[str] = []
-        self.empty: list[int] = []
-        self._by_prompt: dict[str, list[int]] = {}
-
-    def add(self, task: AnyTask) -> None:
-        position, saved, prompt = len(self.tasks), to_json(task.data), task.data.prompt_text
-        texts = {
-            name: _as_text(value) for name, value in images_as_labels(saved).items() if name not in ("idx", "prompt")
-        }
-        for name, text in texts.items():
-            self.fields.setdefault(name, {})[position] = text
-        self.tasks.append(task)
-        self.prompts.append(prompt)
-        self.haystacks.append("\n".join([prompt, *texts.values()]).casefold())
-        whole = _as_text(saved.get("prompt"))
-        if prompt.strip() or '"image_url"' in whole:
-            self._by_prompt.setdefault(" ".join(whole.casefold().split()), []).append(position)
-        else:
-            self.empty.append(position)
-
-    def duplicates(self) -> list[list[int]]:
-        """Groups of tasks whose prompts differ only in letter case and spacing."""
-        return [group for group in self._by_prompt.values() if len(group) > 1]
-
-    def values(self, field: str) -> Counter[str]:
-        return Counter(self.fields[field].get(position, "") for position in range(len(self.tasks)))
-
-    def field_test(self, field: str, wanted: str) -> Callable[[int], bool]:
-        """`>3` compares numbers, one of the field's values matches exactly, and other text is searched for."""
-        column = self.fields[field]
-        comparison = _COMPARISON.fullmatch(wanted)
-        if comparison and as_number(comparison[2]) is not None:
-            holds, bound = _OPERATORS[comparison[1]], float(comparison[2])
-            numbers = {position: as_number(text) for position, text in column.items()}
-            return {at for at, number in numbers.items() if number is not None and holds(number, bound)}.__contains__
-        if wanted in column.values():
-            return lambda position: column.get(position) == wanted
-        return lambda position: wanted.casefold() in column.get(position, "").casefold()
-
-
-def _as_text(value: object) -> str:
-    return (value or "") if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+    def _fit_range(self, rewards: list[float]) -> None:
+        """Give the slider a stop at each reward, or at about a hundred of them."""
+        self._range.disabled = len(rewards) < 2
+        stops = [*rewards[: -1 : 1 + len(rewards) // _SLIDER_STOPS], rewards[-1]] if rewards[1:] else [0, 1]
+        self._range.options = [(f"\xa0{stop:g}\xa0", stop) for stop in stops]
+        self._range.index = 0, len(stops) - 1
 
 
 class TaskExplorer(Browser):
@@ -376,102 +281,109 @@ class TaskExplorer(Browser):
 
     noun = "tasks"
     heading = f"{'idx':>6} {'chars':>6}  {'prompt':<72}  fields"
+    searched = ("prompt", "fields")
+    orders = (("longest first", "length", False), ("shortest first", "length", True))
 
     def __init__(self, taskset: Taskset) -> None:
-        self._taskset, self._unread, self._survey = taskset, iter(taskset), TaskSurvey()
-        self._search = search_box("Search prompts and fields")
-        self._field = dropdown([("any field", "")], 130, "Field to filter by")
-        self._value = widgets.Combobox(placeholder="value, text or >3", layout={"width": "170px"})
-        self._kind = dropdown(["all tasks", "duplicates", "empty prompts"], 130, "Which tasks")
-        self._order = dropdown(list(_TASK_ORDERS), 130, "Order")
+        self._taskset, self._unread = taskset, iter(taskset)
+        self._rows: list[dict[str, Any]] = []
+        self._field = Menu("any field", "Field to filter by", 130)
+        self._value = widgets.Text(placeholder="value, text or >3", layout={"width": "170px"})
+        self._kind = Menu("all tasks", "Which tasks", 130, ["duplicates", "empty prompts"])
         self._more = widgets.Button(description="Read more tasks", layout={"width": "140px"})
-        super().__init__([self._search, self._field, self._value, self._kind, self._order], [self._more])
-        self._field.observe(self.guarded(self._suggest_values), "value")
-        self._more.on_click(self.guarded(self._read_more))
-        self._read_more()
+        self._more.on_click(self.guarded(self.reload))
+        super().__init__("Search prompts and fields", [self._field, self._value, self._kind], [self._more])
 
-    def glance(self) -> Markup:
-        survey = self._survey
-        lengths = list(map(len, survey.prompts))
-        size = count(len(lengths), "task") if self._is_complete else f"the first {count(len(lengths), 'task')}"
-        repeats = sum(len(group) - 1 for group in survey.duplicates())
-        stats = [
-            html.stat(f"{statistics.median(lengths or [0]):,.0f}", "median prompt, in characters"),
-            html.stat(f"{max(lengths, default=0):,}", "longest"),
-            html.stat(f"{repeats:,}", "duplicate prompts", "unscored" if repeats else None),
-            html.stat(f"{len(survey.empty):,}", "empty prompts", "failed" if survey.empty else None),
-            run_card.histogram(Counter(map(float, lengths)), "prompt length"),
-        ]
-        fields = [
-            (one_line(name, 30), _spread(survey.values(name))) for name in list(survey.fields)[:_FIELDS_AT_A_GLANCE]
-        ]
-        hidden = len(survey.fields) - len(fields)
+    def read(self) -> tuple[pd.DataFrame, Markup]:
+        wanted = len(self._rows) + (_BATCH if self._taskset.bounded else _BATCH_IF_INFINITE)
+        # It stays disabled if the iterator raises, since that would then look finished.
+        self._more.disabled = True
+        self._rows.extend(map(_task_row, itertools.islice(self._unread, wanted - len(self._rows))))
+        self._more.disabled = False
+        is_complete = len(self._rows) < wanted
+        self._more.layout.display = "none" if is_complete else None
+        frame = pd.DataFrame(self._rows, columns=["task", "prompt", "length", "wording", "fields"], dtype=object)
+        frame["empty prompts"] = frame["wording"] == ""
+        frame["duplicates"] = frame["wording"].duplicated(keep=False) & ~frame["empty prompts"]
+        self._fields = pd.DataFrame([row["texts"] for row in self._rows], index=frame.index, dtype=object)
+        self._field.offer(list(self._fields.columns))
+        return frame, self._card(frame, is_complete)
+
+    def narrowed(self, frame: pd.DataFrame) -> pd.DataFrame:
+        if self._kind.value:
+            frame = frame[frame[self._kind.value]]
+        if wanted := self._value.value.strip():
+            names = [name for name in self._fields if self._field.value in ("", name)]
+            found = {position for name in names for position in _matching(self._fields[name].dropna(), wanted)}
+            frame = frame[frame.index.isin(found)]
+        return frame
+
+    def line(self, row: Any) -> str:
+        place = f"{row['task'].data.idx:>6} {row['length']:>6,}"
+        return f"{place}  {one_line(row['prompt'], 72):<72}  {one_line(row['fields'], 38)}"
+
+    def detail(self, position: int) -> Markup:
+        return task_card(self._rows[position]["task"])
+
+    def _card(self, frame: pd.DataFrame, is_complete: bool) -> Markup:
+        lengths = frame["length"].astype(float) if len(frame) else pd.Series([0.0])
+        size = count(len(frame), "task") if is_complete else f"the first {count(len(frame), 'task')}"
+        repeats = frame["wording"][frame["duplicates"]].duplicated().sum()
+        empty = frame["empty prompts"].sum()
+        names = list(self._fields.columns)
+        hidden = names[_FIELDS_AT_A_GLANCE:]
         return html.card(
             html.head(
                 self._taskset.name, tag("span.dim", size + ("" if self._taskset.bounded else " of an infinite taskset"))
             ),
-            tag("div.stats", *stats),
-            html.facts(fields),
-            tag("div.dim", f"and {count(hidden, 'more field')}") if hidden else None,
+            tag(
+                "div.stats",
+                html.stat(f"{lengths.median():,.0f}", "median prompt, in characters"),
+                html.stat(f"{lengths.max():,.0f}", "longest"),
+                html.stat(f"{repeats:,}", "duplicate prompts", "unscored" if repeats else None),
+                html.stat(f"{empty:,}", "empty prompts", "failed" if empty else None),
+                histogram(Counter(lengths), "prompt length"),
+            ),
+            html.facts((one_line(name, 30), _spread(self._fields[name])) for name in names[:_FIELDS_AT_A_GLANCE]),
+            tag("div.dim", f"and {count(len(hidden), 'more field')}") if hidden else None,
         )
 
-    def find_matches(self) -> Sequence[int]:
-        survey = self._survey
-        kinds = {"duplicates": list(itertools.chain(*survey.duplicates())), "empty prompts": survey.empty}
-        positions: Sequence[int] = kinds.get(self._kind.value, range(len(survey.tasks)))
-        if text := self._search.value.strip().casefold():
-            positions = [position for position in positions if text in survey.haystacks[position]]
-        if wanted := self._value.value.strip():
-            tests = [survey.field_test(name, wanted) for name in survey.fields if self._field.value in ("", name)]
-            positions = [position for position in positions if any(test(position) for test in tests)]
-        direction = _TASK_ORDERS[self._order.value]
-        return sorted(positions, key=lambda position: direction * len(survey.prompts[position]))
 
-    def line(self, position: int) -> str:
-        survey = self._survey
-        prompt = survey.prompts[position]
-        fields = " · ".join(column[position] for column in survey.fields.values() if column.get(position))
-        place = f"{survey.tasks[position].data.idx:>6} {len(prompt):>6,}"
-        return f"{place}  {one_line(prompt, 72):<72}  {one_line(fields, 38)}"
-
-    def detail(self, position: int) -> Markup:
-        return task_card(self._survey.tasks[position])
-
-    def _read_more(self) -> None:
-        wanted, before = _BATCH if self._taskset.bounded else _BATCH_IF_INFINITE, len(self._survey.tasks)
-        try:
-            for task in itertools.islice(self._unread, wanted):
-                self._survey.add(task)
-        except Exception:
-            self._more.disabled = True  # An iterator that has raised would look finished.
-            raise
-        self._is_complete = len(self._survey.tasks) - before < wanted
-        self._more.layout.display = "none" if self._is_complete else None
-        with self.updating():
-            chosen = self._field.index
-            self._field.options = [("any field", ""), *((one_line(name, 30), name) for name in self._survey.fields)]
-            self._field.index = chosen
-        self.redraw()
-
-    def _suggest_values(self) -> None:
-        values = self._survey.values(self._field.value).most_common(_SUGGESTIONS) if self._field.value else []
-        # The browser's widget writes suggestions into the page as markup.
-        self._value.options = [text for text, _ in values if 0 < len(text) <= 60 and not set(text) & set("<>&\"'")]
+def _task_row(task: AnyTask) -> dict[str, Any]:
+    """A task with its fields as text. Prompts that differ only in letter case and spacing have the same `wording`."""
+    prompt, texts = task.data.prompt_text, fields_of(task.data)
+    whole = task.data.prompt if isinstance(task.data.prompt, str) else task.data.model_dump_json(include={"prompt"})
+    wording = " ".join(whole.casefold().split()) if prompt.strip() or '"image_url"' in whole else ""
+    fields = dotted(*texts.values())
+    return {"task": task, "prompt": prompt, "length": len(prompt), "wording": wording, "fields": fields, "texts": texts}
 
 
-def _spread(values: Counter[str]) -> Markup:
-    total, empty = values.total(), values.pop("", 0)
-    if len(values) > 2 * _TOP_VALUES and None not in map(as_number, values):
-        numbers = list(map(float, values.elements()))
-        median = statistics.median(numbers)
-        parts = [tag("span", f"{min(numbers):,g} to {max(numbers):,g}, median {median:,g}")]
-    elif values and values.most_common(1)[0][1] == 1 and len(values) > _TOP_VALUES:
-        parts = [tag("span.dim", f"such as {one_line(next(iter(values)), 70)}")]
+def _matching(column: "pd.Series[Any]", wanted: str) -> Any:
+    """The positions that match. `>3` compares numbers, a whole value must be equal, and other text is searched for."""
+    comparison = re.fullmatch(r"([<>]=?)\s*(\S+)", wanted)
+    if comparison and as_number(comparison[2]) is not None:
+        return column.index[_OPERATORS[comparison[1]](column.map(as_number).astype(float), float(comparison[2]))]
+    exact = column.index[column == wanted]
+    return exact if len(exact) else column.index[column.str.contains(wanted, case=False, regex=False)]
+
+
+def _spread(column: "pd.Series[Any]") -> Markup:
+    """A field's values in brief: the range of many numbers, an example of texts that all differ, or the commonest."""
+    filled = column[column.notna() & (column != "")]
+    values = Counter(filled)
+    numbers = filled.map(as_number).astype(float)
+    has_many = len(values) > 2 * _TOP_VALUES
+    if has_many and numbers.notna().all():
+        parts = [tag("span", f"{numbers.min():,g} to {numbers.max():,g}, median {numbers.median():,g}")]
+    elif len(filled) == len(values) > _TOP_VALUES:
+        parts = [tag("span.dim", f"such as {one_line(filled.iloc[0], 70)}")]
     else:
-        top = values.most_common(_TOP_VALUES if len(values) > 2 * _TOP_VALUES else None)
-        parts = [_share(text, tasks / total) for text, tasks in top]
-    counts = count(len(values), "value") + (f", {empty:,} empty" if empty else "")
-    return html.join([*parts, tag("span.dim", f" ({counts})")])
+        top = values.most_common(_TOP_VALUES if has_many else None)
+        parts = [_share(text, tasks / len(column)) for text, tasks in top]
+    empty = len(column) - len(filled)
+    return html.join(
+        [*parts, tag("span.dim", f" ({count(len(values), 'value')}{f', {empty:,} empty' if empty else ''})")]
+    )
 
 
 def _share(text: str, share: float) -> Markup:

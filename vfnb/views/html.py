@@ -2,9 +2,9 @@
 
 import functools
 import html
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
+from typing import Any
 
 from vfnb.support.text import keep_ends, printable
 
@@ -13,8 +13,6 @@ _LONGEST_TEXT = 50_000
 
 class Markup(str):
     """HTML that this module built."""
-
-    __slots__ = ()
 
 
 def join(children: Iterable[object]) -> Markup:
@@ -49,6 +47,13 @@ def stat(value: object, label: str, kind: str | None = None) -> Markup:
     return tag(f"div.stat.{kind}" if kind else "div.stat", tag("b", value), " ", tag("span", label))
 
 
+def bar(hues: Mapping[str, str], counts: Mapping[Any, float], total: float) -> Markup:
+    """A bar in which each count takes its share of `total`, in its hue."""
+    shares = {name: counts[name] / total for name in hues if counts.get(name)}
+    parts = (tag(f"div.{hues[name]}", style=f"width:{share:.2%}") for name, share in shares.items())
+    return tag("div.bar", *parts, role="progressbar", **{"aria-valuenow": round(100 * sum(shares.values()))})
+
+
 def head(title: str, *rest: object) -> Markup:
     return tag("div.head", tag("b", title), *(join([" ", item]) for item in rest if item is not None))
 
@@ -81,10 +86,13 @@ def root(*children: object) -> Markup:
 @functools.cache
 def style() -> Markup:
     css = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    compact = re.sub(r"\s+", " ", css)
-    return Markup(f"<style>{compact}</style>")
+    return Markup(f"<style>{' '.join(css.split())}</style>")
 
 
 def page(*children: object) -> str:
     """A whole output, which needs nothing else on the page."""
     return style() + root(*children)
+
+
+def card_page(*children: object) -> str:
+    return page(card(*children))

@@ -5,7 +5,6 @@ import atexit
 import concurrent.futures
 import contextlib
 import json
-import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -19,21 +18,21 @@ from vfnb.records.errors import ConfigError, VfnbError, describe
 from vfnb.records.messages import AssistantMessage, Tool, ToolCall
 from vfnb.records.state import save_state
 from vfnb.rollout.context import EnvSpec
-from vfnb.support.concurrency import HEARTBEAT_SECONDS, background_loop, in_thread, running_loop, show_briefly
+from vfnb.support.concurrency import HEARTBEAT_SECONDS, background_loop, in_thread, interruptible, running_loop, wait
 from vfnb.support.jsonable import clean_text, jsonable
 from vfnb.support.notebook import running_shell
 from vfnb.support.text import explaining_arguments, one_line, printable
 from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
 from vfnb.views.cards import transcript
+from vfnb.views.cards.run import dotted
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.notebook import close_widgets
-
-_LEFT_OUT = object()
+from vfnb.views.live.progress import close_widgets
 
 T = TypeVar("T")
 
 _FIRST_PICTURE_SECONDS = 0.5
+_KINDS = {"string": "text", "array": "JSON list", "object": "JSON object"}
 
 _open: dict["Playground", tuple[object, object]] = {}
 """Each with the cell that made it, and which run of that cell."""
@@ -45,84 +44,61 @@ def text_box(placeholder: str, rows: int = 1) -> Any:
     return widgets.Textarea(placeholder=placeholder, rows=rows, continuous_update=False, layout=layout)
 
 
-class ToolForm:
+class ToolForm(widgets.VBox):  # type: ignore[misc]
     """The form for calling one tool: an input for each parameter, or one for raw JSON."""
 
     def __init__(self, tool: Tool) -> None:
-        self.tool = tool
-        schema = tool.parameters
-        properties, required = schema.get("properties"), schema.get("required")
-        self._fields = [
-            _Field(name, _resolved(part, schema), isinstance(required, list) and name in required)
-            for name, part in (properties.items() if isinstance(properties, dict) else ())
-        ]
-        is_open = not self._fields and schema.get("additionalProperties") is not False
+        self._tool, schema = tool, tool.parameters
+        self._required = schema.get("required") or ()
+        self._inputs: list[tuple[str, Any, bool]] = []
+        rows = [self._row(name, _resolved(part, schema)) for name, part in (schema.get("properties") or {}).items()]
+        is_open = not rows and schema.get("additionalProperties") is not False
         self._raw = text_box('Arguments, if any, as JSON: {"name": "value"}') if is_open else None
-        rows = [widgets.HBox([self._raw])] if self._raw else [field.row for field in self._fields]
         about = widgets.HTML(html.root(tag("div.dim", html.text_block(tool.description))))
-        self.box = widgets.VBox([about, *rows])
+        super().__init__([about, widgets.HBox([self._raw])] if self._raw else [about, *rows])
 
     def call(self) -> ToolCall:
         if self._raw:
-            return ToolCall(name=self.tool.name, arguments=self._raw.value.strip() or "{}")
-        values = {field.name: value for field in self._fields if (value := field.value()) is not _LEFT_OUT}
-        return ToolCall(name=self.tool.name, arguments=json.dumps(values, ensure_ascii=False))
+            return ToolCall(name=self._tool.name, arguments=self._raw.value.strip() or "{}")
+        values = {}
+        for name, box, is_text in self._inputs:
+            if box.value or (is_text and name in self._required):
+                try:
+                    values[name] = box.value if is_text else json.loads(box.value)
+                except ValueError:
+                    values[name] = box.value
+        return ToolCall(name=self._tool.name, arguments=json.dumps(values, ensure_ascii=False))
 
-
-class _Field:
-    """The input for one parameter of a tool."""
-
-    def __init__(self, name: str, schema: dict[str, Any], is_required: bool) -> None:
-        self.name, self._is_required = name, is_required
-        self._kind = schema.get("type") if isinstance(schema.get("type"), str) else None
-        choices = [True, False] if self._kind == "boolean" else schema.get("enum")
-        self._choices = (
-            [*([] if is_required else [_LEFT_OUT]), *choices] if isinstance(choices, list) and choices else []
-        )
+    def _row(self, name: str, schema: dict[str, Any]) -> Any:
+        """A parameter's name and its input, whose value is JSON unless the parameter takes any text."""
+        kind = str(schema.get("type", "JSON or text"))
+        choices = [True, False] if kind == "boolean" else schema.get("enum")
         default = f"default: {json.dumps(schema['default'], ensure_ascii=False)}" if "default" in schema else "optional"
         description = one_line(str(schema.get("description", "")), 200)
-        if self._choices:
-            labels = [f"({default})" if item is _LEFT_OUT else _label(item) for item in self._choices]
-            self._input = widgets.Dropdown(options=[(label, i) for i, label in enumerate(labels)])
-            rest = [widgets.HTML(html.root(tag("div.dim", description)))]
+        if choices:
+            texts = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+            options = [(one_line(text.strip('"') or text), text) for text in texts]
+            menu = widgets.Dropdown(options=options if name in self._required else [(f"({default})", ""), *options])
+            inputs = [menu, widgets.HTML(html.root(tag("div.dim", description)))]
         else:
-            kind = {"string": "text", "array": "JSON list", "object": "JSON object", None: "JSON or text"}
-            hints = [kind.get(self._kind, self._kind), None if is_required else default, description]
-            self._input, rest = text_box(" · ".join(filter(None, hints))), []
+            inputs = [text_box(dotted(_KINDS.get(kind, kind), name not in self._required and default, description))]
+        self._inputs.append((name, inputs[0], kind == "string" and not choices))
         label = widgets.HTML(html.root(html.text_block(name, code=True)), layout={"flex": "0 0 120px"})
-        self.row = widgets.HBox([label, self._input, *rest])
-
-    def value(self) -> Any:
-        given = self._input.value
-        if self._choices:
-            return self._choices[given]
-        if self._kind == "string":
-            return given if given or self._is_required else _LEFT_OUT
-        try:
-            return json.loads(given) if given.strip() else _LEFT_OUT
-        except ValueError:
-            return given
-
-
-def _label(choice: Any) -> str:
-    return one_line(choice if isinstance(choice, str) and choice else json.dumps(choice, ensure_ascii=False))
+        return widgets.HBox([label, *inputs])
 
 
 def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """The schema without an `or null`, and with what it refers to filled in."""
+    """The schema without an `or null`, and with the definition that it refers to filled in."""
     if not isinstance(schema, dict):
         return {}
-    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
-    options = [item for item in options if item != {"type": "null"}] if isinstance(options, list) else []
-    if len(options) == 1 and isinstance(options[0], dict):
-        schema = options[0] | schema
-    kinds = [item for item in schema["type"] if item != "null"] if isinstance(schema.get("type"), list) else []
-    if len(kinds) == 1:
-        schema = schema | {"type": kinds[0]}
-    target: Any = root if "$ref" in schema else None
-    for step in str(schema.get("$ref")).split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
-    return {**target, **schema} if isinstance(target, dict) else dict(schema)
+    options = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or ()
+    if isinstance(schema.get("type"), list):
+        options = [{"type": kind} for kind in schema["type"]]
+    others = [option for option in options if option != {"type": "null"}]
+    if len(others) == 1 and isinstance(others[0], dict):
+        schema = schema | others[0]
+    definitions = root.get("$defs") or root.get("definitions") or {}
+    return {**definitions.get(schema.get("$ref", "").rpartition("/")[2], {}), **schema}
 
 
 def button(label: str, action: Callable[[], None], width: int, **options: Any) -> Any:
@@ -136,18 +112,13 @@ def set_visible(widget: Any, is_visible: object) -> None:
 
 
 class MovePanel:
-    """The controls for a turn: a box for the reply, and a form for each tool.
+    """The controls for a turn: a box for the reply, and a form for each tool. `send` gets what is entered."""
 
-    `send` gets a turn and the message for it; `on_choice` is told when the person picks another waiting turn.
-    """
-
-    def __init__(self, send: Callable[[Turn, AssistantMessage], None], on_choice: Callable[[], object]) -> None:
+    def __init__(self, send: Callable[[Turn, AssistantMessage], None]) -> None:
         self._send = send
         self._turns: list[Turn] = []
         self._tools: list[Tool] = []
-        self._forms: dict[str, ToolForm] = {}
         self._who = widgets.Dropdown(layout={"width": "200px"})
-        self._who.observe(lambda _: on_choice(), "value")
         self._how_many = widgets.HTML()
         self._choice = widgets.HBox([self._who, self._how_many])
         self._text = text_box("Your reply", rows=2)
@@ -155,11 +126,10 @@ class MovePanel:
         self._tool = widgets.Dropdown(layout={"width": "200px"})
         self._tool.observe(lambda _: self._show_form(), "value")
         self._call = button("Call tool", self._on_call, 110, button_style="primary")
-        self._form = widgets.VBox()
         picker = widgets.HBox([self._tool, self._call], layout={"justify_content": "space-between"})
-        self._calling = widgets.VBox([picker, self._form]).add_class("vf-calling")
-        self.box = widgets.VBox([self._choice, self._calling, widgets.HBox([self._text, self._reply])])
-        self.box.add_class("vf-moves")
+        self._calling = widgets.VBox([picker, widgets.VBox()]).add_class("vf-calling")
+        replying = widgets.HBox([self._text, self._reply])
+        self.box = widgets.VBox([self._choice, self._calling, replying]).add_class("vf-moves")
         self.offer([])
 
     @property
@@ -180,24 +150,17 @@ class MovePanel:
         self._reply.disabled = self._call.disabled = not turns
         turn = self.turn
         if turn and turn.tools != self._tools:
-            self.discard_forms()
             self._tools = turn.tools
             self._tool.options = [tool.name for tool in turn.tools]
             self._tool.index = 0 if turn.tools else None
             self._show_form()
         set_visible(self._calling, self._tools)
 
-    def discard_forms(self) -> None:
-        self._form.children = []
-        for form in self._forms.values():
-            close_widgets(form.box)
-        self._forms = {}
-
     def _show_form(self) -> None:
-        if tool := next((tool for tool in self._tools if tool.name == self._tool.value), None):
-            if tool.name not in self._forms:
-                self._forms[tool.name] = ToolForm(tool)
-            self._form.children = [self._forms[tool.name].box]
+        if self._tool.index is not None:
+            picker, old = self._calling.children
+            self._calling.children = [picker, ToolForm(self._tools[self._tool.index])]
+            close_widgets(old)
 
     def _on_reply(self) -> None:
         # Sending nothing is refused, or a double click would end the attempt.
@@ -207,9 +170,8 @@ class MovePanel:
             self._send(turn, AssistantMessage(content=text))
 
     def _on_call(self) -> None:
-        turn, form = self.turn, self._forms.get(self._tool.value)
-        if turn and form:
-            self._send(turn, AssistantMessage(tool_calls=[form.call()]))
+        if turn := self.turn:
+            self._send(turn, AssistantMessage(tool_calls=[self._calling.children[1].call()]))
 
 
 class Playground(widgets.VBox):  # type: ignore[misc]
@@ -227,20 +189,16 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         self._playing: asyncio.Task[None] | None = None
         self._restarting = asyncio.Lock()
         self._drawn: object = None
-        self._has_settled = threading.Event()
-        self._picture = html.card(html.head(f"Task {i}", html.pill("starting", "running")))
-        self._board, self._problem = widgets.HTML(html.root(self._picture)), widgets.HTML(layout={"display": "none"})
-        self._moves = MovePanel(
-            lambda turn, message: self._on_click(self._answer(turn, message)),
-            lambda: background_loop().call_soon_threadsafe(self._draw),
-        )
+        self._board = widgets.HTML(html.root(*_board(self._game, f"Task {i}", None, True)))
+        self._problem = widgets.HTML(layout={"display": "none"})
+        self._moves = MovePanel(lambda turn, message: self._on_click(self._answer(turn, message)))
         self._stop = button("Stop", lambda: self._on_click(self._end()), 84, icon="stop")
         style = widgets.HTML(html.style(), layout={"display": "none"})
         parts = [style, self._board, self._moves.box, self._problem, self._footer()]
-        super().__init__(parts, layout={"max_width": "980px"})
-        self.add_class("vf-play")
+        super().__init__(parts, layout={"max_width": "980px"}, _dom_classes=["vf-play"])
         _take_over_cell(self)
         _submit(self._begin(self._game, self._i))
+        self._first_picture = _submit(self._settle())
 
     @property
     def episode(self) -> Episode | None:
@@ -265,8 +223,6 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         self, name: str, arguments: Mapping[str, Any] | str | None = None, *, trace: int | str | None = None
     ) -> str | None:
         """Call a tool, and get the text of its result; None if a stop kept it from running. See `reply`."""
-        if not isinstance(name, str) or not isinstance(arguments, Mapping | str | None):
-            raise ConfigError('call takes a tool\'s name and a dict of arguments, as in call("add", {"a": 1}).')
         text = arguments if isinstance(arguments, str) else json.dumps(jsonable(arguments or {}), ensure_ascii=False)
         return await self.reply(AssistantMessage(tool_calls=[ToolCall(name=name, arguments=text)]), trace=trace)
 
@@ -278,10 +234,10 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         """End the episode, put its tools away and remove the widget."""
         if _open.pop(self, None) is None:
             return
-        shut = _submit(self._shut())
-        if running_loop() is not background_loop():
-            while not concurrent.futures.wait([shut], HEARTBEAT_SECONDS).done:
-                pass
+        if running_loop() is background_loop():
+            _submit(self._shut())
+        else:
+            wait(self._shut())
 
     def _footer(self) -> Any:
         self._number = widgets.IntText(self._i, tooltip="The task's position", layout={"width": "80px"})
@@ -317,15 +273,8 @@ class Playground(widgets.VBox):  # type: ignore[misc]
     async def _from_code(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if self not in _open:
             raise ConfigError("This game is closed. Begin another with env.play().")
-        future = asyncio.wrap_future(_submit(work()))
-        try:
-            while not future.done():
-                await asyncio.wait([future], timeout=HEARTBEAT_SECONDS)
-        except asyncio.CancelledError as interrupt:
-            show_briefly(interrupt, "Interrupted. The game goes on; its Stop button, or close(), ends it.")
-            future.cancel()
-            raise
-        return future.result()
+        with interruptible():
+            return await asyncio.wrap_future(_submit(work()))
 
     # All that follows runs on the background loop.
 
@@ -347,8 +296,6 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         await asyncio.sleep(0)  # A task that is cancelled before its first step would not even clean up.
 
     async def _watch(self, playing: "asyncio.Task[None]") -> None:
-        await asyncio.wait([playing], timeout=HEARTBEAT_SECONDS / 5)
-        self._draw()
         while not playing.done():
             await asyncio.wait([playing], timeout=HEARTBEAT_SECONDS)
             self._draw()
@@ -361,7 +308,6 @@ class Playground(widgets.VBox):  # type: ignore[misc]
 
     async def _shut(self) -> None:
         await self._end()
-        self._moves.discard_forms()
         for part in self.children:
             close_widgets(part)
         self.layout.close()
@@ -393,20 +339,17 @@ class Playground(widgets.VBox):  # type: ignore[misc]
             stamp = game, game.episode and transcript.stamp(game.episode), turn, is_on, len(game.notes)
             if stamp != self._drawn:
                 self._drawn = stamp
-                self._picture = html.join(_board(game, f"Task {self._i}", turn, is_on))
-                self._board.value = html.root(self._picture)
+                self._board.value = html.root(*_board(game, f"Task {self._i}", turn, is_on))
                 set_visible(self._moves.box, is_on)
                 self._stop.disabled = not is_on
         except Exception as error:
             self._complain(error)
-        if game.waiting or not is_on:
-            self._has_settled.set()
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """The widget and a still picture, for wherever a saved notebook is read without its kernel."""
-        self._has_settled.wait(_FIRST_PICTURE_SECONDS)
+        concurrent.futures.wait([self._first_picture], _FIRST_PICTURE_SECONDS)
         live = super()._repr_mimebundle_(**options) if self in _open else {}
-        return {**live, "text/html": html.page(self._picture), "text/plain": repr(self)}
+        return {**live, "text/html": html.style() + self._board.value, "text/plain": repr(self)}
 
     def __repr__(self) -> str:
         names = dict.fromkeys(turn.trace.agent.name for turn in self._game.waiting)

@@ -41,7 +41,8 @@ from vfnb.views import axes
 T = TypeVar("T")
 By = Literal["agent"] | None
 
-_MOST_BARS = 12
+_MOST_LABELLED_BARS = 12
+_FINEST_GRID = 120
 _BELOW_THE_LEGEND = 0.87
 _MOST_ROWS = 25
 _MOST_TICKS = 6
@@ -83,8 +84,8 @@ class Plots:
             rewards = [[score.reward for score in scores[role] if score.status == "scored"] for role in shown]
             _draw_histogram(ax, rewards, bins, by)
         if shown and by:
-            patches = [Patch(color=axes.role_colour(position)) for position in range(len(shown))]
-            axes.legend_above(ax, patches, [f"{role}: {summary.headline}" for role, summary in shown.items()])
+            labels = (f"{role}: {summary.headline}" for role, summary in shown.items())
+            axes.legend_above(ax, {text: Patch(color=axes.role_colour(at)) for at, text in enumerate(labels)})
         elif shown:
             _draw_mean(ax, shown[""])
         title = "Reward distribution by role" if by else "Reward distribution"
@@ -172,20 +173,23 @@ class Plots:
             for role, part in found.items()
         }
         has_tokens = not any(math.isnan(tokens) for part in scored.values() for _, tokens, _, _ in part)
-        ax, lines, labels = axes.prepare(ax), [], []
+        ax, legend = axes.prepare(ax), {}
         for position, role in enumerate(role for role in scored if scored[role]):
             rewards, tokens, characters, cut = (np.array(column) for column in zip(*scored[role], strict=True))
             lengths, colour = tokens if has_tokens else characters, axes.role_colour(position)
-            ax.yaxis.grid(alpha=0.25)
+            correlation = _correlation(lengths, rewards)
             if by:
-                ax.scatter(lengths, rewards, color=colour, **_dots(len(lengths)))
-                lines.append(_draw_trend(ax, lengths, rewards, colour))
-                labels.append(f"{role}: {_correlation(lengths, rewards) or 'no correlation to measure'}")
+                _draw_dots(ax, lengths, rewards, colour, len(lengths))
+                label = f"{role}: {correlation or 'no correlation to measure'}"
+                legend[label] = _draw_trend(ax, lengths, rewards, colour)
             else:
-                _draw_lengths(ax, lengths, rewards, cut)
-                note = "; ".join(filter(None, [_correlation(lengths, rewards), note]))
-        if lines:
-            axes.legend_above(ax, lines, labels)
+                for label, chosen, colour in (("episode", ~cut, axes.BLUE), ("truncated", cut, axes.RED)):
+                    if chosen.any():
+                        legend[label] = _draw_dots(ax, lengths[chosen], rewards[chosen], colour, len(lengths))
+                legend["mean"] = _draw_trend(ax, lengths, rewards, axes.AMBER)
+                note = "; ".join(filter(None, [correlation, note]))
+        if legend:
+            axes.legend_above(ax, legend, in_a_row=not by)
         title = "Reward against length, by role" if by else "Reward against length"
         return axes.label(ax, title, note, "output tokens" if has_tokens else "characters in the reply", measure.label)
 
@@ -292,19 +296,21 @@ def _coverage(summaries: Mapping[str, Summary], by: By) -> str:
 
 
 def _draw_histogram(ax: Axes, roles: list[list[float]], bins: int | None, by: By) -> None:
-    """A bar for each value if there are few, and else bins. The roles stand side by side."""
+    """A bar for each value if they stand well apart or fill a grid, and else bins. The roles stand side by side."""
     counts = [Counter(sorted(round(reward, 9) for reward in rewards)) for rewards in roles]
     values, colours = sorted(set().union(*counts)), [axes.role_colour(position) for position in range(len(roles))]
-    if bins is None and len(values) <= _MOST_BARS and _smallest_gap(values) >= (values[-1] - values[0]) / 25:
+    # Over a grid, some bins would hold two values and others one.
+    steps = (values[-1] - values[0]) / _smallest_gap(values)
+    if bins is None and steps <= min(_FINEST_GRID, max(25, 2 * len(values))):
         width = _fit_to_values(ax, values) / len(roles)
         for position, heights in enumerate(counts):
             shift = width * (position - (len(roles) - 1) / 2)
             bars = ax.bar([value + shift for value in heights], list(heights.values()), width, color=colours[position])
-            if not by:
+            if not by and len(values) <= _MOST_LABELLED_BARS:
                 ax.bar_label(bars, [f"{height:,}" for height in heights.values()], padding=2, fontsize="small")
     else:
-        edges = bins or _bin_edges(list(itertools.chain(*roles)), values)
-        ax.hist(roles, bins=edges, color=colours, rwidth=None if by else 0.94)
+        wanted = min(40, max(10, round(math.sqrt(sum(map(len, roles))))))
+        ax.hist(roles, bins=bins or wanted, color=colours, rwidth=None if by else 0.94)
     axes.count_axis(ax.yaxis)
 
 
@@ -319,19 +325,9 @@ def _fit_to_values(ax: Axes, values: list[float]) -> float:
     ticks = sorted({low, high, *values})
     if _smallest_gap(ticks) >= span / 14:
         ax.set_xticks(ticks, [f"{tick:.4g}" for tick in ticks])
-    ax.set_xlim(low - span / 5, high + span / 5)
+    margin = span / (5 if len(values) <= _MOST_LABELLED_BARS else 14)
+    ax.set_xlim(low - margin, high + margin)
     return min(0.8 * _smallest_gap(values), span / 5)
-
-
-def _bin_edges(rewards: Sequence[float], values: list[float]) -> list[float]:
-    """The bins. They are centred on an even grid of values, or some would hold two values and others one."""
-    wanted = min(40, max(10, round(math.sqrt(len(rewards)))))
-    gap, span = _smallest_gap(values), values[-1] - values[0]
-    steps = [(value - values[0]) / gap for value in values]
-    if span / gap <= 400 and all(abs(step - round(step)) < 1e-4 for step in steps):
-        width = gap * max(1, math.ceil(span / gap / 40))
-        return [values[0] - gap / 2 + width * index for index in range(math.floor((span + gap / 2) / width) + 2)]
-    return [float(edge) for edge in np.linspace(min(rewards), max(rewards), wanted + 1)]
 
 
 def _draw_mean(ax: Axes, summary: Summary) -> None:
@@ -445,35 +441,19 @@ def _sizes(traces: list[Row]) -> tuple[float, int, bool]:
     return rows.billed(traces)[2], characters, rows.is_truncated(traces)
 
 
-def _draw_lengths(ax: Axes, lengths: Any, rewards: Any, cut: Any) -> None:
-    for chosen, colour, label in ((~cut, axes.BLUE, "episode"), (cut, axes.RED, "truncated")):
-        if chosen.any():
-            ax.scatter(lengths[chosen], rewards[chosen], color=colour, label=label, **_dots(len(lengths)))
-    _draw_trend(ax, lengths, rewards, axes.AMBER)
-    low, high = ax.get_ylim()
-    ax.set_ylim(low, high + 0.18 * (high - low))
-    legend = ax.legend(
-        loc="upper left",
-        ncols=3,
-        fontsize="small",
-        frameon=False,
-        borderaxespad=0,
-        columnspacing=0.8,
-        handletextpad=0.3,
-    )
-    for handle in filter(None, legend.legend_handles):
-        handle.set_alpha(1)
-
-
-def _dots(points: int) -> dict[str, Any]:
-    return {"s": 16, "alpha": max(0.05, min(0.6, 12 / points**0.5)), "linewidths": 0, "rasterized": True}
+def _draw_dots(ax: Axes, lengths: Any, rewards: Any, colour: str, total: int) -> Line2D:
+    """Draw dots, the fainter the more there are in `total`, and return a solid one for the legend."""
+    alpha = max(0.05, min(0.6, 12 / total**0.5))
+    ax.scatter(lengths, rewards, s=16, color=colour, alpha=alpha, linewidths=0, rasterized=True)
+    ax.yaxis.grid(alpha=0.25)
+    return Line2D([], [], color=colour, marker="o", markersize=4, linewidth=0)
 
 
 def _draw_trend(ax: Axes, lengths: Any, rewards: Any, colour: str) -> Line2D:
     quantiles = np.linspace(0, 1, min(_LENGTH_BINS, 1 + len(lengths) // 10) + 1)[1:-1]
     bins = np.searchsorted(np.quantile(lengths, quantiles), lengths)
     means = [(lengths[bins == index].mean(), rewards[bins == index].mean()) for index in np.unique(bins)]
-    return ax.plot(*zip(*means, strict=True), color=colour, marker="o", markersize=4, linewidth=2, label="mean")[0]
+    return ax.plot(*zip(*means, strict=True), color=colour, marker="o", markersize=4, linewidth=2)[0]
 
 
 def _correlation(lengths: Any, rewards: Any) -> str | None:

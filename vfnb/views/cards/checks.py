@@ -1,12 +1,12 @@
 """An audit and a validation, each as a card and as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from vfnb.support.text import count, figure, keep_ends, one_line, printable
 from vfnb.tasks.selection import AnyTask
 from vfnb.views import html
-from vfnb.views.cards.run import line_end, short_path
+from vfnb.views.cards.run import dotted, line_end, short_path
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:
@@ -25,14 +25,10 @@ HUES = {
 }
 """The colour of each outcome that a task can have in a check."""
 
-_HOLES_LISTED = 5
 _HOLES_SHOWN = 3
-_REWARDS_SHOWN = 5
+_MOST_LISTED = 5
 _LONGEST_TEXT = 320
 _NOTES = {"hole": "div.note.failed", "open": "div.note.unscored", "warning": "div.note.unscored", "note": "div.note"}
-
-_CAUSES_SHOWN = 5
-_TASKS_SHOWN = 5
 _WHAT_VALID_MEANS = {
     "all": "Valid: a right reply earns the reward, or the task's own validate passes, and an untouched attempt fails.",
     "gold": "Valid: a right reply earns the reward, or the task's own validate passes.",
@@ -41,23 +37,16 @@ _WHAT_VALID_MEANS = {
 }
 
 
-def outcome_bar(counts: Mapping[str, int], total: int) -> Markup:
-    shares = (
-        tag(f"div.{hue}", style=f"width:{counts[name] / total:.2%}") for name, hue in HUES.items() if counts.get(name)
-    )
-    return tag("div.bar", *shares)
-
-
 def audit_text(report: "AuditReport") -> str:
     lines = [f"Audit of {report.name}: {_audit_verdict(report)[0]}" + (f" ({_scope(report)})" if report.probed else "")]
     holes = [finding for finding in report.findings if finding.level == "hole"]
-    for finding in holes[:_HOLES_LISTED]:
+    for finding in holes[:_MOST_LISTED]:
         lines.append(f"  hole: {finding.text}")
         if attempt := finding.example:
             earned = f"{figure(attempt.marks.total)} against {figure(attempt.right.marks.total)}"
             lines.append(f"    task {attempt.trial.task.data.idx}, {earned}: '{one_line(attempt.reply)}'")
-    if holes[_HOLES_LISTED:]:
-        lines.append(f"  and {len(holes) - _HOLES_LISTED} more; see .holes and .to_frame()")
+    if holes[_MOST_LISTED:]:
+        lines.append(f"  and {len(holes) - _MOST_LISTED} more; see .holes and .to_frame()")
     lines += [f"  {finding.level}: {finding.text}" for finding in report.findings if finding.level != "hole"]
     return printable("\n".join(lines))
 
@@ -67,7 +56,7 @@ def audit_page(report: "AuditReport") -> str:
     others = [finding for finding in report.findings if finding.level != "hole"]
     scope = tag("span.right.dim", _scope(report)) if report.probed else None
     more = holes[_HOLES_SHOWN:]
-    card = html.card(
+    return html.card_page(
         html.head(f"Audit of {report.name}", html.pill(*_audit_verdict(report)), scope),
         *(_finding(finding, is_open=finding is holes[0]) for finding in holes[:_HOLES_SHOWN]),
         html.folded(f"{len(more)} more", *map(_finding, more)) if more else None,
@@ -75,7 +64,6 @@ def audit_page(report: "AuditReport") -> str:
         _table(report.results) if report.probed else None,
         tag("div.dim", "These probes found no hole. A policy may find one that they miss.") if report.ok else None,
     )
-    return html.page(card)
 
 
 def _audit_verdict(report: "AuditReport") -> tuple[str, str]:
@@ -126,7 +114,7 @@ def _table(results: Sequence["ProbeResult"]) -> Markup:
         for attempt in result.scored
         for name, weight in attempt.marks.weights.items()
     }
-    names = list(weights)[:_REWARDS_SHOWN] if len(weights) > 1 else []
+    names = list(weights)[:_MOST_LISTED] if len(weights) > 1 else []
     rewards = [name if weights[name] == 1 else f"{name} (weight {weights[name]:g})" for name in names]
 
     def table(first: str, last: str, chosen: Sequence["ProbeResult"]) -> Markup:
@@ -159,36 +147,35 @@ def validation_text(report: "ValidationReport") -> str:
     only = "" if report.mode == "all" else f", {report.mode} only"
     lines = [f"Validation of {report.name}{only}: {_validation_verdict(report)[0]} ({counts})"]
     causes = report.causes()
-    for reason, members in causes[:_CAUSES_SHOWN]:
-        tasks = ", ".join(str(task.data.idx) for task, _ in members[:_TASKS_SHOWN])
-        where = f"{count(len(members), 'task')} ({tasks}{', …' if members[_TASKS_SHOWN:] else ''})"
+    for reason, members in causes[:_MOST_LISTED]:
+        tasks = ", ".join(str(task.data.idx) for task, _ in members[:_MOST_LISTED])
+        where = f"{count(len(members), 'task')} ({tasks}{', …' if members[_MOST_LISTED:] else ''})"
         lines.append(f"  {reason}, {where}: {one_line(members[0][1].detail or '', 240)}")
-    if causes[_CAUSES_SHOWN:]:
-        lines.append(f"  and {count(len(causes) - _CAUSES_SHOWN, 'other cause')}; see .to_frame()")
+    if causes[_MOST_LISTED:]:
+        lines.append(f"  and {count(len(causes) - _MOST_LISTED, 'other cause')}; see .to_frame()")
     return printable("\n".join([*lines, *(f"  {note}" for note in report.notes)]))
 
 
 def validation_page(report: "ValidationReport") -> str:
     counts, causes, total = report.counts, report.causes(), len(report.judged)
-    aside = [count(total, "task"), report.mode != "all" and f"{report.mode} only"]
-    aside.append(report.reused > 0 and f"{report.reused:,} reused")
+    only = report.mode != "all" and f"{report.mode} only"
+    aside = dotted(count(total, "task"), only, report.reused and f"{report.reused:,} reused")
     stats = (html.stat(f"{tasks:,}", name, HUES[name]) for name, tasks in counts.items() if tasks or name == "valid")
-    others = f"And {count(len(causes) - _CAUSES_SHOWN, 'other cause')}; see .to_frame()."
+    others = f"And {count(len(causes) - _MOST_LISTED, 'other cause')}; see .to_frame()."
     saved = f" Saved in {short_path(report.path)}" if report.path else ""
-    card = html.card(
+    return html.card_page(
         html.head(
             f"Validation of {report.name}",
             html.pill(*_validation_verdict(report)),
-            tag("span.right.dim", " · ".join(str(part) for part in aside if part)),
+            tag("span.right.dim", aside),
         ),
-        outcome_bar(counts, total),
+        html.bar(HUES, counts, total),
         tag("div.stats", *stats),
-        *(part for reason, members in causes[:_CAUSES_SHOWN] for part in _cause(reason, members)),
-        tag("div.dim", others) if causes[_CAUSES_SHOWN:] else None,
+        *(part for reason, members in causes[:_MOST_LISTED] for part in _cause(reason, members)),
+        tag("div.dim", others) if causes[_MOST_LISTED:] else None,
         *(tag("div.note", note) for note in report.notes),
         tag("div.dim", _WHAT_VALID_MEANS[report.mode], saved),
     )
-    return html.page(card)
 
 
 def _validation_verdict(report: "ValidationReport") -> tuple[str, str]:
@@ -206,7 +193,7 @@ def _cause(reason: str, members: Sequence[tuple[AnyTask, "Check"]]) -> list[Mark
     )
     if reason == "unchecked":
         return [note]
-    shown = members[:_TASKS_SHOWN]
+    shown = members[:_MOST_LISTED]
     has_replies = any(check.reply for _, check in shown)
     rows = (
         [

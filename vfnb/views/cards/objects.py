@@ -13,8 +13,7 @@ from vfnb.analysis.groups import Groups
 from vfnb.analysis.summary import Summary, counts_in_words
 from vfnb.models.model import PLACES, Model, describe_model
 from vfnb.records.episode import Episode
-from vfnb.records.images import images_as_labels
-from vfnb.records.task_data import opening_messages, to_json
+from vfnb.records.task_data import opening_messages
 from vfnb.records.trace import STATUSES, Trace
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec
@@ -25,8 +24,8 @@ from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views import html
-from vfnb.views.cards import run, transcript
-from vfnb.views.cards.run import line_end
+from vfnb.views.cards import transcript
+from vfnb.views.cards.run import bounds_note, interval_in_words, line_end, mean_stat, status_stats
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:
@@ -72,7 +71,7 @@ def env_page(env_spec: EnvSpec, taskset: Taskset) -> str:
         ("agent", ", ".join(f"{key}={value!r}" for key, value in settings.items())),
     ]
     head = html.head(env_spec.name, tag("span.dim", f"Env, {size_in_words(taskset)}"))
-    return html.page(html.card(head, html.facts(rows)))
+    return html.card_page(head, html.facts(rows))
 
 
 def _role_in_brief(role: Role) -> str:
@@ -118,14 +117,12 @@ def task_card(task: Task[Any, Any, Any]) -> Markup:
 @_card.register(Taskset)
 def _taskset_card(taskset: Taskset) -> Markup:
     first = list(itertools.islice(taskset, _TASKS_SHOWN + 1))
-    shown = [(task, images_as_labels(to_json(task.data))) for task in first[:_TASKS_SHOWN]]
-    names = [
-        name for name in dict.fromkeys(name for _, data in shown for name in data) if name not in ("idx", "prompt")
-    ]
+    shown = [(task, transcript.fields_of(task.data)) for task in first[:_TASKS_SHOWN]]
+    names = list(dict.fromkeys(name for _, fields in shown for name in fields))
     rows = (
         [task.data.idx, one_line(task.data.prompt_text, 110)]
-        + [one_line(str(data.get(name, "")), 40) for name in names[:_FIELDS_SHOWN]]
-        for task, data in shown
+        + [one_line(fields.get(name, ""), 40) for name in names[:_FIELDS_SHOWN]]
+        for task, fields in shown
     )
     more_fields = f" Also: {one_line(', '.join(names[_FIELDS_SHOWN:]), 200)}." if names[_FIELDS_SHOWN:] else ""
     more = f"The first {_TASKS_SHOWN}.{more_fields}" if first[_TASKS_SHOWN:] else more_fields
@@ -143,8 +140,8 @@ def _summary_card(summary: Summary) -> Markup:
     owed = html.join(html.stat(f"{number:,}", label, hue) for number, label, hue in others if number)
     spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
     counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
-    stats = *run.status_stats(counts), owed, run.repeats_stat(summary.unscored_repeats)
-    return html.card(tag("div.stats", run.mean_stat(summary), spread, *stats), run.bounds_note(summary), counted)
+    stats = *status_stats(counts, summary.unscored_repeats), owed
+    return html.card(tag("div.stats", mean_stat(summary), spread, *stats), bounds_note(summary), counted)
 
 
 @_card.register
@@ -158,7 +155,7 @@ def _groups_card(groups: Groups) -> Markup:
     labels = {kind: f"{kind.replace('_', ' ')}: {count(groups.counts[kind], 'task')}" for kind in kinds}
     return html.card(
         head,
-        tag("div.bar", *(tag(f"div.{hue}", style=f"width:{shares[kind]:.2%}") for kind, hue in kinds.items())),
+        html.bar(kinds, shares, 1),
         tag(
             "div.stats",
             *(html.stat(f"{shares[kind]:.0%}", labels[kind], hue) for kind, hue in kinds.items()),
@@ -169,18 +166,15 @@ def _groups_card(groups: Groups) -> Markup:
 
 
 def comparison_page(comparison: Comparison, pairing: Pairing) -> str:
-    low, high = comparison.interval
-    interval = "" if math.isnan(low) else f", 95% interval {signed(low)} to {signed(high)}"
+    interval = interval_in_words(comparison.interval, ", 95% interval {}", signed)
     tallies = {"wins for b": comparison.wins, "losses": comparison.losses, "ties": comparison.ties}
     changed = [
         [old.task_idx, figure(old.mean), figure(new.mean), signed(new.mean - old.mean), one_line(old.prompt, 100)]
         for old, new in pairing.ranked()[: min(_TASKS_SHOWN, comparison.wins + comparison.losses)]
     ]
-    verdict, caution = (
-        html.pill(pairing.verdict, _VERDICT_HUES.get(pairing.verdict, "unscored")),
-        caution_of(comparison),
-    )
-    card = html.card(
+    verdict = html.pill(pairing.verdict, _VERDICT_HUES.get(pairing.verdict, "unscored"))
+    caution = caution_of(comparison)
+    return html.card_page(
         html.head("Comparison", verdict, tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")),
         tag(
             "div.stats",
@@ -192,7 +186,6 @@ def comparison_page(comparison: Comparison, pairing: Pairing) -> str:
         tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
         html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
     )
-    return html.page(card)
 
 
 def _sides(comparison: Comparison, pairing: Pairing) -> Iterator[tuple[str, Markup]]:
@@ -215,13 +208,12 @@ def diagnosis_page(diagnosis: Diagnosis, results: Sequence[Result], frames: "Fra
     hue = "scored" if diagnosis.ok else "dropped"
     verdict = html.pill(verdict_of(diagnosis), "failed" if problems else hue)
     label = f"{count(len(passed), 'check')} passed"
-    card = html.card(
+    return html.card_page(
         html.head("Diagnosis", verdict, tag("span.right.dim", frames.run.path.name)),
         *(_finding(problem, number, frames) for number, problem in enumerate(problems)),
         tag("div.note.unscored", "Not checked", html.facts(unchecked)) if unchecked else None,
         html.folded(label, html.facts(passed), is_open=diagnosis.ok) if passed else None,
     )
-    return html.page(card)
 
 
 def _finding(finding: Result, number: int, frames: "FrameCache") -> Markup:
@@ -250,7 +242,7 @@ def agreement_page(agreement: "Agreement", title: str, *, is_graded: bool) -> st
         for row in wrong.head(_EXAMPLES).fillna({"reply": ""}).to_dict("records")
     )
     header = ["task", "rollout", "label", "reward", "end of the reply; all are in .disagreements"]
-    card = html.card(
+    return html.card_page(
         html.head("Agreement", tag("span.dim", title), tag("span.right.dim", rule)),
         tag(
             "div.stats",
@@ -263,7 +255,6 @@ def agreement_page(agreement: "Agreement", title: str, *, is_graded: bool) -> st
         *(tag("div.note.unscored", note) for note in _cautions(agreement, is_graded)),
         html.table(header, examples) if len(wrong) else None,
     )
-    return html.page(card)
 
 
 def _confusion(agreement: "Agreement", is_graded: bool) -> Markup:

@@ -1,13 +1,11 @@
 """A prompt search as a card and as text."""
 
-import math
-import textwrap
 from typing import TYPE_CHECKING
 
 from vfnb.analysis.comparison import Comparison, signed
 from vfnb.support.text import count, figure, keep_ends, one_line, printable
 from vfnb.views import html
-from vfnb.views.cards.run import short_path
+from vfnb.views.cards.run import dotted, interval_in_words, short_path
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:
@@ -23,13 +21,12 @@ _NO_GAIN = "No prompt beat the starting one on the validation tasks, so the test
 
 def card(search: "SearchState", elapsed: str | None = None) -> Markup:
     best, start, is_running = search.best, search.candidates[0], search.state == "running"
-    aside = tag("span.right.dim", " · ".join(filter(None, [_spent(search), elapsed])))
-    spent = tag("div.running", style=f"width:{min(1, search.rollouts / search.max_rollouts):.2%}")
+    aside = tag("span.right.dim", dotted(_spent(search), elapsed))
     gain = figure(start.val_reward) + (f" → {figure(best.val_reward)}" if best is not start else "")
     place = search.activity if is_running else _saved_in(search)
     return html.card(
         html.head(f"Prompt search {search.path.name}", html.pill(search.state), aside),
-        tag("div.bar", spent) if is_running else None,
+        html.bar({"spent": "running"}, {"spent": search.rollouts}, search.max_rollouts) if is_running else None,
         tag(
             "div.stats",
             *_test_stats(search.comparison),
@@ -68,8 +65,8 @@ def as_text(search: "SearchState") -> str:
     lines += _notes(search).values()
     if best is not start:
         # Indented, so that model text cannot pass for a line of the report.
-        prompt = textwrap.indent(printable(keep_ends(best.prompt, _LONGEST_PROMPT)), "    ")
-        lines += [f"Best prompt, candidate {best.candidate}:", prompt]
+        prompt = keep_ends(best.prompt, _LONGEST_PROMPT).replace("\n", "\n    ")
+        lines += [f"Best prompt, candidate {best.candidate}:", f"    {prompt}"]
     return printable("\n".join([*lines, _saved_in(search)]))
 
 
@@ -91,8 +88,7 @@ def _verdict(test: Comparison) -> tuple[str, str | None]:
 
 
 def _interval(test: Comparison) -> str:
-    low, high = test.interval
-    return "" if math.isnan(low) else f" (95% interval {signed(low)} to {signed(high)})"
+    return interval_in_words(test.interval, " (95% interval {})", signed)
 
 
 def _candidates(search: "SearchState") -> list[Markup]:

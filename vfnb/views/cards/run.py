@@ -1,14 +1,14 @@
 """The card of a run, live or finished, and the short forms of texts and figures that other views share."""
 
 import math
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from vfnb.analysis.outcomes import planned_episodes
 from vfnb.analysis.overview import Overview
 from vfnb.analysis.summary import Summary, bounds_in_words
-from vfnb.records.trace import STATUSES, Status
+from vfnb.records.trace import STATUSES
 from vfnb.store.saved_run import SavedRun, describe_damage
 from vfnb.support.text import count, figure, one_line
 from vfnb.views import html
@@ -19,64 +19,62 @@ _CAUSES_SHOWN = 3
 
 
 def saved_run_card(run: SavedRun, state: str, *, show_path: bool = True) -> Markup:
-    manifest, overview = run.manifest(), Overview.of(run)
+    manifest = run.manifest()
     notes = list(dict.fromkeys([*manifest.caveats, *manifest.notes]))
+    overview = Overview.of(run)
     if run.damaged_lines:
         notes.append(describe_damage(run.path, run.damaged_lines))
     aside = "filtered" if run.is_filtered else None
-    body = outcome(run, overview, state, planned_episodes(run), notes, manifest.error, aside)
-    return html.card(*body, origin(run, show_path=show_path))
+    return run_card(
+        run, overview, planned_episodes(run), notes, state, aside=aside, error=manifest.error, show_path=show_path
+    )
 
 
-def outcome(
+def run_card(
     run: SavedRun,
     overview: Overview,
-    state: str,
     planned: int,
     notes: Sequence[str],
-    error: str | None,
+    state: str,
+    *,
     aside: str | None,
-) -> list[Markup | None]:
-    summary = overview.summary(run, planned)
-    return [
-        title(run.path.name, state, overview, planned, aside),
-        bar(overview, planned),
-        numbers(overview, mean_stat(summary)),
-        bounds_note(summary),
-        roles(overview),
-        tag("div.note.failed", error) if error else None,
-        *causes(overview),
-        *(tag("div.note", note) for note in notes),
-    ]
-
-
-def origin(run: SavedRun, *, show_path: bool = True) -> Markup | None:
-    place = f"saved in {short_path(run.path)}" if show_path and run.path.exists() else None
-    parts = [str(part) for part in (run.facts().get("model"), place) if part]
-    return tag("div.dim", " · ".join(parts)) if parts else None
-
-
-def title(name: str, state: str, overview: Overview, planned: int, aside: str | None) -> Markup:
-    done = overview.tally.statuses.total()
-    progress = f"{done:,} of {count(planned, 'episode')}" if planned else count(done, "episode")
-    repeats = f"{overview.repeats} repeats each" if overview.repeats > 1 else None
-    details = " · ".join(filter(None, [progress, repeats, aside]))
-    return html.head(name, html.pill(state), tag("span.right.dim", details))
-
-
-def bar(overview: Overview, planned: int) -> Markup:
+    error: object = None,
+    in_flight: Markup | None = None,
+    show_path: bool = True,
+) -> Markup:
+    """The card of a run. A live display gives `in_flight`, and gets a mean that costs nothing to work out."""
     statuses = overview.tally.statuses
-    total = max(planned, statuses.total(), 1)
-    shares = (
-        tag(f"div.{name}", style=f"width:{100 * statuses[name] / total:.2f}%") for name in STATUSES if statuses[name]
+    summary = None if in_flight else overview.summary(run, planned)
+    mean = mean_stat(summary) if summary else html.stat(figure(overview.tally.running_mean), "mean reward so far")
+    done = f"{statuses.total():,} of {count(planned, 'episode')}" if planned else count(statuses.total(), "episode")
+    repeats = f"{overview.repeats} repeats each" if overview.repeats > 1 else None
+    place = show_path and run.path.exists() and f"saved in {short_path(run.path)}"
+    return html.card(
+        html.head(run.path.name, html.pill(state), tag("span.right.dim", dotted(done, repeats, aside))),
+        html.bar({name: name for name in STATUSES}, statuses, max(planned, statuses.total())),
+        tag(
+            "div.stats",
+            mean,
+            *status_stats(statuses, overview.tally.unscored_repeats),
+            *(html.stat(value, label) for value, label in usage(overview)),
+            histogram(overview.rewards, "reward"),
+        ),
+        summary and bounds_note(summary),
+        _roles(overview),
+        tag("div.note.failed", error) if error else None,
+        *(tag(f"div.note.{hue}" if hue else "div.dim", line) for line, hue in cause_lines(overview).items()),
+        *(tag("div.note", note) for note in notes),
+        in_flight or tag("div.dim", dotted(run.facts().get("model"), place)),
     )
-    return tag("div.bar", *shares, role="progressbar", **{"aria-valuenow": 100 * statuses.total() // total})
 
 
 def mean_stat(summary: Summary) -> Markup:
-    low, high = summary.interval
-    interval = "" if math.isnan(low) else f", 95% interval {figure(low)} to {figure(high)}"
-    return html.stat(figure(summary.mean), f"mean reward{interval}")
+    return html.stat(figure(summary.mean), "mean reward" + interval_in_words(summary.interval, ", 95% interval {}"))
+
+
+def interval_in_words(interval: tuple[float, float], around: str = "{}", show: Callable[[float], str] = figure) -> str:
+    """Such as `0.2 to 0.8`, set in the text `around` it; empty where the interval is undefined."""
+    return "" if math.isnan(interval[0]) else around.format(" to ".join(map(show, interval)))
 
 
 def bounds_note(summary: Summary) -> Markup | None:
@@ -87,39 +85,35 @@ def bounds_note(summary: Summary) -> Markup | None:
     return tag("div.note.unscored", f"With the missing rewards, the mean could be {span}. See run.errors.")
 
 
-def status_stats(counts: Mapping[str, int] | Mapping[Status, int]) -> Iterator[Markup]:
+def status_stats(counts: Mapping[Any, int], unscored_repeats: int) -> Iterator[Markup]:
     for name in STATUSES:
         if counts[name] or name != "dropped":
             yield html.stat(f"{counts[name]:,}", name, name if counts[name] and name != "scored" else None)
+    if unscored_repeats:
+        yield html.stat(f"{unscored_repeats:,}", "unscored repeats", "unscored")
 
 
-def numbers(overview: Overview, mean: Markup) -> Markup:
-    tokens = f"{compact(overview.input_tokens)} / {compact(overview.output_tokens)}"
+def usage(overview: Overview) -> list[tuple[str, str]]:
+    """Each figure that the run has besides its scores, with its label."""
+    tokens = f"{overview.input_tokens:,} / {overview.output_tokens:,}"
+    cost = overview.cost or 0
     optional = [
         (overview.truncated, f"{overview.truncated:,}", "truncated"),
         (overview.failed_calls, f"{overview.failed_calls:,}", "failed calls"),
         (overview.tool_errors, f"{overview.tool_errors:,}", "tool errors"),
         (overview.input_tokens, tokens, "tokens in / out"),
-        (overview.cost is not None, money(overview.cost or 0), "cost"),
+        (overview.cost is not None, f"{cost:,.{2 if cost >= 1 else 4}f}", "cost"),
     ]
-    extras = (html.stat(value, label) for present, value, label in optional if present)
-    counts = *status_stats(overview.tally.statuses), repeats_stat(overview.tally.unscored_repeats)
-    return tag("div.stats", mean, *counts, *extras, histogram(overview.rewards, "reward"))
+    return [(value, label) for is_present, value, label in optional if is_present]
 
 
-def repeats_stat(unscored: int) -> Markup | None:
-    return html.stat(f"{unscored:,}", "unscored repeats", "unscored") if unscored else None
-
-
-def roles(overview: Overview) -> Markup | None:
+def _roles(overview: Overview) -> Markup | None:
     rows = []
     for role, tally in overview.roles.items():
         summary = tally.summary()
-        low, high = summary.interval
-        interval = "" if math.isnan(low) else f"{figure(low)} to {figure(high)}"
         mean = figure(summary.mean) if summary.scored or not summary.skipped else tag("span.dim", "no rewards")
         left_out = "; ".join(filter(None, [summary.left_out, bounds_in_words(summary)]))
-        rows.append([role, mean, interval, f"{summary.scored:,}", left_out])
+        rows.append([role, mean, interval_in_words(summary.interval), f"{summary.scored:,}", left_out])
     return html.table(["role", "mean reward", "95% interval", "scored", "left out"], rows) if rows else None
 
 
@@ -139,13 +133,20 @@ def histogram(counts: Mapping[float, int], label: str) -> Markup | None:
     return tag("div.hist.right", tag("div.bins", *bars), ends)
 
 
-def causes(overview: Overview) -> Iterator[Markup]:
-    for message, status, episodes in overview.causes[:_CAUSES_SHOWN]:
-        yield tag(
-            f"div.note.{'failed' if status == 'failed' else 'unscored'}", f"{episodes:,} × {one_line(message, 300)}"
-        )
+def cause_lines(overview: Overview) -> dict[str, str]:
+    """A line for each of the commonest errors, with its hue, and one with no hue for the rest."""
+    lines = {
+        f"{episodes:,} × {one_line(message, 300)}": "failed" if status == "failed" else "unscored"
+        for message, status, episodes in overview.causes[:_CAUSES_SHOWN]
+    }
     if rest := overview.causes[_CAUSES_SHOWN:]:
-        yield tag("div.dim", f"and {count(len(rest), 'other cause')}; see run.errors")
+        lines[f"and {count(len(rest), 'other cause')}; see run.errors"] = ""
+    return lines
+
+
+def dotted(*parts: object) -> str:
+    """The parts that are not empty, with a dot between them."""
+    return " · ".join(str(part) for part in parts if part)
 
 
 def line_end(text: str, width: int) -> str:
@@ -154,18 +155,7 @@ def line_end(text: str, width: int) -> str:
     return line if len(line) <= width and len(text) <= 4 * width else "…" + line[1 - width :]
 
 
-def money(cost: float) -> str:
-    return f"{cost:,.{2 if cost >= 1 else 4}f}"
-
-
-def compact(number: int) -> str:
-    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if number >= 10 * size:
-            return f"{number / size:.{1 if number < 100 * size else 0}f}{suffix}"
-    return f"{number:,}"
-
-
 def short_path(path: Path) -> str:
     """The path from the working folder, if it is inside it, so that a shared notebook shows no home folder."""
-    here = Path(os.path.realpath(os.curdir))
+    here = Path().resolve()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -4,15 +4,14 @@ import bisect
 import json
 import math
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 
 from vfnb.analysis.outcomes import grouped
 from vfnb.records.episode import Episode
 from vfnb.records.errors import Error
 from vfnb.records.graph import MessageNode, conversations
 from vfnb.records.images import images_as_labels
-from vfnb.records.messages import AssistantMessage, Content, Message, TextContentPart, ToolCall, ToolMessage
+from vfnb.records.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage
 from vfnb.records.state import SavedState, save_state
 from vfnb.records.task_data import TaskData, to_json
 from vfnb.records.trace import TIMED_STAGES, Rewrite, Trace
@@ -30,10 +29,6 @@ _KEY = ("under 1%", "under 10%", "under 40%", "under 80%")
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|jpg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
 _TURNS_SHOWN_AT_EACH_END = 15
-_SCORE_COLUMNS = ["signal", "score", "weight", "value"]
-
-Rewrites = Mapping[int, list[Rewrite]]
-"""By the number of the message that they changed."""
 
 
 def episode_card(episode: Episode, state: str | None = None, title: str | None = None) -> Markup:
@@ -69,6 +64,10 @@ def result_of(episode: Episode, prefix: str = "") -> str:
     return f"{prefix}{figure(episode.reward)}" if episode.status == "scored" else episode.status
 
 
+def errors_of(episode: Episode) -> list[Error]:
+    return [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
+
+
 def stamp(episode: Episode) -> object:
     """A value that changes when a live episode has something new to show, and costs less than drawing it."""
     return [(trace.id, len(trace.nodes), len(trace.calls), trace.is_completed) for trace in episode.traces]
@@ -85,9 +84,14 @@ def trace_card(trace: Trace, state: str | None = None, position: int | None = No
     return html.card(head, tag("div.body", *_trace_parts(trace, state)))
 
 
-def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
+def fields_of(data: TaskData) -> dict[str, str]:
+    """A task's own fields as text, with a label in place of each image."""
     saved = images_as_labels(to_json(data))
-    fields = {name: _as_text(value) for name, value in saved.items() if name not in ("idx", "prompt")}
+    return {name: _as_text(value) for name, value in saved.items() if name not in ("idx", "prompt")}
+
+
+def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
+    fields = {name: text or "(empty)" for name, text in fields_of(data).items()}
     brief = " · ".join(f"{name}: {text}" for name, text in fields.items())
     if not fields or (one_line(brief, 120) == brief and not is_open):
         return tag("div.dim", brief) if fields else None
@@ -95,22 +99,28 @@ def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
     return table if is_open else html.folded(one_line(brief, 120), table)
 
 
+def message_text(message: Message) -> str:
+    """A message as plain text, with its tool calls and a mark for each image."""
+    parts = [message.text]
+    if isinstance(message.content, list):
+        parts = [part.text if part.type == "text" else "(image)" for part in message.content]
+    calls = (f"{call.name}({call.arguments})" for call in _calls_in(message))
+    return "\n".join(filter(None, [*parts, *calls]))
+
+
 def conversation(messages: Sequence[Message]) -> Markup:
     """Messages that belong to no trace, and so have no numbers."""
-    return _folding(list(_Rows(messages, [None] * len(messages))))
+    return _folding([_row(message, None, None, *map(_invocation, _calls_in(message))) for message in messages])
 
 
 def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
     """Each conversation in a trace. Where there are several, only the last is open."""
-    rewrites = grouped((*trace.request_rewrites, *trace.response_rewrites), lambda item: item.node)
-    nodes, paths = trace.nodes, conversations(trace.nodes)
-    shaded = {} if is_live else _shaded_replies(nodes)
-    summaries = {index for index, node in enumerate(nodes) if node.is_summary}
+    paths = conversations(trace.nodes)
+    shaded = {} if is_live else _shaded_replies(trace.nodes)
     for number, path in enumerate(paths, start=1):
-        messages = [nodes[index].message for index in path]
-        body = _folding(list(_Rows(messages, path, rewrites, summaries, is_live, shaded)))
+        body = _folding(list(_rows(trace, path, shaded, is_live)))
         label = f"Branch {number} of {len(paths)}: {count(len(path), 'message')}"
-        if path[-1] in summaries:
+        if trace.nodes[path[-1]].is_summary:
             label += ", then the context was compacted"
         yield body if len(paths) == 1 else html.folded(label, body, is_open=number == len(paths))
 
@@ -139,58 +149,50 @@ def _trace_parts(trace: Trace, state: str | None) -> Iterator[Markup | None]:
     yield _details(trace)
 
 
-@dataclass
-class _Rows:
-    """One conversation, with each tool result beside its call. `numbers` are the messages' places in their trace."""
+def _rows(trace: Trace, path: Sequence[int], shaded: Mapping[int, Markup], is_live: bool) -> Iterator[Markup]:
+    """One conversation, with each tool result beside its call."""
+    rewrites = grouped((*trace.request_rewrites, *trace.response_rewrites), lambda item: item.node)
+    waiting = list(path)
+    while waiting:
+        number = waiting.pop(0)
+        node, calls = trace.nodes[number], []
+        for call in _calls_in(node.message):
+            result = _result_of(call, trace, waiting)
+            if result is None:
+                calls.append(_call(call, [tag("span.dim", "(running)" if is_live else "(not run)")], None, []))
+            else:
+                waiting.remove(result)
+                answer = _content(trace.nodes[result].message.content or "", code=True)
+                calls.append(_call(call, answer, result, rewrites.get(result, [])))
+        summary = html.pill("summary, to compact the context", "dropped") if node.is_summary else None
+        yield _row(node.message, number, summary, *calls, *map(_rewrite, rewrites.get(number, [])), shaded.get(number))
 
-    messages: Sequence[Message]
-    numbers: Sequence[int | None]
-    rewrites: Rewrites = field(default_factory=dict)
-    summaries: Collection[int] = ()
-    is_live: bool = False
-    shaded: Mapping[int, Markup] = field(default_factory=dict)
 
-    def __iter__(self) -> Iterator[Markup]:
-        shown: set[int | None] = set()
-        for position, message in enumerate(self.messages):
-            if isinstance(message, AssistantMessage):
-                results = self._results_after(position) if message.tool_calls else {}
-                calls = [(call, results.pop(call.id, None)) for call in message.tool_calls or ()]
-                shown.update(result for _, result in calls)
-                yield self._row(position, *_reply(message), *(self._call(*pair) for pair in calls))
-            elif position not in shown:
-                yield self._row(position, *_content(message.content))
+def _calls_in(message: Message) -> list[ToolCall]:
+    return getattr(message, "tool_calls", None) or []
 
-    def _results_after(self, position: int) -> dict[str, int]:
-        results: dict[str, int] = {}
-        for index in range(position + 1, len(self.messages)):
-            message = self.messages[index]
-            if not isinstance(message, ToolMessage):
-                break
-            results.setdefault(message.tool_call_id, index)
-        return results
 
-    def _row(self, position: int, *body: object) -> Markup:
-        role, number = self.messages[position].role, self.numbers[position]
-        summary = html.pill("summary, to compact the context", "dropped") if number in self.summaries else None
-        notes = map(_rewrite, self._rewrites_at(position))
-        tokens = None if number is None else self.shaded.get(number)
-        content = tag("div.body", summary, *body, *notes, tokens)
-        return tag(f"div.msg.{role}", _number(number), tag("div.role", role), content)
+def _result_of(call: ToolCall, trace: Trace, following: Sequence[int]) -> int | None:
+    """The number of the call's result, which is among the tool messages that come next."""
+    for number in following:
+        message = trace.nodes[number].message
+        if not isinstance(message, ToolMessage):
+            break
+        if message.tool_call_id == call.id:
+            return number
+    return None
 
-    def _call(self, call: ToolCall, position: int | None) -> Markup:
-        rewrites = [] if position is None else self._rewrites_at(position)
-        asked = tag("div.body", _invocation(call), *(_rewrite(item) for item in rewrites if item.blocked or item.ran))
-        if position is None:
-            number, answer = None, [tag("span.dim", "(running)" if self.is_live else "(not run)")]
-        else:
-            number, answer = self.numbers[position], _content(self.messages[position].content or "", code=True)
-        notes = (_rewrite(item) for item in rewrites if not (item.blocked or item.ran))
-        return tag("div.call", asked, tag("span.dim", "→"), tag("div.body", *answer, *notes), _number(number))
 
-    def _rewrites_at(self, position: int) -> list[Rewrite]:
-        number = self.numbers[position]
-        return [] if number is None else self.rewrites.get(number, [])
+def _row(message: Message, number: int | None, before: Markup | None = None, *after: Markup | None) -> Markup:
+    body = _reply(message) if isinstance(message, AssistantMessage) else _content(message.content)
+    content = tag("div.body", before, *body, *after)
+    return tag(f"div.msg.{message.role}", _number(number), tag("div.role", message.role), content)
+
+
+def _call(call: ToolCall, answer: list[Markup], number: int | None, rewrites: list[Rewrite]) -> Markup:
+    asked = tag("div.body", _invocation(call), *(_rewrite(item) for item in rewrites if item.blocked or item.ran))
+    notes = (_rewrite(item) for item in rewrites if not (item.blocked or item.ran))
+    return tag("div.call", asked, tag("span.dim", "→"), tag("div.body", *answer, *notes), _number(number))
 
 
 def _number(number: int | None) -> Markup:
@@ -227,9 +229,10 @@ def _reply(message: AssistantMessage) -> Iterator[Markup]:
 
 
 def _content(content: Content, *, code: bool = False) -> list[Markup]:
-    parts = [TextContentPart(text=content)] if isinstance(content, str) else content
+    if isinstance(content, str):
+        return [html.text_block(content, code=code)]
     return [
-        html.text_block(part.text, code=code) if part.type == "text" else _image(part.image_url.url) for part in parts
+        html.text_block(part.text, code=code) if part.type == "text" else _image(part.image_url.url) for part in content
     ]
 
 
@@ -257,14 +260,13 @@ def _scores(trace: Trace) -> Markup | None:
             html.join([name, " ", html.pill("carried over", "unscored")]) if reward and reward.carried_over else name
         )
         cells = [figure(reward.score), f"{reward.weight:g}", figure(reward.value)] if reward else ["missing", "", ""]
-        rows.append([label, *cells, reward and reward.reason])
+        rows.append([label, *cells, _reason(reward and reward.reason)])
     reasons = {name: reason for run in trace.signals.values() for name, reason in (run.reasons or {}).items()}
     for name, value in trace.metrics.items():
         shown = "missing" if value is None else f"{value:.6g}"
-        rows.append([name, shown, tag("span.dim", "metric"), "", reasons.get(name)])
-    if any(row[-1] for row in rows):
-        return html.table([*_SCORE_COLUMNS, "why"], [[*row[:-1], _reason(row[-1])] for row in rows])
-    return html.table(_SCORE_COLUMNS, [row[:-1] for row in rows]) if rows else None
+        rows.append([name, shown, tag("span.dim", "metric"), "", _reason(reasons.get(name))])
+    why = "why" if any(row[-1] for row in rows) else ""
+    return html.table(["signal", "score", "weight", "value", why], rows) if rows else None
 
 
 def _reason(reason: object) -> object:
@@ -306,7 +308,7 @@ def state_facts(state: SavedState | None, info: Mapping[str, object]) -> Markup 
 
 
 def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)
+    return (value or "") if isinstance(value, str | None) else json.dumps(jsonable(value), ensure_ascii=False)
 
 
 def _shaded_replies(nodes: Sequence[MessageNode]) -> dict[int, Markup]:

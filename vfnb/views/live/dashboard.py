@@ -1,25 +1,18 @@
 """The command's full-screen renderer of a run's progress. It is apart because importing rich is slow."""
 
 import contextlib
-import itertools
-import time
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console, Group
+from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from vfnb.engine.scheduler import RunEnded
-from vfnb.records.episode import Episode
-from vfnb.records.trace import STATUSES
-from vfnb.support.text import duration, figure, one_line
-from vfnb.views.live.progress import Progress, RunProgress, latest_message
-from vfnb.views.text import usage_in_words
+from vfnb.support.text import figure, one_line
+from vfnb.views.cards.run import cause_lines, usage
+from vfnb.views.live.progress import Progress, RunProgress
 
 _COLOURS = {"scored": "green", "unscored": "yellow", "failed": "red", "dropped": "blue"}
 _EPISODES_SHOWN = 6
-_CAUSES_SHOWN = 3
-_LOG_LINES = 10
 _WIDEST_BAR = 60
 
 
@@ -31,86 +24,46 @@ class Dashboard:
 
     def __init__(self, log: Sequence[str] | None = None) -> None:
         self._log = log
-        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._live = Live(console=self._console, auto_refresh=False, transient=True, vertical_overflow="crop")
 
-    def draw(self, progress: Progress) -> None:
+    def __call__(self, progress: Progress) -> None:
         assert isinstance(progress, RunProgress)
+        if progress.ending:
+            with contextlib.suppress(OSError):  # The terminal may have been closed.
+                self._live.stop()
+            return
         width, height = self._console.size
         lines = list(self._lines(progress, width, height))[: max(1, height - 1)]
-        for line in lines:
-            line.truncate(width, overflow="ellipsis")
-        self._live.update(Group(*lines))
         self._live.start()
-        self._live.refresh()
-
-    def finish(self, progress: Progress, ending: RunEnded) -> None:
-        with contextlib.suppress(OSError):  # The terminal may have been closed.
-            self._live.stop()
+        self._live.update(Text("\n", no_wrap=True, overflow="ellipsis").join(lines), refresh=True)
 
     def _lines(self, progress: RunProgress, width: int, height: int) -> Iterator[Text]:
-        head = [*_bar(progress, width), *_results(progress, width), *_causes(progress, width)]
-        yield from head
-        room = height - len(head) - 1
-        log_room = 0 if self._log is None else min(_LOG_LINES + 1, room * 2 // 3)
-        yield from _episodes(progress, width, min(_EPISODES_SHOWN + 1, room - log_room))
-        if self._log is not None and log_room > 1:
+        tally = progress.overview.tally
+        counts = (Text(f"{tally.statuses[name]:,} {name}", _COLOURS[name]) for name in _COLOURS if tally.statuses[name])
+        extras = (Text(f"{value} {label}", "dim") for value, label in usage(progress.overview))
+        results = [Text(f"mean reward {figure(tally.running_mean)}", "bold"), *counts, *extras]
+        yield _bar(progress, width)
+        yield from Text(f"{progress.pace()} · {progress.effort()} so far", "dim").wrap(self._console, width)
+        yield from Text.assemble((" · ", "dim")).join(results).wrap(self._console, width)
+        for line, hue in cause_lines(progress.overview).items():
+            yield Text(f"  {line}", _COLOURS.get(hue, "dim"))
+        yield Text(f"{len(progress.in_flight):,} in flight, oldest first · Ctrl-C stops and saves", "dim")
+        # Both lists shrink on a low terminal.
+        for episode, age, text in progress.oldest(min(_EPISODES_SHOWN, height // 4)):
+            label = f"task {episode.task.data.idx}.{episode.rollout}"
+            yield Text.assemble((f"  {label:<10} {age:>6}  ", "dim"), one_line(text, width))
+        if self._log:
             yield Text("log", "dim")
-            yield from (Text(f"  {one_line(entry, width)}") for entry in list(self._log)[1 - log_room :])
+            yield from (Text(f"  {one_line(entry, width)}") for entry in list(self._log)[-(height // 3) :])
 
 
-def _bar(progress: RunProgress, width: int) -> Iterator[Text]:
-    statuses, planned = progress.overview.tally.statuses, max(progress.planned, progress.done, 1)
+def _bar(progress: RunProgress, width: int) -> Text:
+    planned = max(progress.planned, progress.done, 1)
     counter = f" {progress.done:,}/{progress.planned:,} {100 * progress.done // planned}%"
     cells = max(4, min(_WIDEST_BAR, width - len(f" {planned:,}/{planned:,} 100%")))
     bar, so_far = Text(), 0
-    for name in STATUSES:
-        so_far += statuses[name]
-        bar.append("━" * (cells * so_far // planned - len(bar)), _COLOURS[name])
-    yield bar.append("─" * (cells - len(bar)), "dim").append(counter)
-    yield from _wrapped(
-        [Text(part, "dim") for part in f"{progress.pace()} · {progress.effort()} so far".split(" · ")], width
-    )
-
-
-def _results(progress: RunProgress, width: int) -> Iterator[Text]:
-    tally = progress.overview.tally
-    counts = (
-        Text(f"{tally.statuses[name]:,} {name}", _COLOURS[name])
-        for name in STATUSES
-        if tally.statuses[name] or name == "scored"
-    )
-    usage = (Text(part, "dim") for part in usage_in_words(progress.overview))
-    yield from _wrapped([Text(f"mean reward {figure(tally.running_mean)}", "bold"), *counts, *usage], width)
-
-
-def _causes(progress: RunProgress, width: int) -> Iterator[Text]:
-    for message, status, episodes in progress.overview.causes[:_CAUSES_SHOWN]:
-        yield Text(f"  {episodes:,} × {one_line(message, width)}", _COLOURS.get(status, "yellow"))
-
-
-def _episodes(progress: RunProgress, width: int, room: int) -> Iterator[Text]:
-    if room < 2:
-        return
-    shown = list(itertools.islice(progress.in_flight.values(), room - 1))
-    oldest = ", oldest first" if len(shown) < len(progress.in_flight) else ""
-    yield Text(f"{len(progress.in_flight):,} in flight{oldest} · Ctrl-C stops and saves", "dim")
-    yield from (_latest_turn(episode, width) for episode in shown)
-
-
-def _wrapped(parts: list[Text], width: int) -> Iterator[Text]:
-    line = Text()
-    for part in parts:
-        if line and len(line) + len(part) + 3 > width:
-            yield line
-            line = Text()
-        line.append(" · " if line else "", "dim").append(part)
-    yield line
-
-
-def _latest_turn(episode: Episode, width: int) -> Text:
-    trace = episode.traces[-1] if episode.traces else None
-    label = f"task {episode.task.data.idx}.{episode.rollout}"
-    age = duration(max(1.0, time.time() - trace.timing.start)) if trace else ""
-    text = latest_message(trace, "scoring" if trace and trace.timing.scoring.start else None)
-    return Text().append(f"  {label:<10} {age:>6}  ", "dim").append(one_line(text, width))
+    for name, colour in _COLOURS.items():
+        so_far += progress.overview.tally.statuses[name]
+        bar.append("━" * (cells * so_far // planned - len(bar)), colour)
+    return bar.append("─" * (cells - len(bar)), "dim").append(counter)

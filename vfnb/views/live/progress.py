@@ -1,15 +1,17 @@
-"""The progress of a run, a check or a prompt search: one model, which follows events and feeds a renderer."""
+"""The progress of a run, a check or a prompt search, and the renderers that show it in a notebook or a terminal."""
 
 import contextlib
+import functools
 import inspect
 import itertools
+import sys
 import time
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 from vfnb.analysis.overview import Overview
 from vfnb.engine.launch import Launch
@@ -21,76 +23,71 @@ from vfnb.engine.scheduler import (
     Notice,
     RunEnded,
     RunStarted,
-    Subscriber,
     Tick,
 )
 from vfnb.records.episode import Episode
 from vfnb.records.errors import VfnbWarning, describe
-from vfnb.records.messages import AssistantMessage
-from vfnb.records.trace import Trace
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.concurrency import caller_is_blocked, kernel_version
+from vfnb.support.notebook import running_shell
 from vfnb.support.text import count, duration, figure, one_line, printable
 from vfnb.views import html
 from vfnb.views.cards import prompt_search as search_card
-from vfnb.views.cards import run as run_card
-from vfnb.views.cards.checks import HUES, outcome_bar
-from vfnb.views.cards.transcript import place_of
+from vfnb.views.cards.checks import HUES
+from vfnb.views.cards.run import cause_lines, run_card, short_path
+from vfnb.views.cards.transcript import message_text, place_of
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.notebook import NotebookRenderer
-from vfnb.views.live.terminal import BarRenderer
 
 if TYPE_CHECKING:
     from vfnb.training.prompt_search import SearchState
 
+P = ParamSpec("P")
+Renderer = Callable[["Progress"], None]
+"""Called twice a second, and once more when the work has ended."""
+
 DRAW_SECONDS = 0.5
+_LINE_SECONDS = 10.0
 _RATE_WINDOW_DRAWS = 100
 _EPISODES_SHOWN = 3
 _CLICKS_ARRIVE_DURING_AWAIT = (7, 4)
-
-
-class Renderer(Protocol):
-    """A place where progress is shown."""
-
-    def draw(self, progress: "Progress") -> None: ...
-    def finish(self, progress: "Progress", ending: RunEnded) -> None: ...
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+_BAR = "{percentage:3.0f}% |{bar}| {n:,}/{total:,}{unit} · {desc}"
 
 
 class Progress(ABC):
     """How far some work has got. It is a subscriber, and a subclass puts its kind of work into words.
 
     It draws by the clock and not for each episode, so its cost and traffic do not depend on the size of the work.
+    `unit` follows the count in a terminal's bar.
     """
 
-    idle_text = "starting"
     unit = ""
-    """What follows the count in a terminal's bar."""
 
     def __init__(self, name: str, renderer: Renderer) -> None:
         self.name, self._renderer = name, renderer
         self.planned = self.reused = 0
         self.in_flight: dict[str, Episode] = {}
         self.notes: list[str] = []
+        self.ending: RunEnded | None = None
         self._began = self._drawn_at = time.monotonic()
         self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_WINDOW_DRAWS)
 
     def __call__(self, event: Event) -> None:
-        if type(event) is EpisodeStarted:
-            self.in_flight[event.episode.id] = event.episode
-        elif type(event) is EpisodeEnded:
-            del self.in_flight[event.episode.id]
-            self._count(event.episode)
-        elif type(event) is EpisodeAbandoned:
-            del self.in_flight[event.episode.id]
-        elif type(event) is Notice:
-            self.notes.append(event.text)
-        elif type(event) is RunStarted:
-            self._start(event)
-            self._draw()
-        elif type(event) is Tick and time.monotonic() - self._drawn_at >= DRAW_SECONDS:
-            self._draw()
-        elif type(event) is RunEnded:
-            self._finish(event)
+        match event:
+            case EpisodeStarted():
+                self.in_flight[event.episode.id] = event.episode
+            case EpisodeEnded() | EpisodeAbandoned():
+                del self.in_flight[event.episode.id]
+            case Notice():
+                self.notes.append(event.text)
+            case RunStarted():
+                self.reused, self.planned = self.done, self.done + event.owed
+                self._draw()
+            case Tick() if time.monotonic() - self._drawn_at >= DRAW_SECONDS:
+                self._draw()
+            case RunEnded():
+                self.ending = event
+                self._draw()
 
     @property
     @abstractmethod
@@ -98,31 +95,20 @@ class Progress(ABC):
 
     @abstractmethod
     def line(self) -> str:
-        """The results so far, to go beside a terminal's bar."""
+        """The results as text: a line to go beside a terminal's bar or, once the work has ended, the closing words."""
 
     @abstractmethod
     def card(self) -> Markup:
-        """The results so far, for a notebook."""
-
-    @abstractmethod
-    def closing_text(self, ending: RunEnded) -> str: ...
-
-    def closing_card(self, ending: RunEnded) -> Markup:
-        return tag("div.dim", self.closing_text(ending))
+        """The results for a notebook."""
 
     def news(self) -> list[str]:
         """Lines for a terminal to print above its bar. Each is given once."""
         return []
 
-    @property
-    def is_under_way(self) -> bool:
-        """Whether a terminal's bar may appear."""
-        return True
-
     def pace(self) -> str:
         """Such as `12.5 a second · 40 s left`."""
         if self.done == self.reused:
-            return f"{len(self.in_flight):,} in flight" if self.in_flight else self.idle_text
+            return f"{len(self.in_flight):,} in flight" if self.in_flight else "getting ready"
         # Slow episodes may leave the recent window empty.
         since, before = self._history[0] if self._history[0][1] < self.done else (self._began, self.reused)
         rate = (self.done - before) / max(time.monotonic() - since, 1e-9)
@@ -131,91 +117,65 @@ class Progress(ABC):
 
     def effort(self) -> str:
         """Such as `40 reused · 12 s`."""
-        reused = [f"{self.reused:,} reused"] if self.reused else []
-        return " · ".join([*reused, duration(time.monotonic() - self._began)])
-
-    def _start(self, event: RunStarted) -> None:
-        self.reused, self.planned = self.done, self.done + event.owed
-
-    def _count(self, episode: Episode) -> None:  # noqa: B027
-        """Only a run's results are in its episodes."""
+        reused = f"{self.reused:,} reused · " if self.reused else ""
+        return reused + duration(time.monotonic() - self._began)
 
     def _draw(self) -> None:
         self._drawn_at = time.monotonic()
         self._history.append((self._drawn_at, self.done))
-        self._renderer.draw(self)
-
-    def _finish(self, ending: RunEnded) -> None:
-        self._renderer.finish(self, ending)
+        self._renderer(self)
 
 
 class RunProgress(Progress):
     """The progress of a run or a replay, in episodes."""
 
-    idle_text = "getting the model ready"
-
     def __init__(self, run: SavedRun, renderer: Renderer) -> None:
         super().__init__(run.path.name, renderer)
-        self.run, self.overview = run, Overview()
+        self._run, self.overview = run, Overview()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case EpisodeEnded():
+                self.overview.add(event.episode)
+            case RunStarted():
+                self.overview = Overview(event.reused, self._run.manifest().repeats)
+                # The scheduler counts each repeat, and the display counts episodes.
+                event = RunStarted((event.owed + len(event.reused)) // self.overview.repeats - self.done, ())
+            case RunEnded():
+                self.overview.settle()
+        super().__call__(event)
 
     @property
     def done(self) -> int:
         return self.overview.tally.statuses.total()
 
-    @property
-    def is_under_way(self) -> bool:
-        # Until then, a model that is being downloaded has the terminal.
-        return bool(self.in_flight)
-
     def line(self) -> str:
         tally = self.overview.tally
-        problems = [f"{tally.statuses[name]:,} {name}" for name in ("unscored", "failed") if tally.statuses[name]]
-        return " · ".join([f"mean {figure(tally.running_mean)}", *problems, self.pace()])
-
-    def card(self) -> Markup:
-        overview = self.overview
-        return html.card(
-            run_card.title(self.name, "running", overview, self.planned, self.pace()),
-            run_card.bar(overview, self.planned),
-            run_card.numbers(overview, html.stat(figure(overview.tally.running_mean), "mean reward so far")),
-            *run_card.causes(overview),
-            *(tag("div.note", note) for note in self.notes),
-            tag("div", *self._episodes_in_flight()),
-        )
-
-    def closing_text(self, ending: RunEnded) -> str:
-        summary = self.overview.summary(self.run, self.planned)
+        if not self.ending:
+            problems = [f"{tally.statuses[name]:,} {name}" for name in ("unscored", "failed") if tally.statuses[name]]
+            return " · ".join([f"mean {figure(tally.running_mean)}", *problems, self.pace()])
+        summary = self.overview.summary(self._run, self.planned)
         repeats = f" ({self.overview.repeats} repeats each)" if self.overview.repeats > 1 else ""
         results = ", ".join(filter(None, [summary.headline, f"{summary.scored:,} scored{repeats}", summary.left_out]))
-        lines = [
-            f"{ending.state.capitalize()} ({self.effort()}): {results}.{_saved_in(self.run.path)}",
-            *(f"  {episodes:,} × {one_line(message, 200)}" for message, _, episodes in self.overview.causes[:3]),
-            *(f"  {note}" for note in self.notes),
+        head = f"{self.ending.state.capitalize()} ({self.effort()}): {results}.{_saved_in(self._run.path)}"
+        return printable("\n  ".join([head, *cause_lines(self.overview), *self.notes]))
+
+    def card(self) -> Markup:
+        card = functools.partial(run_card, self._run, self.overview, self.planned, self.notes)
+        if self.ending:
+            return card(self.ending.state, aside=self.effort(), error=self.ending.error)
+        rows = [
+            tag("div.line", tag("span.dim", f"task {place_of(episode)}, {age} · "), one_line(text, 160))
+            for episode, age, text in self.oldest(_EPISODES_SHOWN)
         ]
-        return printable("\n".join(lines))
-
-    def closing_card(self, ending: RunEnded) -> Markup:
-        error = None if ending.error is None else str(ending.error)
-        body = run_card.outcome(self.run, self.overview, ending.state, self.planned, self.notes, error, self.effort())
-        return html.card(*body, run_card.origin(self.run))
-
-    def _start(self, event: RunStarted) -> None:
-        self.overview = Overview(event.reused, self.run.manifest().repeats)
-        self.reused, self.planned = self.done, (event.owed + len(event.reused)) // self.overview.repeats
-
-    def _count(self, episode: Episode) -> None:
-        self.overview.add(episode)
-
-    def _finish(self, ending: RunEnded) -> None:
-        self.overview.settle()
-        super()._finish(ending)
-
-    def _episodes_in_flight(self) -> Iterator[Markup]:
-        shown = list(itertools.islice(self.in_flight.values(), _EPISODES_SHOWN))
-        yield tag("div.dim", f"{count(len(self.in_flight), 'episode')} in flight; the oldest:" if shown else "\xa0")
-        yield from map(_latest_turn, shown)
+        heading = f"{count(len(self.in_flight), 'episode')} in flight; the oldest:" if rows else "\xa0"
         # A steady height keeps the Stop button from moving under the pointer.
-        yield from [tag("div", "\xa0")] * (_EPISODES_SHOWN - len(shown))
+        padding = [tag("div", "\xa0")] * (_EPISODES_SHOWN - len(rows))
+        return card("running", aside=self.pace(), in_flight=tag("div", tag("div.dim", heading), *rows, *padding))
+
+    def oldest(self, most: int) -> list[tuple[Episode, str, str]]:
+        """The oldest episodes in flight, each with its age and what it is doing."""
+        return [(episode, *_latest_turn(episode)) for episode in itertools.islice(self.in_flight.values(), most)]
 
 
 class CheckProgress(Progress):
@@ -230,19 +190,21 @@ class CheckProgress(Progress):
         return self._outcomes.total()
 
     def line(self) -> str:
-        tally = (f"{self._outcomes[name]:,} {name}" for name in HUES if self._outcomes[name])
-        return " · ".join([*tally, self.pace()])
-
-    def card(self) -> Markup:
-        done = tag("span.right.dim", f"{self.done:,} of {count(self.planned, 'task')}")
-        head = html.head(self.name, html.pill("running"), done)
-        return html.card(head, outcome_bar(self._outcomes, self.planned), tag("div.dim", self.line()))
-
-    def closing_text(self, ending: RunEnded) -> str:
-        stopped = "" if ending.state == "finished" else f"stopped after {self.done:,} of "
+        if not self.ending:
+            tally = (f"{self._outcomes[name]:,} {name}" for name in HUES if self._outcomes[name])
+            return " · ".join([*tally, self.pace()])
+        stopped = "" if self.ending.state == "finished" else f"stopped after {self.done:,} of "
         reused = f", {self.reused:,} reused" if self.reused else ""
         done = f"{stopped}{count(self.planned, 'task')}{reused}, in {duration(time.monotonic() - self._began)}"
         return printable(f"{self.name}: {done}.{_saved_in(self._path)}")
+
+    def card(self) -> Markup:
+        line = tag("div.dim", self.line())
+        if self.ending:
+            return line
+        done = tag("span.right.dim", f"{self.done:,} of {count(self.planned, 'task')}")
+        bar = html.bar(HUES, self._outcomes, self.planned)
+        return html.card(html.head(self.name, html.pill("running"), done), bar, line)
 
 
 class SearchProgress(Progress):
@@ -259,79 +221,168 @@ class SearchProgress(Progress):
         return min(self._search.rollouts, self._search.max_rollouts)
 
     def line(self) -> str:
-        return self._search.activity
+        return printable(search_card.headline(self._search)) if self.ending else self._search.activity
+
+    def card(self) -> Markup:
+        return search_card.card(self._search, self.effort())
 
     def news(self) -> list[str]:
         decided = [item for item in self._search.candidates[self._reported :] if item.status != "pending"]
         self._reported += len(decided)
         return [search_card.candidate_line(item) for item in decided]
 
-    def card(self) -> Markup:
-        return search_card.card(self._search, self.effort())
 
-    def closing_text(self, ending: RunEnded) -> str:
-        return printable(search_card.headline(self._search))
-
-    def closing_card(self, ending: RunEnded) -> Markup:
-        return self.card()
-
-
-class Guard:
-    """A context manager that keeps a display's faults away from the work that it shows, and warns of the first."""
-
-    def __init__(self, work: str) -> None:
-        self._work = work
-        self.has_failed = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if isinstance(error, Exception):
-            self.report(error)
-        return isinstance(error, Exception)
-
-    def report(self, error: Exception) -> None:
-        if not self.has_failed:
-            self.has_failed = True
-            text = f"The progress display failed ({describe(error)}); the {self._work} goes on."
-            with contextlib.suppress(Exception):
-                warnings.warn(text, VfnbWarning, stacklevel=2)
+def _latest_turn(episode: Episode) -> tuple[str, str]:
+    """An episode's age, and its last message or else why its call is being retried."""
+    if not episode.traces:
+        return "", ""
+    trace = episode.traces[-1]
+    age = duration(max(0.0, time.time() - trace.timing.start))
+    if trace.calls and trace.calls[-1].error:
+        return age, f"retrying: {trace.calls[-1].error.message}"
+    if not trace.nodes:
+        return age, ""
+    message = trace.nodes[-1].message
+    return age, f"{'scoring' if trace.timing.scoring.start else message.role}: {message_text(message)}"
 
 
-def guarded(work: str, make: Callable[[], Subscriber]) -> Subscriber:
-    """The subscriber that `make` gives, behind a Guard."""
-    guard, subscribers = Guard(work), []
-    with guard:
-        subscribers.append(make())
+def _saved_in(path: Path | None) -> str:
+    return f" Saved in {short_path(path)}" if path and path.exists() else ""
 
-    def pass_on(event: Event) -> None:
-        # A `with` for each event of each episode would cost more.
+
+class CellOutput:
+    """One output, which is replaced as the work goes on, so that a saved notebook keeps the last."""
+
+    def __init__(self, bundle: dict[str, Any]) -> None:
+        from IPython.display import display
+
+        self._handle = display(bundle, raw=True, display_id=True)  # type: ignore[no-untyped-call]
+
+    def show(self, markup: str, text: str) -> None:
+        self._handle.update({"text/html": markup, "text/plain": text}, raw=True)
+
+    def give_way(self, is_the_same: Callable[[object], bool], markup: str = "", text: str = "") -> None:
+        """Shrink to this if the cell's value turns out to be what is shown here, which would then be there twice."""
+        events = running_shell().events
+
+        def at_the_cells_end(outcome: object) -> None:
+            events.unregister("post_run_cell", at_the_cells_end)
+            if is_the_same(getattr(outcome, "result", None)):
+                self.show(markup, text)
+
+        events.register("post_run_cell", at_the_cells_end)
+
+
+def close_widgets(widget: Any) -> None:
+    """Close a widget and its parts. Until then the kernel keeps them, and all that their callbacks hold."""
+    for child in getattr(widget, "children", ()):
+        close_widgets(child)
+    for part in filter(None, (widget.layout, getattr(widget, "style", None), widget)):
+        part.close()
+
+
+class NotebookRenderer:
+    """A widget that shows progress. It turns into static HTML when the work ends, so that it survives saving.
+
+    With no `stop` there is no Stop button, and it says to interrupt, then `hint`. If the cell's value is a Run of
+    `result`, the last card shrinks to a line.
+    """
+
+    def __init__(
+        self, name: str, stop: Callable[[], None] | None = None, hint: str = "", result: SavedRun | None = None
+    ) -> None:
+        import ipywidgets
+
+        self._result = result
+        self._card = ipywidgets.HTML()
+        if stop:
+            control = ipywidgets.Button(description="Stop", icon="stop", layout={"width": "90px"})
+            control.on_click(lambda _: stop())
+        else:
+            control = ipywidgets.HTML(html.root(tag("div.dim", f"To stop, interrupt the kernel (■). {hint}")))
+        self._box = ipywidgets.VBox([ipywidgets.HTML(html.style(), layout={"display": "none"}), self._card, control])
+        # Shown at once, since a background run draws from a thread that belongs to no cell.
+        view = {"model_id": self._box.model_id, "version_major": 2, "version_minor": 0}
+        self._output = CellOutput({_WIDGET: view, "text/plain": printable(f"Running {name}")})
+
+    def __call__(self, progress: Progress) -> None:
+        if not progress.ending:
+            self._card.value = html.root(progress.card())
+            return
+        self._output.show(html.page(progress.card()), progress.line())
+        close_widgets(self._box)
+        if self._result is not None:
+            line = f"{progress.ending.state.capitalize()} ({progress.effort()})."
+            self._output.give_way(self._is_the_result, html.page(tag("div.dim", line)), line)
+
+    def _is_the_result(self, value: object) -> bool:
+        return inspect.getattr_static(value, "_saved", None) is self._result
+
+
+class BarRenderer:
+    """A bar, if stderr is a terminal, and a few closing words in any case."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def __call__(self, progress: Progress) -> None:
+        for line in progress.news():
+            from tqdm import tqdm
+
+            tqdm.write(line, file=sys.stderr)
+        if progress.ending:
+            if self._bar is not None:
+                self._bar.close()
+            print(progress.line(), file=sys.stderr)
+        # Until a run has an episode in flight, a model that is being downloaded has the terminal.
+        elif sys.stderr.isatty() and (progress.in_flight or not isinstance(progress, RunProgress)):
+            from tqdm import tqdm
+
+            if self._bar is None:
+                self._bar = tqdm(
+                    total=progress.planned, unit=progress.unit, bar_format=_BAR, leave=False, dynamic_ncols=True
+                )
+            self._bar.n = progress.done
+            self._bar.set_description_str(progress.line())
+
+
+class LineRenderer:
+    """A line now and then, for a log file or a terminal that should not be redrawn."""
+
+    def __init__(self) -> None:
+        self._said_at = time.monotonic()
+
+    def __call__(self, progress: Progress) -> None:
+        if time.monotonic() - self._said_at >= _LINE_SECONDS and not progress.ending:
+            self._said_at = time.monotonic()
+            print(f"{progress.done:,}/{progress.planned:,} · {progress.line()}", file=sys.stderr, flush=True)
+
+
+def guarded(work: str, make: Callable[[], Callable[P, None]]) -> Callable[P, None]:
+    """The display that `make` gives, with its faults kept away from the work that it shows. The first is a warning."""
+    has_failed = False
+
+    def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+        nonlocal has_failed
         try:
-            for subscriber in subscribers:
-                subscriber(event)
+            return action(*arguments)
         except Exception as error:
-            guard.report(error)
+            if not has_failed:
+                has_failed = True
+                text = f"The progress display failed ({describe(error)}); the {work} goes on."
+                with contextlib.suppress(Exception):
+                    warnings.warn(text, VfnbWarning, stacklevel=2)
 
-    return pass_on
-
-
-def attach(launch: Launch, make: Callable[[], Subscriber]) -> None:
-    launch.scheduler.subscribers.append(guarded("run", make))
+    return functools.partial(attempt, attempt(make) or (lambda *_: None))
 
 
 def plain_renderer(name: str) -> Renderer:
-    """For work that only an interrupt can stop."""
+    """The renderer for work that only an interrupt can stop."""
     return NotebookRenderer(name) if kernel_version() else BarRenderer()
 
 
 def show_progress(launch: Launch, *, in_background: bool) -> None:
     """Show a run, in a notebook with a Stop button if a click can reach the kernel."""
-
-    run = launch.saved
-
-    def is_this_run(value: object) -> bool:
-        return inspect.getattr_static(value, "_saved", None) is run
 
     def renderer() -> Renderer:
         kernel = kernel_version()
@@ -339,36 +390,10 @@ def show_progress(launch: Launch, *, in_background: bool) -> None:
             return BarRenderer()
         is_clickable = in_background or (kernel >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get())
         return NotebookRenderer(
-            run.path.name,
+            launch.saved.path.name,
             stop=launch.scheduler.stop if is_clickable else None,
             hint="Finished episodes stay in env.last_run.",
-            is_the_result=None if in_background else is_this_run,
+            result=None if in_background else launch.saved,
         )
 
-    attach(launch, lambda: RunProgress(run, renderer()))
-
-
-def latest_message(trace: Trace | None, label: str | None = None) -> str:
-    """What a trace in flight last said or heard, after `label` or else its role; or why its call is being retried."""
-    error = trace.calls[-1].error if trace and trace.calls else None
-    if error:
-        return f"retrying: {error.message}"
-    if not (trace and trace.nodes):
-        return ""
-    message = trace.nodes[-1].message
-    calls = message.tool_calls or [] if isinstance(message, AssistantMessage) else []
-    return f"{label or message.role}: {message.text or ', '.join(f'{call.name}({call.arguments})' for call in calls)}"
-
-
-def _latest_turn(episode: Episode) -> Markup:
-    trace = episode.traces[-1] if episode.traces else None
-    label = f"task {place_of(episode)}"
-    if trace:
-        label += f", {duration(max(0.0, time.time() - trace.timing.start))}"
-    if trace and trace.timing.scoring.start:
-        label += ", scoring"
-    return tag("div.line", tag("span.dim", f"{label} · "), one_line(latest_message(trace), 160))
-
-
-def _saved_in(path: Path | None) -> str:
-    return f" Saved in {run_card.short_path(path)}" if path and path.exists() else ""
+    launch.scheduler.subscribers.append(guarded("run", lambda: RunProgress(launch.saved, renderer())))
