@@ -62,7 +62,6 @@ _WORDING: dict[str, Any] = {
     r'runtime="(\w+)"': r"--runtime.type \1",
     r'agent=\{"trust_compose": True\}': "--deployment.trust-compose",
     r"pass the class as the type": "name it with --runtime.type module:Class",
-    r"; see run\.errors": "",
     r"see (\.holes and )?\.to_frame\(\)": "see --json",
 }
 

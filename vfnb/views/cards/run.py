@@ -62,7 +62,10 @@ def run_card(
         summary and bounds_note(summary),
         _roles(overview),
         tag("div.note.failed", error) if error else None,
-        *(tag(f"div.note.{hue}" if hue else "div.dim", line) for line, hue in cause_lines(overview).items()),
+        *(
+            tag(f"div.note.{hue}", line) if hue else tag("div.dim", f"{line}; see run.errors")
+            for line, hue in cause_lines(overview).items()
+        ),
         *(tag("div.note", note) for note in notes),
         in_flight or tag("div.dim", dotted(run.facts().get("model"), place)),
     )
@@ -140,7 +143,7 @@ def cause_lines(overview: Overview) -> dict[str, str]:
         for message, status, episodes in overview.causes[:_CAUSES_SHOWN]
     }
     if rest := overview.causes[_CAUSES_SHOWN:]:
-        lines[f"and {count(len(rest), 'other cause')}; see run.errors"] = ""
+        lines[f"and {count(len(rest), 'other cause')}"] = ""
     return lines
 
 
