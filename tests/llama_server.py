@@ -19,8 +19,9 @@ import httpx
 import numpy as np
 import pytest
 
-from vfnb.models.local.convert import build_once, cache_entry, open_tensors, read_architecture
-from vfnb.models.local.hub import Cancellation, HubUnreachable, find_checkpoint
+from vfnb.models.local.convert import Weights, build_once, cache_entry, read_architecture
+from vfnb.models.local.hub import find_checkpoint
+from vfnb.records.errors import ConfigError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS = 4
@@ -64,11 +65,10 @@ TOOL_TEMPLATE = """\
 def downloaded_model():
     """The model's checkpoint, with its weights. Without the hub or a cached copy the test skips, except in CI."""
     try:
-        checkpoint = find_checkpoint(MODEL, Cancellation())
-        for filename in ("tokenizer.json", "tokenizer_config.json", *checkpoint.weight_names()):
-            checkpoint.file(filename)
-    except HubUnreachable as error:
-        if os.environ.get("CI") == "true":
+        checkpoint = find_checkpoint(MODEL)
+        checkpoint.weight_files()
+    except ConfigError as error:
+        if os.environ.get("CI") == "true" or "could not be downloaded" not in str(error):
             raise
         pytest.skip(str(error))
     return checkpoint
@@ -146,8 +146,8 @@ def _wait_until_healthy(process, port, log):
 
 def _gguf_file():
     checkpoint = downloaded_model()
-    entry = cache_entry("gguf", checkpoint.source, f"q8_0 {checkpoint.version()}")
-    build_once(entry, lambda folder: _write_gguf(checkpoint, folder / "model.gguf"), Cancellation())
+    entry = cache_entry("gguf", MODEL, f"q8_0 {checkpoint.folder.name}")
+    build_once(entry, lambda folder: _write_gguf(checkpoint, folder / "model.gguf"))
     return entry / "model.gguf"
 
 
@@ -171,7 +171,7 @@ def _add_shape(writer, shape):
     writer.add_head_count(shape.num_attention_heads)
     writer.add_head_count_kv(shape.kv_heads)
     writer.add_layer_norm_rms_eps(shape.rms_norm_eps)
-    writer.add_rope_freq_base(shape.rope.rope_theta)
+    writer.add_rope_freq_base(shape.rope_theta)
     writer.add_rope_dimension_count(shape.head_size)
 
 
@@ -193,7 +193,7 @@ def _add_tokenizer(writer, checkpoint):
 def _add_tensors(writer, checkpoint, shape):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.num_hidden_layers)
     q8 = gguf.GGMLQuantizationType.Q8_0
-    for name, file in open_tensors(checkpoint).items():
+    for name, file in Weights(checkpoint).unused.items():
         values, target = file.get_tensor(name).astype("float32"), names.get_name(name, try_suffixes=(".weight",))
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = _interleave_halves(values, shape.head_size)

@@ -42,7 +42,7 @@ def waits(monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "fix"),
     [
-        (lambda: refusal(401, "Incorrect API key provided"), "No key was sent.*api_key"),
+        (lambda: refusal(401, "Incorrect API key provided"), "go only to their own hosts.*api_key"),
         (lambda: refusal(403, "Forbidden"), "api_key"),
         (lambda: refusal(404, "The model `m` does not exist"), "Check the model's name, 'm'"),
         (lambda: refusal(400, "Invalid model: m"), "Check the model's name"),

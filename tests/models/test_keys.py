@@ -52,7 +52,6 @@ async def test_no_key_is_an_error_before_anything_is_sent_or_made(tmp_path):
     ("options", "message"),
     [
         ({"base_url": "localhost:8000"}, "whole URL"),
-        ({"base_url": "http://127.0.0.1:1/v1/chat/completions"}, "use http://127.0.0.1:1/v1"),
         ({"api_key_var": "sk-pasted-secret"}, "names of environment variables"),
         ({"api_key": "line\nbreak-secret"}, "one line"),
         ({"api_key": "a", "api_key_var": "B"}, "not both"),

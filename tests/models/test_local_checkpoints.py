@@ -283,13 +283,13 @@ async def test_sampling_covers_the_whole_vocabulary_unless_limited(folder, sampl
 @pytest.mark.parametrize(
     ("sampling", "message"),
     [
-        ({"seed": 1}, "would not repeat"),
+        ({"seed": 1}, "no setting 'seed'.*temperature=0"),
         ({"temprature": 1}, "Did you mean 'temperature'"),
-        ({"logprobs": True}, "cannot honour sampling 'logprobs'"),
-        ({"temperature": float("nan")}, "must be a number"),
-        ({"top_p": 0}, "above 0"),
-        ({"max_tokens": 2.5}, "whole number"),
-        ({"stop": [""]}, "non-empty"),
+        ({"logprobs": True}, "cannot honour.*no setting 'logprobs'"),
+        ({"temperature": float("nan")}, "temperature: .*finite number"),
+        ({"top_p": 0}, "top_p: .*greater than 0"),
+        ({"max_tokens": 2.5}, "max_tokens: .*valid integer"),
+        ({"stop": [""]}, "stop.*at least 1 character"),
     ],
 )
 async def test_sampling_that_cannot_be_honoured_is_refused(folder, sampling, message):
@@ -343,7 +343,7 @@ async def test_a_malformed_tool_call_stays_text(folder):
     [
         (ECHO, "drops tools"),
         (TOOL_TEMPLATE.replace("tool_call>", "function>"), "only syntax supported"),
-        (TOOL_TEMPLATE.replace("+ message.content +", "+"), "drops tool results"),
+        (TOOL_TEMPLATE.replace("+ message.content +", "+"), "or their results"),
     ],
     ids=["no tools", "other syntax", "no results"],
 )
@@ -362,7 +362,8 @@ async def test_a_template_file_wins_and_has_the_features_that_transformers_gives
         "{{ eos_token }}{{ strftime_now('%%') }}"
     )
     await backend.open([], {})
-    text = backend._model.renderer.template.render([UserMessage(content="<é>"), UserMessage(content="unseen")])
+    messages = [UserMessage(content="<é>"), UserMessage(content="unseen")]
+    text = backend._model.renderer.template.render(messages, Request(messages=messages))
     assert text == '{"role": "user", "content": "<é>"}</s>%'
 
 
@@ -409,7 +410,7 @@ async def test_a_model_that_would_run_wrongly_is_refused(folder, cache, config, 
         ("model.safetensors", None, "no model.safetensors"),
         ("model.safetensors", lambda data: data[:-10], "cut short"),
         ("model.safetensors", lambda data: b"version 1, size 269060552", "Git LFS"),
-        ("tokenizer.json", None, "no tokenizer.json"),
+        ("tokenizer.json", None, "tokenizer.json cannot be read.*No such file"),
         ("config.json", lambda data: data[:-1], "config.json cannot be read"),
     ],
 )
@@ -530,7 +531,7 @@ def test_a_hub_model_downloads_once_follows_a_new_revision_and_works_offline(hub
     hub.server_close()
     output, noise = hub.ask("model", "other")
     assert (output.splitlines()[0], noise) == ("w8", "")
-    assert "hub cannot be reached" in output.splitlines()[1]
+    assert "could not be downloaded" in output.splitlines()[1]
 
 
 def test_a_hub_model_is_refused_before_its_weights_are_downloaded(hub, tmp_path):

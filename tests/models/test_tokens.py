@@ -287,7 +287,7 @@ def spoiled(change):
         (spoiled(lambda choice: choice["logprobs"]["content"].pop()), "2 token ids but 1 logprobs"),
         (spoiled(lambda choice: choice["logprobs"]["content"][0].update(logprob=-9999.0)), "no real logprob"),
         (spoiled(lambda choice: choice["logprobs"]["content"][0].update(logprob=None)), "no real logprob"),
-        (spoiled(lambda choice: choice.update(token_ids=[-1, 2])), "malformed"),
+        (spoiled(lambda choice: choice.update(token_ids=[-1, 2])), "not whole numbers"),
         (spoiled(lambda choice: choice.update(logprobs=None)), "malformed"),
         (spoiled(lambda choice: choice.update(finish_reason="abort")), "broke the reply off"),
         (lambda: refusal(400, "The prompt is longer than the maximum model length of 8"), "ContextLengthError"),

@@ -194,10 +194,10 @@ async def test_a_server_that_cannot_be_used_stops_the_run_before_any_model_call(
         ("http://localhost/mcp", {"env": {"A": "b"}}, "A URL takes headers="),
         ("http://localhost/mcp", {"headers": {"A": "b\n"}}, "on one line"),
         ("python", {"headers": {"A": "b"}}, "A command takes env="),
-        ("python", {"env": {"KEY": None}}, r"env\['KEY'\] must be text"),
-        ("python", {"tools": []}, "list of names"),
-        ("python", {"prefix": "a b"}, "A prefix is"),
-        ("python", {"start_timeout": 0}, "above 0"),
+        ("python", {"env": {"KEY": None}}, "env.KEY: .*valid string"),
+        ("python", {"tools": []}, "tools: .*at least 1 item"),
+        ("python", {"prefix": "a b"}, "prefix: .*should match"),
+        ("python", {"start_timeout": 0}, "start_timeout: .*greater than 0"),
     ],
 )
 def test_a_bad_setting_is_refused(target, options, message):

@@ -14,7 +14,6 @@ from vfnb.support.text import remember
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
 _VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,60}")
-_ROUTES = ("/chat/completions", "/responses", "/messages")
 
 
 @dataclass(frozen=True, repr=False)
@@ -98,17 +97,18 @@ def _origin(url: str) -> tuple[str, str]:
     return parts.scheme, parts.netloc.lower()
 
 
-def _check_url(url: str, source: str) -> str:
+def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url.strip())
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except (ValueError, AttributeError):
-        valid = False
-    if not valid:
+        return False
+
+
+def _check_url(url: str, source: str) -> str:
+    if not is_http_url(url):
         raise ConfigError(f"{source} must be a whole URL, such as http://localhost:8000/v1.")
-    for route in _ROUTES:
-        if parts.path.rstrip("/").endswith(route):
-            raise ConfigError(f"{source} must stop before {route}: use {public_url(url).removesuffix(route)}.")
+    parts = urlsplit(url.strip())
     remember(unquote(parts.password or ""), *(value for _, value in parse_qsl(parts.query)))
     return url.strip()
 

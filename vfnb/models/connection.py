@@ -6,8 +6,7 @@ import math
 import random
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +34,6 @@ MAX_RETRIES_BEFORE_FIRST_CONTACT = 3
 # Long enough for a per-minute limit to reset, twice.
 RATE_LIMIT_PATIENCE_SECONDS = 120.0
 
-_FIRST_WAIT_SECONDS = 0.1
-_LONGEST_WAIT_SECONDS = 8.0
 # Not the module's generator: that would disturb a user's seeded sequence.
 _jitter = random.Random()
 
@@ -123,8 +120,6 @@ def _as_message(result: Any) -> AssistantMessage:
     if isinstance(result, AssistantMessage):
         # The function may hand out one object again and again.
         return result.model_copy(deep=True)
-    if isinstance(result, Mapping) and result.keys() & {"content", "tool_calls"}:
-        return AssistantMessage.model_validate(result)
     raise TypeError(f"the model's function must return text or a vf.AssistantMessage, not {type(result).__name__}")
 
 
@@ -144,7 +139,7 @@ def _cost(usage: Usage, prices: Prices) -> float:
     return (usage.prompt_tokens * prices.input + cached + usage.completion_tokens * prices.output) / 1e6
 
 
-def back_off(failures: int, first: float = _FIRST_WAIT_SECONDS, longest: float = _LONGEST_WAIT_SECONDS) -> float:
+def back_off(failures: int, first: float = 0.1, longest: float = 8.0) -> float:
     """Seconds to wait after that many failures in a row."""
     return min(longest, first * 2.0 ** min(failures - 1, 30)) * _jitter.uniform(0.5, 1.5)
 
@@ -214,32 +209,26 @@ class Throttle:
 
     def __init__(self, pace: Pace | None) -> None:
         self._pace = pace
-        self._pace_queue = asyncio.Lock()
         self._limit = math.inf
         self._in_flight = 0
         self._successes_in_a_row = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        # The first call in the queue holds the lock while it waits, which keeps the others in order.
+        self._queue = asyncio.Lock()
+        self._released = asyncio.Event()
 
     async def acquire(self) -> None:
-        if self._waiting or self._in_flight + 1 > self._limit:
-            await self._wait_for_place()
-        else:
-            self._in_flight += 1
-        if self._pace:
-            try:
-                async with self._pace_queue:
+        if self._pace or self._queue.locked() or self._in_flight + 1 > self._limit:
+            async with self._queue:
+                while self._in_flight + 1 > self._limit:
+                    self._released.clear()
+                    await self._released.wait()
+                if self._pace:
                     await self._pace.turn()
-            except asyncio.CancelledError:
-                self.release()
-                raise
+        self._in_flight += 1
 
     def release(self) -> None:
         self._in_flight -= 1
-        while self._waiting and self._in_flight + 1 <= self._limit:
-            place = self._waiting.popleft()
-            if not place.done():
-                self._in_flight += 1
-                place.set_result(None)
+        self._released.set()
 
     def note_success(self) -> None:
         self._successes_in_a_row += 1
@@ -249,16 +238,6 @@ class Throttle:
         """Call it before `release`."""
         self._successes_in_a_row = 0
         self._limit = max(1.0, min(self._limit, self._in_flight + 1.0) - 1)
-
-    async def _wait_for_place(self) -> None:
-        place = asyncio.get_running_loop().create_future()
-        self._waiting.append(place)
-        try:
-            await place
-        except asyncio.CancelledError:
-            if not place.cancelled():
-                self.release()
-            raise
 
 
 class Connection:

@@ -4,13 +4,11 @@ A request goes through aiohttp's connection pool, or through the user's own Open
 """
 
 import asyncio
-import base64
 import contextlib
 import email.utils
 import functools
 import inspect
 import json
-import math
 import os
 import re
 import socket
@@ -19,7 +17,7 @@ import sys
 import time
 import urllib.request
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -32,14 +30,14 @@ from vfnb.models.address import Address, public_url
 from vfnb.models.connection import Backend, Crowded, StaleConnection, Unreachable, is_transient_status
 from vfnb.models.dialects.base import DialectClient, Json, plain_name
 from vfnb.records.calls import Request, Response
-from vfnb.records.errors import ConfigError, ContextLengthError, EndpointError, ProviderError
-from vfnb.records.messages import AssistantMessage, Message, Tool
+from vfnb.records.errors import ConfigError, ContextLengthError, EndpointError, ProviderError, describe
+from vfnb.records.messages import AssistantMessage, Message
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line, redact, remember
 from vfnb.support.version import __version__
 
 LONGEST_RETRY_AFTER = 15 * 60
-MAX_RESPONSE_BYTES = 128 * 2**20
+_MAX_MEGABYTES = 128
 
 _CONNECT_SECONDS = 15.0
 # Shorter than the 5 s after which uvicorn, and so vLLM, closes an idle connection.
@@ -97,6 +95,7 @@ _STATUS_OF_TYPE = {
 _HOPELESS_CODE = re.compile(r"invalid_\w+|\w*image\w*|\w+_policy(_violation)?|data_residency_mismatch")
 
 _reused_at: ContextVar[float | None] = ContextVar("reused_at", default=None)
+_have_served: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _home_loops: "weakref.WeakKeyDictionary[Any, weakref.ref[asyncio.AbstractEventLoop]]" = weakref.WeakKeyDictionary()
 
 
@@ -115,33 +114,29 @@ class HttpBackend(Backend):
         self, dialect: DialectClient, address: Address, client: Any, stream: bool, silence_seconds: float | None
     ) -> None:
         self.endpoint = dialect.path
-        self._dialect, self._address, self._client = dialect, address, client
-        self._stream, self._silence_seconds = stream, silence_seconds
+        self._dialect, self._address, self._stream = dialect, address, stream
         self._route = address.route(dialect.path) if client is None else dialect.path
         self._has_answered = False
-
-    async def open(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> None:
         self._transport: PooledTransport | ClientTransport
-        if self._client is None:
-            self._transport = PooledTransport(self._address, self._dialect, self._silence_seconds)
+        if client is None:
+            self._transport = PooledTransport(address, dialect, silence_seconds)
             self.max_in_flight = self._transport.max_connections
         else:
-            self._transport = ClientTransport(self._client, self._address)
+            self._transport = ClientTransport(client, address)
 
     async def aclose(self) -> None:
-        if hasattr(self, "_transport"):
-            await self._transport.aclose()
+        await self._transport.aclose()
 
     async def complete(self, request: Request) -> Response:
+        return (await self._exchange(request))[0]
+
+    async def _exchange(self, request: Request) -> tuple[Response, Json]:
+        """The reply, and the body that it was read from."""
         while True:
             body = self._dialect.encode(request, self._stream)
             answer = await self._transport.send(self._route, body)
             if answer.status == 200:
                 return self._read(answer)
-            if 300 <= answer.status < 400:
-                target = public_url(answer.headers.get("location", "")).removeprefix("://")
-                fix = "Set base_url to where it leads."
-                raise EndpointError(f"{self._transport.url} redirects to {target}. {fix}", answer.status)
             refusal = self._classify(answer.status, answer.body[:20_000].decode(errors="replace"), answer)
             if answer.status not in (400, 422):
                 raise refusal
@@ -152,7 +147,7 @@ class HttpBackend(Backend):
             elif not self._dialect.adapt(body, refusal):
                 raise refusal
 
-    def _read(self, answer: Answer) -> Response:
+    def _read(self, answer: Answer) -> tuple[Response, Json]:
         try:
             # Told by the body, since some servers ignore `stream` or mislabel what they send.
             if _STREAM_START.match(answer.body):
@@ -160,12 +155,10 @@ class HttpBackend(Backend):
             else:
                 payload = _parse(answer.body)
             response = self._dialect.decode(self._checked(payload, answer))
-        except ProviderError:
-            raise
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise self._malformed(answer, error) from None
         self._has_answered = True
-        return response
+        return response, payload
 
     def _checked(self, payload: Json, answer: Answer) -> Json:
         """Raise the error, if any, that is inside a 200 response or an event of a stream."""
@@ -184,11 +177,13 @@ class HttpBackend(Backend):
     def _malformed(self, answer: Answer, error: Exception) -> ProviderError:
         start = one_line(redact(answer.body[:2000].decode(errors="replace")), 200)
         if not self._has_answered and re.match(r"<(!doctype )?html", start, re.IGNORECASE) and len(answer.body) > 2000:
-            fix = "base_url usually ends in /v1."
-            return EndpointError(f"{self._transport.url} is a web page, not an API. {fix}", 502)
+            return EndpointError(f"{self._transport.url} is a web page, not an API. base_url usually ends in /v1.", 502)
         return ProviderError(f"{self._transport.url} sent a malformed reply ({type(error).__name__}): {start}", 502)
 
     def _classify(self, status: int, text: str, answer: Answer) -> ProviderError:
+        if 300 <= status < 400:
+            target = public_url(answer.headers.get("location", "")).removeprefix("://")
+            return EndpointError(f"{self._transport.url} redirects to {target}. Set base_url to that.", status)
         said = f"{self._transport.url} answered {status}: {one_line(redact(_message_in(text)), 600).rstrip('.')}."
         text, retry_after = _unquoted(text), _retry_after(answer.headers)
         if status == 402 or _QUOTA.search(text) or _QUOTA_UNLESS_BRIEF.search(text):
@@ -208,18 +203,19 @@ class HttpBackend(Backend):
 
     def _fix_for(self, status: int, text: str) -> str | None:
         """The fix, if this failure means that no request can succeed."""
-        model = self._dialect.model
         first_contact = not self._has_answered and not _ONE_REQUEST.search(text)
         if status == 401 or (status == 403 and first_contact) or (status == 400 and _BAD_KEY.search(text)):
-            if self._transport.has_key:
-                return "Check the API key (api_key or api_key_var), and that it may use this model."
-            return "No key was sent: OPENAI_API_KEY goes only to OpenAI. Pass api_key= or api_key_var= to vf.Model."
+            return (
+                "Check the key, and that it may use this model. OPENAI_API_KEY and ANTHROPIC_API_KEY go only to their "
+                "own hosts; for another, pass api_key= or api_key_var= to vf.Model."
+            )
         if status == 407:
             return "The proxy wants a user name and password: put them in the proxy variable's URL."
-        if first_contact and status in (400, 404, 422) and _UNKNOWN_MODEL.search(text):
-            return f"Check the model's name, {model!r}, against those that the server lists at /models."
-        if first_contact and status in (404, 405):
-            return f"Check base_url (it usually ends in /v1), the dialect, and the model's name, {model!r}."
+        if first_contact and (status in (404, 405) or (status in (400, 422) and _UNKNOWN_MODEL.search(text))):
+            return (
+                f"Check the model's name, {self._dialect.model!r}, against the server's /models, "
+                "base_url (it usually ends in /v1), and the dialect."
+            )
         return None
 
 
@@ -268,15 +264,10 @@ def _message_in(text: str) -> str:
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        value = headers.get(name)
-        try:
-            seconds = float(value or "") * unit
-        except ValueError:
-            date = email.utils.parsedate_tz(value) if value else None
-            seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
-        if math.isfinite(seconds):
-            return max(0.0, seconds)
-    return None
+        if re.fullmatch(r"\d*\.?\d+", headers.get(name, "")):
+            return float(headers[name]) * unit
+    date = email.utils.parsedate_tz(headers.get("retry-after", ""))
+    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else None
 
 
 class PooledTransport:
@@ -284,18 +275,15 @@ class PooledTransport:
 
     def __init__(self, address: Address, dialect: DialectClient, silence_seconds: float | None) -> None:
         url = yarl.URL(address.url())
-        key, own_headers = address.key(), address.own_headers()
         self.url = public_url(address.url())
-        self.has_key = bool(key or own_headers or url.user or url.password)
         self.max_connections = _connections_allowed()
         self._proxy = _proxy_for(url)
         headers = {"content-type": "application/json", "user-agent": f"vfnb/{__version__}"}
         if url.user or url.password:
-            credentials = f"{url.user or ''}:{url.password or ''}"
-            headers["authorization"] = "Basic " + base64.b64encode(credentials.encode()).decode()
+            headers["authorization"] = aiohttp.encode_basic_auth(url.user or "", url.password or "")
             remember(headers["authorization"])
         # Given with each request, since aiohttp would send a session's default headers to the proxy too.
-        self._headers = headers | dialect.headers(key) | own_headers
+        self._headers = headers | dialect.headers(address.key()) | address.own_headers()
         self._target = functools.cache(lambda route: yarl.URL(route).with_user(None))
         uses_tls = url.scheme == "https" or (self._proxy or "").startswith("https")
         connector = _Pool(
@@ -325,9 +313,8 @@ class PooledTransport:
                 async for chunk in response.content.iter_any():
                     chunks.append(chunk)
                     size += len(chunk)
-                    if size > MAX_RESPONSE_BYTES:
-                        limit = MAX_RESPONSE_BYTES // 2**20
-                        raise ProviderError(f"the response is larger than {limit} MB; set max_tokens")
+                    if size > _MAX_MEGABYTES * 2**20:
+                        raise ProviderError(f"the response is larger than {_MAX_MEGABYTES} MB; set max_tokens")
         except (aiohttp.ClientError, OSError) as error:
             raise self._no_answer(error) from None
         return Answer(response.status, response.headers, b"".join(chunks))
@@ -359,17 +346,12 @@ class PooledTransport:
 class _Pool(aiohttp.TCPConnector):
     """A connection pool that notes in `_reused_at` when a task was given a connection that had served before."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._have_served: weakref.WeakSet[Any] = weakref.WeakSet()
-
     async def connect(self, *arguments: Any, **options: Any) -> aiohttp.connector.Connection:
         _reused_at.set(None)
         connection = await super().connect(*arguments, **options)
-        if connection.protocol in self._have_served:
+        if connection.protocol in _have_served:
             _reused_at.set(time.monotonic())
-        else:
-            self._have_served.add(connection.protocol)
+        _have_served.add(connection.protocol)
         return connection
 
 
@@ -405,12 +387,12 @@ def _tls_context() -> ssl.SSLContext:
 def _probing_socket(address: Any) -> socket.socket:
     """A socket with TCP keep-alive, so that a router does not forget it during a long silent generation."""
     connection = socket.socket(*address[:3])
-    idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", None)
     with contextlib.suppress(OSError):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for option in (idle, getattr(socket, "TCP_KEEPINTVL", None)):
-            if option is not None:
-                connection.setsockopt(socket.IPPROTO_TCP, option, 30)
+        # Each system has some of these.
+        for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), 30)
     return connection
 
 
@@ -432,8 +414,6 @@ class ClientTransport:
 
     Retrying stays with vfnb, so that every attempt is seen.
     """
-
-    has_key = True
 
     def __init__(self, client_or_factory: Any, address: Address) -> None:
         self._owned = callable(client_or_factory)
@@ -461,28 +441,20 @@ class ClientTransport:
 
         resource = self._unretried.responses if route == "/responses" else self._unretried.chat.completions
         rest = json.loads(_encode(body))
-        named = {name: rest.pop(name) for name in ("model", "messages", "input", "stream") if name in rest}
+        # `stream` stays in the rest, so that the client reads a stream to its end too, and wraps any failure in it.
+        named = {name: rest.pop(name) for name in ("model", "messages", "input") if name in rest}
         try:
-            create = resource.with_streaming_response.create
-            async with create(**named, extra_body=rest, extra_headers=self._headers) as response:
-                return Answer(response.status_code, response.headers, await response.read())
+            response = await resource.with_raw_response.create(**named, extra_body=rest, extra_headers=self._headers)
         except openai.APIStatusError as error:
             return Answer(error.status_code, error.response.headers, error.response.content)
-        except Exception as error:
-            raise self._no_answer(error, isinstance(error, openai.APIConnectionError)) from None
-
-    def _no_answer(self, error: Exception, wrapped: bool) -> Exception:
-        # Matched by name, because openai's releases sit on either httpx or httpx2.
-        cause = error.__cause__ if wrapped and error.__cause__ else error
-        kinds = {kind.__name__ for kind in type(cause).__mro__}
-        text = str(cause) or type(cause).__name__
-        if kinds & {"ConnectError", "ConnectTimeout"}:
-            return _cannot_connect(self.url, text, "base_url")
-        if "TimeoutException" in kinds:
-            return ProviderError(f"{self.url}: {text}", 504)
-        if wrapped or "RequestError" in kinds:
-            return ProviderError(f"{self.url}: the connection broke: {text}", 503)
-        return RuntimeError(f"the client raised {error!r}")
+        except openai.APIConnectionError as error:
+            cause = describe(error.__cause__ or error)
+            # Matched by name, because openai's releases sit on either httpx or httpx2.
+            if cause.startswith(("ConnectError", "ConnectTimeout")):
+                raise _cannot_connect(self.url, cause, "base_url") from None
+            status = 504 if isinstance(error, openai.APITimeoutError) else 503
+            raise ProviderError(f"{self.url}: the connection broke: {cause}", status) from None
+        return Answer(response.status_code, response.headers, response.content)
 
     async def aclose(self) -> None:
         if self._owned:

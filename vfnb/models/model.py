@@ -239,12 +239,9 @@ def renamed_model(model: Model, name: str) -> Model:
 async def open_connection(model: Model, tools: Sequence[Tool], sampling: dict[str, Any]) -> AsyncIterator[Connection]:
     """Connections belong to a loop, so each run opens its own."""
     spec = spec_of(model)
-    backend = _new_backend(model.name, spec)
-    try:
+    async with contextlib.aclosing(_new_backend(model.name, spec)) as backend:
         await backend.open(tools, sampling)
         yield Connection(model.name, backend, spec.retries, spec.prices, spec.pace)
-    finally:
-        await backend.aclose()
 
 
 def _new_backend(name: str, spec: ModelSpec) -> Backend:
@@ -262,20 +259,18 @@ def _new_backend(name: str, spec: ModelSpec) -> Backend:
 
         if address.dialect == "vllm_tokens":
             return tokens.VllmTokensBackend(name, address, spec.tokenizer, timeout)
-        return tokens.ChatTokensBackend(tokens.ChatTokensClient(name, host), address, spec.client, False, timeout)
+        return tokens.ChatTokensBackend(client_class(address.dialect)(name, host), address, spec.client, False, timeout)
     from vfnb.models.http import HttpBackend
 
     return HttpBackend(client_class(address.dialect)(name, host), address, spec.client, spec.stream, timeout)
 
 
 def checked_model(model: object) -> Model:
-    if model is Model or getattr(model, "__self__", None) is Model:
-        raise ConfigError(f"model must be a vf.Model. Call it: vf.{model.__qualname__}(...).")  # type: ignore[attr-defined]
     if not isinstance(model, Model):
-        wrap = f"vf.Model({model!r})" if isinstance(model, str) else "vf.Model.from_function(fn)"
-        if hasattr(model, "chat"):
-            wrap = "vf.Model(name, client=client)"
-        raise ConfigError(f"model must be a vf.Model, not a {type(model).__name__}. Use {wrap}.")
+        raise ConfigError(
+            f"model must be a vf.Model, not a {type(model).__name__}. Make one by calling vf.Model(name), "
+            "vf.Model(name, client=client), vf.Model.local() or vf.Model.from_function(fn)."
+        )
     return model
 
 

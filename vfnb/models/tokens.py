@@ -1,18 +1,16 @@
 """Backends for servers that give token ids: vLLM, SGLang and llama-server."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
 import pydantic_core
-from pydantic import Field
 
 from vfnb.models.address import Address
-from vfnb.models.dialects import chat_completions
 from vfnb.models.dialects.base import DialectClient, Json, broken_off, finish_reason
-from vfnb.models.http import HttpBackend
-from vfnb.models.local.hub import Cancellation, delay_exit, find_checkpoint, in_stoppable_thread
+from vfnb.models.http import HttpBackend, PooledTransport
+from vfnb.models.local.hub import delay_exit, find_checkpoint, in_stoppable_thread
 from vfnb.models.local.renderer import Renderer
-from vfnb.records.calls import Request, Response
+from vfnb.records.calls import Request, Response, Usage
 from vfnb.records.errors import ConfigError, EndpointError, ProviderError
 from vfnb.records.graph import TokenResponse, Tokens
 from vfnb.records.messages import AssistantMessage, Tool
@@ -29,55 +27,34 @@ _BESIDE_THE_PARAMETERS = ("cache_salt", "priority")
 _CHAT_ONLY = ("tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort")
 
 
-class _WithIds(Response):
-    """A chat reply with the token ids and logprobs that came with it, not yet checked."""
-
-    prompt: Any
-    sampled: Any
-    entries: list[Json]
-    is_from_llama: bool
-
-
-class ChatTokensClient(chat_completions.Client):
-    """Chat completions with token ids and logprobs asked for."""
-
-    def encode(self, request: Request, stream: bool) -> Json:
-        return super().encode(request, stream) | {"logprobs": True, "return_token_ids": True}
-
-    def decode(self, payload: Json) -> Response:
-        response, choice = super().decode(payload), payload["choices"][0]
-        return _WithIds(
-            **dict(response),
-            # vLLM puts the prompt's ids beside the choices, and SGLang in each one, with two names for the rest.
-            prompt=payload.get("prompt_token_ids") or choice.get("prompt_token_ids"),
-            sampled=choice.get("token_ids") or choice.get("response_token_ids"),
-            entries=(choice.get("logprobs") or {}).get("content") or [],
-            is_from_llama="predicted_n" in (payload.get("timings") or ()),
-        )
-
-
 class ChatTokensBackend(HttpBackend):
     """The backend for `tokens=True`: the server renders the chat, and reports the tokens."""
 
     _is_quantized: bool | None = None
 
     async def complete(self, request: Request) -> Response:
-        response = await super().complete(request)
-        assert isinstance(response, _WithIds)
-        if not response.prompt and not (response.is_from_llama and self._client is None):
+        sampling = request.sampling | {"logprobs": True, "return_token_ids": True}
+        request = request.model_copy(update={"sampling": sampling})
+        response, payload = await self._exchange(request)
+        # vLLM puts the prompt's ids beside the choices, and SGLang in each one, with two names for the rest.
+        choice = payload["choices"][0]
+        prompt = payload.get("prompt_token_ids") or choice.get("prompt_token_ids")
+        is_from_llama = "predicted_n" in (payload.get("timings") or ())
+        if not prompt and not (is_from_llama and isinstance(self._transport, PooledTransport)):
             raise EndpointError(
                 f"The server of {self._dialect.model} sent no token ids. tokens=True needs a vLLM or SGLang that "
                 "takes return_token_ids, or llama-server by base_url=. For any other, leave tokens= out."
             )
         try:
-            tokens = await self._tokens(request, response)
+            tokens = await self._tokens(request, prompt, choice, response.usage)
         except (ProviderError, ValueError, LookupError, TypeError):
             # The reply is paid for, and is as good as ever for all but training.
             tokens = None
         return TokenResponse.of(response, tokens)
 
-    async def _tokens(self, request: Request, response: _WithIds) -> Tokens | None:
-        prompt, sampled, entries, usage = response.prompt, response.sampled, response.entries, response.usage
+    async def _tokens(self, request: Request, prompt: Any, choice: Json, usage: Usage | None) -> Tokens | None:
+        entries = choice["logprobs"]["content"]
+        sampled: Any = choice.get("token_ids") or choice.get("response_token_ids")
         if not prompt:
             prompt, sampled = await self._llama_prompt(request), [entry["id"] for entry in entries]
         # llama-server leaves out a stop string's tokens, and all but the last of a character that takes several.
@@ -102,13 +79,6 @@ class ChatTokensBackend(HttpBackend):
         return pydantic_core.from_json(answer.body)
 
 
-class _Sampled(Response):
-    """The tokens that vLLM sampled, not yet read as a message."""
-
-    ids: list[Annotated[int, Field(strict=True, ge=0, lt=2**31)]]
-    logprobs: list[Any]
-
-
 class _GenerateClient(DialectClient):
     """vLLM's token endpoint. Its requests carry the whole body as their sampling."""
 
@@ -123,8 +93,11 @@ class _GenerateClient(DialectClient):
         if reason not in ("stop", "length", "repetition"):
             raise broken_off(f"finish_reason {reason!r}")
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]]
-        ending = finish_reason(reason != "stop", False)
-        return _Sampled(message=AssistantMessage(), finish_reason=ending, ids=choice["token_ids"], logprobs=logprobs)
+        # Checked here, so that a malformed reply is retried. The prompt and the texts are the backend's to add.
+        tokens = Tokens([], choice["token_ids"], logprobs, [""] * len(choice["token_ids"]))
+        return TokenResponse(
+            message=AssistantMessage(), finish_reason=finish_reason(reason != "stop", False), tokens=tokens
+        )
 
 
 class VllmTokensBackend(HttpBackend):
@@ -144,8 +117,7 @@ class VllmTokensBackend(HttpBackend):
                 "route with vf.Model(name, base_url=..., tokens=True). Options for the template go in "
                 "chat_template_kwargs."
             )
-        await in_stoppable_thread(lambda cancellation: self._load(tools, cancellation))
-        await super().open(tools, sampling)
+        await in_stoppable_thread(lambda: self._load(tools))
 
     async def complete(self, request: Request) -> Response:
         prompt = await in_thread(lambda: self._renderer.prompt(request))
@@ -156,21 +128,19 @@ class VllmTokensBackend(HttpBackend):
                 raise
             fix = f"From version 0.30, vLLM serves {self.endpoint} only with --enable-scale-out."
             raise EndpointError(f"{error} {fix}", 404) from None
-        assert isinstance(reply, _Sampled)
-        tokens = Tokens(
-            prompt, reply.ids, reply.logprobs, self._renderer.tokenizer.texts(reply.ids), self._is_quantized
-        )
-        stop = request.sampling.get("stop") or ()
-        response = self._renderer.response(request, prompt, reply.ids, [stop] if isinstance(stop, str) else stop)
+        assert isinstance(reply, TokenResponse) and reply.tokens
+        ids = reply.tokens.sampled
+        tokens = Tokens(prompt, ids, reply.tokens.logprobs, self._renderer.tokenizer.texts(ids), self._is_quantized)
+        response = self._renderer.response(request, prompt, ids)
         response.finish_reason = finish_reason(reply.finish_reason == "length", bool(response.message.tool_calls))
         return TokenResponse.of(response, tokens)
 
-    def _load(self, tools: Sequence[Tool], cancellation: Cancellation) -> None:
+    def _load(self, tools: Sequence[Tool]) -> None:
         with delay_exit():
             for module in ("huggingface_hub", "jinja2", "tokenizers"):
                 require(module, extra="local", purpose='dialect="vllm_tokens"')
         try:
-            checkpoint = find_checkpoint(self._tokenizer_name, cancellation)
+            checkpoint = find_checkpoint(self._tokenizer_name)
             self._renderer = Renderer(checkpoint)
         except ConfigError as error:
             hint = "Its tokenizer and chat template are read here: tokenizer= names their hub id or folder."

@@ -20,7 +20,7 @@ from vfnb.rollout.task_setup import TaskSetup
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import ManagedDeployment
 from vfnb.tasks.selection import AnyTask
-from vfnb.tools.session import ToolSession, standing_outage
+from vfnb.tools.toolbox import ToolSession, standing_outage
 
 
 @dataclass(slots=True)

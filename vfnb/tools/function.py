@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import copy
 import functools
 import inspect
@@ -11,9 +12,9 @@ import operator
 import sys
 import threading
 import typing
-from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import docstring_parser
@@ -55,26 +56,21 @@ _MCP_BLOCKS = ("TextContent", "ImageContent", "AudioContent", "EmbeddedResource"
 _drawing = threading.Lock()
 
 
-class LiveTool(ABC):
+@dataclass
+class LiveTool:
     """A tool that is ready to be called, whether a function, a toolset's method or an MCP server's."""
 
     definition: Tool
-    timeout: float | None = None
-    """Its own limit, which replaces the harness's; 0 for none."""
+    call: Callable[[str, Trace], Awaitable[Content]]
+    """Takes the arguments as JSON. Raises ToolsetError for a fault that is not the call's."""
     is_ordered: bool
     """Whether it may touch something that another call of the same turn does."""
-
-    uses_runtime = False
-    """Whether it works in the agent's sandbox, where it is the policy's commands that take the time."""
-    has_outages = True
+    has_outages: bool
     """False for a package written for verifiers, which counts every error of a tool against the model."""
-
-    @abstractmethod
-    async def call(self, arguments: str, trace: Trace) -> Content:
-        """Raises ToolsetError for a fault that is not the call's. Any other exception is told to the model."""
-
-    async def check_after_timeout(self) -> None:  # noqa: B027
-        """Raise ToolsetError if it was not the call that was slow."""
+    timeout: float | None = None
+    uses_runtime: bool = False
+    probe: Callable[[], Awaitable[None]] | None = None
+    """After a timeout, raises ToolsetError if it was not the call that was slow."""
 
 
 def parse_arguments(arguments: str) -> dict[str, Any]:
@@ -94,7 +90,7 @@ class _UntitledSchema(GenerateJsonSchema):
         return False
 
 
-class FunctionTool(LiveTool):
+class FunctionTool:
     """A tool that calls a function, with a schema from its signature and docstring.
 
     A parameter called `state`, `task`, `trace` or `runtime` is ours to fill, unless annotated otherwise.
@@ -108,7 +104,6 @@ class FunctionTool(LiveTool):
         inner = function.func if isinstance(function, functools.partial) else function
         options = options or options_of(function) or options_of(inner) or ToolOptions()
         self.function = function
-        self.timeout, self.has_outages = options.timeout, is_native
         self.name: str = getattr(inner, "__name__", type(inner).__name__) if options.name is None else options.name
         if not isinstance(self.name, str) or self.name != plain_name(self.name):
             raise ConfigError(
@@ -119,29 +114,25 @@ class FunctionTool(LiveTool):
         # What a partial has bound is the author's setting, not the model's to change.
         bound = function.keywords if isinstance(function, functools.partial) else {}
         parameters = [item for item in self._parameters(inner) if item.name not in bound]
-        self._injected = [item.name for item in parameters if is_native and _is_injected(item)]
-        self.uses_state = "state" in self._injected or "trace" in self._injected
-        self.uses_runtime = "runtime" in self._injected
-        if self.uses_runtime and not may_await(function):
+        self._injected = {item.name: item.annotation for item in parameters if is_native and _is_injected(item)}
+        self._uses_state = "state" in self._injected or "trace" in self._injected
+        uses_runtime = "runtime" in self._injected
+        if uses_runtime and not may_await(function):
             raise ConfigError(f"The tool {self.name} uses a sandbox, whose methods must be awaited. Use `async def`.")
-        self.is_ordered = (
-            self.uses_state or self.uses_runtime or inspect.ismethod(inner) or not inspect.isroutine(inner)
-        )
-        declared = [item.annotation for item in parameters if item.name == "state" and "state" in self._injected]
-        self.state_types: list[type[State]] = [kind for kind in declared if issubclass(kind, State)]
+        declared = self._injected.get("state", State)
+        self.state_type: type[State] = declared if issubclass(declared, State) else State
         self._positional = [item.name for item in parameters if item.kind is item.POSITIONAL_ONLY]
+        asked = [item for item in parameters if item.name not in self._injected]
         docstring = docstring_parser.parse(doc or inspect.getdoc(inner) or "")
-        described = {item.arg_name: item.description for item in docstring.params}
-        self._arguments, schema = self._schema(
-            [item for item in parameters if item.name not in self._injected], described
-        )
+        self._arguments, schema = self._schema(asked, {item.arg_name: item.description for item in docstring.params})
         self._names = {field: info.alias or field for field, info in self._arguments.model_fields.items()}
-        self.definition = Tool(name=self.name, description=(docstring.description or "").strip(), parameters=schema)
+        definition = Tool(name=self.name, description=(docstring.description or "").strip(), parameters=schema)
+        is_ordered = self._uses_state or uses_runtime or inspect.ismethod(inner) or not inspect.isroutine(inner)
+        self.live = LiveTool(definition, self._call, is_ordered, is_native, options.timeout, uses_runtime)
 
-    async def call(self, arguments: str, trace: Trace) -> Content:
-        positional, named = self.read(arguments, trace)
-        call = functools.partial(call_user, self.function, self.is_async, *positional, **named)
-        return await self.undoing(call, trace) if self.uses_state else await as_content(await call())
+    async def _call(self, arguments: str, trace: Trace) -> Content:
+        call = functools.partial(call_user, self.bind(self.function, arguments, trace), self.is_async)
+        return await self.undoing(call, trace) if self._uses_state else await as_content(await call())
 
     async def undoing(self, call: Callable[[], Awaitable[Any]], trace: Trace) -> Content:
         """Make the call, and put the state back as it was unless the call returns."""
@@ -155,10 +146,10 @@ class FunctionTool(LiveTool):
 
     def describe(self, code: str, data: str) -> dict[str, Any]:
         """What a resume compares, given the digests of its code and of that with the data that it reads."""
-        return self.definition.model_dump(exclude={"name", "type"}) | {"code": code, "data": data}
+        return self.live.definition.model_dump(exclude={"name", "type"}) | {"code": code, "data": data}
 
-    def read(self, arguments: str, trace: Trace) -> tuple[list[Any], dict[str, Any]]:
-        """The function's positional and named arguments."""
+    def bind(self, function: Callable[..., Any], arguments: str, trace: Trace) -> Callable[[], Any]:
+        """`function`, which has this tool's signature, with the model's arguments and ours."""
         try:
             checked = self._arguments.model_validate(parse_arguments(arguments))
         except ValidationError as error:
@@ -166,7 +157,7 @@ class FunctionTool(LiveTool):
         values = {self._names[field]: value for field, value in checked.__dict__.items()}
         for name in self._injected:
             values[name] = _supplied(name, trace)
-        return [values.pop(name) for name in self._positional], values
+        return functools.partial(function, *[values.pop(name) for name in self._positional], **values)
 
     def _parameters(self, inner: Callable[..., Any]) -> list[inspect.Parameter]:
         try:
@@ -241,16 +232,17 @@ def _later_item(array: dict[str, Any]) -> Any:
 async def as_content(result: Any) -> Content:
     if type(result) in _PLAIN:
         return _as_text(result)
-    if _is_mcp(result, "CallToolResult"):
+    if _is_a(result, "CallToolResult"):
         return mcp_content(result)
     items = list(result) if isinstance(result, list | tuple) else [result]
     if not any(map(_is_rich, items)):
-        if all(isinstance(image, str) for image in images_in(result)):
+        images = [image for image in images_in(result) if not isinstance(image, str)]
+        if not images:
             return _as_text(result)
         # Images deeper inside follow the JSON, which would otherwise hold their repr.
-        items = [images_as_labels(result), *(image for image in images_in(result) if not isinstance(image, str))]
+        items = [images_as_labels(result), *images]
     parts = await in_thread(lambda: [_as_part(item) for item in items])
-    return _text_if_no_image(parts) if any(_is_mcp(item, *_MCP_BLOCKS) for item in items) else parts
+    return _text_if_no_image(parts) if any(_is_a(item, *_MCP_BLOCKS) for item in items) else parts
 
 
 MCP_OUTAGE = "vfnb/outage"
@@ -283,48 +275,34 @@ def _mcp_part(block: Any) -> ContentPart:
     encoded = getattr(item, "data", None) or getattr(item, "blob", None)
     if encoded is None:
         return TextContentPart(text=clean_text(str(getattr(item, "uri", ""))))
-    try:
+    with contextlib.suppress(OSError, ValueError):
         data = base64.b64decode(encoded)
         if is_image(data):
             return _as_part(data)
-    except (OSError, ValueError):
-        pass
     return TextContentPart(text=f"[{item.mime_type or 'Binary'} content, which cannot be shown]")
 
 
 def _is_rich(value: Any) -> bool:
     if type(value) in _PLAIN:
         return False
-    is_part = isinstance(value, ImageUrlContentPart | TextContentPart) or _is_mcp(value, *_MCP_BLOCKS)
-    return is_part or is_image(value) or _is_plot(value) or _is_mcp_image(value)
+    is_part = isinstance(value, ImageUrlContentPart | TextContentPart)
+    return is_part or is_image(value) or _is_a(value, *_MCP_BLOCKS, "Image", "Figure", "Axes")
 
 
-def _is_mcp(value: Any, *names: str) -> bool:
-    return any(_is_a(value, module, name) for module in ("mcp.types", "mcp_types") for name in names)
-
-
-def _is_mcp_image(value: Any) -> bool:
-    """The `Image` that tools written for the MCP SDK's server return."""
-    return type(value).__module__.startswith("mcp.") and hasattr(value, "to_image_content")
-
-
-def _is_plot(value: Any) -> bool:
-    return _is_a(value, "matplotlib.figure", "Figure") or _is_a(value, "matplotlib.axes", "Axes")
-
-
-def _is_a(value: Any, module: str, name: str) -> bool:
-    """Nothing can be an instance of a class that has not been imported."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+def _is_a(value: Any, *names: str) -> bool:
+    """Whether it is of one of these classes of MCP's or matplotlib's. Told by name, so that neither is imported."""
+    named = (kind for kind in type(value).__mro__ if kind.__name__ in names)
+    return any(kind.__module__.partition(".")[0] in ("mcp", "mcp_types", "matplotlib") for kind in named)
 
 
 def _as_part(value: Any) -> ContentPart:
     if isinstance(value, ImageUrlContentPart | TextContentPart):
         return value
-    if _is_mcp_image(value):
+    if _is_a(value, "Image"):  # What tools that were written for the MCP SDK's server return.
         return _mcp_part(value.to_image_content())
-    if _is_mcp(value, *_MCP_BLOCKS):
+    if _is_a(value, *_MCP_BLOCKS):
         return _mcp_part(value)
-    if _is_plot(value):
+    if _is_a(value, "Figure", "Axes"):
         value = _plot_bytes(value.figure)
     if not is_image(value):
         return TextContentPart(text=_as_text(value))
@@ -343,8 +321,6 @@ def _plot_bytes(figure: Any) -> bytes:
 
 
 def _as_text(result: Any) -> str:
-    if type(result) is str:
-        return clean_text(result)
     if isinstance(result, float):
         return str(result)
     plain = jsonable(result)
@@ -358,10 +334,8 @@ class Checkpoint:
         self._state = state
         contents = [holder.copy() for holder in _holders(state)]
         self._saved: _Saved = {id(state): (state, contents)}
-        for fields in contents:
-            for value in fields.values():
-                if type(value) not in _ATOMS:
-                    self._save(value)
+        for field in _changeable(contents):
+            self._save(field)
 
     def restore(self) -> State:
         """The same objects with their old contents, so that whoever else holds one of them still has the state's."""
@@ -380,8 +354,7 @@ class Checkpoint:
                     _refill(holder, {name: twins.get(id(item), item) for name, item in old.items()})
                 else:
                     _refill(holder, old if isinstance(old, set) else [twins.get(id(item), item) for item in old])
-        state: State = twins[id(self._state)]
-        return state
+        return typing.cast(State, twins[id(self._state)])
 
     def _save(self, field: Any) -> None:
         found: _Saved = {}
@@ -395,10 +368,7 @@ class Checkpoint:
                 return
             contents = [holder.copy() for holder in holders]
             found[id(value)] = value, contents
-            for old in contents:
-                waiting += [
-                    item for item in (old.values() if isinstance(old, dict) else old) if type(item) not in _ATOMS
-                ]
+            waiting += _changeable(contents)
         self._saved.update(found)
 
 
@@ -413,6 +383,11 @@ def _holders(value: Any) -> list[Any]:
         holders = (value.__dict__, value.__pydantic_extra__, value.__pydantic_private__)
         return [holder for holder in holders if holder is not None]
     return [vars(value)] if hasattr(kind, "__dataclass_fields__") and hasattr(value, "__dict__") else []
+
+
+def _changeable(holders: list[Any]) -> list[Any]:
+    contents = (holder.values() if isinstance(holder, dict) else holder for holder in holders)
+    return [item for items in contents for item in items if type(item) not in _ATOMS]
 
 
 def _differs(holder: Any, old: Any) -> bool:

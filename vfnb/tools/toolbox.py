@@ -1,25 +1,43 @@
-"""The tools that an agent is given, and the host that starts and stops them during a run."""
+"""An agent's tools: checked in a `Toolbox`, started by a `ToolHost`, and called through a `ToolSession`."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
-from vfnb.records.messages import Tool
+from vfnb.records.errors import (
+    ConfigError,
+    Error,
+    Owner,
+    SandboxError,
+    ToolError,
+    ToolsetError,
+    VfnbWarning,
+    describe,
+    is_connection_error,
+    is_timeout,
+    note_user_error,
+    savable,
+    user_traceback,
+)
+from vfnb.records.messages import Content, TextContentPart, Tool, ToolCall, ToolMessage
 from vfnb.records.state import State, combine_states
 from vfnb.records.trace import Trace
-from vfnb.support.concurrency import in_thread
+from vfnb.support.concurrency import in_thread, is_being_cancelled
 from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.jsonable import clean_text
+from vfnb.support.text import keep_ends, redact
 from vfnb.tools.function import FunctionTool, LiveTool
-from vfnb.tools.session import Service, ServiceSource, ToolSession, stop_all
+from vfnb.tools.service import Service
 from vfnb.tools.toolset import Toolset, options_of
-from vfnb.tools.toolset_service import ToolsetPlan
+from vfnb.tools.toolset_service import ToolsetPlan, ToolsetService
 
-_NO_TOOLS = ToolSession(())
+if TYPE_CHECKING:
+    from vfnb.tools.mcp.config import McpSpec
 
 
 class Toolbox:
@@ -29,22 +47,22 @@ class Toolbox:
         self.parts = [_part(item) for item in items]
         functions = [part for part in self.parts if isinstance(part, FunctionTool)]
         plans = [part for part in self.parts if isinstance(part, ToolsetPlan)]
-        known = [
-            tool for part in self.parts for tool in ([part] if isinstance(part, FunctionTool) else part.known_tools)
-        ]
-        self.definitions = [tool.definition for tool in known]
+        known: list[FunctionTool] = []
+        for part in self.parts:
+            if isinstance(part, FunctionTool):
+                known.append(part)
+            elif isinstance(part, ToolsetPlan):
+                known += part.methods.values()
+        self.definitions = [tool.live.definition for tool in known]
         """Those that are known without asking a server."""
-        if repeated := _repeated_name(self.definitions):
-            raise ConfigError(f"Two tools are called {repeated!r}. Rename one, or give its toolset a TOOL_PREFIX.")
+        _check_names(self.definitions, ConfigError)
         self.sources: list[Any] = [*(tool.function for tool in functions), *(plan.kind for plan in plans)]
-        declared = [*(plan.state_type for plan in plans), *(kind for tool in known for kind in tool.state_types)]
+        declared = [*(plan.state_type for plan in plans), *(tool.state_type for tool in known)]
         self.state_types = [kind for kind in dict.fromkeys(declared) if kind is not State]
         combine_states(self.state_types)
-        self.needs_runtime = any(tool.uses_runtime for tool in known)
-        self.tool_session = _NO_TOOLS if not self.parts else None
+        self.needs_runtime = any(tool.live.uses_runtime for tool in known)
+        self.tool_session = ToolSession(tool.live for tool in functions) if len(functions) == len(self.parts) else None
         """Plain functions keep nothing for an episode, so one session serves them all."""
-        if functions and len(functions) == len(self.parts):
-            self.tool_session = ToolSession(functions)
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """What a resume compares: by tool, and by server for the tools that only a server knows."""
@@ -53,21 +71,26 @@ class Toolbox:
             if isinstance(part, FunctionTool):
                 code, data = (fingerprint(part.function, depth).digest for depth in (Depth.CODE, Depth.EVERYTHING))
                 described[part.name] = part.describe(code, data)
-            elif part.known_tools:
+            elif isinstance(part, ToolsetPlan):
                 described |= part.describe()
             else:
                 servers.append(part.describe())
         return described | {f"MCP server {number}": server for number, server in enumerate(servers, 1)}
 
 
-def _repeated_name(definitions: Iterable[Tool]) -> str | None:
-    return next((name for name, times in Counter(tool.name for tool in definitions).items() if times > 1), None)
+def _check_names(definitions: Iterable[Tool], error: type[Exception]) -> None:
+    for name, times in Counter(tool.name for tool in definitions).items():
+        if times > 1:
+            raise error(
+                f"Two tools are called {name!r}. Rename one, or give its toolset a TOOL_PREFIX, "
+                "or its MCPServer a prefix= or tools=."
+            )
 
 
-def _part(item: Any) -> FunctionTool | ServiceSource:
+def _part(item: Any) -> "FunctionTool | ToolsetPlan | McpSpec":
     # An MCPServer can serve a Toolbox, so this module does not know its class.
     if hasattr(type(item), "__vfnb_source__"):
-        return cast(ServiceSource, item.__vfnb_source__())
+        return cast("McpSpec", item.__vfnb_source__())
     if isinstance(item, Toolset) or (isinstance(item, type) and issubclass(item, Toolset)):
         return ToolsetPlan(item)
     owner = getattr(item.func if isinstance(item, functools.partial) else item, "__self__", None)
@@ -83,7 +106,7 @@ class ToolHost:
     """The owner of a run's services, which gives each rollout its session. Any task of one event loop may use it."""
 
     def __init__(self) -> None:
-        self._shared: dict[int, tuple[ServiceSource, Service]] = {}
+        self._shared: dict[int, tuple[object, Service]] = {}
         self._running: dict[Service, None] = {}
         self._is_closed = False
         # Hundreds of programs that start at once would all miss their deadline.
@@ -91,65 +114,198 @@ class ToolHost:
 
     async def start(self, toolbox: Toolbox) -> None:
         """Start what all episodes share, and try out the rest, so that a mistake shows before any model call."""
-        if toolbox.tool_session:
-            return
         try:
-            tool_session = await self._gather(toolbox, None)
+            tool_session = await self.open(toolbox, None)
         except ToolsetError as error:
             raise ConfigError(str(error)) from error.__cause__
         await tool_session.close()
 
-    async def open(self, toolbox: Toolbox, trace: Trace) -> ToolSession:
-        """The trace's tools. Raises ToolsetError if any cannot be started."""
-        return toolbox.tool_session or await self._gather(toolbox, trace)
+    async def open(self, toolbox: Toolbox, trace: Trace | None) -> "ToolSession":
+        """The trace's tools. Raises ToolsetError if any cannot be started.
 
-    async def aclose(self) -> None:
-        """Stop whatever is still running."""
-        self._is_closed = True
-        if self._running:
-            for fault in await stop_all(list(self._running)):
-                warnings.warn(str(fault), VfnbWarning, stacklevel=2)
-
-    async def _gather(self, toolbox: Toolbox, trace: Trace | None) -> ToolSession:
-        """With no trace, it is a trial that leaves out each episode's own toolsets."""
+        With no trace, it is a trial that does not start each episode's own toolsets.
+        """
+        if toolbox.tool_session:
+            return toolbox.tool_session
         tools: list[LiveTool] = []
         own: list[Service] = []
         try:
             for part in toolbox.parts:
                 if isinstance(part, FunctionTool):
-                    tools.append(part)
+                    tools.append(part.live)
                 elif isinstance(part, ToolsetPlan) and not part.shared and trace is None:
                     await in_thread(part.try_copying)
-                    tools += part.known_tools
+                    tools += [tool.live for tool in part.methods.values()]
                 else:
-                    tools += await self._tools_of(part, trace, own)
-            if repeated := _repeated_name(tool.definition for tool in tools):
-                raise ToolsetError(
-                    f"Two tools are called {repeated!r}. Give the MCPServer a prefix=, or leave one out with tools=."
-                )
+                    service = await self._service_for(part, trace, own)
+                    await service.ready(trace)
+                    tools += service.tools
+            _check_names((tool.definition for tool in tools), ToolsetError)
         except BaseException:
             await stop_all(own)
             raise
         return ToolSession(tools, own)
 
-    async def _tools_of(self, source: ServiceSource, trace: Trace | None, own: list[Service]) -> Sequence[LiveTool]:
-        await source.prepare()
-        if source.shared:
-            if source.key not in self._shared or self._shared[source.key][1].is_over:
-                self._shared[source.key] = source, self._launch(source, None)
-            service = self._shared[source.key][1]
-        else:
-            service = self._launch(source, trace)
-            own.append(service)
-        await service.ready()
-        if trace is not None:
-            await service.welcome(trace)
-        return service.tools
+    async def aclose(self) -> None:
+        """Stop whatever is still running."""
+        self._is_closed = True
+        for fault in await stop_all(list(self._running)):
+            warnings.warn(str(fault), VfnbWarning, stacklevel=2)
 
-    def _launch(self, source: ServiceSource, trace: Trace | None) -> Service:
+    async def _service_for(self, source: "ToolsetPlan | McpSpec", trace: Trace | None, own: list[Service]) -> Service:
+        """The run's service if it is shared and still up. Else a new one, which is added to `own` unless shared."""
+        if not isinstance(source, ToolsetPlan):
+            await source.import_sdk()
+        key = id(source.source if isinstance(source, ToolsetPlan) else source)
+        if key in self._shared and not self._shared[key][1].is_over:
+            return self._shared[key][1]
         if self._is_closed:
             raise ToolsetError("The run has ended, and its tools with it.")
-        service = source.launch(trace, self._launches)
+        service = ToolsetService(source, trace) if isinstance(source, ToolsetPlan) else source.launch(self._launches)
         self._running[service] = None
         service.task.add_done_callback(lambda _: self._running.pop(service))
+        if source.shared:
+            # The source is kept, so that nothing else gets its id.
+            self._shared[key] = source, service
+        else:
+            own.append(service)
         return service
+
+
+async def stop_all(services: Sequence[Service]) -> list[ToolsetError]:
+    """Stop them, last first, and return what went wrong. If this is cancelled, they still stop."""
+    try:
+        if not is_being_cancelled():
+            for service in reversed(services):
+                service.stop()
+                await asyncio.wait([service.task])
+    finally:
+        for service in services:
+            service.stop(in_a_hurry=True)
+    if running := [service.task for service in services if not service.task.done()]:
+        await asyncio.wait(running)
+    return [fault for service in services if (fault := service.stopping_fault())]
+
+
+class ToolFailure(str):
+    """A result that tells the model why its call failed."""
+
+    is_outage = False
+
+
+class ToolSession:
+    """The tools of one rollout: it runs a turn's calls, and records those that fail."""
+
+    def __init__(self, tools: Iterable[LiveTool], services: Sequence[Service] = ()) -> None:
+        """`services` are those that end with the trace."""
+        self._tools = {tool.definition.name: tool for tool in tools}
+        self._services = services
+        self.definitions = [tool.definition for tool in self._tools.values()]
+
+    async def answer(
+        self, calls: Sequence[ToolCall], trace: Trace, timeout: float | None, max_characters: int, parallel: bool
+    ) -> list[ToolMessage]:
+        """The results of one turn's calls, in the calls' order. Raises ToolsetError for a fault that is no call's."""
+        if len(calls) == 1 or not parallel or all(map(self.is_ordered, calls)):
+            return [_message(call, await self.run(call, trace, timeout), max_characters) for call in calls]
+        turn = asyncio.Lock()
+
+        async def answer_one(call: ToolCall) -> ToolMessage:
+            async with turn if self.is_ordered(call) else contextlib.nullcontext():
+                return _message(call, await self.run(call, trace, timeout), max_characters)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(answer_one(call)) for call in calls]
+        except BaseExceptionGroup as faults:
+            raise faults.exceptions[0] from faults.exceptions[0].__cause__
+        return [task.result() for task in tasks]
+
+    def is_ordered(self, call: ToolCall) -> bool:
+        return call.name in self._tools and self._tools[call.name].is_ordered
+
+    def waits_on_backend(self, call: ToolCall) -> bool:
+        """Whether it would be an outage if this call gave no answer in time."""
+        tool = self._tools.get(call.name)
+        return tool is not None and tool.has_outages and not tool.uses_runtime
+
+    async def run(self, call: ToolCall, trace: Trace, timeout: float | None) -> Content:
+        """One call's whole result. A fault of the call is a ToolFailure, after which the model may try again."""
+        tool = self._tools.get(call.name)
+        if tool is None:
+            names = ", ".join(self._tools) or "none"
+            return _failed(call, trace, f"there is no tool called {call.name!r}. The tools are: {names}.", "policy")
+        limit = (timeout if tool.timeout is None else tool.timeout) or None
+        deadline = asyncio.timeout(limit)
+        try:
+            async with deadline:
+                content = await tool.call(call.arguments, trace)
+        except (ToolsetError, SandboxError):
+            raise
+        except ToolError as error:
+            return _failed(call, trace, str(error), "policy")
+        except asyncio.CancelledError as error:
+            if is_being_cancelled():
+                raise
+            return _failed(call, trace, f"something that {call.name} was waiting for was cancelled.", "unknown", error)
+        except (Exception, SystemExit) as error:
+            if deadline.expired():
+                if tool.probe:
+                    await tool.probe()
+                text = f"{call.name} took longer than {limit:g} seconds."
+            else:
+                note_user_error(error)
+                text = describe(error)
+            return _failed(call, trace, text, self._owner_of(call, error), error)
+        for earlier in trace.tool_errors or ():
+            if earlier.owner == "outside" and earlier.signal == f"tool/{call.name}":
+                earlier.retried = True
+        return content
+
+    def _owner_of(self, call: ToolCall, error: BaseException) -> Owner:
+        if self._tools[call.name].has_outages and is_connection_error(error):
+            return "outside"
+        if is_timeout(error):
+            return "outside" if self.waits_on_backend(call) else "policy"
+        # A bad argument and a bug in the tool look alike.
+        return "unknown"
+
+    async def close(self) -> None:
+        """End what belongs to this trace. Raises ToolsetError if a teardown fails, once all have ended."""
+        if faults := await stop_all(self._services):
+            raise faults[0]
+
+
+def standing_outage(trace: Trace) -> Error | None:
+    """The error that fails an attempt, if a tool's backend was down and no later call of that tool got through."""
+    for error in trace.tool_errors or ():
+        if error.owner == "outside" and not error.retried:
+            message = f"The tool {(error.signal or '').removeprefix('tool/')} was down: {error.message}"
+            return Error(type=ToolsetError.__name__, message=message, stage="agent", owner="outside")
+    return None
+
+
+def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseException | None = None) -> ToolFailure:
+    """Record a call's error, and word it for the model."""
+    kind = ToolError if raised is None else type(raised)
+    record = Error(type=kind.__name__, message=savable(text), stage="tool", signal=f"tool/{call.name}", owner=owner)
+    if trace.tool_errors is not None:
+        # A model can repeat one failing call hundreds of times.
+        is_first = all((earlier.signal, earlier.type) != (record.signal, record.type) for earlier in trace.tool_errors)
+        if raised is not None and is_first:
+            record.traceback = savable(user_traceback(raised))
+        trace.tool_errors.append(record)
+    failure = ToolFailure(f"Error: {redact(clean_text(text))}")
+    failure.is_outage = owner == "outside"
+    return failure
+
+
+def _message(call: ToolCall, content: Content, max_characters: int) -> ToolMessage:
+    if isinstance(content, str):
+        content = keep_ends(str(content), max_characters)
+    else:
+        content = [
+            TextContentPart(text=keep_ends(part.text, max_characters)) if part.type == "text" else part
+            for part in content
+        ]
+    return ToolMessage(tool_call_id=call.id, name=call.name, content=content)

@@ -6,16 +6,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Generic, cast, overload
+from typing import Any, Generic, cast, overload
 
 from typing_extensions import TypeVar
 
 from vfnb.records.config import BaseConfig, as_config, generic_argument
 from vfnb.records.errors import ConfigError, ToolsetError
 from vfnb.records.state import State
-
-if TYPE_CHECKING:
-    from vfnb.records.trace import Trace
+from vfnb.records.trace import Trace
 
 calling_state: ContextVar[State | None] = ContextVar("calling_state", default=None)
 """The state of the episode for which a toolset's method is running."""
@@ -54,7 +52,7 @@ class Toolset(Generic[ConfigT, StateT]):
 
     _IS_NATIVE = True
     """False for verifiers' rules: an undecorated override is no tool, and the model fills every parameter."""
-    _traces: "list[Trace] | None" = None
+    _traces: list[Trace] | None = None
     """In a run: the one trace that it belongs to, or none if it is shared."""
 
     def __init__(self, config: ConfigT | dict[str, Any] | None = None) -> None:

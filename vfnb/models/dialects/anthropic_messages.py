@@ -31,7 +31,7 @@ from vfnb.models.dialects.base import (
     refuse_keys,
     reported_cost,
     server_event,
-    stream_cut,
+    stop_strings,
     type_of,
     without_nulls,
 )
@@ -41,10 +41,8 @@ from vfnb.records.messages import (
     Content,
     ContentPart,
     Message,
-    SystemMessage,
     Tool,
     ToolMessage,
-    UserMessage,
 )
 
 # The version after this one refuses temperature, top_p and top_k.
@@ -123,7 +121,7 @@ class Client(DialectClient):
                     message |= without_nulls(event["delta"])
                     usage |= without_nulls(event.get("usage") or {})
         if "stop_reason" not in message:
-            raise stream_cut()
+            raise broken_off("the stream ended before the reply did")
         return message | {"content": [_join_block(*blocks[index]) for index in sorted(blocks)], "usage": usage}
 
 
@@ -147,8 +145,7 @@ def _write_sampling(sampling: Json) -> Json:
     budget = settings["thinking"].get("budget_tokens", 0) if type_of(settings.get("thinking")) else 0
     settings.setdefault("max_tokens", _MAX_TOKENS + budget)
     if "stop" in settings:
-        stop = settings.pop("stop")
-        settings["stop_sequences"] = [*settings.get("stop_sequences", ()), *([stop] if isinstance(stop, str) else stop)]
+        settings["stop_sequences"] = [*settings.get("stop_sequences", ()), *stop_strings(settings.pop("stop"))]
     if "reasoning_effort" in settings:
         nest(settings, "output_config", effort=settings.pop("reasoning_effort"))
     if type_of(settings.get("response_format")) == "json_schema":
@@ -282,16 +279,12 @@ class Server(DialectServer):
                     raise cannot_carry(f"content of type {block['type']!r}")
             state = receipt_state(block.get("signature") for block in of_type(blocks, "thinking"))
             yield _read_reply(blocks, _text(blocks), state)
-        elif role == "system":
-            yield SystemMessage(content=self._content(blocks))
-        elif role == "user":
+        else:
             for is_result, group in itertools.groupby(blocks, lambda block: block["type"] == "tool_result"):
                 if is_result:
                     yield from map(self._result, group)
                 else:
-                    yield UserMessage(content=self._content(group))
-        else:
-            raise cannot_carry(f"a message with the role {role!r}")
+                    yield self._said(role, group)
 
     def _result(self, block: Json) -> ToolMessage:
         content = self._content(block.get("content"))

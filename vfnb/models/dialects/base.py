@@ -17,9 +17,11 @@ from vfnb.records.messages import (
     ContentPart,
     ImageUrlContentPart,
     Message,
+    SystemMessage,
     TextContentPart,
     Tool,
     ToolCall,
+    UserMessage,
 )
 
 Json = dict[str, Any]
@@ -70,7 +72,6 @@ class DialectClient(ABC):
         return {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     def encode(self, request: Request, stream: bool) -> Json:
-        """The request's body."""
         body = {"model": self.model, **self._body(request, stream)}
         if request.tools:
             body["tools"] = [self._tool(tool) for tool in request.tools]
@@ -110,10 +111,6 @@ def rejects(error: ProviderError, key: str) -> bool:
     """Whether the server says that it does not take `key`. The two must be close, as some servers quote the request."""
     name = rf"\b{re.escape(key)}\b"
     return bool(re.search(rf"{_COMPLAINT}.{{0,60}}{name}|{name}.{{0,40}}{_COMPLAINT}", str(error), re.IGNORECASE))
-
-
-def stream_cut() -> ProviderError:
-    return ProviderError("the stream ended before the reply did", 502)
 
 
 def broken_off(why: object) -> ProviderError:
@@ -199,6 +196,12 @@ class DialectServer(ABC):
             return parts[0].text
         return parts or ""
 
+    def _said(self, role: str, content: Any) -> Message:
+        """A message from the user or the system."""
+        if role not in ("user", "system", "developer"):
+            raise cannot_carry(f"a message with the role {role!r}")
+        return (UserMessage if role == "user" else SystemMessage)(content=self._content(content))
+
     def _part(self, part: Json) -> ContentPart:
         if part["type"] in self._text_types:
             return TextContentPart(text=part["text"])
@@ -264,6 +267,11 @@ def finish_reason(cut: bool, called_tools: bool) -> FinishReason:
     if cut:
         return "length"
     return "tool_calls" if called_tools else "stop"
+
+
+def stop_strings(stop: Any) -> list[str]:
+    """Chat completions' `stop`, which may be one string, as a list."""
+    return [stop] if isinstance(stop, str) else list(stop or ())
 
 
 def parse_object(text: str) -> Json | None:

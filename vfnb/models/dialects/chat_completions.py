@@ -1,7 +1,6 @@
 """OpenAI's chat completions API, with the additions of the servers that imitate it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from vfnb.models.dialects.base import (
@@ -22,13 +21,13 @@ from vfnb.models.dialects.base import (
     refuse_keys,
     rejects,
     server_event,
-    stream_cut,
+    stop_strings,
     text_in,
     write_openai_usage,
 )
 from vfnb.records.calls import Request, Response
 from vfnb.records.errors import ProviderError
-from vfnb.records.messages import AssistantMessage, Content, Message, SystemMessage, Tool, ToolMessage, UserMessage
+from vfnb.records.messages import AssistantMessage, Content, Message, Tool, ToolMessage
 
 _STATE_TYPE = "chat_completions"
 _REASONING_KEYS = ("reasoning_content", "reasoning")
@@ -171,7 +170,7 @@ class Client(DialectClient):
                     if value:
                         pieces.setdefault(key, []).append(value)
         if reason is None:
-            raise stream_cut()
+            raise broken_off("the stream ended before the reply did")
         message = {key: join(pieces[key]) for key, join in _JOINS.items() if key in pieces}
         return {"choices": [{"message": message, "finish_reason": reason}], "usage": usage}
 
@@ -217,50 +216,35 @@ def _thinking_parts(content: Any) -> list[Json]:
     return [part for part in content if part["type"] == "thinking"] if isinstance(content, list) else []
 
 
-@dataclass
-class _StreamedCall:
-    """A tool call that is arriving in pieces."""
-
-    id: str = ""
-    name: str = ""
-    pieces: list[Any] = field(default_factory=list)
-    extra_content: Any = None
-
-    def add(self, piece: Json, function: Json) -> None:
-        self.id = self.id or piece.get("id") or ""
-        self.name = self.name or function.get("name") or ""
-        self.extra_content = piece.get("extra_content") or self.extra_content
-        if function.get("arguments") not in (None, ""):
-            self.pieces.append(function["arguments"])
-
-    def is_ended_by(self, piece: Json, function: Json) -> bool:
-        """Gemini gives parallel calls no index and Ollama has given them all the same, so the index is not enough."""
-        if not (self.name and function.get("name")):
-            return False
-        if self.id and piece.get("id") and piece["id"] != self.id:
-            return True
-        if not str(function.get("arguments")).startswith("{"):
-            return False
-        arguments = self.whole()["function"]["arguments"]
-        return not isinstance(arguments, str) or parse_object(arguments) is not None
-
-    def whole(self) -> Json:
-        # A lone piece may be an object, and not text.
-        arguments = self.pieces[0] if len(self.pieces) == 1 else "".join(self.pieces)
-        function = {"name": self.name, "arguments": arguments}
-        return {"id": self.id, "function": function, "extra_content": self.extra_content}
-
-
 def _join_calls(deltas: list[list[Json]]) -> list[Json]:
-    calls: list[_StreamedCall] = []
-    open_calls: dict[int | None, _StreamedCall] = {}
-    for piece in (piece for delta in deltas for piece in delta):
-        index, function = piece.get("index"), piece.get("function") or {}
-        if index not in open_calls or open_calls[index].is_ended_by(piece, function):
-            open_calls[index] = _StreamedCall()
-            calls.append(open_calls[index])
-        open_calls[index].add(piece, function)
-    return [call.whole() for call in calls]
+    calls: list[Json] = []
+    open_calls: dict[int | None, Json] = {}
+    for piece in (piece | (piece.get("function") or {}) for delta in deltas for piece in delta):
+        call = open_calls.get(piece.get("index"))
+        if call is None or _begins_another(piece, call):
+            call = open_calls[piece.get("index")] = {"id": "", "name": "", "extra_content": None, "pieces": []}
+            calls.append(call)
+        call.update({key: piece[key] for key in ("id", "name", "extra_content") if piece.get(key) and not call[key]})
+        if piece.get("arguments") not in (None, ""):
+            call["pieces"].append(piece["arguments"])
+    return [call | {"arguments": _joined_arguments(call)} for call in calls]
+
+
+def _begins_another(piece: Json, call: Json) -> bool:
+    """Gemini gives parallel calls no index and Ollama has given them all the same, so the index is not enough."""
+    if not (call["name"] and piece.get("name")):
+        return False
+    if call["id"] and piece.get("id") and piece["id"] != call["id"]:
+        return True
+    if not str(piece.get("arguments")).startswith("{"):
+        return False
+    arguments = _joined_arguments(call)
+    return not isinstance(arguments, str) or parse_object(arguments) is not None
+
+
+def _joined_arguments(call: Json) -> Any:
+    """A lone piece may be an object, and not text."""
+    return call["pieces"][0] if len(call["pieces"]) == 1 else "".join(call["pieces"])
 
 
 def _join_details(deltas: list[list[Json]]) -> list[Json]:
@@ -318,26 +302,21 @@ class Server(DialectServer):
         refuse_keys(body, "audio", "logprobs", "top_logprobs")
         if body.get("web_search_options") is not None:
             raise cannot_carry("web_search_options")
-        stop = body.get("stop") or ()
         return asked(
             body,
             _READ,
             [self._message(item) for item in body["messages"]],
             [function_tool(tool["type"], tool.get("function", {})) for tool in body.get("tools") or ()],
-            stop=[stop] if isinstance(stop, str) else list(stop),
+            stop=stop_strings(body.get("stop")),
             **{name: body.get(name) for name in ("tool_choice", "parallel_tool_calls", "response_format")},
         )
 
     def _message(self, item: Json) -> Message:
-        role, content = item["role"], self._content(item.get("content"))
-        if role in ("system", "developer"):
-            return SystemMessage(content=content)
-        if role == "user":
-            return UserMessage(content=content)
-        if role == "tool":
+        if item["role"] not in ("tool", "assistant"):
+            return self._said(item["role"], item.get("content"))
+        content = self._content(item.get("content"))
+        if item["role"] == "tool":
             return ToolMessage(tool_call_id=item["tool_call_id"], content=content)
-        if role != "assistant":
-            raise cannot_carry(f"a message with the role {role!r}")
         text = content if isinstance(content, str) else "".join(part.model_dump()["text"] for part in content)
         reasoning = item.get("reasoning_content") or item.get("reasoning")
         return assistant_message(text, [reasoning], item.get("tool_calls"), [])

@@ -27,7 +27,6 @@ from vfnb.models.dialects.base import (
     refuse_keys,
     rejects,
     server_event,
-    stream_cut,
     text_in,
     type_of,
     without_nulls,
@@ -49,6 +48,11 @@ from vfnb.records.messages import (
 _ENCRYPTED_REASONING = "reasoning.encrypted_content"
 _LAST_EVENTS = {f"response.{status}": status for status in ("completed", "incomplete", "failed")}
 _USAGE_KEYS = ("input_tokens", "output_tokens")
+_NESTED_SETTINGS = {
+    "reasoning_effort": ("reasoning", "effort"),
+    "verbosity": ("text", "verbosity"),
+    "response_format": ("text", "format"),
+}
 _READ = ("input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "include")
 
 
@@ -114,19 +118,16 @@ class Client(DialectClient):
                 # Some gateways leave out of the last event the items that they have already sent.
                 response = event["response"]
                 return {"status": _LAST_EVENTS[kind], **response, "output": response.get("output") or items}
-        raise stream_cut()
+        raise broken_off("the stream ended before the reply did")
 
 
 def _write_sampling(sampling: Json) -> Json:
     settings = dict(sampling)
     if "max_tokens" in settings:
         settings["max_output_tokens"] = settings.pop("max_tokens")
-    if "reasoning_effort" in settings:
-        nest(settings, "reasoning", effort=settings.pop("reasoning_effort"))
-    if "verbosity" in settings:
-        nest(settings, "text", verbosity=settings.pop("verbosity"))
-    if "response_format" in settings:
-        nest(settings, "text", format=flat(settings.pop("response_format")))
+    for key, (section, name) in _NESTED_SETTINGS.items():
+        if key in settings:
+            nest(settings, section, **{name: flat(settings.pop(key))})
     if "tool_choice" in settings:
         choice = settings["tool_choice"] = flat(settings["tool_choice"])
         if type_of(choice) == "allowed_tools":
@@ -156,7 +157,7 @@ def _write_reply(message: AssistantMessage, stored: bool) -> list[Json]:
     kinds = [item.get("type") for item in items]
     is_ours = any(kind in ("reasoning", "message", "function_call") for kind in kinds)
     if not (is_ours and kinds.count("function_call") == len(calls) and _output_text(items) == message.text):
-        return [_said(message.content), *calls] if message.content else calls
+        return [_assistant_item(message.content), *calls] if message.content else calls
     # A reply that was cut while reasoning has nothing after it.
     while items and items[-1]["type"] == "reasoning":
         items.pop()
@@ -169,11 +170,11 @@ def _write_reply(message: AssistantMessage, stored: bool) -> list[Json]:
 def _detached(item: Json) -> Json:
     """The item without its id, by which the server would look for reasoning that it did not keep."""
     if item["type"] == "message":
-        return _said(_output_text([item])) | without_nulls({"phase": item.get("phase")})
+        return _assistant_item(_output_text([item])) | without_nulls({"phase": item.get("phase")})
     return {key: value for key, value in item.items() if key != "id"}
 
 
-def _said(text: str) -> Json:
+def _assistant_item(text: str) -> Json:
     return {"type": "message", "role": "assistant", "content": text}
 
 
@@ -225,10 +226,7 @@ class Server(DialectServer):
             return ToolMessage(tool_call_id=item["call_id"], content=self._content(item["output"]))
         if kind != "message":
             raise cannot_carry(f"an input item of type {kind!r}")
-        if item["role"] not in ("user", "system", "developer"):
-            raise cannot_carry(f"a message with the role {item['role']!r}")
-        content = self._content(item["content"])
-        return UserMessage(content=content) if item["role"] == "user" else SystemMessage(content=content)
+        return self._said(item["role"], item["content"])
 
     def _reply(self, items: list[Json]) -> AssistantMessage:
         said = [item["content"] for item in items if item.get("type") not in ("reasoning", "function_call")]

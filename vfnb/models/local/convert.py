@@ -12,9 +12,10 @@ from typing import Any
 import filelock
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-from vfnb.models.local.hub import Cancellation, Checkpoint, cannot_run, delay_exit, package
+from vfnb.models.local.hub import Checkpoint, cannot_run, check_running, package
+from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
 
 _UNSUPPORTED_KEYS = ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window")
@@ -26,30 +27,13 @@ _ROPE_FIELDS = {
 
 # Raise this whenever the converter's output changes.
 _CONVERSION = 3
-_EMBEDDINGS = "model.embed_tokens"
-_HEAD = "lm_head"
 # x86 CPUs without VNNI add pairs of 8-bit products in 16 bits, which saturates if a weight is larger. That costs far
 # more accuracy than the unused bit does.
 _LARGEST_WEIGHT = 64
 
 
-class Rope(BaseModel):
-    """Rotary position settings."""
-
-    model_config = ConfigDict(frozen=True)
-
-    rope_type: str
-    rope_theta: PositiveFloat
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: int = 0
-
-
 class Architecture(BaseModel):
     """The fields of config.json that decide what the weights compute, with transformers' names and defaults."""
-
-    model_config = ConfigDict(frozen=True)
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -61,7 +45,12 @@ class Architecture(BaseModel):
     max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
-    rope: Rope
+    rope_type: str
+    rope_theta: PositiveFloat
+    factor: PositiveFloat = 1.0
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_max_position_embeddings: int = 0
 
     @property
     def kv_heads(self) -> int:
@@ -94,10 +83,9 @@ def read_architecture(checkpoint: Checkpoint) -> Architecture:
         if applies:
             raise cannot_run(checkpoint.name, cause)
     try:
-        return Architecture.model_validate({**config, "rope": rope})
+        return Architecture.model_validate(config | rope)
     except ValidationError as error:
-        first = error.errors()[0]
-        raise checkpoint.damaged("config.json", f"{first['loc'][-1]}: {first['msg']}") from None
+        raise checkpoint.damaged("config.json", explain(error)) from None
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -109,79 +97,73 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {"rope_theta": 10_000.0, "rope_type": nested.get("type", "default"), **outer, **nested}
 
 
-def open_tensors(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Each tensor's name, and the open safetensors file that has it. This is the call that downloads the weights."""
-    package("ml_dtypes")  # Importing it teaches numpy bfloat16.
-    safetensors = package("safetensors")
-    files: dict[str, Any] = {}
-    for filename in checkpoint.weight_names():
-        try:
-            file = safetensors.safe_open(checkpoint.file(filename), "numpy")
-        except (OSError, safetensors.SafetensorError) as error:
-            why = "it may be cut short, or be the pointer in a clone made without Git LFS"
-            raise checkpoint.damaged(filename, f"{error}; {why}") from error
-        files |= dict.fromkeys(file.keys(), file)
-    return files
-
-
-def converted(checkpoint: Checkpoint, shape: Architecture, cancellation: Cancellation) -> Path:
+def converted(checkpoint: Checkpoint, shape: Architecture) -> Path:
     """The folder of the converted model, which is made if it is not in the cache."""
-    entry = cache_entry("ctranslate2", checkpoint.source, f"{_CONVERSION} {checkpoint.version()} {shape!r}")
-    build_once(entry, lambda folder: _convert(checkpoint, shape, folder, cancellation), cancellation)
+    # A copy can keep a file's modification time, but not its change time.
+    stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, checkpoint.weight_files())]
+    source = checkpoint.name if checkpoint.is_from_hub else str(checkpoint.folder)
+    entry = cache_entry("ctranslate2", source, f"{_CONVERSION} {stats} {shape!r}")
+    build_once(entry, lambda folder: _convert(Weights(checkpoint), shape).save(str(folder)))
     return entry
 
 
-def _convert(checkpoint: Checkpoint, shape: Architecture, folder: Path, cancellation: Cancellation) -> None:
-    """Write the model into `folder`. Its tokens are named by their ids, so it does not depend on the tokenizer."""
-    weights = _Weights(checkpoint, cancellation)
-    spec = _empty_spec(shape)
-    _fill_ends(spec.decoder, weights, shape)
-    for index, layer in enumerate(spec.decoder.layer):
-        _fill_attention(layer.self_attention, weights, shape, f"model.layers.{index}")
-        _fill_feed_forward(layer.ffn, weights, shape, f"model.layers.{index}")
-    weights.check_all_used()
-    spec.validate()
-    cancellation.check()
-    spec.save(str(folder))
-
-
-class _Weights:
+class Weights:
     """A checkpoint's tensors, each handed out once, so that a missing, misshapen or unused one is noticed."""
 
-    def __init__(self, checkpoint: Checkpoint, cancellation: Cancellation) -> None:
-        self._name = checkpoint.name
-        self._cancellation = cancellation
-        self._unused = open_tensors(checkpoint)
-
-    def has(self, module: str) -> bool:
-        return f"{module}.weight" in self._unused
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        package("ml_dtypes")  # Importing it teaches numpy bfloat16.
+        self.name = checkpoint.name
+        self.unused: dict[str, Any] = {}
+        for path in checkpoint.weight_files():
+            try:
+                file = package("safetensors").safe_open(path, "numpy")
+            except (OSError, package("safetensors").SafetensorError) as error:
+                why = "it may be cut short, or be the pointer in a clone made without Git LFS"
+                raise checkpoint.damaged(path.name, f"{error}; {why}") from error
+            self.unused |= dict.fromkeys(file.keys(), file)
 
     def take(self, module: str, *shape: int) -> NDArray[np.float32]:
-        self._cancellation.check()
+        check_running()
         fix = "Check that config.json and the weights were saved together."
         name = f"{module}.weight"
-        if name not in self._unused:
-            raise cannot_run(self._name, f"its weights lack {name}", fix)
-        file = self._unused.pop(name)
+        if name not in self.unused:
+            raise cannot_run(self.name, f"its weights lack {name}", fix)
+        file = self.unused.pop(name)
         dtype = file.get_slice(name).get_dtype()
         if dtype not in ("BF16", "F16", "F32"):
-            raise cannot_run(self._name, f"{name} is {dtype}, and only BF16, F16 and F32 are supported")
+            raise cannot_run(self.name, f"{name} is {dtype}, and only BF16, F16 and F32 are supported")
         values: NDArray[np.float32] = file.get_tensor(name).astype(np.float32)
         if values.shape != shape:
-            raise cannot_run(self._name, f"{name} has shape {values.shape}, not {shape}", fix)
+            raise cannot_run(self.name, f"{name} has shape {values.shape}, not {shape}", fix)
         if not np.isfinite(values).all():
-            raise cannot_run(self._name, f"{name} holds NaN or infinity", "Use an earlier checkpoint.")
+            raise cannot_run(self.name, f"{name} holds NaN or infinity", "Use an earlier checkpoint.")
         return values
 
-    def check_all_used(self) -> None:
-        # Old checkpoints saved the rotary frequencies, which follow from the config.
-        if unused := sorted(name for name in self._unused if not name.endswith("rotary_emb.inv_freq")):
-            raise cannot_run(self._name, f"it has weights that a plain Llama does not use, such as {unused[0]}")
+
+def _convert(weights: Weights, shape: Architecture) -> Any:
+    """The model as CTranslate2's spec. Its tokens are named by their ids, so it does not depend on the tokenizer."""
+    spec = _empty_spec(shape)
+    decoder = spec.decoder
+    decoder.scale_embeddings = False
+    decoder.layer_norm.gamma = weights.take("model.norm", shape.hidden_size)
+    _quantise(decoder.embeddings, weights.take("model.embed_tokens", shape.vocab_size, shape.hidden_size))
+    if shape.tie_word_embeddings and "lm_head.weight" not in weights.unused:
+        decoder.projection.weight = decoder.embeddings.weight
+        decoder.projection.weight_scale = decoder.embeddings.weight_scale
+    else:
+        _quantise(decoder.projection, weights.take("lm_head", shape.vocab_size, shape.hidden_size))
+    for index, layer in enumerate(decoder.layer):
+        _fill_attention(layer.self_attention, weights, shape, f"model.layers.{index}")
+        _fill_feed_forward(layer.ffn, weights, shape, f"model.layers.{index}")
+    # Old checkpoints saved the rotary frequencies, which follow from the config.
+    if unused := sorted(name for name in weights.unused if not name.endswith("rotary_emb.inv_freq")):
+        raise cannot_run(weights.name, f"it has weights that a plain Llama does not use, such as {unused[0]}")
+    spec.validate()
+    return spec
 
 
 def _empty_spec(shape: Architecture) -> Any:
-    with delay_exit():
-        specs = package("ctranslate2.specs")
+    specs = package("ctranslate2.specs")
     scalings = specs.attention_spec.RotaryScalingType
     spec = specs.TransformerDecoderModelSpec.from_config(
         shape.num_hidden_layers,
@@ -193,9 +175,9 @@ def _empty_spec(shape: Architecture) -> Any:
         rms_norm=True,
         rotary_dim=shape.head_size,
         rotary_interleave=False,
-        rotary_base=shape.rope.rope_theta,
-        rotary_scaling_type={"linear": scalings.Linear, "llama3": scalings.Llama3}.get(shape.rope.rope_type),
-        rotary_scaling_factor=shape.rope.factor,
+        rotary_base=shape.rope_theta,
+        rotary_scaling_type={"linear": scalings.Linear, "llama3": scalings.Llama3}.get(shape.rope_type),
+        rotary_scaling_factor=shape.factor,
     )
     spec.register_vocabulary([str(token) for token in range(shape.vocab_size)])
     # These must be in the vocabulary, but every call names its own start and end tokens.
@@ -204,18 +186,7 @@ def _empty_spec(shape: Architecture) -> Any:
     return spec
 
 
-def _fill_ends(decoder: Any, weights: _Weights, shape: Architecture) -> None:
-    decoder.scale_embeddings = False
-    decoder.layer_norm.gamma = weights.take("model.norm", shape.hidden_size)
-    _quantise(decoder.embeddings, weights.take(_EMBEDDINGS, shape.vocab_size, shape.hidden_size))
-    if shape.tie_word_embeddings and not weights.has(_HEAD):
-        decoder.projection.weight = decoder.embeddings.weight
-        decoder.projection.weight_scale = decoder.embeddings.weight_scale
-    else:
-        _quantise(decoder.projection, weights.take(_HEAD, shape.vocab_size, shape.hidden_size))
-
-
-def _fill_attention(attention: Any, weights: _Weights, shape: Architecture, layer: str) -> None:
+def _fill_attention(attention: Any, weights: Weights, shape: Architecture, layer: str) -> None:
     queries, keys = shape.num_attention_heads * shape.head_size, shape.kv_heads * shape.head_size
     projections = [
         weights.take(f"{layer}.self_attn.{name}_proj", rows, shape.hidden_size)
@@ -224,15 +195,15 @@ def _fill_attention(attention: Any, weights: _Weights, shape: Architecture, laye
     attention.layer_norm.gamma = weights.take(f"{layer}.input_layernorm", shape.hidden_size)
     _quantise(attention.linear[0], np.concatenate(projections))
     _quantise(attention.linear[1], weights.take(f"{layer}.self_attn.o_proj", shape.hidden_size, queries))
-    if shape.rope.rope_type == "llama3":
-        attention.rotary_low_freq_factor = shape.rope.low_freq_factor
-        attention.rotary_high_freq_factor = shape.rope.high_freq_factor
+    if shape.rope_type == "llama3":
+        attention.rotary_low_freq_factor = shape.low_freq_factor
+        attention.rotary_high_freq_factor = shape.high_freq_factor
         # Older releases of CTranslate2 read these two, but leave them out of the spec and so scale wrongly.
-        vars(attention)["rotary_scaling_factor"] = np.float32(shape.rope.factor)
-        vars(attention)["original_max_position_embeddings"] = np.int32(shape.rope.original_max_position_embeddings)
+        vars(attention)["rotary_scaling_factor"] = np.float32(shape.factor)
+        vars(attention)["original_max_position_embeddings"] = np.int32(shape.original_max_position_embeddings)
 
 
-def _fill_feed_forward(ffn: Any, weights: _Weights, shape: Architecture, layer: str) -> None:
+def _fill_feed_forward(ffn: Any, weights: Weights, shape: Architecture, layer: str) -> None:
     wide, narrow = shape.intermediate_size, shape.hidden_size
     ffn.layer_norm.gamma = weights.take(f"{layer}.post_attention_layernorm", narrow)
     _quantise(ffn.linear_0, weights.take(f"{layer}.mlp.gate_proj", wide, narrow))
@@ -256,13 +227,13 @@ def cache_entry(kind: str, source: str, version: str) -> Path:
     return Path(root).expanduser().absolute() / kind / f"{label}-{_digest(source)}" / _digest(version)
 
 
-def build_once(entry: Path, build: Callable[[Path], None], cancellation: Cancellation) -> None:
+def build_once(entry: Path, build: Callable[[Path], None]) -> None:
     """Have `build` fill `entry` unless it exists. The model's other versions, and unfinished ones, are removed."""
     if entry.is_dir():
         return
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
-        with _acquire(filelock.FileLock(entry.parent / "lock"), cancellation):
+        with filelock.FileLock(entry.parent / "lock"):
             if not entry.is_dir():
                 _replace_versions(entry, build)
     except OSError as error:
@@ -270,13 +241,6 @@ def build_once(entry: Path, build: Callable[[Path], None], cancellation: Cancell
             f"The converted model could not be written to {entry.parent} ({error}). "
             "Set VFNB_CACHE to a writable folder with room."
         ) from error
-
-
-def _acquire(lock: filelock.BaseFileLock, cancellation: Cancellation) -> contextlib.AbstractContextManager[Any]:
-    while True:
-        cancellation.check()
-        with contextlib.suppress(filelock.Timeout):
-            return lock.acquire(timeout=0.2)
 
 
 def _replace_versions(entry: Path, build: Callable[[Path], None]) -> None:

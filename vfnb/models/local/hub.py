@@ -11,10 +11,11 @@ import json
 import os
 import re
 import threading
+import time
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from vfnb.records.errors import ConfigError, EndpointError, describe
 from vfnb.support.concurrency import in_thread
@@ -23,268 +24,175 @@ from vfnb.support.text import one_line, redact
 
 T = TypeVar("T")
 
+SERVE_INSTEAD = "Serve it with vLLM or llama.cpp and use vf.Model(name, base_url=...)."
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-
-SERVE_INSTEAD = "Serve it with vLLM or llama.cpp and use vf.Model(name, base_url=...)."
-
+_SMALL_FILES = {"generation_config.json", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"}
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_LISTING_SECONDS = 10
 
+package = functools.partial(require, extra="local", purpose="vf.Model.local")
 
-def package(module: str) -> ModuleType:
-    return require(module, extra="local", purpose="vf.Model.local")
+_exiting = threading.Event()
+_in_native_code: set[object] = set()
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
-
-class Abandoned(Exception):
-    """The exception that unwinds work whose result nobody is waiting for."""
-
-
-class _Gate:
-    """A count of the threads in native code, which the interpreter waits for when it exits."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self.changed = threading.Condition()
-        self.inside = 0
-        self.closed = False
-
-    def close(self) -> None:
-        with self.changed:
-            self.closed = True
-            self.changed.wait_for(lambda: not self.inside)
-
-
-_gate = _Gate()
-atexit.register(_gate.close)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_gate.reset)
+    os.register_at_fork(after_in_child=_in_native_code.clear)
+
+
+@atexit.register
+def _wait_for_native_code() -> None:
+    _exiting.set()
+    while _in_native_code:
+        time.sleep(0.01)
 
 
 def check_running() -> None:
-    """Raise if the interpreter has begun to exit."""
-    if _gate.closed:
+    """Raise if Python has begun to exit, or if nobody waits for this `in_stoppable_thread` any more."""
+    if _exiting.is_set():
         raise EndpointError("The local model has stopped, because Python is exiting.", 503)
+    abandoned = _abandoned.get()
+    if abandoned and abandoned.is_set():
+        raise asyncio.CancelledError
 
 
 @contextlib.contextmanager
 def delay_exit() -> Iterator[None]:
     """Keep the interpreter alive until the block ends."""
-    with _gate.changed:
-        check_running()
-        _gate.inside += 1
+    mark = object()
+    _in_native_code.add(mark)
     try:
+        check_running()
         yield
     finally:
-        with _gate.changed:
-            _gate.inside -= 1
-            _gate.changed.notify_all()
+        _in_native_code.discard(mark)
 
 
-class Cancellation(threading.Event):
-    """A flag that a caller sets when it has stopped waiting. Slow work calls `check` between its steps."""
-
-    def check(self) -> None:
-        check_running()
-        if self.is_set():
-            raise Abandoned
-
-
-async def in_stoppable_thread(work: Callable[[Cancellation], T]) -> T:
-    cancellation = Cancellation()
+async def in_stoppable_thread(work: Callable[[], T]) -> T:
+    """If this is cancelled, the work ends at its next `check_running`."""
+    abandoned = threading.Event()
+    token = _abandoned.set(abandoned)
     try:
-        return await in_thread(lambda: work(cancellation))
-    except asyncio.CancelledError:
-        cancellation.set()
-        raise
+        return await in_thread(work)
+    finally:
+        abandoned.set()
+        _abandoned.reset(token)
 
 
 def cannot_run(name: str, cause: str, fix: str = SERVE_INSTEAD) -> ConfigError:
     return ConfigError(f"vfnb cannot run {name!r}: {cause}. {fix}")
 
 
-class Checkpoint:
-    """The files in a folder, laid out as `save_pretrained` writes them."""
+class Checkpoint(NamedTuple):
+    """A folder that is laid out as `save_pretrained` writes it. One from the hub may still lack its weights."""
 
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name = name
-        self.folder = folder
-        # What stays the same from one version of the weights to the next.
-        self.source = str(folder)
-
-    def version(self) -> str:
-        """What changes whenever the weights do."""
-        stats = [self.file(name).stat() for name in self.weight_names()]
-        # A copy can keep a file's modification time, but not its change time.
-        return repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+    name: str
+    folder: Path
+    is_from_hub: bool = False
 
     def has(self, filename: str) -> bool:
         return (self.folder / filename).is_file()
 
-    def file(self, filename: str) -> Path:
-        if not self.has(filename):
-            raise self.lacks(filename, "Name a model that transformers' save_pretrained wrote, with its tokenizer.")
-        return self.folder / filename
-
-    def lacks(self, what: str, fix: str) -> ConfigError:
-        return cannot_run(self.name, f"it has no {what}", fix)
-
-    def read_text(self, filename: str) -> str:
-        path = self.file(filename)
+    def read(self, filename: str, parse: Callable[[str], T]) -> T:
         try:
-            return path.read_text(encoding="utf-8")
-        except (OSError, UnicodeError) as error:
+            return parse((self.folder / filename).read_text(encoding="utf-8"))
+        except (OSError, ValueError, TypeError) as error:
             raise self.damaged(filename, str(error)) from error
 
     def read_json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
         if optional and not self.has(filename):
             return {}
-        try:
-            value = json.loads(self.read_text(filename))
-        except json.JSONDecodeError as error:
-            raise self.damaged(filename, str(error)) from error
-        if not isinstance(value, dict):
-            raise self.damaged(filename, "it is not a JSON object")
-        return value
+        return self.read(filename, lambda text: dict(json.loads(text)))
 
     def damaged(self, filename: str, detail: str) -> ConfigError:
-        fix = f"Save or download {self.folder / filename} again."
+        fix = f"Save or download the model and its tokenizer to {self.folder} again."
         return cannot_run(self.name, f"its {filename} cannot be read ({detail})", fix)
 
-    def weight_names(self) -> list[str]:
-        if self.has(_SINGLE_FILE):
-            return [_SINGLE_FILE]
-        if not self.has(_SHARD_INDEX):
-            raise self.lacks(f"{_SINGLE_FILE} or shards of one", SERVE_INSTEAD)
-        shards = self.read_json(_SHARD_INDEX).get("weight_map")
-        if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
-            raise self.damaged(_SHARD_INDEX, "its weight_map must name files beside it")
-        return sorted(set(shards.values()))
+    def weight_files(self) -> list[Path]:
+        """The safetensors files. This is the call that downloads them."""
+        filenames = [_SINGLE_FILE]
+        if self.has(_SHARD_INDEX) and not self.has(_SINGLE_FILE):
+            shards = self.read_json(_SHARD_INDEX).get("weight_map")
+            if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
+                raise self.damaged(_SHARD_INDEX, "its weight_map must name files beside it")
+            filenames = sorted(set(shards.values()))
+        for filename in filenames:
+            if self.is_from_hub:
+                _download(self.name, filename, self.folder.name)
+            elif not self.has(filename):
+                raise cannot_run(self.name, f"it has no {filename}")
+        return [self.folder / filename for filename in filenames]
 
 
-class HubUnreachable(ConfigError):
-    """The error for a model that is not in the cache, when the hub does not answer."""
-
-
-def find_checkpoint(name: str, cancellation: Cancellation) -> Checkpoint:
+def find_checkpoint(name: str) -> Checkpoint:
     """The folder with this name if there is one, else the hub's model, else the cached copy of that."""
     folder = Path(name).expanduser()
-    if name and folder.is_dir():
+    if folder.is_dir():
         return Checkpoint(name, folder.resolve())
-    if folder.is_file():
-        raise cannot_run(name, "it is a file", "Name the folder that holds config.json and model.safetensors.")
-    if not _HUB_ID.fullmatch(name):
-        raise cannot_run(name, "there is no such folder", "Check the path, or give a hub id such as 'owner/model'.")
-    cached = _cached_snapshot(name)
+    if folder.exists() or not _HUB_ID.fullmatch(name):
+        fix = "Name the folder that holds config.json, or give a hub id such as 'owner/model'."
+        raise cannot_run(name, "there is no such folder", fix)
+    config = package("huggingface_hub").try_to_load_from_cache(name, "config.json")
+    snapshot = Path(config).parent if isinstance(config, str) else None
     try:
-        revision, filenames = _listing(name)
+        revision, listed = _listing(name)
     except Exception as error:
-        if cached is None:
-            raise _explain(name, error) from error
-        return _Snapshot(name, cached, cancellation, hub_error=error)
-    if "config.json" not in filenames:
-        raise cannot_run(name, "it has no config.json")
-    if cached is None or cached.name != revision:
+        if snapshot is None:
+            raise _explain(name, "config.json", error) from error
+        return Checkpoint(name, snapshot, is_from_hub=True)
+    if snapshot is None or snapshot.name != revision:
         # Asking for the branch, not the commit, is what lets the hub's cache find this snapshot offline.
-        cached = _download(name, "config.json", None, cancellation).parent
-    return _Snapshot(name, cached, cancellation, filenames)
-
-
-class _Snapshot(Checkpoint):
-    """One revision of a hub model. Its listed files are downloaded on demand; with the hub down, the cache is all."""
-
-    def __init__(
-        self,
-        name: str,
-        folder: Path,
-        cancellation: Cancellation,
-        listed: frozenset[str] = frozenset(),
-        hub_error: Exception | None = None,
-    ) -> None:
-        super().__init__(name, folder)
-        self.source = name
-        self._cancellation, self._listed, self._hub_error = cancellation, listed, hub_error
-
-    def version(self) -> str:
-        return self.folder.name
-
-    def has(self, filename: str) -> bool:
-        return super().has(filename) if self._hub_error else filename in self._listed
-
-    def file(self, filename: str) -> Path:
-        path = super().file(filename)
-        return path if path.is_file() else _download(self.name, filename, self.folder.name, self._cancellation)
-
-    def lacks(self, what: str, fix: str) -> ConfigError:
-        if self._hub_error is None:
-            return super().lacks(what, fix)
-        error = _explain(self.name, self._hub_error)
-        return type(error)(f"{error} The cached copy has no {what}.")
+        snapshot = _download(name, "config.json", None).parent
+    index = [] if _SINGLE_FILE in listed else [_SHARD_INDEX]
+    for filename in listed.intersection([*_SMALL_FILES, *TEMPLATE_FILES.values(), *index]):
+        _download(name, filename, snapshot.name)
+    return Checkpoint(name, snapshot, is_from_hub=True)
 
 
 @functools.cache
 def _listing(name: str) -> tuple[str, frozenset[str]]:
     """The latest revision and its files. Asked once, so that a model does not change between runs of one process."""
-    info = package("huggingface_hub").model_info(name, timeout=_LISTING_SECONDS)
+    info = package("huggingface_hub").model_info(name, timeout=10)
     return info.sha, frozenset(sibling.rfilename for sibling in info.siblings or ())
 
 
-def _cached_snapshot(name: str) -> Path | None:
-    try:
-        config = package("huggingface_hub").try_to_load_from_cache(name, "config.json")
-    except ValueError as error:
-        raise cannot_run(name, "it is neither a folder nor a valid hub id", "Check its spelling.") from error
-    return Path(config).parent if isinstance(config, str) else None
-
-
-def _download(name: str, filename: str, revision: str | None, cancellation: Cancellation) -> Path:
-    cancellation.check()
-    download = package("huggingface_hub").hf_hub_download
-    try:
-        return Path(download(name, filename, revision=revision, tqdm_class=_progress_bar(filename, cancellation)))
-    except (Abandoned, EndpointError):
-        raise
-    except Exception as error:
-        raise _explain(name, error) from error
-
-
-def _progress_bar(filename: str, cancellation: Cancellation) -> type:
-    """A bar for weights only. Its updates are the one place where a download can be stopped."""
-    base = package("huggingface_hub.utils").tqdm
+def _download(name: str, filename: str, revision: str | None) -> Path:
+    """A file of a commit that is already in the cache is found there, with no request."""
+    check_running()
     downloader = threading.current_thread()
 
-    class Bar(base):  # type: ignore[misc,valid-type]
-        """The hub's progress bar, which also looks for a cancellation."""
+    class Bar(package("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+        """A progress bar for weights only. Its updates are the one place where a download can be stopped."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self._abandoned = _abandoned.get()
             # The hub's default hides the bar unless stderr is a terminal, which in a notebook it is not.
             super().__init__(*args, **{**kwargs, "disable": not filename.endswith(".safetensors")})
 
         def update(self, n: float | None = 1) -> None:
-            if cancellation.is_set():
+            if self._abandoned and self._abandoned.is_set():
                 self.close()
                 # Xet transfers report from threads of their own, where raising would stop nothing.
                 if threading.current_thread() is downloader:
-                    raise Abandoned
+                    raise asyncio.CancelledError
             super().update(n)
 
-    return Bar
+    try:
+        return Path(package("huggingface_hub").hf_hub_download(name, filename, revision=revision, tqdm_class=Bar))
+    except Exception as error:
+        raise _explain(name, filename, error) from error
 
 
-def _explain(name: str, error: Exception) -> ConfigError:
-    errors = package("huggingface_hub.errors")
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    detail = one_line(redact(describe(error)), 160)
-    if isinstance(error, errors.GatedRepoError):
+def _explain(name: str, filename: str, error: Exception) -> ConfigError:
+    if isinstance(error, package("huggingface_hub.errors").GatedRepoError):
         return cannot_run(name, "it is gated", "Accept its terms on its hub page, then log in with `hf auth login`.")
-    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        cause = "there is no such folder, and the Hugging Face hub has no such model that you may read"
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+        cause = f"it is no folder, and the Hugging Face hub has no such model with a {filename} that you may read"
         return cannot_run(name, cause, "Check its spelling; for a private model, log in with `hf auth login`.")
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
-        return cannot_run(name, f"it could not be saved ({detail})", "Set HF_HOME to a writable folder with room.")
-    return HubUnreachable(
-        f"vfnb cannot run {name!r}: it is not downloaded, and the Hugging Face hub cannot be reached "
-        f"({detail}). Check the connection and HF_HUB_OFFLINE, or name a folder that holds the model."
+    return cannot_run(
+        name,
+        f"its {filename} could not be downloaded from the Hugging Face hub ({one_line(redact(describe(error)), 160)})",
+        "Check the connection, HF_HUB_OFFLINE and the room in HF_HOME, or name a folder that holds the model.",
     )

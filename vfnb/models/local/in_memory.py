@@ -6,14 +6,15 @@ import importlib
 import inspect
 import json
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from vfnb.models.local.backend import Batcher, ChatModel, Job
-from vfnb.models.local.hub import Cancellation, Checkpoint
-from vfnb.models.local.renderer import Renderer
+from vfnb.models.local.hub import Checkpoint, delay_exit
+from vfnb.models.local.renderer import END_TOKEN_FILES, Renderer
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Tool
 
@@ -27,8 +28,7 @@ class TorchBatcher(Batcher):
     """A queue of jobs that a torch model generates a step at a time, so that each can end by itself."""
 
     def __init__(self, model: Any, size: int) -> None:
-        super().__init__(model)
-        self._size = size
+        super().__init__(model, size)
         self._torch = importlib.import_module("torch")
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._takes = set(inspect.signature(base.forward).parameters)
@@ -39,13 +39,9 @@ class TorchBatcher(Batcher):
         with _stepping:
             pass
 
-    def _choose(self, waiting: Sequence[Job]) -> list[Job]:
-        oldest = waiting[0]
-        peers = [job for job in waiting if job.sampler == oldest.sampler]
-        if "position_ids" not in self._takes:
-            # It cannot be told where a padded prompt begins.
-            peers = [job for job in peers if len(job.prompt) == len(oldest.prompt)]
-        return sorted(peers, key=lambda job: abs(len(job.prompt) - len(oldest.prompt)))[: self._size]
+    def _fits(self, batch: list[Job]) -> bool:
+        """A model that takes no positions cannot be told where a padded prompt begins."""
+        return "position_ids" in self._takes or len(batch[-1].prompt) == len(batch[0].prompt)
 
     def _generate(self, batch: list[Job]) -> None:
         torch, device = self._torch, self.generator.get_input_embeddings().weight.device
@@ -135,10 +131,9 @@ class InMemory:
         self.name: str = name or getattr(model.config, "name_or_path", "") or type(model).__name__
         self._model, self._tokenizer = model, tokenizer
         self._batcher = TorchBatcher(model, batch_size)
-        self._lock = threading.Lock()
         self._rendering: tuple[str, Renderer] | None = None
 
-    def load(self, tools: Sequence[Tool], _: Cancellation) -> ChatModel:
+    def load(self, tools: Sequence[Tool]) -> ChatModel:
         renderer, model = self._renderer(), self._model
         renderer.check_tools(tools)
         config = model.config.get_text_config()
@@ -156,13 +151,17 @@ class InMemory:
         return digest.hexdigest()[:16]
 
     def _renderer(self) -> Renderer:
-        """Over a copy of the tokenizer, since calling the user's own would reset its padding and truncation."""
-        files = _Files(self.name, self._model, self._tokenizer)
-        version = json.dumps([files.small, len(self._tokenizer)])
-        with self._lock:
-            if self._rendering is None or self._rendering[0] != version:
-                self._rendering = version, Renderer(files)
-            return self._rendering[1]
+        """Over a saved copy of the tokenizer, since calling the user's own would reset its padding and truncation."""
+        tokenizer = self._tokenizer
+        ends = [getattr(config, "eos_token_id", None) for config in (self._model.config, self._model.generation_config)]
+        version = json.dumps([ends, tokenizer.special_tokens_map, tokenizer.chat_template, len(tokenizer)])
+        if self._rendering is None or self._rendering[0] != version:
+            with tempfile.TemporaryDirectory() as folder, delay_exit():
+                tokenizer.save_pretrained(folder)
+                for filename, ids in zip(END_TOKEN_FILES, ends, strict=True):
+                    Path(folder, filename).write_text(json.dumps({"eos_token_id": ids}))
+                self._rendering = version, Renderer(Checkpoint(self.name, Path(folder)))
+        return self._rendering[1]
 
     def __deepcopy__(self, _: Any) -> Self:
         return self
@@ -172,30 +171,6 @@ class InMemory:
             f"{self.name} is from Model.from_transformers, whose weights stay in this process. "
             "Run it here, or serve the weights and use vf.Model(name, base_url=...)."
         )
-
-
-class _Files(Checkpoint):
-    """The small files that `save_pretrained` would write, read from the objects in memory."""
-
-    def __init__(self, name: str, model: Any, tokenizer: Any) -> None:
-        super().__init__(name, Path())
-        self._tokenizer = tokenizer
-        template = tokenizer.chat_template
-        if isinstance(template, dict):
-            template = [{"name": key, "template": source} for key, source in template.items()]
-        self.small = {
-            "tokenizer_config.json": {**tokenizer.special_tokens_map, "chat_template": template},
-            "config.json": {"eos_token_id": getattr(model.config, "eos_token_id", None)},
-            "generation_config.json": {"eos_token_id": getattr(model.generation_config, "eos_token_id", None)},
-        }
-
-    def has(self, filename: str) -> bool:
-        return filename in self.small or filename == "tokenizer.json"
-
-    def read_text(self, filename: str) -> str:
-        if filename in self.small:
-            return json.dumps(self.small[filename])
-        return str(self._tokenizer.backend_tokenizer.to_str())
 
 
 def _check(model: Any, tokenizer: Any, batch_size: int) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
-from vfnb.models.dialects.base import finish_reason
-from vfnb.models.local.hub import SERVE_INSTEAD, Checkpoint, cannot_run, delay_exit, package
+from vfnb.models.dialects.base import arguments_object, finish_reason, stop_strings
+from vfnb.models.local.hub import SERVE_INSTEAD, TEMPLATE_FILES, Checkpoint, cannot_run, delay_exit, package
 from vfnb.records.calls import Request, Response, Usage
-from vfnb.records.errors import ProviderError, describe
+from vfnb.records.errors import ConfigError, ProviderError, describe
 from vfnb.records.graph import Past, TokenRequest
 from vfnb.records.images import prompt_images
 from vfnb.records.messages import (
@@ -24,13 +24,13 @@ from vfnb.records.messages import (
 )
 from vfnb.support.jsonable import clean_text
 
+END_TOKEN_FILES = ("config.json", "generation_config.json")
+
 _BROKEN = "\ufffd"
 _LONGEST_CHARACTER = 4
 
-_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
-_TOOL_FIELDS = {"name", "description", "parameters"}
 _PROBE_TOOL = Tool(
     name="probe_tool",
     description="Probe.",
@@ -42,9 +42,10 @@ _PROBE_RESULT = ToolMessage(tool_call_id=_PROBE_CALL.id, name=_PROBE_TOOL.name, 
 _OPENING = re.compile(r"<tool_call>\s*")
 _CLOSING = re.compile(r"\s*(</tool_call>|\Z)")
 
-_TOOLS_FIX = (
-    "Use a model that was trained to call tools, or serve this one with vLLM or llama.cpp and a template for tools, "
-    "and use vf.Model(name, base_url=...)."
+_WHY_NO_TOOLS = (
+    "its chat template drops tools or their results, or does not write calls as JSON in <tool_call> tags, the only "
+    "syntax supported. Use a model that was trained to call tools, or serve this one with vLLM or llama.cpp and a "
+    "template for tools, and use vf.Model(name, base_url=...)."
 )
 _STAND_IN = "7c1f0d5e9b2a4e63a8d4stand"
 
@@ -55,11 +56,17 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, eos_token: str | None) -> None:
         # Settings left over from training would silently cut or pad a prompt.
         definition = checkpoint.read_json("tokenizer.json") | {"truncation": None, "padding": None}
+        tokenizers = package("tokenizers")
         with delay_exit():
-            self._tokenizer = _build(checkpoint, json.dumps(definition))
+            try:
+                tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
+                # From version 1.0, only a compiled tokenizer encodes.
+                self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+            except Exception as error:  # Earlier versions raise a bare Exception.
+                raise checkpoint.damaged("tokenizer.json", str(error)) from error
             named = self._tokenizer.token_to_id(eos_token) if eos_token else None
         self.end_tokens = _end_tokens(checkpoint, named)
-        self._texts: dict[int, str] = {}
+        self._text_of = functools.lru_cache(2**16)(self._in_mid_text)
 
     def encode(self, text: str) -> list[int]:
         """The chat template has already written any start token, so none is added."""
@@ -68,42 +75,29 @@ class Tokenizer:
 
     def decode(self, tokens: list[int], *, keep_special: bool) -> str:
         with delay_exit():
-            text: str = self._tokenizer.decode(tokens, skip_special_tokens=not keep_special)
-        return text
+            return str(self._tokenizer.decode(tokens, skip_special_tokens=not keep_special))
 
     def texts(self, tokens: list[int]) -> list[str]:
         """Each token's text. A character that takes several tokens goes with the last."""
         texts: list[str] = []
         held: list[int] = []
         for position, token in enumerate(tokens, 1):
-            if token not in self._texts:
-                self._texts[token] = self._in_mid_text([token])
-            text = self._in_mid_text([*held, token]) if held else self._texts[token]
+            text = self._text_of(*held, token)
             is_partial = text.endswith(_BROKEN) and len(held) < 2 * _LONGEST_CHARACTER and position < len(tokens)
             held = [*held, token] if is_partial else []
             texts.append("" if is_partial else text)
         return texts
 
-    def _in_mid_text(self, tokens: list[int]) -> str:
+    def _in_mid_text(self, *tokens: int) -> str:
         """Some tokenizers drop the space that a text begins with."""
         lead = self.encode("a")
-        return self.decode(lead + tokens, keep_special=True).removeprefix(self.decode(lead, keep_special=True))
-
-
-def _build(checkpoint: Checkpoint, definition: str) -> Any:
-    tokenizers = package("tokenizers")
-    try:
-        tokenizer = tokenizers.Tokenizer.from_str(definition)
-        # From version 1.0, only a compiled tokenizer encodes.
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-    except Exception as error:  # Earlier versions raise a bare Exception.
-        raise checkpoint.damaged("tokenizer.json", str(error)) from error
+        return self.decode([*lead, *tokens], keep_special=True).removeprefix(self.decode(lead, keep_special=True))
 
 
 def _end_tokens(checkpoint: Checkpoint, named: int | None) -> frozenset[int]:
     """Three files may each name some, and fine-tuned models often update only one of them."""
     found: list[Any] = [named]
-    for filename in ("config.json", "generation_config.json"):
+    for filename in END_TOKEN_FILES:
         ids = checkpoint.read_json(filename, optional=True).get("eos_token_id")
         found.extend(ids if isinstance(ids, list) else [ids])
     tokens = frozenset(token for token in found if isinstance(token, int))
@@ -124,15 +118,14 @@ class ChatTemplate:
         self._with_tools = _compile(checkpoint.name, sources["tool_use"]) if "tool_use" in sources else self._plain
         self.has_reasoning = "</think>" in sources["default"]
 
-    def render(
-        self, messages: Sequence[Message], tools: Sequence[Tool] = (), options: Mapping[str, Any] | None = None
-    ) -> str:
+    def render(self, messages: Sequence[Message], request: Request) -> str:
+        """The messages, with the request's tools and `chat_template_kwargs`."""
+        tools = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in request.tools]
         try:
             text: str = (self._with_tools if tools else self._plain).render(
-                {**self.special_tokens, **(options or {})},
+                self.special_tokens | request.sampling.get("chat_template_kwargs", {}),
                 messages=[_message_dict(message) for message in messages],
-                tools=[{"type": "function", "function": tool.model_dump(include=_TOOL_FIELDS)} for tool in tools]
-                or None,
+                tools=tools or None,
                 documents=None,
                 add_generation_prompt=True,
             )
@@ -141,19 +134,16 @@ class ChatTemplate:
         return text
 
     @functools.cached_property
-    def tool_problem(self) -> str | None:
-        """Why tools cannot be used, if so. Found by rendering a whole exchange and reading it back."""
-        question = UserMessage(content="Hello.")
+    def carries_tools(self) -> bool:
+        """Found by rendering a whole exchange and reading it back."""
+        request = Request(messages=[UserMessage(content="Hello.")], tools=[_PROBE_TOOL])
         try:
-            if _PROBE_TOOL.name not in self.render([question], [_PROBE_TOOL]):
-                return "its chat template drops tools, so the model would never see them"
-            text = self.render([question, AssistantMessage(tool_calls=[_PROBE_CALL]), _PROBE_RESULT], [_PROBE_TOOL])
-        except ProviderError as error:
-            return f"its chat template fails on tools ({error.__cause__})"
-        calls = [(call.name, call.arguments) for call in split_tool_calls(text)[1]]
-        if (_PROBE_CALL.name, _PROBE_CALL.arguments) not in calls:
-            return "its chat template does not write calls as JSON in <tool_call> tags, the only syntax supported"
-        return None if _PROBE_RESULT.text in text else "its chat template drops tool results"
+            offer = self.render(request.messages, request)
+            text = self.render([*request.messages, AssistantMessage(tool_calls=[_PROBE_CALL]), _PROBE_RESULT], request)
+        except ProviderError:
+            return False
+        calls = [call.arguments for call in split_tool_calls(text)[1] if call.name == _PROBE_TOOL.name]
+        return _PROBE_TOOL.name in offer and _PROBE_CALL.arguments in calls and _PROBE_RESULT.text in text
 
 
 def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
@@ -163,14 +153,18 @@ def _special_tokens(config: Mapping[str, Any]) -> dict[str, str]:
 
 def _sources(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any]:
     """Templates by name. Files win over the tokenizer's config, which holds one template or a list of them."""
-    sources = {name: checkpoint.read_text(file) for name, file in _FILES.items() if checkpoint.has(file)}
+    sources = {name: checkpoint.read(file, str) for name, file in TEMPLATE_FILES.items() if checkpoint.has(file)}
     inline = config.get("chat_template")
     if not sources and isinstance(inline, list):
         sources = {item.get("name", ""): item.get("template", "") for item in inline if isinstance(item, dict)}
     elif not sources and isinstance(inline, str):
         sources = {"default": inline}
     if not sources.get("default"):
-        raise checkpoint.lacks("chat template", "Use its instruction-tuned version, or add a chat_template.jinja.")
+        raise cannot_run(
+            checkpoint.name,
+            "it has no chat template",
+            "Use its instruction-tuned version, or add a chat_template.jinja.",
+        )
     return sources
 
 
@@ -199,17 +193,10 @@ def _refuse(message: str) -> NoReturn:
 def _message_dict(message: Message) -> dict[str, Any]:
     fields = message.model_dump(exclude_none=True, exclude={"provider_state", "tool_calls"})
     fields["content"] = message.text
-    if isinstance(message, AssistantMessage) and message.tool_calls:
-        fields["tool_calls"] = [_call_dict(call) for call in message.tool_calls]
+    for call in message.get("tool_calls", ()):
+        function = {"name": call.name, "arguments": arguments_object(call.arguments)}
+        fields.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
     return fields
-
-
-def _call_dict(call: ToolCall) -> dict[str, Any]:
-    try:
-        arguments = json.loads(call.arguments)
-    except ValueError:
-        arguments = call.arguments
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def split_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
@@ -246,28 +233,28 @@ class Renderer:
         self.tokenizer = Tokenizer(checkpoint, self.template.special_tokens.get("eos_token"))
 
     def check_tools(self, tools: Sequence[Tool]) -> None:
-        if tools and self.template.tool_problem:
-            raise cannot_run(self.name, f"tools were given, but {self.template.tool_problem}", _TOOLS_FIX)
+        if tools and not self.template.carries_tools:
+            raise ConfigError(f"{self.name!r} cannot use tools: {_WHY_NO_TOOLS}")
 
     def prompt(self, request: Request) -> list[int]:
         """The stored tokens and what follows them, where they can be extended; else all of it rendered afresh."""
         self._check_content(request)
         extended = self._extended(request, request.past) if isinstance(request, TokenRequest) else None
-        prompt = extended or self.tokenizer.encode(self._render(request.messages, request))
+        prompt = extended or self.tokenizer.encode(self.template.render(request.messages, request))
         if not prompt:
             raise ProviderError(f"The chat template of {self.name!r} rendered the conversation as no text.", 400)
         return prompt
 
-    def read(self, tokens: list[int], request: Request, stop: Sequence[str]) -> tuple[str, bool]:
+    def read(self, tokens: list[int], request: Request, stop: str | Sequence[str]) -> tuple[str, bool]:
         """The reply so far, and whether an end token or a stop string has ended it."""
         ended = bool(tokens) and tokens[-1] in self.tokenizer.end_tokens
         # The tags around a tool call may be special tokens.
         text = self.tokenizer.decode(tokens[:-1] if ended else tokens, keep_special=bool(request.tools))
-        stops = [text.index(item) for item in stop if item in text]
+        stops = [text.index(item) for item in stop_strings(stop) if item in text]
         return text[: min(stops, default=None)], ended or bool(stops)
 
-    def response(self, request: Request, prompt: list[int], tokens: list[int], stop: Sequence[str]) -> Response:
-        text, stopped = self.read(tokens, request, stop)
+    def response(self, request: Request, prompt: list[int], tokens: list[int]) -> Response:
+        text, stopped = self.read(tokens, request, request.sampling.get("stop", ()))
         message = self._message(text, request, prompt)
         return Response(
             message=message,
@@ -286,10 +273,6 @@ class Renderer:
         content = (rest.strip() or None) if calls else text
         return AssistantMessage(content=content, reasoning_content=reasoning, tool_calls=calls or None)
 
-    def _render(self, messages: Sequence[Message], request: Request) -> str:
-        options: Any = request.sampling.get("chat_template_kwargs") or {}
-        return self.template.render(messages, request.tools, options)
-
     def _extended(self, request: Request, past: Past) -> list[int] | None:
         *before, reply = request.messages[: past.messages]
         after = request.messages[past.messages :]
@@ -299,12 +282,11 @@ class Renderer:
         if _texts(as_sampled) != _texts(reply) or any(message.role == "system" for message in after):
             return None
         try:
-            parts = self._render([*before, AssistantMessage(content=_STAND_IN), *after], request).split(_STAND_IN)
-        except ProviderError:
+            rendered = self.template.render([*before, AssistantMessage(content=_STAND_IN), *after], request)
+            _, rest = rendered.split(_STAND_IN)
+        except (ProviderError, ValueError):
             return None
-        if len(parts) != 2:
-            return None
-        following, last = self.tokenizer.encode(parts[1]), past.token_ids[-1]
+        following, last = self.tokenizer.encode(rest), past.token_ids[-1]
         # The template closes the reply, which the model has done itself unless it was cut off.
         if last in self.tokenizer.end_tokens and last in following:
             end = following.index(last)
@@ -313,17 +295,15 @@ class Renderer:
         return past.token_ids + following
 
     def _check_content(self, request: Request) -> None:
-        if not request.messages:
-            raise ProviderError("The request has no messages.", 400)
         if prompt_images(request.messages):
             raise ProviderError(
                 f"{self.name!r} reads only text, and the conversation holds an image. "
                 "Use a vision model through vf.Model(name, base_url=...).",
                 400,
             )
-        uses_tools = request.tools or any("tool_calls" in item and item["tool_calls"] for item in request.messages)
-        if uses_tools and self.template.tool_problem:
-            raise ProviderError(f"{self.name!r} cannot use tools: {self.template.tool_problem}. {_TOOLS_FIX}", 400)
+        uses_tools = request.tools or any(item.get("tool_calls") for item in request.messages)
+        if uses_tools and not self.template.carries_tools:
+            raise ProviderError(f"{self.name!r} cannot use tools: {_WHY_NO_TOOLS}", 400)
 
 
 def _texts(message: Message) -> tuple[str, str]:

@@ -21,7 +21,7 @@ from vfnb.rollout.proxy.session import ProxySession
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import keep_ends, one_line, redact
 from vfnb.support.version import __version__
-from vfnb.tools.session import ToolFailure
+from vfnb.tools.toolbox import ToolFailure
 
 _VERSIONS = ("2025-03-26", "2025-06-18", "2025-11-25")
 _NO_METHOD, _BAD_PARAMS, _INTERNAL = -32601, -32602, -32603

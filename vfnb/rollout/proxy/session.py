@@ -28,7 +28,7 @@ from vfnb.records.messages import AssistantMessage, Content, Message, Tool, Tool
 from vfnb.records.trace import add_history, add_message
 from vfnb.rollout.controls import Controls
 from vfnb.rollout.harnesses.chat import ModelSession, give_distinct_ids
-from vfnb.tools.session import ToolFailure
+from vfnb.tools.toolbox import ToolFailure
 
 if TYPE_CHECKING:
     from vfnb.rollout.rollout import Rollout

@@ -6,22 +6,29 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self, cast
 from urllib.parse import urlsplit
 
+from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, validate_call
+
+from vfnb.models.address import is_http_url
+from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
-from vfnb.records.trace import Trace
 from vfnb.support.concurrency import in_thread, wait
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.importing import require
 from vfnb.support.text import redact, remember
-from vfnb.tools.session import Service, ServiceSource, stop_all
+from vfnb.tools.service import Service
+from vfnb.tools.toolbox import stop_all
 
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
 # Below this length it is a setting, as in TOKENIZERS_PARALLELISM=false, and hiding it would garble results.
 _SHORTEST_KEY = 10
-_PLAIN_WORD = re.compile(r"(?!--)[\w@./\\-]+")
+
+_TextOrPath = Annotated[
+    str, BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value)
+]
 
 
 class MCPServer:
@@ -49,7 +56,19 @@ class MCPServer:
         cwd: str | os.PathLike[str] | None = None,
         start_timeout: float = 60,
     ) -> None:
-        self._spec = McpSpec(target, tools, prefix, shared, headers, env, cwd, start_timeout)
+        try:
+            self._spec = McpSpec(
+                target=target,
+                tools=cast(list[str] | None, tools),
+                prefix=prefix,
+                shared=shared,
+                headers=headers or {},
+                env=env or {},
+                cwd=None if cwd is None else os.fspath(cwd),
+                start_timeout=start_timeout,
+            )
+        except ValidationError as error:
+            raise ConfigError(f"MCPServer: {explain(error)}") from None
         self.url = self._spec.url
 
     @staticmethod
@@ -100,28 +119,28 @@ class ServedTools(MCPServer):
         self.close()
 
 
-class McpSpec(ServiceSource):
+class McpSpec:
     """An MCPServer's settings, checked, with the means to keep its secrets out of text."""
 
+    @validate_call
     def __init__(
         self,
-        target: str | Sequence[str | os.PathLike[str]],
-        tools: Iterable[str] | None,
-        prefix: str | None,
+        target: Any,
+        tools: Annotated[list[str], Field(min_length=1)] | None,
+        prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{0,32}$")] | None,
         shared: bool,
-        headers: Mapping[str, str] | None,
-        env: Mapping[str, str] | None,
-        cwd: str | os.PathLike[str] | None,
-        start_timeout: float,
+        headers: Mapping[str, _TextOrPath],
+        env: Mapping[str, _TextOrPath],
+        cwd: str | None,
+        start_timeout: PositiveFloat,
     ) -> None:
         self.is_native = True
         """False for the server of a toolset that was written for verifiers."""
-        self.url = _url(target) if isinstance(target, str) and re.match(r"[\w+]+://", target) else None
+        self.url: str | None = target if isinstance(target, str) and re.match(r"[\w+]+://", target) else None
         self.command = [] if self.url else _command(target)
-        names = [tools] if isinstance(tools, str) else tools
-        self.only = None if names is None else list(names)
+        self.only = tools
         self.prefix, self.shared, self.cwd, self.start_timeout = prefix, shared, cwd, start_timeout
-        self.headers, self.env = _strings(headers, "headers"), _strings(env, "env")
+        self.headers, self.env = dict(headers), dict(env)
         self._check()
         values = self.headers | self.env
         keys = [value for name, value in values.items() if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_KEY]
@@ -136,14 +155,9 @@ class McpSpec(ServiceSource):
         if self.url:
             address = urlsplit(self.url)
             return f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
-        words = [Path(self.command[0]).name]
-        for word in self.command[1:3]:
-            if not _PLAIN_WORD.fullmatch(word):
-                break
-            words.append(Path(word).name)
-            if not word.startswith("-"):
-                break
-        return self.hidden(" ".join(words))
+        program, *arguments = self.command
+        script = [word for word in arguments[:1] if re.fullmatch(r"(?!-)[\w@./\\-]+", word)]
+        return self.hidden(" ".join(Path(word).name for word in [program, *script]))
 
     def hidden(self, text: str) -> str:
         """A report of a fault, without anything that was given in confidence."""
@@ -162,43 +176,27 @@ class McpSpec(ServiceSource):
             "data": fingerprint(self.label if self.url else self.command).digest,
         }
 
-    async def prepare(self) -> None:
+    async def import_sdk(self) -> None:
         # In a thread, because the first time takes most of a second.
         await in_thread(lambda: require("mcp.client.client", extra="mcp", purpose="MCP"))
 
-    def launch(self, trace: Trace | None, launches: asyncio.Semaphore) -> Service:
+    def launch(self, launches: asyncio.Semaphore) -> Service:
         from vfnb.tools.mcp.client import McpClient
 
         return McpClient(self, launches)
 
     def _check(self) -> None:
-        if self.url and (self.env or self.cwd):
-            raise ConfigError("env= and cwd= are for an MCP server's command. A URL takes headers=.")
-        if self.headers and not self.url:
-            raise ConfigError("headers= is for an MCP server's URL. A command takes env=.")
+        if self.url and not is_http_url(self.url):
+            raise ConfigError("An MCP server's URL looks like http://localhost:8000/mcp, or the same with https.")
+        if (self.url and (self.env or self.cwd)) or (self.headers and not self.url):
+            raise ConfigError("A command takes env= and cwd=. A URL takes headers=. Leave the others out.")
         for name, value in self.headers.items():
             if not re.fullmatch(r"([!-~]([ -~]*[!-~])?)?", value):
                 raise ConfigError(f"headers[{name!r}] must be ASCII on one line, with no space at either end.")
-        if self.only is not None and not (self.only and all(isinstance(name, str) for name in self.only)):
-            raise ConfigError("An MCPServer's tools= is a list of names. Leave it out to use them all.")
-        if self.prefix and not re.fullmatch(r"[A-Za-z0-9_-]{1,32}", str(self.prefix)):
-            raise ConfigError(f"A prefix is up to 32 ASCII letters, digits, _ and -, not {self.prefix!r}.")
-        if not isinstance(self.start_timeout, int | float) or not self.start_timeout > 0:
-            raise ConfigError(f"start_timeout is a number of seconds above 0, not {self.start_timeout!r}.")
 
 
 def mcp_spec_of(server: MCPServer) -> McpSpec:
     return server.__vfnb_source__()
-
-
-def _url(text: str) -> str:
-    try:
-        address = urlsplit(text)
-        if address.scheme in ("http", "https") and address.hostname and address.port != 0:
-            return text
-    except ValueError:
-        pass
-    raise ConfigError("An MCP server's URL looks like http://localhost:8000/mcp, or the same with https.")
 
 
 def _command(target: Any) -> list[str]:
@@ -212,16 +210,6 @@ def _command(target: Any) -> list[str]:
             'An MCPServer takes a URL, or a command as a list of strings such as ["python", "server.py"].'
         )
     return command
-
-
-def _strings(given: Any, argument: str) -> dict[str, str]:
-    if not isinstance(given, Mapping | None):
-        raise ConfigError(f"{argument} must be a dict, not {type(given).__name__}.")
-    values = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in (given or {}).items()}
-    for name, value in values.items():
-        if not isinstance(name, str) or not isinstance(value, str):
-            raise ConfigError(f"{argument}[{name!r}] must be text, not {type(value).__name__}.")
-    return values
 
 
 def _words(values: Iterable[str]) -> re.Pattern[str]:

@@ -24,7 +24,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
-from vfnb.records.messages import Content, ContentPart, TextContentPart, ToolCall
+from vfnb.records.messages import ContentPart, TextContentPart, ToolCall
 from vfnb.records.state import combine_states
 from vfnb.records.task_data import TaskData, TraceTask
 from vfnb.records.trace import Trace
@@ -32,8 +32,8 @@ from vfnb.support.concurrency import kernel_version, wait
 from vfnb.support.text import redact
 from vfnb.support.version import __version__
 from vfnb.tools.function import MCP_OUTAGE
-from vfnb.tools.session import Service, ToolFailure, ToolSession
-from vfnb.tools.toolbox import Toolbox, ToolHost
+from vfnb.tools.service import Service
+from vfnb.tools.toolbox import Toolbox, ToolFailure, ToolHost, ToolSession
 
 _SESSION_HEADER = "mcp-session-id"
 _ONLY_THIS_MACHINE = TransportSecuritySettings(
@@ -85,7 +85,8 @@ class McpHandler:
             async with session.turn if tool_session.is_ordered(call) else contextlib.nullcontext():
                 content = await tool_session.run(call, session.trace, None)
         meta = {MCP_OUTAGE: True} if isinstance(content, ToolFailure) and content.is_outage else None
-        return types.CallToolResult(content=_blocks(content), is_error=isinstance(content, ToolFailure), _meta=meta)
+        blocks = [_block(part) for part in ([TextContentPart(text=content)] if isinstance(content, str) else content)]
+        return types.CallToolResult(content=blocks, is_error=isinstance(content, ToolFailure), _meta=meta)
 
     async def _open(self, context: Any) -> tuple[McpSession, ToolSession]:
         name = context.request.headers[_SESSION_HEADER] if context.request else None
@@ -105,10 +106,6 @@ def _as_server_fault() -> Iterator[None]:
         yield
     except ToolsetError as error:
         raise MCPError(types.INTERNAL_ERROR, redact(str(error))) from None
-
-
-def _blocks(content: Content) -> list[Any]:
-    return [_block(part) for part in ([TextContentPart(text=str(content))] if isinstance(content, str) else content)]
 
 
 def _block(part: ContentPart) -> Any:
@@ -189,7 +186,7 @@ def listen(tools: Any, port: int, path: str | None, task: TaskData | None) -> Li
         try:
             await handler.host.start(handler.toolbox)
             listener = Listener(handler, listening, path)
-            await listener.ready()
+            await listener.ready(None)
         except BaseException:
             listening.close()
             await handler.host.aclose()
