@@ -9,6 +9,7 @@ import socket
 import time
 from collections import Counter
 
+import openai
 import pytest
 from aiohttp import web
 
@@ -67,11 +68,18 @@ async def test_a_hopeless_endpoint_is_one_clear_error_with_no_retry_and_no_run(s
     assert list((tmp_path / "runs").iterdir()) == []
 
 
-async def test_nothing_listening_is_one_clear_error():
+@pytest.mark.parametrize("own_client", [False, True])
+async def test_nothing_listening_is_one_clear_error(own_client):
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
-        model = vf.Model("m", base_url=f"http://127.0.0.1:{reserved.getsockname()[1]}/v1")
-        with pytest.raises(vf.EndpointError, match=r"Cannot connect.*refused.*server is running"):
+        url = f"http://127.0.0.1:{reserved.getsockname()[1]}/v1"
+        model, cause = vf.Model("m", base_url=url), "Refused"
+        if own_client:
+            model, cause = (
+                vf.Model("m", client=lambda: openai.AsyncOpenAI(base_url=url, api_key="mine")),
+                "ConnectError",
+            )
+        with pytest.raises(vf.EndpointError, match=f"Cannot connect.*{cause}.*server is running"):
             await vf.Env(sums(500)).start(model)
 
 
@@ -197,6 +205,17 @@ async def test_a_passing_fault_is_retried_and_stays_on_the_record(serve, fault):
         0,
         1,
     )
+
+
+@pytest.mark.usefixtures("brief_back_off")
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("fault", "status"), [("hang-up", 503), ("half a body", 503), ("silence", 504), ("500", 500)])
+async def test_a_fault_under_the_users_own_client_is_retried(serve, fault, status, stream):
+    endpoint = serve(lambda body, request: FAULTS[fault](request) if len(endpoint.bodies) == 1 else solve(body))
+    timeout = 1 if fault == "silence" else 60
+    async with openai.AsyncOpenAI(base_url=endpoint.url, api_key="mine", timeout=timeout) as client:
+        run = await vf.Env(sums(1), rewards=[correct]).run(vf.Model("m", client=client, stream=stream))
+    assert (run[0].reward, run[0].traces[0].calls[0].error.status_code) == (1, status)
 
 
 @pytest.mark.slow

@@ -97,12 +97,7 @@ class FunctionBackend(Backend):
         if self._on_loop:
             await asyncio.sleep(0)  # A function that never waits would otherwise starve timeouts and interrupts.
         extras = {name: getattr(request, name).copy() for name in self._wanted}
-        try:
-            message = _as_message(await call_user(self._function, self._on_loop, request.messages, **extras))
-        except Exception as error:
-            if not isinstance(error, ProviderError):
-                note_user_error(error)
-            raise
+        message = _as_message(await call_user(self._function, self._on_loop, request.messages, **extras))
         return Response(message=message, finish_reason="tool_calls" if message.tool_calls else "stop")
 
 
@@ -154,9 +149,8 @@ class CallRetries:
 
     config: RetryConfig
     _used: dict[int | None, int] = field(default_factory=dict)
-    _failures: int = 0
-    _in_a_row: int = 0
-    _faults_in_a_row: int = 0
+    _faults: int = 0
+    _statuses_in_outage: list[int | None] = field(default_factory=list)
     _outage_began: float = 0.0
     _successes_seen: int = -1
     _met_a_stale_connection: bool = False
@@ -168,14 +162,12 @@ class CallRetries:
             return 0.0
         if successes != self._successes_seen:
             self._successes_seen, self._outage_began = successes, time.monotonic()
-            self._in_a_row = self._faults_in_a_row = 0
-        self._in_a_row += 1
-        if error.status_code != 429:
-            self._failures += 1
-            self._faults_in_a_row += 1
+            self._statuses_in_outage.clear()
+        self._statuses_in_outage.append(error.status_code)
+        self._faults += error.status_code != 429
         if not self._allowed(error, record, successes):
             return None
-        return (error.retry_after or 0.0) + back_off(self._in_a_row)
+        return (error.retry_after or 0.0) + back_off(len(self._statuses_in_outage))
 
     def _allowed(self, error: ProviderError, record: Error, successes: int) -> bool:
         if rule_for(self.config, record) is not None:
@@ -184,11 +176,12 @@ class CallRetries:
             return False
         if "max_retries" in self.config.model_fields_set:
             return grant_retry(self.config, record, self._used)
+        statuses = self._statuses_in_outage
         if error.status_code == 429:
-            return self._in_a_row <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
+            return len(statuses) <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
         never_reached = isinstance(error, Unreachable) and successes == 0
         in_a_row = MAX_RETRIES_BEFORE_FIRST_CONTACT if never_reached else MAX_RETRIES_IN_AN_OUTAGE
-        return self._failures <= MAX_RETRIES and self._faults_in_a_row <= in_a_row
+        return self._faults <= MAX_RETRIES and len(statuses) - statuses.count(429) <= in_a_row
 
 
 class Pace:
@@ -300,6 +293,7 @@ class Connection:
         except ProviderError:
             raise
         except Exception as error:
+            note_user_error(error)
             raise ProviderError(f"model {self.name}: {describe(error)}") from error
         call.finish_reason, call.usage = response.finish_reason, response.usage
         if self._prices and call.usage and call.usage.cost is None:

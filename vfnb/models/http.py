@@ -321,23 +321,22 @@ class PooledTransport:
 
     def _no_answer(self, error: Exception) -> ProviderError:
         where = f"{self.url} through the proxy {public_url(self._proxy)}" if self._proxy else self.url
-        to_check = "the proxy variables and NO_PROXY" if self._proxy else "base_url"
-        if isinstance(error, aiohttp.ClientHttpProxyError):
-            return _cannot_connect(where, f"the proxy answered {error.status} {error.message}", to_check)
-        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            cause = getattr(error, "os_error", "no answer in time")
-            if isinstance(cause, OSError) and not isinstance(cause, ssl.SSLError | socket.gaierror) and cause.errno:
-                cause = os.strerror(cause.errno)
-            return _cannot_connect(where, str(cause), to_check)
+        # The text of a ClientResponseError holds the URL, with any credentials in it.
+        if isinstance(error, aiohttp.ClientResponseError):
+            cause = f"{error.status} {error.message}"
+        else:
+            cause = describe(getattr(error, "os_error", error))
+        if isinstance(
+            error, aiohttp.ClientHttpProxyError | aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
+        ):
+            return _cannot_connect(where, cause)
         if isinstance(error, TimeoutError):
             return ProviderError(f"{where}: the server was silent for too long", 504)
-        # The text of a ClientResponseError holds the URL, with any credentials in it.
-        text = error.message if isinstance(error, aiohttp.ClientResponseError) else str(error)
-        reused_at = _reused_at.get()
         is_hang_up = isinstance(error, aiohttp.ServerDisconnectedError | OSError)
+        reused_at = _reused_at.get()
         was_closing = is_hang_up and reused_at is not None and time.monotonic() - reused_at < _CLOSING_SECONDS
         kind = StaleConnection if was_closing else ProviderError
-        return kind(f"{where}: the connection broke: {text or type(error).__name__}", 503)
+        return kind(f"{where}: the connection broke: {cause}", 503)
 
     async def aclose(self) -> None:
         await self._session.close()
@@ -451,7 +450,7 @@ class ClientTransport:
             cause = describe(error.__cause__ or error)
             # Matched by name, because openai's releases sit on either httpx or httpx2.
             if cause.startswith(("ConnectError", "ConnectTimeout")):
-                raise _cannot_connect(self.url, cause, "base_url") from None
+                raise _cannot_connect(self.url, cause) from None
             status = 504 if isinstance(error, openai.APITimeoutError) else 503
             raise ProviderError(f"{self.url}: the connection broke: {cause}", status) from None
         return Answer(response.status_code, response.headers, response.content)
@@ -461,11 +460,11 @@ class ClientTransport:
             await self._client.close()
 
 
-def _cannot_connect(where: str, cause: str, to_check: str) -> ProviderError:
+def _cannot_connect(where: str, cause: str) -> ProviderError:
     if "CERTIFICATE_VERIFY_FAILED" in cause:
-        fix = "For a private CA, set SSL_CERT_FILE."
-        return EndpointError(f"The certificate of {where} is not trusted: {cause}. {fix}", 503)
-    return Unreachable(f"Cannot connect to {where}: {cause}. Check that the server is running, and {to_check}.", 503)
+        return EndpointError(f"The certificate of {where} is not trusted: {cause}. Set SSL_CERT_FILE to its CA's.", 503)
+    fix = "Check that the server is running, base_url, and any proxy variables."
+    return Unreachable(f"Cannot connect to {where}: {cause}. {fix}", 503)
 
 
 def _encode(body: Json | None) -> bytes:

@@ -53,7 +53,6 @@ class Client(DialectClient):
         # Reasoning goes back under the name that the server gave it.
         self._reasoning_key = _REASONING_KEYS[0]
         self._refused_keys: set[str] = set()
-        self._takes_stream_options = True
         self._needs_reasoning = False
         self._images_stay_in_results = False
 
@@ -61,7 +60,7 @@ class Client(DialectClient):
         body = {"messages": self.encode_messages(request), **request.sampling}
         if "max_tokens" in body:
             body[self._cap_key] = body.pop("max_tokens")
-        if stream and self._takes_stream_options:
+        if stream and "stream_options" not in self._refused_keys:
             body.setdefault("stream_options", _WITH_USAGE)
         return body
 
@@ -118,7 +117,7 @@ class Client(DialectClient):
             self._cap_key = "max_completion_tokens"
         # By identity, so that options from the user's own sampling are never withdrawn.
         elif refused.get("stream_options") is _WITH_USAGE and rejects(error, "stream_options"):
-            self._takes_stream_options = False
+            self._refused_keys.add("stream_options")
         elif unwanted:
             self._refused_keys.add(unwanted[0])
         # DeepSeek wants the field even on a turn in which it did not reason.

@@ -98,7 +98,7 @@ class Checkpoint(NamedTuple):
     def read(self, filename: str, parse: Callable[[str], T]) -> T:
         try:
             return parse((self.folder / filename).read_text(encoding="utf-8"))
-        except (OSError, ValueError, TypeError) as error:
+        except Exception as error:  # Before 1.0, tokenizers raises a bare Exception.
             raise self.damaged(filename, str(error)) from error
 
     def read_json(self, filename: str, *, optional: bool = False) -> dict[str, Any]:
@@ -161,23 +161,13 @@ def _listing(name: str) -> tuple[str, frozenset[str]]:
 def _download(name: str, filename: str, revision: str | None) -> Path:
     """A file of a commit that is already in the cache is found there, with no request."""
     check_running()
-    downloader = threading.current_thread()
 
     class Bar(package("huggingface_hub.utils").tqdm):  # type: ignore[misc]
-        """A progress bar for weights only. Its updates are the one place where a download can be stopped."""
+        """A progress bar for weights only."""
 
         def __init__(self, *args: Any, **kwargs: Any) -> None:
-            self._abandoned = _abandoned.get()
             # The hub's default hides the bar unless stderr is a terminal, which in a notebook it is not.
             super().__init__(*args, **{**kwargs, "disable": not filename.endswith(".safetensors")})
-
-        def update(self, n: float | None = 1) -> None:
-            if self._abandoned and self._abandoned.is_set():
-                self.close()
-                # Xet transfers report from threads of their own, where raising would stop nothing.
-                if threading.current_thread() is downloader:
-                    raise asyncio.CancelledError
-            super().update(n)
 
     try:
         return Path(package("huggingface_hub").hf_hub_download(name, filename, revision=revision, tqdm_class=Bar))

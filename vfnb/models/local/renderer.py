@@ -54,16 +54,8 @@ class Tokenizer:
     """A model's tokenizer.json, and the tokens that end its turn."""
 
     def __init__(self, checkpoint: Checkpoint, eos_token: str | None) -> None:
-        # Settings left over from training would silently cut or pad a prompt.
-        definition = checkpoint.read_json("tokenizer.json") | {"truncation": None, "padding": None}
-        tokenizers = package("tokenizers")
         with delay_exit():
-            try:
-                tokenizer = tokenizers.Tokenizer.from_str(json.dumps(definition))
-                # From version 1.0, only a compiled tokenizer encodes.
-                self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-            except Exception as error:  # Earlier versions raise a bare Exception.
-                raise checkpoint.damaged("tokenizer.json", str(error)) from error
+            self._tokenizer = checkpoint.read("tokenizer.json", _parse_tokenizer)
             named = self._tokenizer.token_to_id(eos_token) if eos_token else None
         self.end_tokens = _end_tokens(checkpoint, named)
         self._text_of = functools.lru_cache(2**16)(self._in_mid_text)
@@ -92,6 +84,14 @@ class Tokenizer:
         """Some tokenizers drop the space that a text begins with."""
         lead = self.encode("a")
         return self.decode([*lead, *tokens], keep_special=True).removeprefix(self.decode(lead, keep_special=True))
+
+
+def _parse_tokenizer(text: str) -> Any:
+    # Settings left over from training would silently cut or pad a prompt.
+    definition = json.loads(text) | {"truncation": None, "padding": None}
+    tokenizer = package("tokenizers").Tokenizer.from_str(json.dumps(definition))
+    # From version 1.0, only a compiled tokenizer encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def _end_tokens(checkpoint: Checkpoint, named: int | None) -> frozenset[int]:
