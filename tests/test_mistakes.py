@@ -48,7 +48,7 @@ async def test_a_runs_warning_quotes_no_line_of_ours():
 
 @pytest.mark.parametrize("model", [vf.Model, vf.Model.local])
 async def test_a_model_that_was_not_made(model):
-    with pytest.raises(vf.ConfigError, match=r"by calling vf\.Model\(name\).*vf\.Model\.local\(\)"):
+    with pytest.raises(vf.ConfigError, match=r"Use vf\.Model\(name\).*vf\.Model\.local\(\)"):
         await vf.Env(["q"]).run(model)
 
 

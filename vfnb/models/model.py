@@ -267,8 +267,9 @@ def _new_backend(name: str, spec: ModelSpec) -> Backend:
 
 def checked_model(model: object) -> Model:
     if not isinstance(model, Model):
+        name = repr(model) if isinstance(model, str) else "name"
         raise ConfigError(
-            f"model must be a vf.Model, not a {type(model).__name__}. Make one by calling vf.Model(name), "
+            f"model must be a vf.Model, not a {type(model).__name__}. Use vf.Model({name}), "
             "vf.Model(name, client=client), vf.Model.local() or vf.Model.from_function(fn)."
         )
     return model

@@ -15,11 +15,12 @@ from vfnb.models.address import is_http_url
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
-from vfnb.support.concurrency import in_thread
+from vfnb.support.concurrency import in_thread, wait
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.importing import require
 from vfnb.support.text import redact, remember
 from vfnb.tools.service import Service
+from vfnb.tools.toolbox import stop_all
 
 _SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
 # Below this length it is a setting, as in TOKENIZERS_PARALLELISM=false, and hiding it would garble results.
@@ -68,7 +69,7 @@ class MCPServer:
             )
         except ValidationError as error:
             raise ConfigError(f"MCPServer: {explain(error)}") from None
-        self.url: str | None = self._spec.url
+        self.url = self._spec.url
 
     @staticmethod
     def serve(tools: Any, *, port: int = 0, path: str | None = None, task: TaskData | None = None) -> "ServedTools":
@@ -102,14 +103,14 @@ class ServedTools(MCPServer):
 
     def __init__(self, tools: Any, port: int, path: str | None, task: TaskData | None) -> None:
         require("mcp", extra="mcp", purpose="Serving tools")
-        from vfnb.tools.mcp.server import Listener
+        from vfnb.tools.mcp.server import listen
 
-        self._listener = Listener(tools, port, path, task)
+        self._listener = listen(tools, port, path, task)
         super().__init__(self._listener.url, shared=False)
 
     def close(self) -> None:
         """Stop serving, and tear every toolset down."""
-        self._listener.close()
+        wait(stop_all([self._listener]))
 
     def __enter__(self) -> Self:
         return self

@@ -32,6 +32,7 @@ from vfnb.support.concurrency import kernel_version, wait
 from vfnb.support.text import redact
 from vfnb.support.version import __version__
 from vfnb.tools.function import MCP_OUTAGE
+from vfnb.tools.service import Service
 from vfnb.tools.toolbox import Toolbox, ToolFailure, ToolHost, ToolSession
 
 _SESSION_HEADER = "mcp-session-id"
@@ -131,43 +132,27 @@ def serve_stdio(tools: Any, task: TaskData | None) -> None:
     asyncio.run(serve())
 
 
-class Listener:
-    """The HTTP server, on loopback and on the background loop, that passes requests to a handler."""
+class Listener(Service):
+    """The HTTP server, on loopback, that passes requests to a handler."""
 
-    def __init__(self, tools: Any, port: int, path: str | None, task: TaskData | None) -> None:
-        self._path = f"/{secrets.token_urlsafe(16)}/mcp" if path is None else path
-        if not isinstance(self._path, str) or not re.fullmatch(r"/[A-Za-z0-9_./-]*", self._path):
-            raise ConfigError(f"path must look like '/mcp', not {path!r}.")
-        self._handler = McpHandler(tools, task)
+    def __init__(self, handler: McpHandler, listening: socket.socket, path: str) -> None:
+        super().__init__("The MCP server")
+        self._handler, self._socket, self._path = handler, listening, path
+        self.url = f"http://127.0.0.1:{listening.getsockname()[1]}{path}"
+        self.task.add_done_callback(lambda _: listening.close())
         self._sessions = StreamableHTTPSessionManager(
-            self._handler.server, json_response=True, security_settings=_ONLY_THIS_MACHINE, session_idle_timeout=None
+            handler.server, json_response=True, security_settings=_ONLY_THIS_MACHINE, session_idle_timeout=None
         )
+
+    async def _serve(self) -> None:
         options: dict[str, Any] = {"interface": "asgi3", "lifespan": "off", "ws": "none", "log_config": None}
-        self._web = uvicorn.Server(
+        web = uvicorn.Server(
             uvicorn.Config(self._handle, timeout_graceful_shutdown=1, timeout_keep_alive=75, **options)
         )
-        try:
-            listening = socket.create_server(("127.0.0.1", port))
-        except (OSError, OverflowError, TypeError) as error:
-            raise ConfigError(f"Port {port!r} cannot be used ({error}). Leave port= out to get a free one.") from None
-        self.url = f"http://127.0.0.1:{listening.getsockname()[1]}{self._path}"
-        self._serving = wait(self._start(listening))
-
-    def close(self) -> None:
-        self._web.should_exit = True
-        wait(self._serving)
-
-    async def _start(self, listening: socket.socket) -> "asyncio.Task[None]":
-        async with contextlib.AsyncExitStack() as stack:
-            stack.enter_context(listening)
-            stack.push_async_callback(self._handler.host.aclose)
-            await self._handler.host.start(self._handler.toolbox)
-            # Clients that connect before this task runs wait in the socket's queue.
-            return asyncio.create_task(self._serve(listening, stack.pop_all()))
-
-    async def _serve(self, listening: socket.socket, stack: contextlib.AsyncExitStack) -> None:
-        async with stack, self._sessions.run():
-            await self._web.serve([listening])
+        async with contextlib.aclosing(self._handler.host), asyncio.TaskGroup() as group, self._sessions.run():
+            group.create_task(web.serve([self._socket]))
+            await self._until_stopped()
+            web.should_exit = True
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -181,6 +166,8 @@ class Listener:
     def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
         if not secrets.compare_digest(scope["path"].rstrip("/").encode(), self._path.rstrip("/").encode()):
             return Response(status_code=404)
+        if self.is_over:
+            return Response(status_code=503)
         if scope["method"] == "GET":  # A stream for what the server sends unasked, which is nothing.
             return Response(status_code=405, headers={"Allow": "POST, DELETE"})
         version = headers.get("mcp-protocol-version")
@@ -190,3 +177,28 @@ class Listener:
         data = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": version}
         error = {"code": types.UNSUPPORTED_PROTOCOL_VERSION, "message": "Unsupported protocol version", "data": data}
         return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
+
+
+def listen(tools: Any, port: int, path: str | None, task: TaskData | None) -> Listener:
+    """Start to serve over HTTP, on the background loop."""
+
+    async def start(path: str) -> Listener:
+        try:
+            await handler.host.start(handler.toolbox)
+            listener = Listener(handler, listening, path)
+            await listener.ready(None)
+        except BaseException:
+            listening.close()
+            await handler.host.aclose()
+            raise
+        return listener
+
+    path = f"/{secrets.token_urlsafe(16)}/mcp" if path is None else path
+    if not isinstance(path, str) or not re.fullmatch(r"/[A-Za-z0-9_./-]*", path):
+        raise ConfigError(f"path must look like '/mcp', not {path!r}.")
+    handler = McpHandler(tools, task)
+    try:
+        listening = socket.create_server(("127.0.0.1", port))
+    except (OSError, OverflowError, TypeError) as error:
+        raise ConfigError(f"Port {port!r} cannot be used ({error}). Leave port= out to get a free one.") from None
+    return wait(start(path))
