@@ -6,8 +6,7 @@ import math
 import random
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,8 +34,6 @@ MAX_RETRIES_BEFORE_FIRST_CONTACT = 3
 # Long enough for a per-minute limit to reset, twice.
 RATE_LIMIT_PATIENCE_SECONDS = 120.0
 
-_FIRST_WAIT_SECONDS = 0.1
-_LONGEST_WAIT_SECONDS = 8.0
 # Not the module's generator: that would disturb a user's seeded sequence.
 _jitter = random.Random()
 
@@ -100,12 +97,7 @@ class FunctionBackend(Backend):
         if self._on_loop:
             await asyncio.sleep(0)  # A function that never waits would otherwise starve timeouts and interrupts.
         extras = {name: getattr(request, name).copy() for name in self._wanted}
-        try:
-            message = _as_message(await call_user(self._function, self._on_loop, request.messages, **extras))
-        except Exception as error:
-            if not isinstance(error, ProviderError):
-                note_user_error(error)
-            raise
+        message = _as_message(await call_user(self._function, self._on_loop, request.messages, **extras))
         return Response(message=message, finish_reason="tool_calls" if message.tool_calls else "stop")
 
 
@@ -123,8 +115,6 @@ def _as_message(result: Any) -> AssistantMessage:
     if isinstance(result, AssistantMessage):
         # The function may hand out one object again and again.
         return result.model_copy(deep=True)
-    if isinstance(result, Mapping) and result.keys() & {"content", "tool_calls"}:
-        return AssistantMessage.model_validate(result)
     raise TypeError(f"the model's function must return text or a vf.AssistantMessage, not {type(result).__name__}")
 
 
@@ -144,7 +134,7 @@ def _cost(usage: Usage, prices: Prices) -> float:
     return (usage.prompt_tokens * prices.input + cached + usage.completion_tokens * prices.output) / 1e6
 
 
-def back_off(failures: int, first: float = _FIRST_WAIT_SECONDS, longest: float = _LONGEST_WAIT_SECONDS) -> float:
+def back_off(failures: int, first: float = 0.1, longest: float = 8.0) -> float:
     """Seconds to wait after that many failures in a row."""
     return min(longest, first * 2.0 ** min(failures - 1, 30)) * _jitter.uniform(0.5, 1.5)
 
@@ -159,9 +149,8 @@ class CallRetries:
 
     config: RetryConfig
     _used: dict[int | None, int] = field(default_factory=dict)
-    _failures: int = 0
-    _in_a_row: int = 0
-    _faults_in_a_row: int = 0
+    _faults: int = 0
+    _statuses_in_outage: list[int | None] = field(default_factory=list)
     _outage_began: float = 0.0
     _successes_seen: int = -1
     _met_a_stale_connection: bool = False
@@ -173,14 +162,12 @@ class CallRetries:
             return 0.0
         if successes != self._successes_seen:
             self._successes_seen, self._outage_began = successes, time.monotonic()
-            self._in_a_row = self._faults_in_a_row = 0
-        self._in_a_row += 1
-        if error.status_code != 429:
-            self._failures += 1
-            self._faults_in_a_row += 1
+            self._statuses_in_outage.clear()
+        self._statuses_in_outage.append(error.status_code)
+        self._faults += error.status_code != 429
         if not self._allowed(error, record, successes):
             return None
-        return (error.retry_after or 0.0) + back_off(self._in_a_row)
+        return (error.retry_after or 0.0) + back_off(len(self._statuses_in_outage))
 
     def _allowed(self, error: ProviderError, record: Error, successes: int) -> bool:
         if rule_for(self.config, record) is not None:
@@ -189,11 +176,12 @@ class CallRetries:
             return False
         if "max_retries" in self.config.model_fields_set:
             return grant_retry(self.config, record, self._used)
+        statuses = self._statuses_in_outage
         if error.status_code == 429:
-            return self._in_a_row <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
+            return len(statuses) <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
         never_reached = isinstance(error, Unreachable) and successes == 0
         in_a_row = MAX_RETRIES_BEFORE_FIRST_CONTACT if never_reached else MAX_RETRIES_IN_AN_OUTAGE
-        return self._failures <= MAX_RETRIES and self._faults_in_a_row <= in_a_row
+        return self._faults <= MAX_RETRIES and len(statuses) - statuses.count(429) <= in_a_row
 
 
 class Pace:
@@ -214,32 +202,26 @@ class Throttle:
 
     def __init__(self, pace: Pace | None) -> None:
         self._pace = pace
-        self._pace_queue = asyncio.Lock()
         self._limit = math.inf
         self._in_flight = 0
         self._successes_in_a_row = 0
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        # The first call in the queue holds the lock while it waits, which keeps the others in order.
+        self._queue = asyncio.Lock()
+        self._released = asyncio.Event()
 
     async def acquire(self) -> None:
-        if self._waiting or self._in_flight + 1 > self._limit:
-            await self._wait_for_place()
-        else:
-            self._in_flight += 1
-        if self._pace:
-            try:
-                async with self._pace_queue:
+        if self._pace or self._queue.locked() or self._in_flight + 1 > self._limit:
+            async with self._queue:
+                while self._in_flight + 1 > self._limit:
+                    self._released.clear()
+                    await self._released.wait()
+                if self._pace:
                     await self._pace.turn()
-            except asyncio.CancelledError:
-                self.release()
-                raise
+        self._in_flight += 1
 
     def release(self) -> None:
         self._in_flight -= 1
-        while self._waiting and self._in_flight + 1 <= self._limit:
-            place = self._waiting.popleft()
-            if not place.done():
-                self._in_flight += 1
-                place.set_result(None)
+        self._released.set()
 
     def note_success(self) -> None:
         self._successes_in_a_row += 1
@@ -249,16 +231,6 @@ class Throttle:
         """Call it before `release`."""
         self._successes_in_a_row = 0
         self._limit = max(1.0, min(self._limit, self._in_flight + 1.0) - 1)
-
-    async def _wait_for_place(self) -> None:
-        place = asyncio.get_running_loop().create_future()
-        self._waiting.append(place)
-        try:
-            await place
-        except asyncio.CancelledError:
-            if not place.cancelled():
-                self.release()
-            raise
 
 
 class Connection:
@@ -321,6 +293,7 @@ class Connection:
         except ProviderError:
             raise
         except Exception as error:
+            note_user_error(error)
             raise ProviderError(f"model {self.name}: {describe(error)}") from error
         call.finish_reason, call.usage = response.finish_reason, response.usage
         if self._prices and call.usage and call.usage.cost is None:
