@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import json
+from urllib.parse import urlsplit
 
 import aiohttp
+import psutil
 import pytest
 
 import vfnb as vf
@@ -475,19 +477,24 @@ async def test_a_full_context_is_the_programs_to_deal_with(compacts, condition):
     assert (trace.stop_condition, trace.reward) == (condition, 1)
 
 
-async def test_a_run_has_one_server_and_a_secret_for_each_rollout():
-    barrier, clients = asyncio.Barrier(3), []
+async def test_each_rollout_has_a_secret_that_opens_no_other():
+    barrier, clients, statuses = asyncio.Barrier(3), [], []
 
     async def script(client):
         clients.append(client)
         await barrier.wait()
+        other = clients[clients.index(client) - 1].secret
+        statuses.append((await client.post(CHAT, {"messages": [user("a")]}, {"Authorization": f"Bearer {other}"}))[0])
+        async with client.http.post(client.endpoint.replace("/v1", f"/mcp/{other}"), json={}) as response:
+            statuses.append(response.status)
         await client.ask(user(client.secret))
 
     run = await env_with(script).run(says("hi"), rollouts=3, progress=False)
-    assert len({client.endpoint for client in clients}) == 1
+    assert sorted(statuses) == [401] * 3 + [404] * 3
     assert {episode.traces[0].messages[0].text for episode in run} == {client.secret for client in clients}
     assert len({client.secret for client in clients}) == 3
-    assert not server._running
+    listening = {it.laddr.port for it in psutil.Process().net_connections() if it.status == psutil.CONN_LISTEN}
+    assert not listening & {urlsplit(client.endpoint).port for client in clients}
 
 
 class Tally(vf.State):

@@ -15,7 +15,7 @@ import pytest
 from tests.runtimes.parts import box, config_for, mark, python, sh, sleepers
 from tests.support import needs_uv, soon
 from vfnb.records.errors import SandboxError
-from vfnb.runtimes.base import ProgramResult
+from vfnb.runtimes.process import ProgramResult
 
 FORK_LOOP = """
 import os, time

@@ -49,7 +49,7 @@ def test_a_bwrap_that_fails_is_quoted(tmp_path, monkeypatch):
     [
         *[(name, "left to a class of your own") for name in ("prime", "modal", "e2b", "apptainer")],
         ("bubblewarp", "bubblewrap"),
-        (dict, "subclass of vf.Runtime"),
+        (dict, "subclass of Runtime"),
         ("json:loads", "not a subclass"),
         ("no_such.module:Box", "Could not import"),
         (Runtime, "spawn"),

@@ -8,7 +8,7 @@ import pytest
 from tests.runtimes.parts import SERVE, config_for, fetch, mark, sh, site, sleepers
 from tests.support import soon
 from vfnb.records.errors import ConfigError, SandboxError
-from vfnb.runtimes.base import ProgramResult
+from vfnb.runtimes.process import ProgramResult
 
 
 @pytest.fixture(

@@ -9,8 +9,8 @@ import pytest
 from tests.runtimes.parts import SERVE, fetch, mark, sh, site, sleepers
 from tests.support import soon
 from vfnb.records.errors import ConfigError, SandboxError
-from vfnb.runtimes.base import ProgramResult
 from vfnb.runtimes.config import RuntimeConfig
+from vfnb.runtimes.process import ProgramResult
 
 # It runs commands on this machine, so it only records the one that kills every process in the container.
 FAKE = r"""#!/bin/sh
@@ -41,7 +41,6 @@ def engine(tmp_path, monkeypatch):
     (tmp_path / "docker").chmod(0o755)
     (tmp_path / "info").write_text(json.dumps(DOCKER))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr("vfnb.runtimes.backends.docker._engines", {})
     return tmp_path
 
 

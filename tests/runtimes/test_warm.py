@@ -83,10 +83,9 @@ async def test_nothing_passes_to_a_program_in_another_sandbox():
 @pytest.fixture
 def patient_spares(monkeypatch):
     monkeypatch.setattr(supervised, "_SPARE_SECONDS", 60)
-    monkeypatch.setattr(supervised._spares, "waiting", [])
-    yield supervised._spares.waiting
-    for _, channel, _ in supervised._spares.waiting:
-        channel.socket.close()
+    monkeypatch.setattr(supervised, "_spares", {})
+    yield supervised._spares
+    supervised._close_spares()
 
 
 async def closed_box_runs(source, then=None, **settings):
@@ -137,9 +136,9 @@ async def test_nor_is_one_whose_supervisor_has_heard_anything_else(then, patient
 
 async def test_a_spare_ends_by_itself_and_a_new_sandbox_takes_its_place(patient_spares):
     await closed_box_runs("")
-    [(_, channel, _)] = patient_spares
+    [channel] = patient_spares
     # Shortened only now, since a supervisor that ends as it answers never becomes a spare.
-    channel.send({"do": "spare", "id": -1, "seconds": 0})
+    channel.send({"do": "spare", "seconds": 0})
     await soon(lambda: select.select([channel.socket], [], [], 0)[0] and not channel.socket.recv(4096))
     assert [await closed_box_runs("") for _ in range(2)] == [2, 3]
 
@@ -150,7 +149,7 @@ def test_a_spare_that_still_waits_at_exit_is_closed():
         from tests.runtimes.test_warm import closed_box_runs, supervised
         supervised._SPARE_SECONDS = 60
         asyncio.run(closed_box_runs(""))
-        assert supervised._spares.waiting
+        assert supervised._spares
         warnings.simplefilter("default", ResourceWarning)
     """
     assert run_python(source).stderr == ""

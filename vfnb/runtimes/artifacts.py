@@ -5,6 +5,8 @@ import posixpath
 import tarfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import PurePosixPath
 
 from vfnb.records.errors import SandboxError, TaskError, owned_by
 from vfnb.records.task_data import Artifact
@@ -36,12 +38,13 @@ async def collect(runtime: Runtime, artifacts: Sequence[Artifact], max_bytes: in
     for artifact in [ALWAYS_TAKEN] * runtime.isolates + list(artifacts):
         source = posixpath.normpath(posixpath.join(runtime.workdir, artifact.source))
         raw = await _pack(runtime, source, artifact.exclude, room)
-        packed, size = (None, 0) if raw is None else await in_thread(_Cleaner(source, room, archive, raw).clean)
-        if packed is None and artifact.required:
-            raise _policy_fault(f"the artifact {source} is missing, or is a link (see required=False)")
-        # A relative one follows the working folder, which may differ in the grader's sandbox.
-        archive.packed[posixpath.relpath(source, runtime.workdir) if _is_relative(artifact) else source] = packed
+        packed, size = (None, 0) if raw is None else await in_thread(partial(_clean, raw, source, room, archive))
         room -= size
+        if packed is None and artifact.required:
+            raise owned_by("policy", TaskError(f"the artifact {source} is missing, or is a link (see required=False)"))
+        # A relative one follows the working folder, which may differ in the grader's sandbox.
+        is_relative = not artifact.source.startswith("/") and posixpath.normpath(artifact.source) != "."
+        archive.packed[posixpath.relpath(source, runtime.workdir) if is_relative else source] = packed
     return archive
 
 
@@ -55,10 +58,6 @@ async def restore(runtime: Runtime, archive: Archive) -> None:
         result = await runtime.run(command, stdin=packed)
         if result.exit_code:
             raise SandboxError(f"the artifact {source} could not be restored: {one_line(result.stderr, 300)}")
-
-
-def _is_relative(artifact: Artifact) -> bool:
-    return not artifact.source.startswith("/") and posixpath.normpath(artifact.source) != "."
 
 
 async def _pack(runtime: Runtime, source: str, exclude: Sequence[str], room: int) -> bytes | None:
@@ -81,72 +80,61 @@ async def _pack(runtime: Runtime, source: str, exclude: Sequence[str], room: int
         if await process.poll() is None:
             await process.kill()
     if code not in (0, _MISSING):
-        text = f"the artifact {source} could not be read: tar ended with status {code}"
-        raise TaskError(text) if code == _NO_SUCH_PROGRAM else _policy_fault(text)
+        error = TaskError(f"the artifact {source} could not be read: tar ended with status {code}")
+        raise error if code == _NO_SUCH_PROGRAM else owned_by("policy", error)
     return None if code else bytes(raw)
 
 
 def _too_large(source: str) -> TaskError:
-    return _policy_fault(f"the artifacts are too large at {source}; raise artifact_max_bytes, or exclude some files")
-
-
-def _policy_fault(text: str) -> TaskError:
+    text = f"the artifacts are too large at {source}; raise artifact_max_bytes, or exclude some files"
     return owned_by("policy", TaskError(text))
 
 
-class _Cleaner:
-    """Rewrites a tar file with only its safe members, since the agent may have had a hand in it."""
+def _clean(raw: bytes, source: str, room: int, archive: Archive) -> tuple[bytes | None, int]:
+    """The tar file with only its safe members, since the agent may have had a hand in it, and their size."""
+    folder, root = posixpath.split(source)
+    output, size = io.BytesIO(), 0
+    kept: set[str] = set()
+    try:
+        with tarfile.open(fileobj=io.BytesIO(raw), mode="r:") as old, tarfile.open(fileobj=output, mode="w") as new:
+            links = {posixpath.normpath(member.name) for member in old if member.issym()}
+            for member in old.getmembers():
+                path = posixpath.normpath(member.name)
+                if path in kept or not _is_safe(member, path, root, links, kept):
+                    archive.left_out.append(posixpath.join(folder, path))
+                    continue
+                size += member.size
+                if size > room:
+                    raise _too_large(source)
+                new.addfile(_plain(member, path), old.extractfile(member) if member.isfile() else None)
+                kept.add(path)
+    except tarfile.TarError as error:
+        raise TaskError(f"the artifact {source} could not be read: {error}") from None
+    return output.getvalue() if root in kept else None, size
 
-    def __init__(self, source: str, room: int, archive: Archive, raw: bytes) -> None:
-        self._source, self._room, self._archive, self._raw = source, room, archive, raw
-        self._root = posixpath.basename(source)
-        self._links: set[str] = set()
 
-    def clean(self) -> tuple[bytes | None, int]:
-        output, size = io.BytesIO(), 0
-        kept: set[str] = set()
-        try:
-            with (
-                tarfile.open(fileobj=io.BytesIO(self._raw), mode="r:") as old,
-                tarfile.open(fileobj=output, mode="w") as new,
-            ):
-                self._links = {posixpath.normpath(member.name) for member in old if member.issym()}
-                for member in old.getmembers():
-                    path = posixpath.normpath(member.name)
-                    if path in kept or not self._is_safe(member, path, kept):
-                        self._archive.left_out.append(posixpath.join(posixpath.dirname(self._source), path))
-                        continue
-                    size += member.size
-                    if size > self._room:
-                        raise _too_large(self._source)
-                    new.addfile(_plain(member, path), old.extractfile(member) if member.isfile() else None)
-                    kept.add(path)
-        except tarfile.TarError as error:
-            raise TaskError(f"the artifact {self._source} could not be read: {error}") from None
-        return output.getvalue() if self._root in kept else None, size
+def _is_safe(member: tarfile.TarInfo, path: str, root: str, links: set[str], kept: set[str]) -> bool:
+    if not _stays_inside(path, root, links):
+        return False
+    if member.issym():
+        return _stays_inside(posixpath.join(posixpath.dirname(path), member.linkname), root, links) and path != root
+    if member.islnk():
+        target = posixpath.normpath(member.linkname)
+        return target in kept and target not in links
+    return (member.isfile() or member.isdir()) and path not in links
 
-    def _is_safe(self, member: tarfile.TarInfo, path: str, kept: set[str]) -> bool:
-        if not self._stays_inside(path):
+
+def _stays_inside(path: str, root: str, links: set[str]) -> bool:
+    """Step by step, since `..` after a link does not lead where the text suggests."""
+    walked: list[str] = []
+    # An absolute path's first step is "/", which is never the root's name.
+    for step in PurePosixPath(path).parts:
+        if "/".join(walked) in links:
             return False
-        if member.issym():
-            return self._stays_inside(posixpath.join(posixpath.dirname(path), member.linkname)) and path != self._root
-        if member.islnk():
-            target = posixpath.normpath(member.linkname)
-            return target in kept and target not in self._links
-        return (member.isfile() or member.isdir()) and path not in self._links
-
-    def _stays_inside(self, path: str) -> bool:
-        """Step by step, since `..` after a link does not lead where the text suggests."""
-        if path.startswith("/"):
+        walked = walked[:-1] if step == ".." else [*walked, step]
+        if walked[:1] != [root]:
             return False
-        walked: list[str] = []
-        for step in (step for step in path.split("/") if step not in ("", ".")):
-            if "/".join(walked) in self._links:
-                return False
-            walked = walked[:-1] if step == ".." else [*walked, step]
-            if walked[:1] != [self._root]:
-                return False
-        return bool(walked)
+    return bool(walked)
 
 
 def _plain(member: tarfile.TarInfo, path: str) -> tarfile.TarInfo:

@@ -1,27 +1,24 @@
 """The interface of every sandbox. A backend gives `setup`, `spawn` and `teardown`; the rest is built on those."""
 
 import asyncio
-import contextlib
+import functools
 import hashlib
-import math
 import os
 import posixpath
 import re
 import secrets
 import tomllib
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from vfnb.records.errors import ConfigError, SandboxError, VfnbError, describe
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.network import Tunnels, is_open, policies_for, splice
+from vfnb.runtimes.network import Tunnels, is_open, policies_for
 from vfnb.runtimes.process import KILLED, Capture, Lifetime, ProgramResult, RuntimeProcess, Spawned, settle
 
 if TYPE_CHECKING:
     from vfnb.runtimes.config import RuntimeConfig
-
-__all__ = ["ProgramResult", "Runtime", "RuntimeProcess"]
 
 Variables = Mapping[str, str] | None
 StrPath = str | os.PathLike[str]
@@ -65,8 +62,7 @@ class Runtime:
         """Variables for every command. They are never recorded."""
         self._lifetime = Lifetime()
         self._tunnels = Tunnels(self.exec, self._lifetime)
-        self._network_env: dict[str, str] = {}
-        self._scripts: dict[str, asyncio.Task[list[str]]] = {}
+        self._script_pythons: dict[str, str] = {}
         self._processes: weakref.WeakSet[RuntimeProcess] = weakref.WeakSet()
 
     @property
@@ -138,7 +134,7 @@ class Runtime:
     async def exec(self, argv: Sequence[StrPath], env: Variables = None) -> RuntimeProcess:
         """Start a command, and stream to and from it. No limit on time or output applies."""
         self._lifetime.require_running()
-        words, variables = _checked(argv, self._network_env | self.env | dict(env or {}))
+        words, variables = _checked(argv, self.env | dict(env or {}))
         try:
             process = RuntimeProcess(await self.spawn(words, variables))
         except OSError as error:
@@ -183,7 +179,6 @@ class Runtime:
         Raises FileNotFoundError if there is none, and another OSError if it is not a regular file or is larger
         than `max_bytes`, which is 1 GiB by default.
         """
-        self._lifetime.require_running()
         limit = MAX_READ if max_bytes is None else max_bytes
         data = await self._read(self._absolute(path), limit + 1)
         if len(data) > limit:
@@ -192,7 +187,6 @@ class Runtime:
 
     async def write(self, path: StrPath, data: bytes | str) -> None:
         """Create or replace a file, and make its folders. Raises OSError if the sandbox's own user could not."""
-        self._lifetime.require_running()
         await self._write(self._absolute(path), data.encode() if isinstance(data, str) else data)
 
     async def prepare_uv_script(
@@ -209,12 +203,18 @@ class Runtime:
         await self.write(path, source)
         if not _needs_uv(source):
             return ["python3", path]
-        task = self._scripts.get(digest)
-        if task is None or (task.done() and (task.cancelled() or task.exception())):
-            task = self._scripts[digest] = self._lifetime.create_task(self._install(path, env))
-        await asyncio.wait([task])
-        self._lifetime.require_running()
-        return ["sh", "-c", _ACTIVATE, "sh", *task.result()] if activate else list(task.result())
+        # Two calls at once may both install, which uv's own lock makes safe.
+        if path not in self._script_pythons:
+            result = await self.run(["sh", "-c", _INSTALL, "sh", path], env, max_output=2000)
+            if result.exit_code:
+                raise SandboxError(
+                    "uv could not install the script's dependencies. It has to be on this machine (pip install uv) "
+                    "or in the image, and needs an open network: call prepare_uv_script in the task's setup.\n"
+                    f"{result.stderr.strip()}"
+                )
+            self._script_pythons[path] = result.stdout.strip()
+        argv = [self._script_pythons[path], path]
+        return ["sh", "-c", _ACTIVATE, "sh", *argv] if activate else argv
 
     async def run_uv_script(
         self, script: str | bytes, args: Sequence[str] | None = None, env: Variables = None
@@ -251,11 +251,14 @@ class Runtime:
         A backend whose commands can outlive the process that `spawn` gave extends this.
         """
         self._lifetime.require_running()
-        processes = [process for process in list(self._processes) if await process.poll() is None]
-        for process in processes:
-            await process.kill()
-        for process in processes:
+        for process in await self._kill_commands():
             await process.wait()
+
+    async def _kill_commands(self) -> list[RuntimeProcess]:
+        running = [process for process in list(self._processes) if await process.poll() is None]
+        for process in running:
+            await process.kill()
+        return running
 
     async def _read(self, path: str, at_most: int) -> bytes:
         argv = ["sh", "-c", _READ, "sh", path, str(at_most)]
@@ -280,36 +283,50 @@ class Runtime:
             raise ConfigError("timeout must be above 0, and max_output 0 or more.")
         fatal = max(keep, self.config.max_output)
         process = await self.exec(argv, env)
-        create_task = self._lifetime.create_task
-        out, err = captures = [Capture(keep, fatal, lambda: create_task(process.kill())) for _ in range(2)]
-        readers = [create_task(out.fill(process.stdout)), create_task(err.fill(process.stderr))]
-        feeder = create_task(_feed(process, stdin.encode() if isinstance(stdin, str) else stdin))
+        out, err = captures = [Capture(keep), Capture(keep)]
+
+        async def feed() -> None:
+            if stdin:
+                await process.write(stdin.encode() if isinstance(stdin, str) else stdin)
+            await process.close_stdin()
+
+        async def read(stream: AsyncIterator[bytes], capture: Capture) -> None:
+            # It goes on after the command has ended, so that a child in the background meets no closed pipe.
+            async for chunk in stream:
+                capture.add(chunk)
+                if capture.seen - len(chunk) <= fatal < capture.seen:
+                    await process.kill()
+                if has_returned and capture.seen > fatal:
+                    return  # A child that never stops printing now blocks.
+
+        has_returned = False
+        readers = [self._lifetime.create_task(read(*pair)) for pair in ((process.stdout, out), (process.stderr, err))]
+        feeder = self._lifetime.create_task(feed())
+        exited = self._lifetime.create_task(process.wait())
         try:
-            code, timed_out = await _wait_or_kill(process, seconds)
+            await asyncio.wait([exited], timeout=seconds)
+            timed_out = not exited.done()
+            if timed_out:
+                await process.kill()
+                await asyncio.wait([exited], timeout=10)
             await settle(readers, captures)
         finally:
+            has_returned = True
             feeder.cancel()
+            if exited.cancel():
+                await process.kill()
             await process.close_stdin()
         self._lifetime.require_running()
+        code = exited.result() if exited.done() else KILLED
         for reader in readers:
             if reader.done() and (error := reader.exception()):
                 raise SandboxError(f"The command's output was lost: {describe(error)}") from error
+        seen = max(out.seen, err.seen)
         # Whether it exited just before the kill arrived must not decide its result.
-        killed = timed_out or max(out.seen, err.seen) > fatal
-        return KILLED if killed else code, out.take(), err.take(), timed_out, out.truncated or err.truncated
-
-    async def _install(self, script: str, env: Variables) -> list[str]:
-        result = await self.run(["sh", "-c", _INSTALL, "sh", script], env, max_output=2000)
-        if result.exit_code == 127:
-            raise SandboxError("This script needs uv. Install it (pip install uv) on this machine, or in the image.")
-        if result.exit_code:
-            raise SandboxError(
-                "uv could not install the script's dependencies. If the network is closed by now, call "
-                f"prepare_uv_script in the task's setup.\n{result.stderr.strip()}"
-            )
-        return [result.stdout.strip(), script]
+        return KILLED if timed_out or seen > fatal else code, bytes(out), bytes(err), timed_out, seen > keep
 
     def _absolute(self, path: StrPath) -> str:
+        self._lifetime.require_running()  # Until then the working folder may not be known.
         if "\0" in os.fspath(path):
             raise OSError("A path cannot hold a null byte.")
         return posixpath.join(self.workdir, path)
@@ -319,9 +336,7 @@ class Runtime:
             return
         self._lifetime.starting.cancel()
         await asyncio.gather(self._lifetime.starting, return_exceptions=True)
-        for process in list(self._processes):
-            if await process.poll() is None:
-                await process.kill()
+        await self._kill_commands()
         self._tunnels.close()
         try:
             await self.teardown()
@@ -334,11 +349,7 @@ class Runtime:
 async def link_port(client: Runtime, server: Runtime, port: int) -> None:
     """Make a port of one sandbox appear in another. None opens on this machine, where another rollout could find it."""
     near, far = (runtime._tunnels for runtime in (client, server))
-
-    async def forward(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        await splice((reader, writer), await far.dial(port))
-
-    await near.listen(forward, port)
+    await near.listen(functools.partial(far.forward, port), port)
 
 
 async def stop_all(runtimes: list[Runtime | None]) -> None:
@@ -358,33 +369,12 @@ async def wait_for_stop(stopping: "asyncio.Task[None]") -> None:
         raise
 
 
-async def _wait_or_kill(process: RuntimeProcess, seconds: float) -> tuple[int, bool]:
-    try:
-        async with asyncio.timeout(None if math.isinf(seconds) else seconds):
-            return await process.wait(), False
-    except TimeoutError:
-        await process.kill()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(10):
-                await process.wait()
-        return KILLED, True
-    except asyncio.CancelledError:
-        await process.kill()
-        raise
-
-
 async def _discard_output(process: RuntimeProcess) -> None:
     await process.close_stdin()
     for stream in (process.stdout, process.stderr):
         async for _ in stream:
             pass
     await process.wait()
-
-
-async def _feed(process: RuntimeProcess, data: bytes | None) -> None:
-    if data:
-        await process.write(data)
-    await process.close_stdin()
 
 
 def _checked(argv: Sequence[StrPath], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:

@@ -8,6 +8,7 @@ import secrets
 import shlex
 import signal
 import subprocess
+import time
 import warnings
 from pathlib import Path
 
@@ -21,11 +22,9 @@ from vfnb.runtimes.config import RuntimeConfig, backend_name, check_runtime
 from vfnb.runtimes.network import is_open, policies_for
 from vfnb.runtimes.process import LOG_TAIL, with_log
 from vfnb.support.concurrency import in_thread
-from vfnb.support.text import did_you_mean
 
 _PROJECT_LABEL, _SERVICE_LABEL = "com.docker.compose.project", "com.docker.compose.service"
 _FOR_THE_ENGINE = ("PATH", "HOME", "DOCKER_", "XDG_", "CONTAINER", "PODMAN_")
-_PAUSE_SECONDS = 0.25
 # Removes the project once its input ends: at a stop, or with this process. The last line that it read is the process
 # id of a Compose command that may still be creating things.
 _GUARD = 'while read -r line; do busy=$line; done; [ -z "$busy" ] || kill -s KILL -- "-$busy"; "$@" || "$@"'
@@ -71,13 +70,10 @@ class ComposeProject:
         self.services: dict[str, Runtime] = {}
 
     def check(self, policy: NetworkPolicy | None) -> None:
-        written = self._check_file()
-        self._check_runtime()
-        self._must_close(policies_for(self._config, policy, isolates=True), written)
+        self._must_close(policies_for(self._config, policy, isolates=True), self._checked_file())
 
     async def start(self) -> None:
-        self._check_file()
-        self._check_runtime()
+        self._checked_file()
         self._model = await self._resolve()
         self._guard = subprocess.Popen(
             ["sh", "-c", _GUARD, "sh", *self._command(*_DOWN)],
@@ -97,10 +93,9 @@ class ComposeProject:
         listed = await find_engine().call("ps", "--all", "--quiet", "--filter", f"label={_PROJECT_LABEL}={self._name}")
         self._ids = listed.split()
         containers = {_service_of(details): details for details in await self._until_ready()}
-        main = containers.pop(self._spec.workspace, None)
-        if not main:
+        if self._spec.workspace not in containers:
             raise SandboxError(f"Compose made no container for the workspace, {self._spec.workspace!r}.")
-        self.workspace = _Container(self._config, self, main)
+        self.workspace = _Container(self._config, self, containers.pop(self._spec.workspace))
         plain = RuntimeConfig(type="docker")
         self.services.update({name: _Container(plain, self, details) for name, details in containers.items()})
         for runtime in (self.workspace, *self.services.values()):
@@ -142,8 +137,15 @@ class ComposeProject:
                 command = shlex.join(self._command(*_DOWN))
                 warnings.warn(f"A Compose project may be left over. Remove it with: {command}", stacklevel=1)
 
-    def _check_file(self) -> Model:
-        """Check the file, and return it as it is written."""
+    def _checked_file(self) -> Model:
+        """Check the runtime's settings and the file, and return that as it is written."""
+        if self._config.type not in ("docker", DockerRuntime):
+            raise ConfigError(
+                f'A Compose file needs runtime="docker", not {backend_name(self._config)}. Elsewhere, use vf.Service.'
+            )
+        if given := [name for name in ("disk", "gpu") if getattr(self._config, name)]:
+            raise ConfigError(f"Under Compose, {given[0]} is set in the file, not by the task or the runtime.")
+        check_runtime(self._config)
         if not self._file.is_file():
             raise ConfigError(f"There is no Compose file at {self._file}. Check the ComposeSpec's directory and file.")
         if not self._is_trusted:
@@ -160,17 +162,8 @@ class ComposeProject:
         """A file may leave out `main`, and list only what runs beside it."""
         name = self._spec.workspace
         if name not in services and name != ComposeSpec.workspace:
-            hint = did_you_mean(str(name), list(map(str, services))) or f" It has: {', '.join(map(str, services))}."
-            raise ConfigError(f"{self._file} has no service {name!r} to be the workspace.{hint}")
-
-    def _check_runtime(self) -> None:
-        if self._config.type not in ("docker", DockerRuntime):
-            raise ConfigError(
-                f'A Compose file needs runtime="docker", not {backend_name(self._config)}. Elsewhere, use vf.Service.'
-            )
-        if given := [name for name in ("disk", "gpu") if getattr(self._config, name)]:
-            raise ConfigError(f"Under Compose, {given[0]} is set in the file, not by the task or the runtime.")
-        check_runtime(self._config)
+            known = ", ".join(map(str, services))
+            raise ConfigError(f"{self._file} has no service {name!r} to be the workspace. It has: {known}.")
 
     def _must_close(self, policies: list[NetworkPolicy], model: Model) -> bool:
         """Whether the policies close the network. Raises ConfigError for one that cannot be enforced."""
@@ -209,21 +202,20 @@ class ComposeProject:
         return model
 
     async def _until_ready(self) -> list[Model]:
-        clock = asyncio.get_running_loop().time
-        deadline = clock() + self._spec.ready_timeout
+        deadline = time.monotonic() + self._spec.ready_timeout
         while True:
             containers = await self._inspect()
             await self._require_alive(containers)
-            waiting = [details for details in containers if not _is_ready(details["State"])]
+            waiting = [details for details in containers if _status(details) not in ("exited", "healthy")]
             if not waiting:
                 return containers
             name = _service_of(waiting[0])
-            if _health(waiting[0]["State"]) == "unhealthy":
+            if _status(waiting[0]) == "unhealthy":
                 raise await self._failure(f"The service {name!r} fails its health check.", name)
-            if clock() > deadline:
+            if time.monotonic() > deadline:
                 seconds = self._spec.ready_timeout
                 raise await self._failure(f"The service {name!r} was not ready in {seconds:g} seconds.", name)
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await asyncio.sleep(0.25)
 
     async def _require_alive(self, containers: list[Model]) -> None:
         """A service that exits with 0 was a job, such as filling a database."""
@@ -238,8 +230,8 @@ class ComposeProject:
 
     async def _failure(self, message: str, *service: str) -> SandboxError:
         with contextlib.suppress(SandboxError, TimeoutError):
-            async with asyncio.timeout(30):
-                message = with_log(message, await self._compose("logs", "--no-color", "--tail", "20", *service))
+            log = await asyncio.wait_for(self._compose("logs", "--no-color", "--tail", "20", *service), 30)
+            message = with_log(message, log)
         return SandboxError(message)
 
     def _command(self, *arguments: str) -> list[str]:
@@ -284,9 +276,8 @@ def _networks_of(details: Model) -> set[str]:
     return set(details["NetworkSettings"].get("Networks") or ())
 
 
-def _health(state: Model) -> str:
-    return (state.get("Health") or {}).get("Status") or "healthy"
-
-
-def _is_ready(state: Model) -> bool:
-    return bool(state["Status"] == "exited" or (state["Status"] == "running" and _health(state) == "healthy"))
+def _status(details: Model) -> str:
+    """A running container's health, or else its state."""
+    state = details["State"]
+    health = (state.get("Health") or {}).get("Status") or "healthy"
+    return str(health if state["Status"] == "running" else state["Status"])

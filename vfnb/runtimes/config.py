@@ -2,27 +2,31 @@
 
 import builtins
 import functools
-import importlib
 import posixpath
+import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_serializer, field_validator, model_validator
 
 from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import NetworkPolicy, Resources
 from vfnb.runtimes.backends import BUILT_IN
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.network import is_open, parse_rule, policies_for
+from vfnb.runtimes.network import is_open, policies_for
 from vfnb.support.importing import import_object
-from vfnb.support.text import did_you_mean
 
 GIGABYTE = 1 << 30
 DEFAULT_MEMORY = 2.0
 DEFAULT_PROCESSES = 512
-_LEFT_TO_USERS = ("prime", "modal", "e2b", "apptainer")
 OPT_IN = 'To run model-written code on this machine with no isolation, pass runtime="subprocess".'
+
+
+def _inside(path: str) -> str:
+    if not path.startswith("/") or "\0" in path:
+        raise ValueError(f"{path!r} must be an absolute path in the sandbox, such as /app")
+    return "/" + posixpath.normpath(path).lstrip("/")
 
 
 class Mount(BaseConfig):
@@ -38,11 +42,10 @@ class Mount(BaseConfig):
         if isinstance(value, Path):
             value = {"source": value}
         elif isinstance(value, str):
-            parts = value.split(":")
-            mode = parts.pop() if len(parts) > 1 and parts[-1] in ("ro", "rw") else "ro"
-            if len(parts) > 2 or not parts[0]:
+            parts = re.fullmatch(r"([^:]+)(?::([^:]*))??(?::(ro|rw))?", value)
+            if not parts:
                 raise ValueError(f"write {value!r} as source[:target][:ro|:rw], or as a dict")
-            value = dict(zip(("source", "target"), parts, strict=False)) | {"read_only": mode == "ro"}
+            value = {"source": parts[1], "target": parts[2], "read_only": parts[3] != "rw"}
         if isinstance(value, dict) and isinstance(value.get("source"), str | Path):
             source = str(Path(value["source"]).expanduser().absolute())
             value = value | {"source": source, "target": _inside(str(value.get("target") or source))}
@@ -62,7 +65,7 @@ class RuntimeConfig(BaseConfig):
     """bubblewrap, docker, subprocess, or your own class or its `module:Class`. By default, one that isolates."""
     image: str | None = None
     """For docker. A task's own image wins."""
-    workdir: str | None = None
+    workdir: Annotated[str, AfterValidator(_inside)] | None = None
     """Where commands start: by default the image's, or else /workspace."""
     user: str | None = None
     """For docker: who runs the commands, if not the image's user."""
@@ -95,30 +98,16 @@ class RuntimeConfig(BaseConfig):
     @field_validator("type", mode="before")
     @classmethod
     def _check_type(cls, value: Any) -> Any:
-        if value in _LEFT_TO_USERS:
+        if isinstance(value, str) and value not in BUILT_IN and not {".", ":"} & set(value):
             raise ValueError(
-                f"vfnb has no {value} runtime: it is left to a class of your own. Subclass vf.Runtime and pass the "
-                f"class as the type, or use one of {', '.join(BUILT_IN)}."
+                f"vfnb has no {value} runtime. Use one of {', '.join(BUILT_IN)}. Any other is left to a class of your "
+                "own: subclass vf.Runtime, and pass the class as the type."
             )
-        if isinstance(value, str):
-            if value not in BUILT_IN and not {".", ":"} & set(value):
-                hint = did_you_mean(value, list(BUILT_IN)) or f" Use {', '.join(BUILT_IN)} or a vf.Runtime class."
-                raise ValueError(f"there is no runtime {value!r}.{hint}")
-        elif value is not None and not (isinstance(value, type) and issubclass(value, Runtime)):
-            raise ValueError(f"give a name or a subclass of vf.Runtime, not {value!r}")
         return value
-
-    @field_validator("workdir")
-    @classmethod
-    def _check_workdir(cls, value: str | None) -> str | None:
-        return value if value is None else _inside(value)
 
     @model_validator(mode="after")
     def _check_rules(self) -> Self:
-        if self.allow and self.block and "*" not in self.allow + self.block:
-            raise ValueError("give either the hosts to allow or the hosts to block, not both")
-        for rule in (self.allow or []) + (self.block or []):
-            parse_rule(rule)
+        policies_for(self, isolates=False)
         return self
 
     @field_serializer("type", when_used="json")
@@ -140,15 +129,12 @@ class RuntimeConfig(BaseConfig):
             )
 
 
-def check_runtime(config: RuntimeConfig, task_policy: NetworkPolicy | None = None) -> None:
-    """Raise ConfigError unless the backend works on this machine and can honour these settings and that policy."""
+def check_runtime(config: RuntimeConfig, *others: NetworkPolicy | None) -> None:
+    """Raise ConfigError unless the backend works on this machine and can honour these settings and policies."""
     backend = backend_of(config)
     if backend.spawn is Runtime.spawn:
         raise ConfigError(f"{backend.__name__} needs a method `async def spawn(self, argv, env)`.")
-    policies = policies_for(config, task_policy, isolates=backend.isolates)
-    for policy in policies:
-        for rule in policy.allow + policy.block:
-            parse_rule(rule)
+    policies = policies_for(config, *others, isolates=backend.isolates)
     if backend.restrict is Runtime.restrict and not all(map(is_open, policies)):
         fix = 'Give it a `restrict` method, or set allow=["*"]' if backend.isolates else "Use bubblewrap or docker"
         raise ConfigError(f"The {backend_name(config)} runtime cannot enforce a network policy. {fix}.")
@@ -168,7 +154,7 @@ def backend_of(config: RuntimeConfig) -> builtins.type[Runtime]:
     if not isinstance(kind, str):
         return kind
     if kind in BUILT_IN:
-        return getattr(_module(kind), BUILT_IN[kind])  # type: ignore[no-any-return]
+        kind = f"vfnb.runtimes.backends.{kind}:{BUILT_IN[kind]}"
     try:
         file = Path(kind.rpartition(":")[0]).expanduser()
         found = _imported(kind, file.stat().st_mtime_ns if file.suffix == ".py" and file.exists() else None)
@@ -210,17 +196,7 @@ def _default_type(config: RuntimeConfig) -> str:
         return "docker"
     problems = []
     for kind in ("bubblewrap", "docker"):
-        problems.append(_module(kind).problem())
+        problems.append(import_object(f"vfnb.runtimes.backends.{kind}:problem")())
         if not problems[-1]:
             return kind
     raise ConfigError(f"No sandbox works on this machine. {' '.join(problems)} {OPT_IN}")
-
-
-def _module(kind: str) -> Any:
-    return importlib.import_module(f"vfnb.runtimes.backends.{kind}")
-
-
-def _inside(path: str) -> str:
-    if not path.startswith("/") or "\0" in path:
-        raise ValueError(f"{path!r} must be an absolute path in the sandbox, such as /app")
-    return "/" + posixpath.normpath(path).lstrip("/")

@@ -22,19 +22,18 @@ from vfnb.runtimes.compose_file import ComposeSpec
 from vfnb.runtimes.config import RuntimeConfig, backend_name, backend_of, check_runtime
 from vfnb.runtimes.network import policies_for
 from vfnb.runtimes.process import LOG_TAIL, RuntimeProcess, with_log
-from vfnb.support.text import did_you_mean
 
 if TYPE_CHECKING:
     from vfnb.runtimes.compose import ComposeProject
 
 LOG = "/tmp/service.log"
-_NAME = re.compile(r"[a-z][a-z0-9_-]*")
-_PAUSE_SECONDS = 0.1
-_AWAIT_PORTS = """
+_TRY_PORT = """
 import socket, sys, time
-for port in sys.argv[1:]:
-    while socket.socket().connect_ex(("127.0.0.1", int(port))):
-        time.sleep(0.02)
+for _ in range(25):
+    if not socket.socket().connect_ex(("127.0.0.1", int(sys.argv[1]))):
+        sys.exit()
+    time.sleep(0.02)
+sys.exit(1)
 """
 
 # By the workspace's name, so that whoever borrows a workspace also finds its services.
@@ -89,12 +88,10 @@ class Deployment:
         """A service's sandbox, in which to run commands and read files."""
         if name == self._workspace_name:
             return self.workspace
-        if name in self.services:
-            return self.services[name]
-        hint = did_you_mean(name, list(self.services)) or f" It has: {', '.join(self.services) or 'none'}."
-        if not self.services:
-            hint += " An isolated grader gets no services: read them in finalize_services."
-        raise ConfigError(f"This deployment has no service {name!r}.{hint}")
+        if name not in self.services:
+            known = ", ".join(self.services) or "none. An isolated grader gets none: read them in finalize_services"
+            raise ConfigError(f"This deployment has no service {name!r}. It has: {known}.")
+        return self.services[name]
 
 
 class ManagedDeployment(Deployment):
@@ -127,8 +124,6 @@ class ManagedDeployment(Deployment):
         """Start everything and wait until it is ready. If that fails or is cancelled, nothing is left behind."""
         if self._is_borrowed:
             return
-        if self._stopping or self._group.workspace:
-            raise SandboxError("A deployment starts only once.")
         try:
             await self._group.start()
         except BaseException:
@@ -191,17 +186,17 @@ class ServiceGroup:
 
     def check(self, policy: NetworkPolicy | None) -> None:
         check_runtime(self._config, policy)
-        if not self._specs:
-            return
-        _require_isolation(self._config)
         _check_addresses(self._specs)
         for name, service in self._specs.items():
             with _naming(name):
                 config = self._config_of(service)
-                _require_isolation(config)
-                named: list[NetworkPolicy | None] = [*policies_for(self._config, policy, isolates=False)]
-                for rules in named or [None]:
-                    check_runtime(config, rules)
+                for each in (self._config, config):
+                    if not backend_of(each).isolates:
+                        raise ConfigError(
+                            f"Services need a runtime that isolates, such as bubblewrap. Under {backend_name(each)}, "
+                            "attempts would share their ports and the agent could read their files."
+                        )
+                check_runtime(config, *policies_for(self._config, policy, isolates=False))
                 for source in service.files.values():
                     if isinstance(source, Path) and not source.is_file():
                         raise ConfigError(f"{source} is not a file. To show it a folder, use its runtime's mounts.")
@@ -213,11 +208,10 @@ class ServiceGroup:
         self.services.update({name: self._config_of(service).make() for name, service in self._specs.items()})
         await self.workspace.start()
         # In the order given, so that each can count on those before it.
-        for name, service in self._specs.items():
+        for name, runtime in self.services.items():
             with _naming(name):
-                await self._prepare(name, service)
-                await self._launch(name, service)
-            await self._link(self.workspace, name)
+                await self._launch(name, runtime, self._specs[name])
+        await self._link(self.workspace)
 
     async def set_network(self, policy: NetworkPolicy | None) -> None:
         assert self.workspace
@@ -239,60 +233,52 @@ class ServiceGroup:
         own = service.runtime
         return own if own.type or own.image else own.model_copy(update={"type": self._config.type})
 
-    async def _prepare(self, name: str, service: Service) -> None:
-        runtime = self.services[name]
+    async def _launch(self, name: str, runtime: Runtime, service: Service) -> None:
         await runtime.start()
-        for other in self._specs:
-            if other != name:
-                await self._link(runtime, other)
+        await self._link(runtime)
         runtime.env.update(service.env)
         for path, content in service.files.items():
             await runtime.write(path, content.read_bytes() if isinstance(content, Path) else content)
+        self._processes[name] = await runtime.run_background(_words(service.command), log=LOG)
+        await _until_ready(runtime, service, self._processes[name])
 
-    async def _link(self, client: Runtime, name: str) -> None:
-        """Let `client` reach the service of that name."""
-        ports = self._specs[name].ports
-        for port in ports:
-            await link_port(client, self.services[name], port)
-        if ports:
-            client.env.update({f"{_prefix(name)}_HOST": "127.0.0.1", f"{_prefix(name)}_PORT": str(ports[0])})
+    async def _link(self, client: Runtime) -> None:
+        """Let a sandbox reach the ports of every service but its own."""
+        for name, server in self.services.items():
+            ports = self._specs[name].ports
+            if ports and server is not client:
+                client.env.update({f"{_prefix(name)}_HOST": "127.0.0.1", f"{_prefix(name)}_PORT": str(ports[0])})
+                for port in ports:
+                    await link_port(client, server, port)
 
-    async def _launch(self, name: str, service: Service) -> None:
-        runtime = self.services[name]
-        process = self._processes[name] = await runtime.run_background(_words(service.command), log=LOG)
-        waiting_for = "its readiness check did not end"
 
-        async def until_ready() -> None:
-            nonlocal waiting_for
-            for port in service.ports:
-                waiting_for = f"nothing listens on 127.0.0.1:{port}"
-                result = await runtime.run(["python3", "-I", "-S", "-c", _AWAIT_PORTS, str(port)], timeout=math.inf)
-                if result.exit_code:
-                    raise SandboxError(f"Its ports need a working python3 in its sandbox. {result.stderr[-LOG_TAIL:]}")
-            waiting_for = "its readiness check did not end"
-            while service.ready:
-                result = await runtime.run(_words(service.ready), timeout=math.inf, max_output=LOG_TAIL)
-                if not result.exit_code:
-                    return
+async def _until_ready(runtime: Runtime, service: Service, process: RuntimeProcess) -> None:
+    """Try each port, and then the `ready` command, until it succeeds."""
+    checks = [
+        (f"nothing listens on 127.0.0.1:{port}", ["python3", "-I", "-S", "-c", _TRY_PORT, str(port)])
+        for port in service.ports
+    ]
+    if service.ready:
+        checks.append(("its readiness check did not end with 0", _words(service.ready)))
+    said = ""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(service.ready_timeout):
+            while checks:
+                result = await runtime.run(checks[0][1], timeout=math.inf, max_output=LOG_TAIL)
                 said = (result.stdout + result.stderr).strip()
-                waiting_for = f"its readiness check exits with {result.exit_code}" + (f" ({said})" if said else "")
-                await asyncio.sleep(_PAUSE_SECONDS)
-
-        ready = asyncio.create_task(until_ready())
-        ended = asyncio.create_task(process.wait())
-        try:
-            await asyncio.wait([ready, ended], timeout=service.ready_timeout, return_when=asyncio.FIRST_COMPLETED)
-            if ready.done() and (service.may_exit or not ended.done()):
-                return ready.result()
-            if ended.done():
-                hint = "" if ended.result() else " Its command must stay in the foreground."
-                raise await _failure(runtime, f"It exited with {ended.result()} before it was ready.{hint}")
-            late = f"It was not ready in {service.ready_timeout:g} seconds (ready_timeout): {waiting_for}."
-            raise await _failure(runtime, late)
-        finally:
-            ready.cancel()
-            ended.cancel()
-            await asyncio.gather(ready, ended, return_exceptions=True)
+                if not result.exit_code:
+                    del checks[0]
+                elif await process.poll() is None:
+                    await asyncio.sleep(0.1)
+                else:
+                    break
+    code = await process.poll()
+    if code is not None and (checks or not service.may_exit):
+        hint = "" if code else " Its command must stay in the foreground."
+        raise await _failure(runtime, f"It exited with {code} before it was ready.{hint}")
+    if checks:
+        late = f"It was not ready in {service.ready_timeout:g} seconds (ready_timeout): {checks[0][0]}. {said}"
+        raise await _failure(runtime, late.strip())
 
 
 async def _failure(runtime: Runtime, message: str) -> SandboxError:
@@ -311,18 +297,10 @@ def _naming(name: str) -> Iterator[None]:
         raise SandboxError(f"The service {name!r}: {describe(error)}") from error
 
 
-def _require_isolation(config: RuntimeConfig) -> None:
-    if not backend_of(config).isolates:
-        raise ConfigError(
-            f"Services need a runtime that isolates, such as bubblewrap. Under {backend_name(config)}, attempts would "
-            "share their ports and the agent could read their files."
-        )
-
-
 def _check_addresses(specs: Mapping[str, Service]) -> None:
     owners: dict[str, str] = {}
     for name, service in specs.items():
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_-]*", name)):
             raise ConfigError(f"{name!r} cannot name a service. Use small letters, then also digits, - and _.")
         for claim in (*(f"port {port}" for port in service.ports), f"variable {_prefix(name)}_PORT"):
             if claim in owners:

@@ -10,11 +10,11 @@ import functools
 import ipaddress
 import re
 import socket
+import weakref
 from asyncio import StreamReader, StreamWriter
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -105,11 +105,16 @@ def parse_rule(text: str) -> Rule:
 
 
 def policies_for(config: "RuntimeConfig", *others: NetworkPolicy | None, isolates: bool) -> list[NetworkPolicy]:
-    """The policies that apply after setup. Where none is named, a sandbox that isolates has no network."""
+    """The policies that apply after setup. Where none is named, a sandbox that isolates has no network.
+
+    Raises ConfigError for a rule that cannot be read.
+    """
     rules = {name: value for name, value in (("allow", config.allow), ("block", config.block)) if value is not None}
     named = [policy for policy in others if policy is not None]
     if rules:
         named.append(NetworkPolicy(**rules))
+    for rule in (rule for policy in named for rule in policy.allow + policy.block):
+        parse_rule(rule)
     return named or ([NetworkPolicy(allow=[])] if isolates else [])
 
 
@@ -160,71 +165,60 @@ def _unwrapped(address: Address) -> Address:
     return address
 
 
-class _Refusal(Exception):
-    """A request that the proxy answers with an HTTP error."""
-
-    def __init__(self, status: int, reason: str) -> None:
-        self.status, self.reason = HTTPStatus(status), reason
-
-
-def proxy_variables(port: int) -> dict[str, str]:
-    """What sends the usual clients through the proxy, except to servers in the sandbox itself."""
-    url = f"http://127.0.0.1:{port}"
-    variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
-    return variables | {name.upper(): value for name, value in variables.items()}
-
-
 class Egress:
     """The HTTP proxy through which a sandbox reaches what its policies allow."""
 
     def __init__(self, policies: list[NetworkPolicy]) -> None:
         self._policies = policies
-        self._clients: set[asyncio.Task[object]] = set()
+        self._clients: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    async def variables(self, tunnels: "Tunnels") -> dict[str, str]:
+        """What sends the usual clients through it, except to servers in the sandbox. It listens from the first call."""
+        url = f"http://127.0.0.1:{await tunnels.listen_once(self, self._serve)}"
+        variables = {"http_proxy": url, "https_proxy": url, "no_proxy": "localhost,127.0.0.1,::1"}
+        return variables | {name.upper(): value for name, value in variables.items()}
 
     def restrict(self, policies: list[NetworkPolicy]) -> None:
         """Apply other policies, and cut the connections that the earlier ones allowed."""
         self._policies = policies
-        for client in self._clients:
+        for client in list(self._clients):
             client.cancel()
 
-    async def serve(self, reader: StreamReader, writer: StreamWriter) -> None:
-        task = asyncio.current_task()
-        assert task
-        self._clients.add(task)
+    async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
+        self._clients.add(asyncio.current_task())
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 request, rest = await _read_request(reader)
             to, head = _route(request)
             server = await self._connect(to)
+        except (ValueError, h11.ProtocolError):
+            _refuse(
+                writer, "400 Bad Request", "This is an HTTP proxy. Ask for an http:// URL, or CONNECT to host:port."
+            )
+        except OSError as error:
+            _refuse(writer, "403 Forbidden" if isinstance(error, PermissionError) else "502 Bad Gateway", str(error))
+        else:
             if request.method == b"CONNECT":
                 writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
             server[1].write(head + rest)
             await splice((reader, writer), server)
-        except _Refusal as refusal:
-            body, status = f"{refusal.reason}\n".encode(), refusal.status
-            head = f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Length: {len(body)}\r\n".encode()
-            writer.write(head + b"Content-Type: text/plain\r\nConnection: close\r\n\r\n" + body)
-            await writer.drain()
-        finally:
-            self._clients.discard(task)
 
     async def _connect(self, to: Destination) -> Stream:
-        forbidden = _Refusal(403, f"The sandbox's network policy does not allow {to.host}:{to.port}.")
-        if not permits_name(self._policies, to):
-            raise forbidden
-        try:
-            found = await resolve(to.host)
-        except (OSError, UnicodeError):
-            raise _Refusal(502, f"{to.host} could not be resolved.") from None
+        found = await resolve(to.host) if permits_name(self._policies, to) else []
         addresses = [address for address in found if permits(self._policies, to, ipaddress.ip_address(address))]
         if not addresses:
-            raise forbidden
+            raise PermissionError(f"The sandbox's network policy does not allow {to.host}:{to.port}.")
         for address in addresses:
             # By the address that was checked: a second lookup could give another.
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_PATIENCE_SECONDS / 3):
                     return await asyncio.open_connection(address, to.port)
-        raise _Refusal(502, f"{to.host}:{to.port} did not answer.")
+        raise ConnectionError(f"{to.host}:{to.port} did not answer.")
+
+
+def _refuse(writer: StreamWriter, status: str, reason: str) -> None:
+    head = f"HTTP/1.1 {status}\r\nContent-Length: {len(reason.encode()) + 1}\r\nContent-Type: text/plain\r\n"
+    writer.write(f"{head}Connection: close\r\n\r\n{reason}\n".encode())
 
 
 async def resolve(host: str) -> list[str]:
@@ -234,32 +228,28 @@ async def resolve(host: str) -> list[str]:
 
 async def _read_request(reader: StreamReader) -> tuple[h11.Request, bytes]:
     parser = h11.Connection(h11.SERVER)
-    with contextlib.suppress(h11.RemoteProtocolError):
-        while (event := parser.next_event()) is h11.NEED_DATA:
-            parser.receive_data(await reader.read(CHUNK))
-        if isinstance(event, h11.Request):
-            return event, parser.trailing_data[0]
-    raise _Refusal(400, "This is an HTTP proxy.")
+    while (event := parser.next_event()) is h11.NEED_DATA:
+        parser.receive_data(await reader.read(CHUNK))
+    if not isinstance(event, h11.Request):
+        raise ValueError("not a request")
+    return event, parser.trailing_data[0]
 
 
 def _route(request: h11.Request) -> tuple[Destination, bytes]:
     """Where a request goes, and its head as that server should get it."""
-    try:
-        if request.method == b"CONNECT":
-            url = urlsplit(f"//{request.target.decode()}")
-            return Destination.of("https", url.hostname or "", url.port or 0), b""
-        url = urlsplit(request.target.decode())
-        if url.scheme != "http":
-            raise ValueError(url.scheme)
-        to = Destination.of("http", url.hostname or "", 80 if url.port is None else url.port)
-        # The connection leads to this server alone, so the client must not use it again for another.
-        headers = [(b"Host", url.netloc.rpartition("@")[2].encode()), (b"Connection", b"close")]
-        headers += [(name, value) for name, value in request.headers.raw_items() if name.lower() not in _FOR_THIS_HOP]
-        target = (url.path or "/") + (f"?{url.query}" if url.query else "")
-        forwarded = h11.Request(method=request.method, target=target, headers=headers)
-        return to, h11.Connection(h11.CLIENT).send(forwarded) or b""
-    except (ValueError, h11.LocalProtocolError):
-        raise _Refusal(400, "Ask for a whole http:// URL, or CONNECT to host:port.") from None
+    if request.method == b"CONNECT":
+        url = urlsplit(f"//{request.target.decode()}")
+        return Destination.of("https", url.hostname or "", url.port or 0), b""
+    url = urlsplit(request.target.decode())
+    if url.scheme != "http":
+        raise ValueError(url.scheme)
+    to = Destination.of("http", url.hostname or "", 80 if url.port is None else url.port)
+    # The connection leads to this server alone, so the client must not use it again for another.
+    headers = [(b"Host", url.netloc.rpartition("@")[2].encode()), (b"Connection", b"close")]
+    headers += [(name, value) for name, value in request.headers.raw_items() if name.lower() not in _FOR_THIS_HOP]
+    target = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    forwarded = h11.Request(method=request.method, target=target, headers=headers)
+    return to, h11.Connection(h11.CLIENT).send(forwarded) or b""
 
 
 # Each costs this process file descriptors, which a sandbox must not be able to use up.
@@ -311,7 +301,7 @@ class Tunnels:
 
     def __init__(self, execute: Callable[[list[str]], Awaitable[RuntimeProcess]], lifetime: Lifetime) -> None:
         self._exec, self._lifetime = execute, lifetime
-        self._inward: dict[tuple[str, int], int] = {}
+        self._inward: dict[Hashable, int] = {}
         self._outward: dict[int, int] = {}
         self._relays: dict[int, Handler] = {}
         self._servers: list[asyncio.Server] = []
@@ -329,49 +319,47 @@ class Tunnels:
         async def forward(reader: StreamReader, writer: StreamWriter) -> None:
             await splice((reader, writer), await asyncio.open_connection(*server))
 
-        async with self._lock:
-            if server not in self._inward:
-                self._inward[server] = await self.listen(forward)
         login, at, _ = parts.netloc.rpartition("@")
-        return parts._replace(netloc=f"{login}{at}127.0.0.1:{self._inward[server]}").geturl()
+        return parts._replace(netloc=f"{login}{at}127.0.0.1:{await self.listen_once(server, forward)}").geturl()
 
     async def outward(self, port: int) -> int:
         if not (isinstance(port, int) and 0 < port < 65536):
             raise ConfigError(f"A port is a whole number from 1 to 65535, not {port!r}.")
-
-        async def forward(reader: StreamReader, writer: StreamWriter) -> None:
-            await splice((reader, writer), await self.dial(port))
-
-        async with self._lock:
-            if port not in self._outward:
-                self._outward[port] = await self._serve(forward, host="127.0.0.1", port=0)
+        if port not in self._outward:
+            self._outward[port] = await self._serve(functools.partial(self.forward, port), host="127.0.0.1", port=0)
         return self._outward[port]
+
+    async def forward(self, port: int, reader: StreamReader, writer: StreamWriter) -> None:
+        """Join a client to a loopback port inside."""
+        await splice((reader, writer), await self.dial(port))
+
+    async def listen_once(self, key: Hashable, handler: Handler) -> int:
+        """As `listen`, but a later call with this key gets the same port."""
+        async with self._lock:
+            if key not in self._inward:
+                self._inward[key] = await self.listen(handler)
+        return self._inward[key]
 
     async def listen(self, handler: Handler, port: int = 0) -> int:
         """Hand the connections made to a loopback port inside to `handler`, and give that port."""
         process = await self._exec(["python3", "-I", "-c", _LISTEN, str(port)])
-        said = b""
-        while len(said) < 11 and (chunk := await anext(process.stdout, b"")):
-            said += chunk
+        printed = (byte async for chunk in process.stdout for byte in chunk)
         try:
-            front, back = map(int, said[:11].split())
+            front, back = map(int, bytes([await anext(printed, 0) for _ in range(11)]).split())
         except ValueError:
             raise SandboxError("Connections into and out of this sandbox need a working python3 in it.") from None
 
         async def pick_up() -> None:
             await self._handle(handler, *await self.dial(back))
 
-        async def answer(dots: bytes) -> None:
-            while True:
-                for _ in dots:
-                    while len(self._lifetime.tasks) > 4 * MAX_CONNECTIONS:
-                        await asyncio.sleep(0.1)
-                    self._lifetime.create_task(pick_up())
-                dots = await anext(process.stdout, b"")
-                if not dots:
-                    return
+        async def answer() -> None:
+            async for _ in printed:
+                while len(self._lifetime.tasks) > 4 * MAX_CONNECTIONS:
+                    await asyncio.sleep(0.1)
+                self._lifetime.create_task(pick_up())
+            await process.close_stdin()
 
-        self._lifetime.create_task(answer(said[11:]))
+        self._lifetime.create_task(answer())
         self._relays[front] = handler
         return front
 

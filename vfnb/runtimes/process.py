@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -90,41 +90,24 @@ class RuntimeProcess:
 
 
 class Capture:
-    """The first and last bytes of a stream. `overflow` is called once more than `fatal` bytes have passed."""
+    """The first and last bytes of a stream, `keep` in all."""
 
-    def __init__(self, keep: int, fatal: int, overflow: Callable[[], object]) -> None:
+    def __init__(self, keep: int) -> None:
         self.seen = 0
-        self._keep, self._fatal, self._overflow = keep, fatal, overflow
-        self._kept: bytearray | None = bytearray()
+        self._keep = keep
+        self._head = bytearray()
+        self._tail = bytearray()
 
-    @property
-    def truncated(self) -> bool:
-        return self.seen > self._keep
+    def add(self, chunk: bytes) -> None:
+        self.seen += len(chunk)
+        room = self._keep // 2 - len(self._head)
+        self._head += chunk[:room]
+        self._tail += chunk[room:]
+        del self._tail[: max(0, len(self._head) + len(self._tail) - self._keep)]
 
-    async def fill(self, stream: AsyncIterator[bytes]) -> None:
-        async for chunk in stream:
-            before, self.seen = self.seen, self.seen + len(chunk)
-            if self._kept is not None:
-                self._kept += chunk
-                if len(self._kept) > 2 * self._keep:
-                    self._drop_middle(self._kept)
-            if before <= self._fatal < self.seen:
-                self._overflow()
-            if self._kept is None and self.seen > self._fatal:
-                return  # A child in the background that never stops printing now blocks.
-
-    def take(self) -> bytes:
-        """What was kept. Later output is read and dropped, so that a background child meets no closed pipe."""
-        kept, self._kept = self._kept or bytearray(), None
-        if self.truncated:
-            self._drop_middle(kept)
-            middle = self._keep // 2
-            kept[middle:middle] = b"\n[... %d bytes left out ...]\n" % (self.seen - self._keep)
-        return bytes(kept)
-
-    def _drop_middle(self, kept: bytearray) -> None:
-        start = self._keep // 2
-        del kept[start : start + len(kept) - self._keep]
+    def __bytes__(self) -> bytes:
+        note = b"\n[... %d bytes left out ...]\n" % (self.seen - self._keep) if self.seen > self._keep else b""
+        return b"".join([self._head, note, self._tail])
 
 
 async def settle(readers: "list[asyncio.Task[None]]", captures: list[Capture]) -> None:

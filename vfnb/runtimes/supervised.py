@@ -8,6 +8,8 @@ import asyncio
 import atexit
 import contextlib
 import errno
+import functools
+import io
 import itertools
 import os
 import signal
@@ -16,20 +18,16 @@ import subprocess
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
 
 from vfnb.records.errors import SandboxError
 from vfnb.runtimes.base import Runtime
+from vfnb.runtimes.config import RuntimeConfig
 from vfnb.runtimes.process import KILLED, Spawned
 from vfnb.runtimes.supervisor.channel import Channel, Message
 from vfnb.support.concurrency import in_thread
-
-if TYPE_CHECKING:
-    from vfnb.runtimes.config import RuntimeConfig
-
-T = TypeVar("T")
 
 _BOOT = (
     "import sys; sys.path.append(sys.argv[1]); from vfnb.runtimes.supervisor.main import main; "
@@ -39,81 +37,60 @@ _BOOT = (
 _AS_IN_A_SANDBOX = {"LANG": "C.UTF-8", "LD_BIND_NOW": "1"}
 _SPARE_SECONDS = 0.5
 _SMALL_FILE = 1 << 18
-_VERDICT_SECONDS = 5
+
+_fork_servers: dict[str | None, socket.socket] = {}
+_lock = threading.Lock()
+# Each spare's spec, and the time at which its supervisor removes it. Whichever thread pops one owns it.
+_spares: dict[Channel, tuple[Message, float]] = {}
 
 
-class _Spares:
-    """The spare sandboxes of this process, each with its spec and the time at which its supervisor removes it."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.waiting: list[tuple[Message, Channel, float]] = []
-
-    def add(self, spec: Message, channel: Channel) -> None:
-        with self._lock:
-            self.waiting.append((spec, channel, time.monotonic() + _SPARE_SECONDS))
-
-    def take(self, spec: Message) -> Channel | None:
-        """One that was built from this spec. Its supervisor may just have given up."""
-        with self._lock:
-            for spare in list(self.waiting):
-                built_from, channel, expiry = spare
-                if time.monotonic() > expiry:
-                    self.waiting.remove(spare)
-                    channel.socket.close()
-                elif built_from == spec:
-                    self.waiting.remove(spare)
-                    return channel
-        return None
-
-    def close(self) -> None:
-        with self._lock:
-            while self.waiting:
-                self.waiting.pop()[1].socket.close()
-
-    def leave_to_parent(self) -> None:
-        """In a forked child, where another thread may have held the lock."""
-        self._lock = threading.Lock()
-        self.close()
+def _take_spare(spec: Message) -> Channel | None:
+    """One that was built from this spec. Its supervisor may just have given up."""
+    for channel, (built_from, expiry) in _spares.copy().items():
+        if time.monotonic() > expiry and _spares.pop(channel, None):
+            channel.socket.close()
+        elif built_from == spec and _spares.pop(channel, None):
+            return channel
+    return None
 
 
-class _ForkServer:
-    """The process that forks supervisors. It starts on first use and ends with this one."""
+@atexit.register
+def _close_spares() -> None:
+    while _spares:
+        _spares.popitem()[0].socket.close()
 
-    def __init__(self, python: str | None) -> None:
-        self._python = python
-        self._lock = threading.Lock()
-        self._control: socket.socket | None = None
 
-    def connect(self) -> socket.socket:
-        ours, theirs = _pair()
-        with theirs, self._lock:
-            if self._control:
-                with contextlib.suppress(ConnectionError):
-                    socket.send_fds(self._control, [b"."], [theirs.fileno()])
-                    return ours
-                self._control.close()
-            self._control = self._start()
-            socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        return ours
+def _new_supervisor(python: str | None) -> Channel:
+    """Have this Python's fork server fork one. A fork server starts on first use, and ends with this process."""
+    ours, theirs = _pair()
+    with theirs, _lock:
+        if python in _fork_servers:
+            with contextlib.suppress(ConnectionError):
+                socket.send_fds(_fork_servers[python], [b"."], [theirs.fileno()])
+                return Channel(ours)
+            _fork_servers.pop(python).close()
+        _fork_servers[python] = _start_fork_server(python)
+        socket.send_fds(_fork_servers[python], [b"."], [theirs.fileno()])
+    return Channel(ours)
 
-    def _start(self) -> socket.socket:
-        ours, theirs = _pair()
-        arguments = [str(Path(__file__).parents[2]), str(theirs.fileno()), str(os.getpid())]
-        libraries = {name: value for name, value in os.environ.items() if name.endswith("LD_LIBRARY_PATH")}
-        with theirs:
-            process = subprocess.Popen(
-                [self._python or sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOT, *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                cwd="/",
-                env=_AS_IN_A_SANDBOX if self._python else libraries,
-                start_new_session=True,
-            )
-        threading.Thread(target=process.wait, name="vfnb-supervisors", daemon=True).start()
-        return ours
+
+def _start_fork_server(python: str | None) -> socket.socket:
+    ours, theirs = _pair()
+    arguments = [str(Path(__file__).parents[2]), str(theirs.fileno()), str(os.getpid())]
+    libraries = {name: value for name, value in os.environ.items() if name.endswith("LD_LIBRARY_PATH")}
+    with theirs:
+        process = subprocess.Popen(
+            [python or sys.executable, "-I", "-S", "-B", "-X", "utf8", "-c", _BOOT, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            cwd="/",
+            env=_AS_IN_A_SANDBOX if python else libraries,
+            start_new_session=True,
+        )
+    threading.Thread(target=process.wait, name="vfnb-supervisors", daemon=True).start()
+    return ours
 
 
 def _pair() -> tuple[socket.socket, socket.socket]:
@@ -123,89 +100,57 @@ def _pair() -> tuple[socket.socket, socket.socket]:
     return pair
 
 
-_spares = _Spares()
-_fork_servers: dict[str | None, _ForkServer] = {}
-atexit.register(_spares.close)
+# A forked child leaves all these to its parent, and must not start with the lock held by a thread that it lacks.
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_spares.leave_to_parent)
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(after_in_child=_close_spares)
     os.register_at_fork(after_in_child=_fork_servers.clear)
 
 
 class _Pipe:
     """One end of a pipe, with the methods of asyncio's streams, whose transports cost a command a quarter more CPU."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, mode: str) -> None:
         os.set_blocking(fd, False)
-        self._fd = fd
+        self.file = io.FileIO(fd, mode)
         self._loop = asyncio.get_running_loop()
         self._unsent = bytearray()
-        self._lock = asyncio.Lock()
-        self._waiter: asyncio.Future[None] | None = None
-
-    @property
-    def closed(self) -> bool:
-        return self._fd < 0
+        self._woken = asyncio.Event()
 
     async def read(self, n: int) -> bytes:
-        async with self._lock:
+        data = None
+        while data is None:
             # Always through the loop, so that endless output cannot hold it.
-            while await self._ready(writing=False):
-                with contextlib.suppress(BlockingIOError):
-                    if data := os.read(self._fd, n):
-                        return data
-                    self.close()
-            return b""
+            await self._wait(self._loop.add_reader)
+            data = b"" if self.file.closed else self.file.read(n)
+        if not data:
+            self.close()
+        return data
 
     def write(self, data: bytes) -> None:
         self._unsent += data
 
     async def drain(self) -> None:
-        async with self._lock:
-            while self._unsent:
-                try:
-                    if self.closed:
-                        raise BrokenPipeError
-                    del self._unsent[: os.write(self._fd, self._unsent)]
-                except BlockingIOError:
-                    await self._ready(writing=True)
-                except BrokenPipeError:
-                    self._unsent.clear()
-                    raise
+        while self._unsent and not self.file.closed:
+            del self._unsent[: self.file.write(self._unsent) or 0]
+            if self._unsent:
+                await self._wait(self._loop.add_writer)
 
     def close(self) -> None:
-        if self.closed:
-            return
-        if self._waiter:
-            self._unwatch()
+        if not self.file.closed:
             self._wake()
-        fd, self._fd = self._fd, -1
-        os.close(fd)
+            self.file.close()
 
-    async def _ready(self, *, writing: bool) -> bool:
-        if self.closed:
-            return False
-        self._waiter = self._loop.create_future()
-        watch = self._loop.add_writer if writing else self._loop.add_reader
-        watch(self._fd, self._wake)
-        try:
-            await self._waiter
-        finally:
-            self._waiter = None
-            if not self.closed:
-                self._unwatch()
-        return not self.closed
+    async def _wait(self, watch: Callable[..., None]) -> None:
+        if not self.file.closed:
+            self._woken.clear()
+            watch(self.file.fileno(), self._wake)
+            await self._woken.wait()
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def _unwatch(self) -> None:
-        self._loop.remove_reader(self._fd)
-        self._loop.remove_writer(self._fd)
-
-    def __del__(self) -> None:
-        if not self.closed:
-            os.close(self._fd)
+        self._loop.remove_reader(self.file.fileno())
+        self._loop.remove_writer(self.file.fileno())
+        self._woken.set()
 
 
 class _Command:
@@ -217,7 +162,8 @@ class _Command:
 
     def __init__(self, send_signal: Callable[[int], None]) -> None:
         self.returncode: int | None = None
-        self._send_signal = send_signal
+        self.terminate = functools.partial(send_signal, signal.SIGTERM)
+        self.kill = functools.partial(send_signal, signal.SIGKILL)
         self._ended = asyncio.Event()
         self._loss: str | None = None
 
@@ -231,89 +177,75 @@ class _Command:
             raise SandboxError(self._loss)
         return self.returncode
 
-    def terminate(self) -> None:
-        self._send_signal(signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._send_signal(signal.SIGKILL)
-
 
 class SupervisedRuntime(Runtime):
     """A runtime whose supervisor process runs its commands and opens its files. Its `setup` calls `_build`."""
 
-    def __init__(self, config: "RuntimeConfig") -> None:
+    _channel: Channel
+
+    def __init__(self, config: RuntimeConfig) -> None:
         super().__init__(config)
-        self._channel: Channel | None = None
         self._ids = itertools.count()
-        self._replies: dict[int, asyncio.Future[Message]] = {}
         self._commands: dict[int, _Command] = {}
         self._pipes: list[_Pipe] = []
         # One request at a time, so that neither side can fill the socket and block the other.
         self._turn = asyncio.Lock()
-        self._gone = asyncio.Event()
+        # The supervisor answers in order. There can be several, since a request may have been cancelled.
+        self._replies: deque[asyncio.Future[Message]] = deque()
+        self._disconnected = asyncio.Event()
+        self._disconnected.set()
         self._cause = "its supervisor process ended"
-        self._spec: Message = {}
         self._may_be_spared = False
 
     async def _build(self, spec: Message, python: str | None = None) -> None:
         self._spec = spec | {"workdir": self.workdir}
-        if spare := _spares.take(self._spec):
+        if spare := _take_spare(self._spec):
             with contextlib.suppress(SandboxError):
                 return await self._begin(spare, {"do": "claim"})
-            self._gone, self._replies = asyncio.Event(), {}
-        server = _fork_servers.setdefault(python, _ForkServer(python))
-        return await self._begin(Channel(server.connect()), self._spec)
+        return await self._begin(_new_supervisor(python), self._spec)
 
     async def _begin(self, channel: Channel, request: Message) -> None:
         self._channel = channel
-        asyncio.get_running_loop().add_reader(channel.socket, self._hear, channel)
+        self._disconnected.clear()
+        asyncio.get_running_loop().add_reader(channel.socket, self._hear)
         await self._ask(request)
 
     async def _spawn(self, argv: list[str], env: dict[str, str], *, warm: bool) -> Spawned:
         number = next(self._ids)
-        command = _Command(lambda signal: self._tell({"do": "signal", "id": number, "number": signal}))
-        self._commands[number] = command
+        command = self._commands[number] = _Command(functools.partial(self._signal, number))
         try:
             fds = await self._ask({"do": "spawn", "id": number, "argv": argv, "env": env, "warm": warm})
         except BaseException:
             command.kill()
             self._commands.pop(number, None)
             raise
-        command.stdin, command.stdout, command.stderr = pipes = [_Pipe(fd) for fd in fds]
-        self._pipes = [pipe for pipe in self._pipes if not pipe.closed] + pipes
+        command.stdin, command.stdout, command.stderr = pipes = list(map(_Pipe, fds, "wrr"))
+        self._pipes = [pipe for pipe in self._pipes if not pipe.file.closed] + pipes
         return command
 
     async def teardown(self) -> None:
-        if self._channel and not await self._became_spare(self._channel):
-            with contextlib.suppress(OSError):
+        if self._may_be_spared:
+            await self._offer_as_spare()
+        if not self._disconnected.is_set():
+            with contextlib.suppress(OSError):  # TimeoutError is one.
                 self._channel.socket.shutdown(socket.SHUT_WR)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(60):
-                    await self._gone.wait()
-            self._hang_up(self._channel)
+                await asyncio.wait_for(self._disconnected.wait(), 60)
+            self._hang_up()
         for pipe in self._pipes:
             pipe.close()
 
-    async def _became_spare(self, channel: Channel) -> bool:
-        """Offer the sandbox as a spare, since building one costs as much as grading a short program in it."""
-        if not self._may_be_spared or self._gone.is_set() or self._replies:
-            return False
-        loop, number = asyncio.get_running_loop(), next(self._ids)
-        future = self._replies[number] = loop.create_future()
-        try:
-            channel.send({"do": "spare", "id": number, "seconds": _SPARE_SECONDS})
-            reply = await asyncio.wait_for(future, _VERDICT_SECONDS)
-        except (OSError, TimeoutError):
-            return False
-        if "error" in reply or self._gone.is_set():
-            return False
-        loop.remove_reader(channel.socket)
-        self._gone.set()
-        _spares.add(self._spec, channel)
-        return True
+    async def _offer_as_spare(self) -> None:
+        """Building a sandbox costs as much as grading a short program in it. The supervisor refuses a changed one."""
+        with contextlib.suppress(OSError, SandboxError):
+            async with asyncio.timeout(5):
+                await self._ask({"do": "spare", "seconds": _SPARE_SECONDS})
+            if not self._disconnected.is_set():
+                self._disconnected.set()
+                asyncio.get_running_loop().remove_reader(self._channel.socket)
+                _spares[self._channel] = self._spec, time.monotonic() + _SPARE_SECONDS
 
     async def alive(self) -> bool:
-        return bool(self._channel and not self._lifetime.stopping and not self._gone.is_set())
+        return not (self._lifetime.stopping or self._disconnected.is_set())
 
     async def kill_processes(self) -> None:
         self._lifetime.require_running()
@@ -323,27 +255,19 @@ class SupervisedRuntime(Runtime):
             raise SandboxError(f"{error.strerror}.") from None
 
     async def _read(self, path: str, at_most: int) -> bytes:
-        fd = await self._open(path, write=False)
-
-        def read() -> bytes:
-            with open(fd, "rb") as file:
-                return file.read(size)
-
-        # By its size at this moment, since a sparse file can be vast and another can keep growing.
-        size = os.fstat(fd).st_size
-        if size >= at_most:
-            os.close(fd)
-            raise OSError(f"{path} is larger than {at_most - 1:,} bytes.")
-        return await _off_the_loop(read, size)
+        with open(await self._open(path, write=False), "rb") as file:
+            # By its size at this moment, since a sparse file can be vast and another can keep growing.
+            size = os.fstat(file.fileno()).st_size
+            if size >= at_most:
+                raise OSError(f"{path} is larger than {at_most - 1:,} bytes.")
+            return file.read(size) if size <= _SMALL_FILE else await in_thread(functools.partial(file.read, size))
 
     async def _write(self, path: str, data: bytes) -> None:
-        fd = await self._open(path, write=True)
-
-        def write() -> None:
-            with open(fd, "wb") as file:
+        with open(await self._open(path, write=True), "wb") as file:
+            if len(data) <= _SMALL_FILE:
                 file.write(data)
-
-        await _off_the_loop(write, len(data))
+            else:
+                await in_thread(functools.partial(file.write, data))
 
     async def _open(self, path: str, *, write: bool) -> int:
         try:
@@ -354,58 +278,55 @@ class SupervisedRuntime(Runtime):
             raise OSError(error.errno, error.strerror, path) from None
 
     async def _ask(self, request: Message) -> list[int]:
-        request = {"id": next(self._ids)} | request
+        """The descriptors that the supervisor answers with. Raises OSError if it refuses."""
         async with self._turn:
-            if self._gone.is_set() or self._lifetime.stopping:
+            if self._disconnected.is_set() or (self._lifetime.stopping and request.get("do") != "spare"):
                 raise SandboxError(self._why_gone())
-            future = self._replies[request["id"]] = asyncio.get_running_loop().create_future()
-            self._tell(request)
+            self._send(request)
+            answered = asyncio.get_running_loop().create_future()
+            self._replies.append(answered)
             try:
-                reply = await future
+                reply = await asyncio.shield(answered)
             except asyncio.CancelledError:
-                if future.done() and not future.cancelled():
-                    _close(future.result())
+                answered.add_done_callback(_close_descriptors)
                 raise
         if "lost" in reply:
             raise SandboxError(self._why_gone())
         if "error" in reply:
-            _close(reply)
+            _close_descriptors(answered)
             raise OSError(*reply["error"])
         return list(reply["fds"])
 
-    def _tell(self, message: Message) -> None:
-        if self._channel and not self._lifetime.stopping:
-            with contextlib.suppress(OSError):  # The reader is about to find that the supervisor has gone.
-                self._channel.send(message)
+    def _signal(self, command: int, number: int) -> None:
+        if not self._lifetime.stopping:
+            self._send({"do": "signal", "id": command, "number": number})
 
-    def _hear(self, channel: Channel) -> None:
+    def _send(self, message: Message) -> None:
+        with contextlib.suppress(OSError):  # The reader is about to find that the supervisor has gone.
+            self._channel.send(message)
+
+    def _hear(self) -> None:
         try:
-            messages = channel.receive()
+            messages = self._channel.receive()
         except EOFError:
-            self._hang_up(channel)
+            self._hang_up()
             return
         for message in messages:
             if "fatal" in message:
                 self._cause = message["fatal"]
-            elif "exited" in message:
-                if command := self._commands.pop(message["exited"], None):
-                    command.end(message["code"])
-            else:
-                future = self._replies.pop(message["id"])
-                if future.cancelled():
-                    _close(message)
-                else:
-                    future.set_result(message)
+            elif "exited" not in message:
+                self._replies.popleft().set_result(message)
+            elif command := self._commands.pop(message["exited"], None):
+                command.end(message["code"])
 
-    def _hang_up(self, channel: Channel) -> None:
-        if self._gone.is_set():
+    def _hang_up(self) -> None:
+        if self._disconnected.is_set():
             return
-        self._gone.set()
-        asyncio.get_running_loop().remove_reader(channel.socket)
-        channel.socket.close()
-        for future in self._replies.values():
-            if not future.cancelled():
-                future.set_result({"lost": True, "fds": []})
+        self._disconnected.set()
+        asyncio.get_running_loop().remove_reader(self._channel.socket)
+        self._channel.socket.close()
+        while self._replies:
+            self._replies.popleft().set_result({"lost": True, "fds": []})
         for command in self._commands.values():
             command.end(KILLED, None if self._lifetime.stopping else self._why_gone())
 
@@ -417,11 +338,6 @@ class SupervisedRuntime(Runtime):
         )
 
 
-async def _off_the_loop(work: Callable[[], T], size: int) -> T:
-    # Shielded, since the work also closes its file.
-    return work() if size <= _SMALL_FILE else await asyncio.shield(in_thread(work))
-
-
-def _close(message: Message) -> None:
-    for fd in message["fds"]:
+def _close_descriptors(answered: "asyncio.Future[Message]") -> None:
+    for fd in answered.result()["fds"]:
         os.close(fd)

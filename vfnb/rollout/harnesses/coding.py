@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 import secrets
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vfnb.records.errors import ConfigError, HarnessError, SandboxError, ToolError, owned_by
@@ -53,8 +53,6 @@ for number, line in enumerate(orders, 1):
         os._exit(0)
     os.write(marks, mark.encode())
 """
-
-_ENDING = "When you have finished, reply without calling a tool."
 
 
 def bash_tool(config: HarnessConfig) -> Callable[..., Any]:
@@ -125,10 +123,6 @@ async def require_alive(runtime: Runtime) -> None:
         raise owned_by("unknown", SandboxError("The sandbox has died."))
 
 
-class _TooMuchOutput(Exception):
-    """The interpreter printed more than can be read."""
-
-
 class Interpreter(Toolset):
     """The `python` harness's tool: one interpreter that lasts through a rollout."""
 
@@ -144,24 +138,21 @@ class Interpreter(Toolset):
         Args:
             code: The code to run.
         """
-        seconds, keep = self._harness.tool_timeout, room_for_output(self._harness)
-        output = Capture(keep, max(keep, runtime.config.max_output), _flood)
+        seconds, output = self._harness.tool_timeout, Capture(room_for_output(self._harness))
         try:
             async with asyncio.timeout(seconds or None):
-                await output.fill(self._run(code, runtime))
-            return output.take().decode(errors="replace") or "[no output]"
+                ending = await self._run(code, runtime, output)
         except TimeoutError:
-            why = f"was killed after {seconds:g} seconds"
-        except _TooMuchOutput:
-            why = "was killed for too much output"
-        except EOFError as ended:
-            why = f"ended with exit code {ended}"
+            ending = f"was killed after {seconds:g} seconds"
         except BaseException:
             await self.teardown()
             raise
+        if ending is None:
+            return bytes(output).decode(errors="replace") or "[no output]"
+        output.add(self._unread)
         await self.teardown()
         await require_alive(runtime)
-        return noted(output.take().decode(errors="replace"), f"Python {why}, and its variables are lost")
+        return noted(bytes(output).decode(errors="replace"), f"Python {ending}, and its variables are lost")
 
     async def teardown(self) -> None:
         process, self._process, self._unread = self._process, None, b""
@@ -169,22 +160,22 @@ class Interpreter(Toolset):
             await process.kill()
             await process.close_stdin()
 
-    async def _run(self, code: str, runtime: Runtime) -> AsyncIterator[bytes]:
+    async def _run(self, code: str, runtime: Runtime, output: Capture) -> str | None:
+        """None once the code has run, or else how the interpreter came to its end."""
         if self._process is None:
             self._process = await runtime.exec(["python3", "-u", "-c", _SERVER], harness_variables(self._harness))
         process, mark = self._process, "\0" + secrets.token_hex(8)
         await process.write(json.dumps([code, mark]).encode() + b"\n")
-        held, self._unread = self._unread, b""
         while chunk := await _next_chunk(process):
-            before, found, self._unread = (held + chunk).partition(mark.encode())
-            # The mark may arrive in two pieces.
-            start = -1 if found else before.rfind(b"\0", -len(mark))
-            held = before[start:] if start >= 0 else b""
-            yield before.removesuffix(held)
+            before, found, self._unread = (self._unread + chunk).partition(mark.encode())
+            if not found:  # The mark may arrive in two pieces.
+                before, self._unread = before[: -len(mark)], before[-len(mark) :]
+            output.add(before)
+            if output.seen > max(room_for_output(self._harness), runtime.config.max_output):
+                return "was killed for too much output"
             if found:
-                return
-        yield held
-        raise EOFError(await process.wait())
+                return None
+        return f"ended with exit code {await process.wait()}"
 
 
 async def _next_chunk(process: RuntimeProcess) -> bytes:
@@ -200,24 +191,20 @@ async def _next_chunk(process: RuntimeProcess) -> bytes:
         ending.cancel()
 
 
-def _flood() -> None:
-    raise _TooMuchOutput
-
-
 class _CodingAdapter(HarnessAdapter):
-    """A chat harness that adds tools which work in a sandbox, and tells the model about them."""
+    """A chat harness that adds tools which work in a sandbox. `offered` has each, with what the model is told of it."""
 
     needs_runtime = True
 
-    def __init__(self, config: HarnessConfig) -> None:
+    def __init__(self, config: HarnessConfig, offered: dict[str, tuple[Any, str]]) -> None:
         super().__init__(config)
-        offered = self._offered()
         if unknown := [name for name in config.disabled_tools if name not in offered]:
             raise ConfigError(f"The {config.id} harness has no tool {unknown[0]!r}. It has: {', '.join(offered)}.")
         disabled = [*config.disabled_tools, *([] if config.edit else ["edit"])]
         kept = [entry for name, entry in offered.items() if name not in disabled]
         self.tools = [tool for tool, _ in kept]
-        self._briefing = " ".join(["You are working in a sandbox.", *(advice for _, advice in kept), _ENDING])
+        advice = "".join(f"{sentence} " for _, sentence in kept)
+        self._briefing = f"You are working in a sandbox. {advice}When you have finished, reply without calling a tool."
 
     async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
         for skill in skills_of(self.config.skills, task.data):
@@ -231,21 +218,15 @@ class _CodingAdapter(HarnessAdapter):
             text += f"\n\nThese folders in {folder} hold instructions and files that may help you: {names}."
         return _BriefedSession(rollout, text)
 
-    def _offered(self) -> dict[str, tuple[Any, str]]:
-        """Each tool, and what the system prompt says of it."""
-        raise NotImplementedError
-
 
 class BashAdapter(_CodingAdapter):
     """The `bash` harness: a shell and an editor."""
 
     unused = ("command", "install")
 
-    def _offered(self) -> dict[str, tuple[Any, str]]:
-        return {
-            "bash": (bash_tool(self.config), "Use the bash tool to look around and to run commands."),
-            "edit": (edit, "Use the edit tool to change part of a file."),
-        }
+    def __init__(self, config: HarnessConfig) -> None:
+        shell = bash_tool(config), "Use the bash tool to look around and to run commands."
+        super().__init__(config, {"bash": shell, "edit": (edit, "Use the edit tool to change part of a file.")})
 
 
 class PythonAdapter(_CodingAdapter):
@@ -253,13 +234,13 @@ class PythonAdapter(_CodingAdapter):
 
     unused = ("command", "install", "edit")
 
+    def __init__(self, config: HarnessConfig) -> None:
+        super().__init__(config, {"python": (Interpreter(config), "Use the python tool to run code.")})
+
     async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
         if (await runtime.run(["sh", "-c", "command -v python3"], harness_variables(self.config))).exit_code:
             raise HarnessError("The python harness needs python3 on the sandbox's PATH.")
         await super().set_up(task, runtime)
-
-    def _offered(self) -> dict[str, tuple[Any, str]]:
-        return {"python": (Interpreter(self.config), "Use the python tool to run code.")}
 
 
 class _BriefedSession(ChatSession):

@@ -9,7 +9,7 @@ import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -34,11 +34,12 @@ if TYPE_CHECKING:
     from vfnb.rollout.rollout import Rollout
 
 _KEPT = 1024
-
 _NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
 
 T = TypeVar("T")
 
+# The reason is left out: it may name a stop, or quote a task's code.
+_OVER = "This attempt is over."
 # The words that programs look for before they compact, in OpenAI's errors and in Anthropic's.
 _TOO_LONG = "The prompt is too long for this model's maximum context length"
 
@@ -84,10 +85,14 @@ class History:
         """The new messages with what was lost put back: a reply's state, and the name of a result's tool."""
         messages = [*known]
         for message in new:
-            if isinstance(message, AssistantMessage):
-                message = self._restored_reply(message)
-            elif isinstance(message, ToolMessage):
-                message = message.model_copy(update={"name": _name_of(message.tool_call_id, messages)})
+            if isinstance(message, ToolMessage):
+                calls = (call for earlier in reversed(messages) for call in earlier.get("tool_calls", ()))
+                name = next((call.name for call in calls if call.id == message.tool_call_id), None)
+                message = message.model_copy(update={"name": name})
+            elif isinstance(message, AssistantMessage):
+                signed = self._signed(message)
+                with_state = message.model_copy(update={"provider_state": signed and signed.provider_state})
+                message = self._by_calls.get(_key(message), with_state)
             messages.append(message)
         return messages[len(known) :]
 
@@ -99,12 +104,6 @@ class History:
         if sent.tool_calls:
             self._by_calls[_key(sent)] = seen
         return receipt
-
-    def _restored_reply(self, message: AssistantMessage) -> AssistantMessage:
-        if original := self._by_calls.get(_key(message)):
-            return original
-        signed = self._signed(message)
-        return message.model_copy(update={"provider_state": signed and signed.provider_state})
 
     def _signed(self, message: AssistantMessage) -> AssistantMessage | None:
         return self._by_receipt.get(message.provider_state[0]["receipt"]) if message.provider_state else None
@@ -133,11 +132,6 @@ def _key(message: Message) -> Hashable:
     return message.role, content, message.get("tool_call_id")
 
 
-def _name_of(call_id: str, earlier: list[Message]) -> str | None:
-    calls = (call for message in reversed(earlier) for call in message.get("tool_calls", ()))
-    return next((call.name for call in calls if call.id == call_id), None)
-
-
 @dataclass(eq=False)
 class _Entry:
     """A request that was received, and the work that answers it."""
@@ -145,12 +139,8 @@ class _Entry:
     digest: bytes
     key: str | None
     turn: "asyncio.Task[Reply]"
-    listeners: int = 0
-    is_delivered: bool = False
-
-    @property
-    def has_failed(self) -> bool:
-        return self.turn.done() and (self.turn.cancelled() or self.turn.exception() is not None)
+    clients: int = 0
+    """Those that wait for the reply or have got it."""
 
 
 class Repeats:
@@ -165,26 +155,29 @@ class Repeats:
     ) -> Iterator["asyncio.Task[Reply]"]:
         """The turn that answers this request. If the block ends in an exception, the client did not get it."""
         digest, key = hashlib.sha256(body).digest(), headers.get("Idempotency-Key")
-        self._entries = [entry for entry in self._entries[-_KEPT:] if not entry.has_failed]
+        self._entries = [entry for entry in self._entries[-_KEPT:] if not _has_failed(entry.turn)]
         entry = self._earlier(digest, key, is_retry=headers.get("X-Stainless-Retry-Count", "0") != "0")
         if entry is None:
             self._entries.append(entry := _Entry(digest, key, start()))
-        entry.listeners += 1
+        if entry.digest != digest:
+            raise Refusal("This Idempotency-Key has already been used for another request.")
+        entry.clients += 1
         try:
             yield entry.turn
-            entry.is_delivered = True
-        finally:
-            entry.listeners -= 1
+        except BaseException:
+            entry.clients -= 1
+            raise
 
     def _earlier(self, digest: bytes, key: str | None, *, is_retry: bool) -> _Entry | None:
         if key:
-            found = next((entry for entry in self._entries if entry.key == key), None)
-            if found and found.digest != digest:
-                raise Refusal("This Idempotency-Key has already been used for another request.")
-            return found
+            return next((entry for entry in self._entries if entry.key == key), None)
         same = [entry for entry in reversed(self._entries) if entry.digest == digest]
-        abandoned = next((entry for entry in same if not (entry.listeners or entry.is_delivered)), None)
+        abandoned = next((entry for entry in same if not entry.clients), None)
         return abandoned or (same[0] if same and is_retry else None)
+
+
+def _has_failed(turn: "asyncio.Task[Reply]") -> bool:
+    return turn.done() and (turn.cancelled() or turn.exception() is not None)
 
 
 class ProxyRecorder(ModelSession):
@@ -223,13 +216,12 @@ class ProxyRecorder(ModelSession):
             self._in_flight += 1
         try:
             response, call = await self._complete(request, leaf)
-        except BaseException:
             async with self._recording:
-                self._end_call()
-            raise
-        async with self._recording:
-            self._end_call()
-            reply = await self._commit(request, response, call, place, leaf)
+                reply = await self._commit(request, response, call, place, leaf)
+        finally:
+            async with self._recording:
+                self._in_flight -= 1
+                self._recording.notify_all()
         if reply and not asked.takes_reasoning:
             return dataclasses.replace(reply, message=reply.message.model_copy(update={"reasoning_content": None}))
         return reply
@@ -246,9 +238,8 @@ class ProxyRecorder(ModelSession):
             if isinstance(gated, ToolMessage):
                 return ToolFailure(gated.text)
             call = gated
-        if config.parallel_tools and not self._tool_session.is_ordered(call):
-            return await self._tool_session.run(call, trace, config.tool_timeout or None)
-        async with self._tool_turn:
+        may_overlap = config.parallel_tools and not self._tool_session.is_ordered(call)
+        async with contextlib.nullcontext() if may_overlap else self._tool_turn:
             return await self._tool_session.run(call, trace, config.tool_timeout or None)
 
     async def _complete(self, request: Request, leaf: int) -> tuple[Response, ModelCall]:
@@ -268,10 +259,6 @@ class ProxyRecorder(ModelSession):
         """A request that could pass `max_turns` waits to see whether those before it succeed."""
         limit = self._agent_context.role.max_turns
         return not (limit and self._in_flight and self._used.turns + self._in_flight >= limit)
-
-    def _end_call(self) -> None:
-        self._in_flight -= 1
-        self._recording.notify_all()
 
     async def _take_in(self, asked: Request) -> tuple[Request, HistoryNode, int]:
         trace, tools, sampling = self._trace, asked.tools, self._sampling(asked)
@@ -372,10 +359,13 @@ class ProxySession:
         self.pending: RolloutError | None = None
         """What fails the trace if the program ends now: its latest request was refused, or has no reply yet."""
         self._context: contextvars.Context | None = None
-        self._work: set[asyncio.Task[Any]] = set()
+        self._work: list[asyncio.Task[Any]] = []
+
+    def is_known_by(self, *keys: str) -> bool:
+        return any(key.isascii() and secrets.compare_digest(key, self.secret) for key in keys)
 
     def open(self) -> None:
-        # The server's own context is that of whichever episode started it.
+        # The server's own context is that of the first turn, and an interaction's later ones may have another.
         self._context = contextvars.copy_context()
 
     async def close(self) -> None:
@@ -387,35 +377,20 @@ class ProxySession:
 
     def require_open(self) -> None:
         if self._context is None or self.ended.is_set():
-            raise self._over()
+            raise Refusal(_OVER, code="attempt_over")
 
     def note_refusal(self, refusal: Refusal) -> None:
-        if self._context is not None and not self.ended.is_set():
-            self.pending = HarnessError(f"A request of the program's was refused: {refusal}")
-
-    def start_turn(self, asked: Asked) -> "asyncio.Task[Reply]":
         self.require_open()
-        return self._start(self._turn(asked))
+        self.pending = HarnessError(f"A request of the program's was refused: {refusal}")
 
-    def start_tool(self, call: ToolCall) -> "asyncio.Task[Content]":
+    def start(self, answer: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
+        """Answer in a task of its own, which outlives a client that hangs up. A failure comes out as a Refusal."""
         self.require_open()
-        return self._start(self._tool(call))
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        """In a task of its own, which outlives a client that hangs up."""
-        task = asyncio.create_task(work, context=self._context and self._context.copy())
-        self._work.add(task)
-        task.add_done_callback(self._forget)
+        task = asyncio.create_task(self._guarded(answer), context=self._context and self._context.copy())
+        self._work.append(task)
         return task
 
-    def _forget(self, task: "asyncio.Task[Any]") -> None:
-        self._work.discard(task)
-        if not task.cancelled():
-            task.exception()
-        elif self._context is not None:
-            self._end(HarnessError("something that a request was waiting for was cancelled"))
-
-    async def _turn(self, asked: Asked) -> Reply:
+    async def turn(self, asked: Asked) -> Reply:
         self.pending = unanswered = HarnessError("The program ended before its last request had been answered.")
         try:
             reply = await self.recorder.turn(asked)
@@ -425,28 +400,28 @@ class ProxySession:
         except ProviderError as error:
             # Another request may suit the model better. Anything else has been retried already.
             if error.status_code not in REFUSED_REQUEST or isinstance(error, EndpointError):
-                raise self._end(error) from None
+                raise
             self.pending = error
             raise Refusal(str(error)) from None
-        except (Exception, SystemExit) as error:
-            raise self._end(error) from None
         if reply is None:
             raise self._end(None)
         if self.pending is unanswered:
             self.pending = None
         return reply
 
-    async def _tool(self, call: ToolCall) -> Content:
+    async def _guarded(self, answer: Callable[[], Awaitable[T]]) -> T:
         try:
-            return await self.recorder.run_tool(call)
+            return await answer()
+        except Refusal:
+            raise
+        except asyncio.CancelledError:
+            if self._context is None:
+                raise Refusal(_OVER, code="attempt_over") from None
+            raise self._end(HarnessError("something that a request was waiting for was cancelled")) from None
         except (Exception, SystemExit) as error:
             raise self._end(error) from None
 
     def _end(self, fault: BaseException | None) -> Refusal:
         self.fault = self.fault or fault
         self.ended.set()
-        return self._over()
-
-    def _over(self) -> Refusal:
-        # The reason is left out: it may name a stop, or quote a task's code.
-        return Refusal("This attempt is over.", code="attempt_over")
+        return Refusal(_OVER, code="attempt_over")

@@ -1,7 +1,6 @@
 """The bubblewrap runtime: a sandbox of Linux namespaces, with no image, daemon or privileges."""
 
 import asyncio
-import contextlib
 import functools
 import glob
 import itertools
@@ -11,7 +10,7 @@ import shutil
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -19,7 +18,7 @@ from typing import Any
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.config import DEFAULT_MEMORY, DEFAULT_PROCESSES, GIGABYTE, OPT_IN, Mount, RuntimeConfig
-from vfnb.runtimes.network import Egress, Handler, Stream, Tunnels, proxy_variables
+from vfnb.runtimes.network import Egress, Handler, Stream, Tunnels
 from vfnb.runtimes.process import Spawned
 from vfnb.runtimes.supervised import SupervisedRuntime
 from vfnb.runtimes.supervisor.channel import Message
@@ -103,9 +102,9 @@ class BubblewrapRuntime(SupervisedRuntime):
         self._tunnels = _Sockets(self.exec, self._lifetime)
         self._tunnels.ask_supervisor = self._ask
         self._egress = Egress([NetworkPolicy(allow=["*", *(config.allow or ())])])
-        self._proxy_port, self._proxy_lock, self._is_closed = 0, asyncio.Lock(), False
+        self._is_closed = False
         self._system_python = _system_pythons.get(_program())
-        alters_system = any(_in_system(Path(mount.target)) for mount in config.mounts)
+        alters_system = any(_within(mount.target, _SYSTEM) for mount in config.mounts)
         self._may_fork = bool(self._system_python) and not alters_system
 
     @classmethod
@@ -114,8 +113,8 @@ class BubblewrapRuntime(SupervisedRuntime):
         if found := problem():
             raise ConfigError(f'{found} Or use runtime="docker". {OPT_IN}')
         workdir = config.workdir or "/workspace"
-        is_mounted = _within(workdir, *(mount.target for mount in config.mounts))
-        if not is_mounted and _within(workdir, *_SYSTEM, "/etc", "/proc", "/dev"):
+        is_mounted = _within(workdir, [mount.target for mount in config.mounts])
+        if not is_mounted and _within(workdir, [*_SYSTEM, "/etc", "/proc", "/dev"]):
             raise ConfigError(
                 f"Under bubblewrap, {workdir} is part of the read-only system. Use a workdir such as /app."
             )
@@ -125,11 +124,12 @@ class BubblewrapRuntime(SupervisedRuntime):
     async def setup(self) -> None:
         config = self.config
         arguments, contents = _mount_plan(self.workdir, config.mounts)
+        cores = sorted(os.sched_getaffinity(0))
         limits = {
             "memory": int((config.memory or DEFAULT_MEMORY) * GIGABYTE),
             "disk": max(int((config.disk or _DEFAULT_DISK) * GIGABYTE), 1),
             "processes": config.max_processes or DEFAULT_PROCESSES,
-            "cores": _cores(int(config.cpu or 0)),
+            "cores": [cores[next(_next_core) % len(cores)] for _ in cores[: int(config.cpu or 0)]],
         }
         spec = {"bwrap": [_program(), *_NAMESPACES, *arguments, *_FIRST_PROCESS]} | contents | limits
         await self._build(spec, self._system_python)
@@ -140,18 +140,12 @@ class BubblewrapRuntime(SupervisedRuntime):
         self._may_fork = False
         # A mount's source could be replaced, and a spare would still show the old one.
         self._may_be_spared = warm and not self.config.mounts
-        proxy = {} if warm and self._is_closed else await self._proxy()
+        proxy = {} if warm and self._is_closed else await self._egress.variables(self._tunnels)
         return await self._spawn(argv, _VARIABLES | proxy | env, warm=warm)
 
     async def restrict(self, policies: list[NetworkPolicy]) -> None:
         self._egress.restrict(policies)
         self._is_closed = any(not policy.allow for policy in policies)
-
-    async def _proxy(self) -> dict[str, str]:
-        """The proxy's variables. It listens only once a command could use it."""
-        async with self._proxy_lock:
-            self._proxy_port = self._proxy_port or await self._tunnels.listen(self._egress.serve)
-        return proxy_variables(self._proxy_port)
 
 
 def problem() -> str | None:
@@ -176,24 +170,21 @@ async def _try_it() -> str | None:
     # Older kernels count a user's processes across all sandboxes.
     if release < (5, 14) or system.machine not in ("x86_64", "aarch64"):
         return "The bubblewrap runtime needs Linux 5.14 or later, on x86-64 or 64-bit Arm."
-    _system_pythons[_program()] = system_python()
-    complaint = await _complaint()
-    # A minimal Python lacks modules that a supervisor needs.
-    if complaint and _system_pythons.pop(_program(), None):
-        complaint = await _complaint()
-    return complaint and (
+    # A minimal system Python lacks modules that a supervisor needs, and then this one has to do.
+    for python in dict.fromkeys([system_python(), None]):
+        _system_pythons[_program()] = python
+        try:
+            async with asyncio.timeout(60), BubblewrapRuntime(RuntimeConfig(type="bubblewrap")) as runtime:
+                result = await runtime.run(["python3", "-c", ""])
+            if not result.exit_code:
+                return None
+            complaint = result.stderr.strip() or f"python3 exited with {result.exit_code}"
+        except (SandboxError, TimeoutError) as error:
+            complaint = str(error).removeprefix("The bubblewrap sandbox failed: ") or "it did not start in a minute"
+    return (
         f"bubblewrap does not work here ({complaint}). It needs unprivileged user namespaces, which containers "
         "and Ubuntu's AppArmor settings often forbid; see docs/sandboxes.md."
     )
-
-
-async def _complaint() -> str | None:
-    try:
-        async with asyncio.timeout(60), BubblewrapRuntime(RuntimeConfig(type="bubblewrap")) as runtime:
-            result = await runtime.run(["python3", "-c", ""])
-        return (result.stderr.strip() or f"python3 exited with {result.exit_code}") if result.exit_code else None
-    except (SandboxError, TimeoutError) as error:
-        return str(error).removeprefix("The bubblewrap sandbox failed: ") or "it did not start in a minute"
 
 
 def _program() -> str | None:
@@ -203,16 +194,12 @@ def _program() -> str | None:
     return _programs.get(path)
 
 
-def _cores(count: int) -> list[int]:
-    available = sorted(os.sched_getaffinity(0))
-    return [available[next(_next_core) % len(available)] for _ in range(min(count, len(available)))]
-
-
 def _mount_plan(workdir: str, mounts: list[Mount]) -> tuple[list[str], dict[str, Any]]:
     """bwrap's arguments, and the files and folders that the supervisor adds."""
     system, python_mounts, files = _system()
     mounts = [*python_mounts, *mounts, *(extra for mount in mounts for extra in _interpreter_of(mount))]
-    hidden = _private_folders(os.path.expanduser("~"), _working_folder())
+    # Unlike os.getcwd, the link still reads once the folder has been deleted.
+    hidden = _private_folders(os.path.expanduser("~"), os.readlink("/proc/self/cwd"))
     arguments = [*system, *(word for folder in hidden for word in ("--tmpfs", folder))]
     for mount in sorted(mounts, key=lambda mount: mount.target.count("/")):
         arguments += _bind(mount)
@@ -225,7 +212,7 @@ def _mount_plan(workdir: str, mounts: list[Mount]) -> tuple[list[str], dict[str,
 def system_python() -> str | None:
     """The sandbox's `python3`, if it can run a supervisor and no command can change it, even on a writable mount."""
     found = shutil.which("python3", path=_SYSTEM_PATH)
-    if not (found and _in_system(Path(found).resolve())):
+    if not (found and _within(os.path.realpath(found), _SYSTEM)):
         return None
     python = Path(found).resolve()
     version, facts = re.fullmatch(r"python3\.(\d+)", python.name), python.stat()
@@ -246,15 +233,12 @@ def _system() -> tuple[list[str], list[Mount], dict[str, str]]:
     if uv := find_uv():
         arguments += ["--ro-bind-try", uv, f"{_TOOLS}/uv"]
     python, mounts = shutil.which("python3", path=_SYSTEM_PATH), []
-    if not (python and _in_system(Path(python).resolve())):
+    if not (python and _within(os.path.realpath(python), _SYSTEM)):
         python, mounts = str(Path(sys.executable).resolve()), _installation(Path(sys.executable).resolve())
     for name in ("python", "python3"):
         arguments += ["--symlink", python, f"{_TOOLS}/{name}"]
-    files = dict(_OWN)
-    for path in _COPIED:
-        with contextlib.suppress(OSError):
-            files[path] = Path(path).read_text("utf-8", "replace")
-    return arguments, mounts, files
+    copied = {path: Path(path).read_text("utf-8", "replace") for path in _COPIED if os.access(path, os.R_OK)}
+    return arguments, mounts, _OWN | copied
 
 
 def _bind(mount: Mount) -> list[str]:
@@ -279,33 +263,22 @@ def _interpreter_of(mount: Mount) -> list[Mount]:
 
 def _installation(python: Path) -> list[Mount]:
     prefix = python.parent.parent
-    if _in_system(python):
+    if _within(python, _SYSTEM):
         return []
     # Only these parts: the prefix may be conda's root or ~/.local, which hold much else.
     parts = [prefix / "bin", prefix / "lib"] if any(prefix.glob("lib/python3*/os.py")) else [python]
     return [Mount(source=str(part), target=str(part)) for part in parts]
 
 
-def _working_folder() -> str:
-    try:
-        return os.getcwd()
-    except OSError:
-        return "/"
-
-
 @functools.lru_cache(maxsize=8)
 def _private_folders(*paths: str) -> list[str]:
     """The user's home and working folder, where they lie within the system, as /usr/src/app does."""
     folders = {Path(path).resolve() for path in paths}
-    inside = {folder for folder in folders - _NEEDED if _in_system(folder) and folder.is_dir()}
+    inside = {folder for folder in folders - _NEEDED if _within(folder, _SYSTEM) and folder.is_dir()}
     return sorted(str(folder) for folder in inside if not inside & set(folder.parents))
 
 
-def _in_system(path: Path) -> bool:
-    return _within(str(path), *_SYSTEM)
-
-
-def _within(path: str, *roots: str) -> bool:
+def _within(path: str | Path, roots: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(f"{root}/") for root in roots)
 
 

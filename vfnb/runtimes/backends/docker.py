@@ -17,7 +17,7 @@ from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import DEFAULT_MEMORY, DEFAULT_PROCESSES, GIGABYTE, Mount, RuntimeConfig
-from vfnb.runtimes.network import Egress, proxy_variables
+from vfnb.runtimes.network import Egress
 from vfnb.runtimes.process import Lifetime, RuntimeProcess, Spawned
 
 _DOCKER_LIMITS = {"memory": "MemoryLimit", "max_processes": "PidsLimit", "cpu": "CpuCfsQuota"}
@@ -79,38 +79,31 @@ async def end(process: asyncio.subprocess.Process) -> None:
             await asyncio.wait_for(process.wait(), 0.5)
 
 
-_engines: dict[str, Engine] = {}
-
-
 def find_engine() -> Engine:
     """The first of docker and podman that answers. Raises ConfigError if neither does."""
-    programs = [found for name in ("docker", "podman") if (found := shutil.which(name))]
-    if known := next((_engines[program] for program in programs if program in _engines), None):
-        return known
+    return _first_that_answers(*filter(None, map(shutil.which, ("docker", "podman"))))
+
+
+@functools.cache
+def _first_that_answers(*programs: str) -> Engine:
     complaints = []
     for program in programs:
         try:
-            _engines[program] = _describe(program, _info(program))
+            return _describe(program)
         except (OSError, ValueError, subprocess.TimeoutExpired) as error:
             complaints.append(f"No engine answers `{program} info` ({error}); start one.")
-        else:
-            return _engines[program]
     raise ConfigError(" ".join(complaints) or "Neither docker nor podman is installed.")
 
 
-def _info(program: str) -> dict[str, Any]:
+def _describe(program: str) -> Engine:
     done = subprocess.run(
         [program, "info", "--format", "{{json .}}"], stdin=subprocess.DEVNULL, capture_output=True, timeout=20
     )
     if done.returncode:
         raise ValueError(done.stderr.decode(errors="replace").strip()[:300] or f"exit code {done.returncode}")
-    info: dict[str, Any] = json.loads(done.stdout)
+    info = json.loads(done.stdout)
     if errors := info.get("ServerErrors"):
         raise ValueError(errors[0])
-    return info
-
-
-def _describe(program: str, info: dict[str, Any]) -> Engine:
     if "host" in info:
         controllers = info["host"].get("cgroupControllers") or ()
         return Engine(program, True, frozenset(name for name, key in _PODMAN_LIMITS.items() if key in controllers))
@@ -127,8 +120,10 @@ class _Exec:
     def __init__(
         self, runtime: Runtime, lifetime: Lifetime, client: asyncio.subprocess.Process, signal: Callable[[str], None]
     ) -> None:
-        self._runtime, self._lifetime, self._client, self._signal = runtime, lifetime, client, signal
+        self._runtime, self._lifetime, self._client = runtime, lifetime, client
         self.stdin, self.stdout, self.stderr = client.stdin, client.stdout, client.stderr
+        self.terminate = functools.partial(signal, "TERM")
+        self.kill = functools.partial(signal, "KILL")
 
     @property
     def returncode(self) -> int | None:
@@ -141,12 +136,6 @@ class _Exec:
             raise SandboxError("The container has ended, or its engine has.")
         return code
 
-    def terminate(self) -> None:
-        self._signal("TERM")
-
-    def kill(self) -> None:
-        self._signal("KILL")
-
 
 class DockerRuntime(Runtime):
     """A container, which lasts as long as this process holds its input open."""
@@ -158,7 +147,8 @@ class DockerRuntime(Runtime):
         self.engine = find_engine()
         self.container = self.name
         self._holder: asyncio.subprocess.Process | None = None
-        self._egress: Egress | None = None
+        self._egress = Egress([NetworkPolicy(allow=[])])
+        self._proxy_variables: dict[str, str] = {}
 
     @classmethod
     def check(cls, config: RuntimeConfig) -> None:
@@ -169,10 +159,10 @@ class DockerRuntime(Runtime):
                 f"This machine's container engine cannot enforce {', '.join(unenforced)}. A disk limit needs Docker on "
                 "btrfs, zfs or XFS with project quotas, so leave it out; the others need cgroups."
             )
-        if config.gpu and not (config.gpu == "all" or config.gpu.isdecimal()):
-            raise ConfigError(f'docker cannot choose a GPU by model, as in {config.gpu!r}. Give a count, or "all".')
-        if config.gpu and engine.is_podman and config.gpu != "all":
-            raise ConfigError('podman cannot give a number of GPUs. Use gpu="all".')
+        if config.gpu and config.gpu != "all" and (engine.is_podman or not config.gpu.isdecimal()):
+            raise ConfigError(
+                f'Cannot give gpu={config.gpu!r}. No engine chooses a GPU by model: use "all", or under Docker a count.'
+            )
         if (config.image or "").startswith("-"):
             raise ConfigError(f"{config.image!r} is not an image's name.")
 
@@ -203,7 +193,9 @@ class DockerRuntime(Runtime):
             client.stdin.close()
             await end(client)
             raise
-        exports = "".join(f"export {name}={shlex.quote(value)};" for name, value in env.items())
+        exports = "".join(
+            f"export {name}={shlex.quote(value)};" for name, value in (self._proxy_variables | env).items()
+        )
         client.stdin.write(exports.replace("\n", "'\"$vfnb_break\"'").encode(errors="surrogateescape") + b"\n")
         return _Exec(self, self._lifetime, client, functools.partial(self._signal, client, int(line)))
 
@@ -230,11 +222,9 @@ class DockerRuntime(Runtime):
             await self.engine.call("network", "disconnect", "--force", network, self.container)
         if left := await self._networks():
             raise SandboxError(f"The container is still on the network {left[0]}, so no policy can be enforced.")
-        if self._egress:
-            self._egress.restrict(policies)
-        elif all(policy.allow for policy in policies):
-            self._egress = Egress(policies)
-            self._network_env = proxy_variables(await self._tunnels.listen(self._egress.serve))
+        self._egress.restrict(policies)
+        if all(policy.allow for policy in policies):
+            self._proxy_variables = await self._egress.variables(self._tunnels)
 
     async def kill_processes(self) -> None:
         self._lifetime.require_running()

@@ -39,7 +39,7 @@ class Sandbox:
         self.workdir: str = spec["workdir"]
 
     def build(self) -> None:
-        raise NotImplementedError
+        """Finish making it. `remove` is called even if this fails."""
 
     def remove(self) -> None:
         raise NotImplementedError
@@ -55,7 +55,7 @@ class Sandbox:
         """Whether its warm commands have left nothing behind."""
         return False
 
-    def enter(self) -> None:
+    def enter(self, *, is_warm: bool) -> None:
         """Called in a command's process, before it becomes the command."""
         if not os.path.isdir(self.workdir):
             os.makedirs(self.workdir, exist_ok=True)
@@ -84,14 +84,10 @@ class FolderSandbox(Sandbox):
     def __init__(self, spec: dict[str, Any]) -> None:
         super().__init__(spec)
         self._groups: list[int] = []
-        self._made = False
-
-    def build(self) -> None:
         if sys.platform == "linux":
             # A daemon whose parent has gone then becomes our child, so it can still be found.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         os.mkdir(self.workdir, 0o700)
-        self._made = True
 
     def fork(self, *, is_warm: bool) -> int:
         pid = fork()
@@ -100,7 +96,11 @@ class FolderSandbox(Sandbox):
         return pid
 
     def watch(self) -> None:
-        self._groups = [group for group in self._groups if _exists(group)]
+        for group in self._groups.copy():
+            try:
+                os.killpg(group, 0)
+            except OSError:  # Another process could be given its number.
+                self._groups.remove(group)
 
     def signal(self, pid: int, number: int) -> None:
         family = _descendants(pid) if number == signal.SIGKILL else []
@@ -126,26 +126,17 @@ class FolderSandbox(Sandbox):
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
-        if self._made:
-            _unlock(self.workdir)
-            for parent, folders, _ in os.walk(self.workdir):
-                for folder in folders:
-                    _unlock(os.path.join(parent, folder))
-            shutil.rmtree(self.workdir, ignore_errors=True)
+        _unlock(self.workdir)
+        for parent, folders, _ in os.walk(self.workdir):
+            for folder in folders:
+                _unlock(os.path.join(parent, folder))
+        shutil.rmtree(self.workdir, ignore_errors=True)
 
 
 def _unlock(folder: str) -> None:
     with contextlib.suppress(OSError):
         if not os.path.islink(folder):
             os.chmod(folder, 0o700)
-
-
-def _exists(group: int) -> bool:
-    try:
-        os.killpg(group, 0)
-    except OSError:
-        return False
-    return True
 
 
 def _kill(pids: list[int]) -> None:

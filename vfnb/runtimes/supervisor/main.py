@@ -64,7 +64,7 @@ def _supervise(channel: Channel, parent: int) -> NoReturn:
         spec = messages[0]
         sandbox = namespaces.BubblewrapSandbox(spec) if "bwrap" in spec else FolderSandbox(spec)
         sandbox.build()
-        channel.send({"id": spec["id"]})
+        channel.send({})
         _Supervisor(channel, sandbox).serve(parent)
     except Exception as error:
         channel.send({"fatal": str(error) or type(error).__name__})
@@ -86,8 +86,10 @@ class _Supervisor:
         self._commands: dict[int, int] = {}
         self._has_seen_secrets = False
         self._expiry = float("inf")
+        self._reply_fds: list[int] = []
 
     def serve(self, parent: int) -> None:
+        """Until the fork server ends or a spare expires. Raises EOFError once the runtime hangs up."""
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
@@ -98,11 +100,7 @@ class _Supervisor:
                 os.read(woken, 4096)
                 self._reap()
             if self._channel.socket.fileno() in ready:
-                try:
-                    messages = self._channel.receive()
-                except EOFError:
-                    return
-                for message in messages:
+                for message in self._channel.receive():
                     self._answer(message)
             if time.monotonic() > due:
                 self._sandbox.watch()
@@ -115,40 +113,35 @@ class _Supervisor:
             return
         # Any other request leaves a path, a command line or a variable in this memory, which a warm command inherits.
         self._has_seen_secrets |= message["do"] not in ("spare", "claim") and not message.get("warm")
-        fds: list[int] = []
+        reply: Message = {}
         try:
-            fds = getattr(self, f"_{message['do']}")(message)
-            reply = {"id": message["id"]}
+            getattr(self, f"_{message['do']}")(message)
         except OSError as error:
-            reply = {"id": message["id"], "error": [error.errno, error.strerror or str(error)]}
+            reply["error"] = [error.errno, error.strerror or str(error)]
         except (ValueError, RecursionError):
-            reply = {"id": message["id"], "error": [errno.EINVAL, "Not a usable path"]}
-        self._channel.send(reply, fds)
-        for fd in fds:
-            os.close(fd)
+            reply["error"] = [errno.EINVAL, "Not a usable path"]
+        self._channel.send(reply, [] if reply else self._reply_fds)
+        while self._reply_fds:
+            os.close(self._reply_fds.pop())
 
-    def _spawn(self, message: Message) -> list[int]:
+    def _spawn(self, message: Message) -> None:
         (stdin, feed), (out, stdout), (err, stderr) = os.pipe(), os.pipe(), os.pipe()
+        self._reply_fds += [feed, out, err]
         try:
             pid = self._sandbox.fork(is_warm=message["warm"])
             if pid == 0:
                 self._become(message, (stdin, stdout, stderr))
-        except OSError:
-            for fd in (feed, out, err):
-                os.close(fd)
-            raise
         finally:
             for fd in (stdin, stdout, stderr):
                 os.close(fd)
         self._commands[pid] = message["id"]
-        return [feed, out, err]
 
     def _become(self, message: Message, streams: tuple[int, int, int]) -> NoReturn:
         try:
             os.setsid()
             for target, fd in enumerate(streams):
                 os.dup2(fd, target)
-            self._sandbox.enter()
+            self._sandbox.enter(is_warm=message["warm"])
             if message["warm"]:
                 _run_warm(message["argv"], message["env"])
                 os._exit(0)
@@ -160,21 +153,20 @@ class _Supervisor:
         finally:
             os._exit(126)
 
-    def _open(self, message: Message) -> list[int]:
+    def _open(self, message: Message) -> None:
         path, flags = message["path"], os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
         if message["write"]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             flags |= os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         fd = self._sandbox.open(path, flags)
+        self._reply_fds.append(fd)
         if not stat.S_ISREG(mode := os.fstat(fd).st_mode):
-            os.close(fd)
             raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
-        return [fd]
 
-    def _socket(self, message: Message) -> list[int]:
-        return [socket.socket().detach()]
+    def _socket(self, message: Message) -> None:
+        self._reply_fds.append(socket.socket().detach())
 
-    def _clear(self, message: Message) -> list[int]:
+    def _clear(self, message: Message) -> None:
         deadline = time.monotonic() + 30
         while self._sandbox.kill_all():
             if time.monotonic() > deadline:
@@ -182,17 +174,14 @@ class _Supervisor:
             time.sleep(0.002)
             self._reap()
         self._reap()
-        return []
 
-    def _spare(self, message: Message) -> list[int]:
+    def _spare(self, message: Message) -> None:
         if self._has_seen_secrets or self._commands or not self._sandbox.is_as_built():
             raise OSError(errno.EBUSY, "The sandbox has been changed")
         self._expiry = time.monotonic() + message["seconds"]
-        return []
 
-    def _claim(self, message: Message) -> list[int]:
+    def _claim(self, message: Message) -> None:
         self._expiry = float("inf")
-        return []
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

@@ -57,10 +57,6 @@ def prctl(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
 
 
-def owner_of(namespace: int) -> int:
-    return call("ioctl", namespace, _NS_GET_USERNS)
-
-
 def remount(path: str, options: str = "", *, read_only: bool = False) -> None:
     flags = _REMOUNT | _NO_SUID | _NO_DEV | (_READ_ONLY if read_only else 0)
     call("mount", None, path.encode(), None, flags, options.encode())
@@ -158,7 +154,6 @@ class BubblewrapSandbox(Sandbox):
         self._marks: dict[int, int] = {}
         self._mark = -1
         self._warm = 0
-        self._is_next_warm = False
         self._snapshot: Snapshot | None = None
 
     def build(self) -> None:
@@ -191,7 +186,6 @@ class BubblewrapSandbox(Sandbox):
                 os.wait()
 
     def fork(self, *, is_warm: bool) -> int:
-        self._is_next_warm = is_warm
         if is_warm and not self._snapshot:
             self._snapshot = Snapshot()
         told, self._mark = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -207,11 +201,11 @@ class BubblewrapSandbox(Sandbox):
             self._warm = pid if is_warm else self._warm
         return pid
 
-    def enter(self) -> None:
+    def enter(self, *, is_warm: bool) -> None:
         # A user namespace takes its creator's limit as the one for all that its parent holds: the whole sandbox.
         _limit(resource.RLIMIT_NPROC, self.spec["processes"] + 1)
         _own_user_namespace(self._proc)
-        if self._is_next_warm:
+        if is_warm:
             # Its IPC objects then go with it, since a snapshot cannot list them all.
             call("unshare", NEW_IPC)
         os.write(self._mark, os.readlink("self/ns/user", dir_fd=self._proc).encode())
@@ -220,7 +214,7 @@ class BubblewrapSandbox(Sandbox):
             os.sched_setaffinity(0, self.spec["cores"])
         drop_capabilities()
         install(self._filter)
-        super().enter()
+        super().enter(is_warm=is_warm)
         _limit(resource.RLIMIT_CORE, 0)
         _limit(resource.RLIMIT_NOFILE, 4096)
         _limit(resource.RLIMIT_DATA, self.spec["memory"])
@@ -361,7 +355,7 @@ class BubblewrapSandbox(Sandbox):
 
 def _join(pid: int, as_root: bool) -> None:
     spaces = [os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY) for kind in ("net", "ipc", "uts", "pid", "mnt")]
-    for fd in spaces if as_root else [owner_of(spaces[-1]), *spaces]:
+    for fd in spaces if as_root else [call("ioctl", spaces[-1], _NS_GET_USERNS), *spaces]:
         call("setns", fd, 0)
         os.close(fd)
 
@@ -395,16 +389,10 @@ def _limit(kind: int, value: int) -> None:
 
 
 def _get(path: str, folder: int) -> bytes:
-    fd = os.open(path, os.O_RDONLY, dir_fd=folder)
-    try:
-        return os.read(fd, 8192)
-    finally:
-        os.close(fd)
+    with open(os.open(path, os.O_RDONLY, dir_fd=folder), "rb", buffering=0) as file:
+        return file.read(8192)
 
 
 def _put(path: str, text: str, folder: int | None = None, flags: int = 0) -> None:
-    fd = os.open(path, os.O_WRONLY | flags, 0o644, dir_fd=folder)
-    try:
-        os.write(fd, text.encode())
-    finally:
-        os.close(fd)
+    with open(os.open(path, os.O_WRONLY | flags, 0o644, dir_fd=folder), "wb", buffering=0) as file:
+        file.write(text.encode())
