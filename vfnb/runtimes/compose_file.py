@@ -93,8 +93,7 @@ def _keep_the_right_to_kill(service: Model) -> None:
 def way_out(model: Model) -> str | None:
     """A setting by which a container keeps a network that is not the project's to close."""
     for name, service in _tables(model, "services"):
-        mode = str(service.get("network_mode", "none"))
-        if mode != "none" and not mode.startswith("service:"):
+        if _joins_outside(service):
             return f"services.{name}.network_mode"
     for name, network in _tables(model, "networks"):
         if network.get("external") or network.get("driver", "bridge") != "bridge":
@@ -122,6 +121,10 @@ def split_networks(model: Model, project: str) -> dict[str, str]:
     return exits
 
 
+def _joins_outside(service: Model) -> bool:
+    return not re.match(r"none\Z|service:", str(service.get("network_mode", "none")))
+
+
 def _tables(model: Model, kind: str) -> list[tuple[str, Model]]:
     found = model.get(kind)
     return [(name, it) for name, it in found.items() if isinstance(it, dict)] if isinstance(found, dict) else []
@@ -131,20 +134,41 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-_TOP = "version name services networks volumes secrets configs include"
-_SERVICE = (
-    "build cap_drop command configs cpus depends_on deploy entrypoint env_file environment expose extends healthcheck "
-    "hostname image init labels links mem_limit mem_reservation network_mode networks pids_limit platform profiles "
-    "read_only restart secrets shm_size stdin_open stop_grace_period stop_signal tmpfs tty user volumes working_dir"
-)
-_BUILD = "args context dockerfile dockerfile_inline no_cache target"
-_MOUNT = "type source target read_only volume tmpfs"
-_DECLARED = {
-    "networks": "name driver internal",
-    "volumes": "name driver",
-    "secrets": "name file",
-    "configs": "name file content",
+# The keys that an untrusted file may have in each of its mappings. `*` is any name.
+_ALLOWED = {
+    "": "version name services networks volumes secrets configs include",
+    "include": "path",
+    "networks": "*",
+    "networks.*": "name driver internal",
+    "volumes": "*",
+    "volumes.*": "name driver",
+    "secrets": "*",
+    "secrets.*": "name file",
+    "configs": "*",
+    "configs.*": "name file content",
+    "services": "*",
+    "services.*": (
+        "build cap_drop command configs cpus depends_on deploy entrypoint env_file environment expose extends "
+        "healthcheck hostname image init labels links mem_limit mem_reservation network_mode networks pids_limit "
+        "platform profiles read_only restart secrets shm_size stdin_open stop_grace_period stop_signal tmpfs tty user "
+        "volumes working_dir"
+    ),
+    "services.*.build": "args context dockerfile dockerfile_inline no_cache target",
+    "services.*.build.args": "*",
+    "services.*.deploy": "resources",
+    "services.*.deploy.resources": "limits reservations",
+    "services.*.deploy.resources.limits": "cpus memory pids",
+    "services.*.deploy.resources.reservations": "cpus memory pids",
+    "services.*.env_file": "path required",
+    "services.*.environment": "*",
+    "services.*.extends": "file service",
+    "services.*.labels": "*",
+    "services.*.networks": "*",
+    "services.*.networks.*": "aliases",
+    "services.*.volumes": "type source target read_only volume tmpfs",
+    "services.*.volumes.volume": "nocopy",
 }
+_LISTS_OF_MAPPINGS = ("include", "services.*.env_file", "services.*.volumes")
 _OWN_DRIVER = {"networks": "bridge", "volumes": "local"}
 # One letter before a colon is a drive.
 _VOLUME_NAME = re.compile(r"[A-Za-z0-9][\w.-]+", re.ASCII)
@@ -196,85 +220,70 @@ class Inspection:
                 self._refuse("the file", "is too large once its anchors are filled in")
             if found := re.search(r"\$[\w{][\w}]*", text.replace("$$", " ")):
                 self._refuse(found[0], "reads a variable of this machine (write $$ for a plain $)")
-        self._only(model, _TOP, "")
-        for entry in self._list(model.get("include"), "include"):
-            path = self._only(entry, "path", "include").get("path") if isinstance(entry, dict) else entry
-            self._follow(path, base, "include")
-        for kind, allowed in _DECLARED.items():
-            for name, declared in self._table(model.get(kind), kind).items():
-                self._declaration(kind, name, self._only(declared, allowed, f"{kind}.{name}"), base)
-        for name, service in self._table(model.get("services"), "services").items():
-            self._service(self._only(service, _SERVICE, f"services.{name}"), base, f"services.{name}")
+        self._mapping(model, "", "", base)
 
-    def _declaration(self, kind: str, name: str, declared: Model, base: Path) -> None:
-        where = f"{kind}.{name}"
-        if "file" in declared:
-            self._inside(declared["file"], base, f"{where}.file")
-        if declared.get("driver") not in (None, _OWN_DRIVER.get(kind)):
-            self._refuse(f"{where}.driver", "can reach outside the project")
-        if "name" in declared and not (self._project and declared["name"] == f"{self._project}_{name}"):
-            self._refuse(f"{where}.name", "is shared with whatever else has that name")
+    def _mapping(self, written: Any, place: str, where: str, base: Path) -> None:
+        """Check one of the mappings in `_ALLOWED`, and those within it. `where` is `place` with the file's names."""
+        table = _long_form(written, place)
+        if not isinstance(table, dict):
+            raise ConfigError(f"{self._file}: {where} should be a mapping.")
+        allowed = _ALLOWED[place].split()
+        for key, value in table.items():
+            name = "*" if allowed == ["*"] else key
+            inner, inner_where = f"{place}.{name}".lstrip("."), f"{where}.{key}".lstrip(".")
+            # Compose writes an empty table for some settings that nobody made.
+            is_filler = self._project and key in ("ipam", "placement") and value == {}
+            # Further down, builders and podman act on extensions.
+            holds_anchors = not place and str(key).startswith("x-")
+            if not (name in allowed or is_filler or holds_anchors):
+                self._refuse(inner_where, "is not among the settings known to be harmless")
+            if inner in _LISTS_OF_MAPPINGS:
+                if not isinstance(value, str | list | None):
+                    raise ConfigError(f"{self._file}: {inner_where} should be a list.")
+                for item in [value] if isinstance(value, str) else value or []:
+                    self._mapping(item, inner, inner_where, base)
+            elif inner in _ALLOWED:
+                self._mapping(value, inner, inner_where, base)
+        self._values(table, place, where, base)
 
-    def _service(self, service: Model, base: Path, where: str) -> None:
-        mode = service.get("network_mode", "none")
-        if mode != "none" and not str(mode).startswith("service:"):
-            self._refuse(f"{where}.network_mode", "joins a network outside the project")
-        if isinstance(networks := service.get("networks"), dict):
-            for name, settings in networks.items():
-                self._only(settings, "aliases", f"{where}.networks.{name}")
-        for mount in self._list(service.get("volumes"), f"{where}.volumes"):
-            self._mount(mount, f"{where}.volumes")
-        self._variables(service.get("environment"), f"{where}.environment")
-        for entry in self._list(service.get("env_file"), f"{where}.env_file"):
-            self._env_file(entry, base, f"{where}.env_file")
-        labels = service.get("labels")
-        for label in labels if isinstance(labels, dict) else self._list(labels, f"{where}.labels"):
-            if str(label).strip().startswith(_ENGINE_LABELS):
-                self._refuse(f"{where}.labels", "sets a label that belongs to the engine")
-        deploy = self._only(service.get("deploy"), "resources", f"{where}.deploy")
-        resources = self._only(deploy.get("resources"), "limits reservations", f"{where}.deploy.resources")
-        for kind, amounts in resources.items():
-            self._only(amounts, "cpus memory pids", f"{where}.deploy.resources.{kind}")
-        extends = service.get("extends")
-        if isinstance(extends, dict) and "file" in self._only(extends, "file service", f"{where}.extends"):
-            self._follow(extends["file"], base, f"{where}.extends.file")
-        if "build" in service:
-            if "image" in service:
-                self._refuse(f"{where}.image", "beside `build` replaces this machine's image of that name")
-            self._build(service["build"], base, f"{where}.build")
-
-    def _build(self, build: Any, base: Path, where: str) -> None:
-        build = self._only({"context": build} if isinstance(build, str) else build, _BUILD, where)
-        context = self._inside(build.get("context", "."), base, f"{where}.context", must_be_file=False)
-        self._inside(build.get("dockerfile", "Dockerfile"), context, f"{where}.dockerfile", must_be_file=False)
-        self._variables(build.get("args"), f"{where}.args")
-
-    def _mount(self, mount: Any, where: str) -> None:
-        kind: str | None
-        if isinstance(mount, str):
-            kind, source = "volume", mount.partition(":")[0] if ":" in mount else None
-        else:
-            kind, source = self._table(mount, where).get("type"), self._table(mount, where).get("source")
-        if kind not in ("volume", "tmpfs") or not (source is None or _VOLUME_NAME.fullmatch(str(source))):
-            self._refuse(where, f"mounts {source or kind!r}, which is not a volume of the project")
-        if isinstance(mount, dict):
-            self._only(self._only(mount, _MOUNT, where).get("volume"), "nocopy", f"{where}.volume")
-
-    def _variables(self, variables: Any, where: str) -> None:
-        if isinstance(variables, dict):
-            unset = [name for name, value in variables.items() if value is None]
-        else:
-            unset = [entry for entry in self._list(variables, where) if "=" not in str(entry)]
-        if unset:
-            self._refuse(f"{where}.{unset[0]}", "has no value, so it takes this machine's")
-
-    def _env_file(self, entry: Any, base: Path, where: str) -> None:
-        if isinstance(entry, dict):
-            entry = self._only(entry, "path required", where).get("path")
-        lines = map(str.strip, self._inside(entry, base, where).read_text("utf-8", "replace").splitlines())
-        for line in lines:
-            if line and not line.startswith("#") and ("=" not in line or "$" in line):
-                self._refuse(where, f"names {entry}, in which a $, or a line with no =, reads this machine's variables")
+    def _values(self, table: Model, place: str, where: str, base: Path) -> None:
+        """Check the settings of one mapping that are harmless only with some values."""
+        match place:
+            case "include":
+                self._follow(table.get("path"), base, where)
+            case "services.*.extends" if "file" in table:
+                self._follow(table["file"], base, f"{where}.file")
+            case "networks.*" | "volumes.*" | "secrets.*" | "configs.*":
+                kind, _, name = where.partition(".")
+                if "file" in table:
+                    self._inside(table["file"], base, f"{where}.file")
+                if table.get("driver") not in (None, _OWN_DRIVER.get(kind)):
+                    self._refuse(f"{where}.driver", "can reach outside the project")
+                if "name" in table and not (self._project and table["name"] == f"{self._project}_{name}"):
+                    self._refuse(f"{where}.name", "is shared with whatever else has that name")
+            case "services.*":
+                if _joins_outside(table):
+                    self._refuse(f"{where}.network_mode", "joins a network outside the project")
+                if "build" in table and "image" in table:
+                    self._refuse(f"{where}.image", "beside `build` replaces this machine's image of that name")
+            case "services.*.build":
+                context = self._inside(table.get("context", "."), base, f"{where}.context", must_be_file=False)
+                self._inside(table.get("dockerfile", "Dockerfile"), context, f"{where}.dockerfile", must_be_file=False)
+            case "services.*.volumes":
+                type_, source = table.get("type"), table.get("source")
+                if type_ not in ("volume", "tmpfs") or not (source is None or _VOLUME_NAME.fullmatch(str(source))):
+                    self._refuse(where, f"mounts {source or type_!r}, which is not a volume of the project")
+            case "services.*.environment" | "services.*.build.args":
+                if unset := [name for name, value in table.items() if value is None]:
+                    self._refuse(f"{where}.{unset[0]}", "has no value, so it takes this machine's")
+            case "services.*.labels":
+                if any(str(label).strip().startswith(_ENGINE_LABELS) for label in table):
+                    self._refuse(where, "sets a label that belongs to the engine")
+            case "services.*.env_file":
+                path = self._inside(table.get("path"), base, where)
+                lines = map(str.strip, path.read_text("utf-8", "replace").splitlines())
+                if any(line and not line.startswith("#") and ("=" not in line or "$" in line) for line in lines):
+                    self._refuse(where, f"names {path}, where a $ or a line with no = reads this machine's variables")
 
     def _inside(self, value: Any, base: Path, where: str, *, must_be_file: bool = True) -> Path:
         if not isinstance(value, str) or "\0" in value or "$" in value or _NOT_LOCAL.match(value):
@@ -287,33 +296,27 @@ class Inspection:
             raise ConfigError(f"{self._file}: {where} names {value}, which is not a file.")
         return Path(path)
 
-    def _only(self, value: Any, allowed: str, where: str) -> Model:
-        """The mapping, whose keys must be among the words of `allowed`."""
-        table = self._table(value, where)
-        for key, setting in table.items():
-            # Compose writes an empty table for some settings that nobody made.
-            is_filler = self._project and key in ("ipam", "placement") and setting == {}
-            # Further down, builders and podman act on extensions.
-            holds_anchors = not where and str(key).startswith("x-")
-            if not (key in allowed.split() or is_filler or holds_anchors):
-                self._refuse(f"{where}.{key}".lstrip("."), "is not among the settings known to be harmless")
-        return table
-
-    def _table(self, value: Any, where: str) -> Model:
-        if not isinstance(value, dict | None):
-            raise ConfigError(f"{self._file}: {where} should be a mapping.")
-        return value or {}
-
-    def _list(self, value: Any, where: str) -> list[Any]:
-        if not isinstance(value, str | list | None):
-            raise ConfigError(f"{self._file}: {where} should be a list.")
-        return [value] if isinstance(value, str) else value or []
-
     def _refuse(self, where: str, why: str) -> NoReturn:
         raise ConfigError(
             f'{self._file}: {where} {why}. Remove it, or pass agent={{"trust_compose": True}} if you trust this file '
             "as you would a script run as root."
         )
+
+
+def _long_form(value: Any, place: str) -> Any:
+    """The mapping that one of Compose's short spellings stands for. Any other value stays as it is."""
+    match place, value:
+        case "include" | "services.*.env_file", str():
+            return {"path": value}
+        case "services.*.build", str():
+            return {"context": value}
+        case "services.*.extends", str():
+            return {"service": value}
+        case "services.*.volumes", str():
+            return {"type": "volume", "source": value.partition(":")[0] if ":" in value else None}
+        case "services.*.environment" | "services.*.build.args" | "services.*.labels" | "services.*.networks", list():
+            return {entry: entry if "=" in entry else None for entry in map(str, value)}
+    return {} if value is None else value
 
 
 def _scalars(value: Any) -> Iterator[str]:

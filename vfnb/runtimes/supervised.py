@@ -26,7 +26,7 @@ from vfnb.records.errors import SandboxError
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.runtimes.process import KILLED, Spawned
-from vfnb.runtimes.supervisor.channel import Channel, Message
+from vfnb.runtimes.supervisor.main import Channel, Message
 from vfnb.support.concurrency import in_thread
 
 _BOOT = (
@@ -62,7 +62,7 @@ def _close_spares() -> None:
 
 def _new_supervisor(python: str | None) -> Channel:
     """Have this Python's fork server fork one. A fork server starts on first use, and ends with this process."""
-    ours, theirs = _pair()
+    ours, theirs = socket.socketpair()
     with theirs, _lock:
         if python in _fork_servers:
             with contextlib.suppress(ConnectionError):
@@ -75,7 +75,7 @@ def _new_supervisor(python: str | None) -> Channel:
 
 
 def _start_fork_server(python: str | None) -> socket.socket:
-    ours, theirs = _pair()
+    ours, theirs = socket.socketpair()
     arguments = [str(Path(__file__).parents[2]), str(theirs.fileno()), str(os.getpid())]
     libraries = {name: value for name, value in os.environ.items() if name.endswith("LD_LIBRARY_PATH")}
     with theirs:
@@ -91,13 +91,6 @@ def _start_fork_server(python: str | None) -> socket.socket:
         )
     threading.Thread(target=process.wait, name="vfnb-supervisors", daemon=True).start()
     return ours
-
-
-def _pair() -> tuple[socket.socket, socket.socket]:
-    pair = socket.socketpair()
-    for end in pair:
-        end.setblocking(True)  # Whatever socket.setdefaulttimeout has said.
-    return pair
 
 
 # A forked child leaves all these to its parent, and must not start with the lock held by a thread that it lacks.

@@ -21,8 +21,7 @@ from vfnb.runtimes.config import DEFAULT_MEMORY, DEFAULT_PROCESSES, GIGABYTE, OP
 from vfnb.runtimes.network import Egress, Handler, Stream, Tunnels
 from vfnb.runtimes.process import Spawned
 from vfnb.runtimes.supervised import SupervisedRuntime
-from vfnb.runtimes.supervisor.channel import Message
-from vfnb.runtimes.supervisor.main import FORKABLE
+from vfnb.runtimes.supervisor.main import FORKABLE, Message
 
 HOME = "/home/sandbox"
 _TOOLS = "/etc/vfnb/bin"

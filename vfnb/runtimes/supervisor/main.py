@@ -1,4 +1,4 @@
-"""The supervisor's program: the fork server, and the loop in which each supervisor answers its runtime.
+"""The supervisor's program: the fork server, and the channel and loop by which each supervisor answers its runtime.
 
 A warm command is a Python program that runs in a fork of the supervisor, with no exec, and so starts at once.
 """
@@ -6,15 +6,16 @@ A warm command is a Python program that runs in a fork of the supervisor, with n
 import contextlib
 import errno
 import gc
+import json
 import os
 import select
 import socket
 import stat
 import sys
 import time
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
-from vfnb.runtimes.supervisor.channel import Channel, Message
 from vfnb.runtimes.supervisor.folder import FolderSandbox, Sandbox, signal
 
 if sys.platform == "linux":
@@ -25,6 +26,46 @@ FORKABLE = ("python3", "-I", "-S", "-B", "-X", "utf8", "-X", "forkable", "-c")
 
 _FINDERS = list(sys.meta_path)
 _TICK_SECONDS = 0.1
+_MAX_FDS = 3
+
+Message = dict[str, Any]
+
+
+class Channel:
+    """One end of the connection between a runtime and its supervisor: JSON messages, with file descriptors."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(True)  # Whatever socket.setdefaulttimeout has said.
+        self.socket = sock
+        self._bytes = b""
+        self._fds: list[int] = []
+
+    def send(self, message: Message, fds: Sequence[int] = ()) -> None:
+        line = json.dumps(message | {"fds": len(fds)}).encode() + b"\n"
+        sent = socket.send_fds(self.socket, [line], fds) if fds else 0
+        if sent < len(line):
+            self.socket.sendall(line[sent:])
+
+    def receive(self) -> list[Message]:
+        """The messages that one read completes, each with its `fds`. Raises EOFError at the end."""
+        try:
+            data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, _MAX_FDS)
+        except ConnectionError:
+            raise EOFError from None
+        if not data:
+            raise EOFError
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        self._fds += fds
+        *lines, self._bytes = (self._bytes + data).split(b"\n")
+        messages: list[Message] = [json.loads(line) for line in lines]
+        for message in messages:
+            count = message["fds"]
+            message["fds"], self._fds = self._fds[:count], self._fds[count:]
+            if len(message["fds"]) < count:
+                # The kernel drops descriptors for which this process has no room.
+                message["error"] = [24, "Too many open files; raise `ulimit -n` or lower the concurrency"]
+        return messages
 
 
 def main(fd: int, owner: int) -> None:
