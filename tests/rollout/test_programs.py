@@ -116,7 +116,7 @@ class Wordy(vf.Harness):
         (Silent, "ended without a reply from the model"),
         (Exiting, "SystemExit: 3"),
         (Wordy, "must return a ProgramResult or None"),
-        ({"command": ["sh", "-c", "echo no key >&2"]}, "without a reply from the model at its endpoint.\nno key"),
+        ({"command": ["sh", "-c", "echo no key >&2"]}, "at its endpoint. The end of its output:\nno key"),
         ({"command": ["no-such-program"]}, "exit code 127"),
         ({"command": ["true"], "install": "echo offline >&2; false; true"}, "install command ended with exit code 1"),
         (command("ask('a'); sys.exit('x' * 9000 + 'the end')"), "xthe end"),

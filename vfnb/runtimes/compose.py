@@ -20,7 +20,7 @@ from vfnb.runtimes.base import Runtime, stop_all
 from vfnb.runtimes.compose_file import ComposeSpec, Inspection, Model, read_model
 from vfnb.runtimes.config import RuntimeConfig, backend_name, check_runtime
 from vfnb.runtimes.network import is_open, policies_for
-from vfnb.runtimes.process import LOG_TAIL, with_log
+from vfnb.runtimes.process import LOG_TAIL, with_output
 from vfnb.support.concurrency import in_thread
 
 _PROJECT_LABEL, _SERVICE_LABEL = "com.docker.compose.project", "com.docker.compose.service"
@@ -231,7 +231,7 @@ class ComposeProject:
     async def _failure(self, message: str, *service: str) -> SandboxError:
         with contextlib.suppress(SandboxError, TimeoutError):
             log = await asyncio.wait_for(self._compose("logs", "--no-color", "--tail", "20", *service), 30)
-            message = with_log(message, log)
+            message = with_output(message, log)
         return SandboxError(message)
 
     def _command(self, *arguments: str) -> list[str]:

@@ -21,7 +21,7 @@ from vfnb.runtimes.base import Runtime, link_port, stop_all, wait_for_stop
 from vfnb.runtimes.compose_file import ComposeSpec
 from vfnb.runtimes.config import RuntimeConfig, backend_name, backend_of, check_runtime
 from vfnb.runtimes.network import policies_for
-from vfnb.runtimes.process import LOG_TAIL, RuntimeProcess, with_log
+from vfnb.runtimes.process import LOG_TAIL, RuntimeProcess, with_output
 
 if TYPE_CHECKING:
     from vfnb.runtimes.compose import ComposeProject
@@ -283,7 +283,7 @@ async def _until_ready(runtime: Runtime, service: Service, process: RuntimeProce
 
 async def _failure(runtime: Runtime, message: str) -> SandboxError:
     with contextlib.suppress(SandboxError):
-        message = with_log(message, (await runtime.run(["tail", "-c", str(LOG_TAIL), LOG], timeout=30)).stdout)
+        message = with_output(message, (await runtime.run(["tail", "-c", str(LOG_TAIL), LOG], timeout=30)).stdout)
     return SandboxError(message)
 
 

@@ -131,10 +131,10 @@ def _as_in_a_shell(code: int) -> int:
     return 128 - code if code < 0 else code
 
 
-def with_log(message: str, log: str) -> str:
-    """An error's message, followed by the end of a service's log."""
-    log = log[-LOG_TAIL:].strip()
-    return f"{message} The end of its log:\n{log}" if log else f"{message} Its log is empty."
+def with_output(message: str, output: str) -> str:
+    """An error's message, followed by the end of what a program printed."""
+    output = output.strip()[-LOG_TAIL:]
+    return f"{message} The end of its output:\n{output}" if output else message
 
 
 class Lifetime:

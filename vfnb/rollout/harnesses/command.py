@@ -1,11 +1,10 @@
 """The `command` harness, which starts any agent program from a command line, and its presets."""
 
-import inspect
 import json
 import math
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import yaml
 
@@ -19,8 +18,6 @@ from vfnb.rollout.harnesses.chat import HarnessAdapter, HarnessSession
 from vfnb.rollout.harnesses.program import METHODS, Harness, Method, ModelContext, ProgramSession, failure_of
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.process import ProgramResult
-from vfnb.support.concurrency import call_user, is_async
-from vfnb.support.fingerprint import may_await, reads_parameter
 from vfnb.tasks.selection import AnyTask
 
 if TYPE_CHECKING:
@@ -58,9 +55,6 @@ _VARIABLES = {
     "MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT": "1",
 }
 _NO_LIMIT_SECONDS = 7 * 24 * 3600
-
-_LAUNCH = ("ctx", "trace", "runtime", "endpoint", "secret", "mcp_urls", "skills", "data")
-_OFFERED = {"setup": ("runtime",), "launch": _LAUNCH, "resume": (*_LAUNCH, "messages"), "cleanup": ("trace", "runtime")}
 
 
 class Command(Harness):
@@ -178,16 +172,17 @@ class ProgramAdapter(HarnessAdapter):
         super().__init__(config)
         if not harness._has("launch"):
             raise ConfigError(f"{config.id} needs a method such as `async def launch(self, endpoint, secret, data)`.")
-        self._methods = {name: _method(harness, name) for name in filter(harness._has, METHODS)}
+        self._methods = {name: Method(harness, name) for name in filter(harness._has, METHODS)}
         self.needs_runtime = bool(config.install or harness.SUPPORTS_SKILLS or harness.NEEDS_CONTAINER) or any(
             method.uses_runtime for method in self._methods.values()
         )
 
     def check_tools(self) -> None:
         if not self._harness.SUPPORTS_MCP:
-            fixes = {"command": "Pass {mcp_url} to the program", "mini-swe-agent": 'Use the "bash" harness'}
-            fix = fixes.get(self.config.id, "Connect to mcp_urls in launch and set SUPPORTS_MCP = True")
-            raise ConfigError(f"The {self.config.id} harness cannot use the agent's tools. {fix}, or leave them out.")
+            raise ConfigError(
+                f"The {self.config.id} harness cannot use the agent's tools. Pass {{mcp_url}} to a command; in a "
+                'vf.Harness, connect to mcp_urls and set SUPPORTS_MCP = True; or use the "bash" harness.'
+            )
 
     async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
         if self._harness.NEEDS_CONTAINER and not runtime.isolates:
@@ -209,25 +204,3 @@ class ProgramAdapter(HarnessAdapter):
         if rollout.saved_replies:
             raise HarnessError(f"The {self.config.id} harness keeps its own history, so its episodes cannot be forked.")
         return ProgramSession(self._harness, self._methods, rollout)
-
-
-def _method(harness: Harness, name: str) -> Method:
-    function, offered, label = getattr(harness, name), _OFFERED[name], f"{type(harness).__name__}.{name}"
-    parameters = inspect.signature(function).parameters.values()
-    for item in parameters:
-        if (
-            item.name not in offered
-            and item.default is item.empty
-            and item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)
-        ):
-            raise ConfigError(f"{label} asks for {item.name!r}, but can have only: {', '.join(offered)}.")
-    named = [item.name for item in parameters if item.name in offered]
-    wanted = offered if any(item.kind is item.VAR_KEYWORD for item in parameters) else named
-    uses_runtime = "runtime" in named and reads_parameter(function, "runtime")
-    if uses_runtime and not may_await(function):
-        raise ConfigError(f"{label} uses a sandbox, whose methods must be awaited. Make it `async def`.")
-
-    async def call(values: dict[str, Any]) -> Any:
-        return await call_user(function, is_async(function), **{key: values[key] for key in wanted})
-
-    return Method(call, uses_runtime)

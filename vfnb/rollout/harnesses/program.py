@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 import functools
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Generic, cast
 
 from typing_extensions import TypeVar
 
 from vfnb.records.config import as_config, generic_argument
-from vfnb.records.errors import ContextLengthError, HarnessError, SandboxError, owned_by
+from vfnb.records.errors import ConfigError, ContextLengthError, HarnessError, SandboxError, owned_by
 from vfnb.records.messages import Message, TextContentPart, UserMessage
 from vfnb.records.task_data import TaskData
 from vfnb.rollout.config import HarnessConfig, own_folder, skills_of
 from vfnb.rollout.proxy.server import serving
 from vfnb.rollout.proxy.session import ProxySession
 from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.process import ProgramResult
+from vfnb.runtimes.process import ProgramResult, with_output
+from vfnb.scoring.signal import Arguments
+from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
@@ -28,10 +30,8 @@ if TYPE_CHECKING:
 
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig, default=HarnessConfig)
 
-METHODS = ("setup", "launch", "resume", "cleanup")
-
-_SHOWN_OUTPUT = 2000
-_GRACE_SECONDS = 0.5
+_LAUNCH = ("ctx", "trace", "runtime", "endpoint", "secret", "mcp_urls", "skills", "data")
+METHODS = {"setup": ("runtime",), "launch": _LAUNCH, "resume": (*_LAUNCH, "messages"), "cleanup": ("trace", "runtime")}
 
 
 @dataclass(frozen=True)
@@ -123,11 +123,20 @@ class Harness(Generic[ConfigT]):
         return hashlib.sha256(repr([code, flags, settings]).encode()).hexdigest()[:16]
 
 
-class Method(NamedTuple):
+class Method:
     """One of a Harness's methods, ready to call with the values that it asks for."""
 
-    call: Callable[[dict[str, Any]], Awaitable[Any]]
-    uses_runtime: bool
+    def __init__(self, harness: Harness, name: str) -> None:
+        self._function = getattr(harness, name)
+        label = f"{type(harness).__name__}.{name}"
+        arguments = Arguments(self._function, label)
+        if unknown := arguments.required.difference(METHODS[name]):
+            raise ConfigError(f"{label} asks for {min(unknown)!r}, but can have only: {', '.join(METHODS[name])}.")
+        self._wanted = [key for key in METHODS[name] if arguments.takes_all or key in arguments.names]
+        self.uses_runtime = arguments.uses_sandbox
+
+    async def call(self, values: dict[str, Any]) -> Any:
+        return await call_user(self._function, is_async(self._function), **{key: values[key] for key in self._wanted})
 
 
 class ProgramSession:
@@ -151,9 +160,7 @@ class ProgramSession:
         else:
             method, values = self._go_on(new)
         turns = session.recorder.turns
-        launch = await self._run(method, values)
-        if session.fault:
-            raise session.fault
+        launch = await session.serve(_contained(method, values))
         if self._trace.stop_condition is None:
             await self._judge(launch, has_spoken=session.recorder.turns > turns)
 
@@ -192,11 +199,10 @@ class ProgramSession:
                 f"The {self._name} harness cannot take a second turn of a conversation. A command needs "
                 "{messages_file} for that, and a vf.Harness needs `resume` or SUPPORTS_RESUME."
             )
-        earlier = self._trace.messages
+        earlier = [_without_state(message) for message in self._trace.messages]
         # The program will put its own system prompt first again.
         while earlier and earlier[0].role == "system":
             del earlier[0]
-        earlier = [_without_state(message) for message in earlier]
         return self._methods["launch"], self._values | {"data": self._data([*earlier, *new])}
 
     def _data(self, messages: list[Message]) -> TaskData:
@@ -204,20 +210,6 @@ class ProgramSession:
         prompt = messages[0].content if is_text else messages
         data: TaskData = self._rollout.task.data
         return data.model_copy(update={"prompt": prompt, "system_prompt": self._system})
-
-    async def _run(self, method: Method, values: dict[str, Any]) -> "asyncio.Task[Any]":
-        """Until the program ends, or has to."""
-        session = self._session
-        session.open()
-        launch, ended = asyncio.create_task(_contained(method, values)), asyncio.create_task(session.ended.wait())
-        try:
-            await asyncio.wait([launch, ended], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            ended.cancel()
-            launch.cancel()
-            await session.close()
-            await asyncio.wait([launch], timeout=_GRACE_SECONDS)
-        return launch
 
     async def _judge(self, launch: "asyncio.Task[Any]", *, has_spoken: bool) -> None:
         """Raise unless the transcript is whole."""
@@ -239,10 +231,8 @@ class ProgramSession:
                 raise owned_by("unknown", SandboxError("The sandbox died while the agent program ran."))
             raise HarnessError(failure_of(f"The {self._name} harness", result))
         if not has_spoken:
-            output = _end_of(result) if result else ""
-            raise HarnessError(
-                f"The {self._name} harness ended without a reply from the model at its endpoint.{output}"
-            )
+            silent = f"The {self._name} harness ended without a reply from the model at its endpoint."
+            raise HarnessError(with_output(silent, result.stderr.strip() or result.stdout) if result else silent)
 
 
 async def _contained(method: Method, values: dict[str, Any]) -> Any:
@@ -256,12 +246,7 @@ async def _contained(method: Method, values: dict[str, Any]) -> Any:
 def failure_of(what: str, result: ProgramResult) -> str:
     how = "ran out of time" if result.timed_out else f"ended with exit code {result.exit_code}"
     why = " (it was killed, perhaps for too much memory or output)" * (result.exit_code == 137 and not result.timed_out)
-    return f"{what} {how}{why}.{_end_of(result)}"
-
-
-def _end_of(result: ProgramResult) -> str:
-    text = result.stderr.strip() or result.stdout.strip()
-    return text and f"\n{text[-_SHOWN_OUTPUT:]}"
+    return with_output(f"{what} {how}{why}.", result.stderr.strip() or result.stdout)
 
 
 def _prefixed(text: str, messages: list[Message]) -> list[Message]:

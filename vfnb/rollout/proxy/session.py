@@ -9,7 +9,7 @@ import json
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -34,12 +34,11 @@ if TYPE_CHECKING:
     from vfnb.rollout.rollout import Rollout
 
 _KEPT = 1024
+_GRACE_SECONDS = 0.5
 _NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
 
 T = TypeVar("T")
 
-# The reason is left out: it may name a stop, or quote a task's code.
-_OVER = "This attempt is over."
 # The words that programs look for before they compact, in OpenAI's errors and in Anthropic's.
 _TOO_LONG = "The prompt is too long for this model's maximum context length"
 
@@ -352,32 +351,38 @@ class ProxySession:
         self.rollout = rollout
         self.secret = f"sk-{secrets.token_urlsafe(24)}"
         self.recorder, self.repeats = ProxyRecorder(rollout), Repeats()
-        self.ended = asyncio.Event()
-        """Set once the program must not go on."""
-        self.fault: BaseException | None = None
-        """What fails the trace, whatever the program does."""
         self.pending: RolloutError | None = None
         """What fails the trace if the program ends now: its latest request was refused, or has no reply yet."""
-        self._context: contextvars.Context | None = None
+        self._fault: BaseException | None = None
+        self._closed = asyncio.Event()
+        self._closed.set()
         self._work: list[asyncio.Task[Any]] = []
+
+    async def serve(self, program: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """Answer a program until it ends, or has to. Raises what fails the trace whatever the program did."""
+        # The server's own context is that of the first turn, and an interaction's later ones may have another.
+        self._context = contextvars.copy_context()
+        self._closed.clear()
+        running = asyncio.create_task(program)
+        running.add_done_callback(lambda _: self._closed.set())
+        try:
+            await self._closed.wait()
+        finally:
+            self._closed.set()
+            for task in (running, *self._work):
+                task.cancel()
+            await asyncio.gather(*self._work, return_exceptions=True)
+            await asyncio.wait([running], timeout=_GRACE_SECONDS)
+        if self._fault:
+            raise self._fault
+        return running
 
     def is_known_by(self, *keys: str) -> bool:
         return any(key.isascii() and secrets.compare_digest(key, self.secret) for key in keys)
 
-    def open(self) -> None:
-        # The server's own context is that of the first turn, and an interaction's later ones may have another.
-        self._context = contextvars.copy_context()
-
-    async def close(self) -> None:
-        """Refuse requests, and drop those in hand."""
-        self._context = None
-        for task in self._work:
-            task.cancel()
-        await asyncio.gather(*self._work, return_exceptions=True)
-
     def require_open(self) -> None:
-        if self._context is None or self.ended.is_set():
-            raise Refusal(_OVER, code="attempt_over")
+        if self._closed.is_set():
+            raise self._end(None)
 
     def note_refusal(self, refusal: Refusal) -> None:
         self.require_open()
@@ -386,7 +391,7 @@ class ProxySession:
     def start(self, answer: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
         """Answer in a task of its own, which outlives a client that hangs up. A failure comes out as a Refusal."""
         self.require_open()
-        task = asyncio.create_task(self._guarded(answer), context=self._context and self._context.copy())
+        task = asyncio.create_task(self._guarded(answer), context=self._context.copy())
         self._work.append(task)
         return task
 
@@ -415,13 +420,13 @@ class ProxySession:
         except Refusal:
             raise
         except asyncio.CancelledError:
-            if self._context is None:
-                raise Refusal(_OVER, code="attempt_over") from None
+            self.require_open()
             raise self._end(HarnessError("something that a request was waiting for was cancelled")) from None
         except (Exception, SystemExit) as error:
             raise self._end(error) from None
 
     def _end(self, fault: BaseException | None) -> Refusal:
-        self.fault = self.fault or fault
-        self.ended.set()
-        return Refusal(_OVER, code="attempt_over")
+        self._fault = self._fault or fault
+        self._closed.set()
+        # The reason is left out: it may name a stop, or quote a task's code.
+        return Refusal("This attempt is over.", code="attempt_over")
