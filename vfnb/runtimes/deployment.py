@@ -27,13 +27,11 @@ if TYPE_CHECKING:
     from vfnb.runtimes.compose import ComposeProject
 
 LOG = "/tmp/service.log"
-_TRY_PORT = """
+_AWAIT_PORTS = """
 import socket, sys, time
-for _ in range(25):
-    if not socket.socket().connect_ex(("127.0.0.1", int(sys.argv[1]))):
-        sys.exit()
-    time.sleep(0.02)
-sys.exit(1)
+for port in sys.argv[1:]:
+    while socket.socket().connect_ex(("127.0.0.1", int(port))):
+        time.sleep(0.02)
 """
 
 # By the workspace's name, so that whoever borrows a workspace also finds its services.
@@ -211,7 +209,7 @@ class ServiceGroup:
         for name, runtime in self.services.items():
             with _naming(name):
                 await self._launch(name, runtime, self._specs[name])
-        await self._link(self.workspace)
+            await self._link(self.workspace, name)
 
     async def set_network(self, policy: NetworkPolicy | None) -> None:
         assert self.workspace
@@ -235,50 +233,59 @@ class ServiceGroup:
 
     async def _launch(self, name: str, runtime: Runtime, service: Service) -> None:
         await runtime.start()
-        await self._link(runtime)
+        for other in self._specs:
+            if other != name:
+                await self._link(runtime, other)
         runtime.env.update(service.env)
         for path, content in service.files.items():
             await runtime.write(path, content.read_bytes() if isinstance(content, Path) else content)
         self._processes[name] = await runtime.run_background(_words(service.command), log=LOG)
         await _until_ready(runtime, service, self._processes[name])
 
-    async def _link(self, client: Runtime) -> None:
-        """Let a sandbox reach the ports of every service but its own."""
-        for name, server in self.services.items():
-            ports = self._specs[name].ports
-            if ports and server is not client:
-                client.env.update({f"{_prefix(name)}_HOST": "127.0.0.1", f"{_prefix(name)}_PORT": str(ports[0])})
-                for port in ports:
-                    await link_port(client, server, port)
+    async def _link(self, client: Runtime, name: str) -> None:
+        """Let `client` reach the service of that name."""
+        ports = self._specs[name].ports
+        for port in ports:
+            await link_port(client, self.services[name], port)
+        if ports:
+            client.env.update({f"{_prefix(name)}_HOST": "127.0.0.1", f"{_prefix(name)}_PORT": str(ports[0])})
 
 
 async def _until_ready(runtime: Runtime, service: Service, process: RuntimeProcess) -> None:
-    """Try each port, and then the `ready` command, until it succeeds."""
-    checks = [
-        (f"nothing listens on 127.0.0.1:{port}", ["python3", "-I", "-S", "-c", _TRY_PORT, str(port)])
-        for port in service.ports
-    ]
-    if service.ready:
-        checks.append(("its readiness check did not end with 0", _words(service.ready)))
-    said = ""
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(service.ready_timeout):
-            while checks:
-                result = await runtime.run(checks[0][1], timeout=math.inf, max_output=LOG_TAIL)
-                said = (result.stdout + result.stderr).strip()
-                if not result.exit_code:
-                    del checks[0]
-                elif await process.poll() is None:
-                    await asyncio.sleep(0.1)
-                else:
-                    break
-    code = await process.poll()
-    if code is not None and (checks or not service.may_exit):
-        hint = "" if code else " Its command must stay in the foreground."
-        raise await _failure(runtime, f"It exited with {code} before it was ready.{hint}")
-    if checks:
-        late = f"It was not ready in {service.ready_timeout:g} seconds (ready_timeout): {checks[0][0]}. {said}"
-        raise await _failure(runtime, late.strip())
+    """Wait for each port, and then for the `ready` command. Raises SandboxError if the service ends or is late."""
+    waiting_for = "its readiness check did not end"
+
+    async def check() -> None:
+        nonlocal waiting_for
+        for port in service.ports:
+            waiting_for = f"nothing listens on 127.0.0.1:{port}"
+            result = await runtime.run(["python3", "-I", "-S", "-c", _AWAIT_PORTS, str(port)], timeout=math.inf)
+            if result.exit_code:
+                raise SandboxError(f"Its ports need a working python3 in its sandbox. {result.stderr[-LOG_TAIL:]}")
+        waiting_for = "its readiness check did not end"
+        while service.ready:
+            result = await runtime.run(_words(service.ready), timeout=math.inf, max_output=LOG_TAIL)
+            if not result.exit_code:
+                return
+            said = (result.stdout + result.stderr).strip()
+            waiting_for = f"its readiness check exits with {result.exit_code}" + (f" ({said})" if said else "")
+            await asyncio.sleep(0.1)
+
+    ready = asyncio.create_task(check())
+    ended = asyncio.create_task(process.wait())
+    try:
+        await asyncio.wait([ready, ended], timeout=service.ready_timeout, return_when=asyncio.FIRST_COMPLETED)
+        if ready.done() and (service.may_exit or not ended.done()):
+            return ready.result()
+        if ended.done():
+            hint = "" if ended.result() else " Its command must stay in the foreground."
+            raise await _failure(runtime, f"It exited with {ended.result()} before it was ready.{hint}")
+        late = f"It was not ready in {service.ready_timeout:g} seconds (ready_timeout): {waiting_for}."
+        raise await _failure(runtime, late)
+    finally:
+        ready.cancel()
+        ended.cancel()
+        await asyncio.gather(ready, ended, return_exceptions=True)
 
 
 async def _failure(runtime: Runtime, message: str) -> SandboxError:

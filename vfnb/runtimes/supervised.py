@@ -47,9 +47,9 @@ _spares: dict[Channel, tuple[Message, float]] = {}
 def _take_spare(spec: Message) -> Channel | None:
     """One that was built from this spec. Its supervisor may just have given up."""
     for channel, (built_from, expiry) in _spares.copy().items():
-        if time.monotonic() > expiry and _spares.pop(channel, None):
+        if time.monotonic() > expiry and _spares.pop(channel, None) is not None:
             channel.socket.close()
-        elif built_from == spec and _spares.pop(channel, None):
+        elif built_from == spec and _spares.pop(channel, None) is not None:
             return channel
     return None
 
@@ -222,7 +222,8 @@ class SupervisedRuntime(Runtime):
         if not self._disconnected.is_set():
             with contextlib.suppress(OSError):  # TimeoutError is one.
                 self._channel.socket.shutdown(socket.SHUT_WR)
-                await asyncio.wait_for(self._disconnected.wait(), 60)
+                async with asyncio.timeout(60):
+                    await self._disconnected.wait()
             self._hang_up()
         for pipe in self._pipes:
             pipe.close()
