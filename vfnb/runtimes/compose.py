@@ -138,14 +138,7 @@ class ComposeProject:
                 warnings.warn(f"A Compose project may be left over. Remove it with: {command}", stacklevel=1)
 
     def _checked_file(self) -> Model:
-        """Check the runtime's settings and the file, and return that as it is written."""
-        if self._config.type not in ("docker", DockerRuntime):
-            raise ConfigError(
-                f'A Compose file needs runtime="docker", not {backend_name(self._config)}. Elsewhere, use vf.Service.'
-            )
-        if given := [name for name in ("disk", "gpu") if getattr(self._config, name)]:
-            raise ConfigError(f"Under Compose, {given[0]} is set in the file, not by the task or the runtime.")
-        check_runtime(self._config)
+        """Check the file and the runtime's settings, and return the file as it is written."""
         if not self._file.is_file():
             raise ConfigError(f"There is no Compose file at {self._file}. Check the ComposeSpec's directory and file.")
         if not self._is_trusted:
@@ -153,9 +146,16 @@ class ComposeProject:
         try:
             written = read_model(self._file)
         except ConfigError:
-            return {}  # A trusted file may use tags that only Compose knows.
+            written = {}  # A trusted file may use tags that only Compose knows.
         if "include" not in written and isinstance(services := written.get("services"), dict):
             self._require_workspace(services)
+        if self._config.type not in ("docker", DockerRuntime):
+            raise ConfigError(
+                f'A Compose file needs runtime="docker", not {backend_name(self._config)}. Elsewhere, use vf.Service.'
+            )
+        if given := [name for name in ("disk", "gpu") if getattr(self._config, name)]:
+            raise ConfigError(f"Under Compose, {given[0]} is set in the file, not by the task or the runtime.")
+        check_runtime(self._config)
         return written
 
     def _require_workspace(self, services: Model) -> None:
