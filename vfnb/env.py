@@ -485,10 +485,10 @@ class Env:
             multiplex: The episodes for each worker at which the pool grows.
             concurrency: Episodes in flight on each worker at most. The rest wait.
         """
-        from vfnb.serving.server import Server, Size
+        from vfnb.serving.server import Server
 
-        size = Size.of(workers, max_workers, multiplex, concurrency)
-        return Server(self._env_spec(), as_taskset(self.tasks), models, address, secret_var, size)
+        spec, tasks = self._env_spec(), as_taskset(self.tasks)
+        return Server(spec, tasks, models, address, secret_var, workers, max_workers, multiplex, concurrency)
 
     async def _await(self, prepare: Callable[[EnvSpec, Taskset, threading.Event], Launch], progress: bool) -> Run:
         from vfnb.engine.launch import prepare_off_loop

@@ -133,21 +133,6 @@ async def test_changes_in_one_tick_share_a_delta():
     assert len(stream.sent) == 1
 
 
-def test_a_link_added_to_an_earlier_node_follows_it():
-    stream = Stream()
-    stream.ask()
-    stream.answer()
-    stream.flush()
-    links = stream.trace.nodes[1].semantic_parents = []
-    for node in (2, 4):
-        links.append({"node": node, "type": "subagent_return"})
-        stream.ask()
-        stream.answer()
-        assert stream.flush()[0]["links"] == {1: [links[-1]]}
-    stream.check_whole()
-    assert not any("discard" in delta for delta in stream.sent)
-
-
 async def test_a_failed_send_goes_again():
     stream = Stream()
     stream.ask()

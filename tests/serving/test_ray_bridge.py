@@ -61,7 +61,8 @@ async def test_the_message_with_the_keys_never_goes_through_the_object_store(siz
         ours.send(hello)
         ours.send(b"cargo")
         relay = asyncio.create_task(ray_bridge._relay(Handle, theirs))
-        assert [await ours.receive() for _ in range(3)] == [hello, b"cargo", Message("died", 0, "it ended").encode()]
+        assert [await ours.receive() for _ in range(2)] == [hello, b"cargo"]
+        assert pickle.loads(await ours.receive()) == Message("died", 0, "it ended")
         await relay
     assert max(sizes) < RAYS_LARGEST_INLINE_ARGUMENT
 

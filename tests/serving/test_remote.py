@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import threading
 
 import msgpack
 import pytest
@@ -18,7 +17,7 @@ from vfnb.models.model import spec_of
 from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.serving import remote as client
 from vfnb.serving.protocol import BrokenStream
-from vfnb.serving.remote import Connection
+from vfnb.serving.remote import connect
 
 VARYING = {"id", "run", "time", "timing", "timestamp"}
 
@@ -189,7 +188,7 @@ class TestConnection:
         context = zmq.asyncio.Context()
         router = context.socket(zmq.ROUTER)
         router.bind(ANY_PORT)
-        async with Connection(router.last_endpoint.decode()) as connection:
+        async with connect(router.last_endpoint.decode()) as connection:
 
             async def asked(on_delta):
                 asking = asyncio.ensure_future(connection.ask("run", {}, on_delta))
@@ -199,25 +198,20 @@ class TestConnection:
             yield asked, router
         context.destroy(0)
 
-    async def test_deltas_are_decoded_off_the_loop_and_delivered_in_order(self, ends, monkeypatch):
-        threads, seen, decode = set(), [], client.unpack_delta
-        monkeypatch.setattr(client, "unpack_delta", lambda data: threads.add(threading.get_ident()) or decode(data))
+    async def test_deltas_are_delivered_in_order(self, ends):
+        seen = []
         asking, send = await ends[0](lambda delta: seen.append(delta["n"]))
         for number in range(600):
             await send(b"delta", msgpack.packb({"n": number, "pad": "x" * (number % 2) * 5000}))
         await send(b"reply", msgpack.packb({"success": True}))
         await asking
         assert seen == list(range(600))
-        assert threading.get_ident() not in threads
 
-    async def test_nothing_is_delivered_after_a_cancel_even_from_a_decode_under_way(self, ends, monkeypatch):
-        (asked, router), seen, decoding, go = ends, [], threading.Event(), threading.Event()
-        monkeypatch.setattr(client, "unpack_delta", lambda data: decoding.set() or (go.wait() and {}))
+    async def test_nothing_is_delivered_after_a_cancel(self, ends):
+        (asked, router), seen = ends, []
         (cancelled, send), (other, send_other) = await asked(seen.append), await asked(None)
         await send(b"delta", b"\x80")
-        await soon(decoding.is_set)
         cancelled.cancel()
-        go.set()
         assert (await router.recv_multipart())[2] == b"cancel"
         await send(b"delta", b"\x80")
         await send_other(b"reply", b"\x80")

@@ -213,7 +213,7 @@ class TestTasks:
         assert bare.run({"prompt": "1"}, url)["reward"] == 1.5
         assert bare.run({"prompt": "2", "pair": [1, 2]}, url)["reward"] == 0.5
         assert "several classes" in bare.refusal({"prompt": "3"}, url)
-        assert "leaves pair out" in start(vf.Env(tasks[:1]))[1].refusal({"prompt": "3"}, url)
+        assert "an excluded field" in start(vf.Env(tasks[:1]))[1].refusal({"prompt": "3"}, url)
 
     async def test_a_task_that_json_changes_is_not_made_from_its_data(self, start, serve):
         def is_tuple(pair):

@@ -10,7 +10,7 @@ from tests.serving.rig import start as start
 from tests.support import correct
 from vfnb.serving import server
 from vfnb.serving.protocol import RunRequest, checked_address, keys_for
-from vfnb.serving.remote import Connection
+from vfnb.serving.remote import connect
 from vfnb.serving.server_worker import Endpoints
 
 SECRET = "0123456789abcdef" * 2
@@ -116,7 +116,7 @@ class TestAddresses:
         right, wrong = keys_for(address, "RIGHT"), keys_for(address, "WRONG")
         for keys in (None, wrong, wrong._replace(server_public=right.server_public)):
             with pytest.raises(vf.ConfigError, match="refused the connection"):
-                async with Connection(address, keys):
+                async with connect(address, keys):
                     pass
         run = await env.run(model, executor=vf.Remote(address, secret_var="RIGHT"), progress=False)
         assert [episode.reward for episode in run] == [1, 1]

@@ -105,9 +105,9 @@ class Packed(Exception):
 
 class OnlyPacks(Executor):
     def _runner(self, order):
-        shipment, tasks = ship(order)
+        shipment = ship(order)
         cargo = unpack(shipment.private, shipment.cargo, lambda place, rate: Pace(rate), pytest.fail)
-        raise Packed([load(task, cargo.shared.__getitem__).hash for task in tasks.values()])
+        raise Packed([load(task, cargo.shared.__getitem__).hash for task in shipment.tasks.values()])
 
 
 def assert_it_ships(env):

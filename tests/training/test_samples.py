@@ -262,14 +262,14 @@ def test_tokens_that_two_branches_share_are_trained_on_once():
     ("ask", "message"),
     [
         (lambda run: run.to_sft(best=0), "best must be a whole number"),
-        (lambda run: run.to_sft(threshold="high"), "threshold must be a finite number"),
+        (lambda run: run.to_sft(threshold="high"), "threshold must be a number"),
         (lambda run: run.to_preferences(margin=-1), "margin must be 0 or more"),
         (lambda run: run.to_rl_samples(reward="scor"), "Did you mean 'score'"),
         (lambda run: run.to_sft(reward=number), "name as a string, not a function. Pass reward='number'"),
         (lambda run: run.to_sft(reward=vf.reward(number, weight=2)), "Pass reward='number'"),
         (lambda run: run.summary(agent=["agent"]), "name as a string, not a list"),
         (lambda run: run.to_sft(agent="judge"), "It has: agent"),
-        (lambda run: run.to_sft().to_dataset(), "no SFT rows. Traces left out: 1 below threshold=1"),
+        (lambda run: run.to_sft().to_dataset(), "no SFT rows.* left out: 1 below threshold=1"),
         (lambda run: run.to_preferences().to_jsonl("pairs.jsonl"), "no preference pairs"),
     ],
 )

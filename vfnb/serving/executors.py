@@ -4,34 +4,33 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from vfnb.engine.runner import EpisodeRunner, Executor, Notify, PreparedRun, fill
 from vfnb.engine.scheduler import SCORING_GRACE_SECONDS
-from vfnb.models.model import Model
 from vfnb.records.calls import Usage, sum_usage
 from vfnb.records.config import RetryConfig
 from vfnb.records.episode import Episode, awaits_only_scoring, to_row
 from vfnb.records.errors import ConfigError, EndpointError, EnvError, StorageError, TaskError, capture_error, owned_by
 from vfnb.records.state import save_state
 from vfnb.records.trace import has_whole_transcript
-from vfnb.rollout.context import EnvSpec, RunContext
+from vfnb.rollout.context import RunContext
 from vfnb.rollout.episode import play
 from vfnb.rollout.flows.base import Flow, FlowFinalizer
 from vfnb.rollout.grading import Grader
 from vfnb.rollout.rescoring import rescore_episode
 from vfnb.scoring.scorer import Scorer
-from vfnb.serving.pool import GRACE_SECONDS, Job, Message, Worker, WorkerPool
+from vfnb.serving.pool import GRACE_SECONDS, Job, Launch, Message, Worker, WorkerPool
 from vfnb.serving.protocol import Assembly, DeltaSender
 from vfnb.serving.ray import RayLauncher
-from vfnb.serving.shipping import Shipment, naming_unpicklable, pack_tasks
+from vfnb.serving.shipping import Cargo, Shipment
 from vfnb.store.reader import parse_episode
 from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.pickling import load
-from vfnb.support.processes import Channel, Child, cores
+from vfnb.support.processes import Child, cores
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import whole_number
@@ -60,7 +59,10 @@ class Processes(Executor):
         _check_workers(self.workers)
 
     def _runner(self, prepared: PreparedRun) -> EpisodeRunner:
-        return WorkerRunner(prepared, _ProcessLauncher(self.workers or cores()))
+        return WorkerRunner(prepared, self._open)
+
+    async def _open(self, stack: contextlib.AsyncExitStack) -> tuple[int, Launch]:
+        return self.workers or cores(), functools.partial(Child.start, RunWorker.main, GRACE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class Ray(Executor):
         _check_workers(self.workers)
 
     def _runner(self, prepared: PreparedRun) -> EpisodeRunner:
-        return WorkerRunner(prepared, RayLauncher(RunWorker.main, self.address, self.workers, self.options or {}))
+        launcher = RayLauncher(RunWorker.main, self.address, self.workers, self.options or {})
+        return WorkerRunner(prepared, launcher.open)
 
 
 def _check_workers(workers: int | None) -> None:
@@ -95,43 +98,30 @@ def _check_workers(workers: int | None) -> None:
 
 
 @dataclass
-class _ProcessLauncher:
-    """Starts a run's workers on this machine, as `RayLauncher` does on a cluster."""
+class RunCargo(Cargo):
+    """What every worker of a run is sent."""
 
-    workers: int
-
-    async def open(self, stack: contextlib.AsyncExitStack) -> int:
-        return self.workers
-
-    async def start(self) -> Channel:
-        return await Child.start(RunWorker.main, GRACE_SECONDS)
-
-
-@dataclass
-class Cargo:
-    """What every worker of a run is sent. It is one pickle, so functions that share a global share it there too."""
-
-    env_spec: EnvSpec
-    model: Model
     sampling: Mapping[str, Any] | None
     retries: RetryConfig
-    scorers: list[tuple[AnyTask, Scorer]]
-    """With a task of each kind. They carry the run's own versions of the signals, by which a resume goes."""
+    scorers: list[Scorer]
+    """For the samples. They carry the run's own versions of the signals, by which a resume goes."""
     finalizer_version: str | None
-    shared: list[Any]
-    """What the pickled tasks refer to by position, such as their classes."""
 
 
-def ship(prepared: PreparedRun) -> tuple[Shipment, dict[int, bytes]]:
-    """Pickle a run's Env, and each of its tasks by id. Raises ConfigError for what cannot be pickled."""
+def ship(prepared: PreparedRun) -> Shipment:
     context, tasks = prepared.context, prepared.plan.tasks
     samples = {context.setups.of(task): task for task in tasks}
-    scorers = [(task, setup.scorer) for setup, task in samples.items()]
-    with naming_unpicklable(context.env_spec, [prepared.model], tasks):
-        packed, shared = pack_tasks(tasks)
-        version = context.finalizer.version
-        cargo = Cargo(context.env_spec, prepared.model, prepared.sampling, prepared.retries, scorers, version, shared)
-        return Shipment(cargo, context.env_spec, [prepared.model], samples.values(), copies_weights=False), packed
+    cargo = RunCargo(
+        context.env_spec,
+        [prepared.model],
+        list(samples.values()),
+        {},
+        prepared.sampling,
+        prepared.retries,
+        [setup.scorer for setup in samples],
+        context.finalizer.version,
+    )
+    return Shipment(cargo, tasks, copies_weights=False)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -140,9 +130,9 @@ class _EpisodeJob(Job):
 
     episode: Episode
     is_new: bool
-    notify: Notify
+    runner: "WorkerRunner"
     ran_to_end: asyncio.Future[bool] = field(default_factory=asyncio.Future)
-    assembly: Assembly | None = None
+    assembly: Assembly = field(default_factory=Assembly)
     transcript: bytes = b""
     """Its row as it was before scoring. It is parsed only if no better comes."""
     lost_usage: Usage | None = None
@@ -157,18 +147,20 @@ class _EpisodeJob(Job):
             return
         # Live turns are only for show, and a fault in them must cost no episode.
         with contextlib.suppress(ValueError, KeyError):
-            self.assembly = self.assembly or Assembly()
             self.assembly.apply(message.detail)
             self.episode.traces = self.assembly.live_traces()
 
     def end(self, message: Message) -> None:
-        self._settle(message.body, ran_to_end=message.detail)
+        ran_to_end, dead_roles = message.detail
+        for role, *error in dead_roles:
+            self.runner.give_up(role, EndpointError(*error))
+        self._settle(message.body, ran_to_end=ran_to_end)
 
     def drop(self) -> None:
         self._settle(b"", ran_to_end=False)
 
     def restart(self) -> None:
-        self.assembly = None
+        self.assembly = Assembly()
         if not self.is_new:
             return
         used = [self.episode.usage]
@@ -184,7 +176,7 @@ class _EpisodeJob(Job):
         self._settle(b"", ran_to_end=True)
         if self.is_new:
             self._record_error(why)
-        self.notify(f"An episode {'failed' if self.is_new else 'stays unscored'}: {why}.")
+        self.runner.pool.notify(f"An episode {'failed' if self.is_new else 'stays unscored'}: {why}.")
 
     def _settle(self, row: bytes, *, ran_to_end: bool) -> None:
         if self.earlier_try and not (row or self.transcript or ran_to_end):
@@ -211,23 +203,25 @@ class WorkerRunner(EpisodeRunner):
 
     can_rescore = True
 
-    def __init__(self, prepared: PreparedRun, launcher: _ProcessLauncher | RayLauncher) -> None:
-        self._shipment, self._tasks = ship(prepared)
-        self._launcher, self._most = launcher, min(prepared.concurrency, len(prepared.plan))
+    def __init__(
+        self, prepared: PreparedRun, get_ready: Callable[[contextlib.AsyncExitStack], Awaitable[tuple[int, Launch]]]
+    ) -> None:
+        """`get_ready` gives the number of workers, and what starts one for as long as its stack lasts."""
+        self._shipment = ship(prepared)
+        self._get_ready, self._most = get_ready, min(prepared.concurrency, len(prepared.plan))
         self._dead_roles: set[str] = set()
 
     async def open(self, stack: contextlib.AsyncExitStack, notify: Notify, *, to_play: bool) -> None:
-        size = min(await self._launcher.open(stack), self._most)
-        pool = self._pool = WorkerPool(self._shipment, self._launcher.start, notify)
-        pool.handlers["give_up"] = lambda role, *error: self.give_up(role, EndpointError(*error))
+        size, launch = await self._get_ready(stack)
+        pool = self.pool = WorkerPool(self._shipment, launch, notify)
         pool.settings |= {"to_play": to_play, "has_worked": False}
         stack.push_async_callback(self._close)
-        pool.grow(size)
+        pool.grow(min(size, self._most))
         if not await pool.wait_for(1, _SLOW_START_SECONDS):
             notify("No worker has started yet. A cluster may have no room for one.", is_warning=False)
-            await pool.wait_for(1, None)
+            await pool.wait_for(1)
         # Or else the first to start would be given every episode.
-        await pool.wait_for(size, _WAIT_FOR_THE_REST_SECONDS)
+        await pool.wait_for(pool.size, _WAIT_FOR_THE_REST_SECONDS)
 
     async def play(self, task: AnyTask, episode: Episode) -> bytes | None:
         # Until a worker says so, what is shown of it is never taken for whole.
@@ -235,17 +229,18 @@ class WorkerRunner(EpisodeRunner):
         return await self._run(task, episode, episode.model_dump(include=_PLACE), is_new=True)
 
     async def rescore(self, task: AnyTask, episode: Episode) -> None:
-        await self._run(task, episode, to_row(episode).decode(), is_new=False)
+        await self._run(task, episode, to_row(episode), is_new=False)
 
     def give_up(self, role: str, error: EndpointError) -> None:
         super().give_up(role, error)
         if role not in self._dead_roles:
             self._dead_roles.add(role)
-            self._pool.announce(Message("give_up", 0, (role, str(error), error.status_code)))
+            for worker in self.pool.workers:
+                worker.send("give_up", 0, (role, str(error), error.status_code))
 
     async def _run(self, task: AnyTask, episode: Episode, sent: Any, *, is_new: bool) -> bytes | None:
-        pool, body = self._pool, self._tasks[id(task)]
-        job = _EpisodeJob(detail=(is_new, sent), body=body, episode=episode, is_new=is_new, notify=pool.notify)
+        pool, body = self.pool, self._shipment.tasks[id(task)]
+        job = _EpisodeJob(detail=(is_new, sent), body=body, episode=episode, is_new=is_new, runner=self)
         pool.submit(job)
         while not job.ran_to_end.done():
             try:
@@ -260,17 +255,17 @@ class WorkerRunner(EpisodeRunner):
         raise asyncio.CancelledError
 
     async def _close(self) -> None:
-        await self._pool.aclose(_GOODBYE_SECONDS if is_being_cancelled() else None, waits_for_busy=False)
+        await self.pool.aclose(_GOODBYE_SECONDS if is_being_cancelled() else None, waits_for_busy=False)
 
 
 class RunWorker(Worker):
     """A worker of a run, in a process or a Ray actor. It takes pickled tasks, and sends episodes back as JSON."""
 
-    async def open(self, stack: contextlib.AsyncExitStack, cargo: Cargo, settings: dict[str, Any]) -> None:
+    async def open(self, stack: contextlib.AsyncExitStack, cargo: RunCargo, settings: dict[str, Any]) -> None:
         self._cargo = cargo
         self._episodes: dict[int, Episode] = {}
-        context = self.context = RunContext(cargo.env_spec, cargo.model, cargo.sampling)
-        for task, scorer in cargo.scorers:
+        context = self.context = RunContext(cargo.env_spec, cargo.models[0], cargo.sampling)
+        for task, scorer in zip(cargo.samples, cargo.scorers, strict=True):
             context.setups.of(task).scorer = scorer
         context.finalizer = _SendingFinalizer(context.flow, cargo.finalizer_version)
         context.grader_type = _SendingGrader
@@ -282,7 +277,7 @@ class RunWorker(Worker):
     def start(self, message: Message) -> Coroutine[None, None, None]:
         task, (is_new, sent) = load(message.body, self._cargo.shared.__getitem__), message.detail
         self.allow_time_for(task)
-        episode = Episode(task=task_record(task), **sent) if is_new else parse_episode(sent.encode())
+        episode = Episode(task=task_record(task), **sent) if is_new else parse_episode(sent)
         self._episodes[message.number] = episode
         return self._play(message.number, task, episode) if is_new else rescore_episode(self.context, task, episode)
 
@@ -297,19 +292,16 @@ class RunWorker(Worker):
 
     def report(self, number: int, work: "asyncio.Task[None]") -> None:
         episode = self._episodes.pop(number)
-        if self.context.fatal:
-            for role in {trace.agent.name for trace in episode.traces}:
-                connection = self.context.agent_context(role).connection
-                if connection and connection.fatal:
-                    self.send("give_up", 0, (role, str(connection.fatal), connection.fatal.status_code))
+        connections = {role: self.context.agent_context(role).connection for role in episode.by_agent}
+        dead = [(role, str(one.fatal), one.fatal.status_code) for role, one in connections.items() if one and one.fatal]
         try:
             if not work.cancelled():
                 work.result()
             row = to_row(episode) if awaits_only_scoring(episode) or not work.cancelled() else b""
-            self.send("ended", number, not work.cancelled(), row)
+            self.send("ended", number, (not work.cancelled(), dead), row)
         except Exception as error:
             self.report_fault(error)
-            self.send("ended", number, False)
+            self.send("ended", number, (False, dead))
 
     async def _play(self, number: int, task: AnyTask, episode: Episode) -> None:
         _playing.set((self, number, episode))

@@ -1,7 +1,7 @@
 """The supervised pool of episode workers that executors and the env server share, and the workers' end of it.
 
 The pool sends `hello` and the Env, then `run`, `cancel`, `turn` and `close`. A worker sends `ready`, `ended` for each
-job, `turn`, `notice`, `fault` and `bye`. Any other kind of message is for a job, or for one of the pool's `handlers`.
+job, `turn`, `notice`, `fault` and `bye`. Any other kind of message from a worker reports a job's progress.
 """
 
 import asyncio
@@ -10,17 +10,18 @@ import contextlib
 import faulthandler
 import functools
 import itertools
-import json
 import math
 import os
+import pickle
 import sys
 import threading
+import time
 import traceback
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from vfnb.engine.runner import Notify
 from vfnb.models.connection import Pace
@@ -35,11 +36,14 @@ from vfnb.support.text import redact
 from vfnb.support.version import __version__
 from vfnb.tasks.selection import AnyTask
 
+Launch = Callable[[], Awaitable[Channel]]
+
 GRACE_SECONDS = 5.0
 """How long a worker has to end by itself once its channel is closed."""
 
 _DEATHS_ALONE = 2
 _FAILED_STARTS = 3
+_GROW_AT = 0.9
 _RESTART_SECONDS = 1.0
 _CLEAN_UP_SECONDS = 3.0
 # See `freeze_seconds` and `_Watchdog`.
@@ -49,21 +53,12 @@ _BLOCKED_LOOP_FACTOR = 10
 
 
 class Message(NamedTuple):
-    """What a pool and a worker send each other. `detail` goes as JSON, and `body` as it is."""
+    """What a pool and a worker send each other. It is pickled, so `detail` holds only plain values."""
 
     kind: str
     number: int = 0
     detail: Any = None
     body: bytes = b""
-
-    def encode(self) -> bytes:
-        return json.dumps(self[:3]).encode() + b"\n" + self.body
-
-    @classmethod
-    def decode(cls, data: bytes) -> "Message":
-        head, _, body = data.partition(b"\n")
-        kind, number, detail = json.loads(head.decode())
-        return cls(kind, number, detail, body)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -106,12 +101,12 @@ class WorkerHandle:
     """A worker as its pool sees it."""
 
     channel: Channel
+    supervisor: Any = field(default_factory=asyncio.current_task)
     jobs: dict[int, Job] = field(default_factory=dict)
     suspects: set[Job] = field(default_factory=set)
-    gone: asyncio.Event = field(default_factory=asyncio.Event)
 
     def send(self, *message: Any) -> None:
-        self.channel.send(Message(*message).encode())
+        self.channel.send(pickle.dumps(Message(*message)))
 
     def load(self, job: Job, limit: float) -> tuple[bool, int]:
         """Whether it is too full for the job, and how many it has."""
@@ -120,87 +115,90 @@ class WorkerHandle:
 
 
 class WorkerPool:
-    """Workers that are given jobs, least busy first, and replaced when they die. Their jobs then run again."""
+    """Workers that are given jobs, least busy first, and replaced when they die. Their jobs then run again.
 
-    recovers = False
-    """Whether it keeps trying to start workers after a fault. Otherwise the first fault ends it."""
+    Each has at most `concurrency` jobs. While there are fewer than `most`, one is added whenever they have nine tenths
+    of `multiplex` jobs each.
+    """
 
-    def __init__(self, shipment: Shipment, launch: Callable[[], Awaitable[Channel]], notify: Notify) -> None:
+    def __init__(
+        self,
+        shipment: Shipment,
+        launch: Launch,
+        notify: Notify,
+        *,
+        most: int = 0,
+        multiplex: float = math.inf,
+        concurrency: float = math.inf,
+    ) -> None:
         self._shipment, self._launch, self.notify = shipment, launch, notify
+        self._most = most
+        self._concurrency = concurrency
+        self._multiplex = min(multiplex, concurrency)
+        self.recovers = False
+        """Whether it keeps trying to start workers after a fault. Otherwise the first fault ends it."""
         self.settings: dict[str, Any] = {"version": __version__, "path": list(map(os.path.abspath, sys.path))}
         """What each new worker is told."""
-        self.handlers: dict[str, Callable[..., None]] = {}
-        """For other kinds of message that belong to no job. Each is called with the items of the detail."""
         self.size = 0
         self.workers: list[WorkerHandle] = []
         """Those that are ready."""
-        self.queue: dict[Job, None] = {}
+        self._queue: dict[Job, None] = {}
         self.fault: Exception | None = None
         self.is_closing = False
-        self._announcements: list[Message] = []
         self._tasks: set[asyncio.Task[None]] = set()
         self._pace_queues: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._changed = asyncio.Event()
 
     def grow(self, workers: int) -> None:
         self.size += workers
         for _ in range(workers):
             self._begin(self._supervise())
 
-    async def wait_for(self, workers: int, seconds: float | None) -> bool:
+    async def wait_for(self, workers: int, seconds: float = math.inf) -> bool:
         """Whether this many got ready in time. Raises the pool's fault."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while len(self.workers) < workers and not self.fault:
-                    await self._changed.wait()
-                    self._changed.clear()
+        deadline = time.monotonic() + seconds
+        while len(self.workers) < workers and not self.fault and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
         if self.fault:
             raise self.fault
         return len(self.workers) >= workers
 
     def submit(self, job: Job) -> None:
-        self.queue[job] = None
+        self._queue[job] = None
         self._dispatch()
+        if self.size < self._most:
+            jobs = len(self._queue) + sum(len(worker.jobs) for worker in self.workers)
+            if jobs >= _GROW_AT * self.size * self._multiplex:
+                self.grow(1)
 
     def cancel(self, job: Job) -> None:
         was_cancelled, job.is_cancelled = job.is_cancelled, True
-        if job in self.queue:
-            del self.queue[job]
+        if job in self._queue:
+            del self._queue[job]
             job.drop()
         elif job.worker and not was_cancelled:
             job.worker.send("cancel", job.number)
 
-    def announce(self, message: Message) -> None:
-        """Tell every worker, and any that starts later."""
-        self._announcements.append(message)
-        for worker in self.workers:
-            worker.send(*message)
-
     async def aclose(self, seconds: float | None, *, waits_for_busy: bool) -> None:
         """Drop all jobs, and wait this long for the workers to clean up."""
         self.is_closing = True
-        awaited = [worker for worker in self.workers if waits_for_busy or not worker.jobs]
+        awaited = [worker.supervisor for worker in self.workers if waits_for_busy or not worker.jobs]
         for worker in self.workers:
             worker.send("close")
-            for job in self._take_jobs(worker):
-                job.drop()
+            while worker.jobs:
+                worker.jobs.popitem()[1].drop()
         self._dispatch()
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    for worker in awaited:
-                        await worker.gone.wait()
+            if awaited:
+                await asyncio.wait(awaited, timeout=seconds)
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def jobs_per_worker(self) -> float:
-        return math.inf
-
-    def on_fault(self, error: Exception) -> None:
+    def _on_fault(self, error: Exception) -> None:
+        if self.recovers:
+            self.notify(f"A worker could not start: {error}")
         self.fault = error if self.recovers else self.fault or error
-        self._changed.set()
         self._dispatch()
 
     @property
@@ -209,11 +207,13 @@ class WorkerPool:
 
     def _dispatch(self) -> None:
         if self._is_refusing:
-            dropped, self.queue = self.queue, {}
+            dropped, self._queue = self._queue, {}
             for job in dropped:
                 job.drop()
-        free, limit, given = list(self.workers), self.jobs_per_worker(), []
-        for job in itertools.takewhile(lambda _: free, self.queue):
+        # A burst waits for the workers that it has started, or the first would get it all.
+        limit = self._multiplex if len(self.workers) < self.size and not self.fault else self._concurrency
+        free, given = list(self.workers), []
+        for job in itertools.takewhile(lambda _: free, self._queue):
             worker = min(free, key=lambda worker: worker.load(job, limit))
             if worker.load(job, limit)[0]:
                 free.remove(worker)  # It gets nothing more until it has room for this one.
@@ -224,99 +224,82 @@ class WorkerPool:
                 worker.suspects.add(job)
             worker.send("run", job.number, job.detail, job.body)
         for job in given:
-            del self.queue[job]
+            del self._queue[job]
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:
-        def ended(task: "asyncio.Task[None]") -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and isinstance(error := task.exception(), Exception):
-                self.on_fault(error)
-
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(ended)
+        task.add_done_callback(self._tasks.discard)
 
     async def _supervise(self) -> None:
         """Keep one worker running."""
         failed_starts = 0
         while not self.is_closing and (self.recovers or not self.fault):
-            was_ready, cause = await self._run_worker()
-            failed_starts = 0 if was_ready else failed_starts + 1
-            if failed_starts >= _FAILED_STARTS and cause:
-                self.on_fault(VfnbError(f"A worker died {failed_starts} times as it started: {cause}."))
-            if self.fault and not was_ready:
-                await asyncio.sleep(_RESTART_SECONDS)
+            await asyncio.sleep(_RESTART_SECONDS if self.fault else 0)
+            try:
+                await self._run_worker()
+                failed_starts = 0
+            except (EOFError, OSError) as error:
+                failed_starts += 1
+                if failed_starts >= _FAILED_STARTS:
+                    self._on_fault(VfnbError(f"A worker died {failed_starts} times as it started: {error}."))
+            except Exception as error:
+                self._on_fault(error)
 
-    async def _run_worker(self) -> tuple[bool, str]:
-        """One worker's whole life. Returns whether it got ready, and the cause if it died."""
-        try:
-            worker, cause = WorkerHandle(await self._launch()), ""
-        except OSError as error:
-            return False, describe(error)
+    async def _run_worker(self) -> None:
+        """One worker's whole life. Raises EOFError or OSError if it dies before it is ready."""
+        worker, cause = WorkerHandle(await self._launch()), "it ended"
         try:
             worker.send("hello", 0, self.settings, self._shipment.private)
             worker.channel.send(self._shipment.cargo)
-            while (message := Message.decode(await worker.channel.receive())).kind != "bye":
+            while (message := pickle.loads(await worker.channel.receive())).kind != "bye":
                 self._on_message(worker, message)
         except EOFError as error:
+            if worker not in self.workers:
+                raise
             cause = str(error)
         finally:
-            was_ready = worker in self.workers
             worker.channel.close()
-            worker.gone.set()
-            self._remove(worker, cause or "it ended")
-        return was_ready, cause
+            self._remove(worker, cause)
 
     def _on_message(self, worker: WorkerHandle, message: Message) -> None:
         kind, number, detail, _ = message
         if kind == "ready":
-            for announcement in self._announcements:
-                worker.send(*announcement)
             self.workers.append(worker)
             self.fault = None if self.recovers else self.fault
-            self._changed.set()
             self._dispatch()
         elif kind == "turn":
             self._begin(self._grant_turn(worker, number, detail))
         elif kind == "notice":
             self.notify(detail)
         elif kind == "fault":
-            self.on_fault(_raised_again(*detail))
-        elif kind in self.handlers:
-            self.handlers[kind](*detail)
+            name, text = detail
+            self._on_fault(vars(errors).get(name, VfnbError)(text))
         elif kind == "died":  # From whatever carries a worker's messages, when that outlives the worker.
             raise EOFError(detail)
         elif kind == "ended" and number in worker.jobs:
             job = worker.jobs.pop(number)
-            job.worker = None
             worker.suspects.discard(job)
             job.end(message)
             self._dispatch()
         elif number in worker.jobs:
             worker.jobs[number].update(message)
 
-    async def _grant_turn(self, worker: WorkerHandle, number: int, place: int) -> None:
-        async with self._pace_queues[place]:
-            await self._shipment.paces[place].turn()
+    async def _grant_turn(self, worker: WorkerHandle, number: int, key: int) -> None:
+        async with self._pace_queues[key]:
+            await self._shipment.kept_back[key].turn()
         worker.send("turn", number)
-
-    def _take_jobs(self, worker: WorkerHandle) -> list[Job]:
-        jobs, worker.jobs = list(worker.jobs.values()), {}
-        for job in jobs:
-            job.worker = None
-        return jobs
 
     def _remove(self, worker: WorkerHandle, cause: str) -> None:
         """Queue a dead worker's jobs again. One that is to blame is found by running them in ever smaller batches."""
-        if worker in self.workers:
-            self.workers.remove(worker)
-        jobs, again = self._take_jobs(worker), []
-        for job in jobs:
+        self.workers = [other for other in self.workers if other is not worker]
+        again = []
+        for job in worker.jobs.values():
             job.deaths += 1
-            job.deaths_alone += len(jobs) == 1
+            job.deaths_alone += len(worker.jobs) == 1
             # One death is most often the machine's doing, so it slows nothing down.
             if job.deaths > 1:
-                job.batch_limit = max(1, len(jobs) // 4)
+                job.batch_limit = max(1, len(worker.jobs) // 4)
             if job.is_cancelled or self._is_refusing:
                 job.drop()
             elif job.deaths_alone >= _DEATHS_ALONE:
@@ -326,23 +309,8 @@ class WorkerPool:
                 again.append(job)
         if again:
             self.notify(f"A worker died ({cause}). It is replaced, and its episodes run again.", is_warning=False)
-        self.queue = dict.fromkeys(again) | self.queue
+        self._queue = dict.fromkeys(again) | self._queue
         self._dispatch()
-
-
-def _raised_again(kind: str, text: str, lines: str | None) -> Exception:
-    error: Exception = vars(errors).get(kind, VfnbError)(text)
-    if lines:
-        error.add_note(lines)
-    return error
-
-
-class WorkerChannel(Protocol):
-    """A worker's end of its connection: a `Channel`, or a Ray actor's stand-in for one."""
-
-    def send(self, message: bytes) -> None: ...
-    async def drain(self) -> None: ...
-    async def receive(self) -> bytes: ...
 
 
 class Worker(ABC):
@@ -350,19 +318,17 @@ class Worker(ABC):
 
     context: RunContext
 
-    def __init__(self, channel: WorkerChannel) -> None:
+    def __init__(self, channel: Channel) -> None:
         self.channel, self.loop = channel, asyncio.get_running_loop()
         self.in_flight: dict[int, asyncio.Task[Any]] = {}
         self._closing = asyncio.Event()
-        self._turns: dict[int, concurrent.futures.Future[None]] = {}
-        self._turn_numbers = itertools.count()
-        self._watchdog = _Watchdog(self.loop)
-        self._timed: set[object] = set()
+        self.turns: dict[int, concurrent.futures.Future[None]] = {}
+        """Those under a rate limit that it has asked the pool for."""
 
     @classmethod
-    async def main(cls, channel: WorkerChannel) -> None:
+    async def main(cls, channel: Channel) -> None:
         """A worker's whole life."""
-        hello, cargo, worker = Message.decode(await channel.receive()), await channel.receive(), cls(channel)
+        hello, cargo, worker = pickle.loads(await channel.receive()), await channel.receive(), cls(channel)
         try:
             await worker.serve(hello.detail, hello.body, cargo)
         except Exception as error:
@@ -390,6 +356,7 @@ class Worker(ABC):
             await stack.enter_async_context(sharing_connections())
             stack.callback(asyncio.create_task(self._listen()).cancel)
             await self.open(stack, unpack(private, cargo, functools.partial(_PoolPace, self), self.warn), settings)
+            self._watchdog = _Watchdog(self.loop)
             stack.callback(self._watchdog.stop)
             self.send("ready")
             await self._closing.wait()
@@ -399,31 +366,21 @@ class Worker(ABC):
                 await asyncio.wait(self.in_flight.values(), timeout=_CLEAN_UP_SECONDS)
 
     def send(self, *message: Any) -> None:
-        self.channel.send(Message(*message).encode())
+        self.channel.send(pickle.dumps(Message(*message)))
 
     def warn(self, text: str) -> None:
         self.loop.call_soon_threadsafe(self.send, "notice", 0, text)
 
     def report_fault(self, error: BaseException) -> None:
         if isinstance(error, VfnbError):
-            self.send("fault", 0, (type(error).__name__, redact(str(error)), None))
+            self.send("fault", 0, (type(error).__name__, redact(str(error))))
         else:
             lines = "".join(traceback.format_exception(error))
-            self.send("fault", 0, ("", redact(f"A worker failed: {describe(error)}"), redact(lines)))
+            self.send("fault", 0, ("", redact(f"A worker failed: {describe(error)}\n\n{lines}")))
 
     def allow_time_for(self, task: AnyTask) -> None:
         """Call it before an episode of the task runs any of the user's code."""
-        kind = self.context.setups.of(task), task.data.timeout
-        if kind not in self._timed:
-            self._timed.add(kind)
-            self._watchdog.allow(freeze_seconds(self.context, task))
-
-    def ask_for_turn(self, place: int) -> concurrent.futures.Future[None]:
-        """From any thread, since a sync reward may call a judge on another loop."""
-        number = next(self._turn_numbers)
-        turn = self._turns[number] = concurrent.futures.Future()
-        self.loop.call_soon_threadsafe(self.send, "turn", number, place)
-        return turn
+        self._watchdog.allow(freeze_seconds(self.context, task))
 
     def on_message(self, message: Message) -> None:
         kind, number = message[:2]
@@ -434,14 +391,14 @@ class Worker(ABC):
             self.in_flight[number].cancel()
         elif kind == "turn":
             with contextlib.suppress(concurrent.futures.InvalidStateError):
-                self._turns.pop(number).set_result(None)
+                self.turns.pop(number).set_result(None)
         elif kind == "close":
             self._closing.set()
 
     async def _listen(self) -> None:
         try:
             while True:
-                self.on_message(Message.decode(await self.channel.receive()))
+                self.on_message(pickle.loads(await self.channel.receive()))
         except EOFError:
             pass
         except Exception as error:
@@ -453,12 +410,16 @@ class Worker(ABC):
 class _PoolPace(Pace):
     """A rate limit whose turns come from the pool's own Pace, so that it holds for all workers together."""
 
-    def __init__(self, worker: Worker, place: int, requests_per_minute: float) -> None:
+    def __init__(self, worker: Worker, key: int, requests_per_minute: float) -> None:
         super().__init__(requests_per_minute)
-        self._worker, self._place = worker, place
+        self._worker, self._key = worker, key
 
     async def turn(self) -> None:
-        await asyncio.wrap_future(self._worker.ask_for_turn(self._place))
+        """On any loop, since a sync reward may call a judge on another."""
+        granted: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._worker.turns[id(granted)] = granted
+        self._worker.loop.call_soon_threadsafe(self._worker.send, "turn", id(granted), self._key)
+        await asyncio.wrap_future(granted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A reward with process=True takes its own copy of a judge's cap along, as it does from the run's process.
@@ -488,29 +449,28 @@ class _Watchdog:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop, self._seconds = loop, 0.0
-        self._loop_turned, self._stopping = threading.Event(), threading.Event()
+        self._seconds_blocked = 0
+        self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._keep_winding, name="vfnb-watchdog", daemon=True)
-
-    def allow(self, seconds: float) -> None:
-        is_first, self._seconds = not self._seconds, max(self._seconds, seconds)
-        self._wind()
-        if is_first:
-            self._thread.start()
+        self._thread.start()
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._seconds:
-            self._thread.join()
-            faulthandler.cancel_dump_traceback_later()
+        self._thread.join()
+        faulthandler.cancel_dump_traceback_later()
+
+    def allow(self, seconds: float) -> None:
+        """Raise the limit to this. There is none until the first call."""
+        if seconds > self._seconds:
+            self._seconds = seconds
+            self._wind()
 
     def _wind(self) -> None:
         faulthandler.dump_traceback_later(min(self._seconds, 10**6), file=2, exit=True)
 
     def _keep_winding(self) -> None:
-        seconds_blocked = 0
         while not self._stopping.wait(1):
-            seconds_blocked = 0 if self._loop_turned.is_set() else seconds_blocked + 1
-            self._loop_turned.clear()
-            self._loop.call_soon_threadsafe(self._loop_turned.set)
-            if seconds_blocked < (_BLOCKED_LOOP_FACTOR - 1) * self._seconds:
+            if self._seconds_blocked < (_BLOCKED_LOOP_FACTOR - 1) * self._seconds:
                 self._wind()
+            self._seconds_blocked += 1
+            self._loop.call_soon_threadsafe(setattr, self, "_seconds_blocked", 0)

@@ -1,7 +1,7 @@
 """verifiers' env-server protocol: its payloads, addresses and CURVE keys, and its stream of a live episode.
 
 A request is the frames `[request id, method, payload]`, and an answer `[request id, "delta" | "reply", payload]`.
-A delta has `trace`, an id, and any of `open`, items for each of `APPENDED`, `set`, `links`, `pending` and `discard`.
+A delta has `trace`, an id, and any of `open`, items for each of `APPENDED`, `set`, `pending` and `discard`.
 A run's workers show their live turns by the same deltas.
 """
 
@@ -32,16 +32,15 @@ from vfnb.support.text import redact, remember
 class _Extra:
     """A module that is imported when it is first used, so that `help(vfnb)` works without the `serve` extra."""
 
-    def __init__(self, name: str, *parts: str) -> None:
-        self._names = [name, *parts]
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def __getattr__(self, name: str) -> Any:
-        module, *_ = [require(part, extra="serve", purpose="The env server") for part in self._names]
-        value = vars(self)[name] = getattr(module, name)
+        value = vars(self)[name] = getattr(require(self._name, extra="serve", purpose="The env server"), name)
         return value
 
 
-msgpack, zmq = _Extra("msgpack"), _Extra("zmq", "zmq.asyncio")
+msgpack, zmq, zmq_asyncio = _Extra("msgpack"), _Extra("zmq"), _Extra("zmq.asyncio")
 
 Delta = dict[str, Any]
 Row = dict[str, Any]
@@ -50,8 +49,6 @@ TICK_SECONDS = 0.1
 HEADER = ("version", "id", "task")
 APPENDED = ("nodes", "calls", "errors", "extra_usage", "request_rewrites", "response_rewrites")
 """Every other field travels whole, under `set`, when it has changed."""
-_NOT_SET = frozenset([*HEADER, *APPENDED])
-_LINKS = "semantic_parents"
 
 MAX_REQUEST_BYTES = 32 * 2**20
 CANCELLED = "Cancelled: rollout aborted"
@@ -59,8 +56,7 @@ CANCELLED = "Cancelled: rollout aborted"
 _SHORTEST_SECRET = 32
 _TCP = re.compile(r"tcp://(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+|\*)):(\d{1,5}|\*)", re.ASCII)
 # Logprobs go as doubles, so that they arrive as they were recorded. verifiers narrows them itself.
-_ARRAYS = {"token_ids": "int32", "mask": "bool", "logprobs": "float64"}
-_FORMATS = {"int32": "i", "bool": "?", "float64": "d"}
+_ARRAYS = {"token_ids": ("int32", "i"), "mask": ("bool", "?"), "logprobs": ("float64", "d")}
 _LONG_INTEGER = 1
 
 
@@ -107,10 +103,8 @@ def pack(payload: Any) -> bytes:
 
 def unpack(data: bytes) -> Any:
     """Raises ValueError, whatever is wrong with the data."""
-    decode = msgpack.unpackb
     try:
-        # Links are keyed by a node's index.
-        return decode(data, strict_map_key=False, ext_hook=_extension)
+        return msgpack.unpackb(data, strict_map_key=False, ext_hook=_extension)
     except Exception as error:
         raise ValueError(f"the payload is not valid msgpack ({type(error).__name__})") from None
 
@@ -138,9 +132,7 @@ def refusal(error: BaseException | str, **fields: Any) -> bytes:
 
 def pack_delta(delta: Delta) -> bytes:
     if "nodes" in delta:
-        nodes = [
-            node | {key: _array(node[key], _ARRAYS[key]) for key in _ARRAYS if key in node} for node in delta["nodes"]
-        ]
+        nodes = [node | {key: _array(key, node[key]) for key in _ARRAYS if key in node} for node in delta["nodes"]]
         delta = delta | {"nodes": nodes}
     return pack(delta)
 
@@ -148,17 +140,19 @@ def pack_delta(delta: Delta) -> bytes:
 def unpack_delta(data: bytes) -> Delta:
     delta: Delta = unpack(data)
     for node in delta.get("nodes", ()):
-        node |= {key: _listed(node[key]) for key in _ARRAYS if isinstance(node.get(key), dict)}
+        for key in node.keys() & _ARRAYS.keys():
+            node[key] = list(struct.unpack(f"<{node[key]['shape'][0]}{_ARRAYS[key][1]}", node[key]["data"]))
     return delta
 
 
-def _array(values: list[Any], dtype: str) -> dict[str, Any]:
-    data = struct.pack(f"<{len(values)}{_FORMATS[dtype]}", *values)
-    return {"__nd__": True, "dtype": dtype, "shape": [len(values)], "data": data}
-
-
-def _listed(array: dict[str, Any]) -> list[Any]:
-    return list(struct.unpack(f"<{array['shape'][0]}{_FORMATS[array['dtype']]}", array["data"]))
+def _array(key: str, values: list[Any]) -> dict[str, Any]:
+    dtype, code = _ARRAYS[key]
+    return {
+        "__nd__": True,
+        "dtype": dtype,
+        "shape": [len(values)],
+        "data": struct.pack(f"<{len(values)}{code}", *values),
+    }
 
 
 class Keys(NamedTuple):
@@ -177,12 +171,14 @@ def checked_address(address: str) -> tuple[str, bool]:
     match = _TCP.fullmatch(address) if isinstance(address, str) else None
     if match is None or (match[3] != "*" and int(match[3]) > 65535):
         raise ConfigError(f"The address must be like tcp://127.0.0.1:5000 or ipc:///tmp/env, not {address!r}.")
-    if match[2] == "localhost":
-        return f"tcp://127.0.0.1:{match[3]}", True
+    return address.replace("//localhost:", "//127.0.0.1:"), is_loopback(match[1] or match[2])
+
+
+def is_loopback(host: str | None) -> bool:
     try:
-        return address, ipaddress.ip_address(match[1] or match[2]).is_loopback
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
-        return address, False
+        return False
 
 
 def keys_for(address: str, secret_var: str | None) -> Keys | None:
@@ -230,58 +226,45 @@ class Assembly:
     def __init__(self) -> None:
         self.traces: dict[str, Row] = {}
         self.pending: dict[str, list[Row]] = {}
-        self._shown: dict[str, tuple[list[MessageNode], Trace | None]] = {}
+        self._nodes: dict[str, list[MessageNode]] = {}
+        self._shown: dict[str, Trace] = {}
 
     def apply(self, delta: Delta) -> None:
         name = delta["trace"]
+        self._shown.pop(name, None)
         if delta.get("discard"):
-            for held in (self.traces, self.pending, self._shown):
+            for held in (self.traces, self.pending, self._nodes):
                 held.pop(name, None)
             return
         if ("open" in delta) == (name in self.traces):
             raise BrokenStream(f"trace {name} was {'opened twice' if 'open' in delta else 'never opened'}")
         if "open" in delta:
             self.traces[name] = delta["open"] | {field: [] for field in APPENDED}
-        trace = self.traces[name]
-        nodes = trace["nodes"]
-        for key, links in delta.get("links", {}).items():
-            if not 0 <= (index := int(key)) < len(nodes):
-                raise BrokenStream(f"trace {name} links node {index}, which has not arrived")
-            nodes[index] = nodes[index] | {_LINKS: [*nodes[index].get(_LINKS, ()), *links]}
         for field in APPENDED:
-            trace[field] += delta.get(field, ())
-        for field, value in delta.get("set", {}).items():
-            trace[field] = value
+            self.traces[name][field] += delta.get(field, ())
+        self.traces[name] |= delta.get("set", {})
         if "nodes" in delta or "pending" in delta:
             self.pending[name] = delta.get("pending", [])
-        if name in self._shown:
-            self._shown[name] = self._shown[name][0], None
 
     def live_traces(self) -> list[Trace]:
         """For a display: the traces so far, their pending messages included."""
-        return [self._live(name) for name in self.traces]
+        for name in self.traces.keys() - self._shown.keys():
+            row, nodes = self.traces[name], self._nodes.setdefault(name, [])
+            nodes += map(MessageNode.model_validate, row["nodes"][len(nodes) :])
+            pending = enumerate(self.pending.get(name, ()), len(nodes))
+            preview = [MessageNode(parent=index - 1 if index else None, message=item) for index, item in pending]
+            self._shown[name] = Trace.model_validate(row | {"nodes": nodes + preview})
+        return [self._shown[name] for name in self.traces]
 
     def finish(self, ending: Row) -> Row:
         """The episode's row, given what `DeltaSender.finish` returned."""
-        traces = []
         for size in ending["traces"]:
             if (trace := self.traces.get(size["id"])) is None:
                 raise BrokenStream(f"trace {size['id']} never arrived")
             for field in APPENDED:
-                if field in size and size[field] != len(trace[field]):
+                if size[field] != len(trace[field]):
                     raise BrokenStream(f"trace {size['id']} has {size[field]} {field}, and {len(trace[field])} arrived")
-            traces.append(trace)
-        return {**ending["head"], "traces": traces}
-
-    def _live(self, name: str) -> Trace:
-        row, (nodes, trace) = self.traces[name], self._shown.get(name, ([], None))
-        if trace is None:
-            nodes += map(MessageNode.model_validate, row["nodes"][len(nodes) :])
-            pending = enumerate(self.pending.get(name, ()), len(nodes))
-            preview = [MessageNode(parent=index - 1 if index else None, message=item) for index, item in pending]
-            trace = Trace.model_validate(row | {"nodes": nodes + preview})
-            self._shown[name] = nodes, trace
-        return trace
+        return {**ending["head"], "traces": [self.traces[size["id"]] for size in ending["traces"]]}
 
 
 class DeltaSender:
@@ -298,21 +281,18 @@ class DeltaSender:
     @contextlib.contextmanager
     def ticking(self, seconds: float = TICK_SECONDS) -> Iterator[None]:
         """Flush once a tick, on the running loop."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def tick() -> None:
-            nonlocal timer
-            timer = loop.call_later(seconds, tick)
-            # The send failed, or a reward's thread changed what was being read. Either can wait for the next tick.
-            with contextlib.suppress(Exception):
-                self.flush()
-
-        timer = loop.call_later(seconds, tick)
+        ticks = asyncio.create_task(self._keep_flushing(seconds))
         try:
             yield
         finally:
-            timer.cancel()
+            ticks.cancel()
+
+    async def _keep_flushing(self, seconds: float) -> None:
+        while True:
+            await asyncio.sleep(seconds)
+            # The send failed, or a reward's thread changed what was being read. Either can wait for the next tick.
+            with contextlib.suppress(Exception):
+                self.flush()
 
     def flush(self) -> None:
         """Send what has settled since the last flush, in one delta for each trace."""
@@ -332,7 +312,7 @@ class DeltaSender:
         for row in rows:
             sent = self._sent.traces.get(row["id"])
             items = {field: row[field][len(sent[field]) if sent else 0 :] for field in APPENDED}
-            self._emit(row["id"], row | items, [node.get(_LINKS) for node in row["nodes"]], [])
+            self._emit(row["id"], row | items, [])
         return {"head": head, "traces": [{"id": row["id"]} | {key: len(row[key]) for key in APPENDED} for row in rows]}
 
     def _discard_all_but(self, kept: set[str]) -> None:
@@ -347,24 +327,19 @@ class DeltaSender:
         wanted: dict[str, Any] = dict.fromkeys([*Trace.model_fields, *Trace.model_computed_fields], True)
         wanted |= {field: set(range(first[field], ends[field])) for field in APPENDED}
         wanted["task"] = sent is None
-        include = {field: part for field, part in wanted.items() if part}
-        row = _dump(trace, include)
+        row = _dump(trace, {field: part for field, part in wanted.items() if part})
         nodes, cut = row.get("nodes", []), max(0, settled["nodes"] - first["nodes"])
-        links = [getattr(node, _LINKS, None) if node.__pydantic_extra__ else None for node in trace.nodes]
-        self._emit(trace.id, row | {"nodes": nodes[:cut]}, links, [node["message"] for node in nodes[cut:]])
+        self._emit(trace.id, row | {"nodes": nodes[:cut]}, [node["message"] for node in nodes[cut:]])
 
-    def _emit(self, name: str, row: Row, links: list[Any], pending: list[Row]) -> None:
-        """`row` has only the new items of each appended field, and `links` has every node's."""
+    def _emit(self, name: str, row: Row, pending: list[Row]) -> None:
+        """`row` has only the new items of each appended field."""
         delta: Delta = {"trace": name}
         sent = self._sent.traces.get(name, {})
         if not sent:
             delta["open"] = {field: row[field] for field in HEADER}
-        known = (len(node.get(_LINKS, ())) for node in sent.get("nodes", ()))
-        added = ((now or [])[had:] for had, now in zip(known, links, strict=False))
-        late = {index: new for index, new in enumerate(added) if new}
-        fields = (field for field in (*row, *sent) if field not in _NOT_SET)
+        fields = (field for field in (*row, *sent) if field not in HEADER and field not in APPENDED)
         changed = {field: row.get(field) for field in fields if row.get(field) != sent.get(field)}
-        parts = {"links": late, **{field: row.get(field) for field in APPENDED}, "set": changed}
+        parts = {field: row.get(field) for field in APPENDED} | {"set": changed}
         delta |= {key: part for key, part in parts.items() if part}
         if pending != ([] if "nodes" in delta else self._sent.pending.get(name, [])):
             delta["pending"] = pending
@@ -395,29 +370,17 @@ def _glance(trace: Trace) -> tuple[object, ...]:
 
 def _settled(trace: Trace) -> dict[str, int]:
     """How many items of each list are as they will stay. A prompt's nodes get their tokens with the reply."""
+    # Errors wait for the end, since a retry marks them and a limit takes them back.
+    counts = {field: len(getattr(trace, field)) for field in APPENDED} | {"errors": 0}
     if trace.is_completed:
-        # Errors wait for the end, since a retry marks them and a limit takes them back.
-        return {field: len(getattr(trace, field)) for field in APPENDED} | {"errors": 0}
+        return counts
     nodes = next((index for index in range(len(trace.nodes), 0, -1) if trace.nodes[index - 1].sampled), 0)
-    counts = {"nodes": nodes, "errors": 0, "extra_usage": len(trace.extra_usage)}
-    for field in ("calls", "request_rewrites", "response_rewrites"):
-        items = getattr(trace, field)
-        waiting = (i for i, item in enumerate(items) if not getattr(item, "error", None) and not _lands(item, nodes))
-        counts[field] = next(waiting, len(items))
-    return counts
-
-
-def _lands(item: Any, nodes: int) -> bool:
-    return item.node is not None and item.node < nodes
+    waiting = (i for i, call in enumerate(trace.calls) if not call.error and (call.node is None or call.node >= nodes))
+    return counts | {"nodes": nodes, "calls": next(waiting, counts["calls"])}
 
 
 def _extends(row: Row, sent: Row | None) -> bool:
-    """Whether `row` is what was sent, with more items and links."""
+    """Whether `row` is what was sent, with more items."""
     if sent is None or any(row[field] != sent[field] for field in HEADER):
         return False
-    cut = {field: row[field][: len(sent[field])] for field in APPENDED}
-    for index, (now, then) in enumerate(zip(cut["nodes"], sent["nodes"], strict=False)):
-        if _LINKS in now:
-            bare = {key: value for key, value in now.items() if key != _LINKS}
-            cut["nodes"][index] = bare | ({_LINKS: now[_LINKS][: len(then[_LINKS])]} if _LINKS in then else {})
-    return all(cut[field] == sent[field] for field in APPENDED)
+    return all(row[field][: len(sent[field])] == sent[field] for field in APPENDED)

@@ -22,13 +22,15 @@ from typing import Any
 import cloudpickle
 
 from vfnb.records.errors import ConfigError, VfnbError, describe
-from vfnb.serving.pool import GRACE_SECONDS, Message, WorkerChannel
+from vfnb.serving.pool import GRACE_SECONDS, Launch, Message
 from vfnb.support.concurrency import background_loop, is_being_cancelled
 from vfnb.support.importing import require
 from vfnb.support.processes import BUFFER_BYTES, Channel, Child
 from vfnb.support.text import one_line, redact
 
-WorkerMain = Callable[[WorkerChannel], Awaitable[None]]
+WorkerMain = Callable[[Channel], Awaitable[None]]
+Mailbox = asyncio.Queue[bytes | None]
+"""Messages on their way. None is the end."""
 
 _SHUT_DOWN_SECONDS = 20.0
 _NEVER_RAN = "The actor never ran"
@@ -67,8 +69,8 @@ class RayLauncher:
         except Exception as error:
             raise ConfigError(f"options must be a dict of Ray's actor options: {describe(error)}") from None
 
-    async def open(self, stack: contextlib.AsyncExitStack) -> int:
-        """Start the bridge, for as long as `stack` lasts. Returns how many workers to start."""
+    async def open(self, stack: contextlib.AsyncExitStack) -> tuple[int, Launch]:
+        """Start the bridge, for as long as `stack` lasts. Returns how many workers to start, and what starts one."""
         if self._is_joined:
             ours, theirs = socket.socketpair()
             bridge = asyncio.run_coroutine_threadsafe(_bridge_in_this_process(theirs), background_loop())
@@ -80,20 +82,20 @@ class RayLauncher:
             stack.push_async_callback(_shut_down, control)
         control.send(self._request)
         try:
-            answer = Message.decode(await control.receive())
+            answer = pickle.loads(await control.receive())
         except EOFError:
             raise VfnbError("Ray ended its process as it started. What it printed gives the cause.") from None
         if answer.kind == "refused":
             raise ConfigError(answer.detail)
-        self._path = answer.detail
-        return answer.number
+        return answer.number, functools.partial(_start_worker, answer.detail)
 
-    async def start(self) -> Channel:
-        try:
-            return Channel(*await asyncio.open_unix_connection(self._path, limit=BUFFER_BYTES))
-        except OSError:
-            lost = "The connection to Ray is lost. Finished episodes are saved, and a resume makes the rest."
-            raise VfnbError(lost) from None
+
+async def _start_worker(path: str) -> Channel:
+    try:
+        return Channel(*await asyncio.open_unix_connection(path, limit=BUFFER_BYTES))
+    except OSError:
+        lost = "The connection to Ray is lost. Finished episodes are saved, and a resume makes the rest."
+        raise VfnbError(lost) from None
 
 
 async def _shut_down(child: Child) -> None:
@@ -122,7 +124,7 @@ async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
             options = {"num_cpus": 1, **options, "max_restarts": 0, "max_task_retries": 0, "lifetime": None}
             start_actor = functools.partial(ray.remote(EpisodeWorker).options(**options).remote, main, home)
         except Exception as error:
-            control.send(Message("refused", 0, redact(f"{problem}: {describe(error)}")).encode())
+            control.send(pickle.dumps(Message("refused", 0, redact(f"{problem}: {describe(error)}"))))
             return
         relays: list[asyncio.Task[None]] = []
 
@@ -132,7 +134,7 @@ async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
         path = os.path.join(folder, "bridge")
         size = workers or max(1, int(ray.cluster_resources().get("CPU", 1) / (options["num_cpus"] or 1)))
         server = await asyncio.start_unix_server(connected, path, limit=BUFFER_BYTES, backlog=size + 100)
-        control.send(Message("ready", size, path).encode())
+        control.send(pickle.dumps(Message("ready", size, path)))
         with contextlib.closing(server), contextlib.suppress(EOFError):
             await control.receive()
         await asyncio.gather(*relays, return_exceptions=True)
@@ -167,28 +169,26 @@ def _cluster(address: str | None, workers: int | None, options: dict[str, Any], 
 
 async def _relay(start_actor: Callable[[], Any], channel: Channel) -> None:
     """Carry one worker's messages, in batches, until the actor ends or the pool closes the channel."""
-    mailbox, has_started = _Mailbox(), False
+    mailbox: Mailbox = asyncio.Queue()
+    has_started = False
 
     async def read() -> None:
         with contextlib.suppress(EOFError):
             while True:
-                mailbox.put(await channel.receive())
-        mailbox.put(None)
+                mailbox.put_nowait(await channel.receive())
+        mailbox.put_nowait(None)
         await asyncio.sleep(GRACE_SECONDS if has_started else 0)
 
     async def deliver() -> None:
-        """One call at a time, since an async actor may take calls out of prepared."""
+        """One call at a time, since an async actor may take calls out of order."""
         nonlocal has_started
-        hello, *messages = await mailbox.take_all()
-        if hello is None:
-            return
+        hello = await mailbox.get() or b""
         for start in range(0, len(hello), _INLINE_BYTES):
             end = start + _INLINE_BYTES
             await actor.greet.remote(hello[start:end], end >= len(hello))
         has_started = True
         while True:
-            await actor.put.remote(messages or await mailbox.take_all())
-            messages = []
+            await actor.put.remote(await _take_all(mailbox))
 
     async def collect() -> None:
         while True:
@@ -203,7 +203,7 @@ async def _relay(start_actor: Callable[[], Any], channel: Channel) -> None:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             errors = [error for task in tasks if task.done() and (error := task.exception())]
-            channel.send(Message("died", 0, _cause(errors[0]) if errors else "it ended").encode())
+            channel.send(pickle.dumps(Message("died", 0, _cause(errors[0]) if errors else "it ended")))
             await channel.drain()
         finally:
             for task in tasks:
@@ -218,33 +218,22 @@ def _cause(error: BaseException) -> str:
     return redact(f"Ray: {one_line(lines[-1] if lines else type(error).__name__, 200)}")
 
 
-class _Mailbox:
-    """A queue of messages that is emptied a batch at a time. None is the end."""
-
-    def __init__(self) -> None:
-        self._items: list[bytes | None] = []
-        self._filled = asyncio.Event()
-
-    def put(self, item: bytes | None) -> None:
-        self._items.append(item)
-        self._filled.set()
-
-    async def take_all(self) -> list[bytes | None]:
-        await self._filled.wait()
-        self._filled.clear()
-        items, self._items = self._items, []
-        return items
+async def _take_all(mailbox: Mailbox) -> list[bytes | None]:
+    first = await mailbox.get()
+    return [first, *(mailbox.get_nowait() for _ in range(mailbox.qsize()))]
 
 
-class _ActorChannel:
+class _ActorChannel(Channel):
     """A worker's end of its connection inside an actor, which the actor's methods fill and empty."""
 
     def __init__(self) -> None:
-        self.inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self.outbox = _Mailbox()
+        self.inbox: Mailbox = asyncio.Queue()
+        self.outbox: Mailbox = asyncio.Queue()
         self.delivered = asyncio.Event()
         """For what is in the outbox now."""
-        self.send = self.outbox.put
+
+    def send(self, message: bytes | None) -> None:
+        self.outbox.put_nowait(message)
 
     async def drain(self) -> None:
         await self.delivered.wait()
@@ -279,6 +268,6 @@ class EpisodeWorker:
     async def take(self) -> list[bytes | None]:
         """The call itself says that the last batch has arrived."""
         self._on_its_way.set()
-        messages = await self._channel.outbox.take_all()
+        messages = await _take_all(self._channel.outbox)
         self._on_its_way, self._channel.delivered = self._channel.delivered, asyncio.Event()
         return messages

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import copy
-import functools
-import ipaddress
 import itertools
+import operator
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,25 +12,38 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
+from vfnb.analysis.outcomes import grouped
 from vfnb.engine.settings import Settings, resolve_settings
 from vfnb.models.address import Address, public_url
 from vfnb.models.model import Model, describe_model, revive_shared, spec_of
 from vfnb.records.config import RetryConfig, explain, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
 from vfnb.records.errors import ConfigError
-from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, TaskData, content_hash, to_json
+from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, content_hash, to_json
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.episode import play
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.serving.pool import Message, Worker
-from vfnb.serving.protocol import CANCELLED, Client, Delta, DeltaSender, RunRequest, pack_delta, refusal, reply
+from vfnb.serving.protocol import (
+    CANCELLED,
+    Client,
+    Delta,
+    DeltaSender,
+    RunRequest,
+    is_loopback,
+    pack_delta,
+    refusal,
+    reply,
+)
+from vfnb.serving.shipping import Cargo
 from vfnb.store.foreign_rows import authored
+from vfnb.support.concurrency import in_thread
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import clean_text
-from vfnb.support.pickling import load
+from vfnb.support.pickling import dump, load
 from vfnb.support.text import one_line, redact
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task, copy_with, task_record
+from vfnb.tasks.task import Task, TaskConfig, copy_with, task_record
 from vfnb.tasks.taskset import Taskset
 
 _OF_AN_ENDLESS_TASKSET = 100
@@ -46,10 +58,6 @@ _IDLE_MODELS = 4
 _UNSCORED = "unscored: a reward gave no score"
 
 
-class NotLoaded(Exception):
-    """Raised when the answer needs the taskset's own tasks. Call `load`, and ask again."""
-
-
 class Catalogue:
     """The tasks that a server can play: it finds the one for a request's data, or makes one from the data.
 
@@ -61,62 +69,71 @@ class Catalogue:
         self._taskset: Any = taskset
         self._declared: Any = getattr(taskset, "task_type", lambda: None)()
         self._own: dict[str, list[AnyTask]] | None = None
+        self._loading = asyncio.Lock()
         self.samples: list[AnyTask] = []
         """One of each class and config, of those that were loaded."""
         if self._declared is None:
-            self.load()
+            self._own = self._load()
         kinds = [(type(task), type(task.data), task.config) for task in self.samples]
         if self._declared:
             kinds.append((self._declared, self._declared.data_type(), self._taskset.config.task))
         self.shared: list[Any] = [*itertools.chain.from_iterable(kinds)]
         """The classes and configs that its tasks have in common."""
 
-    def load(self) -> None:
-        own: dict[str, list[AnyTask]] = {}
-        kinds: dict[object, AnyTask] = {}
-        for task in itertools.islice(self._taskset, None if self._taskset.bounded else _OF_AN_ENDLESS_TASKSET):
-            own.setdefault(task.hash, []).append(task)
-            kinds.setdefault((type(task), type(task.data), id(task.config)), task)
-        for task in kinds.values():
+    def _load(self) -> dict[str, list[AnyTask]]:
+        """The taskset's own tasks, by hash."""
+        tasks = list(itertools.islice(self._taskset, None if self._taskset.bounded else _OF_AN_ENDLESS_TASKSET))
+        for task, *_ in grouped(tasks, lambda task: (type(task), type(task.data), id(task.config))).values():
             if not any(_is_alike(task, other) for other in self.samples):
                 self.samples.append(task)
-        self._own = own
+        return grouped(tasks, operator.attrgetter("hash"))
 
-    def find(self, sent: dict[str, Any], *, is_exact: bool = True) -> AnyTask:
+    async def pack(self, request: RunRequest) -> bytes:
+        """A request and its task, pickled for a worker."""
+
+        def refer(value: Any) -> int | None:
+            return self.shared.index(value) if isinstance(value, type | TaskConfig) and value in self.shared else None
+
+        task = await self._find(request.task_data, request.vfnb is None or request.vfnb.is_exact)
+        return dump((request.model_copy(update={"task_data": {}}), task), refer)
+
+    async def _find(self, sent: dict[str, Any], is_exact: bool) -> AnyTask:
         # An author's field is passed on even when it is None.
         fields = dict.fromkeys(sent.keys() - FRAMEWORK_FIELDS) | authored(sent)
         try:
-            if not self._declared and (own := self._match(_hash_of(fields), fields)):
+            if not self._declared and (own := await self._match(_hash_of(fields), fields)):
                 return own
-            made = self._make(fields, is_exact)
+            made = self._make(fields) if is_exact else None
         except ValidationError as error:
             raise ConfigError(f"task_data: {explain(error)}") from None
-        if not isinstance(made, str) and not _reaches_this_machine(made):
+        if made and not _reaches_this_machine(made):
             return made
-        if own := self._match(_hash_of(fields) if isinstance(made, str) else made.hash, fields):
+        if own := await self._match(made.hash if made else _hash_of(fields), fields):
             return own
-        why = made if isinstance(made, str) else "its sandbox could be given this machine's files and variables"
-        raise ConfigError(f"This task is not one of the server's own, and cannot be made from its data: {why}.")
+        raise ConfigError(
+            "This task is not one of the server's own. It must be if it has sandbox settings, or if data cannot make "
+            "it: it has an excluded field, attributes besides its data or a value that JSON changes, or the taskset "
+            "has several classes or configs of task. Add it to the server's tasks."
+        )
 
-    def _make(self, fields: dict[str, Any], is_exact: bool) -> AnyTask | str:
-        """The task, or why its data is not enough."""
-        if not self._declared and len(self.samples) != 1:
-            return f"the taskset has {'several classes or configs of task' if self.samples else 'no task to go by'}"
+    def _make(self, fields: dict[str, Any]) -> AnyTask | None:
+        """The task, if data is enough."""
+        if not self._declared and (
+            len(self.samples) != 1 or vars(self.samples[0]).keys() - {"data", "config", "_hash"}
+        ):
+            return None
         data_type: Any = self._declared.data_type() if self._declared else type(self.samples[0].data)
-        if hidden := _excluded(data_type):
-            return f"{data_type.__name__} leaves {hidden} out of what is sent"
-        if not is_exact:
-            return "it has a value that JSON changes, such as a tuple"
+        if any(field.exclude for field in data_type.model_fields.values()):
+            return None
         data = data_type.model_validate(fields)
         if self._declared:
             return self._declared(data, self._taskset.config.task)  # type: ignore[no-any-return]
-        if vars(self.samples[0]).keys() - {"data", "config", "_hash"}:
-            return f"a {type(self.samples[0]).__name__} has attributes besides its data"
         return copy_with(self.samples[0], data)
 
-    def _match(self, digest: str, fields: dict[str, Any]) -> AnyTask | None:
-        if self._own is None:
-            raise NotLoaded
+    async def _match(self, digest: str, fields: dict[str, Any]) -> AnyTask | None:
+        async with self._loading:
+            if self._own is None:
+                self._own = await in_thread(self._load)
         twins, position = self._own.get(digest, []), fields.get("idx")
         task = next((task for task in twins if task.data.idx == position), twins[0] if twins else None)
         return task if task is None or position in (None, task.data.idx) else task.with_data(idx=position)
@@ -128,11 +145,6 @@ def _hash_of(fields: dict[str, Any]) -> str:
 
 def _is_alike(task: AnyTask, other: AnyTask) -> bool:
     return type(task) is type(other) and type(task.data) is type(other.data) and task.config == other.config
-
-
-@functools.cache
-def _excluded(data_type: type[TaskData]) -> str:
-    return ", ".join(name for name, field in data_type.model_fields.items() if field.exclude)
 
 
 def _reaches_this_machine(task: AnyTask) -> bool:
@@ -264,39 +276,20 @@ def _place(url: str) -> tuple[object, ...]:
 def _is_loopback(url: str) -> bool:
     parts = urlsplit(url.strip())
     # Parsers disagree about what a URL with a user or a backslash names.
-    if "@" in parts.netloc or "\\" in url:
-        return False
-    try:
-        return parts.hostname == "localhost" or ipaddress.ip_address(parts.hostname or "").is_loopback
-    except ValueError:
-        return False
-
-
-@dataclass
-class Cargo:
-    """What every worker of a server is sent, as one pickle."""
-
-    env_spec: EnvSpec
-    models: list[Model]
-    samples: list[AnyTask]
-    shared: list[Any]
-    """The classes and configs that requests' tasks refer to by position."""
+    return "@" not in parts.netloc and "\\" not in url and is_loopback(parts.hostname)
 
 
 @dataclass(eq=False)
 class _Connections:
     """The connections for one endpoint and model. A trainer moves on to new ones, so idle ones are closed."""
 
+    key: str
     model: Model
     context: RunContext
     stack: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
     opening: asyncio.Lock = field(default_factory=asyncio.Lock)
     warnings: dict[str, None] = field(default_factory=dict)
     users: int = 0
-
-    @property
-    def is_dead(self) -> bool:
-        return self.context.fatal is not None
 
 
 def describe_env(env_spec: EnvSpec, task: AnyTask, model: Model) -> Settings:
@@ -321,7 +314,7 @@ class ServerWorker(Worker):
         self._shared, self._endpoints, self.context = cargo.shared, Endpoints(cargo.models), RunContext(cargo.env_spec)
         self._functions = {model.name: function_digest(model) for model in cargo.models if spec_of(model).function}
         self._descriptions: dict[TaskSetup, Settings] = {}
-        self._by_model: dict[str, _Connections] = {}
+        self._held: list[_Connections] = []
         for task in cargo.samples:
             self._describe(task)
         await self.context.open(stack, lambda text: None, to_play=True)
@@ -352,7 +345,7 @@ class ServerWorker(Worker):
         self, number: int, request: RunRequest, task: AnyTask, context: RunContext, held: _Connections
     ) -> bytes:
         def send(delta: Delta) -> None:
-            self.send("delta", number, (delta["trace"], "discard" in delta), pack_delta(delta))
+            self.send("delta", number, delta["trace"], pack_delta(delta))
 
         revive_shared()
         episode = Episode(env=EnvRef(id=context.env_spec.name), task=task_record(task))
@@ -380,31 +373,26 @@ class ServerWorker(Worker):
     @contextlib.asynccontextmanager
     async def _connections_for(self, request: RunRequest) -> AsyncIterator[_Connections]:
         key = repr((request.client, request.model, request.vfnb and request.vfnb.model))
-        held = self._by_model.pop(key, None) or self._new_connections(self._endpoints.model_for(request))
-        self._by_model[key] = held
+        # An endpoint that was given up on may be back for the next request.
+        held = next((other for other in self._held if other.key == key and not other.context.fatal), None)
+        if held is None:
+            model = self._endpoints.model_for(request)
+            held = _Connections(key, model, self.context.with_model(model, {}))
+            held.context.warn = lambda text: held.warnings.setdefault(redact(clean_text(text)))
+            self._held.append(held)
         held.users += 1
         try:
             yield held
         finally:
             held.users -= 1
-            # An endpoint that was given up on may be back for the next request.
-            if held.is_dead and self._by_model.get(key) is held:
-                del self._by_model[key]
-            idle = [name for name, other in reversed(self._by_model.items()) if not other.users]
-            spent = [self._by_model.pop(name) for name in idle[_IDLE_MODELS:]]
-            if held.is_dead and not held.users:
-                spent.append(held)
-            for other in spent:
-                await asyncio.shield(other.stack.aclose())
-
-    def _new_connections(self, model: Model) -> _Connections:
-        held = _Connections(model, self.context.with_model(model, {}))
-        held.context.warn = lambda text: held.warnings.setdefault(redact(clean_text(text)))
-        return held
+            idle = [other for other in self._held if not other.users]
+            if len(idle) > _IDLE_MODELS:
+                self._held.remove(idle[0])
+                await asyncio.shield(idle[0].stack.aclose())
 
     async def _close(self) -> None:
-        for held in list(self._by_model.values()):
-            await held.stack.aclose()
+        while self._held:
+            await self._held.pop().stack.aclose()
 
 
 def _drop_the_unscored(episode: Episode) -> None:

@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import importlib
+import itertools
 import json
 import os
 import pickle
@@ -36,22 +38,31 @@ _AFTER_AN_EDIT = "If its file was edited after you imported it, undo that, or re
 _SMALL = frozenset({str, int, float, bool, type(None)})
 _ALWAYS_SHARED = (type, FunctionType, TaskConfig, Address, Pace)
 _DEEPEST = 12
+# The insides of these libraries' objects would tell the user nothing.
+_OPAQUE = ("openai", "anthropic", "httpx", "aiohttp", "threading", "asyncio", "queue", "concurrent")
+
+
+@dataclass
+class Cargo:
+    """What every worker is sent. It is one pickle, so functions that share a global share it there too."""
+
+    env_spec: EnvSpec
+    models: list[Model]
+    samples: list[AnyTask]
+    """A task of each kind."""
+    shared: dict[int, Any]
+    """What the pickles of tasks refer to by key, such as their classes."""
 
 
 class Shipment:
-    """An Env as it is now, pickled so that a worker that starts later gets the same. `unpack` gives `payload` back."""
+    """A cargo and some tasks as they are now, pickled so that a worker that starts later gets the same.
 
-    def __init__(
-        self,
-        payload: Any,
-        env_spec: EnvSpec,
-        models: Iterable[Model],
-        samples: Iterable[AnyTask],
-        *,
-        copies_weights: bool,
-    ) -> None:
-        """`payload` holds the Env, the models and the samples: a task of each kind."""
-        kept_back = _Table()
+    Raises ConfigError for what cannot be pickled.
+    """
+
+    def __init__(self, cargo: Cargo, tasks: Sequence[AnyTask] = (), *, copies_weights: bool) -> None:
+        self.kept_back: dict[int, Any] = {}
+        """The addresses and rate limits, by id."""
         met: dict[int, Any] = {}
 
         def keep_back(value: Any) -> int | None:
@@ -60,35 +71,42 @@ class Shipment:
                     f"{value.name}'s weights are in this process, and a worker's copy would not follow their training. "
                     "Leave executor= out, or put the model behind a server."
                 )
-            return kept_back.place(value) if isinstance(value, Address | Pace) else None
+            return _put(value, self.kept_back) if isinstance(value, Address | Pace) else None
 
         def note(value: Any) -> int | None:
             if isinstance(value, FunctionType | type | ModuleType | CACHED):
                 met[id(value)] = value
             return keep_back(value)
 
-        self.cargo = dump(payload, note)
-        functions = [*(item.function for item in env_spec.functions), *(spec_of(model).function for model in models)]
-        packages = installed_packages([*functions, *env_spec.all_tools, env_spec.flow, *map(type, samples)])
-        modules = OwnModules.of(met.values(), packages, keep_back)
-        self.paces = {place: item for place, item in enumerate(kept_back.items) if isinstance(item, Pace)}
-        names = (name for item in kept_back.items if isinstance(item, Address) for name in _variables(item))
-        self.private = pickle.dumps((kept_back.items, {name: os.environ.get(name) for name in names}, modules))
+        try:
+            self.tasks = _pack_tasks(tasks, cargo.shared)
+            self.cargo = dump(cargo, note)
+        except ConfigError:
+            raise
+        except Exception as error:
+            faults = "".join(f"\n  {fault}" for fault in _faults(cargo, tasks) or [describe(error)])
+            raise ConfigError(f"The run cannot be sent to workers:{faults}") from None
+        spec = cargo.env_spec
+        functions = [*(item.function for item in spec.functions), *(spec_of(model).function for model in cargo.models)]
+        packages = installed_packages([*functions, *spec.all_tools, spec.flow, *map(type, cargo.samples)])
+        modules = OwnModules(met.values(), packages, keep_back)
+        names = (name for item in self.kept_back.values() if isinstance(item, Address) for name in _variables(item))
+        self.private = pickle.dumps((self.kept_back, {name: os.environ.get(name) for name in names}, modules))
         """Keys, which modules' values may be too. They travel apart, since Ray may write a large message to disk."""
 
 
 def unpack(private: bytes, cargo: bytes, pace_at: Callable[[int, float], Pace], warn: Callable[[str], None]) -> Any:
-    """In a worker: the payload of a Shipment. `pace_at` makes the stand-in for each rate limit."""
+    """In a worker: the cargo of a Shipment. `pace_at` makes the stand-in for each rate limit."""
     items, variables, modules = pickle.loads(private)
     for name, value in variables.items():
         os.environ.pop(name, None)
         if value is not None:
             os.environ[name] = value
     # Making an Address anew has its secrets hidden from this process's error texts too.
-    kept_back = [
-        pace_at(place, 60.0 / item.interval) if isinstance(item, Pace) else dataclasses.replace(item)
-        for place, item in enumerate(items)
-    ]
+    kept_back = {
+        key: pace_at(key, 60.0 / item.interval) if isinstance(item, Pace) else dataclasses.replace(item)
+        for key, item in items.items()
+    }
     try:
         payload = load(cargo, kept_back.__getitem__)
     except (ImportError, AttributeError, SyntaxError) as error:
@@ -98,30 +116,22 @@ def unpack(private: bytes, cargo: bytes, pace_at: Callable[[int, float], Pace], 
     return payload
 
 
-def pack_tasks(tasks: Sequence[AnyTask]) -> tuple[dict[int, bytes], list[Any]]:
-    """Each task's pickle by its id, and what they have in common, which the pickles refer to by position."""
+def _pack_tasks(tasks: Sequence[AnyTask], shared: dict[int, Any]) -> dict[int, bytes]:
+    """Each task's pickle by its id. What they have in common is put in `shared`."""
     values = (value for task in tasks for value in (*vars(task).values(), *field_values(task.data).values()))
-    holders, shared = Counter(id(value) for value in values if type(value) not in _SMALL), _Table()
+    holders = Counter(id(value) for value in values if type(value) not in _SMALL)
 
     def refer(value: Any) -> int | None:
         is_shared = holders.get(id(value), 0) > 1 or isinstance(value, _ALWAYS_SHARED)
-        return shared.place(value) if is_shared else None
+        return _put(value, shared) if is_shared else None
 
-    return {id(task): dump(task, refer) for task in tasks}, shared.items
+    return {id(task): dump(task, refer) for task in tasks}
 
 
-class _Table:
-    """A list of objects in which each has one position, by which a pickle can refer to it."""
-
-    def __init__(self) -> None:
-        self.items: list[Any] = []
-        self._places: dict[int, int] = {}
-
-    def place(self, item: Any) -> int:
-        if id(item) not in self._places:
-            self._places[id(item)] = len(self.items)
-            self.items.append(item)
-        return self._places[id(item)]
+def _put(value: Any, table: dict[int, Any]) -> int:
+    """Put a value in a table, and return the key by which a pickle can refer to it."""
+    table[id(value)] = value
+    return id(value)
 
 
 def _variables(address: Address) -> Iterator[str]:
@@ -156,21 +166,13 @@ class _Place(NamedTuple):
         return value
 
 
-@dataclass
 class OwnModules:
     """The values and code digests of the user's modules that an Env uses, as they are in this process.
 
     Modules are pickled by name, so a worker imports them afresh and would miss what a cell has changed since.
     """
 
-    packages: set[str]
-    imported_late: set[str]
-    values: dict[_Place, tuple[str, bytes | None]]
-    """Each one's digest, and its pickle if it can be sent."""
-    code: dict[tuple[str, str], set[str]]
-
-    @classmethod
-    def of(cls, roots: Iterable[Any], packages: set[str], refer: Callable[[Any], Any]) -> "OwnModules":
+    def __init__(self, roots: Iterable[Any], packages: set[str], refer: Callable[[Any], Any]) -> None:
         """As far as these functions, classes and modules lead. Installed `packages` count as the user's too."""
         found = reach(roots, packages)
         late = {name.partition(".")[0] for name in found.imported}
@@ -191,25 +193,32 @@ class OwnModules:
                 return packed if len(packed) <= _LARGEST_BYTES else None
             return None
 
-        values = {place: (_digest(place.get()), pickled(place)) for place in kept}
-        return cls(packages, found.imported, values, _code(values, packages))
+        self._packages, self._imported_late = packages, found.imported
+        self._values = {place: (_digest(place.get()), pickled(place)) for place in kept}
+        """Each one's digest, and its pickle if it can be sent."""
+        self._code = _code(kept, packages)
 
     def impose(self, find: Callable[[Any], Any], warn: Callable[[str], None]) -> None:
         """In a worker, once it has loaded the Env. Raises ConfigError if it has other code."""
-        for name in sorted(self.imported_late):
+        for name in sorted(self._imported_late):
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
         # Plain values first: what holds a function differs for as long as anything that the function reads does.
-        places = sorted(self.values, key=lambda place: not isinstance(place.get(), str | int | float | None))
+        places = sorted(self._values, key=lambda place: not isinstance(place.get(), str | int | float | None))
         sent = [place for place in places if self._differs(place)]
         # Twice, since one may hold another that comes after it.
         for place in filter(self._differs, sent * 2):
             with contextlib.suppress(Exception):
-                if packed := self.values[place][1]:
+                if packed := self._values[place][1]:
                     value = load(packed, lambda key: key.find() if isinstance(key, _Place) else find(key))
                     if not _is_for_this_machine(place.get(), value):
                         setattr(at(place.module, place.holder), place.name, value)
-        self._check_code()
+        for (module, name), digests in _code(self._values, self._packages).items():
+            expected = self._code.get((module, name), digests)
+            if expected - digests and digests - expected:
+                raise ConfigError(
+                    f"A worker imported other code for {module}.{name} than the run has. {_AFTER_AN_EDIT}"
+                )
         if left := [".".join(filter(None, place)) for place in sent if self._differs(place)]:
             warn(
                 f"Workers use their own {', '.join(left)}, which differs from this process's and cannot be replaced. "
@@ -217,14 +226,7 @@ class OwnModules:
             )
 
     def _differs(self, place: _Place) -> bool:
-        return at(place.module, place.holder) is not None and _digest(place.get()) != self.values[place][0]
-
-    def _check_code(self) -> None:
-        for name, digests in _code(self.values, self.packages).items():
-            if (expected := self.code.get(name, digests)) - digests and digests - expected:
-                raise ConfigError(
-                    f"A worker imported other code for {'.'.join(name)} than the run has. {_AFTER_AN_EDIT}"
-                )
+        return at(place.module, place.holder) is not None and _digest(place.get()) != self._values[place][0]
 
 
 def _places(found: Reach) -> Iterator[_Place]:
@@ -301,33 +303,25 @@ def _is_for_this_machine(own: Any, sent: Any) -> bool:
     return are_paths and os.path.isabs(sent) and os.path.exists(own) and not os.path.exists(sent)
 
 
-@contextlib.contextmanager
-def naming_unpicklable(env_spec: EnvSpec, models: Iterable[Model], tasks: Iterable[AnyTask]) -> Iterator[None]:
-    """Turns a failure to pickle into a ConfigError that names each culprit, and the way to it."""
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:
-        signals = [*env_spec.rewards, *env_spec.metrics, *env_spec.controls]
-        parts: list[tuple[str, Any]] = [
-            *((f"the {signal.kind} {signal.name}", signal.function) for signal in signals),
-            *((f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool) for tool in env_spec.all_tools),
-            (f"the flow {flow_name(env_spec.flow)}", env_spec.flow),
-            *((f"the model {model.name}", model) for model in models),
-            ("the agent's settings", env_spec.agent),
-        ]
-        faults = [_fault(label, part) for label, part in parts if not _travels(part)]
-        if not faults:
-            stuck = next((task for task in tasks if not _travels(task)), None)
-            faults = [describe(error) if stuck is None else _fault(f"task {stuck.data.idx}", stuck)]
-        raise ConfigError("The run cannot be sent to workers:" + "".join(f"\n  {fault}" for fault in faults)) from None
+def _faults(cargo: Cargo, tasks: Sequence[AnyTask]) -> list[str]:
+    """A line for each part of the Env that cannot be pickled, or else for the first such task."""
+    spec = cargo.env_spec
+    parts: list[tuple[str, Any]] = [
+        *((f"the {signal.kind} {signal.name}", signal.function) for signal in spec.functions),
+        *((f"the tool {getattr(tool, '__name__', type(tool).__name__)}", tool) for tool in spec.all_tools),
+        (f"the flow {flow_name(spec.flow)}", spec.flow),
+        *((f"the model {model.name}", model) for model in cargo.models),
+        ("the agent's settings", spec.agent),
+    ]
+    of_tasks = (_fault(f"task {task.data.idx}", task) for task in tasks or cargo.samples if not _travels(task))
+    return [_fault(label, part) for label, part in parts if not _travels(part)] or list(itertools.islice(of_tasks, 1))
 
 
 def _fault(label: str, value: Any) -> str:
+    """Names the object in `value` that cannot be pickled, and the way to it."""
     path: list[str] = []
-    seen = {id(value)}
-    while len(path) < _DEEPEST:
+    seen = {id(value): value}
+    while len(path) < _DEEPEST and type(value).__module__.partition(".")[0] not in _OPAQUE:
         if isinstance(value, Model) and not callable(spec_of(value).client) and not _travels(spec_of(value).client):
             return f"{label} has a client of your own. Pass a function that makes it: client=lambda: AsyncOpenAI(...)."
         step = next(((name, part) for name, part in _parts(value) if id(part) not in seen and not _travels(part)), None)
@@ -335,51 +329,33 @@ def _fault(label: str, value: Any) -> str:
             break
         name, value = step
         path += [name] * bool(name)
-        seen.add(id(value))
-        if _is_foreign(value):
-            break
+        seen[id(value)] = value
     what = f"uses {' > '.join(path)}, which is" if path else "is"
     fix = "Make it inside the function that uses it, or import it from a module."
     return f"{label} {what} a {type(value).__name__} that cannot be pickled. {fix}"
 
 
-def _is_foreign(value: Any) -> bool:
-    """A library's object, whose insides would tell the user nothing."""
-    home = type(value).__module__.partition(".")[0]
-    return home in ("openai", "anthropic", "httpx", "aiohttp", "threading", "asyncio", "queue", "concurrent")
-
-
-def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    """What a value holds, under the names that a user would know."""
     if isinstance(value, FunctionType):
-        # Its globals, in the order in which the pickler comes to them.
-        met: list[int] = []
-        _travels(value, lambda part: met.append(id(part)))
-        by_id = {id(item): (name, item) for name, item in value.__globals__.items() if not name.startswith("__")}
-        yield from (by_id[key] for key in dict.fromkeys(met) if key in by_id)
-        yield from enclosed(value).items()
-        yield "a default", [value.__defaults__, value.__kwdefaults__]
-    elif type(value) is CACHED:
-        yield "", value.__wrapped__
-    elif isinstance(value, MethodType):
-        yield from (("self", value.__self__), ("", value.__func__))
-    elif isinstance(value, Mapping):
-        yield from ((str(key), item) for key, item in value.items())
-    elif isinstance(value, list | tuple | set):
-        yield from (("", item) for item in value)
-    else:
-        members = {
-            **getattr(value, "__dict__", {}),
-            **(value.model_extra or {} if isinstance(value, BaseModel) else {}),
-        }
-        own = ((name, item) for name, item in members.items() if not name.startswith(("__", "_abc")))
-        yield from (("" if name.startswith("_") or name == "function" else name, item) for name, item in own)
-        yield "", type(value)
+        scope = value.__globals__ | enclosed(value)
+        named = [(name, scope[name]) for name in use_of(value.__code__).read if name in scope]
+        return [*named, ("a default", [value.__defaults__, value.__kwdefaults__])]
+    if isinstance(value, Mapping):
+        return [(str(key), item) for key, item in value.items()]
+    if isinstance(value, list | tuple | set | MethodType | CACHED):
+        return [("", item) for item in gc.get_referents(value)]
+    members = {**_members(value), **(value.model_extra or {} if isinstance(value, BaseModel) else {})}
+    own = ((name, item) for name, item in members.items() if not name.startswith(("__", "_abc")))
+    return [
+        *(("" if name.startswith("_") or name == "function" else name, item) for name, item in own),
+        ("", type(value)),
+    ]
 
 
-def _travels(value: Any, meet: Callable[[Any], None] | None = None) -> bool:
-    """Whether it can be pickled. `meet` is shown each object that the pickler comes to."""
+def _travels(value: Any) -> bool:
     try:
-        dump(value, meet)
+        dump(value)
     except Exception:
         return False
     return True

@@ -16,13 +16,14 @@ import sys
 import threading
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from typing import IO, Any, Self, cast
 
 from vfnb.support.concurrency import in_thread
 from vfnb.support.pickling import dump
 
-# Every message, on a pipe or a socket, is its length and then its bytes.
+# Every message on a channel is its length and then its bytes.
 _LENGTH = struct.Struct("<Q")
 # The parent's sys.path comes first, since that may be how it found vfnb.
 _PROGRAM = "import pickle, sys; sys.path[:] = sys.argv[2:]; pickle.loads(bytes.fromhex(sys.argv[1]))()  # vfnb worker"
@@ -65,10 +66,6 @@ def _kill_group(pid: int) -> None:
             os.kill(pid, signal.SIGTERM)
 
 
-def _framed(message: bytes) -> bytes:
-    return _LENGTH.pack(len(message)) + message
-
-
 class Channel:
     """A socket that carries whole messages, in order, both ways. It belongs to one event loop."""
 
@@ -83,7 +80,7 @@ class Channel:
     def send(self, message: bytes) -> None:
         """Never blocks or raises: `receive` tells of a peer that is gone."""
         if not self._writer.is_closing():
-            self._writer.write(_framed(message))
+            self._writer.write(_LENGTH.pack(len(message)) + message)
 
     async def drain(self) -> None:
         """Wait until what was sent would arrive even if this process died."""
@@ -126,13 +123,10 @@ class Child(Channel):
     async def start(cls, main: Callable[[Channel], Awaitable[None]], grace: float) -> Self:
         """Messages wait until it has started up. After `close` it has `grace` seconds to end by itself."""
         ours, theirs = socket.socketpair()
-        with theirs, contextlib.ExitStack() as on_failure:
-            reader, writer = await asyncio.open_connection(sock=ours, limit=BUFFER_BYTES)
-            on_failure.callback(writer.close)
+        with ours, theirs:
             entry = functools.partial(_serve_channel, main, theirs.fileno())
-            child = cls(reader, writer, _spawn(entry, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]), grace)
-            on_failure.pop_all()
-        return child
+            process = _spawn(entry, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            return cls(*await asyncio.open_connection(sock=ours.dup(), limit=BUFFER_BYTES), process, grace)
 
     async def receive(self) -> bytes:
         try:
@@ -211,11 +205,11 @@ class _CallWorker:
         self.process = _spawn(_serve_calls, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._requests, self._answers = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
 
-    def ask(self, message: bytes) -> Any:
-        """The first message is a packed call to load, which may import large packages. The second has it run."""
+    def ask(self, packed: list[bytes] | None = None) -> Any:
+        """Have it load packed calls and make all but the last, which may take long. With none, it makes that one."""
         try:
-            _write(self._requests, message)
-            succeeded, value = pickle.loads(_read(self._answers))
+            _send(self._requests, packed)
+            succeeded, value = pickle.load(self._answers)
         except (EOFError, OSError, ValueError):
             raise WorkerFailure(f"its worker process died with exit status {self.process.wait()}") from None
         if not succeeded:
@@ -223,24 +217,15 @@ class _CallWorker:
         return value
 
     def kill(self) -> None:
-        if self.process.poll() is None:
-            _kill_group(self.process.pid)
-        self.process.wait()
-        for pipe in (self._requests, self._answers):
-            with contextlib.suppress(OSError):
-                pipe.close()
+        with contextlib.suppress(OSError), self.process:
+            if self.process.poll() is None:
+                _kill_group(self.process.pid)
 
 
-def _write(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(_framed(message))
+def _send(pipe: IO[bytes], value: object) -> None:
+    """Nothing is written if the value cannot be pickled."""
+    pipe.write(pickle.dumps(value))
     pipe.flush()
-
-
-def _read(pipe: IO[bytes]) -> bytes:
-    header = pipe.read(_LENGTH.size)
-    if len(header) < _LENGTH.size:
-        raise EOFError
-    return pipe.read(_LENGTH.unpack(header)[0])
 
 
 def _serve_calls() -> None:
@@ -249,27 +234,37 @@ def _serve_calls() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     while True:
-        packed = _read(requests)
+        *preparations, packed = pickle.load(requests)
         try:
+            for prepare in preparations:
+                pickle.loads(prepare)()
             call = pickle.loads(packed)
-            _write(answers, pickle.dumps((True, None)))
-            _read(requests)
+            _send(answers, (True, None))
+            pickle.load(requests)
             result = call()
             if inspect.isawaitable(result):
                 result = asyncio.run(asyncio.wait_for(result, None))
-            answer = pickle.dumps((True, result))
+            _send(answers, (True, result))
         except BaseException as error:
             kind, frames = type(error), error.__traceback__ and error.__traceback__.tb_next
             lines = "".join(traceback.format_exception(kind, error, frames))
-            answer = pickle.dumps((False, (f"{kind.__name__}: {error}", lines, kind.__name__)))
-        _write(answers, answer)
+            _send(answers, (False, (f"{kind.__name__}: {error}", lines, kind.__name__)))
 
 
-class _IdleWorkers:
-    """Call workers that wait to be used again."""
+class ProcessPool:
+    """Call workers that are started as they are needed, and used again. `close` kills them."""
 
     def __init__(self) -> None:
         self.idle: list[_CallWorker] = []
+        self._places = asyncio.Semaphore(cores())
+
+    async def call(self, call: bytes, timeout: float | None) -> Any:
+        """Run a packed callable. The timeout covers neither the wait for a worker nor that worker's start."""
+        async with self._places:
+            with self.borrow() as worker:
+                await in_thread(lambda: worker.ask([call]))
+                async with asyncio.timeout(timeout):
+                    return await in_thread(worker.ask)
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[_CallWorker]:
@@ -297,37 +292,12 @@ class _IdleWorkers:
         return _CallWorker()
 
 
-class ProcessPool(contextlib.ExitStack):
-    """The call workers of one run. It holds nothing until its first call, and `close` kills them."""
-
-    @functools.cached_property
-    def _resources(self) -> tuple[asyncio.Semaphore, _IdleWorkers]:
-        return asyncio.Semaphore(cores()), self.enter_context(contextlib.closing(_IdleWorkers()))
-
-    async def call(self, call: bytes, timeout: float | None) -> Any:
-        """Run a packed callable. The timeout covers neither the wait for a worker nor that worker's start."""
-        places, workers = self._resources
-        async with places:
-            with workers.borrow() as worker:
-                await in_thread(lambda: worker.ask(call))
-                async with asyncio.timeout(timeout):
-                    return await in_thread(lambda: worker.ask(b"go"))
-
-
-class _SharedWorkers(_IdleWorkers):
-    """Call workers that stay for the life of the process, for calls whose imports take seconds."""
-
-    def __init__(self) -> None:
-        self._reset()
-        atexit.register(self.close)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
-
-    def _reset(self) -> None:
-        self.places, self.idle = threading.Semaphore(cores()), []
-
-
-_shared = _SharedWorkers()
+# These workers stay for the life of the process, since their imports take seconds. A fork gets its own.
+_shared = ProcessPool()
+_shared_places: defaultdict[int, threading.Semaphore] = defaultdict(functools.partial(threading.Semaphore, cores()))
+atexit.register(_shared.close)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shared.idle.clear)
 
 
 def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Callable[[], Any] = tuple) -> Any:
@@ -337,8 +307,8 @@ def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Call
     raises TimeoutError. A call that raises or kills its worker raises WorkerFailure, and a worker that cannot start
     or load the call raises RuntimeError. `prepare` runs first and is not timed, for imports that take seconds.
     """
-    packed = pack(_TimedCall(call, timeout, prepare))
-    with _shared.places:
+    packed = [pack(prepare), pack(functools.partial(_timed, call, min(timeout or _LONGEST_TIMER, _LONGEST_TIMER)))]
+    with _shared_places[os.getpid()]:
         try:
             return _call_once(packed, timeout)
         except WorkerFailure as failure:
@@ -348,38 +318,29 @@ def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Call
         return _call_once(packed, timeout)
 
 
-def _call_once(packed: bytes, timeout: float) -> Any:
+def _call_once(packed: list[bytes], timeout: float) -> Any:
     with _shared.borrow() as worker:
         try:
             worker.ask(packed)
         except WorkerFailure as error:
             raise RuntimeError(f"A worker process could not start: {error}") from error
         try:
-            return worker.ask(b"go")
+            return worker.ask()
         except WorkerFailure:
             if worker.process.poll() == -getattr(signal, "SIGPROF", signal.NSIG):
                 raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
             raise
 
 
-class _TimedCall:
-    """A call that ends its own process once it has used `seconds` of CPU time."""
-
-    def __init__(self, call: Callable[[], Any], seconds: float, prepare: Callable[[], Any]) -> None:
-        self.call, self.seconds, self.prepare = call, min(seconds or _LONGEST_TIMER, _LONGEST_TIMER), prepare
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self.prepare()
-
-    def __call__(self) -> Any:
-        with contextlib.ExitStack() as timer:
-            if hasattr(signal, "setitimer"):
-                # With no handler the signal ends the process, even in the middle of one long operation in C.
-                signal.signal(signal.SIGPROF, signal.SIG_DFL)
-                signal.setitimer(signal.ITIMER_PROF, self.seconds)
-                timer.callback(signal.setitimer, signal.ITIMER_PROF, 0)
-            else:  # Windows can only limit the time on the clock.
-                faulthandler.dump_traceback_later(self.seconds, exit=True)
-                timer.callback(faulthandler.cancel_dump_traceback_later)
-            return self.call()
+def _timed(call: Callable[[], Any], seconds: float) -> Any:
+    """Make the call, and end this process if it uses `seconds` of CPU time."""
+    with contextlib.ExitStack() as timer:
+        if hasattr(signal, "setitimer"):
+            # With no handler the signal ends the process, even in the middle of one long operation in C.
+            signal.signal(signal.SIGPROF, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            timer.callback(signal.setitimer, signal.ITIMER_PROF, 0)
+        else:  # Windows can only limit the time on the clock.
+            faulthandler.dump_traceback_later(seconds, exit=True)
+            timer.callback(faulthandler.cancel_dump_traceback_later)
+        return call()

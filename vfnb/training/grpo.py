@@ -4,14 +4,13 @@ import importlib.metadata
 import math
 import re
 import threading
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from statistics import fmean
 from typing import Any
 
-from vfnb.analysis.outcomes import Measure, training_rewards
-from vfnb.analysis.rows import scores_row
+from vfnb.analysis.outcomes import Measure, grouped, training_rewards
+from vfnb.analysis.rows import named_scores, scores_row
 from vfnb.checks.marks import Marks
 from vfnb.engine.runner import make_plan
 from vfnb.engine.scheduler import Work, run_all
@@ -21,11 +20,13 @@ from vfnb.models.model import Model
 from vfnb.records.calls import Request, Response, Usage
 from vfnb.records.config import merge_sampling
 from vfnb.records.episode import Episode, fault_owner, slot_of
-from vfnb.records.errors import ConfigError, VfnbWarning
+from vfnb.records.errors import ConfigError, notify
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.task_data import opening_messages
+from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.flows.base import SingleAgent, flow_name
+from vfnb.rollout.task_setup import TaskSetup
 from vfnb.support.concurrency import wait
 from vfnb.support.jsonable import clean_text
 from vfnb.support.text import one_line, printable
@@ -38,6 +39,7 @@ _FIRST_TRL_TO_SKIP_UNSCORED = (1, 6)
 _FIRST_TRL_TO_MATCH_METRICS_BY_NAME = (1, 14)
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
+_TRAINER = Model.from_function(lambda messages: "", name="trainer")
 _completion: ContextVar[Response] = ContextVar("completion")
 
 
@@ -46,56 +48,6 @@ class _TrainersCompletion(Backend):
 
     async def complete(self, request: Request) -> Response:
         return _completion.get()
-
-
-class _Prompts:
-    """The Env's tasks as the rows of the trainer's dataset, and the way back from a row to its task."""
-
-    def __init__(self, env_spec: EnvSpec, taskset: Taskset, n: int | None) -> None:
-        self.env_spec = env_spec.for_taskset(taskset)
-        self.model = Model.from_function(lambda messages: "", name="trainer")
-        self.context = RunContext(self.env_spec, self.model)
-        plan = make_plan(taskset, n, 1, self.context, threading.Event())
-        self.context.check()
-        for task in plan.tasks:
-            self._check_task(task)
-        if not any(
-            setup.scorer.rewards or setup.hooks or setup.scores_in_sandbox for setup in self.context.setups.all()
-        ):
-            raise ConfigError("This Env has no reward, so there is nothing to train on. Give it rewards=[...].")
-        self._tasks = {(task.data.idx, task.hash): task for task in plan.tasks}
-        self.rows = [
-            {"prompt": [*map(as_chat, self._opening(task))], "task_idx": task.data.idx, "task_hash": task.hash}
-            for task in plan.tasks
-        ]
-
-    def _opening(self, task: AnyTask) -> list[Message]:
-        own = self.context.setups.role("agent").system_prompt
-        return opening_messages(task.data, self.context.setups.of(task).system_prompt if own is None else own)
-
-    def _check_task(self, task: AnyTask) -> None:
-        task_setup = self.context.setups.of(task)
-        if task_setup.for_role("agent").toolbox.parts:
-            raise _refusal("it has tools")
-        for control in task_setup.controls.all:
-            if control.signal.kind == "intercept" and control.subject == "request":
-                raise _refusal(f"its {control.label} may change the prompt")
-        if has_images(self._opening(task)):
-            raise ConfigError(f"Task {task.data.idx} has an image, and to_grpo hands over only text.")
-
-    def task(self, idx: int, digest: str, prompt: list[Row]) -> AnyTask:
-        task = self._tasks.get((idx, digest))
-        if task is None:
-            raise ConfigError(
-                f"Task {idx} of the trainer's dataset is not one of this reward's. Take the training and evaluation "
-                "sets from one call of to_grpo, as with dataset.train_test_split()."
-            )
-        if not isinstance(prompt, list) or [*map(_said, prompt)] != [(m.role, m.text) for m in self._opening(task)]:
-            raise ConfigError(
-                f"The prompt of task {idx} was changed after to_grpo, so it would be scored against another. Change "
-                "the Env's tasks or system_prompt instead."
-            )
-        return task
 
 
 class _CompletionReader:
@@ -160,15 +112,13 @@ class GRPOReward:
     None, and so no gradient.
     """
 
-    def __init__(self, prompts: _Prompts, reader: _CompletionReader, concurrency: int) -> None:
-        self._prompts, self._reader, self._concurrency = prompts, reader, concurrency
-        self._env_spec = prompts.env_spec
-        self.__name__ = self._env_spec.name
+    def __init__(self, context: RunContext, tasks: list[AnyTask], reader: _CompletionReader, concurrency: int) -> None:
+        self._context, self._reader, self._concurrency = context, reader, concurrency
+        self._tasks = {(task.data.idx, task.hash): task for task in tasks}
+        self.__name__ = context.env_spec.name
         self.last_episodes: list[Episode] = []
         """The latest batch, with each completion's scores and errors."""
         self._said: set[object] = set()
-        for text in [*self._env_spec.redefinitions(), *_unapplied(prompts.context)]:
-            self._warn(text, text)
 
     def __call__(
         self,
@@ -191,9 +141,7 @@ class GRPOReward:
                 "The trainer has another reward function beside the Env's. TRL would then count a completion that "
                 "an outage left with no score as 0. Move that function into the Env's rewards=[...]."
             )
-        tasks = [
-            self._prompts.task(*row) for row in zip(columns["task_idx"], columns["task_hash"], prompts, strict=True)
-        ]
+        tasks = [self._task(*row) for row in zip(columns["task_idx"], columns["task_hash"], prompts, strict=True)]
         options = self._reader.template_options(trainer, prompts)
         responses = [
             self._reader.response(*row, options) for row in zip(prompts, completions, completion_ids, strict=True)
@@ -202,17 +150,34 @@ class GRPOReward:
         for episode in self.last_episodes:
             if episode.status not in ("scored", "dropped"):
                 self._explain(episode)
+        accelerator = getattr(trainer, "accelerator", None)
         if log_metric:
-            _log(self.last_episodes, log_metric)
-        return _rewards(self.last_episodes, getattr(trainer, "accelerator", None))
+            _log(self.last_episodes, log_metric, accelerator)
+        return _rewards(self.last_episodes, accelerator)
 
     def __repr__(self) -> str:
-        return printable(f"<GRPOReward of {self._env_spec.name}>")
+        return printable(f"<GRPOReward of {self.__name__}>")
+
+    def _task(self, idx: int, digest: str, prompt: list[Row]) -> AnyTask:
+        """The task that a row of the trainer's dataset stands for."""
+        task = self._tasks.get((idx, digest))
+        if task is None:
+            raise ConfigError(
+                f"Task {idx} of the trainer's dataset is not one of this reward's. Take the training and evaluation "
+                "sets from one call of to_grpo, as with dataset.train_test_split()."
+            )
+        own = [(message.role, message.text) for message in _opening(self._context, task)]
+        if not isinstance(prompt, list) or [(message.get("role"), message.get("content")) for message in prompt] != own:
+            raise ConfigError(
+                f"The prompt of task {idx} was changed after to_grpo, so it would be scored against another. Change "
+                "the Env's tasks or system_prompt instead."
+            )
+        return task
 
     async def _score(self, tasks: list[AnyTask], responses: list[Response]) -> list[Episode]:
         """Each batch opens and closes its own connections, since nothing tells a reward that training is over."""
-        context = RunContext(self._env_spec, self._prompts.model)
-        context.setups = self._prompts.context.setups
+        context = RunContext(self._context.env_spec, _TRAINER)
+        context.setups = self._context.setups
 
         def jobs() -> Iterator[Work]:
             for task, response in zip(tasks, responses, strict=True):
@@ -224,25 +189,23 @@ class GRPOReward:
 
         episodes: list[Episode] = []
         async with UnsavedRun(context).opened() as unsaved:
-            context.connections[self._prompts.model].backend = _TrainersCompletion()
+            context.connections[_TRAINER].backend = _TrainersCompletion()
             await run_all(jobs(), len(tasks), self._concurrency)
         return episodes
 
     def _explain(self, episode: Episode) -> None:
+        """Warn of a missing score, once for each cause."""
         marks = Marks.of(episode)
         stop = next((trace.info["scoring_skipped"] for trace in episode.traces if "scoring_skipped" in trace.info), "")
         cause = f"{stop} skips scoring" if stop else one_line(marks.why_unscored, 300)
-        result = "its group's lowest reward" if fault_owner(episode) == "unknown" else "no advantage"
-        self._warn(
-            (marks.error.signal, marks.error.type) if marks.error else cause,
-            f"A completion of task {episode.task.data.idx} has no score, and so gets {result}: {cause}. The "
-            "trainer logs the share of these as vfnb/unscored; see the reward's last_episodes.",
-        )
-
-    def _warn(self, kind: object, text: str) -> None:
+        kind = (marks.error.signal, marks.error.type) if marks.error else cause
         if kind not in self._said:
             self._said.add(kind)
-            warnings.warn(printable(text), VfnbWarning, stacklevel=1)
+            result = "its group's lowest reward" if fault_owner(episode) == "unknown" else "no advantage"
+            notify(
+                f"A completion of task {episode.task.data.idx} has no score, and so gets {result}: {cause}. The "
+                "trainer logs the share of these as vfnb/unscored; see the reward's last_episodes."
+            )
 
 
 def to_grpo(
@@ -254,8 +217,28 @@ def to_grpo(
         raise ImportError("This TRL trains on a completion with no score as if it scored 0. Install trl>=1.6.")
     _check_agent(env_spec)
     concurrency = whole_number(concurrency, "concurrency", least=1)
-    prompts = _Prompts(env_spec, taskset, None if n is None else whole_number(n, "n", least=1))
-    return as_dataset(prompts.rows, _COLUMNS), GRPOReward(prompts, _CompletionReader(tokenizer), concurrency)
+    n = None if n is None else whole_number(n, "n", least=1)
+    context = RunContext(env_spec.for_taskset(taskset), _TRAINER)
+    tasks = make_plan(taskset, n, 1, context, threading.Event()).tasks
+    context.check()
+    _check_setups(context.setups.all())
+    rows = [_row(context, task) for task in tasks]
+    for text in env_spec.redefinitions():
+        notify(text)
+    _warn_of_sampling(env_spec.role("agent"))
+    return as_dataset(rows, _COLUMNS), GRPOReward(context, tasks, _CompletionReader(tokenizer), concurrency)
+
+
+def _opening(context: RunContext, task: AnyTask) -> list[Message]:
+    own = context.setups.role("agent").system_prompt
+    return opening_messages(task.data, context.setups.of(task).system_prompt if own is None else own)
+
+
+def _row(context: RunContext, task: AnyTask) -> Row:
+    prompt = _opening(context, task)
+    if has_images(prompt):
+        raise ConfigError(f"Task {task.data.idx} has an image, and to_grpo hands over only text.")
+    return {"prompt": [*map(as_chat, prompt)], "task_idx": task.data.idx, "task_hash": task.hash}
 
 
 def _rewards(episodes: Sequence[Episode], accelerator: Any) -> list[float | None]:
@@ -266,53 +249,36 @@ def _rewards(episodes: Sequence[Episode], accelerator: Any) -> list[float | None
         # A group may be spread over several processes, each of which has an equal part of the batch.
         everyones = importlib.import_module("accelerate.utils").gather_object(own)
         start = accelerator.process_index * len(own)
-    groups: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
-    for position, score in enumerate(everyones):
-        groups[score.slot.hash, score.task_idx].append(position)
-    rewards: dict[int, float] = {}
-    for positions in groups.values():
-        rewards.update(zip(positions, training_rewards([everyones[i] for i in positions]), strict=True))
-    return [None if math.isnan(rewards[i]) else rewards[i] for i in range(start, start + len(own))]
+    groups = grouped(everyones, lambda score: (score.slot.hash, score.task_idx))
+    of_task = {task: iter(training_rewards(group)) for task, group in groups.items()}
+    rewards = [next(of_task[score.slot.hash, score.task_idx]) for score in everyones]
+    return [None if math.isnan(reward) else reward for reward in rewards[start : start + len(own)]]
 
 
-def _said(message: Row) -> tuple[Any, Any]:
-    return message.get("role"), message.get("content")
-
-
-def _log(episodes: Sequence[Episode], log_metric: Callable[[str, float], None]) -> None:
-    means = _means(episodes)
-    accelerator = getattr(getattr(log_metric, "__self__", None), "accelerator", None)
+def _log(episodes: Sequence[Episode], log_metric: Callable[[str, float], None], accelerator: Any) -> None:
+    """Log the share with no score, and each reward and metric under its name in `run.episodes`."""
+    scored = [scores_row(episode) for episode in episodes if episode.status == "scored"]
+    log_metric("vfnb/unscored", (len(episodes) - len(scored)) / len(episodes))
     # Each process would gather once for each of its own names, so one with other names would hang the rest.
     if getattr(accelerator, "num_processes", 1) > 1 and _trl_is_before(_FIRST_TRL_TO_MATCH_METRICS_BY_NAME):
-        means = {"unscored": means["unscored"]}
-    for name, value in means.items():
-        log_metric(f"vfnb/{name}", value)
+        return
+    for kind in ("reward", "metric"):
+        values = (item for row in scored for item in named_scores(row["traces"], f"{kind}s").items())
+        known = (item for item in values if not math.isnan(item[1]))
+        for name, items in grouped(known, lambda item: item[0]).items():
+            log_metric(f"vfnb/{kind}_{name}", fmean(value for _, value in items))
 
 
-def _means(episodes: Sequence[Episode]) -> dict[str, float]:
-    """The share with no score, and each reward and metric under its name in `run.episodes`."""
-    values: defaultdict[str, list[float]] = defaultdict(list)
-    for episode in episodes:
-        values["unscored"].append(episode.status != "scored")
-        for trace in episode.traces if episode.status == "scored" else ():
-            named = {f"reward_{name}": reward.score for name, reward in trace.rewards.items() if reward}
-            for name, value in (named | {f"metric_{name}": value for name, value in trace.metrics.items()}).items():
-                if value is not None:
-                    values[name].append(value)
-    return {name: sum(found) / len(found) for name, found in values.items()}
-
-
-def _unapplied(context: RunContext) -> list[str]:
-    """A warning, if the Env shapes its replies in ways that only the sampler can carry out."""
-    role = context.setups.role("agent")
+def _warn_of_sampling(role: Role) -> None:
+    """For an Env that shapes its replies in ways that only the sampler can carry out."""
     settings = {"max_turn_tokens": role.max_turn_tokens, **merge_sampling(role.sampling)}
     listed = ", ".join(f"{name}={value!r}" for name, value in settings.items() if value is not None)
-    text = (
-        f"GRPOTrainer samples by itself, so it does not apply this Env's {listed}. Each completion is scored whole, "
-        "and may earn what it would not in a run. Set the same in GRPOConfig: max_completion_length, temperature, "
-        "chat_template_kwargs, or generation_kwargs for the rest."
-    )
-    return [text] if listed else []
+    if listed:
+        notify(
+            f"GRPOTrainer samples by itself, so it does not apply this Env's {listed}. Each completion is scored "
+            "whole, and may earn what it would not in a run. Set the same in GRPOConfig: max_completion_length, "
+            "temperature, chat_template_kwargs, or generation_kwargs for the rest."
+        )
 
 
 def _trl_is_before(release: tuple[int, int]) -> bool:
@@ -330,6 +296,16 @@ def _check_agent(env_spec: EnvSpec) -> None:
         raise _refusal(f"it has the {role.harness.id} harness")
     if role.model or role.model_name or not role.trainable:
         raise _refusal("its agent is not the model under training")
+
+
+def _check_setups(setups: list[TaskSetup]) -> None:
+    if any(setup.for_role("agent").toolbox.parts for setup in setups):
+        raise _refusal("it has tools")
+    for control in (control for setup in setups for control in setup.controls.all):
+        if control.signal.kind == "intercept" and control.subject == "request":
+            raise _refusal(f"its {control.label} may change the prompt")
+    if not any(setup.scorer.rewards or setup.hooks or setup.scores_in_sandbox for setup in setups):
+        raise ConfigError("This Env has no reward, so there is nothing to train on. Give it rewards=[...].")
 
 
 def _refusal(cause: str) -> ConfigError:

@@ -9,15 +9,14 @@ import queue
 import re
 import statistics
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from vfnb.analysis.outcomes import is_right
+from vfnb.analysis.outcomes import grouped, is_right
 from vfnb.engine.scheduler import RunEnded, RunStarted, Subscriber, Tick
-from vfnb.records.episode import Episode, fault_owner, slot_of
-from vfnb.records.errors import EndpointError, ResumeError, StorageError, TaskError, VfnbWarning
+from vfnb.records.episode import Episode, fault_owner
+from vfnb.records.errors import EndpointError, ResumeError, StorageError, TaskError, VfnbWarning, notify
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.task_data import field_values
 from vfnb.records.trace import Trace
@@ -284,7 +283,7 @@ class _Searcher:
         # The user's filter may make warnings errors, but the search is paid for.
         with contextlib.suppress(VfnbWarning):
             if is_new:
-                warnings.warn(one_line(text, 1000), VfnbWarning, stacklevel=1)
+                notify(one_line(text, 1000))
 
     @property
     def _way_on(self) -> str:
@@ -452,7 +451,5 @@ def _met_outage(episode: Episode) -> bool:
 
 def _in_order_of(tasks: list[AnyTask], run: Run) -> list[Episode]:
     """gepa pads a batch, so a task may come twice."""
-    episodes: dict[str, list[Episode]] = {}
-    for episode in run:
-        episodes.setdefault(slot_of(episode).hash, []).append(episode)
+    episodes = grouped(run, lambda episode: episode.task.hash)
     return [episodes[task.hash].pop(0) for task in tasks]

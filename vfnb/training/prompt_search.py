@@ -3,33 +3,31 @@
 `optimize.py` carries the search out.
 """
 
-import dataclasses
 import hashlib
 import importlib.metadata
+import itertools
 import json
 import math
-import numbers
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from vfnb.analysis.comparison import Comparison
+from vfnb.analysis.outcomes import checked_number, grouped
 from vfnb.engine.launch import RunRequest
 from vfnb.engine.resume import Resume
-from vfnb.engine.runner import Abandoned
 from vfnb.engine.settings import RECORD, Settings, differences, scoring_differences
 from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.task_data import opening_messages, to_json
 from vfnb.rollout.context import EnvSpec, env_spec_of
 from vfnb.run import Run
-from vfnb.store import layout
-from vfnb.store.layout import RunState
+from vfnb.store.layout import SEARCH_JOURNAL, RunState
 from vfnb.store.writer import LockedFolder, run_path, write_whole
 from vfnb.support.importing import require
 from vfnb.support.jsonable import jsonable
@@ -49,24 +47,9 @@ _MOST_BY_DEFAULT = {"test": 50, "val": 30, "train": 100}
 _READ_OF_AN_ENDLESS_TASKSET = 1000
 _LABELS = ("idx", "id", "name", "system_prompt")
 
-JOURNAL = layout.SEARCH_JOURNAL
 CANDIDATES = "candidates.json"
 STEPS = "steps"
 BEST_PROMPT = "best_system_prompt.txt"
-
-
-@dataclass
-class SearchPlan:
-    """A search that is ready to start: its folder, starting prompt and tasks, and what a resume must match."""
-
-    path: Path
-    prompt: str
-    splits: dict[str, list[AnyTask]]
-    repeats: int
-    """Tasks that were left out for being the same as another."""
-    batch_size: int
-    shape: dict[str, Any]
-    settings: Settings
 
 
 @dataclass(kw_only=True)
@@ -90,7 +73,7 @@ class SearchRequest:
     resume: Resume
 
     def __post_init__(self) -> None:
-        self._run = RunRequest(
+        self.run = RunRequest(
             self.model, None, 1, self.concurrency, self.sampling, self.name, self.output_dir, self.resume, None, None
         )
         try:
@@ -101,48 +84,53 @@ class SearchRequest:
         self.batch_size = whole_number(self.batch_size, "batch_size", least=1)
         self.seed = whole_number(self.seed, "seed", least=0)
         asked = {"train": self.num_train, "val": self.num_val, "test": self.num_test}
-        self._sizes = {key: None if n is None else whole_number(n, f"num_{key}", least=1) for key, n in asked.items()}
+        self.sizes = {key: None if n is None else whole_number(n, f"num_{key}", least=1) for key, n in asked.items()}
         if self.max_reward is not None:
-            if not isinstance(self.max_reward, numbers.Real) or not math.isfinite(self.max_reward):
-                raise ConfigError(f"max_reward must be a number, or None, not {self.max_reward!r}.")
-            self.max_reward = float(self.max_reward)
+            self.max_reward = checked_number(self.max_reward, "max_reward", 1)
         columns: Any = self.reflection_columns
         self.columns = columns if isinstance(columns, list | tuple | None) else [columns]
         if not all(isinstance(column, str) for column in self.columns or ()):
             raise ConfigError(f'reflection_columns takes names, as in ["answer", "hint"], not {columns!r}.')
 
-    def prepare(self, env: "Env", abandoned: threading.Event) -> SearchPlan:
+    def prepare(self, env: "Env", abandoned: threading.Event) -> "SearchPlan":
+        return SearchPlan(self, env, abandoned)
+
+
+class SearchPlan:
+    """A search that is ready to start: its folder, starting prompt and tasks, and what a resume must match."""
+
+    def __init__(self, request: SearchRequest, env: "Env", abandoned: threading.Event) -> None:
         require("gepa", extra="optimize", purpose="A prompt search")
-        check_keys(self.reflection_model)
+        check_keys(request.reflection_model)
         env_spec, taskset = env_spec_of(env), as_taskset(env.tasks)
-        splits, repeats = split(taskset, env_spec, self._sizes, self.seed, abandoned)
-        drawn = [task for tasks in splits.values() for task in tasks]
-        prompt = starting_prompt(env_spec, drawn)
-        resolved = self._run.resolve(env_spec, subset(taskset, drawn), abandoned)
+        self.splits, self.repeats = split(taskset, env_spec, request.sizes, request.seed, abandoned)
+        drawn = [task for tasks in self.splits.values() for task in tasks]
+        self.prompt = starting_prompt(env_spec, drawn)
+        resolved = request.run.resolve(env_spec, subset(taskset, drawn), abandoned)
         if all(env_spec.role(name).system_prompt is not None for name in resolved.context.role_names or ["agent"]):
             raise ConfigError(
                 "Every role of the flow has a system_prompt of its own, so the Env's would change nothing. "
                 "Move the one to improve from its role to env.system_prompt."
             )
-        batch_size = min(self.batch_size, len(splits["train"]))
-        val, test = len(splits["val"]), len(splits["test"])
-        least = 2 * (batch_size + val + test)
-        if least > self.max_rollouts:
+        self.batch_size = min(request.batch_size, len(self.splits["train"]))
+        val, test = len(self.splits["val"]), len(self.splits["test"])
+        least = 2 * (self.batch_size + val + test)
+        if least > request.max_rollouts:
             raise ConfigError(
-                f"max_rollouts is {self.max_rollouts:,}, and trying one new prompt takes {least:,}: it and the "
-                f"starting prompt each get {batch_size:,} train, {val:,} validation and {test:,} test tasks. "
+                f"max_rollouts is {request.max_rollouts:,}, and trying one new prompt takes {least:,}: it and the "
+                f"starting prompt each get {self.batch_size:,} train, {val:,} validation and {test:,} test tasks. "
                 "Raise max_rollouts, or lower num_val or num_test."
             )
-        shape = {
-            "the starting prompt": prompt,
-            "the tasks or their split": digest({key: [t.hash for t in tasks] for key, tasks in splits.items()}),
-            "seed": self.seed,
-            "batch_size": batch_size,
-            "max_reward": self.max_reward,
+        self.shape = {
+            "the starting prompt": self.prompt,
+            "the tasks or their split": digest({key: [t.hash for t in tasks] for key, tasks in self.splits.items()}),
+            "seed": request.seed,
+            "batch_size": self.batch_size,
+            "max_reward": request.max_reward,
             "the version of gepa": importlib.metadata.version("gepa"),
         }
-        path = run_path(self.output_dir, self.name, env_spec.name, "optimize")
-        return SearchPlan(path, prompt, splits, repeats, batch_size, shape, resolved.config[RECORD])
+        self.settings: Settings = resolved.config[RECORD]
+        self.path = run_path(request.output_dir, request.name, env_spec.name, "optimize")
 
 
 def subset(taskset: Taskset, tasks: list[AnyTask]) -> Taskset:
@@ -162,22 +150,17 @@ def split(
     The draw depends on what the tasks say and on `seed`, and not on their order.
     """
     enough = max(_READ_OF_AN_ENDLESS_TASKSET, 2 * sum(size or 0 for size in asked.values()))
-    tasks = []
-    for task in taskset if taskset.bounded else taskset.take(enough):
-        if abandoned.is_set():
-            raise Abandoned
-        tasks.append(task)
-    distinct = _distinct(tasks, _wording)
+    source = taskset if taskset.bounded else taskset.take(enough)
+    tasks = list(itertools.takewhile(lambda _: not abandoned.is_set(), source))
+    distinct = grouped(tasks, _wording)
     is_one_question = env_spec.flow.scores_a_reply and not env_spec.tools and all(type(task) is Task for task in tasks)
     # A game or a repository may give every task the same opening, and hold the difference in a field.
-    by_fields = {} if is_one_question else _distinct(tasks, _fields)
+    by_fields = {} if is_one_question else grouped(tasks, _fields)
     if len(by_fields) > 2 * len(distinct):
         distinct = by_fields
-    drawn = [distinct[key] for key in sorted(distinct, key=lambda key: digest([seed, key]))]
-    found, start = {}, 0
-    for name, size in _sizes(asked, len(drawn), len(tasks)).items():
-        found[name], start = drawn[start : start + size], start + size
-    return found, len(tasks) - len(drawn)
+    drawn = (distinct[key][0] for key in sorted(distinct, key=lambda key: digest([seed, key])))
+    sizes = _sizes(asked, len(distinct), len(tasks))
+    return {name: list(itertools.islice(drawn, size)) for name, size in sizes.items()}, len(tasks) - len(distinct)
 
 
 def starting_prompt(env_spec: EnvSpec, tasks: Iterable[AnyTask]) -> str:
@@ -191,13 +174,6 @@ def starting_prompt(env_spec: EnvSpec, tasks: Iterable[AnyTask]) -> str:
             "If that is what you want, give the one to start from as env.system_prompt."
         )
     return own.pop()
-
-
-def _distinct(tasks: list[AnyTask], identity: Callable[[AnyTask], str]) -> dict[str, AnyTask]:
-    found: dict[str, AnyTask] = {}
-    for task in tasks:
-        found.setdefault(identity(task), task)
-    return found
 
 
 def _wording(task: AnyTask) -> str:
@@ -255,7 +231,7 @@ class Journal(LockedFolder):
 
     def open(self, resume: Resume) -> None:
         """Take over the steps of the search that is there, if any."""
-        if (self.path / JOURNAL).exists():
+        if (self.path / SEARCH_JOURNAL).exists():
             self._take_over(resume)
         self._save()
 
@@ -289,7 +265,7 @@ class Journal(LockedFolder):
     def _save(self) -> None:
         # Twice a step, so not indented, which only the slow encoder can do.
         with self._explained():
-            write_whole(self.path / JOURNAL, json.dumps(self._saved.model_dump()).encode())
+            write_whole(self.path / SEARCH_JOURNAL, json.dumps(self._saved.model_dump()).encode())
 
     def _take_over(self, resume: Resume) -> None:
         name, now = self.path.name, self._saved
@@ -298,10 +274,10 @@ class Journal(LockedFolder):
                 f"Search {name!r} exists. Either pass resume=True to continue it, or choose another name."
             )
         try:
-            before = _Saved.model_validate(json.loads((self.path / JOURNAL).read_bytes()))
+            before = _Saved.model_validate(json.loads((self.path / SEARCH_JOURNAL).read_bytes()))
         except ValueError:
             raise StorageError(
-                f"{self.path / JOURNAL} is damaged, or from a later vfnb. The runs in {STEPS}/ open without it."
+                f"{self.path / SEARCH_JOURNAL} is damaged, or from a later vfnb. The runs in {STEPS}/ open without it."
             ) from None
         # Until a step has counted, the first run's own resume deals with a change, such as a mended reward.
         if not any(step.finished for step in before.steps.values()):
@@ -347,8 +323,8 @@ class SearchState:
     state: RunState = "running"
     activity: str = "starting"
     comparison: Comparison | None = None
-    runs: dict[str, Run] = dataclasses.field(default_factory=dict)
-    notes: dict[str, str] = dataclasses.field(default_factory=dict)
+    runs: dict[str, Run] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
     """By topic."""
 
     @property
@@ -358,7 +334,7 @@ class SearchState:
 
     def rows(self) -> list[dict[str, Any]]:
         best = self.best
-        return [dataclasses.asdict(item) | {"best": item is best} for item in self.candidates]
+        return [asdict(item) | {"best": item is best} for item in self.candidates]
 
 
 class PromptSearch:

@@ -4,21 +4,29 @@ import itertools
 import json
 import math
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from vfnb.analysis.groups import group_advantages, is_flat
-from vfnb.analysis.outcomes import Measure, Outcome, average, by_episode, is_right, training_rewards
+from vfnb.analysis.outcomes import (
+    Measure,
+    Outcome,
+    average,
+    by_episode,
+    checked_number,
+    grouped,
+    is_right,
+    training_rewards,
+)
 from vfnb.analysis.rows import scores_row
 from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
 from vfnb.records.graph import MessageNode, path_to
-from vfnb.records.messages import AssistantMessage, ImageUrlContentPart, Message, Tool, ToolMessage
-from vfnb.records.trace import Trace, as_score
-from vfnb.store.reader import Entry
+from vfnb.records.messages import AssistantMessage, ImageUrlContentPart, Message, ToolMessage
+from vfnb.records.trace import Trace
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.importing import require
 from vfnb.support.text import count
@@ -81,12 +89,6 @@ def as_chat(message: Message) -> Row:
     return plain
 
 
-def as_schemas(tools: Sequence[Tool] | None) -> str | None:
-    """As JSON text, which TRL reads, and to which Arrow cannot add one tool's parameters as another's nulls."""
-    schemas = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in tools or ()]
-    return json.dumps(schemas) if schemas else None
-
-
 def has_images(messages: Iterable[Message]) -> bool:
     parts = (part for message in messages if isinstance(message.content, list) for part in message.content)
     return any(isinstance(part, ImageUrlContentPart) for part in parts)
@@ -95,8 +97,6 @@ def has_images(messages: Iterable[Message]) -> bool:
 def as_dataset(rows: Sequence[Row], columns: Mapping[str, str]) -> Any:
     """`columns` gives each one's type: MESSAGES, OBJECT, an Arrow type's name, or that with `[]` for a list."""
     datasets = require("datasets", extra="data", purpose="Making a Dataset")
-    if not hasattr(datasets, "Json"):
-        raise ImportError(f"Chat messages need datasets 4.7 or later, not {datasets.__version__}. Upgrade it.")
 
     def feature(kind: str) -> Any:
         item = datasets.Json() if kind in (MESSAGES, OBJECT) else datasets.Value(kind.removesuffix("[]"))
@@ -181,16 +181,12 @@ class Samples:
         return self._rows[index]
 
     def __repr__(self) -> str:
-        return f"<{count(len(self), self._kind)} from {count(self.used, 'trace')}; {self._left_out_in_words}>"
-
-    @property
-    def _left_out_in_words(self) -> str:
         reasons = ", ".join(f"{traces:,} {reason}" for reason, traces in self.left_out.items())
-        return f"left out: {reasons or 'none'}"
+        return f"<{count(len(self), self._kind)} from {count(self.used, 'trace')}; left out: {reasons or 'none'}>"
 
     def _check_not_empty(self) -> None:
         if not self._rows:
-            raise ConfigError(f"There are no {self._kind}s. Traces {self._left_out_in_words}.")
+            raise ConfigError(f"There are no {self._kind}s: {self!r}")
 
 
 @dataclass
@@ -200,9 +196,7 @@ class Candidate:
     episode: Episode
     trace: Trace
     score: Outcome
-    """The mean over a replay's repeats."""
-    reward: float
-    """What it is trained on, which for a trace with no score is its group's lowest."""
+    """The mean over a replay's repeats. Its `reward` becomes the one to train on."""
 
     @property
     def source(self) -> Row:
@@ -225,19 +219,13 @@ def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterat
     if measure != Measure():
         measure.scores(run)  # Raises for a reward or role that the run does not have.
     with run.snapshot() as (entries, load):
-        tasks: dict[tuple[str, int], list[Entry]] = {}
-        for entry in entries:
-            tasks.setdefault(entry.slot[:2], []).append(entry)
-        for of_task in tasks.values():
+        for of_task in grouped(entries, lambda entry: entry.slot[:2]).values():
             rollouts = [[*map(load, repeats)] for repeats in by_episode(of_task, lambda entry: entry.slot)]
             keys = _group_keys([repeats[0] for repeats in rollouts])
-            groups: dict[Hashable, list[Candidate]] = {}
-            for repeats in rollouts:
-                for found in _candidates(repeats, measure, left_out):
-                    groups.setdefault(keys[id(found.trace)], []).append(found)
-            for group in groups.values():
-                if rewarded := _rewarded(group, measure.reward, left_out):
-                    yield rewarded
+            groups: defaultdict[Hashable, list[Candidate]] = defaultdict(list)
+            for found in (found for repeats in rollouts for found in _candidates(repeats, measure, left_out)):
+                groups[keys[id(found.trace)]].append(found)
+            yield from (_rewarded(group, left_out) for group in groups.values())
 
 
 def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]) -> Iterator[Candidate]:
@@ -254,24 +242,21 @@ def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]
             left_out["with no reply"] += 1
         elif has_images(trace.all_messages):
             left_out["with images"] += 1
+        elif (named := trace.rewards.get(measure.reward or "")) and named.weight < 0:
+            # A penalty stays one, or the rows would teach what it is there to stop.
+            yield Candidate(episode, trace, score._replace(reward=0.0 - score.reward))
         else:
-            yield Candidate(episode, trace, score, score.reward)
+            yield Candidate(episode, trace, score)
     if not episode.traces:
         left_out["failed"] += 1
 
 
-def _rewarded(group: list[Candidate], name: str | None, left_out: Counter[str]) -> list[Candidate]:
+def _rewarded(group: list[Candidate], left_out: Counter[str]) -> list[Candidate]:
     """The group with the rewards to train on. Where nothing was scored, there is no lowest reward to give."""
-    scores = [found.score for found in group]
-    for position, found in enumerate(group):
-        named = found.trace.rewards.get(name or "")
-        if named and named.weight < 0:
-            # A penalty stays one, or the rows would teach what it is there to stop.
-            scores[position] = found.score._replace(reward=0.0 - found.reward)
-    for found, reward in zip(group, training_rewards(scores), strict=True):
-        found.reward = reward
+    for found, reward in zip(group, training_rewards([found.score for found in group]), strict=True):
+        found.score = found.score._replace(reward=reward)
         left_out[found.score.status] += math.isnan(reward)
-    return [found for found in group if not math.isnan(found.reward)]
+    return [found for found in group if not math.isnan(found.score.reward)]
 
 
 def _group_keys(episodes: list[Episode]) -> dict[int, Hashable]:
@@ -307,14 +292,14 @@ Choose = Callable[[list[Candidate], Counter[str]], Iterator[Row]]
 
 def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | None) -> Samples:
     most = None if best is None else whole_number(best, "best", least=1)
-    least = None if threshold is None else _number(threshold, "threshold")
+    least = None if threshold is None else checked_number(threshold, "threshold", 1)
 
     def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
         taken = 0
         for found in _best_first(group):
             if found.score.status != "scored":
                 left_out[found.score.status] += 1
-            elif least is not None and not is_right(found.reward, least):
+            elif least is not None and not is_right(found.score.reward, least):
                 left_out[f"below threshold={least:g}"] += 1
             elif reason := found.why_not_to_imitate or ("not the best" if taken == most else None):
                 left_out[reason] += 1
@@ -326,7 +311,7 @@ def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | No
 
 
 def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
-    margin = _number(margin, "margin")
+    margin = checked_number(margin, "margin", 0.5)
     if margin < 0:
         raise ConfigError(f"margin must be 0 or more, not {margin:g}.")
 
@@ -336,9 +321,10 @@ def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
         apart = [
             (better, worse)
             for better, worse in itertools.combinations(_best_first(group), 2)
-            if not is_flat([better.reward, worse.reward]) and is_right(better.reward - worse.reward, margin)
+            if not is_flat([better.score.reward, worse.score.reward])
+            and is_right(better.score.reward - worse.score.reward, margin)
         ]
-        apart.sort(key=lambda pair: pair[1].reward - pair[0].reward)
+        apart.sort(key=lambda pair: pair[1].score.reward - pair[0].score.reward)
         whole = [pair for pair in apart if not pair[0].why_not_to_imitate]
         if row := next(filter(None, itertools.starmap(_pair, whole)), None):
             left_out["not the best or worst"] += len(group) - 2
@@ -356,9 +342,9 @@ def rl_samples(run: SavedRun, measure: Measure, normalize: bool) -> Samples:
         if len(group) == 1:
             left_out["alone in their group"] += 1
             return
-        _, gains = group_advantages([found.reward for found in group], normalize=normalize)
+        _, gains = group_advantages([found.score.reward for found in group], normalize=normalize)
         for found, gain in zip(group, gains, strict=True):
-            scores = {"reward": found.reward, "advantage": gain}
+            scores = {"reward": found.score.reward, "advantage": gain}
             rows = [row | scores | found.source for row in _branches(found.trace)]
             left_out["rewritten"] += not rows
             yield from rows
@@ -368,7 +354,7 @@ def rl_samples(run: SavedRun, measure: Measure, normalize: bool) -> Samples:
 
 def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, str], choose: Choose) -> Samples:
     left_out: Counter[str] = Counter()
-    rows = [row for group in groups_of(run, measure, left_out) for row in choose(group, left_out)]
+    rows = [row for group in groups_of(run, measure, left_out) if group for row in choose(group, left_out)]
     used = {row[name] for row in rows for name in columns if name.endswith("trace_id")}
     # TRL cannot take None there, so every row has a dict or there is no such column.
     if any(row[_OPTIONS] for row in rows):
@@ -378,7 +364,7 @@ def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, st
 
 
 def _best_first(group: list[Candidate]) -> list[Candidate]:
-    return sorted(group, key=lambda found: (-found.reward, found.score.status != "scored"))
+    return sorted(group, key=lambda found: (-found.score.reward, found.score.status != "scored"))
 
 
 def _replies(found: Candidate) -> Iterator[Row]:
@@ -390,7 +376,7 @@ def _replies(found: Candidate) -> Iterator[Row]:
             path = path_to(nodes, index)
             row: Row = {"prompt": [chat[i] for i in path[:-1]], "completion": [chat[index]]}
             row[_OPTIONS] = _template_options(found.trace, node)
-            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.reward} | found.source
+            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.score.reward} | found.source
 
 
 def _pair(better: Candidate, worse: Candidate) -> Row | None:
@@ -407,8 +393,8 @@ def _pair(better: Candidate, worse: Candidate) -> Row | None:
             return {name: [as_chat(node.message) for node in nodes] for name, nodes in parts.items()} | {
                 "tools": tools,
                 _OPTIONS: options,
-                "chosen_reward": better.reward,
-                "rejected_reward": worse.reward,
+                "chosen_reward": better.score.reward,
+                "rejected_reward": worse.score.reward,
                 "agent": better.trace.agent.name,
                 "task_idx": better.episode.task.data.idx,
                 "chosen_trace_id": better.trace.id,
@@ -467,12 +453,10 @@ def _branches(trace: Trace) -> Iterator[Row]:
 
 
 def _tools(trace: Trace, root: MessageNode) -> str | None:
-    """A sub-agent's branch has its own. Where no root names any, as in verifiers' runs, they are the trace's."""
-    return as_schemas(root.tools if any(node.tools for node in trace.nodes) else trace.tools)
+    """A branch's tools as JSON text, to which Arrow cannot add one tool's parameters as another's nulls.
 
-
-def _number(value: Any, name: str) -> float:
-    try:
-        return as_score(value)
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name} must be a finite number, not {value!r}.") from None
+    A sub-agent's branch has its own. Where no root names any, as in verifiers' runs, they are the trace's.
+    """
+    tools = root.tools if any(node.tools for node in trace.nodes) else trace.tools
+    schemas = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in tools or ()]
+    return json.dumps(schemas) if schemas else None
