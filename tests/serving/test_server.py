@@ -71,7 +71,7 @@ def test_bad_frames_harm_no_other_request(start, gate, monkeypatch):
         "unknown method": [[b"\xff\xfe", b"\x80"]],
         "needs a request_id": [[b"cancel", b"\x80"]],
         "the limit is 200,000": [[b"run", msgpack.packb(run_request({"prompt": "x" * 200_000}, gate.url))]],
-        "task_data: prompt": [[b"run", msgpack.packb(run_request({"prompt": 5}, gate.url))]],
+        "malformed: prompt": [[b"run", msgpack.packb(run_request({"prompt": 5}, gate.url))]],
     }
     for number, (message, frames) in enumerate((text, item) for text, items in cases.items() for item in items):
         bare.socket.send_multipart([b"bad%d" % number, *frames])

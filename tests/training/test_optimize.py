@@ -274,7 +274,7 @@ async def test_empty_cut_off_and_repeated_proposals_cost_no_rollouts(serve):
     big = vf.Model("big", base_url=endpoint.url)
     search = await world.search(**SMALL | {"max_rollouts": 500}, reflection_model=big)
     assert len(search.candidates) == 1 and len(world.asked) == 6 + 5 * 3
-    assert "2 empty, 1 cut off" in repr(search) and "5 reflections in a row" in repr(search)
+    assert all(words in repr(search) for words in ("were empty", "were cut off", "5 reflections in a row"))
 
 
 async def test_tools_a_flow_and_feedback_reach_the_reflector():

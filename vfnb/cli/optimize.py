@@ -18,7 +18,7 @@ from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, merge_sampling
 from vfnb.records.errors import ConfigError, VfnbError
 from vfnb.support.concurrency import wait
-from vfnb.training.prompt_search import PromptSearch, SearchRequest, state_of
+from vfnb.training.prompt_search import PromptSearch, SearchPlan, SearchRequest, state_of
 
 _VERIFIERS_NAMES = {"max_total_rollouts": "max_rollouts", "reflection_minibatch_size": "batch_size"}
 _FROM_AN_EVAL = ("env", "select", "model", "client", "sampling")
@@ -65,7 +65,7 @@ def optimize_command(arguments: Sequence[str]) -> int:
         options, env.last_search = _options(keys), None
         try:
             if keys.dry_run:
-                prepared = SearchRequest(**options).prepare(env, threading.Event())
+                prepared = SearchPlan(SearchRequest(**options), env, threading.Event())
             else:
                 wait(env.optimize_prompt(**options, progress=keys.rich is not None))
         except ConfigError as error:

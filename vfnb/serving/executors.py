@@ -19,16 +19,15 @@ from vfnb.records.state import save_state
 from vfnb.records.trace import has_whole_transcript
 from vfnb.rollout.context import RunContext
 from vfnb.rollout.episode import play
-from vfnb.rollout.flows.base import Flow, FlowFinalizer
+from vfnb.rollout.flows.base import FlowFinalizer
 from vfnb.rollout.grading import Grader
 from vfnb.rollout.rescoring import rescore_episode
 from vfnb.scoring.scorer import Scorer
-from vfnb.serving.pool import GRACE_SECONDS, Job, Launch, Message, Worker, WorkerPool
+from vfnb.serving.pool import GRACE_SECONDS, Job, Launch, Message, Worker, WorkerPool, freeze_seconds
 from vfnb.serving.protocol import Assembly, DeltaSender
 from vfnb.serving.ray import RayLauncher
 from vfnb.serving.shipping import Cargo, Shipment
 from vfnb.store.reader import parse_episode
-from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.pickling import load
 from vfnb.support.processes import Child, cores
 from vfnb.tasks.selection import AnyTask
@@ -37,7 +36,6 @@ from vfnb.tasks.taskset import whole_number
 
 _WAIT_FOR_THE_REST_SECONDS = 10.0
 _SLOW_START_SECONDS = 60.0
-_GOODBYE_SECONDS = 4.0
 # Each live update costs the run's one process about as much as a whole short episode.
 _LIVE_SECONDS = 0.5
 _PLACE = {"id", "env", "run", "occurrence", "rollout"}
@@ -131,33 +129,25 @@ class _EpisodeJob(Job):
     episode: Episode
     is_new: bool
     runner: "WorkerRunner"
-    ran_to_end: asyncio.Future[bool] = field(default_factory=asyncio.Future)
+    outcome: asyncio.Future[tuple[str, bytes]] = field(default_factory=asyncio.Future)
+    """How it ended, and the worker's own row if nothing has been added to the episode here."""
     assembly: Assembly = field(default_factory=Assembly)
     transcript: bytes = b""
     """Its row as it was before scoring. It is parsed only if no better comes."""
     lost_usage: Usage | None = None
     earlier_try: tuple[bytes, Usage | None] | None = None
     """Those two from an earlier try, for a stop that comes before this one has got as far."""
-    row: bytes | None = None
-    """The worker's own, if nothing has been added to the episode here."""
 
     def update(self, message: Message) -> None:
         if message.kind == "transcript":
             self.transcript = message.body
-            return
-        # Live turns are only for show, and a fault in them must cost no episode.
-        with contextlib.suppress(ValueError, KeyError):
-            self.assembly.apply(message.detail)
-            self.episode.traces = self.assembly.live_traces()
-
-    def end(self, message: Message) -> None:
-        ran_to_end, dead_roles = message.detail
-        for role, *error in dead_roles:
-            self.runner.give_up(role, EndpointError(*error))
-        self._settle(message.body, ran_to_end=ran_to_end)
-
-    def drop(self) -> None:
-        self._settle(b"", ran_to_end=False)
+        elif message.kind == "give_up":
+            self.runner.give_up(message.detail[0], EndpointError(*message.detail[1:]))
+        else:
+            # Live turns are only for show, and a fault in them must cost no episode.
+            with contextlib.suppress(ValueError, KeyError):
+                self.assembly.apply(message.detail)
+                self.episode.traces = self.assembly.live_traces()
 
     def restart(self) -> None:
         self.assembly = Assembly()
@@ -172,24 +162,24 @@ class _EpisodeJob(Job):
         self.lost_usage = sum_usage([self.lost_usage, most])
         self.episode.traces, self.transcript = [], b""
 
-    def fail(self, why: str) -> None:
-        self._settle(b"", ran_to_end=True)
-        if self.is_new:
-            self._record_error(why)
-        self.runner.pool.notify(f"An episode {'failed' if self.is_new else 'stays unscored'}: {why}.")
-
-    def _settle(self, row: bytes, *, ran_to_end: bool) -> None:
-        if self.earlier_try and not (row or self.transcript or ran_to_end):
+    def end(self, message: Message) -> None:
+        kind, _, why, row = message
+        if kind == "dropped" and self.earlier_try and not (row or self.transcript):
             self.transcript, self.lost_usage = self.earlier_try
         if row or self.transcript:
             try:
                 fill(self.episode, parse_episode(row or self.transcript))
-                self.row = row if row and not self.lost_usage else None
             except StorageError:
+                row = b""
                 self._record_error("its worker sent a record that cannot be read; was a trace's field set by hand?")
         if self.lost_usage:
+            row = b""
             self.episode.retry_usage = sum_usage([self.episode.retry_usage, self.lost_usage])
-        self.ran_to_end.set_result(ran_to_end)
+        if kind == "failed":
+            if self.is_new:
+                self._record_error(why)
+            self.runner.pool.notify(f"An episode {'failed' if self.is_new else 'stays unscored'}: {why}.")
+        self.outcome.set_result((kind, row))
 
     def _record_error(self, why: str) -> None:
         for trace in self.episode.traces:
@@ -209,13 +199,12 @@ class WorkerRunner(EpisodeRunner):
         """`get_ready` gives the number of workers, and what starts one for as long as its stack lasts."""
         self._shipment = ship(prepared)
         self._get_ready, self._most = get_ready, min(prepared.concurrency, len(prepared.plan))
-        self._dead_roles: set[str] = set()
 
     async def open(self, stack: contextlib.AsyncExitStack, notify: Notify, *, to_play: bool) -> None:
         size, launch = await self._get_ready(stack)
         pool = self.pool = WorkerPool(self._shipment, launch, notify)
         pool.settings |= {"to_play": to_play, "has_worked": False}
-        stack.push_async_callback(self._close)
+        stack.push_async_callback(pool.aclose, waits_for_busy=False)
         pool.grow(min(size, self._most))
         if not await pool.wait_for(1, _SLOW_START_SECONDS):
             notify("No worker has started yet. A cluster may have no room for one.", is_warning=False)
@@ -232,9 +221,8 @@ class WorkerRunner(EpisodeRunner):
         await self._run(task, episode, to_row(episode), is_new=False)
 
     def give_up(self, role: str, error: EndpointError) -> None:
-        super().give_up(role, error)
-        if role not in self._dead_roles:
-            self._dead_roles.add(role)
+        if self.fatal is None:
+            self.fatal = error
             for worker in self.pool.workers:
                 worker.send("give_up", 0, (role, str(error), error.status_code))
 
@@ -242,20 +230,18 @@ class WorkerRunner(EpisodeRunner):
         pool, body = self.pool, self._shipment.tasks[id(task)]
         job = _EpisodeJob(detail=(is_new, sent), body=body, episode=episode, is_new=is_new, runner=self)
         pool.submit(job)
-        while not job.ran_to_end.done():
+        while not job.outcome.done():
             try:
-                await asyncio.shield(job.ran_to_end)
+                await asyncio.shield(job.outcome)
             except asyncio.CancelledError:
                 pool.cancel(job)
         pool.settings["has_worked"] |= episode.ok
-        if job.ran_to_end.result():
-            return job.row
+        kind, row = job.outcome.result()
+        if kind != "dropped":
+            return row or None
         if pool.fault and not job.is_cancelled:
             raise pool.fault
         raise asyncio.CancelledError
-
-    async def _close(self) -> None:
-        await self.pool.aclose(_GOODBYE_SECONDS if is_being_cancelled() else None, waits_for_busy=False)
 
 
 class RunWorker(Worker):
@@ -267,7 +253,8 @@ class RunWorker(Worker):
         context = self.context = RunContext(cargo.env_spec, cargo.models[0], cargo.sampling)
         for task, scorer in zip(cargo.samples, cargo.scorers, strict=True):
             context.setups.of(task).scorer = scorer
-        context.finalizer = _SendingFinalizer(context.flow, cargo.finalizer_version)
+        context.finalizer = _SendingFinalizer(context.flow)
+        context.finalizer.version = cargo.finalizer_version
         context.grader_type = _SendingGrader
         await context.open(stack, self.warn, to_play=settings["to_play"])
         # A replacement must be as patient with a blip as those that have seen the endpoint work.
@@ -276,7 +263,7 @@ class RunWorker(Worker):
 
     def start(self, message: Message) -> Coroutine[None, None, None]:
         task, (is_new, sent) = load(message.body, self._cargo.shared.__getitem__), message.detail
-        self.allow_time_for(task)
+        self.watchdog.allow(freeze_seconds(self.context, task))
         episode = Episode(task=task_record(task), **sent) if is_new else parse_episode(sent)
         self._episodes[message.number] = episode
         return self._play(message.number, task, episode) if is_new else rescore_episode(self.context, task, episode)
@@ -292,16 +279,19 @@ class RunWorker(Worker):
 
     def report(self, number: int, work: "asyncio.Task[None]") -> None:
         episode = self._episodes.pop(number)
-        connections = {role: self.context.agent_context(role).connection for role in episode.by_agent}
-        dead = [(role, str(one.fatal), one.fatal.status_code) for role, one in connections.items() if one and one.fatal]
         try:
-            if not work.cancelled():
+            for role in episode.by_agent:
+                connection = self.context.agent_context(role).connection
+                if connection and connection.fatal:
+                    self.send("give_up", number, (role, str(connection.fatal), connection.fatal.status_code))
+            if work.cancelled():
+                self.send("dropped", number, None, to_row(episode) if awaits_only_scoring(episode) else b"")
+            else:
                 work.result()
-            row = to_row(episode) if awaits_only_scoring(episode) or not work.cancelled() else b""
-            self.send("ended", number, (not work.cancelled(), dead), row)
+                self.send("ended", number, None, to_row(episode))
         except Exception as error:
             self.report_fault(error)
-            self.send("ended", number, (False, dead))
+            self.send("dropped", number)
 
     async def _play(self, number: int, task: AnyTask, episode: Episode) -> None:
         _playing.set((self, number, episode))
@@ -338,9 +328,6 @@ class _SendingGrader(Grader):
 
 class _SendingFinalizer(FlowFinalizer):
     """A flow's finalizer that first sends the run the episode, as a stop at this point would leave it."""
-
-    def __init__(self, flow: Flow, version: str | None) -> None:
-        self._flow, self.version = flow, version
 
     async def run(self, task: AnyTask, episode: Episode) -> None:
         playing = _playing.get()

@@ -1,7 +1,7 @@
 """The supervised pool of episode workers that executors and the env server share, and the workers' end of it.
 
-The pool sends `hello` and the Env, then `run`, `cancel`, `turn` and `close`. A worker sends `ready`, `ended` for each
-job, `turn`, `notice`, `fault` and `bye`. Any other kind of message from a worker reports a job's progress.
+The pool sends `hello` and the Env, then `run`, `cancel`, `turn` and `close`. A worker sends `ready`, `ended` or
+`dropped` for each job, `turn`, `notice`, `fault` and `bye`. Any other kind of message reports a job's progress.
 """
 
 import asyncio
@@ -31,6 +31,7 @@ from vfnb.records.errors import ConfigError, VfnbError, describe
 from vfnb.rollout.config import DEFAULT_AGENT_SECONDS, stage_seconds
 from vfnb.rollout.context import RunContext
 from vfnb.serving.shipping import Shipment, unpack
+from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.processes import Channel
 from vfnb.support.text import redact
 from vfnb.support.version import __version__
@@ -46,6 +47,7 @@ _FAILED_STARTS = 3
 _GROW_AT = 0.9
 _RESTART_SECONDS = 1.0
 _CLEAN_UP_SECONDS = 3.0
+_GOODBYE_SECONDS = 4.0
 # See `freeze_seconds` and `_Watchdog`.
 _UNLIMITED_STAGE_SECONDS = 600.0
 _FREEZE_MARGIN_SECONDS = 8.0
@@ -53,7 +55,7 @@ _BLOCKED_LOOP_FACTOR = 10
 
 
 class Message(NamedTuple):
-    """What a pool and a worker send each other. It is pickled, so `detail` holds only plain values."""
+    """What a pool and a worker send each other. It is pickled, so `detail` holds nothing from the user's code."""
 
     kind: str
     number: int = 0
@@ -63,7 +65,7 @@ class Message(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Job(ABC):
-    """One episode that is asked of a pool, through all its tries. It gets exactly one of `end`, `fail` and `drop`."""
+    """One episode that is asked of a pool, through all its tries."""
 
     detail: Any
     body: bytes
@@ -80,20 +82,16 @@ class Job(ABC):
         """Take its worker's report of progress."""
 
     @abstractmethod
-    def end(self, message: Message) -> None:
-        """Take its worker's result."""
-
-    @abstractmethod
     def restart(self) -> None:
         """Forget the progress so far: its worker died, and it will run again."""
 
     @abstractmethod
-    def fail(self, why: str) -> None:
-        """It keeps killing its worker."""
+    def end(self, message: Message) -> None:
+        """Take its one last message, which is of one of three kinds.
 
-    @abstractmethod
-    def drop(self) -> None:
-        """It gets no result: it was cancelled, or the pool has a fault or is closing."""
+        `ended` has its worker's result. `failed` says why it is given up: it keeps killing its worker. `dropped` means
+        that it was cancelled, or that the pool has a fault or is closing.
+        """
 
 
 @dataclass(eq=False)
@@ -174,22 +172,22 @@ class WorkerPool:
         was_cancelled, job.is_cancelled = job.is_cancelled, True
         if job in self._queue:
             del self._queue[job]
-            job.drop()
+            job.end(Message("dropped"))
         elif job.worker and not was_cancelled:
             job.worker.send("cancel", job.number)
 
-    async def aclose(self, seconds: float | None, *, waits_for_busy: bool) -> None:
-        """Drop all jobs, and wait this long for the workers to clean up."""
+    async def aclose(self, *, waits_for_busy: bool) -> None:
+        """Drop all jobs, and wait for the workers to clean up. After a stop, that wait is short."""
         self.is_closing = True
         awaited = [worker.supervisor for worker in self.workers if waits_for_busy or not worker.jobs]
         for worker in self.workers:
             worker.send("close")
             while worker.jobs:
-                worker.jobs.popitem()[1].drop()
+                worker.jobs.popitem()[1].end(Message("dropped"))
         self._dispatch()
         try:
             if awaited:
-                await asyncio.wait(awaited, timeout=seconds)
+                await asyncio.wait(awaited, timeout=_GOODBYE_SECONDS if is_being_cancelled() else None)
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -206,25 +204,21 @@ class WorkerPool:
         return self.is_closing or (self.fault is not None and not (self.recovers and self.workers))
 
     def _dispatch(self) -> None:
-        if self._is_refusing:
-            dropped, self._queue = self._queue, {}
-            for job in dropped:
-                job.drop()
+        while self._is_refusing and self._queue:
+            self._queue.popitem()[0].end(Message("dropped"))
         # A burst waits for the workers that it has started, or the first would get it all.
         limit = self._multiplex if len(self.workers) < self.size and not self.fault else self._concurrency
-        free, given = list(self.workers), []
-        for job in itertools.takewhile(lambda _: free, self._queue):
+        free = list(self.workers)
+        for job in itertools.takewhile(lambda _: free, list(self._queue)):
             worker = min(free, key=lambda worker: worker.load(job, limit))
             if worker.load(job, limit)[0]:
                 free.remove(worker)  # It gets nothing more until it has room for this one.
                 continue
-            given.append(job)
+            del self._queue[job]
             job.worker, worker.jobs[job.number] = worker, job
             if job.batch_limit < math.inf:
                 worker.suspects.add(job)
             worker.send("run", job.number, job.detail, job.body)
-        for job in given:
-            del self._queue[job]
 
     def _begin(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
@@ -273,11 +267,10 @@ class WorkerPool:
         elif kind == "notice":
             self.notify(detail)
         elif kind == "fault":
-            name, text = detail
-            self._on_fault(vars(errors).get(name, VfnbError)(text))
+            self._on_fault(detail)
         elif kind == "died":  # From whatever carries a worker's messages, when that outlives the worker.
             raise EOFError(detail)
-        elif kind == "ended" and number in worker.jobs:
+        elif kind in ("ended", "dropped") and number in worker.jobs:
             job = worker.jobs.pop(number)
             worker.suspects.discard(job)
             job.end(message)
@@ -301,9 +294,9 @@ class WorkerPool:
             if job.deaths > 1:
                 job.batch_limit = max(1, len(worker.jobs) // 4)
             if job.is_cancelled or self._is_refusing:
-                job.drop()
+                job.end(Message("dropped"))
             elif job.deaths_alone >= _DEATHS_ALONE:
-                job.fail(f"it killed its worker {_DEATHS_ALONE} times, alone on it ({cause})")
+                job.end(Message("failed", detail=f"it killed its worker {_DEATHS_ALONE} times, alone on it ({cause})"))
             else:
                 job.restart()
                 again.append(job)
@@ -316,8 +309,6 @@ class WorkerPool:
 class Worker(ABC):
     """The program of a pool's worker: it loads the Env, and runs any number of jobs at once on its event loop."""
 
-    context: RunContext
-
     def __init__(self, channel: Channel) -> None:
         self.channel, self.loop = channel, asyncio.get_running_loop()
         self.in_flight: dict[int, asyncio.Task[Any]] = {}
@@ -327,10 +318,9 @@ class Worker(ABC):
 
     @classmethod
     async def main(cls, channel: Channel) -> None:
-        """A worker's whole life."""
-        hello, cargo, worker = pickle.loads(await channel.receive()), await channel.receive(), cls(channel)
+        worker = cls(channel)
         try:
-            await worker.serve(hello.detail, hello.body, cargo)
+            await worker.serve(pickle.loads(await channel.receive()), await channel.receive())
         except Exception as error:
             worker.report_fault(error)
         await asyncio.sleep(0)  # The last notices are on their way through the loop.
@@ -338,17 +328,18 @@ class Worker(ABC):
 
     @abstractmethod
     async def open(self, stack: contextlib.AsyncExitStack, cargo: Any, settings: dict[str, Any]) -> None:
-        """Make `context` from what was shipped, and open it for as long as `stack` lasts."""
+        """Get ready to play what was shipped, for as long as `stack` lasts."""
 
     @abstractmethod
     def start(self, message: Message) -> Coroutine[None, None, Any]:
-        """The work of one job."""
+        """The work of one job. It must give the `watchdog` its limit before it runs any of the user's code."""
 
     @abstractmethod
     def report(self, number: int, work: "asyncio.Task[Any]") -> None:
-        """Send `ended` for a job whose work is done or cancelled."""
+        """Send the last message for a job whose work is done or cancelled."""
 
-    async def serve(self, settings: dict[str, Any], private: bytes, cargo: bytes) -> None:
+    async def serve(self, hello: Message, cargo: bytes) -> None:
+        _, _, settings, private = hello
         if settings["version"] != __version__:
             raise ConfigError(f"A worker has vfnb {__version__}, and the run has {settings['version']}. Install one.")
         sys.path += [folder for folder in settings["path"] if folder not in sys.path and os.path.exists(folder)]
@@ -356,8 +347,8 @@ class Worker(ABC):
             await stack.enter_async_context(sharing_connections())
             stack.callback(asyncio.create_task(self._listen()).cancel)
             await self.open(stack, unpack(private, cargo, functools.partial(_PoolPace, self), self.warn), settings)
-            self._watchdog = _Watchdog(self.loop)
-            stack.callback(self._watchdog.stop)
+            self.watchdog = _Watchdog(self.loop)
+            stack.callback(self.watchdog.stop)
             self.send("ready")
             await self._closing.wait()
             for work in self.in_flight.values():
@@ -373,14 +364,10 @@ class Worker(ABC):
 
     def report_fault(self, error: BaseException) -> None:
         if isinstance(error, VfnbError):
-            self.send("fault", 0, (type(error).__name__, redact(str(error))))
+            self.send("fault", 0, vars(errors).get(type(error).__name__, VfnbError)(redact(str(error))))
         else:
             lines = "".join(traceback.format_exception(error))
-            self.send("fault", 0, ("", redact(f"A worker failed: {describe(error)}\n\n{lines}")))
-
-    def allow_time_for(self, task: AnyTask) -> None:
-        """Call it before an episode of the task runs any of the user's code."""
-        self._watchdog.allow(freeze_seconds(self.context, task))
+            self.send("fault", 0, VfnbError(redact(f"A worker failed: {describe(error)}\n\n{lines}")))
 
     def on_message(self, message: Message) -> None:
         kind, number = message[:2]
@@ -399,8 +386,6 @@ class Worker(ABC):
         try:
             while True:
                 self.on_message(pickle.loads(await self.channel.receive()))
-        except EOFError:
-            pass
         except Exception as error:
             self.report_fault(error)
         finally:

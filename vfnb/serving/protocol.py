@@ -25,7 +25,7 @@ from vfnb.records.graph import MessageNode
 from vfnb.records.trace import Trace
 from vfnb.store.reader import parse_row
 from vfnb.support.importing import require
-from vfnb.support.jsonable import clean_text, jsonable
+from vfnb.support.jsonable import clean_text
 from vfnb.support.text import redact, remember
 
 
@@ -109,9 +109,7 @@ def unpack(data: bytes) -> Any:
         raise ValueError(f"the payload is not valid msgpack ({type(error).__name__})") from None
 
 
-def _long_integer(value: Any) -> Any:
-    if not isinstance(value, int):
-        raise TypeError(f"msgpack cannot hold a {type(value).__name__}")
+def _long_integer(value: int) -> Any:
     return msgpack.ExtType(_LONG_INTEGER, hex(value).encode())
 
 
@@ -196,8 +194,6 @@ def keys_for(address: str, secret_var: str | None) -> Keys | None:
         raise ConfigError(
             f"secret_var must name a variable with {_SHORTEST_SECRET} characters or more. Make them with {make_one}."
         )
-    if not zmq.has("curve"):
-        raise ConfigError("This build of ZeroMQ has no CURVE. Install pyzmq from its wheel.")
     remember(secret)
     from zmq.utils import z85
 
@@ -290,7 +286,7 @@ class DeltaSender:
     async def _keep_flushing(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds)
-            # The send failed, or a reward's thread changed what was being read. Either can wait for the next tick.
+            # The send failed, a reward's thread changed what was being read, or JSON cannot hold it. That can wait.
             with contextlib.suppress(Exception):
                 self.flush()
 
@@ -327,7 +323,8 @@ class DeltaSender:
         wanted: dict[str, Any] = dict.fromkeys([*Trace.model_fields, *Trace.model_computed_fields], True)
         wanted |= {field: set(range(first[field], ends[field])) for field in APPENDED}
         wanted["task"] = sent is None
-        row = _dump(trace, {field: part for field, part in wanted.items() if part})
+        include = {field: part for field, part in wanted.items() if part}
+        row = from_json(trace.model_dump_json(include=include, exclude_none=True, warnings=False))
         nodes, cut = row.get("nodes", []), max(0, settled["nodes"] - first["nodes"])
         self._emit(trace.id, row | {"nodes": nodes[:cut]}, [node["message"] for node in nodes[cut:]])
 
@@ -349,15 +346,6 @@ class DeltaSender:
     def _deliver(self, delta: Delta) -> None:
         self._send(delta)
         self._sent.apply(delta)
-
-
-def _dump(trace: Trace, include: dict[str, Any]) -> Row:
-    """Some of its fields, as `to_row` writes them."""
-    options: dict[str, Any] = {"include": include, "exclude_none": True, "warnings": False}
-    try:
-        return dict(from_json(trace.__pydantic_serializer__.to_json(trace, **options)))
-    except ValueError:
-        return dict(jsonable(trace.model_dump(**options)))
 
 
 def _glance(trace: Trace) -> tuple[object, ...]:

@@ -12,10 +12,9 @@ import math
 import os
 import pickle
 import secrets
-import socket
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ import cloudpickle
 
 from vfnb.records.errors import ConfigError, VfnbError, describe
 from vfnb.serving.pool import GRACE_SECONDS, Launch, Message
-from vfnb.support.concurrency import background_loop, is_being_cancelled
+from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.importing import require
 from vfnb.support.processes import BUFFER_BYTES, Channel, Child
 from vfnb.support.text import one_line, redact
@@ -48,9 +47,6 @@ _PRIVATE_CLUSTER = {
     "RAY_worker_niceness": "0",
 }
 
-_bridges: set[object] = set()
-"""Those that run in this process. A loop does not keep a task that waits on a stream from being collected."""
-
 
 class RayLauncher:
     """Starts a run's workers as actors that run `main`.
@@ -72,22 +68,17 @@ class RayLauncher:
     async def open(self, stack: contextlib.AsyncExitStack) -> tuple[int, Launch]:
         """Start the bridge, for as long as `stack` lasts. Returns how many workers to start, and what starts one."""
         if self._is_joined:
-            ours, theirs = socket.socketpair()
-            bridge = asyncio.run_coroutine_threadsafe(_bridge_in_this_process(theirs), background_loop())
-            _bridges.add(bridge)
-            bridge.add_done_callback(_bridges.discard)
-            control = stack.enter_context(contextlib.closing(await Channel.over(ours)))
-        else:
-            control = await Child.start(_bridge, _SHUT_DOWN_SECONDS)
-            stack.push_async_callback(_shut_down, control)
+            return await stack.enter_async_context(_bridge(self._request, is_joined=True))
+        control = await Child.start(_run_bridge, _SHUT_DOWN_SECONDS)
+        stack.push_async_callback(_shut_down, control)
         control.send(self._request)
         try:
-            answer = pickle.loads(await control.receive())
+            answer: tuple[int, Launch] | ConfigError = pickle.loads(await control.receive())
         except EOFError:
             raise VfnbError("Ray ended its process as it started. What it printed gives the cause.") from None
-        if answer.kind == "refused":
-            raise ConfigError(answer.detail)
-        return answer.number, functools.partial(_start_worker, answer.detail)
+        if isinstance(answer, ConfigError):
+            raise answer
+        return answer
 
 
 async def _start_worker(path: str) -> Channel:
@@ -105,15 +96,20 @@ async def _shut_down(child: Child) -> None:
         await child.wait()
 
 
-async def _bridge_in_this_process(end: socket.socket) -> None:
-    with contextlib.closing(await Channel.over(end)) as control:
-        await _bridge(control, is_joined=True)
-        await control.drain()
+async def _run_bridge(control: Channel) -> None:
+    """The program of the bridge's process, which lasts until the launcher closes `control`."""
+    try:
+        async with _bridge(await control.receive(), is_joined=False) as answer:
+            control.send(pickle.dumps(answer))
+            with contextlib.suppress(EOFError):
+                await control.receive()
+    except ConfigError as error:
+        control.send(pickle.dumps(error))
 
 
-async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
-    """Serve a launcher until it closes `control`."""
-    main, address, workers, options = pickle.loads(await control.receive())
+@contextlib.asynccontextmanager
+async def _bridge(request: bytes, *, is_joined: bool) -> AsyncIterator[tuple[int, Launch]]:
+    main, address, workers, options = pickle.loads(request)
     parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER else "/tmp"
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="vfnb", dir=parent, ignore_cleanup_errors=True))
@@ -124,8 +120,7 @@ async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
             options = {"num_cpus": 1, **options, "max_restarts": 0, "max_task_retries": 0, "lifetime": None}
             start_actor = functools.partial(ray.remote(EpisodeWorker).options(**options).remote, main, home)
         except Exception as error:
-            control.send(pickle.dumps(Message("refused", 0, redact(f"{problem}: {describe(error)}"))))
-            return
+            raise ConfigError(redact(f"{problem}: {describe(error)}")) from None
         relays: list[asyncio.Task[None]] = []
 
         def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -134,9 +129,9 @@ async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
         path = os.path.join(folder, "bridge")
         size = workers or max(1, int(ray.cluster_resources().get("CPU", 1) / (options["num_cpus"] or 1)))
         server = await asyncio.start_unix_server(connected, path, limit=BUFFER_BYTES, backlog=size + 100)
-        control.send(pickle.dumps(Message("ready", size, path)))
-        with contextlib.closing(server), contextlib.suppress(EOFError):
-            await control.receive()
+        with contextlib.closing(server):
+            yield size, functools.partial(_start_worker, path)
+        # A stop does not get here, and so waits for no busy worker. Its relay ends it after the grace.
         await asyncio.gather(*relays, return_exceptions=True)
 
 
@@ -154,9 +149,8 @@ def _cluster(address: str | None, workers: int | None, options: dict[str, Any], 
         # Without this file Ray asks the clouds' metadata addresses where it is, even with its statistics off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n", "ascii")
         os.environ.update(_PRIVATE_CLUSTER, HOME=folder, PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)))
-        settings |= {"address": "local", "include_dashboard": False, "_temp_dir": folder}
         # With a TPU in the machine, counting it would ask Google's metadata address.
-        settings |= {"resources": {"TPU": 0}}
+        settings |= {"address": "local", "include_dashboard": False, "_temp_dir": folder, "resources": {"TPU": 0}}
         if workers:
             settings["num_cpus"] = max(1, math.ceil(workers * options.get("num_cpus", 1)))
     ray = importlib.import_module("ray")
@@ -223,51 +217,44 @@ async def _take_all(mailbox: Mailbox) -> list[bytes | None]:
     return [first, *(mailbox.get_nowait() for _ in range(mailbox.qsize()))]
 
 
-class _ActorChannel(Channel):
-    """A worker's end of its connection inside an actor, which the actor's methods fill and empty."""
-
-    def __init__(self) -> None:
-        self.inbox: Mailbox = asyncio.Queue()
-        self.outbox: Mailbox = asyncio.Queue()
-        self.delivered = asyncio.Event()
-        """For what is in the outbox now."""
-
-    def send(self, message: bytes | None) -> None:
-        self.outbox.put_nowait(message)
-
-    async def drain(self) -> None:
-        await self.delivered.wait()
-
-    async def receive(self) -> bytes:
-        if (message := await self.inbox.get()) is None:
-            raise EOFError
-        return message
-
-
-class EpisodeWorker:
-    """The Ray actor that runs one worker."""
+class EpisodeWorker(Channel):
+    """The Ray actor that runs one worker, and is that worker's channel. The relay calls `greet`, `put` and `take`."""
 
     def __init__(self, main: WorkerMain, home: str | None) -> None:
         if home is not None:
             os.environ["HOME"] = home
-        self._channel, self._on_its_way = _ActorChannel(), asyncio.Event()
         self._main, self._hello = main, bytearray()
+        self._inbox: Mailbox = asyncio.Queue()
+        self._outbox: Mailbox = asyncio.Queue()
+        # Each is set once its batch has arrived: what is in the outbox now, and what was taken last.
+        self._next_batch, self._last_batch = asyncio.Event(), asyncio.Event()
 
     async def greet(self, part: bytes, is_last: bool) -> None:
         """The first message comes in small parts, since the keys are in it."""
         self._hello += part
         if is_last:
-            self._channel.inbox.put_nowait(bytes(self._hello))
-            self._life = asyncio.ensure_future(self._main(self._channel))
-            self._life.add_done_callback(lambda _: self._channel.send(None))
+            self._inbox.put_nowait(bytes(self._hello))
+            self._life = asyncio.ensure_future(self._main(self))
+            self._life.add_done_callback(lambda _: self._outbox.put_nowait(None))
 
     async def put(self, messages: list[bytes | None]) -> None:
         for message in messages:
-            self._channel.inbox.put_nowait(message)
+            self._inbox.put_nowait(message)
 
     async def take(self) -> list[bytes | None]:
         """The call itself says that the last batch has arrived."""
-        self._on_its_way.set()
-        messages = await _take_all(self._channel.outbox)
-        self._on_its_way, self._channel.delivered = self._channel.delivered, asyncio.Event()
+        self._last_batch.set()
+        messages = await _take_all(self._outbox)
+        self._last_batch, self._next_batch = self._next_batch, asyncio.Event()
         return messages
+
+    def send(self, message: bytes) -> None:
+        self._outbox.put_nowait(message)
+
+    async def drain(self) -> None:
+        await self._next_batch.wait()
+
+    async def receive(self) -> bytes:
+        if (message := await self._inbox.get()) is None:
+            raise EOFError
+        return message

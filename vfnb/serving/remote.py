@@ -157,11 +157,11 @@ class Remote(Executor):
 
     def __init__(self, address: str = "tcp://127.0.0.1:5000", *, secret_var: str | None = None) -> None:
         check_installed()
-        self._address, self._secret_var = checked_address(address)[0], secret_var
-        keys_for(address, secret_var)
+        self._address = checked_address(address)[0]
+        self._keys = keys_for(address, secret_var)
 
     def _runner(self, prepared: PreparedRun) -> EpisodeRunner:
-        runner = _RemoteRunner(self._address, keys_for(self._address, self._secret_var), prepared)
+        runner = _RemoteRunner(self._address, self._keys, prepared)
         wait(runner.check())
         return runner
 
@@ -175,9 +175,9 @@ class _RemoteRunner(EpisodeRunner):
     def __init__(self, address: str, keys: Keys | None, prepared: PreparedRun) -> None:
         self._address, self._keys, self._prepared = address, keys, prepared
         context, model = prepared.context, prepared.model
-        self._sampling = merge_sampling(model.sampling, prepared.sampling)
+        sampling = merge_sampling(model.sampling, prepared.sampling)
         url = public_url(spec_of(model).address.url()) if has_url(model) else None
-        self._request = {"client": {"base_url": url}, "model": model.name, "sampling": self._sampling}
+        self._request = {"client": {"base_url": url}, "model": model.name, "sampling": sampling}
         self._extras = {"model": options_of(model), "retries": prepared.retries.model_dump(exclude_unset=True)}
         samples = {context.setups.of(task): task for task in prepared.plan.tasks}
         self._expected = {setup: (task, describe_env(context.env_spec, task, model)) for setup, task in samples.items()}

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -52,7 +52,7 @@ Origin = tuple[bytes, bytes]
 log = logging.getLogger("vfnb.serve")
 
 
-class Server:
+class Server(contextlib.AbstractContextManager["Server"]):
     """An env server in the background, from `Env.serve`. It lasts until `stop`, or the end of a `with` block."""
 
     def __init__(
@@ -78,8 +78,9 @@ class Server:
             check_keys(checked_model(model))
         if not (models or is_private):
             raise ConfigError("A server that other machines can reach must be told which endpoints they may use.")
-        self._name, catalogue = env_spec.name, Catalogue(taskset)
+        self._name = env_spec.name
         context = RunContext(env_spec.for_taskset(taskset))
+        catalogue = Catalogue(taskset, context)
         for task in catalogue.samples:
             context.check_task(task)
         cargo = Cargo(context.env_spec, list(models), catalogue.samples, dict(enumerate(catalogue.shared)))
@@ -116,7 +117,7 @@ class Server:
     async def _serve(self, front: "Front", address: str, keys: Keys | None, workers: int) -> None:
         async with contextlib.AsyncExitStack() as stack:
             bound = front.bind(stack, address, keys)
-            stack.push_async_callback(self._pool.aclose, GRACE_SECONDS, waits_for_busy=True)
+            stack.push_async_callback(self._pool.aclose, waits_for_busy=True)
             self._pool.grow(workers)
             try:
                 await self._pool.wait_for(workers)
@@ -125,9 +126,6 @@ class Server:
             self._pool.recovers = True
             self.address = bound
             await front.listen()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
@@ -156,14 +154,12 @@ class Front:
 
     def bind(self, stack: contextlib.AsyncExitStack, address: str, keys: Keys | None) -> str:
         """Returns the address, with the port that was chosen."""
-        context = zmq_asyncio.Context()
-        stack.callback(context.term)
-        if keys:
-            stack.callback(_admit_only(keys.client_public, context).stop)
+        context = stack.enter_context(zmq_asyncio.Context())
         self._socket = socket = new_socket(context, zmq.ROUTER, address)
         stack.callback(socket.close, _GOODBYE_MILLISECONDS)
         socket.router_mandatory, socket.maxmsgsize, socket.rcvhwm = 1, _HANG_UP_BYTES, 1000
         if keys:
+            stack.callback(_admit_only(keys.client_public, context).stop)
             socket.curve_server, socket.curve_secretkey, socket.zap_domain = True, keys.server_secret, b"vfnb"
         try:
             socket.bind(address)
@@ -259,22 +255,18 @@ class RequestJob(Job):
         self.traces.add(message.detail)
         self.answer(b"delta", message.body)
 
-    def end(self, message: Message) -> None:
-        self.answer(b"reply", message.body)
-
     def restart(self) -> None:
         while self.traces:
             self.answer(b"delta", pack({"trace": self.traces.pop(), "discard": True}))
 
-    def fail(self, why: str) -> None:
-        self._refuse(f"This episode failed: {why}.", crashed=True)
+    def end(self, message: Message) -> None:
+        if message.kind != "ended":
+            self.restart()
+        self.answer(b"reply", message.body or self._refusal(message.detail))
 
-    def drop(self) -> None:
+    def _refusal(self, failure: str | None) -> bytes:
+        if failure:
+            return refusal(f"This episode failed: {failure}.", crashed=True)
         if self.pool.is_closing:
-            self._refuse("The server is stopping.", is_stopping=True)
-        else:
-            self._refuse(CANCELLED if self.is_cancelled else f"A worker could not start: {self.pool.fault}")
-
-    def _refuse(self, why: str, **fields: bool) -> None:
-        self.restart()
-        self.answer(b"reply", refusal(why, **fields))
+            return refusal("The server is stopping.", is_stopping=True)
+        return refusal(CANCELLED if self.is_cancelled else f"A worker could not start: {self.pool.fault}")

@@ -10,20 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import ValidationError
-
 from vfnb.analysis.outcomes import grouped
 from vfnb.engine.settings import Settings, resolve_settings
 from vfnb.models.address import Address, public_url
 from vfnb.models.model import Model, describe_model, revive_shared, spec_of
-from vfnb.records.config import RetryConfig, explain, merge_sampling
+from vfnb.records.config import RetryConfig, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, content_hash, to_json
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.episode import play
 from vfnb.rollout.task_setup import TaskSetup
-from vfnb.serving.pool import Message, Worker
+from vfnb.serving.pool import Message, Worker, freeze_seconds
 from vfnb.serving.protocol import (
     CANCELLED,
     Client,
@@ -50,12 +48,10 @@ _OF_AN_ENDLESS_TASKSET = 100
 
 # Any other header might route the call, and its key, elsewhere: Host does, and so do gateways' own.
 _HARMLESS_HEADERS = frozenset({"x-data-parallel-rank", "x-request-id", "x-session-id"})
-_OPTIONS = frozenset({"dialect", "stream", "timeout", "retries", "prices", "tokens", "tokenizer"})
 _OF_THE_RENDERER = frozenset({"name", "tool_parser", "reasoning_parser", "image_cache_max"})
 _TRAIN = "vllm_tokens"
 
 _IDLE_MODELS = 4
-_UNSCORED = "unscored: a reward gave no score"
 
 
 class Catalogue:
@@ -65,15 +61,14 @@ class Catalogue:
     Any other may hold several classes, and values that JSON changes, so its own tasks are used wherever they match.
     """
 
-    def __init__(self, taskset: Taskset) -> None:
+    def __init__(self, taskset: Taskset, context: RunContext) -> None:
         self._taskset: Any = taskset
         self._declared: Any = getattr(taskset, "task_type", lambda: None)()
-        self._own: dict[str, list[AnyTask]] | None = None
+        self._own = None if self._declared else self._load()
         self._loading = asyncio.Lock()
-        self.samples: list[AnyTask] = []
-        """One of each class and config, of those that were loaded."""
-        if self._declared is None:
-            self._own = self._load()
+        loaded = itertools.chain.from_iterable((self._own or {}).values())
+        self.samples = list({(context.setups.of(task), type(task.data)): task for task in loaded}.values())
+        """One of each class and config, unless they are declared."""
         kinds = [(type(task), type(task.data), task.config) for task in self.samples]
         if self._declared:
             kinds.append((self._declared, self._declared.data_type(), self._taskset.config.task))
@@ -82,10 +77,7 @@ class Catalogue:
 
     def _load(self) -> dict[str, list[AnyTask]]:
         """The taskset's own tasks, by hash."""
-        tasks = list(itertools.islice(self._taskset, None if self._taskset.bounded else _OF_AN_ENDLESS_TASKSET))
-        for task, *_ in grouped(tasks, lambda task: (type(task), type(task.data), id(task.config))).values():
-            if not any(_is_alike(task, other) for other in self.samples):
-                self.samples.append(task)
+        tasks = itertools.islice(self._taskset, None if self._taskset.bounded else _OF_AN_ENDLESS_TASKSET)
         return grouped(tasks, operator.attrgetter("hash"))
 
     async def pack(self, request: RunRequest) -> bytes:
@@ -100,12 +92,9 @@ class Catalogue:
     async def _find(self, sent: dict[str, Any], is_exact: bool) -> AnyTask:
         # An author's field is passed on even when it is None.
         fields = dict.fromkeys(sent.keys() - FRAMEWORK_FIELDS) | authored(sent)
-        try:
-            if not self._declared and (own := await self._match(_hash_of(fields), fields)):
-                return own
-            made = self._make(fields) if is_exact else None
-        except ValidationError as error:
-            raise ConfigError(f"task_data: {explain(error)}") from None
+        if not self._declared and (own := await self._match(_hash_of(fields), fields)):
+            return own
+        made = self._make(fields) if is_exact else None
         if made and not _reaches_this_machine(made):
             return made
         if own := await self._match(made.hash if made else _hash_of(fields), fields):
@@ -118,9 +107,8 @@ class Catalogue:
 
     def _make(self, fields: dict[str, Any]) -> AnyTask | None:
         """The task, if data is enough."""
-        if not self._declared and (
-            len(self.samples) != 1 or vars(self.samples[0]).keys() - {"data", "config", "_hash"}
-        ):
+        is_plain = len(self.samples) == 1 and vars(self.samples[0]).keys() <= {"data", "config", "_hash"}
+        if not (self._declared or is_plain):
             return None
         data_type: Any = self._declared.data_type() if self._declared else type(self.samples[0].data)
         if any(field.exclude for field in data_type.model_fields.values()):
@@ -141,10 +129,6 @@ class Catalogue:
 
 def _hash_of(fields: dict[str, Any]) -> str:
     return content_hash(to_json(RowData.model_validate(fields)))
-
-
-def _is_alike(task: AnyTask, other: AnyTask) -> bool:
-    return type(task) is type(other) and type(task.data) is type(other.data) and task.config == other.config
 
 
 def _reaches_this_machine(task: AnyTask) -> bool:
@@ -235,7 +219,7 @@ def options_of(model: Model) -> dict[str, Any]:
 def _asked_for(request: RunRequest, allowed: Model) -> dict[str, Any]:
     client = request.client
     if request.vfnb:
-        return {key: value for key, value in request.vfnb.model.items() if key in _OPTIONS}
+        return {key: value for key, value in request.vfnb.model.items() if key in options_of(allowed)}
     if client.type == "eval":
         return {"dialect": "chat_completions", "tokenizer": None} if spec_of(allowed).address.dialect == _TRAIN else {}
     return {"dialect": _TRAIN, "stream": False, "tokenizer": client.renderer_model_name or spec_of(allowed).tokenizer}
@@ -327,7 +311,7 @@ class ServerWorker(Worker):
     async def start(self, message: Message) -> bytes:
         request, task = load(message.body, self._shared.__getitem__)
         description = self._describe(task)
-        self.allow_time_for(task)
+        self.watchdog.allow(freeze_seconds(self.context, task))
         async with self._connections_for(request) as held:
             context = held.context = held.context.with_model(held.model, self._endpoints.sampling_for(request))
             context.check_task(task)
@@ -399,4 +383,4 @@ def _drop_the_unscored(episode: Episode) -> None:
     """verifiers adds up whatever rewards there are, so a missing one would be trained on as a zero."""
     for trace in episode.traces:
         if trace.ok and trace.agent.trainable and trace.status == "unscored":
-            trace.drop(_UNSCORED)
+            trace.drop("unscored: a reward gave no score")

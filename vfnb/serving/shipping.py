@@ -71,16 +71,13 @@ class Shipment:
                     f"{value.name}'s weights are in this process, and a worker's copy would not follow their training. "
                     "Leave executor= out, or put the model behind a server."
                 )
-            return _put(value, self.kept_back) if isinstance(value, Address | Pace) else None
-
-        def note(value: Any) -> int | None:
             if isinstance(value, FunctionType | type | ModuleType | CACHED):
-                met[id(value)] = value
-            return keep_back(value)
+                _put(value, met)
+            return _put(value, self.kept_back) if isinstance(value, Address | Pace) else None
 
         try:
             self.tasks = _pack_tasks(tasks, cargo.shared)
-            self.cargo = dump(cargo, note)
+            self.cargo = dump(cargo, keep_back)
         except ConfigError:
             raise
         except Exception as error:
@@ -89,7 +86,7 @@ class Shipment:
         spec = cargo.env_spec
         functions = [*(item.function for item in spec.functions), *(spec_of(model).function for model in cargo.models)]
         packages = installed_packages([*functions, *spec.all_tools, spec.flow, *map(type, cargo.samples)])
-        modules = OwnModules(met.values(), packages, keep_back)
+        modules = OwnModules(list(met.values()), packages, keep_back)
         names = (name for item in self.kept_back.values() if isinstance(item, Address) for name in _variables(item))
         self.private = pickle.dumps((self.kept_back, {name: os.environ.get(name) for name in names}, modules))
         """Keys, which modules' values may be too. They travel apart, since Ray may write a large message to disk."""
@@ -347,10 +344,8 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
         return [("", item) for item in gc.get_referents(value)]
     members = {**_members(value), **(value.model_extra or {} if isinstance(value, BaseModel) else {})}
     own = ((name, item) for name, item in members.items() if not name.startswith(("__", "_abc")))
-    return [
-        *(("" if name.startswith("_") or name == "function" else name, item) for name, item in own),
-        ("", type(value)),
-    ]
+    named = [("" if name.startswith("_") or name == "function" else name, item) for name, item in own]
+    return [*named, ("", type(value))]
 
 
 def _travels(value: Any) -> bool:

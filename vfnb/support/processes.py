@@ -268,17 +268,16 @@ class ProcessPool:
 
     @contextlib.contextmanager
     def borrow(self) -> Iterator[_CallWorker]:
-        """A live worker. It is kept if its call returns or raises, and killed if the call is abandoned."""
+        """A live worker, which is killed if its call is abandoned. A dead one is let go when it next comes up."""
         worker = self._take()
         try:
             yield worker
         except BaseException as error:
-            if isinstance(error, WorkerFailure) and error.kind:
-                self.idle.append(worker)
-            else:
+            if not isinstance(error, WorkerFailure):
                 worker.kill()
             raise
-        self.idle.append(worker)
+        finally:
+            self.idle.append(worker)
 
     def close(self) -> None:
         while self.idle:
@@ -308,28 +307,22 @@ def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Call
     or load the call raises RuntimeError. `prepare` runs first and is not timed, for imports that take seconds.
     """
     packed = [pack(prepare), pack(functools.partial(_timed, call, min(timeout or _LONGEST_TIMER, _LONGEST_TIMER)))]
-    with _shared_places[os.getpid()]:
-        try:
-            return _call_once(packed, timeout)
-        except WorkerFailure as failure:
-            if failure.kind:
-                raise
+    is_retry = False
+    while True:
+        with _shared_places[os.getpid()], _shared.borrow() as worker:
+            try:
+                worker.ask(packed)
+            except WorkerFailure as error:
+                raise RuntimeError(f"A worker process could not start: {error}") from error
+            try:
+                return worker.ask()
+            except WorkerFailure as failure:
+                if worker.process.poll() == -getattr(signal, "SIGPROF", signal.NSIG):
+                    raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
+                if failure.kind or is_retry:
+                    raise
         # The worker may have been killed from outside, and a call that really kills it will do so again.
-        return _call_once(packed, timeout)
-
-
-def _call_once(packed: list[bytes], timeout: float) -> Any:
-    with _shared.borrow() as worker:
-        try:
-            worker.ask(packed)
-        except WorkerFailure as error:
-            raise RuntimeError(f"A worker process could not start: {error}") from error
-        try:
-            return worker.ask()
-        except WorkerFailure:
-            if worker.process.poll() == -getattr(signal, "SIGPROF", signal.NSIG):
-                raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
-            raise
+        is_retry = True
 
 
 def _timed(call: Callable[[], Any], seconds: float) -> Any:

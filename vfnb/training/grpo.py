@@ -6,8 +6,9 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from statistics import fmean
 from typing import Any
+
+import pandas as pd
 
 from vfnb.analysis.outcomes import Measure, grouped, training_rewards
 from vfnb.analysis.rows import named_scores, scores_row
@@ -21,6 +22,7 @@ from vfnb.records.calls import Request, Response, Usage
 from vfnb.records.config import merge_sampling
 from vfnb.records.episode import Episode, fault_owner, slot_of
 from vfnb.records.errors import ConfigError, notify
+from vfnb.records.images import prompt_images
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.task_data import opening_messages
 from vfnb.rollout.config import Role
@@ -32,7 +34,7 @@ from vfnb.support.jsonable import clean_text
 from vfnb.support.text import one_line, printable
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset, whole_number
-from vfnb.training.samples import MESSAGES, Row, as_chat, as_dataset, has_images
+from vfnb.training.samples import MESSAGES, Row, as_chat, as_dataset
 
 _COLUMNS = {"prompt": MESSAGES, "task_idx": "int64", "task_hash": "string"}
 _FIRST_TRL_TO_SKIP_UNSCORED = (1, 6)
@@ -236,7 +238,7 @@ def _opening(context: RunContext, task: AnyTask) -> list[Message]:
 
 def _row(context: RunContext, task: AnyTask) -> Row:
     prompt = _opening(context, task)
-    if has_images(prompt):
+    if prompt_images(prompt):
         raise ConfigError(f"Task {task.data.idx} has an image, and to_grpo hands over only text.")
     return {"prompt": [*map(as_chat, prompt)], "task_idx": task.data.idx, "task_hash": task.hash}
 
@@ -263,10 +265,9 @@ def _log(episodes: Sequence[Episode], log_metric: Callable[[str, float], None], 
     if getattr(accelerator, "num_processes", 1) > 1 and _trl_is_before(_FIRST_TRL_TO_MATCH_METRICS_BY_NAME):
         return
     for kind in ("reward", "metric"):
-        values = (item for row in scored for item in named_scores(row["traces"], f"{kind}s").items())
-        known = (item for item in values if not math.isnan(item[1]))
-        for name, items in grouped(known, lambda item: item[0]).items():
-            log_metric(f"vfnb/{kind}_{name}", fmean(value for _, value in items))
+        scores = pd.DataFrame([named_scores(row["traces"], f"{kind}s") for row in scored])
+        for name, mean in scores.mean().dropna().items():
+            log_metric(f"vfnb/{kind}_{name}", mean)
 
 
 def _warn_of_sampling(role: Role) -> None:

@@ -69,11 +69,11 @@ async def optimize_prompt(
     with interruptible():
         frozen, abandoned = copy.copy(env), threading.Event()
         try:
-            plan = await in_thread(functools.partial(request.prepare, frozen, abandoned))
+            plan = await in_thread(functools.partial(SearchPlan, request, frozen, abandoned))
         finally:
             abandoned.set()
         with contextlib.closing(Journal(plan)) as journal:
-            journal.open(request.resume)
+            journal.open(request.run.resume)
             searcher = _Searcher(frozen, new_env, request, plan, journal)
             env.last_search = search = PromptSearch(searcher.found)
             display = (
@@ -103,7 +103,6 @@ class _Searcher:
         self._round = self._blank_batches = self._idle_reflections = 0
         self._lowest = math.inf
         self._missing: Counter[str] = Counter()
-        self._unused: Counter[str] = Counter()
         self._parent = start, math.nan
         self._under_way: tuple[str, Env] | None = None
         if plan.repeats:
@@ -190,15 +189,13 @@ class _Searcher:
         trace = episode.traces[0]
         prompt = _extract(trace.last_reply)
         faults = {
-            "cut off (raise the reflection model's max_tokens)": trace.is_truncated,
+            "cut off by the reflection model's max_tokens": trace.is_truncated,
             "empty": not prompt,
             "the same as an accepted prompt": self._accepted(prompt),
         }
         if fault := next((fault for fault, applies in faults.items() if applies), None):
             self._idle_reflections += 1
-            self._unused[fault] += 1
-            listed = ", ".join(f"{number:,} {fault}" for fault, number in self._unused.items())
-            self.found.notes["unused"] = f"Proposals that were not tried: {listed}."
+            self.found.notes[fault] = f"Proposals that were {fault} were not tried."
             return None
         self._idle_reflections, candidates = 0, self.found.candidates
         candidates.append(Candidate(len(candidates), parent.candidate, prompt, parent_batch_reward=parent_reward))
@@ -252,8 +249,8 @@ class _Searcher:
         env.tasks, env.last_run = subset(as_taskset(env.tasks), tasks), None
         if candidate.candidate:
             env.system_prompt = candidate.prompt
-        options = {"concurrency": self._request.concurrency, "sampling": self._request.sampling}
-        return await self._step(name, env, self._request.model, len(tasks), is_finished=step.finished, **options)
+        options = {"concurrency": self._request.run.concurrency, "sampling": self._request.run.sampling}
+        return await self._step(name, env, self._request.run.model, len(tasks), is_finished=step.finished, **options)
 
     async def _step(self, name: str, env: "Env", model: Any, size: int, *, is_finished: bool, **options: Any) -> Run:
         """A finished step stays as gepa saw it, failures included, or the steps after it would not follow."""
@@ -261,7 +258,7 @@ class _Searcher:
         run = open_run(path) if is_finished and path.exists() else None
         if run is None or len(run) != size:
             self._under_way = name, env
-            options |= {"name": path.name, "output_dir": path.parent, "resume": self._request.resume or True}
+            options |= {"name": path.name, "output_dir": path.parent, "resume": self._request.run.resume or True}
             try:
                 run = await env.run(model, progress=False, **options)
             except EndpointError as error:

@@ -52,48 +52,43 @@ STEPS = "steps"
 BEST_PROMPT = "best_system_prompt.txt"
 
 
-@dataclass(kw_only=True)
 class SearchRequest:
-    """The arguments of `Env.optimize_prompt`, checked. `prepare` makes the plan, and calls no model."""
+    """The arguments of `Env.optimize_prompt`, checked."""
 
-    model: Model
-    reflection_model: Model
-    max_rollouts: int
-    num_train: int | None
-    num_val: int | None
-    num_test: int | None
-    batch_size: int
-    max_reward: float | None
-    reflection_columns: str | Sequence[str] | None
-    seed: int
-    concurrency: int
-    sampling: Mapping[str, Any] | None
-    name: str | None
-    output_dir: str | os.PathLike[str]
-    resume: Resume
-
-    def __post_init__(self) -> None:
-        self.run = RunRequest(
-            self.model, None, 1, self.concurrency, self.sampling, self.name, self.output_dir, self.resume, None, None
-        )
+    def __init__(
+        self,
+        *,
+        model: Model,
+        reflection_model: Model,
+        max_rollouts: int,
+        num_train: int | None,
+        num_val: int | None,
+        num_test: int | None,
+        batch_size: int,
+        max_reward: float | None,
+        reflection_columns: str | Sequence[str] | None,
+        seed: int,
+        concurrency: int,
+        sampling: Mapping[str, Any] | None,
+        name: str | None,
+        output_dir: str | os.PathLike[str],
+        resume: Resume,
+    ) -> None:
+        self.run = RunRequest(model, None, 1, concurrency, sampling, name, output_dir, resume, None, None)
         try:
-            checked_model(self.reflection_model)
+            self.reflection_model = checked_model(reflection_model)
         except ConfigError as error:
             raise ConfigError(f"reflection_{error}") from None
-        self.max_rollouts = whole_number(self.max_rollouts, "max_rollouts", least=1)
-        self.batch_size = whole_number(self.batch_size, "batch_size", least=1)
-        self.seed = whole_number(self.seed, "seed", least=0)
-        asked = {"train": self.num_train, "val": self.num_val, "test": self.num_test}
+        self.max_rollouts = whole_number(max_rollouts, "max_rollouts", least=1)
+        self.batch_size = whole_number(batch_size, "batch_size", least=1)
+        self.seed = whole_number(seed, "seed", least=0)
+        asked = {"train": num_train, "val": num_val, "test": num_test}
         self.sizes = {key: None if n is None else whole_number(n, f"num_{key}", least=1) for key, n in asked.items()}
-        if self.max_reward is not None:
-            self.max_reward = checked_number(self.max_reward, "max_reward", 1)
-        columns: Any = self.reflection_columns
+        self.max_reward = None if max_reward is None else checked_number(max_reward, "max_reward", 1)
+        columns: Any = reflection_columns
         self.columns = columns if isinstance(columns, list | tuple | None) else [columns]
         if not all(isinstance(column, str) for column in self.columns or ()):
-            raise ConfigError(f'reflection_columns takes names, as in ["answer", "hint"], not {columns!r}.')
-
-    def prepare(self, env: "Env", abandoned: threading.Event) -> "SearchPlan":
-        return SearchPlan(self, env, abandoned)
+            raise ConfigError(f'reflection_columns takes names, as in ["answer", "hint"], not {reflection_columns!r}.')
 
 
 class SearchPlan:
@@ -130,7 +125,7 @@ class SearchPlan:
             "the version of gepa": importlib.metadata.version("gepa"),
         }
         self.settings: Settings = resolved.config[RECORD]
-        self.path = run_path(request.output_dir, request.name, env_spec.name, "optimize")
+        self.path = run_path(request.run.output_dir, request.run.name, env_spec.name, "optimize")
 
 
 def subset(taskset: Taskset, tasks: list[AnyTask]) -> Taskset:

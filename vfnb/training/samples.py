@@ -5,7 +5,7 @@ import json
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +24,9 @@ from vfnb.analysis.outcomes import (
 from vfnb.analysis.rows import scores_row
 from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
-from vfnb.records.graph import MessageNode, path_to
-from vfnb.records.messages import AssistantMessage, ImageUrlContentPart, Message, ToolMessage
+from vfnb.records.graph import MessageNode, conversations, path_to
+from vfnb.records.images import prompt_images
+from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.trace import Trace
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.importing import require
@@ -34,10 +35,8 @@ from vfnb.tasks.taskset import whole_number
 from vfnb.views.export import replacing
 
 Row = dict[str, Any]
-MESSAGES = "messages"
+MESSAGES = "json[]"
 """The type of a column that holds a conversation."""
-OBJECT = "object"
-"""The type of a column that holds a dict of any keys."""
 
 SOURCE_COLUMNS = {
     "agent": "string",
@@ -76,39 +75,32 @@ _OPTIONS = "chat_template_kwargs"
 
 def as_chat(message: Message) -> Row:
     plain: Row = {"role": message.role, "content": message.text}
-    if isinstance(message, ToolMessage):
-        plain |= {"tool_call_id": message.tool_call_id} | ({"name": message.name} if message.name else {})
-    elif isinstance(message, AssistantMessage):
-        if message.reasoning_content:
-            plain["reasoning_content"] = message.reasoning_content
-        if message.tool_calls:
-            plain["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _read(call.arguments)}}
-                for call in message.tool_calls
-            ]
+    plain |= {key: message.get(key) for key in ("tool_call_id", "name", "reasoning_content") if message.get(key)}
+    if isinstance(message, AssistantMessage) and message.tool_calls:
+        plain["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _read(call.arguments)}}
+            for call in message.tool_calls
+        ]
     return plain
 
 
-def has_images(messages: Iterable[Message]) -> bool:
-    parts = (part for message in messages if isinstance(message.content, list) for part in message.content)
-    return any(isinstance(part, ImageUrlContentPart) for part in parts)
-
-
 def as_dataset(rows: Sequence[Row], columns: Mapping[str, str]) -> Any:
-    """`columns` gives each one's type: MESSAGES, OBJECT, an Arrow type's name, or that with `[]` for a list."""
+    """`columns` gives each one's type: `json` or an Arrow type's name, with `[]` after it for a list."""
     datasets = require("datasets", extra="data", purpose="Making a Dataset")
 
     def feature(kind: str) -> Any:
-        item = datasets.Json() if kind in (MESSAGES, OBJECT) else datasets.Value(kind.removesuffix("[]"))
-        return datasets.List(item) if kind == MESSAGES or kind.endswith("[]") else item
+        if kind.endswith("[]"):
+            return datasets.List(feature(kind.removesuffix("[]")))
+        return datasets.Json() if kind == "json" else datasets.Value(kind)
 
-    def cells(name: str) -> list[Any]:
-        if columns[name] == OBJECT:
-            return [_exact_json(row[name]) for row in rows]
-        return [[*map(_exact_json, row[name])] if columns[name] == MESSAGES else row[name] for row in rows]
+    def cell(value: Any, kind: str) -> Any:
+        if kind == MESSAGES:
+            return [*map(_exact_json, value)]
+        return _exact_json(value) if kind == "json" else value
 
     features = datasets.Features({name: feature(kind) for name, kind in columns.items()})
-    return datasets.Dataset.from_dict({name: cells(name) for name in columns}, features=features)
+    cells = {name: [cell(row[name], kind) for row in rows] for name, kind in columns.items()}
+    return datasets.Dataset.from_dict(cells, features=features)
 
 
 def _exact_json(value: Any) -> str:
@@ -200,9 +192,13 @@ class Candidate:
 
     @property
     def source(self) -> Row:
-        episode, trace = self.episode, self.trace
-        values = trace.agent.name, episode.task.data.idx, episode.rollout, episode.id, trace.id
-        return dict(zip(SOURCE_COLUMNS, values, strict=True))
+        return {
+            "agent": self.trace.agent.name,
+            "task_idx": self.episode.task.data.idx,
+            "rollout": self.episode.rollout,
+            "episode_id": self.episode.id,
+            "trace_id": self.trace.id,
+        }
 
     @property
     def why_not_to_imitate(self) -> str | None:
@@ -240,7 +236,7 @@ def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]
             left_out["unscored" if score.status == "skipped" else score.status] += 1
         elif not trace.num_turns:
             left_out["with no reply"] += 1
-        elif has_images(trace.all_messages):
+        elif prompt_images(trace.all_messages):
             left_out["with images"] += 1
         elif (named := trace.rewards.get(measure.reward or "")) and named.weight < 0:
             # A penalty stays one, or the rows would teach what it is there to stop.
@@ -358,7 +354,7 @@ def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, st
     used = {row[name] for row in rows for name in columns if name.endswith("trace_id")}
     # TRL cannot take None there, so every row has a dict or there is no such column.
     if any(row[_OPTIONS] for row in rows):
-        columns = {**columns, _OPTIONS: OBJECT}
+        columns = {**columns, _OPTIONS: "json"}
     rows = [{name: row[name] for name in columns} for row in rows]
     return Samples(kind, columns, rows, len(used), left_out)
 
@@ -375,52 +371,43 @@ def _replies(found: Candidate) -> Iterator[Row]:
         if node.sampled:
             path = path_to(nodes, index)
             row: Row = {"prompt": [chat[i] for i in path[:-1]], "completion": [chat[index]]}
-            row[_OPTIONS] = _template_options(found.trace, node)
+            row[_OPTIONS] = _template_options(found.trace, index)
             yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.score.reward} | found.source
 
 
 def _pair(better: Candidate, worse: Candidate) -> Row | None:
     """The two conversations from where they part, if it is the model's replies that part them."""
-    for ours, theirs in itertools.product(_conversations(better.trace), _conversations(worse.trace)):
-        tools = _tools(better.trace, ours[0])
+    for path, other in itertools.product(_conversations(better.trace), _conversations(worse.trace)):
+        ours = [better.trace.nodes[index] for index in path]
+        theirs = [worse.trace.nodes[index] for index in other]
         differing = (i for i, pair in enumerate(zip(ours, theirs, strict=False)) if _gist(pair[0]) != _gist(pair[1]))
         split = next(differing, 0)
-        is_a_choice = _original(better.trace, ours[split]).sampled and _original(worse.trace, theirs[split]).sampled
-        options = _template_options(better.trace, ours[split])
-        is_alike = (tools, options) == (_tools(worse.trace, theirs[0]), _template_options(worse.trace, theirs[split]))
-        if split and is_a_choice and is_alike:
+        tools = _tools(better.trace, ours[0])
+        options = _template_options(better.trace, path[split])
+        is_alike = tools == _tools(worse.trace, theirs[0]) and options == _template_options(worse.trace, other[split])
+        if split and ours[split].sampled and theirs[split].sampled and is_alike:
             parts = {"prompt": ours[:split], "chosen": ours[split:], "rejected": theirs[split:]}
             return {name: [as_chat(node.message) for node in nodes] for name, nodes in parts.items()} | {
                 "tools": tools,
                 _OPTIONS: options,
                 "chosen_reward": better.score.reward,
                 "rejected_reward": worse.score.reward,
-                "agent": better.trace.agent.name,
-                "task_idx": better.episode.task.data.idx,
                 "chosen_trace_id": better.trace.id,
                 "rejected_trace_id": worse.trace.id,
+                **better.source,
             }
     return None
 
 
-def _conversations(trace: Trace) -> Iterator[list[MessageNode]]:
-    """Each branch up to its last reply, the latest first."""
-    for branch in reversed(trace.branches):
-        if replies := [i for i, node in enumerate(branch.nodes) if node.sampled]:
-            yield branch.nodes[: replies[-1] + 1]
+def _conversations(trace: Trace) -> Iterator[list[int]]:
+    """Each conversation's nodes up to its last reply, the latest first."""
+    for path in reversed(conversations(trace.nodes)):
+        if replies := [place for place, index in enumerate(path) if trace.nodes[index].sampled]:
+            yield path[: replies[-1] + 1]
 
 
-def _original(trace: Trace, node: MessageNode) -> MessageNode:
-    """On a branch that was forked for its tokens, the earlier replies are copies."""
-    while node.copy_of is not None and trace.nodes[node.copy_of] is not node:
-        node = trace.nodes[node.copy_of]
-    return node
-
-
-def _template_options(trace: Trace, reply: MessageNode) -> Row:
-    """Those that the reply was sampled with. verifiers saves them under `extra_body`."""
-    reply = _original(trace, reply)
-    index = next(index for index, node in enumerate(trace.nodes) if node is reply)
+def _template_options(trace: Trace, index: int) -> Row:
+    """Those that the reply at this node was sampled with. verifiers saves them under `extra_body`."""
     sampling = next((call.sampling for call in trace.calls if call.node == index), None) or {}
     return dict(sampling.get(_OPTIONS) or (sampling.get("extra_body") or {}).get(_OPTIONS) or {})
 
@@ -434,10 +421,12 @@ def _gist(node: MessageNode) -> object:
 
 def _branches(trace: Trace) -> Iterator[Row]:
     """A reply that lies on several branches is trained on in the longest, and is only context in the others."""
-    spent = {id(trace.nodes[rewrite.node]) for rewrite in trace.response_rewrites if rewrite.node < len(trace.nodes)}
+    indexes = {id(node): index for index, node in enumerate(trace.nodes)}
+    spent = {rewrite.node for rewrite in trace.response_rewrites}
     for branch in sorted(trace.branches, key=lambda branch: -sum(node.sampled for node in branch.nodes)):
-        trained = [node.sampled and id(node) not in spent for node in branch.nodes]
-        spent.update(map(id, branch.nodes))
+        path = [indexes[id(node)] for node in branch.nodes]
+        trained = [trace.nodes[index].sampled and index not in spent for index in path]
+        spent.update(path)
         if not any(trained):
             continue
         mask = [int(flag and is_new) for node, is_new in zip(branch.nodes, trained, strict=True) for flag in node.mask]
@@ -446,7 +435,7 @@ def _branches(trace: Trace) -> Iterator[Row]:
             "messages": [*map(as_chat, branch.messages)],
             "message_mask": trained,
             "tools": _tools(trace, branch.nodes[0]),
-            _OPTIONS: _template_options(trace, branch.nodes[trained.index(True)]),
+            _OPTIONS: _template_options(trace, path[trained.index(True)]),
             **(tokens if any(mask) else dict.fromkeys(tokens)),
             "quantized": branch.is_quantized,
         }
