@@ -21,6 +21,10 @@ ONE = {"prompt": "What is 1 + 1?", "answer": "2"}
 HELD = {"prompt": "wait: 2 + 2?", "answer": "4"}
 
 
+async def channel_over(end, kind=Channel):
+    return kind(*await asyncio.open_connection(sock=end))
+
+
 class InThisProcess(Channel):
     """Stands in for a worker's process, with the worker's real code on the server's loop."""
 
@@ -29,7 +33,7 @@ class InThisProcess(Channel):
     @classmethod
     async def start(cls, main, grace):
         ours, theirs = socket.socketpair()
-        child, far_end = await cls.over(ours), await Channel.over(theirs)
+        child, far_end = await channel_over(ours, cls), await channel_over(theirs)
 
         async def live():
             try:

@@ -123,11 +123,14 @@ def test_each_piece_leaves_once():
 
 async def test_changes_in_one_tick_share_a_delta():
     stream = Stream()
-    with stream.sender.ticking(0.001):
+
+    async def work():
         stream.ask()
         stream.answer()
         stream.trace.record_reward("r", 1)
         await soon(lambda: stream.sent)
+
+    await stream.sender.follow(work(), 0.001)
     [delta] = stream.sent
     assert (len(delta["nodes"]), len(delta["calls"]), list(delta["set"]["rewards"])) == (2, 1, ["r"])
     stream.ask()
@@ -142,10 +145,13 @@ async def test_a_failed_send_goes_again():
     stream.is_down = True
     with pytest.raises(OSError):
         stream.sender.flush()
-    with stream.sender.ticking(0.001):
+
+    async def work():
         await asyncio.sleep(0.005)
         stream.is_down = False
         await soon(lambda: stream.sent)
+
+    await stream.sender.follow(work(), 0.001)
     assert ["open" in delta and len(delta["nodes"]) for delta in stream.sent] == [2]
     stream.check_whole()
 

@@ -11,10 +11,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.serving.rig import channel_over
 from vfnb.serving import ray as ray_bridge
 from vfnb.serving.pool import Message
 from vfnb.serving.ray import EpisodeWorker, RayLauncher
-from vfnb.support.processes import Channel
 
 RAYS_LARGEST_INLINE_ARGUMENT = 100 * 1024
 
@@ -56,7 +56,7 @@ async def test_the_message_with_the_keys_never_goes_through_the_object_store(siz
             return SimpleNamespace(remote=remote)
 
     actor, sizes, hello = EpisodeWorker(echo, None), [], os.urandom(size)
-    ours, theirs = [await Channel.over(end) for end in socket.socketpair()]
+    ours, theirs = [await channel_over(end) for end in socket.socketpair()]
     with contextlib.closing(ours):
         ours.send(hello)
         ours.send(b"cargo")

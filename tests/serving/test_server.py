@@ -176,7 +176,7 @@ def test_what_cannot_reach_a_worker_or_start_there_is_named(start):
     lock = threading.Lock()
     with pytest.raises(vf.ConfigError, match="the reward guarded uses lock"):
         start(vf.Env(sums(1), rewards={"guarded": lambda reply: lock.locked()}))
-    with pytest.raises(vf.ConfigError, match=r"A worker could not start.*no index"):
+    with pytest.raises(vf.ConfigError, match=r"could not start.*no index"):
         start(vf.Env(sums(1), tools=[Broken()]))
 
 
@@ -230,6 +230,20 @@ class TestTasks:
         assert not os.path.exists("loaded")
         assert bare.run({"prompt": "3 + 3", "answer": 6, "workdir": "/app"}, url)["reward"] == 1
         assert "not one of the server's own" in bare.refusal(ONE | {"workdir": "/etc"}, url)
+
+    def test_a_request_that_is_cancelled_while_they_load_is_never_played(self, start, serve):
+        class Slow(v1.Taskset[SumTask]):
+            def load(self):
+                until(lambda: os.path.exists("go"))
+                yield SumTask(Sum(prompt="3 + 3", answer=6, workdir="/app"))
+
+        endpoint, (_, bare) = serve(), start(vf.Env(Slow()))
+        request = run_request({"prompt": "3 + 3", "answer": 6, "workdir": "/app"}, endpoint.url)
+        cancelled, kept = bare.send("run", request), bare.send("run", request)
+        assert bare.ask("cancel", {"request_id": cancelled})["cancelled"]
+        open("go", "w").close()
+        assert bare.reply(cancelled) == {"success": False, "error": protocol.CANCELLED}
+        assert (bare.episode(kept)["reward"], endpoint.requests) == (1, 1)
 
 
 def test_without_the_extra_the_line_that_installs_it_is_given(monkeypatch):

@@ -295,8 +295,8 @@ class RunWorker(Worker):
 
     async def _play(self, number: int, task: AnyTask, episode: Episode) -> None:
         _playing.set((self, number, episode))
-        with DeltaSender(episode, functools.partial(self.send, "delta", number)).ticking(_LIVE_SECONDS):
-            await play(self.context, task, episode, self._cargo.retries)
+        sender = DeltaSender(episode, functools.partial(self.send, "delta", number))
+        await sender.follow(play(self.context, task, episode, self._cargo.retries), _LIVE_SECONDS)
 
 
 _playing: ContextVar[tuple[RunWorker, int, Episode] | None] = ContextVar("playing", default=None)

@@ -12,7 +12,7 @@ import ipaddress
 import os
 import re
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -204,7 +204,7 @@ def keys_for(address: str, secret_var: str | None) -> Keys | None:
 
 
 def new_socket(context: Any, kind: int, address: str) -> Any:
-    """With no high-water mark, at which ZeroMQ would drop a part of an episode or block the loop."""
+    """A socket with no high-water mark, at which ZeroMQ would drop a part of an episode or block the loop."""
     socket = context.socket(kind)
     socket.linger = socket.sndhwm = socket.rcvhwm = 0
     socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 60, 10
@@ -274,12 +274,11 @@ class DeltaSender:
         self._sent = Assembly()
         self._seen: dict[str, tuple[object, ...]] = {}
 
-    @contextlib.contextmanager
-    def ticking(self, seconds: float = TICK_SECONDS) -> Iterator[None]:
-        """Flush once a tick, on the running loop."""
+    async def follow(self, work: Awaitable[object], seconds: float = TICK_SECONDS) -> None:
+        """Await the work that fills the episode in, and flush once a tick meanwhile."""
         ticks = asyncio.create_task(self._keep_flushing(seconds))
         try:
-            yield
+            await work
         finally:
             ticks.cancel()
 
@@ -314,7 +313,6 @@ class DeltaSender:
     def _discard_all_but(self, kept: set[str]) -> None:
         for name in [name for name in self._sent.traces if name not in kept]:
             self._deliver({"trace": name, "discard": True})
-            self._seen.pop(name, None)
 
     def _send_settled(self, trace: Trace) -> None:
         sent, settled = self._sent.traces.get(trace.id), _settled(trace)

@@ -6,7 +6,6 @@ The bridge listens on a socket file. For each connection it starts an actor, and
 import asyncio
 import contextlib
 import functools
-import importlib
 import importlib.util
 import math
 import os
@@ -85,15 +84,14 @@ async def _start_worker(path: str) -> Channel:
     try:
         return Channel(*await asyncio.open_unix_connection(path, limit=BUFFER_BYTES))
     except OSError:
-        lost = "The connection to Ray is lost. Finished episodes are saved, and a resume makes the rest."
-        raise VfnbError(lost) from None
+        raise VfnbError("The connection to Ray is lost. A resume makes the episodes that are not yet saved.") from None
 
 
 async def _shut_down(child: Child) -> None:
     child.close()
     # A script that ended now would kill the bridge before it had cleared its folder away.
     if not is_being_cancelled():
-        await child.wait()
+        await asyncio.shield(child.ended)
 
 
 async def _run_bridge(control: Channel) -> None:
@@ -206,7 +204,7 @@ async def _relay(start_actor: Callable[[], Any], channel: Channel) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    """Without the ids in Ray's message, which would make each death a notice of its own."""
+    """Why an actor died, without the ids in Ray's message, which would make each death a notice of its own."""
     # The cause comes last, unless Ray adds that the actor never ran.
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith(("\t", _NEVER_RAN))]
     return redact(f"Ray: {one_line(lines[-1] if lines else type(error).__name__, 200)}")

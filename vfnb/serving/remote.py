@@ -16,7 +16,6 @@ from vfnb.records.errors import ConfigError, EndpointError, EnvError, VfnbError,
 from vfnb.records.task_data import to_json
 from vfnb.rollout.rescoring import survives_saving
 from vfnb.serving.protocol import (
-    MAX_REQUEST_BYTES,
     Assembly,
     BrokenStream,
     Delta,
@@ -62,14 +61,13 @@ class Connection:
         self, method: str, payload: Row, on_delta: Callable[[Delta], None] | None = None, request_id: str | None = None
     ) -> Row:
         """The reply, successful or not. A run that is given up is cancelled there, and `on_delta` hears no more."""
-        if len(data := pack(payload)) > MAX_REQUEST_BYTES:
-            raise ConfigError(f"A task takes {len(data):,} bytes, and an env server takes {MAX_REQUEST_BYTES:,}.")
         request_id = request_id or uuid.uuid4().hex
         inbox = self._inboxes[request_id.encode()] = asyncio.Queue()
-        self._send(request_id, method, data)
+        self._send(request_id, method, payload)
         try:
-            while not (self.receiver.done() and inbox.empty()) and (frames := await inbox.get()) is not None:
-                if (reply := _take(frames, on_delta)) is not None:
+            while not (self.receiver.done() and inbox.empty()):
+                frames = await inbox.get()
+                if frames is not None and (reply := _take(frames, on_delta)) is not None:
                     return reply
             raise ServerLost(f"The connection to the env server at {self._address} was lost. {_WAY_ON}")
         except BaseException:
@@ -80,11 +78,11 @@ class Connection:
 
     def cancel(self, request_id: str) -> None:
         """Have the server end a run, which then replies."""
-        self._send(uuid.uuid4().hex, "cancel", pack({"request_id": request_id}))
+        self._send(uuid.uuid4().hex, "cancel", {"request_id": request_id})
 
-    def _send(self, request_id: str, method: str, data: bytes) -> None:
+    def _send(self, request_id: str, method: str, payload: Row) -> None:
         if not (self.receiver.done() or self._socket.closed):
-            self._socket.send_multipart([request_id.encode(), method.encode(), data], zmq.NOBLOCK).result()
+            self._socket.send_multipart([request_id.encode(), method.encode(), pack(payload)], zmq.NOBLOCK).result()
 
     async def _receive(self) -> None:
         """Until the server hangs up. ZeroMQ would connect again, to one that knows none of our requests."""

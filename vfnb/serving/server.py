@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.records.config import explain
-from vfnb.records.errors import ConfigError, VfnbError
+from vfnb.records.errors import ConfigError
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.serving.pool import GRACE_SECONDS, Job, Message, WorkerPool
 from vfnb.serving.protocol import (
@@ -119,10 +119,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
             bound = front.bind(stack, address, keys)
             stack.push_async_callback(self._pool.aclose, waits_for_busy=True)
             self._pool.grow(workers)
-            try:
-                await self._pool.wait_for(workers)
-            except VfnbError as error:
-                raise ConfigError(f"A worker could not start: {error}") from None
+            await self._pool.wait_for(workers)
             self._pool.recovers = True
             self.address = bound
             await front.listen()

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 import itertools
-import operator
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -78,7 +77,7 @@ class Catalogue:
     def _load(self) -> dict[str, list[AnyTask]]:
         """The taskset's own tasks, by hash."""
         tasks = itertools.islice(self._taskset, None if self._taskset.bounded else _OF_AN_ENDLESS_TASKSET)
-        return grouped(tasks, operator.attrgetter("hash"))
+        return grouped(tasks, lambda task: task.hash)
 
     async def pack(self, request: RunRequest) -> bytes:
         """A request and its task, pickled for a worker."""
@@ -172,7 +171,7 @@ class Endpoints:
         return model
 
     def _tokenizer(self, name: str) -> str:
-        """It is fetched with this machine's hub token, and its chat template runs beside the keys."""
+        """Refuses an unknown tokenizer, which would be fetched with our hub token and run beside the keys."""
         known = {spec_of(model).tokenizer or model.name for _, model in self._at_url}
         if known and name not in known:
             raise ConfigError(
@@ -203,7 +202,7 @@ def has_url(model: Model) -> bool:
 
 
 def options_of(model: Model) -> dict[str, Any]:
-    """Those that hold no secret, as `Model` takes them."""
+    """A Model's options that hold no secret, as `Model` takes them."""
     spec = spec_of(model)
     return {
         "dialect": spec.address.dialect,
@@ -219,7 +218,7 @@ def options_of(model: Model) -> dict[str, Any]:
 def _asked_for(request: RunRequest, allowed: Model) -> dict[str, Any]:
     client = request.client
     if request.vfnb:
-        return {key: value for key, value in request.vfnb.model.items() if key in options_of(allowed)}
+        return {key: request.vfnb.model[key] for key in options_of(allowed) if key in request.vfnb.model}
     if client.type == "eval":
         return {"dialect": "chat_completions", "tokenizer": None} if spec_of(allowed).address.dialect == _TRAIN else {}
     return {"dialect": _TRAIN, "stream": False, "tokenizer": client.renderer_model_name or spec_of(allowed).tokenizer}
@@ -234,25 +233,21 @@ def _template_options(client: Client) -> dict[str, Any]:
 
 
 def _headers(client: Client, address: Address) -> dict[str, str]:
-    """Those of the request's own that are passed on. One that the operator sets stays the operator's."""
+    """The request's headers that are passed on. One that the operator sets stays the operator's."""
     set_here = {name.lower() for name in (*address.headers, *address.headers_from_env)}
-    for name in client.headers_from_env:
-        if name.lower() not in set_here:
+    for name in (*client.headers_from_env, *client.headers):
+        is_harmless = name.lower() in _HARMLESS_HEADERS and name not in client.headers_from_env
+        if not (is_harmless or name.lower() in set_here):
             raise ConfigError(
-                f"A request cannot fill the header {one_line(name)!r} from the server's variables. Its operator can "
-                "set that header for the endpoint."
-            )
-    for name in client.headers:
-        if name.lower() not in set_here | _HARMLESS_HEADERS:
-            raise ConfigError(
-                f"A request cannot set the header {one_line(name)!r}, only {', '.join(sorted(_HARMLESS_HEADERS))}. "
-                "The server's operator can set any for the endpoint."
+                f"A request cannot set the header {one_line(name)!r}. It may give "
+                f"{', '.join(sorted(_HARMLESS_HEADERS))}, and none from the server's variables. The server's operator "
+                "can set any for the endpoint."
             )
     return {name.lower(): value for name, value in client.headers.items()}
 
 
 def _place(url: str) -> tuple[object, ...]:
-    """Only for looking up: calls go to the operator's own spelling of the URL."""
+    """A key by which to look a URL up. Calls go to the operator's own spelling of the URL."""
     parts = urlsplit(url.strip())
     return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80), parts.path.rstrip("/")
 
@@ -335,8 +330,7 @@ class ServerWorker(Worker):
         episode = Episode(env=EnvRef(id=context.env_spec.name), task=task_record(task))
         sender, outcome = DeltaSender(episode, send), {}
         try:
-            with sender.ticking():
-                await play(context, task, episode, request.vfnb.retries if request.vfnb else RetryConfig())
+            await sender.follow(play(context, task, episode, request.vfnb.retries if request.vfnb else RetryConfig()))
         except asyncio.CancelledError:
             if not (request.vfnb and awaits_only_scoring(episode)):
                 raise
@@ -348,7 +342,7 @@ class ServerWorker(Worker):
         return reply(**sender.finish(), **outcome, vfnb={"fatal": fatal, "warnings": list(held.warnings)})
 
     def _describe(self, task: AnyTask) -> Settings:
-        """Taken before any episode of its kind can have changed what its code reads."""
+        """The Env's settings for this kind of task, taken before an episode can have changed what its code reads."""
         setup = self.context.setups.of(task)
         if setup not in self._descriptions:
             self._descriptions[setup] = describe_env(self.context.env_spec, task, Model.from_function(str, name="any"))

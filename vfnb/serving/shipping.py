@@ -1,7 +1,6 @@
 """An Env pickled for workers, with the values that it reads from the user's modules, and what cannot be pickled."""
 
 import contextlib
-import dataclasses
 import functools
 import gc
 import importlib
@@ -12,7 +11,7 @@ import pickle
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -101,7 +100,7 @@ def unpack(private: bytes, cargo: bytes, pace_at: Callable[[int, float], Pace], 
             os.environ[name] = value
     # Making an Address anew has its secrets hidden from this process's error texts too.
     kept_back = {
-        key: pace_at(key, 60.0 / item.interval) if isinstance(item, Pace) else dataclasses.replace(item)
+        key: pace_at(key, 60.0 / item.interval) if isinstance(item, Pace) else replace(item)
         for key, item in items.items()
     }
     try:
@@ -132,7 +131,7 @@ def _put(value: Any, table: dict[int, Any]) -> int:
 
 
 def _variables(address: Address) -> Iterator[str]:
-    """Those that decide where its requests go, and with which key. A key that it does not use stays here."""
+    """The environment variables that decide where requests go, and with which key. An unused key is left out."""
     vendor = address.vendor
     yield vendor.url_variable
     yield from address.headers_from_env.values()
@@ -170,7 +169,7 @@ class OwnModules:
     """
 
     def __init__(self, roots: Iterable[Any], packages: set[str], refer: Callable[[Any], Any]) -> None:
-        """As far as these functions, classes and modules lead. Installed `packages` count as the user's too."""
+        """Collect all that these functions, classes and modules use. Installed `packages` count as the user's too."""
         found = reach(roots, packages)
         late = {name.partition(".")[0] for name in found.imported}
         places = (place for place in _places(found) if place.module != "__main__" and place.get() is not _MISSING)
@@ -196,7 +195,7 @@ class OwnModules:
         self._code = _code(kept, packages)
 
     def impose(self, find: Callable[[Any], Any], warn: Callable[[str], None]) -> None:
-        """In a worker, once it has loaded the Env. Raises ConfigError if it has other code."""
+        """Give a worker's modules the values, once it has loaded the Env. Raises ConfigError if it has other code."""
         for name in sorted(self._imported_late):
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
@@ -227,7 +226,10 @@ class OwnModules:
 
 
 def _places(found: Reach) -> Iterator[_Place]:
-    """What a function writes to counts only if it is plain data: a model that it loads is each worker's own."""
+    """The places in modules that the code reads.
+
+    What a function writes to counts only if it is plain data: a model that it loads is each worker's own.
+    """
     for value in found.things:
         module, path = name_of(value)
         if isinstance(value, FunctionType):
@@ -266,7 +268,7 @@ def _members(holder: Any) -> Any:
 
 
 def _code(places: Iterable[_Place], packages: set[str]) -> dict[tuple[str, str], set[str]]:
-    """By name, which lambdas share."""
+    """The digests of the functions that these places lead to, by module and name. Lambdas share a name."""
     code: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for value in reach([place.get() for place in places], packages).things:
         # pytest compiles a test module's assertions in a way of its own.
@@ -279,7 +281,7 @@ def _code(places: Iterable[_Place], packages: set[str]) -> dict[tuple[str, str],
 
 
 def _digest(value: Any) -> str:
-    """Of a function, class or module, only what is in no place of its own and is no code."""
+    """A digest of a value. For a function, class or module it leaves out code, and what has a place of its own."""
     if isinstance(value, FunctionType):
         use = use_of(value.__code__)
         scratch = {path[0] for path in use.assigned | use.filled}
@@ -295,7 +297,7 @@ def _digest(value: Any) -> str:
 
 
 def _is_for_this_machine(own: Any, sent: Any) -> bool:
-    """Such as a path beside the module's file, on a node that keeps the module elsewhere."""
+    """Whether only the worker's own path exists, as on a node that keeps the module in another folder."""
     are_paths = isinstance(own, str | os.PathLike) and isinstance(sent, str | os.PathLike)
     return are_paths and os.path.isabs(sent) and os.path.exists(own) and not os.path.exists(sent)
 

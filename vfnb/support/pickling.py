@@ -5,10 +5,9 @@ import io
 import pickle
 import pkgutil
 import sys
-import typing
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NewType
 
 import cloudpickle
 
@@ -26,7 +25,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _cache, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
-        if kind is typing.NewType and not _has_a_name(value):
+        if kind is NewType and not _has_a_name(value):
             return kind, (value.__name__, value.__supertype__), vars(value)
         # A copy would have globals of its own, and not see what the rest of its module writes.
         is_decorated = kind is FunctionType and name_of(value)[1] != value.__qualname__

@@ -73,10 +73,6 @@ class Channel:
         self._reader, self._writer = reader, writer
         writer.transport.set_write_buffer_limits(0)
 
-    @classmethod
-    async def over(cls, end: socket.socket) -> Self:
-        return cls(*await asyncio.open_connection(sock=end, limit=BUFFER_BYTES))
-
     def send(self, message: bytes) -> None:
         """Never blocks or raises: `receive` tells of a peer that is gone."""
         if not self._writer.is_closing():
@@ -117,11 +113,11 @@ class Child(Channel):
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._cause = asyncio.create_task(self._watch())
+        self.ended = asyncio.create_task(self._watch())
 
     @classmethod
     async def start(cls, main: Callable[[Channel], Awaitable[None]], grace: float) -> Self:
-        """Messages wait until it has started up. After `close` it has `grace` seconds to end by itself."""
+        """Start the process; messages wait for it. After `close` it has `grace` seconds to end by itself."""
         ours, theirs = socket.socketpair()
         with ours, theirs:
             entry = functools.partial(_serve_channel, main, theirs.fileno())
@@ -132,12 +128,9 @@ class Child(Channel):
         try:
             return await super().receive()
         except EOFError:
-            await asyncio.wait([self._cause], timeout=1)
+            await asyncio.wait([self.ended], timeout=1)
             _kill_group(self.process.pid)
-            raise EOFError(await asyncio.shield(self._cause)) from None
-
-    async def wait(self) -> None:
-        await asyncio.shield(self._cause)
+            raise EOFError(await asyncio.shield(self.ended)) from None
 
     def close(self) -> None:
         super().close()
@@ -177,7 +170,7 @@ def _is_stopped(pid: int) -> bool:
 
 def _serve_channel(main: Callable[[Channel], Awaitable[None]], descriptor: int) -> None:
     async def serve() -> None:
-        channel = await Channel.over(socket.socket(fileno=descriptor))
+        channel = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=descriptor), limit=BUFFER_BYTES))
         await main(channel)
         await channel.drain()
 
@@ -206,7 +199,7 @@ class _CallWorker:
         self._requests, self._answers = cast(IO[bytes], self.process.stdin), cast(IO[bytes], self.process.stdout)
 
     def ask(self, packed: list[bytes] | None = None) -> Any:
-        """Have it load packed calls and make all but the last, which may take long. With none, it makes that one."""
+        """Have it load some packed calls, and make all but the last. Asked again with none, it makes the last."""
         try:
             _send(self._requests, packed)
             succeeded, value = pickle.load(self._answers)

@@ -11,7 +11,7 @@ import statistics
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from vfnb.analysis.outcomes import grouped, is_right
 from vfnb.engine.scheduler import RunEnded, RunStarted, Subscriber, Tick
@@ -46,7 +46,6 @@ DEFAULT_COLUMNS = ("answer", "feedback")
 _LONGEST_CONVERSATION = 8000
 _LONGEST_VALUE = 1500
 
-T = TypeVar("T")
 Examples = Sequence[Mapping[str, Any]]
 
 _PART = "system_prompt"
@@ -105,6 +104,7 @@ class _Searcher:
         self._missing: Counter[str] = Counter()
         self._parent = start, math.nan
         self._under_way: tuple[str, Env] | None = None
+        self._way_on = f"The search is saved; to go on, run it again with name={plan.path.name!r} and resume=True."
         if plan.repeats:
             self.found.notes["repeats"] = f"Left out {count(plan.repeats, 'task')} for being the same as another."
 
@@ -133,7 +133,7 @@ class _Searcher:
             publish(RunEnded(found.state))
 
     async def next_round(self) -> bool:
-        """Whether there is to be one. It must fit the budget even if its prompt is accepted and then tested."""
+        """Whether another round starts. It must fit the budget even if its prompt is accepted and then tested."""
         found, steps, max_reward = self.found, self._journal.steps, self._request.max_reward
         if found.candidates[-1].status == "pending":
             found.candidates[-1].status = "rejected"
@@ -181,13 +181,12 @@ class _Searcher:
         (parent, parent_reward), name = self._parent, f"{self._round:03d}/reflection"
         self.found.activity = f"reflecting on candidate {parent.candidate}"
         asking, model = self._new_env([request], name="reflection"), self._request.reflection_model
-        is_finished = self._journal.begin(name, digest(parent.prompt), 0).finished
-        episode = (await self._step(name, asking, model, 1, is_finished=is_finished))[0]
+        episode = (await self._step(name, digest(parent.prompt), 0, asking, model))[0]
         if episode.status == "failed":
             raise EndpointError(f"The reflection model failed: {why_missing(episode)}\n{self._way_on}")
         self._journal.finish(name)
         trace = episode.traces[0]
-        prompt = _extract(trace.last_reply)
+        prompt = _prompt_in(trace.last_reply)
         faults = {
             "cut off by the reflection model's max_tokens": trace.is_truncated,
             "empty": not prompt,
@@ -237,26 +236,26 @@ class _Searcher:
         return [usual if _met_outage(episode) else score for score, episode in zip(scores, episodes, strict=True)]
 
     def _rank(self) -> None:
-        """All of them again, since the lowest reward may have fallen."""
+        """Work out every candidate's `rank_score` again, since the lowest reward may have fallen."""
         for candidate in self.found.candidates:
             share = (candidate.val_missing - candidate.val_outages) / (len(self._tasks["val"]) - candidate.val_outages)
             candidate.rank_score = candidate.val_reward + (share and share * (self._lowest - candidate.val_reward))
 
     async def _play(self, name: str, candidate: Candidate, split: str, tasks: list[AnyTask]) -> Run:
         self.found.activity = f"candidate {candidate.candidate} on {count(len(tasks), f'{_WORDS[split]} task')}"
-        step = self._journal.begin(name, digest([candidate.prompt, [task.hash for task in tasks]]), len(tasks))
+        identity = digest([candidate.prompt, [task.hash for task in tasks]])
         env = copy.copy(self._env)
         env.tasks, env.last_run = subset(as_taskset(env.tasks), tasks), None
         if candidate.candidate:
             env.system_prompt = candidate.prompt
         options = {"concurrency": self._request.run.concurrency, "sampling": self._request.run.sampling}
-        return await self._step(name, env, self._request.run.model, len(tasks), is_finished=step.finished, **options)
+        return await self._step(name, identity, len(tasks), env, self._request.run.model, **options)
 
-    async def _step(self, name: str, env: "Env", model: Any, size: int, *, is_finished: bool, **options: Any) -> Run:
+    async def _step(self, name: str, identity: str, rollouts: int, env: "Env", model: Any, **options: Any) -> Run:
         """A finished step stays as gepa saw it, failures included, or the steps after it would not follow."""
         path = self.found.path / STEPS / name
-        run = open_run(path) if is_finished and path.exists() else None
-        if run is None or len(run) != size:
+        run = open_run(path) if self._journal.begin(name, identity, rollouts).finished and path.exists() else None
+        if run is None or len(run) != max(1, rollouts):  # A reflection is one episode, and no rollout.
             self._under_way = name, env
             options |= {"name": path.name, "output_dir": path.parent, "resume": self._request.run.resume or True}
             try:
@@ -281,10 +280,6 @@ class _Searcher:
         with contextlib.suppress(VfnbWarning):
             if is_new:
                 notify(one_line(text, 1000))
-
-    @property
-    def _way_on(self) -> str:
-        return f"The search is saved; to go on, run it again with name={self.found.path.name!r} and resume=True."
 
     async def _tick(self, publish: Subscriber) -> None:
         while True:
@@ -371,17 +366,16 @@ class _Adapter:
                 perfect_score=(request.max_reward or 0.0) - 1e-9,
             )
 
-    def _ask(self, request: Callable[[], Awaitable[T]]) -> T:
+    def _ask(self, request: Callable[[], Awaitable[Any]]) -> Any:
         with contextlib.suppress(RuntimeError):  # The loop has closed, so `_Unwind` is waiting.
             self._loop.call_soon_threadsafe(self._requests.put_nowait, request)
         answer = self._answers.get()
         if answer is _Unwind:
             raise _Unwind
-        return cast(T, answer)
+        return answer
 
 
-def _extract(reply: str) -> str:
-    """The prompt in the reflection model's reply."""
+def _prompt_in(reply: str) -> str:
     from gepa.strategies.instruction_proposal import InstructionProposalSignature
 
     return InstructionProposalSignature.output_extractor(_after_reasoning(reply).strip())["new_instruction"]

@@ -47,7 +47,6 @@ _MOST_BY_DEFAULT = {"test": 50, "val": 30, "train": 100}
 _READ_OF_AN_ENDLESS_TASKSET = 1000
 _LABELS = ("idx", "id", "name", "system_prompt")
 
-CANDIDATES = "candidates.json"
 STEPS = "steps"
 BEST_PROMPT = "best_system_prompt.txt"
 
@@ -85,9 +84,8 @@ class SearchRequest:
         asked = {"train": num_train, "val": num_val, "test": num_test}
         self.sizes = {key: None if n is None else whole_number(n, f"num_{key}", least=1) for key, n in asked.items()}
         self.max_reward = None if max_reward is None else checked_number(max_reward, "max_reward", 1)
-        columns: Any = reflection_columns
-        self.columns = columns if isinstance(columns, list | tuple | None) else [columns]
-        if not all(isinstance(column, str) for column in self.columns or ()):
+        self.columns = [reflection_columns] if isinstance(reflection_columns, str) else reflection_columns
+        if not isinstance(self.columns, list | tuple | None) or not all(isinstance(c, str) for c in self.columns or ()):
             raise ConfigError(f'reflection_columns takes names, as in ["answer", "hint"], not {reflection_columns!r}.')
 
 
@@ -129,7 +127,7 @@ class SearchPlan:
 
 
 def subset(taskset: Taskset, tasks: list[AnyTask]) -> Taskset:
-    """It keeps the taskset's tools and config."""
+    """A taskset of these tasks, with the tools and config of the one that they came from."""
     return new_view(taskset, lambda: tasks, "filter", None, bounded=True)
 
 
@@ -172,7 +170,7 @@ def starting_prompt(env_spec: EnvSpec, tasks: Iterable[AnyTask]) -> str:
 
 
 def _wording(task: AnyTask) -> str:
-    """Letter case and spacing aside."""
+    """A digest of a task's prompt, letter case and spacing aside."""
     said = (message.content for message in opening_messages(task.data, None) if message.role != "system")
     return digest([" ".join(item.casefold().split()) if isinstance(item, str) else repr(item) for item in said])
 
@@ -182,7 +180,7 @@ def _fields(task: AnyTask) -> str:
 
 
 def _sizes(asked: dict[str, int | None], distinct: int, total: int) -> dict[str, int]:
-    """Those that were not given share what is left."""
+    """The size of each split. Those that were not given share what is left."""
     sizes = {name: asked[name] or 0 for name in _MOST_BY_DEFAULT}
     unset = [name for name, size in sizes.items() if not size]
     needed = sum(sizes.values()) + len(unset)
@@ -254,7 +252,7 @@ class Journal(LockedFolder):
     def publish(self, search: "SearchState") -> None:
         """Write the candidates, for people to read. A resume works them out again."""
         with self._explained():
-            write_whole(self.path / CANDIDATES, json.dumps(jsonable(search.rows()), indent=2).encode())
+            write_whole(self.path / "candidates.json", json.dumps(jsonable(search.rows()), indent=2).encode())
             write_whole(self.path / BEST_PROMPT, search.best.prompt.encode(errors="replace"))
 
     def _save(self) -> None:

@@ -8,7 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
 
 from vfnb.analysis.groups import group_advantages, is_flat
 from vfnb.analysis.outcomes import (
@@ -71,6 +73,8 @@ _RL = {
 }
 _OPTIONS = "chat_template_kwargs"
 """A sampling setting, and the column from which TRL renders a row."""
+# A Dataset could not read a longer integer back.
+_INT64: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(gt=-(2**63), lt=2**63)])
 
 
 def as_chat(message: Message) -> Row:
@@ -121,18 +125,11 @@ def _exact_json(value: Any) -> str:
 def _read(arguments: str) -> Any:
     """Templates want an object. What the model wrote stays text if it is not one."""
     try:
-        value = json.loads(arguments.strip() or "{}", parse_int=_machine_integer)
+        value = json.loads(arguments.strip() or "{}", parse_int=_INT64.validate_python)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return arguments
     return value if isinstance(value, dict) else arguments
-
-
-def _machine_integer(digits: str) -> int:
-    value = int(digits)
-    if abs(value) >= 2**63:
-        raise ValueError("a Dataset could not read it back")
-    return value
 
 
 class Samples:
@@ -221,7 +218,7 @@ def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterat
             groups: defaultdict[Hashable, list[Candidate]] = defaultdict(list)
             for found in (found for repeats in rollouts for found in _candidates(repeats, measure, left_out)):
                 groups[keys[id(found.trace)]].append(found)
-            yield from (_rewarded(group, left_out) for group in groups.values())
+            yield from filter(None, (_rewarded(group, left_out) for group in groups.values()))
 
 
 def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]) -> Iterator[Candidate]:
@@ -277,7 +274,7 @@ def _group_keys(episodes: list[Episode]) -> dict[int, Hashable]:
 
 
 def _problem(trace: Trace) -> Hashable:
-    """Its task, and if that has no prompt, what the flow opened with."""
+    """What tells a trace's problem from others: its task, and if that has no prompt, what the flow opened with."""
     said = (node.message.text for node in trace.nodes if node.message.role == "user")
     return trace.task.hash if trace.task.origin else None, next(said, None) if trace.task.data.prompt is None else None
 
@@ -350,7 +347,7 @@ def rl_samples(run: SavedRun, measure: Measure, normalize: bool) -> Samples:
 
 def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, str], choose: Choose) -> Samples:
     left_out: Counter[str] = Counter()
-    rows = [row for group in groups_of(run, measure, left_out) if group for row in choose(group, left_out)]
+    rows = [row for group in groups_of(run, measure, left_out) for row in choose(group, left_out)]
     used = {row[name] for row in rows for name in columns if name.endswith("trace_id")}
     # TRL cannot take None there, so every row has a dict or there is no such column.
     if any(row[_OPTIONS] for row in rows):
@@ -364,7 +361,7 @@ def _best_first(group: list[Candidate]) -> list[Candidate]:
 
 
 def _replies(found: Candidate) -> Iterator[Row]:
-    """A row for each, so that under any chat template the loss falls only on what the model wrote."""
+    """A row for each reply, so that under any chat template the loss falls only on what the model wrote."""
     nodes = found.trace.nodes
     chat = [as_chat(node.message) for node in nodes]
     for index, node in enumerate(nodes):
@@ -407,13 +404,13 @@ def _conversations(trace: Trace) -> Iterator[list[int]]:
 
 
 def _template_options(trace: Trace, index: int) -> Row:
-    """Those that the reply at this node was sampled with. verifiers saves them under `extra_body`."""
+    """The chat template's options for the reply at this node. verifiers saves them under `extra_body`."""
     sampling = next((call.sampling for call in trace.calls if call.node == index), None) or {}
     return dict(sampling.get(_OPTIONS) or (sampling.get("extra_body") or {}).get(_OPTIONS) or {})
 
 
 def _gist(node: MessageNode) -> object:
-    """Without the ids of tool calls, which a server makes up."""
+    """What a message says, without the ids of tool calls, which a server makes up."""
     chat = as_chat(node.message)
     calls = [call["function"] for call in chat.get("tool_calls", ())]
     return chat["role"], chat["content"], chat.get("reasoning_content"), calls
