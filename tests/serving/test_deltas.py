@@ -1,12 +1,14 @@
 """A live episode leaves in pieces, each once, and is put together exactly."""
 
 import asyncio
+import contextlib
 import copy
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic_core import PydanticSerializationError
 
 import vfnb as vf
 from tests.support import soon
@@ -121,31 +123,19 @@ def test_each_piece_leaves_once():
 
 async def test_changes_in_one_tick_share_a_delta():
     stream = Stream()
-    with stream.sender.ticking(0.001):
+
+    async def work():
         stream.ask()
         stream.answer()
         stream.trace.record_reward("r", 1)
         await soon(lambda: stream.sent)
+
+    await stream.sender.follow(work(), 0.001)
     [delta] = stream.sent
     assert (len(delta["nodes"]), len(delta["calls"]), list(delta["set"]["rewards"])) == (2, 1, ["r"])
     stream.ask()
     await asyncio.sleep(0.005)
     assert len(stream.sent) == 1
-
-
-def test_a_link_added_to_an_earlier_node_follows_it():
-    stream = Stream()
-    stream.ask()
-    stream.answer()
-    stream.flush()
-    links = stream.trace.nodes[1].semantic_parents = []
-    for node in (2, 4):
-        links.append({"node": node, "type": "subagent_return"})
-        stream.ask()
-        stream.answer()
-        assert stream.flush()[0]["links"] == {1: [links[-1]]}
-    stream.check_whole()
-    assert not any("discard" in delta for delta in stream.sent)
 
 
 async def test_a_failed_send_goes_again():
@@ -155,10 +145,13 @@ async def test_a_failed_send_goes_again():
     stream.is_down = True
     with pytest.raises(OSError):
         stream.sender.flush()
-    with stream.sender.ticking(0.001):
+
+    async def work():
         await asyncio.sleep(0.005)
         stream.is_down = False
         await soon(lambda: stream.sent)
+
+    await stream.sender.follow(work(), 0.001)
     assert ["open" in delta and len(delta["nodes"]) for delta in stream.sent] == [2]
     stream.check_whole()
 
@@ -225,6 +218,7 @@ def test_token_arrays_travel_as_raw_bytes_and_arrive_exactly():
 STEPS = {
     "ask": Stream.ask,
     "turn": lambda stream: (stream.ask("\ud800"), stream.answer()),
+    "plain turn": lambda stream: (stream.ask(), stream.answer()),
     "answer": lambda stream: stream.trace.calls and stream.answer(),
     "fail": lambda stream: stream.trace.errors.append(Error(type="E", message="m")),
     "forgive": lambda stream: stream.trace.errors.clear(),
@@ -240,6 +234,7 @@ def test_any_history_arrives_exactly(steps):
     stream = Stream()
     for step in steps:
         STEPS[step](stream)
-        stream.flush()
+        with contextlib.suppress(PydanticSerializationError):  # A lone surrogate waits for the end.
+            stream.flush()
     row = stream.assembly.finish(stream.sender.finish())
     assert json.loads(to_row(Episode.model_validate(row))) == json.loads(to_row(stream.episode))

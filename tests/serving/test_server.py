@@ -71,7 +71,7 @@ def test_bad_frames_harm_no_other_request(start, gate, monkeypatch):
         "unknown method": [[b"\xff\xfe", b"\x80"]],
         "needs a request_id": [[b"cancel", b"\x80"]],
         "the limit is 200,000": [[b"run", msgpack.packb(run_request({"prompt": "x" * 200_000}, gate.url))]],
-        "task_data: prompt": [[b"run", msgpack.packb(run_request({"prompt": 5}, gate.url))]],
+        "malformed: prompt": [[b"run", msgpack.packb(run_request({"prompt": 5}, gate.url))]],
     }
     for number, (message, frames) in enumerate((text, item) for text, items in cases.items() for item in items):
         bare.socket.send_multipart([b"bad%d" % number, *frames])
@@ -176,7 +176,7 @@ def test_what_cannot_reach_a_worker_or_start_there_is_named(start):
     lock = threading.Lock()
     with pytest.raises(vf.ConfigError, match="the reward guarded uses lock"):
         start(vf.Env(sums(1), rewards={"guarded": lambda reply: lock.locked()}))
-    with pytest.raises(vf.ConfigError, match=r"A worker could not start.*no index"):
+    with pytest.raises(vf.ConfigError, match=r"could not start.*no index"):
         start(vf.Env(sums(1), tools=[Broken()]))
 
 
@@ -213,7 +213,7 @@ class TestTasks:
         assert bare.run({"prompt": "1"}, url)["reward"] == 1.5
         assert bare.run({"prompt": "2", "pair": [1, 2]}, url)["reward"] == 0.5
         assert "several classes" in bare.refusal({"prompt": "3"}, url)
-        assert "leaves pair out" in start(vf.Env(tasks[:1]))[1].refusal({"prompt": "3"}, url)
+        assert "an excluded field" in start(vf.Env(tasks[:1]))[1].refusal({"prompt": "3"}, url)
 
     async def test_a_task_that_json_changes_is_not_made_from_its_data(self, start, serve):
         def is_tuple(pair):
@@ -230,6 +230,20 @@ class TestTasks:
         assert not os.path.exists("loaded")
         assert bare.run({"prompt": "3 + 3", "answer": 6, "workdir": "/app"}, url)["reward"] == 1
         assert "not one of the server's own" in bare.refusal(ONE | {"workdir": "/etc"}, url)
+
+    def test_a_request_that_is_cancelled_while_they_load_is_never_played(self, start, serve):
+        class Slow(v1.Taskset[SumTask]):
+            def load(self):
+                until(lambda: os.path.exists("go"))
+                yield SumTask(Sum(prompt="3 + 3", answer=6, workdir="/app"))
+
+        endpoint, (_, bare) = serve(), start(vf.Env(Slow()))
+        request = run_request({"prompt": "3 + 3", "answer": 6, "workdir": "/app"}, endpoint.url)
+        cancelled, kept = bare.send("run", request), bare.send("run", request)
+        assert bare.ask("cancel", {"request_id": cancelled})["cancelled"]
+        open("go", "w").close()
+        assert bare.reply(cancelled) == {"success": False, "error": protocol.CANCELLED}
+        assert (bare.episode(kept)["reward"], endpoint.requests) == (1, 1)
 
 
 def test_without_the_extra_the_line_that_installs_it_is_given(monkeypatch):

@@ -17,7 +17,7 @@ from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, merge_sampling
 from vfnb.records.errors import ConfigError
 from vfnb.support.concurrency import wait
-from vfnb.training.prompt_search import PromptSearch, SearchRequest, state_of
+from vfnb.training.prompt_search import PromptSearch, SearchPlan, SearchRequest, state_of
 
 _VERIFIERS_NAMES = {"max_total_rollouts": "max_rollouts", "reflection_minibatch_size": "batch_size"}
 _FROM_AN_EVAL = ("env", "select", "model", "client", "sampling")
@@ -80,7 +80,7 @@ def optimize_command(arguments: Sequence[str]) -> int:
 
 def _dry_run(env: Env, request: SearchRequest) -> int:
     with stdout_kept_clear(True):
-        prepared = request.prepare(env, threading.Event())
+        prepared = SearchPlan(request, env, threading.Event())
     splits = {name: [task.data.idx for task in tasks] for name, tasks in prepared.splits.items()}
     print(as_json({"initial_prompt": prepared.prompt, "max_rollouts": request.max_rollouts, "task_idx": splits}))
     say("Dry run: no model was called.")

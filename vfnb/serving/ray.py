@@ -6,29 +6,29 @@ The bridge listens on a socket file. For each connection it starts an actor, and
 import asyncio
 import contextlib
 import functools
-import importlib
 import importlib.util
 import math
 import os
 import pickle
 import secrets
-import socket
 import sys
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from vfnb.records.errors import ConfigError, VfnbError, describe
-from vfnb.serving.pool import GRACE_SECONDS, Message, WorkerChannel
-from vfnb.support.concurrency import background_loop, is_being_cancelled
+from vfnb.serving.pool import GRACE_SECONDS, Launch, Message
+from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.importing import require
 from vfnb.support.processes import BUFFER_BYTES, Channel, Child
 from vfnb.support.text import one_line, redact
 
-WorkerMain = Callable[[WorkerChannel], Awaitable[None]]
+WorkerMain = Callable[[Channel], Awaitable[None]]
+Mailbox = asyncio.Queue[bytes | None]
+"""Messages on their way. None is the end."""
 
 _SHUT_DOWN_SECONDS = 20.0
 _NEVER_RAN = "The actor never ran"
@@ -45,9 +45,6 @@ _PRIVATE_CLUSTER = {
     # Ray lowers its workers' priority, so that on a busy machine they hardly run.
     "RAY_worker_niceness": "0",
 }
-
-_bridges: set[object] = set()
-"""Those that run in this process. A loop does not keep a task that waits on a stream from being collected."""
 
 
 class RayLauncher:
@@ -67,51 +64,50 @@ class RayLauncher:
         except Exception as error:
             raise ConfigError(f"options must be a dict of Ray's actor options: {describe(error)}") from None
 
-    async def open(self, stack: contextlib.AsyncExitStack) -> int:
-        """Start the bridge, for as long as `stack` lasts. Returns how many workers to start."""
+    async def open(self, stack: contextlib.AsyncExitStack) -> tuple[int, Launch]:
+        """Start the bridge, for as long as `stack` lasts. Returns how many workers to start, and what starts one."""
         if self._is_joined:
-            ours, theirs = socket.socketpair()
-            bridge = asyncio.run_coroutine_threadsafe(_bridge_in_this_process(theirs), background_loop())
-            _bridges.add(bridge)
-            bridge.add_done_callback(_bridges.discard)
-            control = stack.enter_context(contextlib.closing(await Channel.over(ours)))
-        else:
-            control = await Child.start(_bridge, _SHUT_DOWN_SECONDS)
-            stack.push_async_callback(_shut_down, control)
+            return await stack.enter_async_context(_bridge(self._request, is_joined=True))
+        control = await Child.start(_run_bridge, _SHUT_DOWN_SECONDS)
+        stack.push_async_callback(_shut_down, control)
         control.send(self._request)
         try:
-            answer = Message.decode(await control.receive())
+            answer: tuple[int, Launch] | ConfigError = pickle.loads(await control.receive())
         except EOFError:
             raise VfnbError("Ray ended its process as it started. What it printed gives the cause.") from None
-        if answer.kind == "refused":
-            raise ConfigError(answer.detail)
-        self._path = answer.detail
-        return answer.number
+        if isinstance(answer, ConfigError):
+            raise answer
+        return answer
 
-    async def start(self) -> Channel:
-        try:
-            return Channel(*await asyncio.open_unix_connection(self._path, limit=BUFFER_BYTES))
-        except OSError:
-            lost = "The connection to Ray is lost. Finished episodes are saved, and a resume makes the rest."
-            raise VfnbError(lost) from None
+
+async def _start_worker(path: str) -> Channel:
+    try:
+        return Channel(*await asyncio.open_unix_connection(path, limit=BUFFER_BYTES))
+    except OSError:
+        raise VfnbError("The connection to Ray is lost. A resume makes the episodes that are not yet saved.") from None
 
 
 async def _shut_down(child: Child) -> None:
     child.close()
     # A script that ended now would kill the bridge before it had cleared its folder away.
     if not is_being_cancelled():
-        await child.wait()
+        await asyncio.shield(child.ended)
 
 
-async def _bridge_in_this_process(end: socket.socket) -> None:
-    with contextlib.closing(await Channel.over(end)) as control:
-        await _bridge(control, is_joined=True)
-        await control.drain()
+async def _run_bridge(control: Channel) -> None:
+    """The program of the bridge's process, which lasts until the launcher closes `control`."""
+    try:
+        async with _bridge(await control.receive(), is_joined=False) as answer:
+            control.send(pickle.dumps(answer))
+            with contextlib.suppress(EOFError):
+                await control.receive()
+    except ConfigError as error:
+        control.send(pickle.dumps(error))
 
 
-async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
-    """Serve a launcher until it closes `control`."""
-    main, address, workers, options = pickle.loads(await control.receive())
+@contextlib.asynccontextmanager
+async def _bridge(request: bytes, *, is_joined: bool) -> AsyncIterator[tuple[int, Launch]]:
+    main, address, workers, options = pickle.loads(request)
     parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER else "/tmp"
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="vfnb", dir=parent, ignore_cleanup_errors=True))
@@ -122,8 +118,7 @@ async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
             options = {"num_cpus": 1, **options, "max_restarts": 0, "max_task_retries": 0, "lifetime": None}
             start_actor = functools.partial(ray.remote(EpisodeWorker).options(**options).remote, main, home)
         except Exception as error:
-            control.send(Message("refused", 0, redact(f"{problem}: {describe(error)}")).encode())
-            return
+            raise ConfigError(redact(f"{problem}: {describe(error)}")) from None
         relays: list[asyncio.Task[None]] = []
 
         def connected(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -132,9 +127,9 @@ async def _bridge(control: Channel, *, is_joined: bool = False) -> None:
         path = os.path.join(folder, "bridge")
         size = workers or max(1, int(ray.cluster_resources().get("CPU", 1) / (options["num_cpus"] or 1)))
         server = await asyncio.start_unix_server(connected, path, limit=BUFFER_BYTES, backlog=size + 100)
-        control.send(Message("ready", size, path).encode())
-        with contextlib.closing(server), contextlib.suppress(EOFError):
-            await control.receive()
+        with contextlib.closing(server):
+            yield size, functools.partial(_start_worker, path)
+        # A stop does not get here, and so waits for no busy worker. Its relay ends it after the grace.
         await asyncio.gather(*relays, return_exceptions=True)
 
 
@@ -152,9 +147,8 @@ def _cluster(address: str | None, workers: int | None, options: dict[str, Any], 
         # Without this file Ray asks the clouds' metadata addresses where it is, even with its statistics off.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n", "ascii")
         os.environ.update(_PRIVATE_CLUSTER, HOME=folder, PYTHONPATH=os.pathsep.join(map(os.path.abspath, sys.path)))
-        settings |= {"address": "local", "include_dashboard": False, "_temp_dir": folder}
         # With a TPU in the machine, counting it would ask Google's metadata address.
-        settings |= {"resources": {"TPU": 0}}
+        settings |= {"address": "local", "include_dashboard": False, "_temp_dir": folder, "resources": {"TPU": 0}}
         if workers:
             settings["num_cpus"] = max(1, math.ceil(workers * options.get("num_cpus", 1)))
     ray = importlib.import_module("ray")
@@ -167,28 +161,26 @@ def _cluster(address: str | None, workers: int | None, options: dict[str, Any], 
 
 async def _relay(start_actor: Callable[[], Any], channel: Channel) -> None:
     """Carry one worker's messages, in batches, until the actor ends or the pool closes the channel."""
-    mailbox, has_started = _Mailbox(), False
+    mailbox: Mailbox = asyncio.Queue()
+    has_started = False
 
     async def read() -> None:
         with contextlib.suppress(EOFError):
             while True:
-                mailbox.put(await channel.receive())
-        mailbox.put(None)
+                mailbox.put_nowait(await channel.receive())
+        mailbox.put_nowait(None)
         await asyncio.sleep(GRACE_SECONDS if has_started else 0)
 
     async def deliver() -> None:
-        """One call at a time, since an async actor may take calls out of prepared."""
+        """One call at a time, since an async actor may take calls out of order."""
         nonlocal has_started
-        hello, *messages = await mailbox.take_all()
-        if hello is None:
-            return
+        hello = await mailbox.get() or b""
         for start in range(0, len(hello), _INLINE_BYTES):
             end = start + _INLINE_BYTES
             await actor.greet.remote(hello[start:end], end >= len(hello))
         has_started = True
         while True:
-            await actor.put.remote(messages or await mailbox.take_all())
-            messages = []
+            await actor.put.remote(await _take_all(mailbox))
 
     async def collect() -> None:
         while True:
@@ -203,7 +195,7 @@ async def _relay(start_actor: Callable[[], Any], channel: Channel) -> None:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             errors = [error for task in tasks if task.done() and (error := task.exception())]
-            channel.send(Message("died", 0, _cause(errors[0]) if errors else "it ended").encode())
+            channel.send(pickle.dumps(Message("died", 0, _cause(errors[0]) if errors else "it ended")))
             await channel.drain()
         finally:
             for task in tasks:
@@ -212,73 +204,55 @@ async def _relay(start_actor: Callable[[], Any], channel: Channel) -> None:
 
 
 def _cause(error: BaseException) -> str:
-    """Without the ids in Ray's message, which would make each death a notice of its own."""
+    """Why an actor died, without the ids in Ray's message, which would make each death a notice of its own."""
     # The cause comes last, unless Ray adds that the actor never ran.
     lines = [line for line in str(error).splitlines() if line.strip() and not line.startswith(("\t", _NEVER_RAN))]
     return redact(f"Ray: {one_line(lines[-1] if lines else type(error).__name__, 200)}")
 
 
-class _Mailbox:
-    """A queue of messages that is emptied a batch at a time. None is the end."""
-
-    def __init__(self) -> None:
-        self._items: list[bytes | None] = []
-        self._filled = asyncio.Event()
-
-    def put(self, item: bytes | None) -> None:
-        self._items.append(item)
-        self._filled.set()
-
-    async def take_all(self) -> list[bytes | None]:
-        await self._filled.wait()
-        self._filled.clear()
-        items, self._items = self._items, []
-        return items
+async def _take_all(mailbox: Mailbox) -> list[bytes | None]:
+    first = await mailbox.get()
+    return [first, *(mailbox.get_nowait() for _ in range(mailbox.qsize()))]
 
 
-class _ActorChannel:
-    """A worker's end of its connection inside an actor, which the actor's methods fill and empty."""
-
-    def __init__(self) -> None:
-        self.inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
-        self.outbox = _Mailbox()
-        self.delivered = asyncio.Event()
-        """For what is in the outbox now."""
-        self.send = self.outbox.put
-
-    async def drain(self) -> None:
-        await self.delivered.wait()
-
-    async def receive(self) -> bytes:
-        if (message := await self.inbox.get()) is None:
-            raise EOFError
-        return message
-
-
-class EpisodeWorker:
-    """The Ray actor that runs one worker."""
+class EpisodeWorker(Channel):
+    """The Ray actor that runs one worker, and is that worker's channel. The relay calls `greet`, `put` and `take`."""
 
     def __init__(self, main: WorkerMain, home: str | None) -> None:
         if home is not None:
             os.environ["HOME"] = home
-        self._channel, self._on_its_way = _ActorChannel(), asyncio.Event()
         self._main, self._hello = main, bytearray()
+        self._inbox: Mailbox = asyncio.Queue()
+        self._outbox: Mailbox = asyncio.Queue()
+        # Each is set once its batch has arrived: what is in the outbox now, and what was taken last.
+        self._next_batch, self._last_batch = asyncio.Event(), asyncio.Event()
 
     async def greet(self, part: bytes, is_last: bool) -> None:
         """The first message comes in small parts, since the keys are in it."""
         self._hello += part
         if is_last:
-            self._channel.inbox.put_nowait(bytes(self._hello))
-            self._life = asyncio.ensure_future(self._main(self._channel))
-            self._life.add_done_callback(lambda _: self._channel.send(None))
+            self._inbox.put_nowait(bytes(self._hello))
+            self._life = asyncio.ensure_future(self._main(self))
+            self._life.add_done_callback(lambda _: self._outbox.put_nowait(None))
 
     async def put(self, messages: list[bytes | None]) -> None:
         for message in messages:
-            self._channel.inbox.put_nowait(message)
+            self._inbox.put_nowait(message)
 
     async def take(self) -> list[bytes | None]:
         """The call itself says that the last batch has arrived."""
-        self._on_its_way.set()
-        messages = await self._channel.outbox.take_all()
-        self._on_its_way, self._channel.delivered = self._channel.delivered, asyncio.Event()
+        self._last_batch.set()
+        messages = await _take_all(self._outbox)
+        self._last_batch, self._next_batch = self._next_batch, asyncio.Event()
         return messages
+
+    def send(self, message: bytes) -> None:
+        self._outbox.put_nowait(message)
+
+    async def drain(self) -> None:
+        await self._next_batch.wait()
+
+    async def receive(self) -> bytes:
+        if (message := await self._inbox.get()) is None:
+            raise EOFError
+        return message

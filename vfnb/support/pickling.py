@@ -1,15 +1,13 @@
 """Pickling for another process: cloudpickle, with references to objects that travel apart."""
 
 import functools
-import importlib
 import io
-import operator
 import pickle
+import pkgutil
 import sys
-import typing
 from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NewType
 
 import cloudpickle
 
@@ -27,12 +25,12 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _cache, (value.__wrapped__, value.cache_parameters())
         if kind is functools.cached_property:
             return kind, (value.func,), {"attrname": value.attrname}
-        if kind is typing.NewType and not _has_a_name(value):
+        if kind is NewType and not _has_a_name(value):
             return kind, (value.__name__, value.__supertype__), vars(value)
         # A copy would have globals of its own, and not see what the rest of its module writes.
         is_decorated = kind is FunctionType and name_of(value)[1] != value.__qualname__
         if is_decorated and not self.copies_decorated and _has_a_name(value):
-            return _imported, name_of(value)
+            return pkgutil.resolve_name, (":".join(name_of(value)),)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             has_own_way = (
@@ -90,10 +88,6 @@ def goes_by_value(module: str) -> bool:
 def _has_a_name(value: Any) -> bool:
     module, path = name_of(value)
     return not goes_by_value(module) and at(module, path) is value
-
-
-def _imported(module: str, path: str) -> Any:
-    return operator.attrgetter(path)(importlib.import_module(module))
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -4,21 +4,32 @@ import itertools
 import json
 import math
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter
 
 from vfnb.analysis.groups import group_advantages, is_flat
-from vfnb.analysis.outcomes import Measure, Outcome, average, by_episode, is_right, training_rewards
+from vfnb.analysis.outcomes import (
+    Measure,
+    Outcome,
+    average,
+    by_episode,
+    checked_number,
+    grouped,
+    is_right,
+    training_rewards,
+)
 from vfnb.analysis.rows import scores_row
 from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
-from vfnb.records.graph import MessageNode, path_to
-from vfnb.records.messages import AssistantMessage, ImageUrlContentPart, Message, Tool, ToolMessage
-from vfnb.records.trace import Trace, as_score
-from vfnb.store.reader import Entry
+from vfnb.records.graph import MessageNode, conversations, path_to
+from vfnb.records.images import prompt_images
+from vfnb.records.messages import AssistantMessage, Message
+from vfnb.records.trace import Trace
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.importing import require
 from vfnb.support.text import count
@@ -26,10 +37,8 @@ from vfnb.tasks.taskset import whole_number
 from vfnb.views.export import replacing
 
 Row = dict[str, Any]
-MESSAGES = "messages"
+MESSAGES = "json[]"
 """The type of a column that holds a conversation."""
-OBJECT = "object"
-"""The type of a column that holds a dict of any keys."""
 
 SOURCE_COLUMNS = {
     "agent": "string",
@@ -64,51 +73,38 @@ _RL = {
 }
 _OPTIONS = "chat_template_kwargs"
 """A sampling setting, and the column from which TRL renders a row."""
+# A Dataset could not read a longer integer back.
+_INT64: TypeAdapter[int] = TypeAdapter(Annotated[int, Field(gt=-(2**63), lt=2**63)])
 
 
 def as_chat(message: Message) -> Row:
     plain: Row = {"role": message.role, "content": message.text}
-    if isinstance(message, ToolMessage):
-        plain |= {"tool_call_id": message.tool_call_id} | ({"name": message.name} if message.name else {})
-    elif isinstance(message, AssistantMessage):
-        if message.reasoning_content:
-            plain["reasoning_content"] = message.reasoning_content
-        if message.tool_calls:
-            plain["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _read(call.arguments)}}
-                for call in message.tool_calls
-            ]
+    plain |= {key: message.get(key) for key in ("tool_call_id", "name", "reasoning_content") if message.get(key)}
+    if isinstance(message, AssistantMessage) and message.tool_calls:
+        plain["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": _read(call.arguments)}}
+            for call in message.tool_calls
+        ]
     return plain
 
 
-def as_schemas(tools: Sequence[Tool] | None) -> str | None:
-    """As JSON text, which TRL reads, and to which Arrow cannot add one tool's parameters as another's nulls."""
-    schemas = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in tools or ()]
-    return json.dumps(schemas) if schemas else None
-
-
-def has_images(messages: Iterable[Message]) -> bool:
-    parts = (part for message in messages if isinstance(message.content, list) for part in message.content)
-    return any(isinstance(part, ImageUrlContentPart) for part in parts)
-
-
 def as_dataset(rows: Sequence[Row], columns: Mapping[str, str]) -> Any:
-    """`columns` gives each one's type: MESSAGES, OBJECT, an Arrow type's name, or that with `[]` for a list."""
+    """`columns` gives each one's type: `json` or an Arrow type's name, with `[]` after it for a list."""
     datasets = require("datasets", extra="data", purpose="Making a Dataset")
-    if not hasattr(datasets, "Json"):
-        raise ImportError(f"Chat messages need datasets 4.7 or later, not {datasets.__version__}. Upgrade it.")
 
     def feature(kind: str) -> Any:
-        item = datasets.Json() if kind in (MESSAGES, OBJECT) else datasets.Value(kind.removesuffix("[]"))
-        return datasets.List(item) if kind == MESSAGES or kind.endswith("[]") else item
+        if kind.endswith("[]"):
+            return datasets.List(feature(kind.removesuffix("[]")))
+        return datasets.Json() if kind == "json" else datasets.Value(kind)
 
-    def cells(name: str) -> list[Any]:
-        if columns[name] == OBJECT:
-            return [_exact_json(row[name]) for row in rows]
-        return [[*map(_exact_json, row[name])] if columns[name] == MESSAGES else row[name] for row in rows]
+    def cell(value: Any, kind: str) -> Any:
+        if kind == MESSAGES:
+            return [*map(_exact_json, value)]
+        return _exact_json(value) if kind == "json" else value
 
     features = datasets.Features({name: feature(kind) for name, kind in columns.items()})
-    return datasets.Dataset.from_dict({name: cells(name) for name in columns}, features=features)
+    cells = {name: [cell(row[name], kind) for row in rows] for name, kind in columns.items()}
+    return datasets.Dataset.from_dict(cells, features=features)
 
 
 def _exact_json(value: Any) -> str:
@@ -129,18 +125,11 @@ def _exact_json(value: Any) -> str:
 def _read(arguments: str) -> Any:
     """Templates want an object. What the model wrote stays text if it is not one."""
     try:
-        value = json.loads(arguments.strip() or "{}", parse_int=_machine_integer)
+        value = json.loads(arguments.strip() or "{}", parse_int=_INT64.validate_python)
         json.dumps(value, allow_nan=False)
     except (ValueError, RecursionError):
         return arguments
     return value if isinstance(value, dict) else arguments
-
-
-def _machine_integer(digits: str) -> int:
-    value = int(digits)
-    if abs(value) >= 2**63:
-        raise ValueError("a Dataset could not read it back")
-    return value
 
 
 class Samples:
@@ -181,16 +170,12 @@ class Samples:
         return self._rows[index]
 
     def __repr__(self) -> str:
-        return f"<{count(len(self), self._kind)} from {count(self.used, 'trace')}; {self._left_out_in_words}>"
-
-    @property
-    def _left_out_in_words(self) -> str:
         reasons = ", ".join(f"{traces:,} {reason}" for reason, traces in self.left_out.items())
-        return f"left out: {reasons or 'none'}"
+        return f"<{count(len(self), self._kind)} from {count(self.used, 'trace')}; left out: {reasons or 'none'}>"
 
     def _check_not_empty(self) -> None:
         if not self._rows:
-            raise ConfigError(f"There are no {self._kind}s. Traces {self._left_out_in_words}.")
+            raise ConfigError(f"There are no {self._kind}s: {self!r}")
 
 
 @dataclass
@@ -200,15 +185,17 @@ class Candidate:
     episode: Episode
     trace: Trace
     score: Outcome
-    """The mean over a replay's repeats."""
-    reward: float
-    """What it is trained on, which for a trace with no score is its group's lowest."""
+    """The mean over a replay's repeats. Its `reward` becomes the one to train on."""
 
     @property
     def source(self) -> Row:
-        episode, trace = self.episode, self.trace
-        values = trace.agent.name, episode.task.data.idx, episode.rollout, episode.id, trace.id
-        return dict(zip(SOURCE_COLUMNS, values, strict=True))
+        return {
+            "agent": self.trace.agent.name,
+            "task_idx": self.episode.task.data.idx,
+            "rollout": self.episode.rollout,
+            "episode_id": self.episode.id,
+            "trace_id": self.trace.id,
+        }
 
     @property
     def why_not_to_imitate(self) -> str | None:
@@ -225,19 +212,13 @@ def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterat
     if measure != Measure():
         measure.scores(run)  # Raises for a reward or role that the run does not have.
     with run.snapshot() as (entries, load):
-        tasks: dict[tuple[str, int], list[Entry]] = {}
-        for entry in entries:
-            tasks.setdefault(entry.slot[:2], []).append(entry)
-        for of_task in tasks.values():
+        for of_task in grouped(entries, lambda entry: entry.slot[:2]).values():
             rollouts = [[*map(load, repeats)] for repeats in by_episode(of_task, lambda entry: entry.slot)]
             keys = _group_keys([repeats[0] for repeats in rollouts])
-            groups: dict[Hashable, list[Candidate]] = {}
-            for repeats in rollouts:
-                for found in _candidates(repeats, measure, left_out):
-                    groups.setdefault(keys[id(found.trace)], []).append(found)
-            for group in groups.values():
-                if rewarded := _rewarded(group, measure.reward, left_out):
-                    yield rewarded
+            groups: defaultdict[Hashable, list[Candidate]] = defaultdict(list)
+            for found in (found for repeats in rollouts for found in _candidates(repeats, measure, left_out)):
+                groups[keys[id(found.trace)]].append(found)
+            yield from filter(None, (_rewarded(group, left_out) for group in groups.values()))
 
 
 def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]) -> Iterator[Candidate]:
@@ -252,26 +233,23 @@ def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]
             left_out["unscored" if score.status == "skipped" else score.status] += 1
         elif not trace.num_turns:
             left_out["with no reply"] += 1
-        elif has_images(trace.all_messages):
+        elif prompt_images(trace.all_messages):
             left_out["with images"] += 1
+        elif (named := trace.rewards.get(measure.reward or "")) and named.weight < 0:
+            # A penalty stays one, or the rows would teach what it is there to stop.
+            yield Candidate(episode, trace, score._replace(reward=0.0 - score.reward))
         else:
-            yield Candidate(episode, trace, score, score.reward)
+            yield Candidate(episode, trace, score)
     if not episode.traces:
         left_out["failed"] += 1
 
 
-def _rewarded(group: list[Candidate], name: str | None, left_out: Counter[str]) -> list[Candidate]:
+def _rewarded(group: list[Candidate], left_out: Counter[str]) -> list[Candidate]:
     """The group with the rewards to train on. Where nothing was scored, there is no lowest reward to give."""
-    scores = [found.score for found in group]
-    for position, found in enumerate(group):
-        named = found.trace.rewards.get(name or "")
-        if named and named.weight < 0:
-            # A penalty stays one, or the rows would teach what it is there to stop.
-            scores[position] = found.score._replace(reward=0.0 - found.reward)
-    for found, reward in zip(group, training_rewards(scores), strict=True):
-        found.reward = reward
+    for found, reward in zip(group, training_rewards([found.score for found in group]), strict=True):
+        found.score = found.score._replace(reward=reward)
         left_out[found.score.status] += math.isnan(reward)
-    return [found for found in group if not math.isnan(found.reward)]
+    return [found for found in group if not math.isnan(found.score.reward)]
 
 
 def _group_keys(episodes: list[Episode]) -> dict[int, Hashable]:
@@ -296,7 +274,7 @@ def _group_keys(episodes: list[Episode]) -> dict[int, Hashable]:
 
 
 def _problem(trace: Trace) -> Hashable:
-    """Its task, and if that has no prompt, what the flow opened with."""
+    """What tells a trace's problem from others: its task, and if that has no prompt, what the flow opened with."""
     said = (node.message.text for node in trace.nodes if node.message.role == "user")
     return trace.task.hash if trace.task.origin else None, next(said, None) if trace.task.data.prompt is None else None
 
@@ -307,14 +285,14 @@ Choose = Callable[[list[Candidate], Counter[str]], Iterator[Row]]
 
 def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | None) -> Samples:
     most = None if best is None else whole_number(best, "best", least=1)
-    least = None if threshold is None else _number(threshold, "threshold")
+    least = None if threshold is None else checked_number(threshold, "threshold", 1)
 
     def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
         taken = 0
         for found in _best_first(group):
             if found.score.status != "scored":
                 left_out[found.score.status] += 1
-            elif least is not None and not is_right(found.reward, least):
+            elif least is not None and not is_right(found.score.reward, least):
                 left_out[f"below threshold={least:g}"] += 1
             elif reason := found.why_not_to_imitate or ("not the best" if taken == most else None):
                 left_out[reason] += 1
@@ -326,7 +304,7 @@ def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | No
 
 
 def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
-    margin = _number(margin, "margin")
+    margin = checked_number(margin, "margin", 0.5)
     if margin < 0:
         raise ConfigError(f"margin must be 0 or more, not {margin:g}.")
 
@@ -336,9 +314,10 @@ def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
         apart = [
             (better, worse)
             for better, worse in itertools.combinations(_best_first(group), 2)
-            if not is_flat([better.reward, worse.reward]) and is_right(better.reward - worse.reward, margin)
+            if not is_flat([better.score.reward, worse.score.reward])
+            and is_right(better.score.reward - worse.score.reward, margin)
         ]
-        apart.sort(key=lambda pair: pair[1].reward - pair[0].reward)
+        apart.sort(key=lambda pair: pair[1].score.reward - pair[0].score.reward)
         whole = [pair for pair in apart if not pair[0].why_not_to_imitate]
         if row := next(filter(None, itertools.starmap(_pair, whole)), None):
             left_out["not the best or worst"] += len(group) - 2
@@ -356,9 +335,9 @@ def rl_samples(run: SavedRun, measure: Measure, normalize: bool) -> Samples:
         if len(group) == 1:
             left_out["alone in their group"] += 1
             return
-        _, gains = group_advantages([found.reward for found in group], normalize=normalize)
+        _, gains = group_advantages([found.score.reward for found in group], normalize=normalize)
         for found, gain in zip(group, gains, strict=True):
-            scores = {"reward": found.reward, "advantage": gain}
+            scores = {"reward": found.score.reward, "advantage": gain}
             rows = [row | scores | found.source for row in _branches(found.trace)]
             left_out["rewritten"] += not rows
             yield from rows
@@ -372,75 +351,66 @@ def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, st
     used = {row[name] for row in rows for name in columns if name.endswith("trace_id")}
     # TRL cannot take None there, so every row has a dict or there is no such column.
     if any(row[_OPTIONS] for row in rows):
-        columns = {**columns, _OPTIONS: OBJECT}
+        columns = {**columns, _OPTIONS: "json"}
     rows = [{name: row[name] for name in columns} for row in rows]
     return Samples(kind, columns, rows, len(used), left_out)
 
 
 def _best_first(group: list[Candidate]) -> list[Candidate]:
-    return sorted(group, key=lambda found: (-found.reward, found.score.status != "scored"))
+    return sorted(group, key=lambda found: (-found.score.reward, found.score.status != "scored"))
 
 
 def _replies(found: Candidate) -> Iterator[Row]:
-    """A row for each, so that under any chat template the loss falls only on what the model wrote."""
+    """A row for each reply, so that under any chat template the loss falls only on what the model wrote."""
     nodes = found.trace.nodes
     chat = [as_chat(node.message) for node in nodes]
     for index, node in enumerate(nodes):
         if node.sampled:
             path = path_to(nodes, index)
             row: Row = {"prompt": [chat[i] for i in path[:-1]], "completion": [chat[index]]}
-            row[_OPTIONS] = _template_options(found.trace, node)
-            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.reward} | found.source
+            row[_OPTIONS] = _template_options(found.trace, index)
+            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.score.reward} | found.source
 
 
 def _pair(better: Candidate, worse: Candidate) -> Row | None:
     """The two conversations from where they part, if it is the model's replies that part them."""
-    for ours, theirs in itertools.product(_conversations(better.trace), _conversations(worse.trace)):
-        tools = _tools(better.trace, ours[0])
+    for path, other in itertools.product(_conversations(better.trace), _conversations(worse.trace)):
+        ours = [better.trace.nodes[index] for index in path]
+        theirs = [worse.trace.nodes[index] for index in other]
         differing = (i for i, pair in enumerate(zip(ours, theirs, strict=False)) if _gist(pair[0]) != _gist(pair[1]))
         split = next(differing, 0)
-        is_a_choice = _original(better.trace, ours[split]).sampled and _original(worse.trace, theirs[split]).sampled
-        options = _template_options(better.trace, ours[split])
-        is_alike = (tools, options) == (_tools(worse.trace, theirs[0]), _template_options(worse.trace, theirs[split]))
-        if split and is_a_choice and is_alike:
+        tools = _tools(better.trace, ours[0])
+        options = _template_options(better.trace, path[split])
+        is_alike = tools == _tools(worse.trace, theirs[0]) and options == _template_options(worse.trace, other[split])
+        if split and ours[split].sampled and theirs[split].sampled and is_alike:
             parts = {"prompt": ours[:split], "chosen": ours[split:], "rejected": theirs[split:]}
             return {name: [as_chat(node.message) for node in nodes] for name, nodes in parts.items()} | {
                 "tools": tools,
                 _OPTIONS: options,
-                "chosen_reward": better.reward,
-                "rejected_reward": worse.reward,
-                "agent": better.trace.agent.name,
-                "task_idx": better.episode.task.data.idx,
+                "chosen_reward": better.score.reward,
+                "rejected_reward": worse.score.reward,
                 "chosen_trace_id": better.trace.id,
                 "rejected_trace_id": worse.trace.id,
+                **better.source,
             }
     return None
 
 
-def _conversations(trace: Trace) -> Iterator[list[MessageNode]]:
-    """Each branch up to its last reply, the latest first."""
-    for branch in reversed(trace.branches):
-        if replies := [i for i, node in enumerate(branch.nodes) if node.sampled]:
-            yield branch.nodes[: replies[-1] + 1]
+def _conversations(trace: Trace) -> Iterator[list[int]]:
+    """Each conversation's nodes up to its last reply, the latest first."""
+    for path in reversed(conversations(trace.nodes)):
+        if replies := [place for place, index in enumerate(path) if trace.nodes[index].sampled]:
+            yield path[: replies[-1] + 1]
 
 
-def _original(trace: Trace, node: MessageNode) -> MessageNode:
-    """On a branch that was forked for its tokens, the earlier replies are copies."""
-    while node.copy_of is not None and trace.nodes[node.copy_of] is not node:
-        node = trace.nodes[node.copy_of]
-    return node
-
-
-def _template_options(trace: Trace, reply: MessageNode) -> Row:
-    """Those that the reply was sampled with. verifiers saves them under `extra_body`."""
-    reply = _original(trace, reply)
-    index = next(index for index, node in enumerate(trace.nodes) if node is reply)
+def _template_options(trace: Trace, index: int) -> Row:
+    """The chat template's options for the reply at this node. verifiers saves them under `extra_body`."""
     sampling = next((call.sampling for call in trace.calls if call.node == index), None) or {}
     return dict(sampling.get(_OPTIONS) or (sampling.get("extra_body") or {}).get(_OPTIONS) or {})
 
 
 def _gist(node: MessageNode) -> object:
-    """Without the ids of tool calls, which a server makes up."""
+    """What a message says, without the ids of tool calls, which a server makes up."""
     chat = as_chat(node.message)
     calls = [call["function"] for call in chat.get("tool_calls", ())]
     return chat["role"], chat["content"], chat.get("reasoning_content"), calls
@@ -448,10 +418,12 @@ def _gist(node: MessageNode) -> object:
 
 def _branches(trace: Trace) -> Iterator[Row]:
     """A reply that lies on several branches is trained on in the longest, and is only context in the others."""
-    spent = {id(trace.nodes[rewrite.node]) for rewrite in trace.response_rewrites if rewrite.node < len(trace.nodes)}
+    indexes = {id(node): index for index, node in enumerate(trace.nodes)}
+    spent = {rewrite.node for rewrite in trace.response_rewrites}
     for branch in sorted(trace.branches, key=lambda branch: -sum(node.sampled for node in branch.nodes)):
-        trained = [node.sampled and id(node) not in spent for node in branch.nodes]
-        spent.update(map(id, branch.nodes))
+        path = [indexes[id(node)] for node in branch.nodes]
+        trained = [trace.nodes[index].sampled and index not in spent for index in path]
+        spent.update(path)
         if not any(trained):
             continue
         mask = [int(flag and is_new) for node, is_new in zip(branch.nodes, trained, strict=True) for flag in node.mask]
@@ -460,19 +432,17 @@ def _branches(trace: Trace) -> Iterator[Row]:
             "messages": [*map(as_chat, branch.messages)],
             "message_mask": trained,
             "tools": _tools(trace, branch.nodes[0]),
-            _OPTIONS: _template_options(trace, branch.nodes[trained.index(True)]),
+            _OPTIONS: _template_options(trace, path[trained.index(True)]),
             **(tokens if any(mask) else dict.fromkeys(tokens)),
             "quantized": branch.is_quantized,
         }
 
 
 def _tools(trace: Trace, root: MessageNode) -> str | None:
-    """A sub-agent's branch has its own. Where no root names any, as in verifiers' runs, they are the trace's."""
-    return as_schemas(root.tools if any(node.tools for node in trace.nodes) else trace.tools)
+    """A branch's tools as JSON text, to which Arrow cannot add one tool's parameters as another's nulls.
 
-
-def _number(value: Any, name: str) -> float:
-    try:
-        return as_score(value)
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name} must be a finite number, not {value!r}.") from None
+    A sub-agent's branch has its own. Where no root names any, as in verifiers' runs, they are the trace's.
+    """
+    tools = root.tools if any(node.tools for node in trace.nodes) else trace.tools
+    schemas = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in tools or ()]
+    return json.dumps(schemas) if schemas else None
