@@ -56,5 +56,5 @@ async def test_a_run_given_by_its_name_or_to_load():
     run = await vf.Env(["q"], rewards=[lambda: 1]).run(says("a"), name="terse", progress=False)
     with pytest.raises(vf.ConfigError, match="own folder, such as 'runs/baseline'"):
         vf.open_run("terse")
-    with pytest.raises(vf.ConfigError, match=r"is a run\. Open it with vf\.open_run"):
+    with pytest.raises(vf.ConfigError, match=r"For a run use vf\.open_run"):
         vf.load(run.path)

@@ -94,7 +94,7 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
         env = vf.Env(sums(1), rewards=[correct])
         server, _ = start(env)
         for wrong in (server, server.address):
-            with pytest.raises(vf.ConfigError, match=rf"vf\.Remote\('{server.address}'\)"):
+            with pytest.raises(vf.ConfigError, match=r"vf\.Remote\(server\.address\)"):
                 await env.run(vf.Model.from_function(str), executor=wrong)
 
     async def test_a_score_from_another_version_is_not_saved(self, start, serve):

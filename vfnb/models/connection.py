@@ -115,6 +115,8 @@ def _as_message(result: Any) -> AssistantMessage:
     if isinstance(result, AssistantMessage):
         # The function may hand out one object again and again.
         return result.model_copy(deep=True)
+    if isinstance(result, dict) and result.keys() & {"content", "tool_calls"}:
+        return AssistantMessage.model_validate(result)
     raise TypeError(f"the model's function must return text or a vf.AssistantMessage, not {type(result).__name__}")
 
 
