@@ -7,12 +7,14 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import vfnb as vf
 from tests.endpoint import Endpoint, solve, sums, tool_call
 from tests.serving.scenes import hold_the_lock, is_alive, pid, workers_of
 from tests.support import correct, python_command, rows_in, until
+from vfnb.serving.pool import GRACE_SECONDS
 
 KEY = "sk-for-this-test-only"
 HOME = Path.home()
@@ -148,6 +150,17 @@ def two_nodes():
             mark.unlink()
         run = vf.wait(env.run(vf.Model.from_function(reply), executor=vf.Ray(address), concurrency=2, progress=False))
         seen[way] = [run.summary().scored, run.summary().mean, sorted(set(run.episodes.metric_interface))]
+    for address in ("10.99.0.1:6379", None):
+        try:
+            vf.wait(env.run(vf.Model.from_function(reply), executor=vf.Ray(address, options={"no_such": 1})))
+        except vf.ConfigError as error:
+            seen.setdefault("refused", []).append(str(error).partition(":")[0])
+    env = vf.Env(["1"], rewards=[lambda reply: hold_the_lock(HOME)])
+    run = env.start(vf.Model.from_function(reply), executor=vf.Ray(workers=1), progress=False)
+    until(lambda: list(HOME.glob("held-*")) or has_failed(run), SECONDS)
+    began = time.monotonic()
+    run.stop()
+    seen["stopped"] = [run[0].status, time.monotonic() - began < GRACE_SECONDS - 1]
     until(lambda: ray.available_resources().get("CPU") == 2)
     return seen
 

@@ -40,5 +40,10 @@ def test_a_frozen_actor_is_replaced():
     assert scene("frozen") == {"reward": 1, "died": True}
 
 
-def test_two_nodes_finish_a_run():
-    assert scene("two_nodes") == {"by_address": [200, 1, [0, 1]], "joined": [200, 1, [0, 1]]}
+def test_two_nodes_finish_a_run_and_a_stop_there_frees_a_hung_worker():
+    assert scene("two_nodes") == {
+        "by_address": [200, 1, [0, 1]],
+        "joined": [200, 1, [0, 1]],
+        "refused": ["Ray refuses the options"] * 2,
+        "stopped": ["unscored", True],
+    }

@@ -240,6 +240,16 @@ def test_a_compaction_gives_each_reply_the_context_that_it_had():
     assert (texts(pair["prompt"])[-1], texts(pair["chosen"]), texts(pair["rejected"])) == ("second", ["1"], ["0"])
 
 
+def test_a_pair_goes_on_past_a_fork_for_tokens():
+    def fork(row):
+        question, reply = nodes = row["traces"][0]["nodes"]
+        copies = [question | {"copy_of": 0}, reply | {"copy_of": 1, "parent": 2, "sampled": False}]
+        row["traces"][0]["nodes"] = [*nodes, *copies, question | {"parent": 3}, reply | {"parent": 4}]
+
+    [pair] = edited(scripted([[1, 0]]), fork).to_preferences()
+    assert (texts(pair["chosen"]), texts(pair["rejected"])) == (["1", "task 0", "1"], ["0", "task 0", "0"])
+
+
 def test_tokens_that_two_branches_share_are_trained_on_once():
     def fork(row):
         nodes = row["traces"][0]["nodes"]

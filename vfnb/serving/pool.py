@@ -1,7 +1,7 @@
 """The supervised pool of episode workers that executors and the env server share, and the workers' end of it.
 
-The pool sends `hello` and the Env, then `run`, `cancel`, `turn` and `close`. A worker sends `ready`, `ended` or
-`dropped` for each job, `turn`, `notice`, `fault` and `bye`. Any other kind of message reports a job's progress.
+The pool sends its settings and keys, the Env, and then `run`, `cancel`, `turn` and `close`. A worker sends `ready`,
+`turn`, `notice`, `fault` and `bye`, and for each job `ended` or `dropped`. Any other kind reports a job's progress.
 """
 
 import asyncio
@@ -244,7 +244,7 @@ class WorkerPool:
         """One worker's whole life. Raises EOFError or OSError if it dies before it is ready."""
         worker, cause = WorkerHandle(await self._launch()), "it ended"
         try:
-            worker.send("hello", 0, self.settings, self._shipment.private)
+            worker.channel.send(pickle.dumps(self.settings | {"private": self._shipment.private}))
             worker.channel.send(self._shipment.cargo)
             while (message := pickle.loads(await worker.channel.receive())).kind != "bye":
                 self._on_message(worker, message)
@@ -338,15 +338,16 @@ class Worker(ABC):
     def report(self, number: int, work: "asyncio.Task[Any]") -> None:
         """Send the last message for a job whose work is done or cancelled."""
 
-    async def serve(self, hello: Message, cargo: bytes) -> None:
-        _, _, settings, private = hello
+    async def serve(self, settings: dict[str, Any], cargo: bytes) -> None:
         if settings["version"] != __version__:
             raise ConfigError(f"A worker has vfnb {__version__}, and the run has {settings['version']}. Install one.")
         sys.path += [folder for folder in settings["path"] if folder not in sys.path and os.path.exists(folder)]
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(sharing_connections())
             stack.callback(asyncio.create_task(self._listen()).cancel)
-            await self.open(stack, unpack(private, cargo, functools.partial(_PoolPace, self), self.warn), settings)
+            await self.open(
+                stack, unpack(settings["private"], cargo, functools.partial(_PoolPace, self), self.warn), settings
+            )
             self.watchdog = _Watchdog(self.loop)
             stack.callback(self.watchdog.stop)
             self.send("ready")

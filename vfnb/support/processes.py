@@ -244,12 +244,19 @@ def _serve_calls() -> None:
             _send(answers, (False, (f"{kind.__name__}: {error}", lines, kind.__name__)))
 
 
-class ProcessPool:
-    """Call workers that are started as they are needed, and used again. `close` kills them."""
+class ProcessPool(contextlib.ExitStack):
+    """Call workers that are started as they are needed, and used again. `close` kills them.
 
-    def __init__(self) -> None:
-        self.idle: list[_CallWorker] = []
-        self._places = asyncio.Semaphore(cores())
+    Every run has one, so it holds nothing until its first call.
+    """
+
+    @functools.cached_property
+    def idle(self) -> list[_CallWorker]:
+        return []
+
+    @functools.cached_property
+    def _places(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(cores())
 
     async def call(self, call: bytes, timeout: float | None) -> Any:
         """Run a packed callable. The timeout covers neither the wait for a worker nor that worker's start."""
@@ -272,16 +279,14 @@ class ProcessPool:
         finally:
             self.idle.append(worker)
 
-    def close(self) -> None:
-        while self.idle:
-            self.idle.pop().kill()
-
     def _take(self) -> _CallWorker:
         with contextlib.suppress(IndexError):
             while (worker := self.idle.pop()).process.poll() is not None:
                 worker.kill()
             return worker
-        return _CallWorker()
+        worker = _CallWorker()
+        self.callback(worker.kill)
+        return worker
 
 
 # These workers stay for the life of the process, since their imports take seconds. A fork gets its own.

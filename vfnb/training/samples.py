@@ -180,12 +180,13 @@ class Samples:
 
 @dataclass
 class Candidate:
-    """A trace that may become rows, with the reward to train it on."""
+    """A trace that may become rows, with the reward to train it on: its own, or else its group's lowest."""
 
     episode: Episode
     trace: Trace
     score: Outcome
-    """The mean over a replay's repeats. Its `reward` becomes the one to train on."""
+    """The mean over a replay's repeats."""
+    reward: float = math.nan
 
     @property
     def source(self) -> Row:
@@ -247,9 +248,9 @@ def _candidates(repeats: list[Episode], measure: Measure, left_out: Counter[str]
 def _rewarded(group: list[Candidate], left_out: Counter[str]) -> list[Candidate]:
     """The group with the rewards to train on. Where nothing was scored, there is no lowest reward to give."""
     for found, reward in zip(group, training_rewards([found.score for found in group]), strict=True):
-        found.score = found.score._replace(reward=reward)
+        found.reward = reward
         left_out[found.score.status] += math.isnan(reward)
-    return [found for found in group if not math.isnan(found.score.reward)]
+    return [found for found in group if not math.isnan(found.reward)]
 
 
 def _group_keys(episodes: list[Episode]) -> dict[int, Hashable]:
@@ -292,7 +293,7 @@ def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | No
         for found in _best_first(group):
             if found.score.status != "scored":
                 left_out[found.score.status] += 1
-            elif least is not None and not is_right(found.score.reward, least):
+            elif least is not None and not is_right(found.reward, least):
                 left_out[f"below threshold={least:g}"] += 1
             elif reason := found.why_not_to_imitate or ("not the best" if taken == most else None):
                 left_out[reason] += 1
@@ -314,10 +315,9 @@ def preferences(run: SavedRun, measure: Measure, margin: float) -> Samples:
         apart = [
             (better, worse)
             for better, worse in itertools.combinations(_best_first(group), 2)
-            if not is_flat([better.score.reward, worse.score.reward])
-            and is_right(better.score.reward - worse.score.reward, margin)
+            if not is_flat([better.reward, worse.reward]) and is_right(better.reward - worse.reward, margin)
         ]
-        apart.sort(key=lambda pair: pair[1].score.reward - pair[0].score.reward)
+        apart.sort(key=lambda pair: pair[1].reward - pair[0].reward)
         whole = [pair for pair in apart if not pair[0].why_not_to_imitate]
         if row := next(filter(None, itertools.starmap(_pair, whole)), None):
             left_out["not the best or worst"] += len(group) - 2
@@ -335,9 +335,9 @@ def rl_samples(run: SavedRun, measure: Measure, normalize: bool) -> Samples:
         if len(group) == 1:
             left_out["alone in their group"] += 1
             return
-        _, gains = group_advantages([found.score.reward for found in group], normalize=normalize)
+        _, gains = group_advantages([found.reward for found in group], normalize=normalize)
         for found, gain in zip(group, gains, strict=True):
-            scores = {"reward": found.score.reward, "advantage": gain}
+            scores = {"reward": found.reward, "advantage": gain}
             rows = [row | scores | found.source for row in _branches(found.trace)]
             left_out["rewritten"] += not rows
             yield from rows
@@ -357,7 +357,7 @@ def _gather(run: SavedRun, measure: Measure, kind: str, columns: Mapping[str, st
 
 
 def _best_first(group: list[Candidate]) -> list[Candidate]:
-    return sorted(group, key=lambda found: (-found.score.reward, found.score.status != "scored"))
+    return sorted(group, key=lambda found: (-found.reward, found.score.status != "scored"))
 
 
 def _replies(found: Candidate) -> Iterator[Row]:
@@ -369,7 +369,7 @@ def _replies(found: Candidate) -> Iterator[Row]:
             path = path_to(nodes, index)
             row: Row = {"prompt": [chat[i] for i in path[:-1]], "completion": [chat[index]]}
             row[_OPTIONS] = _template_options(found.trace, index)
-            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.score.reward} | found.source
+            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.reward} | found.source
 
 
 def _pair(better: Candidate, worse: Candidate) -> Row | None:
@@ -387,8 +387,8 @@ def _pair(better: Candidate, worse: Candidate) -> Row | None:
             return {name: [as_chat(node.message) for node in nodes] for name, nodes in parts.items()} | {
                 "tools": tools,
                 _OPTIONS: options,
-                "chosen_reward": better.score.reward,
-                "rejected_reward": worse.score.reward,
+                "chosen_reward": better.reward,
+                "rejected_reward": worse.reward,
                 "chosen_trace_id": better.trace.id,
                 "rejected_trace_id": worse.trace.id,
                 **better.source,
