@@ -6,11 +6,10 @@ from pathlib import Path
 import vfnb as vf
 
 SYSTEM_PROMPT = "Complete the Python function. Reply with the whole function in one fenced code block."
-COLUMNS = ("test", "entry_point")
 
 
 def as_row(task: vf.Task) -> dict[str, str | None]:
-    if missing := [column for column in COLUMNS if not getattr(task, column, None)]:
+    if missing := [column for column in ("test", "entry_point") if not getattr(task, column, None)]:
         raise vf.ConfigError(f"Problem {task.data.idx} has no {missing[0]}. Each needs prompt, test and entry_point.")
     starter, body = task.data.prompt_text, getattr(task, "canonical_solution", None)
     return {

@@ -15,15 +15,15 @@ import subprocess
 import sys
 import tempfile
 import traceback
-import typing
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
 
+import vfnb as vf
 from vfnb.export.files import Package
 from vfnb.export.project import write_files
 from vfnb.export.source import Namespace, code_digest, codes_in, is_installed_at, is_own, is_users_global, namespace_of
@@ -37,13 +37,9 @@ from vfnb.scoring.signal import Signal
 from vfnb.support.fingerprint import Depth, Walk, enclosed, use_of
 from vfnb.support.pickling import CACHED
 from vfnb.support.text import one_line
-from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import RowTaskset, Taskset, as_taskset
 from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
 from vfnb.tools.toolbox import Toolbox
-
-if TYPE_CHECKING:
-    from vfnb.env import Env
 
 ENDLESS_SAMPLE = 200
 
@@ -53,11 +49,10 @@ _SECONDS = 600
 _MAY_BE_A_PATH = re.compile(r"(?=.{1,300}$).*[./]\w[\w./-]*")
 _CLASS_NOISE = re.compile(r"__(?!orig_bases__).*__|_abc_.*|_is_protocol")
 _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "contextvars", "_contextvars", "queue", "threading"})
-_DESCRIPTORS = (property, functools.cached_property, staticmethod, classmethod)
-_CODE = (CodeType, FunctionType, BuiltinFunctionType, MethodType, ModuleType, type, CACHED, *_DESCRIPTORS)
-_WITHOUT_IDENTITY = (tuple, frozenset, enum.Enum, re.Pattern, PurePath, Task, Signal, SignalSettings)
+_CODE = (CodeType, FunctionType, BuiltinFunctionType, MethodType, ModuleType, type, CACHED)
+_WITHOUT_IDENTITY = (tuple, frozenset, enum.Enum, re.Pattern, PurePath, vf.Task, Signal, SignalSettings)
 # Attributes of vfnb's objects that are worked out from the others.
-_CACHES = frozenset({"_memo", "_produce", "_made_by", "_bounded", "_steps", "_hash", "_own_state"})
+_CACHES = frozenset({"_memo", "_produce", "_made_by", "_bounded", "_hash", "_own_state"})
 
 
 class EnvDigest(Walk):
@@ -72,7 +67,7 @@ class EnvDigest(Walk):
 
     def __init__(
         self,
-        env: "Env",
+        env: vf.Env,
         originals: Mapping[str, str] | None = None,
         moved: Mapping[str, str] | None = None,
         roots: Sequence[str] = (),
@@ -83,11 +78,9 @@ class EnvDigest(Walk):
         self.unreadable: dict[str, str] = {}
         """The type of each thing whose state cannot be seen, by the part that holds it."""
         self.shared: set[int] = set()
-        self.strings: set[str] = set()
-        self.task_strings: set[str] = set()
-        """Those that may be paths, in the code's values and in the tasks."""
-        self.read: dict[str, Any] = {}
-        """The globals that the code reads."""
+        self.possible_paths: set[str] = set()
+        self.possible_paths_in_tasks: set[str] = set()
+        self.globals_read: dict[str, Any] = {}
         self.scopes: dict[int, Namespace] = {}
         """The globals of its functions and classes, by id."""
         self._originals, self._moved, self._roots = originals or {}, moved or {}, roots
@@ -97,8 +90,7 @@ class EnvDigest(Walk):
         self._counts_identity = True
         self._forgotten: dict[int, Any] = {}
         self._numbers: Counter[str] = Counter()
-        self.tasks = self._visit_env(env)
-        """The hash of each."""
+        self.task_hashes = self._visit_env(env)
 
     def part(self, label: str, value: Any) -> None:
         """Visit a value apart from what holds it, so that a difference can be named."""
@@ -113,7 +105,7 @@ class EnvDigest(Walk):
         self._label, self.hasher = outer
         return digest
 
-    def _visit_env(self, env: "Env") -> list[str]:
+    def _visit_env(self, env: vf.Env) -> list[str]:
         spec, taskset = env_spec_of(env), as_taskset(env.tasks)
         tasks = _sample(taskset)
         self.part("the system prompt", spec.system_prompt)
@@ -177,12 +169,12 @@ class EnvDigest(Walk):
             self.write(kind.__name__, sorted(self._digest_of(item, self._label) for item in value))
         elif isinstance(value, MethodType | BuiltinFunctionType) and _is_offered_by_a_library(value):
             self.write(type(value.__self__).__module__, value.__name__)
-        elif isinstance(value, _CODE):
+        elif isinstance(value, (*_CODE, property, functools.cached_property, staticmethod, classmethod)):
             super().visit_by_kind(value)
         elif isinstance(value, Taskset):
             self._visit_tasks(value)
-        elif typing.get_origin(value):
-            self.visit((typing.get_origin(value), *typing.get_args(value)))
+        elif get_origin(value):
+            self.visit((get_origin(value), *get_args(value)))
         else:
             self.visit(kind)
             self._counts_identity &= kind in (functools.partial, Signal) or is_own(kind)
@@ -205,7 +197,7 @@ class EnvDigest(Walk):
         self.scopes[id(namespace)] = namespace
         for name in use_of(code).read:
             if name in namespace and name not in code.co_freevars:
-                self.read.setdefault(name, namespace[name])
+                self.globals_read.setdefault(name, namespace[name])
 
     def visit_class(self, kind: type) -> None:
         generic = vars(kind).get("__pydantic_generic_metadata__", {})
@@ -215,7 +207,7 @@ class EnvDigest(Walk):
         self.scopes[id(namespace_of(kind))] = namespace_of(kind)
         self.write(kind.__name__)
         self._counts_identity = False
-        self.part(f"the class {kind.__name__}", _declarations(kind))
+        self.part(f"the class {kind.__name__}", _docstring_and_fields(kind))
         self._counts_identity = True
         self.part(f"the class {kind.__name__}", (kind.__bases__, _members(kind)))
 
@@ -226,7 +218,7 @@ class EnvDigest(Walk):
             return is_own(value) and not vars(value).get("__pydantic_generic_metadata__", {}).get("origin")
         if isinstance(value, (*_WITHOUT_IDENTITY, ModuleType, MethodType, BuiltinFunctionType)):
             return False
-        is_library_made = type(value).__module__.partition(".")[0] in ("vfnb", "typing") or typing.get_origin(value)
+        is_library_made = type(value).__module__.partition(".")[0] in ("vfnb", "typing") or get_origin(value)
         return isinstance(value, Model | MCPServer | Taskset) or (self._counts_identity and not is_library_made)
 
     def _may_be_a_path(self, text: str) -> bool:
@@ -235,7 +227,7 @@ class EnvDigest(Walk):
     def _portable(self, text: str) -> str:
         """The text, or for a path that the export moved, one that is the same in both places."""
         if self._may_be_a_path(text):
-            self.strings.add(text)
+            self.possible_paths.add(text)
         if text == sys.executable:
             return "<python>"
         if text in self._moved:
@@ -276,8 +268,6 @@ class EnvDigest(Walk):
                 frame = value.to_frame() if value.ndim == 1 else value
                 columns = [(name, str(column.dtype), column.tolist()) for name, column in frame.items()]
                 return list(frame.index.names), frame.index.tolist(), columns
-            case _ if home == "numpy" and hasattr(value, "tobytes"):
-                return str(value.dtype), value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()
         function, arguments, state, items, pairs = pickle_reduction(value)
         if state is not None and state is getattr(value, "__dict__", None):
             state = _sorted(attributes_of(value))
@@ -300,7 +290,9 @@ class EnvDigest(Walk):
         """Most are text or numbers, which go in at once: there may be a million tasks."""
         others = {name: item for name, item in fields.items() if type(item) not in _AT_ONCE}
         self.write(sorted((name, _plain(item)) for name, item in fields.items() if name not in others))
-        self.task_strings.update(item for item in fields.values() if type(item) is str and self._may_be_a_path(item))
+        self.possible_paths_in_tasks.update(
+            item for item in fields.values() if type(item) is str and self._may_be_a_path(item)
+        )
         if others:
             # The task's key stands for the pixels of its images.
             self.visit_all(_sorted(images_as_labels(others)))
@@ -335,8 +327,7 @@ def _sorted(values: Mapping[str, Any]) -> tuple[Any, ...]:
     return tuple(part for name in sorted(values) for part in (name, values[name]))
 
 
-def _declarations(kind: type) -> object:
-    """A class's docstring and fields."""
+def _docstring_and_fields(kind: type) -> object:
     # A dataclass's own docstring is a signature, which names the module.
     doc = "" if (kind.__doc__ or "").startswith(f"{kind.__name__}(") else inspect.cleandoc(kind.__doc__ or "")
     if issubclass(kind, BaseModel):
@@ -375,7 +366,7 @@ def _kinds_of(tasks: list[Any]) -> tuple[list[Any], list[int]]:
     return [task for _, task in kinds.values()], numbers
 
 
-def differences(env: "Env", package: Package, name: str, homes: Sequence[Path]) -> list[str]:
+def differences(env: vf.Env, package: Package, name: str, homes: Sequence[Path]) -> list[str]:
     """How the package differs from the Env. `homes` are the folders of the scripts that its code was picked out of."""
     roots = {str(path) for path in (Path.cwd(), *homes, *(root.parent for root in package.helpers.values()))}
     here = EnvDigest(env, {}, package.moved, sorted(roots - {os.sep}, key=len, reverse=True))
@@ -387,7 +378,7 @@ def differences(env: "Env", package: Package, name: str, homes: Sequence[Path]) 
         there = ask_fresh_process(folder, request | {"attributes": attributes}, package.keys.values)
     if "error" in there:
         return [f"The package does not load in a fresh process: {there['error']}"]
-    if here.tasks != there["tasks"]:
+    if here.task_hashes != there["tasks"]:
         return [
             "A fresh process loads other tasks, or the same in another order. "
             "Seed whatever is random, or export vf.Env(list(env.tasks), …)."
@@ -447,7 +438,7 @@ def digest_package(
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith(root)]
         place = "".join(f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in frames[-1:])
         return {"error": one_line(f"{type(error).__name__}: {error}", 2000) + place}
-    return {"parts": digest.parts, "tasks": digest.tasks}
+    return {"parts": digest.parts, "tasks": digest.task_hashes}
 
 
 if __name__ == "__main__":

@@ -8,17 +8,15 @@ import shlex
 import sys
 import warnings
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+import vfnb as vf
 from vfnb.export import check, project
-from vfnb.export.check import ENDLESS_SAMPLE, EnvDigest
 from vfnb.export.files import Package
 from vfnb.export.source import listed, location, quoted
 from vfnb.export.writer import Writer
-from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.rollout.context import env_spec_of
 from vfnb.support.fingerprint import use_of
 from vfnb.support.notebook import Shown
@@ -27,9 +25,6 @@ from vfnb.support.version import __version__
 from vfnb.tasks.taskset import RowTaskset, as_taskset
 from vfnb.views import html
 from vfnb.views.html import tag
-
-if TYPE_CHECKING:
-    from vfnb.env import Env
 
 # By each extra of vfnb, the source that needs it.
 _EXTRAS = {
@@ -94,14 +89,14 @@ class Export(Shown):
         return html.page(card)
 
 
-def export(env: "Env", folder: str | os.PathLike[str], name: str | None = None, overwrite: bool = False) -> Export:
+def export(env: vf.Env, folder: str | os.PathLike[str], name: str | None = None, overwrite: bool = False) -> Export:
     if not isinstance(folder, str | os.PathLike) or folder == "":
-        raise ConfigError(f'export takes the path of a folder, as in env.export("my_env"), not {folder!r}.')
+        raise vf.ConfigError(f'export takes the path of a folder, as in env.export("my_env"), not {folder!r}.')
     path = Path(folder).expanduser().resolve()
     module = project.module_name(path.name if name is None else name)
     destination = project.Destination(path, overwrite)
     destination.check(["pyproject.toml", "README.md", f"{module}/__init__.py", f"{module}/environment.py"])
-    survey = EnvDigest(env)
+    survey = check.EnvDigest(env)
     package = _checked_package(env, module, survey, keeps_decorators=True)
     if package.differences and re.search(rb"(?m)^@", package.files.get("environment.py", b"")):
         undecorated = _checked_package(env, module, survey, keeps_decorators=False)
@@ -111,16 +106,19 @@ def export(env: "Env", folder: str | os.PathLike[str], name: str | None = None, 
     dependencies = _requirements(package)
     problems = list(map(package.keys.redacted, dict.fromkeys([*package.problems, *package.differences])))
     notes = list(map(package.keys.redacted, dict.fromkeys([*env_spec_of(env).redefinitions(), *package.notes])))
-    report = Export(path, project.project_name(module), problems, notes, package.keys.purposes, dependencies)
-    files = _project_files(env, module, survey, report)
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    variables = [f"`{name}`: {use}." for name, use in package.keys.purposes.items()]
+    files = project.project_files(module, _test(env, module, survey), python, dependencies, problems, variables, notes)
     files |= {f"{module}/{name}": content for name, content in package.files.items()}
     destination.write(files)
     if problems:
-        warnings.warn(f"The export to {path} is incomplete. {problems[0]}", VfnbWarning, stacklevel=3)
-    return replace(report, files=sorted(files))
+        warnings.warn(f"The export to {path} is incomplete. {problems[0]}", vf.VfnbWarning, stacklevel=3)
+    return Export(
+        path, project.project_name(module), problems, notes, package.keys.purposes, dependencies, sorted(files)
+    )
 
 
-def _checked_package(env: "Env", module: str, survey: EnvDigest, *, keeps_decorators: bool) -> Package:
+def _checked_package(env: vf.Env, module: str, survey: check.EnvDigest, *, keeps_decorators: bool) -> Package:
     package = Package(module)
     writer = Writer(package, survey, keeps_decorators=keeps_decorators)
     text, load = writer.write(env, project.project_name(module))
@@ -149,20 +147,20 @@ def _init(load: str, required: dict[str, str]) -> str:
     return f"{text}\n"
 
 
-def _refuse_a_package_for_verifiers(env: "Env", survey: EnvDigest, package: Package) -> None:
+def _refuse_a_package_for_verifiers(env: vf.Env, survey: check.EnvDigest, package: Package) -> None:
     """Only `load` can import one, and it builds the Env from the package's classes in a way that has no source."""
     spaces = survey.scopes.values()
     loaded = [space["__name__"] for space in spaces if type(space.get("__loader__")).__module__.startswith("vfnb.")]
     modules = [*package.imported, *(base.__module__ for base in type(as_taskset(env.tasks)).__mro__)]
     if loaded and any(f"{module}.".startswith(("verifiers.", "vfnb.v1.")) for module in modules):
         place = location(loaded[0].partition(".")[0])
-        raise ConfigError(
+        raise vf.ConfigError(
             f"This Env comes from {place}, which is written for verifiers and cannot be exported. Share that "
             "as it is: vf.load and vfnb eval run it. Your settings go in an eval config, and new rewards in its code."
         )
 
 
-def _name_what_the_check_cannot_see(env: "Env", survey: EnvDigest, package: Package) -> None:
+def _name_what_the_check_cannot_see(env: vf.Env, survey: check.EnvDigest, package: Package) -> None:
     for label, kind in survey.unreadable.items():
         package.problems.append(
             f"The state of {label} (a {kind}) can be neither saved nor compared. "
@@ -181,7 +179,7 @@ def _name_what_the_check_cannot_see(env: "Env", survey: EnvDigest, package: Pack
                     f"{function.__name__} shares the nonlocal `{name}` with another function, and in the package each "
                     "has its own. Keep it in `state`, or in a dict."
                 )
-    package.name_missing_files(survey.strings, survey.task_strings)
+    package.name_missing_files(survey.possible_paths, survey.possible_paths_in_tasks)
     private = [module for module in package.imported if re.match(r"vfnb\.(?!(extract|graders|v1)\b)", module)]
     if private:
         package.notes.append(
@@ -218,35 +216,13 @@ def _requirements(package: Package) -> list[str]:
     return sorted(found, key=str.lower)
 
 
-def _project_files(env: "Env", module: str, survey: EnvDigest, report: Export) -> dict[str, bytes]:
-    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+def _test(env: vf.Env, module: str, survey: check.EnvDigest) -> str:
     weights = {signal.name: signal.weight for signal in env_spec_of(env).rewards}
     test = project.EXPORT_TEST.format(
         module=module,
-        limit=None if as_taskset(env.tasks).bounded else ENDLESS_SAMPLE,
-        number=len(survey.tasks),
-        digest=hashlib.sha256("".join(survey.tasks).encode()).hexdigest()[:16],
+        limit=None if as_taskset(env.tasks).bounded else check.ENDLESS_SAMPLE,
+        number=len(survey.task_hashes),
+        digest=hashlib.sha256("".join(survey.task_hashes).encode()).hexdigest()[:16],
         weights=weights,
     )
-    texts = {
-        "pyproject.toml": project.pyproject(module, report.dependencies, python),
-        "README.md": _readme(module, report),
-        f"tests/test_{module}.py": test if weights else test.partition("\n\ndef test_the_rewards")[0],
-    }
-    return {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
-
-
-def _readme(module: str, report: Export) -> str:
-    parts = [
-        f"# {report.name}",
-        f"A vfnb environment. Its code is in `{module}/environment.py`.",
-        _section("Incomplete: mend these before you trust its scores", report.problems),
-        project.instructions(module).rstrip(),
-        _section("Environment variables", [f"`{name}`: {use}." for name, use in report.variables.items()]),
-        _section("Notes", report.notes),
-    ]
-    return "\n\n".join(filter(None, parts)) + "\n"
-
-
-def _section(title: str, items: list[str]) -> str:
-    return "\n".join([f"## {title}\n", *(f"- {item}" for item in items)]) if items else ""
+    return test if weights else test.partition("\n\ndef test_the_rewards")[0]

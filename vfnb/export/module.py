@@ -12,7 +12,6 @@ from types import ModuleType
 from typing import Any
 
 import vfnb
-from vfnb import extract, graders
 from vfnb.export.check import EnvDigest
 from vfnb.export.files import Package
 from vfnb.export.source import (
@@ -46,7 +45,7 @@ class Module:
         self._statements: dict[str, str] = {}
 
     def is_free(self, name: str, value: Any) -> bool:
-        return self.values.get(name, value) is value and self._survey.read.get(name, value) is value
+        return self.values.get(name, value) is value and self._survey.globals_read.get(name, value) is value
 
     def claim(self, wish: str, value: Any) -> str:
         """A name like `wish` that means nothing else, here or to the user."""
@@ -100,14 +99,13 @@ class Module:
         name, home = (getattr(inner, part, None) if callable(inner) else None for part in ("__name__", "__module__"))
         if isinstance(name, str) and isinstance(home, str) and (is_library(home) or self._package.copies(home)):
             paths = list(itertools.accumulate(home.split("."), "{}.{}".format))
-            public = [vfnb, graders, extract] if paths[0] == "vfnb" else [sys.modules.get(paths[0].lstrip("_"))]
+            public = (
+                [vfnb, vfnb.graders, vfnb.extract] if paths[0] == "vfnb" else [sys.modules.get(paths[0].lstrip("_"))]
+            )
             yield from ((module, name) for module in (*public, *map(sys.modules.get, paths)))
         for space in self._survey.scopes.values() if id(value) in self._survey.seen else ():
-            if not self._is_loose(space):
+            if self._package.copies(space.get("__name__")):
                 yield from ((sys.modules.get(space["__name__"]), key) for key in space if space[key] is value)
-
-    def _is_loose(self, namespace: Namespace) -> bool:
-        return any(namespace is space for space in self.loose)
 
     def text(self, last: str) -> str:
         """The imports and statements that `last` needs, in an order in which they run, and then that."""
@@ -123,8 +121,8 @@ class Module:
             modules = (path for path in paths if getattr(sys.modules.get(path), "__name__", "") == path)
             imports.update(f"import {path}" for path in modules if f"import {top}" in imports)
         lines = sorted(imports, key=lambda line: (line.startswith("from"), line))
-        codes = (function.__code__ for function in self._survey.functions if self._is_loose(function.__globals__))
-        if any(code.co_flags & POSTPONED_ANNOTATIONS for code in codes):
+        loose = (item for item in self._survey.functions if not self._package.copies(item.__globals__.get("__name__")))
+        if any(function.__code__.co_flags & POSTPONED_ANNOTATIONS for function in loose):
             lines.insert(0, "from __future__ import annotations")
         return "\n".join([*lines, "", "", body, ""])
 

@@ -43,7 +43,11 @@ only-include = ["{module}", "tests"]
 pythonpath = ["."]
 """
 
-_USE = """\
+_README = """\
+# {name}
+
+A vfnb environment. Its code is in `{module}/environment.py`.
+{problems}
 ## Install
 
 It needs vfnb {version} or later, which is on no public index: install that from your own copy, never by name.
@@ -66,7 +70,7 @@ env = vf.load("{name}")  # or, without installing it, this folder's path
 ```
 
 With pytest installed, `pytest` runs its tests.
-"""
+{variables}{notes}"""
 
 SUPPORT = '''\
 """What the generated code needs in order to bring back values that were exported."""
@@ -147,7 +151,7 @@ def test_the_rewards_have_their_weights():
 
 # The parts of `vfnb init`'s scaffold.
 
-_HEAD = '''\
+_ENVIRONMENT = '''\
 """The {name} environment: products of two numbers. Replace the tasks and the reward with your own."""
 
 {standard_imports}import random
@@ -165,6 +169,16 @@ def make_rows(size: int, seed: int) -> list[dict[str, object]]:
 def correct(reply: str, answer: int) -> float:
     """The reply's final number is the answer."""
     return vf.graders.number(reply, answer)
+{additions}
+
+def load(size: int = 50, seed: int = 0) -> vf.Env:
+    """These are the settings, as in `vf.load("{name}", size=10)`."""
+    return vf.Env(
+        make_rows(size, seed),
+        rewards=[correct],{extras}
+        system_prompt="End your reply with the number.",
+        name="{name}",
+    )
 '''
 
 _TOOL = '''
@@ -219,18 +233,6 @@ class CheckAgain(vf.Harness):
             await answer(client, messages)
 '''
 
-_LOAD = '''
-
-def load(size: int = 50, seed: int = 0) -> vf.Env:
-    """These are the settings, as in `vf.load("{name}", size=10)`."""
-    return vf.Env(
-        make_rows(size, seed),
-        rewards=[correct],{extras}
-        system_prompt="End your reply with the number.",
-        name="{name}",
-    )
-'''
-
 _TEST = """\
 import vfnb as vf
 
@@ -280,36 +282,53 @@ def project_name(module: str) -> str:
     return module.replace("_", "-")
 
 
-def pyproject(module: str, dependencies: Sequence[str] = (), python: str = "3.11") -> str:
+def project_files(
+    module: str,
+    test: str,
+    python: str = "3.11",
+    dependencies: Sequence[str] = (),
+    problems: Sequence[str] = (),
+    variables: Sequence[str] = (),
+    notes: Sequence[str] = (),
+) -> dict[str, bytes]:
+    """The files beside the package, by path."""
+    names = {"name": project_name(module), "module": module}
     listed = "".join(f"\n    {json.dumps(line)}," for line in dependencies) + "\n" * bool(dependencies)
-    return _PYPROJECT.format(name=project_name(module), module=module, dependencies=listed, python=python)
+    texts = {
+        "pyproject.toml": _PYPROJECT.format(**names, dependencies=listed, python=python),
+        "README.md": _README.format(
+            **names,
+            version=__version__,
+            problems=_section("Incomplete: mend these before you trust its scores", problems),
+            variables=_section("Environment variables", variables),
+            notes=_section("Notes", notes),
+        ),
+        f"tests/test_{module}.py": test,
+    }
+    return {path: text.encode(errors="backslashreplace") for path, text in texts.items()}
 
 
-def instructions(module: str) -> str:
-    return _USE.format(name=project_name(module), version=__version__)
+def _section(title: str, items: Sequence[str]) -> str:
+    return f"\n## {title}\n\n" + "".join(f"- {item}\n" for item in items) if items else ""
 
 
 def scaffold(module: str, *, with_tool: bool, with_harness: bool) -> dict[str, bytes]:
     """The files of a new environment, by path."""
-    name = project_name(module)
-    imports = {
-        "standard_imports": "import json\n" * (with_tool and with_harness),
-        "other_imports": "import openai\n" * with_harness,
-    }
-    code, extras = _HEAD.format(name=name, **imports) + _TOOL * with_tool, "\n        tools=[multiply]," * with_tool
+    additions, extras = _TOOL * with_tool, "\n        tools=[multiply]," * with_tool
     if with_harness:
-        code += (_ANSWER_WITH_TOOL if with_tool else _ANSWER) + _HARNESS
+        additions += (_ANSWER_WITH_TOOL if with_tool else _ANSWER) + _HARNESS
         extras = '\n        agent={"harness": CheckAgain, "max_turns": 8},'
-    code += _LOAD.format(name=name, extras=extras)
-    about = f"A vfnb environment. Its tasks and reward are in `{module}/environment.py`."
-    texts = {
-        "pyproject.toml": pyproject(module),
-        "README.md": f"# {name}\n\n{about}\n\n{instructions(module)}",
-        f"{module}/__init__.py": 'from .environment import load\n\n__all__ = ["load"]\n',
-        f"{module}/environment.py": code,
-        f"tests/test_{module}.py": _TEST.format(module=module),
+    code = _ENVIRONMENT.format(
+        name=project_name(module),
+        standard_imports="import json\n" * (with_tool and with_harness),
+        other_imports="import openai\n" * with_harness,
+        additions=additions,
+        extras=extras,
+    )
+    return project_files(module, _TEST.format(module=module)) | {
+        f"{module}/__init__.py": b'from .environment import load\n\n__all__ = ["load"]\n',
+        f"{module}/environment.py": code.encode(),
     }
-    return {path: text.encode() for path, text in texts.items()}
 
 
 class Destination:
@@ -321,7 +340,11 @@ class Destination:
             raise ConfigError(f"{path} is a file, or lies in one. Give the path of a folder.")
         if (path / MANIFEST).exists() and not overwrite:
             raise ConfigError(f"{path} holds an earlier export. Pass overwrite=True to replace it.")
-        self._ours = {name for name, digest in self._manifest().items() if self._is_unchanged(name, digest)}
+        try:
+            listed = dict(json.loads((path / MANIFEST).read_bytes())["files"])
+        except (OSError, ValueError, LookupError, TypeError):
+            listed = {}
+        self._ours = {name: digest for name, digest in listed.items() if self._is_unchanged(name, digest)}
 
     def check(self, names: Iterable[str]) -> None:
         """Raise ConfigError if writing these would replace a file that an export did not leave as it is."""
@@ -334,10 +357,9 @@ class Destination:
 
     def write(self, files: Mapping[str, bytes]) -> None:
         self.check(files)
-        earlier = {name: _digest((self.path / name).read_bytes()) for name in self._ours}
         digests = {name: _digest(content) for name, content in files.items()}
         # Listed first, so that an interrupt leaves no new file that a later export would take for the user's.
-        self._record(digests | earlier)
+        self._record(digests | self._ours)
         for name in self._ours:
             (self.path / name).unlink()
         self._record(digests)
@@ -345,12 +367,6 @@ class Destination:
 
     def _record(self, digests: Mapping[str, str]) -> None:
         write_files(self.path, {MANIFEST: json.dumps({"files": digests}, indent=1).encode()})
-
-    def _manifest(self) -> dict[str, str]:
-        try:
-            return dict(json.loads((self.path / MANIFEST).read_bytes())["files"])
-        except (OSError, ValueError, LookupError, TypeError):
-            return {}
 
     def _is_unchanged(self, name: str, digest: str) -> bool:
         file = self.path / name

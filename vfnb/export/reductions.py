@@ -35,7 +35,7 @@ from vfnb.scoring.signal import Signal
 from vfnb.support.images import is_image
 from vfnb.support.importing import import_object
 from vfnb.support.pickling import CACHED
-from vfnb.tasks.taskset import RowTaskset
+from vfnb.tasks.taskset import RowTaskset, view_of
 from vfnb.tools.mcp.config import mcp_spec_of
 from vfnb.tools.toolset import ToolOptions
 
@@ -219,7 +219,7 @@ def _command_word(writer: "Writer", before: str, word: str, owner: str) -> str:
 
 def _taskset(writer: "Writer", tasks: Any, *, can_be_set: bool) -> Code | None:
     """A Taskset's class with its config and selection. If it `can_be_set`, load's settings go over the config."""
-    view = tasks._made_by
+    view = view_of(tasks)
     if view:
         parent = _taskset(writer, view.parent, can_be_set=can_be_set) or writer.expression(view.parent)
         if view.method in ("include", "exclude"):

@@ -4,13 +4,11 @@ import __future__
 
 import ast
 import bisect
-import contextlib
 import dis
 import functools
 import hashlib
 import importlib.util
 import inspect
-import io
 import itertools
 import linecache
 import math
@@ -18,7 +16,6 @@ import re
 import site
 import sys
 import sysconfig
-import tokenize
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -37,6 +34,15 @@ SCALARS = (str, bytes, int, float, complex, bool, type(None), type(...))
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _INSTALL_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _WIDTH = 88
+_INDENT_OR_TEXT = re.compile(
+    r"""
+    ^(?=[^\n])(?P<indent>[ \t]*)
+    | \#[^\n]*                                  # A comment, whose quotes start no string.
+    | (?P<three>'{3}|"{3})(?:\\.|[^\\])*?(?P=three)
+    | (?P<one>['"])(?:\\.|[^\\\n])*?(?P=one)
+    """,
+    re.VERBOSE | re.MULTILINE | re.DOTALL,
+)
 _NO_SOURCE = "the source of {} was not found. If its file has changed, restart; if exec made it, write it in a cell."
 
 
@@ -97,7 +103,7 @@ def namespace_of(kind: type) -> Namespace:
     return getattr(sys.modules.get(kind.__module__), "__dict__", {})
 
 
-# Finding the text of a definition.
+# Finding the text that made a live object, in the kernel's cells and the user's files.
 
 
 def compiled(source: str | ast.Module, flags: int = 0) -> Any:
@@ -131,21 +137,16 @@ def code_digest(code: CodeType) -> str:
 
 
 class Source:
-    """The text of one cell or file, with its syntax tree."""
+    """The text of one cell or file, and the parent of each of its nodes. A cell that does not parse has none."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
         # A node's columns count bytes.
         self.lines = text.encode(errors="surrogatepass").split(b"\n")
-
-    @functools.cached_property
-    def parents(self) -> dict[Any, Any]:
-        """Each node's parent. A cell that does not parse has no nodes."""
         try:
-            tree = compiled(self.text, ast.PyCF_ONLY_AST)
+            nodes = ast.walk(compiled(text, ast.PyCF_ONLY_AST))
         except (SyntaxError, ValueError):
-            return {}
-        return {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
+            nodes = iter(())
+        self.parents: dict[Any, Any] = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
 
     def enclosing(self, node: ast.AST, kinds: Any = _SCOPES) -> Any:
         """The nearest node of these kinds that it is in: by default, its function or class."""
@@ -202,62 +203,64 @@ def _is_comment(line: bytes) -> bool:
     return line.lstrip().startswith(b"#") and not line.rstrip().endswith((b'"""', b"'''"))
 
 
-class History:
-    """The kernel's cells and the user's files, searched for the text that made a live object."""
+_source = functools.lru_cache(maxsize=256)(Source)
 
-    def __init__(self) -> None:
-        self._source = functools.cache(Source)
 
-    def function(self, function: FunctionType) -> Found:
-        """The text that compiles to this very code, however often its cell has been edited since."""
-        code = function.__code__
-        for source, nodes in self._definitions(code.co_name, function.__globals__, [code]):
-            # A lambda around the one that is wanted has its code too.
-            innermost = [node for node in nodes if node not in map(source.enclosing, nodes)]
-            if innermost:
-                return Found(source, min(innermost, key=lambda node: abs(first_line(node) - code.co_firstlineno)))
-        raise Uncarried(_NO_SOURCE.format(code.co_qualname))
+def find_function(function: FunctionType) -> Found:
+    """The text that compiles to this very code, however often its cell has been edited since."""
+    code = function.__code__
+    for source, nodes in _definitions(code.co_name, function.__globals__, [code]):
+        # A lambda around the one that is wanted has its code too.
+        innermost = [node for node in nodes if node not in map(source.enclosing, nodes)]
+        if innermost:
+            return Found(source, min(innermost, key=lambda node: abs(first_line(node) - code.co_firstlineno)))
+    raise Uncarried(_NO_SOURCE.format(code.co_qualname))
 
-    def kind(self, kind: type) -> Found:
-        """The class statement that has its methods, and best fits its fields. Among equals, the latest."""
-        places = self._definitions(kind.__name__, namespace_of(kind), [item.__code__ for item in methods_of(kind)])
-        found = [Found(source, node) for source, nodes in places for node in nodes if isinstance(node, ast.ClassDef)]
-        if not found:
-            raise Uncarried(_NO_SOURCE.format(f"the class {kind.__name__}"))
-        return min(found, key=lambda item: _misfits(item.node, kind))
 
-    def _definitions(self, name: str, scope: Namespace, codes: list[CodeType]) -> Iterator[tuple[Source, list[Any]]]:
-        """In each source, the definitions of this name that give all of this code, the latest first."""
-        for source in self._sources(name.strip("<>"), scope, codes[:1]):
-            nodes = (node for node in reversed(source.parents) if isinstance(node, _SCOPES))
-            named = (node for node in nodes if getattr(node, "name", "<lambda>") == name)
-            yield source, [node for node in named if _compiles_to(node, codes)]
+def find_class(kind: type) -> Found:
+    """The class statement that has its methods, and best fits its fields. Among equals, the latest."""
+    places = _definitions(kind.__name__, namespace_of(kind), [item.__code__ for item in methods_of(kind)])
+    found = [Found(source, node) for source, nodes in places for node in nodes if isinstance(node, ast.ClassDef)]
+    if not found:
+        raise Uncarried(_NO_SOURCE.format(f"the class {kind.__name__}"))
+    return min(found, key=lambda item: _misfits(item.node, kind))
 
-    def binding(self, name: str, namespace: Namespace) -> Found | None:
-        """The latest `name = …` or `from … import name` outside any function."""
-        for source in self._sources(name, namespace):
-            outermost = [node for node in source.parents if name in bound_by(node) and not source.enclosing(node)]
-            if outermost:
-                return Found(source, max(outermost, key=first_line))
-        return None
 
-    def _sources(self, word: str, namespace: Namespace, codes: Iterable[CodeType] = ()) -> Iterator[Source]:
-        """Where this code was compiled, the module's file, then the cells with this word, from the latest back."""
-        for file in filter(None, [*(code.co_filename for code in codes), namespace.get("__file__")]):
-            yield self._source("".join(linecache.getlines(file, dict(namespace))))
-        shell = running_shell()
-        if shell is not None and shell.user_global_ns is namespace:
-            for cell in (cell for cell in reversed(shell.history_manager.input_hist_parsed) if word in cell):
-                yield from self._with_magic_bodies(cell, shell)
+def _definitions(name: str, scope: Namespace, codes: list[CodeType]) -> Iterator[tuple[Source, list[Any]]]:
+    """In each source, the definitions of this name that give all of this code, the latest first."""
+    for source in _sources(name.strip("<>"), scope, codes[:1]):
+        nodes = (node for node in reversed(source.parents) if isinstance(node, _SCOPES))
+        named = (node for node in nodes if getattr(node, "name", "<lambda>") == name)
+        yield source, [node for node in named if _compiles_to(node, codes)]
 
-    def _with_magic_bodies(self, cell: str, shell: Any) -> Iterator[Source]:
-        """The kernel has turned `%%time` and its like into calls, with the body as a string."""
-        source = self._source(cell)
-        yield source
-        for node in source.parents:
-            match node:
-                case ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [*_, ast.Constant(str(body))]):
-                    yield from self._with_magic_bodies(shell.transform_cell(body), shell)
+
+def find_binding(name: str, namespace: Namespace) -> Found | None:
+    """The latest `name = …` or `from … import name` outside any function."""
+    for source in _sources(name, namespace):
+        outermost = [node for node in source.parents if name in bound_by(node) and not source.enclosing(node)]
+        if outermost:
+            return Found(source, max(outermost, key=first_line))
+    return None
+
+
+def _sources(word: str, namespace: Namespace, codes: Iterable[CodeType] = ()) -> Iterator[Source]:
+    """Where this code was compiled, the module's file, then the cells with this word, from the latest back."""
+    for file in filter(None, [*(code.co_filename for code in codes), namespace.get("__file__")]):
+        yield _source("".join(linecache.getlines(file, dict(namespace))))
+    shell = running_shell()
+    if shell is not None and shell.user_global_ns is namespace:
+        for cell in (cell for cell in reversed(shell.history_manager.input_hist_parsed) if word in cell):
+            yield from _with_magic_bodies(cell, shell)
+
+
+def _with_magic_bodies(cell: str, shell: Any) -> Iterator[Source]:
+    """The kernel has turned `%%time` and its like into calls, with the body as a string."""
+    source = _source(cell)
+    yield source
+    for node in source.parents:
+        match node:
+            case ast.Call(ast.Attribute(_, "run_cell_magic" | "run_line_magic"), [*_, ast.Constant(str(body))]):
+                yield from _with_magic_bodies(shell.transform_cell(body), shell)
 
 
 def _compiles_to(node: Any, codes: list[CodeType]) -> bool:
@@ -402,25 +405,13 @@ def listed(start: str, items: Iterable[str], end: str) -> str:
 
 def shifted(text: str, columns: int) -> str:
     """Indented or dedented, except inside strings, whose value that would change."""
-    fixed = _lines_inside_strings(text) if re.search(r"\"\"\"|'''|\\\n", text) else set()
-    lines = text.split("\n")
-    for number, line in enumerate(lines):
-        if line and number + 1 not in fixed:
-            lines[number] = " " * columns + line if columns >= 0 else re.sub(rf"^[ \t]{{0,{-columns}}}", "", line)
-    return "\n".join(lines)
 
+    def shift(match: re.Match[str]) -> str:
+        if match["indent"] is None:
+            return match[0]
+        return " " * columns + match[0] if columns >= 0 else match[0][-columns:]
 
-def _lines_inside_strings(text: str) -> set[int]:
-    inside: set[int] = set()
-    opened = []
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):
-        for token in tokenize.generate_tokens(io.StringIO(text).readline):
-            kind = tokenize.tok_name[token.type]
-            if kind.endswith(("STRING", "STRING_START")):
-                opened.append(token.start[0])
-            if kind.endswith(("STRING", "STRING_END")):
-                inside.update(range(opened.pop() + 1, token.end[0] + 1))
-    return inside
+    return _INDENT_OR_TEXT.sub(shift, text)
 
 
 def literal(value: Any) -> str:

@@ -31,12 +31,14 @@ from vfnb.export.source import (
     SCALARS,
     Code,
     Found,
-    History,
     Namespace,
     Uncarried,
     assignments_in,
     bound_by,
     defaults_of,
+    find_binding,
+    find_class,
+    find_function,
     is_library,
     is_literal_of,
     is_own,
@@ -61,6 +63,7 @@ from vfnb.tasks.taskset import as_taskset
 _LONGEST_LITERAL = 2000
 _MOST_ITEMS = 100
 _WORTH_A_NAME = 60
+_DEFINITIONS = (type, FunctionType, Signal, CACHED)
 
 
 class Writer:
@@ -75,7 +78,6 @@ class Writer:
         self.has_gaps = False
         self.configurable: object = None
         """The Taskset that takes the settings of `load`. One that other code holds too is made outside it."""
-        self._history = History()
         self._factories: dict[str, str] = {}
 
     def write(self, env: vf.Env, title: str) -> tuple[str, str]:
@@ -131,7 +133,7 @@ class Writer:
         # The name of a long text may show that it is a key.
         is_long = type(value) is str and len(value) > _WORTH_A_NAME
         for name, space in self._globals_holding(value) if is_long or id(value) in self.survey.seen else ():
-            if is_long or name in self.survey.read:
+            if is_long or name in self.survey.globals_read:
                 self._bind(name, space)
                 return Code(name)
         hint = hint or getattr(value, "__name__", type(value).__name__.lower())
@@ -142,7 +144,7 @@ class Writer:
         except Uncarried:
             # The user's own line may make it, as `Point = namedtuple(...)` does.
             for name, space in self._globals_holding(value):
-                if self._history.binding(name, space):
+                if find_binding(name, space):
                     self._bind(name, space)
                     return Code(name)
             raise
@@ -151,7 +153,7 @@ class Writer:
 
     def _globals_holding(self, value: Any) -> list[tuple[str, Namespace]]:
         places = ((name, space) for space in self.module.loose for name in space if space[name] is value)
-        named = (place for place in places if place[0][0] != "_" or place[0] in self.survey.read)
+        named = (place for place in places if place[0][0] != "_" or place[0] in self.survey.globals_read)
         return [place for place in named if self.module.is_free(place[0], value)]
 
     def _made(self, value: Any, hint: str) -> str:
@@ -232,10 +234,10 @@ class Writer:
             raise Uncarried(f"a {kind} cannot be written down. Make it in a function that the Env calls.") from None
         text = file.getvalue().decode("latin-1")
         names_a_key = re.search(r"(?i)api_?key|authorization|password|SecretStr", text[:5000])
-        if pickler.saw_a_key or names_a_key or self.package.keys.found_in(text):
+        if any(map(holds_a_key, pickler.pickled)) or names_a_key or self.package.keys.found_in(text):
             raise Uncarried(f"this {kind} may hold a key. Make it in a function, from an environment variable.")
         references = [self.expression(item) for _, item in pickler.references.values()]
-        self.package.imported |= pickler.modules
+        self.package.imported |= {item.__module__ for item in pickler.pickled if isinstance(item, _DEFINITIONS)}
         self.package.notes.append(
             f"`{hint}` ({kind}) is stored as a pickle, which another release of its library may not read."
         )
@@ -248,7 +250,7 @@ class Writer:
         for function in filter(is_own, layers(value)):
             name, namespace = function.__code__.co_qualname, function.__globals__
             if namespace.get(name) is value and self.module.is_free(name, value):
-                found = self._history.function(function)
+                found = find_function(function)
                 if found.node.decorator_list:
                     self.module.name(name, value)
                     self.module.add(name, found.text(self._signature_edits(found, function)), namespace)
@@ -257,7 +259,7 @@ class Writer:
 
     def _function(self, function: FunctionType) -> str:
         code, namespace = function.__code__, function.__globals__
-        found = self._history.function(function)
+        found = find_function(function)
         name, attributes = getattr(found.node, "name", None), dict(vars(function))
         if function.__name__ != code.co_name:
             attributes["__name__"] = function.__name__
@@ -285,7 +287,7 @@ class Writer:
             return self.member(namespace[outer], last)
         if not is_own(kind):
             return "type(None)" if kind is type(None) else self._pickled(kind, kind.__name__)
-        found = self._history.kind(kind)
+        found = find_class(kind)
         name = self.module.name(kind.__name__, kind)
         fields = [item for item in found.node.body if isinstance(item, ast.Assign | ast.AnnAssign)]
         held = [*kind.__bases__, *vars(kind).get("__orig_bases__", ()), *inspect.get_annotations(kind).values()]
@@ -315,12 +317,10 @@ class Writer:
     def _signature_edits(self, found: Found, function: FunctionType) -> dict[Any, str]:
         """Defaults and type hints were worked out when it was defined, from names that may have moved on since."""
         arguments, is_nested = found.node.args, found.source.enclosing(found.node) is not None
-        positional = reversed(function.__code__.co_varnames[: function.__code__.co_argcount])
-        defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
-        defaults |= function.__kwdefaults__ or {}
+        parameters = inspect.signature(function, follow_wrapped=False).parameters
         edits: dict[Any, str] = {}
         for name, node in defaults_of(arguments).items():
-            value = defaults.get(name)
+            value = getattr(parameters.get(name), "default", None)
             if isinstance(node, ast.Name):
                 can_stay = function.__globals__.get(node.id, self) is value
             else:
@@ -353,14 +353,14 @@ class Writer:
         if name in self.module.values:
             held = self.module.values[name]
             is_same = held is value or (type(value) in SCALARS and repr(held) == repr(value))
-            if name in self.survey.read and not is_same:
+            if name in self.survey.globals_read and not is_same:
                 self.package.problems.append(f"`{name}` means two things in the code of this Env. Rename one.")
             return
         earlier = self.module.names.get(id(value))
         self.module.values[name] = value
         if id(value) in self.survey.seen:
             self.module.names.setdefault(id(value), name)
-        found = self._history.binding(name, namespace)
+        found = find_binding(name, namespace)
         if isinstance(value, ModuleType):
             self.module.add_import(name, value.__name__)
         elif self.package.copies(namespace.get("__name__")):
@@ -414,19 +414,16 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, 4)
         self.root, self.shared = root, shared
         self.references: dict[int, tuple[int, Any]] = {}
-        self.modules: set[str] = set()
-        self.saw_a_key = False
+        self.pickled: list[Any] = []
 
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in SCALARS:
             return None
-        is_definition = isinstance(value, type | FunctionType | Signal | CACHED)
+        is_users = isinstance(value, _DEFINITIONS) and is_own(value)
         has_secrets = isinstance(value, Code | vf.Model | vf.MCPServer | vf.HarnessConfig)
-        if value is not self.root and (has_secrets or id(value) in self.shared or (is_definition and is_own(value))):
+        if value is not self.root and (has_secrets or id(value) in self.shared or is_users):
             return self.references.setdefault(id(value), (len(self.references), value))[0]
-        if is_definition:
-            self.modules.add(value.__module__)
-        self.saw_a_key |= holds_a_key(value)
+        self.pickled.append(value)
         return None
 
 

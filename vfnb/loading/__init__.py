@@ -5,11 +5,10 @@ import math
 import os
 import re
 import sys
-import typing
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, get_type_hints
 
 from vfnb.env import Env
 from vfnb.loading.importer import find_module
@@ -103,31 +102,27 @@ def _arguments_for(function: Callable[..., Any], settings: dict[str, Any], label
         refuse_unknown(settings, dict.fromkeys([*named, "system_prompt", "task"]), label)
     if missing := [name for name, item in named.items() if item.default is item.empty and name not in settings]:
         raise ConfigError(f"{label} needs a value for: {', '.join(missing)}.")
-    return {
-        name: _typed(value, _hint(function, named[name]), named[name].default, name) if name in named else value
-        for name, value in settings.items()
-    }
+    return {name: _typed(value, named[name], function) if name in named else value for name, value in settings.items()}
 
 
-def _typed(value: Any, hint: Any, default: Any, label: str) -> Any:
+def _typed(value: Any, parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
     """The value as its annotation's type, else as its default's. Objects pass as they are."""
-    if not isinstance(value, str | int | float | list | dict | None) or value is default:
+    if not isinstance(value, str | int | float | list | dict | None) or value is parameter.default:
         return value
-    if hint is None and isinstance(value, str) and type(default) in (bool, int, float, list, tuple, dict):
-        hint = int | float if type(default) is int else type(default)
-    return value if hint is None else converted(value, hint, label)
-
-
-def _hint(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
-    if parameter.annotation is parameter.empty:
-        return None
-    # One at a time, since another may name what is imported only for a type checker.
+    # One hint at a time, since another may name what is imported only for a type checker.
     holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})
     scope = getattr(inspect.unwrap(function), "__globals__", {})
     try:
-        return typing.get_type_hints(holder, scope, scope, include_extras=True)["hint"]
+        hint = get_type_hints(holder, scope, scope, include_extras=True)["hint"]
     except (NameError, TypeError, AttributeError):
-        return None
+        hint = parameter.empty
+    if (
+        hint is parameter.empty
+        and isinstance(value, str)
+        and type(parameter.default) in (bool, int, float, list, tuple, dict)
+    ):
+        hint = int | float if type(parameter.default) is int else type(parameter.default)
+    return value if hint is parameter.empty else converted(value, hint, parameter.name)
 
 
 def _add_signals(env: Env, task: Any) -> None:
@@ -141,10 +136,6 @@ def _add_signals(env: Env, task: Any) -> None:
         env.config = merged
 
 
-class _NotSavableError(Exception):
-    """A setting is an object, or may be a key."""
-
-
 def origin_of(table: Mapping[str, Any]) -> dict[str, Any] | None:
     """An `env` table as a run saves it: JSON, with absolute paths and only the names of headers.
 
@@ -152,7 +143,7 @@ def origin_of(table: Mapping[str, Any]) -> dict[str, Any] | None:
     """
     try:
         return dict(_saved(table, ()))
-    except _NotSavableError:
+    except ValueError:
         return None
 
 
@@ -161,7 +152,7 @@ def _saved(value: Any, place: tuple[str, ...]) -> Any:
         if value and place[-2:] in (("harness", "env"), ("scoring", "env")):
             if all(isinstance(item, str) and _REFERENCE.fullmatch(item) for item in value.values()):
                 return dict(value)
-            raise _NotSavableError
+            raise ValueError("may be a key")
         if place and place[-1].endswith("headers"):
             return dict.fromkeys(value)
         return {key: _saved(item, (*place, key)) for key, item in value.items()}
@@ -173,14 +164,14 @@ def _saved(value: Any, place: tuple[str, ...]) -> Any:
         return _saved_text(value, place)
     if value is None or type(value) in (bool, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    raise _NotSavableError
+    raise ValueError("an object")
 
 
 def _saved_text(text: str, place: tuple[str, ...]) -> str:
     if text and _SECRET.fullmatch(place[-1]) and place[-2:-1] != ("headers_from_env",):
-        raise _NotSavableError
+        raise ValueError("may be a key")
     if place[-1] == "base_url" and re.search(r"[@?]", text):
-        raise _NotSavableError
+        raise ValueError("may be a key")
     dotted = ".".join(place)
     if _FILES.fullmatch(dotted) and os.path.isfile(os.path.expanduser(text)):
         return str(Path(text).expanduser().resolve())

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import importlib
 import importlib.util
 import itertools
 import os
@@ -23,8 +22,6 @@ from vfnb.support.text import did_you_mean
 ROOT_GLOBAL = "__vfnb_root__"
 
 _RESOLVE = "__import__('vfnb.v1.imports', fromlist=['resolve']).resolve"
-
-
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 _IMPORT_OF_V1 = re.compile(rb"^(?:(?:from|import) verifiers\.v1|from verifiers import v1)", re.MULTILINE)
 _MOST_FILES = 300
@@ -82,11 +79,10 @@ def _from_verifiers(module: str, alias: ast.alias) -> str:
 
 def _placed(lines: list[str], original: ast.stmt) -> list[ast.stmt]:
     """At the original's line, so that a traceback shows what the author wrote."""
-    statements = ast.parse("\n".join(lines)).body
-    for statement in statements:
-        for node in ast.walk(statement):
-            ast.copy_location(node, original)
-    return statements
+    tree = ast.parse("\n".join(lines))
+    for node in ast.walk(tree):
+        ast.copy_location(node, original)
+    return tree.body
 
 
 @dataclass(frozen=True)
@@ -225,17 +221,13 @@ class _Loader(SourceFileLoader):
         return compile(tree, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        setattr(module, ROOT_GLOBAL, self._root)
+        setattr(module, ROOT_GLOBAL, _roots[self.name.partition(".")[0]])
         # A worker process could not import it by name before it has been told of the root.
         cloudpickle.register_pickle_by_value(module)
         super().exec_module(module)
 
-    @property
-    def _root(self) -> Root:
-        return _roots[self.name.partition(".")[0]]
-
     def _name_of(self, package: str) -> str | None:
-        own = self._root
+        own = _roots[self.name.partition(".")[0]]
         if package == own.path.stem and (own.path.is_dir() or location(package) == own.path):
             return own.name
         path = _verifiers_package(package)

@@ -108,16 +108,14 @@ def from_text(kind: type[BaseModel], table: Mapping[str, Any]) -> dict[str, Any]
     """The table with its text converted to the fields' types. What does not fit is left for `kind` to refuse."""
     read = dict(table)
     for name in read.keys() & kind.model_fields.keys():
-        value, annotation = read[name], kind.model_fields[name].annotation
+        annotation = kind.model_fields[name].annotation
         inner: Any = next((item for item in (annotation, *get_args(annotation)) if _is_model(item)), None)
-        if inner and isinstance(value, str):
-            value = converted(value, dict[str, Any] | list[Any] | None, name, else_text=True)
-        if inner and isinstance(value, Mapping) and get_origin(annotation) is not dict:
-            read[name] = from_text(inner, value)
-        elif not inner and isinstance(value, str | int | float):
-            read[name] = converted(value, annotation, name, else_text=True)
-        else:
-            read[name] = value
+        if inner and isinstance(read[name], str):
+            read[name] = converted(read[name], dict[str, Any] | list[Any] | None, name, else_text=True)
+        if inner and isinstance(read[name], Mapping) and get_origin(annotation) is not dict:
+            read[name] = from_text(inner, read[name])
+        elif not inner and isinstance(read[name], str | int | float):
+            read[name] = converted(read[name], annotation, name, else_text=True)
     return read
 
 
