@@ -155,7 +155,6 @@ class Episode(Shown, BaseModel):
 
 
 def settle_episode(episode: Episode) -> None:
-    """Set `ok` from the flow's errors and the traces."""
     episode.ok = bool(episode.traces) and all(trace.ok for trace in episode.traces) and not _flow_failed(episode)
 
 

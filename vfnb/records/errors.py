@@ -15,7 +15,6 @@ VfnbError
     └── EnvError            the flow failed
 """
 
-import builtins
 import errno
 import re
 import traceback as tracebacks
@@ -23,7 +22,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel
 
@@ -46,15 +45,12 @@ Stage = Literal["setup", "agent", "finalize", "scoring", "flow", "tool"]
 Failure = TypeVar("Failure", bound="RolloutError")
 
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
-_MAX_MESSAGE = 4_000
-_MAX_TRACEBACK = 20_000
 
 
 def owner_of(error: Mapping[str, Any]) -> Owner:
     """The owner of a saved error. Where none was recorded, it follows from the error's type and stage."""
     if error.get("owner"):
-        owner: Owner = error["owner"]
-        return owner
+        return cast(Owner, error["owner"])
     stage = error.get("stage")
     if stage in ("scoring", "finalize") and error.get("status_code") in REFUSED_REQUEST:
         # The judge is up. What the policy wrote may be what it refused.
@@ -88,16 +84,15 @@ def is_timeout(error: BaseException) -> bool:
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
     """The exception, and all that its traceback would show with it."""
-    waiting, seen = [error], set()
+    waiting: list[BaseException | None] = [error]
+    seen = set()
     while waiting:
         cause = waiting.pop()
-        if id(cause) in seen:
+        if cause is None or id(cause) in seen:
             continue
         seen.add(id(cause))
         yield cause
-        earlier = cause.__cause__ if cause.__suppress_context__ else cause.__context__
-        if earlier is not None:
-            waiting.append(earlier)
+        waiting.append(cause.__cause__ if cause.__suppress_context__ else cause.__context__)
         if isinstance(cause, BaseExceptionGroup):
             waiting += cause.exceptions
 
@@ -238,7 +233,7 @@ class Error(BaseModel):
 
 def capture_error(
     error: BaseException,
-    boundary: builtins.type[RolloutError],
+    boundary: type[RolloutError],
     *,
     where: str = "",
     stage: Stage | None = None,
@@ -254,7 +249,7 @@ def capture_error(
         type=_recorded_name(type(error)) if typed else boundary.__name__,
         message=savable(f"{where}: {text}" if where else text),
         status_code=error.status_code if isinstance(error, ProviderError) else None,
-        traceback=savable(user_traceback(origin), _MAX_TRACEBACK) if origin else None,
+        traceback=savable(user_traceback(origin), limit=20_000) if origin else None,
         stage=stage,
         signal=signal,
     )
@@ -287,6 +282,6 @@ def _recorded_name(kind: type) -> str:
     return next(base.__name__ for base in kind.__mro__ if base.__module__ == __name__ or "vfnb." not in base.__module__)
 
 
-def savable(text: str, limit: int = _MAX_MESSAGE) -> str:
+def savable(text: str, limit: int = 4_000) -> str:
     """Text as it may be saved: valid Unicode, with no key in it, and of bounded length."""
     return keep_ends(redact(clean_text(text)), limit)

@@ -19,7 +19,7 @@ from vfnb.records.messages import (
 from vfnb.support.images import image_url, is_image, load_image, pixel_digest
 
 _MAX_DEPTH = 20
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def images_in(value: Any, is_one: Callable[[Any], bool] = is_content_image, depth: int = _MAX_DEPTH) -> list[Any]:
@@ -34,7 +34,7 @@ def images_in(value: Any, is_one: Callable[[Any], bool] = is_content_image, dept
 
 def _is_plain(value: Any) -> bool:
     """A quick way past most values, since every task's data is searched."""
-    return type(value) in _SCALARS and not (type(value) is str and value.startswith("data:"))
+    return type(value) in SCALARS and not (type(value) is str and value.startswith("data:"))
 
 
 def prompt_images(prompt: str | list[Message] | None) -> list[ImageUrlContentPart]:
@@ -45,22 +45,19 @@ def prompt_images(prompt: str | list[Message] | None) -> list[ImageUrlContentPar
 
 def joined(pieces: list[Any]) -> Content:
     """Texts and images as one message's content, which is plain text if there is no image."""
-    parts: list[Any] = []
-    text = ""
+    parts: list[Any] = [""]
     for piece in pieces:
         if isinstance(piece, str):
-            text += piece
+            parts[-1] += piece
         else:
-            parts += [text, as_image_part(piece)]
-            text = ""
-    if not parts:
-        return text
-    kept = (part for part in (*parts, text) if not isinstance(part, str) or part.strip())
+            parts += [as_image_part(piece), ""]
+    if len(parts) == 1:
+        return str(parts[0])
+    kept = (part for part in parts if not isinstance(part, str) or part.strip())
     return [TextContentPart(text=part.strip()) if isinstance(part, str) else part for part in kept]
 
 
 def save_images(values: dict[str, Any], prompt: str | list[Message] | None) -> dict[str, Any]:
-    """A task's values, with each image in its saved form."""
     digests = {part.image_url.url: part.digest for part in prompt_images(prompt) if part.digest}
 
     def save(image: Any) -> Any:

@@ -208,7 +208,6 @@ class Tool(BaseModel):
 
 
 def parse_messages(items: Iterable[Any]) -> list[Message]:
-    """Messages from message objects or OpenAI-style dicts."""
     return [_parse_message(item, position) for position, item in enumerate(items)]
 
 

@@ -2,15 +2,14 @@
 
 import itertools
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from typing_extensions import TypeVar
 
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
 from vfnb.support.jsonable import MAX_DEPTH, jsonable
-
-StateT = TypeVar("StateT", bound="State")
 
 
 class StateNotSaved(BaseException):
@@ -67,6 +66,9 @@ class State(BaseModel):
 
         def __getattr__(self, name: str) -> Any: ...
         def __setattr__(self, name: str, value: Any) -> None: ...
+
+
+StateT = TypeVar("StateT", bound=State, default=State)
 
 
 class SavedState(BaseModel):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 
 from vfnb.records.config import BaseConfig, RetryConfig
 from vfnb.records.errors import ConfigError
-from vfnb.records.images import restore_images, save_images, without_image_bytes
+from vfnb.records.images import SCALARS, restore_images, save_images, without_image_bytes
 from vfnb.records.messages import Message, SystemMessage, UserMessage, parse_prompt
 from vfnb.support.images import is_pil_image
 from vfnb.support.jsonable import jsonable
@@ -23,7 +23,6 @@ SANDBOX_FIELDS = frozenset(
 )
 
 _CONTAINERS = frozenset({list, dict, set})
-_IMMUTABLE = frozenset({str, int, float, bool, type(None)})
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
@@ -222,7 +221,7 @@ def own_copy(value: Any, depth: int = 20) -> Any:
 def private_copy(data: TaskData) -> TaskData:
     """A task's rollouts share its data, so `task.items.pop()` in one must not reach the next, or the record."""
     values = field_values(data)
-    if _IMMUTABLE.issuperset(map(type, values.values())):
+    if SCALARS.issuperset(map(type, values.values())):
         return data
     mutable = [name for name, value in values.items() if type(value) in _CONTAINERS or is_pil_image(value)]
     return data.model_copy(update={name: own_copy(values[name]) for name in mutable}) if mutable else data
@@ -237,7 +236,7 @@ def to_json(data: TaskData) -> dict[str, Any]:
         values = nulls | data.model_dump(exclude_none=True, warnings=False)
         if isinstance(data, SandboxData):
             values |= _sandbox_settings(data)
-    if not _IMMUTABLE.issuperset(map(type, values.values())):
+    if not SCALARS.issuperset(map(type, values.values())):
         values = save_images(values, data.prompt)
     return {
         name: value if type(value) is str and value.isascii() else jsonable(value)

@@ -54,7 +54,7 @@ PromptSource = str | Callable[[Row], Any] | None
 
 _TEXT_FIELDS = ("id", "name", "system_prompt")
 _RESERVED = (FRAMEWORK_FIELDS | set(INJECTED_NAMES) | {"self"}) - set(_TEXT_FIELDS)
-_CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+CHAT_START = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # pandas saves a list as its repr. Python's parser needs far more memory than JSON's, hence the bound.
 _LONGEST_REPR = 1_000_000
 
@@ -238,7 +238,7 @@ def as_row(item: Any, position: int) -> Row:
     )
 
 
-def frame_rows(frame: "pd.DataFrame") -> list[Row]:
+def _frame_rows(frame: "pd.DataFrame") -> list[Row]:
     """A DataFrame's rows as plain Python values, with None for what is missing."""
     if frame.columns.has_duplicates:
         raise ConfigError(f"The DataFrame has two columns called {frame.columns[frame.columns.duplicated()][0]!r}.")
@@ -248,8 +248,11 @@ def frame_rows(frame: "pd.DataFrame") -> list[Row]:
     return [{column: _plain(value) for column, value in record.items()} for record in records]
 
 
-def decoding_images(rows: Any) -> Any:
-    """A `datasets` data set that would give its images as arrays, as one that gives PIL images. Else `rows` itself."""
+def readable_rows(rows: Any) -> Any:
+    """A DataFrame's rows, or a `datasets` data set that gives PIL images in place of arrays. Else `rows` itself."""
+    # Whoever holds a DataFrame has imported pandas; nobody else should pay for that.
+    if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
+        return _frame_rows(rows)
     if "datasets" not in sys.modules or not isinstance(rows, sys.modules["datasets"].Dataset):
         return rows
     gives_arrays = rows.format["type"] not in (None, "custom")
@@ -264,13 +267,9 @@ def _plain(value: Any) -> Any:
     return {key: _plain(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def looks_like_chat(text: str) -> bool:
-    return _CHAT_START.match(text) is not None
-
-
 def parse_chat(text: str, column: Any) -> Any:
     """Messages that were saved as text, in JSON or as Python prints them. Other text stays, and nothing is executed."""
-    if not looks_like_chat(text):
+    if not CHAT_START.match(text):
         return text
     try:
         return json.loads(text, strict=False)
@@ -305,8 +304,7 @@ class RowLayout:
             self._assign(column, "answer")
         if self._holds_tasks:
             self._keep_field_names(columns[3:])
-        # A column that already has its field's name keeps it, and the order of the columns never changes a key.
-        for column in sorted(columns, key=lambda column: (not _keeps_its_name(column), spelling(column))):
+        for column in sorted(columns, key=_naming_order):
             self._field_for(column)
 
     def data(self, row: Row, position: int) -> RowData:
@@ -422,8 +420,9 @@ def _is_free(name: str) -> bool:
     return name not in _RESERVED and not keyword.iskeyword(name) and not name[:1].isdigit()
 
 
-def _keeps_its_name(column: Any) -> bool:
-    return spelling(column) == field_name(column) and _is_free(field_name(column))
+def _naming_order(column: Any) -> tuple[bool, str]:
+    # A column that already has its field's name keeps it, and the order of the columns never changes a key.
+    return spelling(column) != field_name(column) or not _is_free(field_name(column)), spelling(column)
 
 
 def _prompt_in(column: Any, holds_chat: bool, row: Row) -> Any:

@@ -111,10 +111,7 @@ class TaskMatchConfig(BaseConfig):
     keys: list[str] = Field(default_factory=list)
     names: list[int | str] = Field(default_factory=list)
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _accept_one(cls, value: Any) -> Any:
-        return _listed(value)
+    _accept_one = field_validator("*", mode="before")(_listed)
 
     @property
     def empty(self) -> bool:

@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError
-from vfnb.records.state import State
+from vfnb.records.state import StateT
 from vfnb.records.task_data import ScoringPolicy, TaskData, TraceTask, content_hash, field_values, to_json
 from vfnb.scoring.plugged import SignalSettings
 from vfnb.support.notebook import Shown
@@ -26,7 +26,6 @@ class TaskConfig(SignalSettings):
 
 
 DataT = TypeVar("DataT", bound=TaskData, default=TaskData)
-StateT = TypeVar("StateT", bound=State, default=State)
 TaskConfigT = TypeVar("TaskConfigT", bound=TaskConfig, default=TaskConfig)
 TaskT = TypeVar("TaskT", bound="Task[Any, Any, Any]")
 

@@ -8,7 +8,6 @@ import numbers
 import operator
 import os
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
@@ -22,15 +21,7 @@ from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
 from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, printable
-from vfnb.tasks.rows import (
-    FRAME_COLUMNS,
-    PromptSource,
-    RowLayout,
-    as_row,
-    columns_named_by,
-    decoding_images,
-    frame_rows,
-)
+from vfnb.tasks.rows import FRAME_COLUMNS, PromptSource, RowLayout, as_row, columns_named_by, readable_rows
 from vfnb.tasks.selection import AnyTask, Method, SelectConfig, Selector, Step, View
 from vfnb.tasks.task import Task, TaskConfig
 
@@ -379,10 +370,7 @@ class RowTaskset(Taskset):
         self, rows: Iterable[Any], prompt: PromptSource, answer: str | None, *, infinite: bool = False, name: str = ""
     ) -> None:
         super().__init__({"id": name or "tasks"})
-        # Whoever holds a DataFrame has imported pandas; nobody else should pay for that.
-        if "pandas" in sys.modules and isinstance(rows, sys.modules["pandas"].DataFrame):
-            rows = frame_rows(rows)
-        rows = decoding_images(rows)
+        rows = readable_rows(rows)
         if isinstance(rows, str | Mapping) or not isinstance(rows, Iterable):
             raise ConfigError(
                 f"Tasks must be a Taskset, a list of dicts or prompts, a DataFrame, a Dataset or a file's path, not "

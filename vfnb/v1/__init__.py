@@ -38,7 +38,7 @@ from vfnb.records.messages import (
     ToolMessage,
     UserMessage,
 )
-from vfnb.records.state import State
+from vfnb.records.state import State, StateT
 from vfnb.records.task_data import Artifact, NetworkPolicy, Resources, RowData, TaskTimeout, TraceTask
 from vfnb.records.trace import Reward, Rewrite, Timing, Trace, TraceAgent
 from vfnb.rollout.agent import Agents, Interaction, Segment
@@ -96,7 +96,6 @@ from vfnb.v1.judge import (
 )
 from vfnb.v1.plugins import ADVICE, stand_in
 from vfnb.v1.task import (
-    StateT,
     Task,
     TaskConfig,
     TaskData,

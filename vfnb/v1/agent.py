@@ -16,8 +16,6 @@ from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
 from vfnb.rollout import agent
 from vfnb.rollout import config as native
-from vfnb.rollout.agent import Interaction
-from vfnb.rollout.config import HARNESSES, Role
 from vfnb.rollout.harnesses import program
 from vfnb.rollout.rollout import Rollout
 from vfnb.rollout.sandbox import OnScore
@@ -32,7 +30,7 @@ from vfnb.v1.task import no_harness_named, task_uses_runtime
 OnTrace = Callable[[Trace], object]
 ConfigT = TypeVar("ConfigT", bound=HarnessConfig, default=HarnessConfig)
 
-_BUILT_IN_HARNESSES = ("null", *HARNESSES)
+_BUILT_IN_HARNESSES = ("null", *native.HARNESSES)
 _HARNESS_DEFAULTS = {"parallel_tools": False, "max_tool_result_characters": 20_000}
 
 
@@ -83,7 +81,7 @@ class Agent(agent.Agent):
         runtime: Runtime | None = None,
         on_trace: OnTrace | None = None,
         tools: Any = None,
-    ) -> Interaction:
+    ) -> agent.Interaction:
         """A conversation in which you are the user; see `vfnb.Agent.interaction`."""
         self._check_harness(task, shares_runtime=bool(runtime))
         chat = agent.Agent.interaction(
@@ -150,7 +148,7 @@ def make_agent(config: AgentConfig) -> Agent:
     return Agent(config)
 
 
-def role_of(config: AgentConfig, label: str, default_harness: Any = "null") -> Role:
+def role_of(config: AgentConfig, label: str, default_harness: Any = "null") -> native.Role:
     """The role with verifiers' defaults. `default_harness` is an id or a Harness class."""
     table = what_is_set(config)
     table["runtime"] = {"allow": ["*"]} | runtime_table(config.runtime, f"{label}.runtime")

@@ -1,7 +1,7 @@
 """verifiers' config classes. What cannot be honoured is refused only when the Env is made, after overrides."""
 
 import os
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SerializeAsAny, field_serializer, field_validator, model_validator
 
@@ -47,13 +47,31 @@ class EvalClientConfig(BaseClientConfig):
     renderer_model_name: str | None = None
 
 
-class HarnessConfig(BaseConfig):
+class _Choice(BaseConfig):
+    """The settings of one of several kinds, which the field `_KEY` names. That name alone may stand for them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    _KEY: ClassVar[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_name(cls, value: Any) -> Any:
+        return {cls._KEY: value} if isinstance(value, str | type) else value
+
+    def _gives_way_to(self, other: BaseConfig) -> bool:
+        """Another kind takes none of this one's settings."""
+        kind = getattr(other, self._KEY, None)
+        return bool(kind and getattr(self, self._KEY) not in (None, "", kind))
+
+
+class HarnessConfig(_Choice):
     """The loop around the model: `null`, `bash`, another of `vfnb.HarnessConfig`'s, or a package with a Harness.
 
     With no `id` it is the package's own Harness, else `bash` if its tasks use a runtime, else `null`.
     """
 
-    model_config = ConfigDict(extra="allow")
+    _KEY = "id"
 
     id: str = ""
     env: dict[str, str] = Field(default_factory=dict, repr=False)
@@ -63,11 +81,6 @@ class HarnessConfig(BaseConfig):
     disabled_tools: list[str] | None = None
     dialect: str = "auto"
     skills: list[Any] = Field(default_factory=list)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_id(cls, value: Any) -> Any:
-        return {"id": value} if isinstance(value, str) else value
 
     @field_validator("forward_env", "disabled_tools", "skills", mode="before")
     @classmethod
@@ -79,28 +92,13 @@ class HarnessConfig(BaseConfig):
         """`env`, laid over those of `forward_env` that are set."""
         return {name: os.environ[name] for name in self.forward_env if name in os.environ} | self.env
 
-    def _gives_way_to(self, other: BaseConfig) -> bool:
-        """Another harness takes none of this one's settings."""
-        name = getattr(other, "id", "")
-        return bool(name and self.id not in ("", name))
 
-
-class RuntimeConfig(BaseConfig):
+class RuntimeConfig(_Choice):
     """A role's sandbox, with the keys of `vfnb.RuntimeConfig`. With no `type` it isolates. Its network is open."""
 
-    model_config = ConfigDict(extra="allow")
+    _KEY = "type"
 
     type: Any = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _accept_type(cls, value: Any) -> Any:
-        return {"type": value} if isinstance(value, str | type) else value
-
-    def _gives_way_to(self, other: BaseConfig) -> bool:
-        """Another type takes none of this one's settings."""
-        kind = getattr(other, "type", None)
-        return bool(kind and self.type not in (None, kind))
 
 
 class SubprocessConfig(RuntimeConfig):

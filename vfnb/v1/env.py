@@ -48,8 +48,6 @@ from vfnb.v1.task import (
     taskset_source,
 )
 
-_GREETING = "Hello! How can I help you today?"
-
 
 class EnvTimeoutConfig(BaseConfig):
     """Time limits, in seconds, for an episode's agents, and for `finalize`."""
@@ -110,6 +108,7 @@ class Env(Flow, Generic[ConfigT]):
     """
 
     _agent_type = Agent
+    _usual_harness = "null"
 
     def __init__(self, config: ConfigT | Mapping[str, Any] | None = None) -> None:
         self.config: ConfigT = as_config(self.config_type(), config, "env")  # type: ignore[assignment]
@@ -120,7 +119,8 @@ class Env(Flow, Generic[ConfigT]):
                 "`solver: vf.AgentConfig = vf.AgentConfig()`, or derive from vf.SingleAgentEnv."
             )
         unnamed = next((name for name, value in listed.items() if not names_harness(value)), None)
-        harness = self._default_harness() if unnamed else "null"
+        found = _declared_harness(self.config.taskset, self.taskset) if unnamed and self.config.taskset.id else None
+        harness = found or self._usual_harness
         if unnamed and harness == "null" and self.config.taskset.id:
             self.taskset._role_without_shell = unnamed
         self._roles = {name: role_of(value, f"env.{name}", harness) for name, value in listed.items()}
@@ -148,9 +148,6 @@ class Env(Flow, Generic[ConfigT]):
         )
 
     serving = slots = run_slot = run_episode = _refuse_to_drive
-
-    def _default_harness(self) -> Any:
-        return _default_harness(self.config.taskset, self.taskset) if self.config.taskset.id else "null"
 
     def _version(self, hook: str, depth: Depth) -> str | None:
         """The code reads its settings through `config`, which is not followed at every depth."""
@@ -221,7 +218,7 @@ class UserSimEnv(Env[UserSimEnvConfig]):
         persona = re.sub(r"\{(scenario|done)\}", lambda match: values[match[1]], self.config.persona)
         part, job = Task(TaskData(idx=task.data.idx, system_prompt=persona)), task.with_data(prompt=None)
         async with agents.user.interaction(part) as user, agents.assistant.interaction(job) as chat:
-            heard = _GREETING
+            heard = "Hello! How can I help you today?"
             while not (said := await user.turn(heard)).terminated and said.last_reply != values["done"]:
                 if (answer := await chat.turn(said.last_reply)).terminated:
                     break
@@ -246,6 +243,7 @@ class AgenticJudgeEnv(Env[AgenticJudgeEnvConfig]):
     """The Env `agentic-judge`: an agent inspects the solver's sandbox; see `vfnb.AgenticJudge`."""
 
     headline = "solver"
+    _usual_harness = "bash"
 
     def __init__(self, config: Any = None) -> None:
         super().__init__(config)
@@ -257,10 +255,6 @@ class AgenticJudgeEnv(Env[AgenticJudgeEnvConfig]):
 
     async def finalize(self, task: AnyTask, episode: Episode) -> Any:
         await self._flow.finalize(task, episode)
-
-    def _default_harness(self) -> Any:
-        usual = super()._default_harness()
-        return "bash" if usual == "null" else usual
 
 
 _ENVS: dict[str, Any] = {
@@ -304,7 +298,6 @@ def resolve_env_config(data: Mapping[str, Any] | EnvConfig | None) -> EnvConfig:
 
 
 def configured_env(module: ModuleType, taskset: Mapping[str, Any], table: dict[str, Any]) -> tuple[Any, Any]:
-    """The Env class and its config, from a package and its tables."""
     kind = _env_class(module, table.get("id") or "")
     values = {key: value for key, value in table.items() if key != "taskset" and (key != "id" or value)}
     values = from_text(kind.config_type(), values) | {"taskset": resolve_taskset_config(taskset, module)}
@@ -327,7 +320,7 @@ def default_harness_id(taskset_id: str) -> str:
     if not taskset_id:
         return "null"
     config = resolve_taskset_config({"id": taskset_id})
-    found = _default_harness(config, load_taskset(config))
+    found = _declared_harness(config, load_taskset(config)) or "null"
     return found if isinstance(found, str) else taskset_id
 
 
@@ -337,8 +330,8 @@ def default_agent_harness(taskset_id: str) -> HarnessConfig:
     return harness_config_type(name)(id=name)
 
 
-def _default_harness(config: TasksetConfig, taskset: Taskset[Any, Any]) -> Any:
-    """An id or a Harness class. The first task is loaded only where no class or signature settles it."""
+def _declared_harness(config: TasksetConfig, taskset: Taskset[Any, Any]) -> Any:
+    """A Harness class, `bash` or None. The first task is loaded only where no class or signature settles it."""
     module, signals = taskset_source(config)[0], config.task
     if exported(module, Harness):
         return the_one(module, Harness)
@@ -350,5 +343,5 @@ def _default_harness(config: TasksetConfig, taskset: Taskset[Any, Any]) -> Any:
         first = next(iter(taskset))
     except Exception:
         # A replay may not need the data set. A run loads it again, and checks each task against this choice.
-        return "null"
-    return "bash" if task_uses_runtime(first) else "null"
+        return None
+    return "bash" if task_uses_runtime(first) else None

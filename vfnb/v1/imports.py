@@ -16,7 +16,6 @@ from vfnb.records.errors import ConfigError, describe
 from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.rollout.flows.base import Flow, SingleAgent
 from vfnb.v1 import env, judge, utils
-from vfnb.v1.env import AgenticJudgeEnv, SingleAgentEnv, common_settings, configured_env
 from vfnb.v1.plugins import ADVICE, exported
 from vfnb.v1.task import TaskConfig, Taskset
 
@@ -73,18 +72,18 @@ def is_for_verifiers(module: ModuleType) -> bool:
 
 def make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) -> tuple[Env, dict[str, Any]]:
     """The Env, and its `env` table with text converted."""
-    kind, config = configured_env(module, taskset, table)
+    kind, config = env.configured_env(module, taskset, table)
     settled = _settled(table, config) | {"taskset": _settled(taskset, config.taskset) | {"id": taskset["id"]}}
     config.taskset.task = _with_functions(config.taskset.task)
     theirs = kind(config)
     flow: Flow = theirs
-    if kind is SingleAgentEnv:
+    if kind is env.SingleAgentEnv:
         # The engine knows that in vfnb's own flow only scoring follows the transcript, which an interrupt then keeps.
         flow = SingleAgent(agent=theirs.roles["agent"])
-    elif kind is AgenticJudgeEnv:
+    elif kind is env.AgenticJudgeEnv:
         # Its version then follows the rubric's and the hint's text, and not only their files' names.
         flow = agentic_judge(theirs.roles["solver"], theirs.roles["judge"], config.task, config.score)
-    apply_common(flow, common_settings(config))
+    apply_common(flow, env.common_settings(config))
     made = Env(theirs.taskset, flow=flow, name=config.env_id)
     RunContext(env_spec_of(made).for_taskset(made.tasks))  # Raises now for a bad tool or role.
     return made, settled

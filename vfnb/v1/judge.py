@@ -345,8 +345,7 @@ class RubricJudge(Judge[Verdicts, RubricJudgeConfig]):
 
 
 def judge_class(judge_id: str) -> type[Judge[Any, Any]]:
-    built_in: dict[str, Any] = {"reference": ReferenceJudge, "rubric": RubricJudge}
-    return find_plugin(judge_id, Judge, built_in)
+    return find_plugin(judge_id, Judge, {"reference": ReferenceJudge, "rubric": RubricJudge})
 
 
 def import_judge(judge_id: str) -> ModuleType:

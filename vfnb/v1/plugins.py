@@ -60,7 +60,6 @@ def exported(module: ModuleType, base: type[T]) -> list[type[T]]:
 
 
 def the_one(module: ModuleType, base: type[T]) -> type[T]:
-    """The only subclass of `base` that the module exports."""
     found = exported(module, base)
     if len(found) != 1:
         names = ", ".join(kind.__name__ for kind in found) or "none"

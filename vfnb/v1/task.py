@@ -15,8 +15,7 @@ from vfnb.loading.settings import from_text, read_file
 from vfnb.records import task_data
 from vfnb.records.config import as_config, generic_argument
 from vfnb.records.errors import ConfigError, TaskError
-from vfnb.records.state import State
-from vfnb.records.task_data import Artifact, NetworkPolicy, Resources
+from vfnb.records.state import StateT
 from vfnb.records.trace import Trace, has_whole_transcript
 from vfnb.rollout.task_setup import signals_for
 from vfnb.runtimes.base import Runtime
@@ -26,14 +25,13 @@ from vfnb.scoring.signal import signals_of
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks import task, taskset
 from vfnb.tasks.selection import AnyTask, SelectConfig
-from vfnb.tasks.task import default_config, task_record
 from vfnb.v1.configs import ScoringConfig
 from vfnb.v1.decorators import declare_needs, takes_runtime
 from vfnb.v1.judge import JudgeConfig, check_endpoints, resolve_judge_config
 from vfnb.v1.plugins import narrowed, refusal, the_one
 from vfnb.v1.toolset import as_tools
 
-_USUAL = {"network": NetworkPolicy(), "artifact_max_bytes": 32 * 2**20}
+_USUAL = {"network": task_data.NetworkPolicy(), "artifact_max_bytes": 32 * 2**20}
 _SANDBOX_HOOKS = ("stage_verifier", "finalize_services", "runtime_env", "deployment_spec", "grading_task")
 _SANDBOX_FIELDS = ("image", "workdir", "agent_user", "artifacts", "skills")
 
@@ -47,8 +45,8 @@ class TaskData(task_data.SandboxData):
     model_config = ConfigDict(extra="ignore")
 
     scoring: ScoringConfig = ScoringConfig()
-    resources: Resources = Resources()
-    artifacts: list[Artifact] = Field(default_factory=list)
+    resources: task_data.Resources = task_data.Resources()
+    artifacts: list[task_data.Artifact] = Field(default_factory=list)
     skills: list[Any] = Field(default_factory=list)
 
     _KEEPS_SYSTEM_MESSAGE: ClassVar[bool] = True
@@ -83,7 +81,6 @@ class TaskConfig(task.TaskConfig):
 
 
 DataT = TypeVar("DataT", bound=task_data.TaskData, default=TaskData)
-StateT = TypeVar("StateT", bound=State, default=State)
 ConfigT = TypeVar("ConfigT", bound=task.TaskConfig, default=TaskConfig)
 
 
@@ -96,7 +93,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
             declare_needs(vars(cls)[hook])
 
     def __init__(self, data: DataT, config: ConfigT | None = None) -> None:
-        super().__init__(data, default_config(type(self), TaskConfig) if config is None else config)  # type: ignore[arg-type]
+        super().__init__(data, task.default_config(type(self), TaskConfig) if config is None else config)  # type: ignore[arg-type]
 
     @classmethod
     def data_type(cls) -> type[task_data.TaskData]:
@@ -116,7 +113,7 @@ class Task(task.Task[DataT, StateT, ConfigT]):
         """Run this task's signals on the trace, in that sandbox. A failure is recorded, and raised as TaskError."""
         scorer, pool, record = Scorer(*signals_for(self, None), self), ProcessPool(), trace.task
         forget(trace, list(scorer.signals))
-        before, trace.task = len(trace.errors), task_record(self)
+        before, trace.task = len(trace.errors), task.task_record(self)
         own = trace.deployment
         if deployment or runtime:
             trace.deployment = deployment or ManagedDeployment.borrowing(cast(Runtime, runtime))
@@ -153,7 +150,6 @@ class Task(task.Task[DataT, StateT, ConfigT]):
 
 @functools.lru_cache(maxsize=1024)
 def _check_class(kind: Any) -> None:
-    """Raise ConfigError for a Task class that cannot be played as its author meant."""
     for name in ("score", "hooks", "plugged_judges", "scoring"):
         if getattr(kind, name, None) is not getattr(Task, name, None):
             raise refusal(f"Overriding {name}, as {kind.__name__} does,", "Write the scoring as @vf.reward methods.")
@@ -161,7 +157,6 @@ def _check_class(kind: Any) -> None:
 
 
 def task_uses_runtime(given: AnyTask) -> bool:
-    """Whether the task's data or its class declares a runtime."""
     is_in_data = any(getattr(given.data, name, None) for name in _SANDBOX_FIELDS)
     return is_in_data or given.NEEDS_CONTAINER is True or class_uses_runtime(cast(Any, given.__class__))
 
@@ -260,7 +255,6 @@ def load_taskset(config: TasksetConfig) -> Taskset[Any, Any]:
 
 
 def taskset_source(config: TasksetConfig) -> tuple[ModuleType, type[Taskset[Any, Any]]]:
-    """The module and the class that a config's `id` stands for."""
     if not config.id:
         raise ConfigError("Name the taskset: its config has no id.")
     name, kind = config._source

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 from typing_extensions import TypeVar
 
 from vfnb.records.errors import VfnbWarning
-from vfnb.records.state import State
+from vfnb.records.state import StateT
 from vfnb.tools import toolset
 from vfnb.tools.mcp.config import MCPServer, mcp_spec_of
 from vfnb.v1.configs import SubprocessConfig
@@ -40,7 +40,6 @@ class ToolsetConfig(SharedToolsetConfig):
 
 
 ConfigT = TypeVar("ConfigT", bound=toolset.ToolsetConfig, default=ToolsetConfig)
-StateT = TypeVar("StateT", bound=State, default=State)
 
 
 class _PrefixFromClass:

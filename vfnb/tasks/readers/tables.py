@@ -16,18 +16,13 @@ from vfnb.records.errors import ConfigError, describe
 from vfnb.support.importing import require
 from vfnb.support.text import count, one_line
 from vfnb.tasks.readers.common import MAX_ROWS, Fault, Options, check_shape, check_size, check_unique, choose
-from vfnb.tasks.rows import PROMPT_COLUMNS, field_name, looks_like_chat, parse_chat, spelling
+from vfnb.tasks.rows import CHAT_START, PROMPT_COLUMNS, field_name, parse_chat, spelling
 
 _SAMPLE_LINES = 50
 _LONGEST_NAME = 80
 
-_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
-_DELIMITERS = ",;\t|"
-_DECLARATION = re.compile(r'"?sep=([^\n])"?[,;\t]*(?=\n)', re.IGNORECASE)
-_TEXT_LINE = re.compile(r"[^\n]*\n|[^\n]+")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _FIELD_LIMIT_LOCK = threading.Lock()
 
 _SIMPLE_FORMAT = re.compile(r"(?P<grouped>#,##)?(?P<digits>0+)(?:\.(?P<decimals>0+))?(?P<percent>%?)")
@@ -101,7 +96,7 @@ def _can_follow(line: Line, above: list[Line]) -> bool:
     """Whether the lines above can be titles, if this one has a header's names."""
     if all(map(_is_comment, above)):
         return True
-    if line.extent > 1 and all(_may_be_title(title) or title.extent < line.extent for title in above):
+    if line.extent > 1 and all(_is_title(title) or title.extent < line.extent for title in above):
         return True
     is_set_apart = line.is_apart_from(above[-1]) and not any(title.names_a_prompt for title in above)
     return is_set_apart and (line.extent == 1 or line.mentions_an_answer)
@@ -117,13 +112,10 @@ def _has_a_headers_shape(line: Line, above: list[Line], table_width: int) -> boo
     return line.is_apart_from(above[-1]) and all(title.extent < line.extent for title in above)
 
 
-def _may_be_title(line: Line) -> bool:
-    return line.extent == 1 or _is_comment(line) or (line.cells[0].endswith(":") and not line.filled[-1].endswith(":"))
-
-
-def _is_title(line: Line, table_width: int) -> bool:
+def _is_title(line: Line, table_width: float = math.inf) -> bool:
     """A line such as `Exported:,today` that is as wide as the table may just as well be its header."""
-    return _may_be_title(line) and (line.extent == 1 or _is_comment(line) or line.extent < table_width)
+    has_label = line.cells[0].endswith(":") and not line.filled[-1].endswith(":")
+    return line.extent == 1 or _is_comment(line) or (has_label and line.extent < table_width)
 
 
 def _is_comment(line: Line) -> bool:
@@ -153,7 +145,7 @@ def _table_rows(header: Line, body: Sequence[Line], unit: str) -> list[dict[str,
         rows.append({name: cells[position] for position, name in columns.items()})
     if len(rows) > 2 and _starts_with_units(rows):
         raise Fault(f"{unit} {body[0].number}: it has no prompt, and looks like units or a second header. Delete it.")
-    if len(rows) > 2 and _TOTAL.fullmatch(body[-1].filled[0]) and _ends_with_a_sum(rows):
+    if len(rows) > 2 and re.fullmatch("(?i)(grand )?(totals?|sum):?", body[-1].filled[0]) and _ends_with_a_sum(rows):
         raise Fault(f"{unit} {body[-1].number}: it is the total of the rows above, not a task. Delete it.")
     for name in columns.values():
         _parse_chats(name, rows, body, unit)
@@ -186,7 +178,7 @@ def _numbers(rows: list[dict[str, str]], name: str) -> list[float]:
 
 def _parse_chats(name: str, rows: list[dict[str, Any]], body: Sequence[Line], unit: str) -> None:
     """Turn a column's cells into messages, if it is called `messages`, or is a prompt column with nothing else."""
-    holds_only_chats = field_name(name) in PROMPT_COLUMNS and all(looks_like_chat(row[name]) for row in rows)
+    holds_only_chats = field_name(name) in PROMPT_COLUMNS and all(CHAT_START.match(row[name]) for row in rows)
     if holds_only_chats or field_name(name) == "messages":
         for line, row in zip(body, rows, strict=True):
             try:
@@ -196,10 +188,10 @@ def _parse_chats(name: str, rows: list[dict[str, Any]], body: Sequence[Line], un
 
 
 def delimited_rows(text: str, usual_delimiter: str, options: Options, wanted: frozenset[str]) -> list[dict[str, Any]]:
-    if _JSON_START.match(text) and not options.format:
+    if re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text) and not options.format:
         raise Fault('it holds JSON, not a table. Rename it, or pass format="json".')
-    delimiters = options.delimiter or usual_delimiter + _DELIMITERS.replace(usual_delimiter, "")
-    if declared := _DECLARATION.match(text):
+    delimiters = options.delimiter or usual_delimiter + ",;\t|".replace(usual_delimiter, "")
+    if declared := re.match(r'"?sep=([^\n])"?[,;\t]*(?=\n)', text, re.IGNORECASE):
         text, delimiters = text[declared.end() :], options.delimiter or declared[1]
     with _FIELD_LIMIT_LOCK:
         # The csv module's limit on a cell, 128 KiB, is less than a long prompt and belongs to the whole process.
@@ -218,7 +210,7 @@ def delimited_rows(text: str, usual_delimiter: str, options: Options, wanted: fr
 
 def _lines(text: str, header_row: int | None, **dialect: Any) -> Iterator[Line]:
     """`dialect` is the csv module's options."""
-    source = (match[0] for match in _TEXT_LINE.finditer(text))
+    source = (match[0] for match in re.finditer(r"[^\n]*\n|[^\n]+", text))
     # What is above a named header need not be valid CSV.
     skipped = len(list(itertools.islice(source, (header_row or 1) - 1)))
     reader = csv.reader(source, **dialect)
