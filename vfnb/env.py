@@ -8,10 +8,10 @@ import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from vfnb.records.config import as_config
+from vfnb.records.config import RetryConfig, as_config
 from vfnb.rollout.config import AgentConfig
-from vfnb.rollout.flows.base import flow_name
-from vfnb.scoring.signal import as_signals
+from vfnb.rollout.flows.base import Flow, flow_name
+from vfnb.scoring.signal import Function, as_signals
 from vfnb.support.text import did_you_mean, explaining_arguments, missing_attribute, printable
 from vfnb.tasks.rows import PromptSource
 from vfnb.tasks.taskset import Taskset, as_taskset, size_in_words
@@ -26,11 +26,9 @@ if TYPE_CHECKING:
     from vfnb.engine.runner import Budget, Executor
     from vfnb.export.export import Export
     from vfnb.models.model import Model
-    from vfnb.records.config import RetryConfig
     from vfnb.records.episode import Episode
     from vfnb.records.trace import Trace
     from vfnb.rollout.context import EnvSpec
-    from vfnb.rollout.flows.base import Flow
     from vfnb.run import Run
     from vfnb.runtimes.process import ProgramResult
     from vfnb.serving.server import Server
@@ -38,7 +36,6 @@ if TYPE_CHECKING:
     from vfnb.training.prompt_search import PromptSearch
     from vfnb.views.playing import Playground
 
-Function = Callable[..., Any]
 Functions = Function | Iterable[Function] | Mapping[str, Function]
 
 _INSTEAD = {
@@ -194,13 +191,15 @@ class Env:
 
         The Run can be read while it grows. `await run` waits for its end, and `run.stop()` ends it.
         """
-        from vfnb.engine.launch import RunRequest
+        from vfnb.engine.launch import RunRequest, warn_of_failure
 
         request = RunRequest(
             model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor
         )
         launch = request.prepare(self._env_spec(), as_taskset(self.tasks), threading.Event())
         run = self._open(launch, progress, in_background=True)
+        if not progress:
+            launch.scheduler.subscribers.append(warn_of_failure)
         launch.scheduler.start()
         return run
 
@@ -425,7 +424,7 @@ class Env:
             edit: New text or messages, by their number: the position in `trace.nodes`, or `node` in `run.messages`.
             trace: Which one, by position or role, where the episode has several.
         """
-        from vfnb.engine.forking import fork_episode
+        from vfnb.engine.unsaved import fork_episode
 
         return await fork_episode(self._env_spec(), as_taskset(self.tasks), episode, model, sampling, turn, edit, trace)
 
@@ -499,15 +498,12 @@ class Env:
         return run
 
     def _open(self, launch: Launch, progress: bool, *, in_background: bool) -> Run:
-        from vfnb.engine.launch import warn_of_failure
         from vfnb.run import Run
         from vfnb.views.live.progress import show_progress
 
         self.last_run = run = Run(launch.saved, launch.scheduler, as_taskset(self.tasks))
         if progress:
             show_progress(launch, in_background=in_background)
-        elif in_background:
-            launch.scheduler.subscribers.append(warn_of_failure)
         return run
 
     def _env_spec(self) -> EnvSpec:
@@ -516,10 +512,7 @@ class Env:
         return env_spec_of(self)
 
     if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            __tracebackhide__ = True
-            return missing_attribute(self, name, _INSTEAD)
+        __getattr__ = functools.partialmethod(missing_attribute, instead=_INSTEAD)
 
         def __setattr__(self, name, value):
             if name in _INSTEAD and type(self) is Env:

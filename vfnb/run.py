@@ -10,10 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from vfnb.analysis import comparison
-from vfnb.analysis import summary as breakdown
 from vfnb.analysis.groups import Groups, advantages, pass_rate
 from vfnb.analysis.outcomes import Measure
-from vfnb.analysis.summary import Summary
+from vfnb.analysis.summary import Summary, summaries_by, summarise, summary_frame
 from vfnb.engine.replay import with_omitted_nulls
 from vfnb.engine.scheduler import Scheduler
 from vfnb.records.episode import Episode, Slot
@@ -161,8 +160,8 @@ class Run:
         """
         measure = Measure(reward, agent)
         if by is None:
-            return breakdown.summarise(self._saved, measure, missing, cluster)
-        return breakdown.summary_frame(breakdown.summaries_by(self._saved, by, measure, missing, cluster), by)
+            return summarise(self._saved, measure, missing, cluster)
+        return summary_frame(summaries_by(self._saved, by, measure, missing, cluster), by)
 
     def pass_at(self, k: int, *, reward: str | None = None, agent: str | None = None, threshold: float = 1.0) -> float:
         """pass@k: the unbiased chance that at least one of k rollouts of a task reaches `threshold`.
@@ -337,10 +336,7 @@ class Run:
             return load(entries[index])
 
     if not TYPE_CHECKING:
-
-        def __getattr__(self, name):
-            __tracebackhide__ = True
-            return missing_attribute(self, name, _INSTEAD)
+        __getattr__ = functools.partialmethod(missing_attribute, instead=_INSTEAD)
 
     def __repr__(self) -> str:
         summary = self.summary()

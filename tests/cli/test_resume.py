@@ -161,7 +161,7 @@ def setting(name, value):
         (setting("tasks", lambda env: [{"prompt": "1 + 1", "answer": "2"}]), "the tasks differ"),
         (setting("rewards", lambda env: [*env.rewards, brief]), "the reward brief is gone"),
         (setting("rewards", lambda env: {"correct": brief}), "the reward correct, or something that it reads"),
-        (setting("rewards", lambda env: [env.rewards[0].retuned(weight=2)]), "weight of the reward correct"),
+        (setting("rewards", lambda env: [vf.reward(env.rewards[0], weight=2)]), "weight of the reward correct"),
         (setting("metrics", lambda env: [brief]), "the metric brief is gone"),
         (setting("system_prompt", lambda env: "Be brief."), "system prompt"),
         (setting("agent", lambda env: {"timeout": {"scoring": 5}}), "settings of its agent"),

@@ -213,7 +213,7 @@ async def test_a_field_that_only_the_last_row_lacks_also_fails_first():
     assert policy.prompts == []
 
 
-@pytest.mark.parametrize("rewards", [[0.5], [None], "correct", [correct, correct]])
+@pytest.mark.parametrize("rewards", [[0.5], [None], {"correct": None}, "correct", [correct, correct]])
 async def test_bad_rewards_are_refused(rewards):
     with pytest.raises(vf.ConfigError, match=r"must be a function|Two rewards"):
         await vf.Env(sums(1), rewards=rewards).run(says(""))

@@ -495,7 +495,7 @@ async def validate(
     judged = [(task, verdict) for task, verdict in zip(tasks, verdicts, strict=True) if verdict]
     notes = [
         *([_FLOW_JUDGES] if env_spec.flow._judges_attempts and only in (None, "gold") else []),
-        *([NOTHING_HANDED] if NOTHING_HANDED in unsaved._said else []),
+        *([NOTHING_HANDED] if NOTHING_HANDED in unsaved.notes else []),
         *env_spec.redefinitions(),
         *([_HINT] if _replies_found(verdicts, "invalid") else []),
     ]

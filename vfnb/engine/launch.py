@@ -1,4 +1,4 @@
-"""From the arguments of `Env.run` to a scheduler that saves what it makes."""
+"""A run: from the arguments of `Env.run`, to a scheduler that makes the episodes which are owed and saves them."""
 
 import asyncio
 import concurrent.futures
@@ -6,51 +6,71 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from vfnb.engine.episodes import NewEpisodes
 from vfnb.engine.resume import Resume, ResumeState, SavedEpisodes
 from vfnb.engine.runner import Budget, EpisodeRunner, Executor, LocalRunner, PreparedRun, make_plan
-from vfnb.engine.scheduler import EpisodeEnded, Event, Notice, RunEnded, Scheduler, Tick
+from vfnb.engine.scheduler import EpisodeEnded, EpisodeSource, Event, Notice, RunEnded, Scheduler, Tick, Work
 from vfnb.engine.settings import MOVED, RECORD, model_keys, resolve_settings, task_keys
-from vfnb.models.model import Model, checked_model
+from vfnb.models.model import Model, checked_model, sharing_connections
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
-from vfnb.records.episode import to_row
-from vfnb.records.errors import ConfigError, VfnbError, VfnbWarning, describe, notify
+from vfnb.records.episode import EnvRef, Episode, RunRef, Slot, slot_of, to_row
+from vfnb.records.errors import (
+    REFUSED_REQUEST,
+    ConfigError,
+    EndpointError,
+    Error,
+    ProviderError,
+    VfnbError,
+    VfnbWarning,
+    describe,
+    notify,
+)
+from vfnb.records.trace import Trace
 from vfnb.rollout.config import capped_sampling
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter, refuse_if_foreign, run_path
 from vfnb.support.concurrency import in_thread
+from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import redact
+from vfnb.support.text import count, redact
+from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset, whole_number
 
 _SYNC_SECONDS = 1.0
+_TASKS_LOST_TO_THE_SERVER = 5
+_TASKS_REFUSED_BEFORE_ANY_REPLY = 20
+
+# An endpoint that is down will answer nothing more; one that refuses new calls still owes the ones in flight.
+_PATIENCE_WITH_A_DEAD_ENDPOINT = 2.0
+_STILL_ANSWERING = (400, 402, 429)
 
 
+@dataclass
 class Recorder:
     """Writes a run's events to its folder. With `supersedes`, rows replace earlier ones, and the file is compacted."""
 
-    def __init__(self, writer: RunWriter, *, supersedes: bool) -> None:
-        self._writer = writer
-        self._supersedes = supersedes
-        self._appended = False
-        self._unsynced = False
-        self._synced_at = time.monotonic()
-        self._syncing: asyncio.Future[None] | None = None
+    writer: RunWriter
+    supersedes: bool
+    _appended: bool = False
+    _unsynced: bool = False
+    _synced_at: float = field(default_factory=time.monotonic)
+    _syncing: asyncio.Future[None] | None = None
 
     def __call__(self, event: Event) -> None:
         if type(event) is EpisodeEnded:
             self._appended = self._unsynced = True
-            self._writer.append(event.row or to_row(event.episode))
+            self.writer.append(event.row or to_row(event.episode))
         elif type(event) is Tick:
             self._sync_now_and_then()
-        elif type(event) is Notice and event.text not in self._writer.manifest.notes:
-            self._writer.manifest.notes.append(event.text)
+        elif type(event) is Notice and event.text not in self.writer.manifest.notes:
+            self.writer.manifest.notes.append(event.text)
         elif type(event) is RunEnded:
             self._finish(event)
 
@@ -60,16 +80,16 @@ class Recorder:
             finished.result()
         if self._unsynced and self._syncing is None and time.monotonic() - self._synced_at > _SYNC_SECONDS:
             self._unsynced, self._synced_at = False, time.monotonic()
-            self._syncing = in_thread(self._writer.sync)
+            self._syncing = in_thread(self.writer.sync)
 
     def _finish(self, event: RunEnded) -> None:
         if self._syncing and not self._syncing.cancel():
             self._syncing.exception()  # Marks it as seen; `finish` syncs again.
-        manifest, error = self._writer.manifest, event.error
+        manifest, error = self.writer.manifest, event.error
         manifest.state = event.state
         if error:
             manifest.error = redact(str(error) if isinstance(error, VfnbError) else describe(error))
-        self._writer.finish(compact=self._supersedes and self._appended)
+        self.writer.finish(compact=self.supersedes and self._appended)
 
 
 def warn_of_notices(event: Event) -> None:
@@ -89,17 +109,13 @@ def _warn(text: str) -> None:
         notify(text)
 
 
-@dataclass
 class Launch:
     """A run that is ready to start: its scheduler, and its folder, which is locked."""
 
-    scheduler: Scheduler
-    saved: SavedRun
-
-    @classmethod
-    def of(cls, scheduler: Scheduler, writer: RunWriter, *, supersedes: bool = False) -> "Launch":
-        scheduler.subscribers += [Recorder(writer, supersedes=supersedes), warn_of_notices]
-        return cls(scheduler, SavedRun(writer.path, writer.manifest, writer.unsaved))
+    def __init__(self, source: EpisodeSource, concurrency: int, writer: RunWriter, *, supersedes: bool = False) -> None:
+        self.scheduler = Scheduler(source, concurrency)
+        self.scheduler.subscribers += [Recorder(writer, supersedes), warn_of_notices]
+        self.saved = SavedRun(writer.path, writer.manifest, writer.unsaved)
 
     def discard(self) -> None:
         for subscriber in self.scheduler.subscribers:
@@ -166,8 +182,8 @@ class RunRequest:
         path = run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])
         sampling = merge_sampling(self.model.sampling, self.sampling)
         about_model, model_gaps = model_keys(self.model)
-        about_tasks, task_record, task_gaps = task_keys(env_spec, taskset, self.n, plan.tasks)
-        record = resolve_settings(context, self.model, capped_sampling(env_spec.agent, sampling)) | task_record
+        about_tasks, selection, task_gaps = task_keys(env_spec, taskset, self.n, plan.tasks)
+        record = resolve_settings(context, self.model, capped_sampling(env_spec.agent, sampling)) | selection
         config = {
             **about_tasks,
             **about_model,
@@ -203,13 +219,13 @@ class RunRequest:
         except BaseException:
             writer.close(tidy=True)
             raise
-        source = NewEpisodes(prepared, runner, found, self.budget, writer.manifest, writer.path)
-        scheduler = Scheduler(source, self.concurrency)
+        source = NewEpisodes(prepared, runner, found, self.budget, writer.manifest)
+        launch = Launch(source, self.concurrency, writer, supersedes=bool(found.failed or found.to_rescore))
         for text in [*found.caveats, *found.warnings, *context.env_spec.redefinitions()]:
-            scheduler.notify(text, is_warning=not text.startswith(MOVED))
+            launch.scheduler.notify(text, is_warning=not text.startswith(MOVED))
         for text in found.notes:
-            scheduler.notify(text, is_warning=False)
-        return Launch.of(scheduler, writer, supersedes=bool(found.failed or found.to_rescore))
+            launch.scheduler.notify(text, is_warning=False)
+        return launch
 
     def check_folder(self, prepared: PreparedRun) -> None:
         """Raise what `launch` would about the executor and the run's folder, and leave its rows as they are."""
@@ -219,3 +235,183 @@ class RunRequest:
             with contextlib.closing(RunWriter(prepared.path)) as writer:
                 manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
                 SavedEpisodes(writer, manifest.id).check(prepared.config[RECORD], self.resume)
+
+
+@dataclass
+class Breaker:
+    """Finds a dead endpoint, by counting the different tasks that have failed since it last gave a reply."""
+
+    _successes: int = 0
+    _failed_tasks: set[tuple[str, int]] = field(default_factory=set)
+
+    def check(self, slot: Slot, error: Error | None, successes: int) -> EndpointError | None:
+        if error is None or error.type != ProviderError.__name__ or error.status_code is None:
+            return None
+        refused = error.status_code in REFUSED_REQUEST
+        if refused and successes:
+            return None
+        if successes != self._successes:
+            self._successes, self._failed_tasks = successes, set()
+        self._failed_tasks.add(slot[:2])
+        if len(self._failed_tasks) < (_TASKS_REFUSED_BEFORE_ANY_REPLY if refused else _TASKS_LOST_TO_THE_SERVER):
+            return None
+        fix = "Check the sampling settings and the dialect." if refused else "Check the server."
+        message = f"{len(self._failed_tasks)} tasks in a row failed. The last: {error.message} {fix}"
+        return EndpointError(message, error.status_code)
+
+
+@dataclass
+class NewEpisodes(EpisodeSource):
+    """The source of a run's episodes: those that it owes, made by `runner`."""
+
+    prepared: PreparedRun
+    runner: EpisodeRunner
+    found: ResumeState
+    budget: Budget | None
+    manifest: layout.Manifest
+
+    def __post_init__(self) -> None:
+        self.context, self.plan = self.prepared.context, self.prepared.plan
+        self._rescorer = self.runner if self.runner.can_rescore else LocalRunner(self.prepared)
+        self.reused = list(self.found.reused.values())
+        self.owed = len(self.plan) - len(self.reused)
+        self._to_play = self.owed - len(self.found.to_rescore)
+        self._saved_before = len(self.reused) + len(self.found.to_rescore)
+        self._breakers: defaultdict[Model, Breaker] = defaultdict(Breaker)
+        self._replies: Counter[str] = Counter()
+        self._failed = 0
+        self._ended = 0
+        self._how_to_resume = f"run again with name={self.prepared.path.name!r} and resume=True"
+
+    @contextlib.asynccontextmanager
+    async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
+        self._scheduler = scheduler
+        async with sharing_connections(), contextlib.AsyncExitStack() as stack:
+            stack.callback(self._say_what_went_wrong)
+            if self.found.to_rescore and self._rescorer is not self.runner:
+                await self._rescorer.open(stack, scheduler.notify, to_play=False)
+            if self._to_play or (self.owed and self._rescorer is self.runner):
+                await self.runner.open(stack, scheduler.notify, to_play=self._to_play > 0)
+            yield stack.enter_context(contextlib.closing(self._work()))
+
+    def admits(self, in_flight: int) -> bool:
+        # Those that are only to be scored again come first, and no budget holds them back.
+        if (
+            self.budget is None
+            or self._scheduler.unstarted > self._to_play
+            or self.found.spending.has_room(self.budget, in_flight)
+        ):
+            return True
+        if not in_flight:
+            used = self.found.spending.in_words(self.budget)
+            self._scheduler.notify(
+                f"Stopped at the budget, having used {used}. To go on, raise it and {self._how_to_resume}."
+            )
+            self._scheduler.halt()
+        return False
+
+    def review(self, episode: Episode) -> bool:
+        if slot_of(episode) in self.found.to_rescore:
+            return True
+        if self.budget:
+            self._count_spending(episode, self.budget)
+        self._ended += 1
+        self._replies.update(_replies(episode))
+        if episode.ok:
+            self._explain_missing_rewards(episode)
+        if episode.ok or episode.status != "failed":
+            return True
+        self._failed += 1
+        self._last_failure = episode.last_error
+        for trace in episode.traces:
+            if trace.status == "failed" and self._scheduler.unstarted and not self.runner.fatal:
+                self._check_endpoint(slot_of(episode), trace)
+        fatal = self.runner.fatal
+        if fatal is None:
+            return True
+        has_results = self.reused or self._ended > self._failed
+        way_on = f" Finished episodes are saved; {self._how_to_resume}." if has_results else ""
+        patience = None if fatal.status_code in _STILL_ANSWERING else _PATIENCE_WITH_A_DEAD_ENDPOINT
+        self._scheduler.halt(EndpointError(f"{fatal}{way_on}", fatal.status_code), patience)
+        # Only the endpoint is at fault, so an episode that it never spoke in is simply still owed.
+        return any(trace.num_turns for trace in episode.traces)
+
+    def _check_endpoint(self, slot: Slot, trace: Trace) -> None:
+        role = trace.agent.name
+        model = self.context.role_settings(role)[1]
+        if model is None:
+            return
+        replies = self._replies + Counter(name for live in self._scheduler.in_flight for name in _replies(live))
+        successes = sum(n for name, n in replies.items() if self.context.role_settings(name)[1] is model)
+        # What an earlier start saved also shows that the endpoint takes these requests.
+        if fatal := self._breakers[model].check(slot, trace.last_error, self._saved_before + successes):
+            self.runner.give_up(role, fatal)
+
+    def _explain_missing_rewards(self, episode: Episode) -> None:
+        for trace in episode.traces:
+            if not trace.rewards and trace.agent.trainable and trace.dropped is None and episode.status == "unscored":
+                cause = "no reward applied to them. A replay or resume with one scores them"
+                if stop := trace.info.get("scoring_skipped"):
+                    cause = f"the stop {stop} skips scoring"
+                elif len(episode.traces) > 1:
+                    cause = (
+                        f"no reward applied to the role {trace.agent.name}. If it is only a helper, set trainable=False"
+                    )
+                self._scheduler.notify(f"Some episodes are unscored because {cause}.", is_warning=False)
+
+    def _count_spending(self, episode: Episode, budget: Budget) -> None:
+        usage = episode.usage
+        self.found.spending.add(usage)
+        if episode.status == "failed" or not any(trace.num_turns for trace in episode.traces):
+            return
+        if usage is None:
+            self._scheduler.halt(ConfigError("The budget cannot be kept: this model reports no token counts."))
+        elif budget.cost and usage.cost is None:
+            fix = 'Give prices per million tokens: vf.Model(..., prices={"input": 0.4, "output": 1.6}).'
+            self._scheduler.halt(ConfigError(f"The budget cannot be kept: this endpoint reports no cost. {fix}"))
+
+    def _say_what_went_wrong(self) -> None:
+        if self._failed and self._failed == self._ended and not self.runner.fatal:
+            which = "new episode" if self._saved_before else "episode"
+            self._scheduler.notify(
+                f"No {which} finished: {count(self._failed, 'episode')} failed. {self._last_failure}"
+            )
+        if not isinstance(self.runner, LocalRunner):
+            return  # Other runners work on copies, which no cell can change.
+        # No cell runs during a run in the foreground, so data that changed then was changed by the run's own tools.
+        depth = Depth.EVERYTHING if self._scheduler.is_in_background else Depth.CONSTANTS
+        for task_setup in self.context.setups.all():
+            for bound in task_setup.scorer.signals.values():
+                if bound.was_edited(depth):
+                    self.manifest.edits[bound.key] = self.manifest.edits.get(bound.key, 0) + 1
+                    self._scheduler.notify(
+                        f"Something that the {bound.label} reads was changed during the run, so its scores may "
+                        f"come from two versions. To score them all again, {self._how_to_resume}."
+                    )
+
+    def _work(self) -> Generator[Work, None, None]:
+        if self.found.to_rescore:
+            with SavedRun(self.prepared.path, self.manifest).snapshot() as (entries, load):
+                by_slot = {entry.slot: entry for entry in entries}
+                for task, slot in self.plan:
+                    if slot in self.found.to_rescore:
+                        episode = load(by_slot[slot])
+                        yield episode, self._rescorer.rescore(task, episode)
+        env, run = EnvRef(id=self.context.env_spec.name), RunRef(id=self.manifest.id, name=self.manifest.name)
+        for task, slot in self._owed_slots():
+            episode = Episode(
+                env=env, run=run, task=task_record(task), occurrence=slot.occurrence, rollout=slot.rollout
+            )
+            yield episode, self.runner.play(task, episode)
+
+    def _owed_slots(self) -> Iterator[tuple[AnyTask, Slot]]:
+        """Those that failed before come last, so that a few hopeless tasks cannot stop the run again and again."""
+        found = self.found
+        present = {*found.reused, *found.to_rescore, *found.failed}
+        yield from (item for item in self.plan if item[1] not in present)
+        yield from (item for item in self.plan if item[1] in found.failed)
+
+
+def _replies(episode: Episode) -> list[str]:
+    """The role of each call that was answered."""
+    return [trace.agent.name for trace in episode.traces for call in trace.calls if call.node is not None]

@@ -1,37 +1,39 @@
 """A replay: a saved run scored again into a new one, with no call to the policy."""
 
 import contextlib
+import functools
 import itertools
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from pydantic import ValidationError
 
-from vfnb.engine.inheritance import Inheritance
 from vfnb.engine.launch import Launch
 from vfnb.engine.resume import SavedEpisodes
 from vfnb.engine.runner import Abandoned
-from vfnb.engine.scheduler import EpisodeSource, Scheduler
+from vfnb.engine.scheduler import EpisodeSource, Scheduler, Work
 from vfnb.engine.settings import replayed_config
 from vfnb.models.model import sharing_connections
 from vfnb.records.config import explain
 from vfnb.records.episode import Episode, RunRef, slot_of
 from vfnb.records.errors import ConfigError
-from vfnb.records.state import restore_state
+from vfnb.records.state import State, StateNotSaved, restore_state
 from vfnb.records.task_data import FRAMEWORK_FIELDS, RowData, prompt_identity, to_json
-from vfnb.records.trace import INHERITED, Trace, has_whole_transcript, new_id
+from vfnb.records.trace import INHERITED, Reward, SignalRun, Trace, has_whole_transcript, new_id
 from vfnb.rollout.context import EnvSpec, RunContext
+from vfnb.rollout.flows.base import SingleAgent
+from vfnb.rollout.grading import TaskCopy
 from vfnb.rollout.rescoring import Assigned, agent_tasks, cannot_rebuild, rescore_episode, update_roles
 from vfnb.rollout.rollout import AgentTask
-from vfnb.scoring.scorer import put_back, scores_of, unfinished
+from vfnb.scoring.scorer import BoundSignal, forget, put_back, scores_of, unfinished
 from vfnb.scoring.signal import as_signals
 from vfnb.store import layout
 from vfnb.store.foreign_folder import plugged_rewards
-from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX
+from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX, WEIGHTS_FOLDED_IN
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter, run_path
@@ -143,17 +145,15 @@ class ReplayRequest:
             context.setups.of(task).scorer.check(task.data)
         writer = self._begin(context, len(entries) * self.repeats, copies * self.repeats)
         run = RunRef(id=writer.manifest.id, name=writer.manifest.name)
-        scheduler = Scheduler(
-            ReplayedEpisodes(self.source, entries, tasks, context, self.only, self.repeats, run), self.concurrency
-        )
+        launch = Launch(ReplayedEpisodes(self, entries, tasks, context, run), self.concurrency, writer)
         if edited and self.tasks == "saved":
-            scheduler.notify(
+            launch.scheduler.notify(
                 f"This Env has other fields for {count(edited, 'saved task')} with the same prompt. The saved fields "
                 'were used; pass tasks="current" to use the Env\'s.'
             )
         for text in env_spec.redefinitions() if self.rewards is None else ():
-            scheduler.notify(text)
-        return Launch.of(scheduler, writer)
+            launch.scheduler.notify(text)
+        return launch
 
     def _begin(self, context: RunContext, rows: int, repeats: int) -> RunWriter:
         source, source_folder = self.source.path, self.source.path.parent
@@ -208,34 +208,26 @@ def _give_task(episode: Episode, task: AnyTask, assigned: Assigned) -> None:
 class ReplayedEpisodes(EpisodeSource):
     """The source of a replay's episodes: those of a saved run, each scored again."""
 
-    source: SavedRun
+    request: ReplayRequest
     entries: list[Entry]
     tasks: dict[str, AnyTask]
     context: RunContext
-    only: Only
-    repeats: int
     run: RunRef
-    _carried: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
-        self.owed = len(self.entries) * self.repeats
+        self.owed = len(self.entries) * self.request.repeats
         self._unfinished: set[str] = set()
-        self._inheritance = Inheritance(self.context, plugged_rewards(self.source.settings()), self._carried)
+        self._inheritance = Inheritance(self.context, plugged_rewards(self.request.source.settings()))
 
     @contextlib.asynccontextmanager
-    async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[tuple[Episode, Awaitable[None]]]]:
-        async with contextlib.AsyncExitStack() as stack:
-            entries, load = stack.enter_context(self.source.snapshot())
-            await stack.enter_async_context(sharing_connections())
+    async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
+        async with sharing_connections(), contextlib.AsyncExitStack() as stack:
+            entries, load = stack.enter_context(self.request.source.snapshot())
             await self.context.open(stack, scheduler.notify, to_play=False)
             # A live source may have grown or been compacted since it was checked.
             current = {entry.slot: entry for entry in entries}
-            copies = itertools.product(self.entries, range(self.repeats))
+            copies = itertools.product(self.entries, range(self.request.repeats))
             yield (self._work(load(current[entry.slot]), repeat) for entry, repeat in copies if entry.slot in current)
-        for name, traces in self._carried.items():
-            scheduler.notify(
-                f"The reward {name} was not worked out again for {count(traces, 'trace')}: old scores carried over."
-            )
         for text in self._inheritance.notices():
             scheduler.notify(text)
 
@@ -243,9 +235,9 @@ class ReplayedEpisodes(EpisodeSource):
         """One that a stop cut short may still hold the source's scores, and the source has its transcript."""
         return episode.id not in self._unfinished
 
-    def _work(self, episode: Episode, repeat: int) -> tuple[Episode, Awaitable[None]]:
-        if self.only == "all":
-            episode.repeat = repeat if self.repeats > 1 else None
+    def _work(self, episode: Episode, repeat: int) -> Work:
+        if self.request.only == "all":
+            episode.repeat = repeat if self.request.repeats > 1 else None
         if repeat:
             episode.id = new_id()
             for trace in episode.traces:
@@ -269,11 +261,11 @@ class ReplayedEpisodes(EpisodeSource):
         is_final = episode.finalized or (
             finalizer.version and any(INHERITED in item.signals for item in episode.traces)
         )
-        if self.only == "unscored" and is_final and episode.status != "unscored":
+        if self.request.only == "unscored" and is_final and episode.status != "unscored":
             is_current = all(item.task_setup.scorer.is_current(trace) for trace, item in assigned if item)
             if not is_current or episode.finalized != finalizer.version:
                 for trace in episode.traces:
-                    self._mark_carried(trace, list(trace.rewards))
+                    self._inheritance.mark_carried(trace, trace.rewards)
             return
         if episode.finalized and not finalizer.version:
             self.context.warn("The run's flow had a finalize and this Env's has none, so what that gave is left out.")
@@ -282,17 +274,19 @@ class ReplayedEpisodes(EpisodeSource):
     async def _rescore_any(self, context: RunContext, agent_task: AgentTask | None, trace: Trace) -> None:
         if agent_task is None:
             context.warn(cannot_rebuild(trace))
-            self._mark_carried(trace, list(trace.rewards))
+            self._inheritance.mark_carried(trace, trace.rewards)
         elif has_whole_transcript(trace):
-            rescore = self._rescore_inherited if INHERITED in trace.signals else self._rescore_trace
-            await rescore(agent_task, trace)
+            if INHERITED in trace.signals:
+                await self._inheritance.rescore(agent_task, trace, only_missing=self.request.only == "unscored")
+            else:
+                await self._rescore_trace(agent_task, trace)
 
     async def _rescore_trace(self, agent_task: AgentTask, trace: Trace) -> None:
         task_setup, scorer = agent_task.task_setup, agent_task.task_setup.scorer
         scorer.reweight(trace)
-        if self.only == "unscored" and trace.status != "unscored":
+        if self.request.only == "unscored" and trace.status != "unscored":
             stale = [trace.signals[key] for key in scorer.outdated(trace) if key in trace.signals]
-            self._mark_carried(trace, [name for run in stale for name in run.rewards])
+            self._inheritance.mark_carried(trace, [name for run in stale for name in run.rewards])
             trace.state = restore_state(task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
             return
         if trace.timing.scoring.start and len(trace.rewards) > sum(len(run.rewards) for run in trace.signals.values()):
@@ -300,33 +294,195 @@ class ReplayedEpisodes(EpisodeSource):
         failed = unfinished(trace)
         at_risk = [key for key, bound in scorer.signals.items() if bound.reaches_state or bound.arguments.uses_sandbox]
         before = {key: scores_of(trace, key) for key in at_risk if key in trace.signals and key not in failed}
-        keys = list(trace.signals) if self.only == "all" else [*failed, *scorer.outdated(trace)]
+        keys = list(trace.signals) if self.request.only == "all" else [*failed, *scorer.outdated(trace)]
         grader = self.context.agent_context(trace.agent.name).grader
         for key in before.keys() & await grader.regrade(task_setup, agent_task.task, trace, keys):
             put_back(trace, key, before[key])
-            self._mark_carried(trace, before[key].run.rewards)
+            self._inheritance.mark_carried(trace, before[key].run.rewards)
             scorer.settle(trace)
-
-    async def _rescore_inherited(self, agent_task: AgentTask, trace: Trace) -> None:
-        # What verifiers' finalize gave cannot be told from the rest, so none of it may be there when ours runs.
-        only_missing = self.only == "unscored" and not self.context.flow._judges_attempts
-        if only_missing and trace.status != "unscored":
-            self._mark_carried(trace, trace.signals[INHERITED].rewards)
-            self._inheritance.hide_state(agent_task, trace)
-        else:
-            await self._inheritance.rescore(agent_task, trace, only_missing=only_missing)
 
     def _settle_hook_rewards(self, trace: Trace) -> None:
         """Hooks and flows are not run again, so what they recorded is carried over, unless rewards are replaced."""
         owned = {name for run in trace.signals.values() for name in run.rewards}
         from_hooks = [name for name in trace.rewards if name not in owned]
-        if self.context.env_spec.replace_rewards and trace.task.origin != "flow":
+        if self._inheritance.is_replaced(trace):
             trace.rewards = {name: reward for name, reward in trace.rewards.items() if name in owned}
         else:
-            self._mark_carried(trace, from_hooks)
+            self._inheritance.mark_carried(trace, from_hooks)
 
-    def _mark_carried(self, trace: Trace, names: list[str]) -> None:
+
+@dataclass
+class Inheritance:
+    """Carries over the scores that a replay cannot work out, and scores again a trace that verifiers made.
+
+    Such a trace names its scores, but not the signals behind them, and has no state.
+    `plugged` names the rewards that the source's config added. `carried` counts traces by reward.
+    """
+
+    context: RunContext
+    plugged: set[str]
+    carried: Counter[str] = field(default_factory=Counter)
+    _left_out: Counter[str] = field(default_factory=Counter)
+    _carried_metrics: Counter[str] = field(default_factory=Counter)
+
+    def notices(self) -> Iterator[str]:
+        for name, traces in self.carried.items():
+            yield f"The reward {name} was not worked out again for {count(traces, 'trace')}: old scores carried over."
+        for name, traces in self._carried_metrics.items():
+            yield f"The metric {name} was not worked out again for {count(traces, 'trace')}: old values carried over."
+        if self._left_out:
+            yield (
+                f"This Env does not give {', '.join(self._left_out)}, which the source has: left out of the total. "
+                "To replace the rewards on purpose, pass rewards=."
+            )
+
+    def mark_carried(self, trace: Trace, names: Iterable[str]) -> None:
         for name in names:
             if old := trace.rewards.get(name):
                 trace.rewards[name] = old.model_copy(update={"carried_over": True})
-                self._carried[name] += 1
+                self.carried[name] += 1
+
+    async def rescore(self, agent_task: AgentTask, trace: Trace, *, only_missing: bool) -> None:
+        # What verifiers' finalize gave cannot be told from the rest, so none of it may be there when ours runs.
+        only_missing = only_missing and not self.context.flow._judges_attempts
+        _hide_state(agent_task, trace)
+        if only_missing and trace.status != "unscored":
+            self.mark_carried(trace, trace.signals[INHERITED].rewards)
+            return
+        lacks_sandbox = not trace.timing.scoring.start and agent_task.task_setup.finalizes_in_sandbox
+        if "scoring_skipped" in trace.info or lacks_sandbox:
+            return
+        scorer = agent_task.task_setup.scorer
+        changing = ("rewards", "metrics", "signals", "errors", "info")
+        old = trace.model_copy(update={name: getattr(trace, name).copy() for name in changing})
+        missing = {name for name, reward in old.rewards.items() if reward is None}
+        mends = only_missing and bool(missing) and missing <= {bound.signal.name for bound in scorer.rewards}
+        _clear(trace, old, {bound.signal.name for bound in scorer.metrics})
+        spared = [bound for bound in scorer.signals.values() if mends and _old_score(old, bound) is not None]
+        for bound in spared:
+            trace.signals[bound.key] = SignalRun(bound.version, bound.signal.weight)
+        task_copy = TaskCopy(agent_task.task, trace)
+        try:
+            offline = await self.context.agent_context(trace.agent.name).grader.grade(
+                agent_task.task_setup, task_copy, trace, plan=None
+            )
+        finally:
+            task_copy.end()
+            trace.saved_state = None
+        self._carry(agent_task, trace, old, [*spared, *(scorer.signals[key] for key in offline)], mends=mends)
+
+    def _carry(self, agent_task: AgentTask, trace: Trace, old: Trace, idle: list[BoundSignal], *, mends: bool) -> None:
+        """Give back the old scores of the signals that did not run, and those that came from something else."""
+        scorer, theirs = agent_task.task_setup.scorer, trace.signals[INHERITED]
+        is_its_package = type(agent_task.task).__name__ == trace.task.type != "Task"
+        named = {bound.signal.name for bound in scorer.rewards} | trace.rewards.keys()
+        unclaimed = [name for name in old.signals[INHERITED].rewards if name not in named]
+        fresh_metrics = {name for key, run in trace.signals.items() if key != INHERITED for name in run.metrics}
+        theirs.metrics = [name for name in theirs.metrics if name not in fresh_metrics]
+        keeps_all = mends or self._has_other_source(agent_task, trace, old, is_its_package)
+        for bound in idle:
+            is_reward, name = bound.signal.kind == "reward", bound.signal.name
+            # A method that gave a dict left its scores under other names.
+            others = set(unclaimed) - self.plugged if is_reward else theirs.metrics
+            if _old_score(old, bound) is not None:
+                _excuse(trace, bound)
+                self._carry_signal(trace, old, bound)
+            elif is_reward and name in old.rewards:
+                trace.dropped, theirs.dropped = old.dropped, old.signals[INHERITED].dropped
+            elif is_its_package and bound.signal.takes_self and others:
+                _excuse(trace, bound)
+                keeps_all |= is_reward
+                self._carried_metrics.update(() if is_reward else [name])
+        is_replaced = self.is_replaced(trace)
+        for name in unclaimed:
+            if keeps_all or (name in self.plugged and is_its_package and not is_replaced):
+                self._carry_reward(trace, name, old.rewards[name])
+            elif not is_replaced:
+                self._left_out[name] += 1
+        if trace.timing.scoring.start:
+            scorer.settle(trace)
+            _restore_context(trace, old)
+
+    def _carry_signal(self, trace: Trace, old: Trace, bound: BoundSignal) -> None:
+        name = bound.signal.name
+        if bound.signal.kind == "metric":
+            trace.metrics[name] = old.metrics[name]
+            trace.signals[INHERITED].metrics.append(name)
+            self._carried_metrics[name] += 1
+        elif reward := old.rewards[name]:
+            weight = reward.weight if old.signals[INHERITED].version == WEIGHTS_FOLDED_IN else bound.signal.weight
+            self._carry_reward(trace, name, Reward(score=reward.score, weight=weight))
+
+    def _carry_reward(self, trace: Trace, name: str, reward: Reward | None) -> None:
+        trace.rewards[name] = reward and Reward(score=reward.score, weight=reward.weight, carried_over=True)
+        trace.signals[INHERITED].rewards.append(name)
+        self.carried.update([name] if reward else [])
+
+    def is_replaced(self, trace: Trace) -> bool:
+        return self.context.env_spec.replace_rewards and trace.task.origin != "flow"
+
+    def _has_other_source(self, agent_task: AgentTask, trace: Trace, old: Trace, is_its_package: bool) -> bool:
+        """Whether a reward that no signal gives comes from this Env's hooks or flow, and is not a renamed one."""
+        if self.is_replaced(trace) or self.context.flow._judges_attempts:
+            return False
+        if not agent_task.task_setup.scorer.rewards:
+            return True
+        task_setup, saved_names = agent_task.task_setup, old.signals[INHERITED].rewards
+        has_own_code = bool(task_setup.hooks) or type(self.context.flow) is not SingleAgent
+        has_new_name = any(name not in saved_names for name in trace.rewards)
+        return is_its_package and has_own_code and not has_new_name
+
+
+def _old_score(old: Trace, bound: BoundSignal) -> Reward | float | None:
+    return (old.rewards if bound.signal.kind == "reward" else old.metrics).get(bound.signal.name)
+
+
+def _clear(trace: Trace, old: Trace, due_metrics: set[str]) -> None:
+    """Take every reward off, so that none can be doubled. Other metrics stay, since a reward may read them."""
+    theirs = old.signals[INHERITED]
+    forget(trace, list(trace.signals))
+    trace.rewards, trace.errors = {}, [error for error in trace.errors if error.retried]
+    trace.metrics = {name: old.metrics[name] for name in theirs.metrics if name not in due_metrics}
+    trace.signals[INHERITED] = SignalRun(theirs.version, metrics=list(trace.metrics))
+    trace.is_timeout = trace.stop_condition == "agent_timeout"
+    trace.info.pop("judge_calls", None)
+
+
+def _excuse(trace: Trace, bound: BoundSignal) -> None:
+    forget(trace, [bound.key])
+    trace.signals[bound.key] = SignalRun(bound.version, bound.signal.weight)
+
+
+def _restore_context(trace: Trace, old: Trace) -> None:
+    """What went with the rewards that were carried over: their judges' calls, and why they are not all there."""
+    theirs = trace.signals[INHERITED]
+    saved_calls = old.info.get("judge_calls")
+    calls = [call for call in saved_calls or () if isinstance(call, dict) and call.get("name") in theirs.rewards]
+    if calls:
+        trace.info["judge_calls"] = [*calls, *trace.info.get("judge_calls", ())]
+    # Some releases saved no null for a reward that failed, so the others may be only a part of the total.
+    is_partial = theirs.rewards and not old.ok and all(old.rewards.values())
+    if is_partial or any(trace.rewards[name] is None for name in theirs.rewards):
+        trace.errors += [error for error in old.errors if not error.retried]
+        trace.dropped, theirs.dropped = old.dropped, old.signals[INHERITED].dropped
+        trace.ok = trace.dropped is not None
+
+
+def _hide_state(agent_task: AgentTask, trace: Trace) -> None:
+    """Any use of it raises, since a default would pass for what the rollout did."""
+    state = agent_task.task_setup.for_role(trace.agent.name).state_type.model_construct()
+    state.__dict__.clear()
+    object.__setattr__(state, "__class__", _unknown(type(state)))
+    trace.state = state
+
+
+@functools.lru_cache(maxsize=64)
+def _unknown(kind: type[State]) -> type[State]:
+    def refuse(self: State, name: str = "…", *_: Any) -> NoReturn:
+        raise StateNotSaved(name)
+
+    def __getattribute__(self: State, name: str) -> Any:
+        return object.__getattribute__(self, name) if name.startswith("__") else refuse(self, name)
+
+    uses = dict.fromkeys(["__getitem__", "__setitem__", "__setattr__", "__contains__", "__iter__"], refuse)
+    return type(kind.__name__, (kind,), {**uses, "__getattribute__": __getattribute__, "__module__": kind.__module__})

@@ -125,19 +125,18 @@ class SavedEpisodes:
                 )
             left_out = [entry for entry, line_of in sources.values() if line_of is current_line]
             self._writer.park(current_line(entry) for entry in left_out if entry.offset < 0)
-            if not self._is_tidy(survey, current):
+            if not self._is_tidy(survey, current, current_line):
                 to_park = {entry.offset for entry in left_out}
                 self._writer.rewrite(survey.kept, to_park, survey.added_rows(), reading.close)
         rescue.release(self._run_id)
         return self._annotated(survey, sum(entry.status != "failed" for entry, _ in sources.values()))
 
-    def _is_tidy(self, survey: "_Survey", current: list[Entry]) -> bool:
+    def _is_tidy(self, survey: "_Survey", current: list[Entry], line_of: LineOf) -> bool:
         file = self._current.file
         size = file.stat().st_size if file.exists() else 0
         if survey.added or sum(entry.length for entry in current if entry.offset in survey.kept) != size:
             return False
-        with self._current.snapshot() as (_, line_of):
-            return not current or line_of(max(current, key=lambda entry: entry.offset)).endswith(b"\n")
+        return not current or line_of(max(current, key=lambda entry: entry.offset)).endswith(b"\n")
 
     def _annotated(self, survey: "_Survey", parked: int) -> ResumeState:
         found = survey.found
@@ -165,19 +164,19 @@ class SavedEpisodes:
         return found
 
 
+@dataclass
 class _Survey:
     """Sorts saved episodes into those to keep, to score again and to play again."""
 
-    def __init__(self, context: RunContext, force: bool) -> None:
-        self.found = ResumeState()
-        self.force = force
-        self.kept: set[int] = set()
-        self.changed: set[str] = set()
-        self.unreadable = 0
-        self.beyond_scoring = 0
-        self._context = context
-        self._tried: set[str] = set()
-        self.added: list[tuple[AnyTask, Entry, LineOf, bool]] = []
+    _context: RunContext
+    force: bool
+    found: ResumeState = field(default_factory=ResumeState)
+    kept: set[int] = field(default_factory=set)
+    added: list[tuple[AnyTask, Entry, LineOf, bool]] = field(default_factory=list)
+    changed: set[str] = field(default_factory=set)
+    unreadable: int = 0
+    beyond_scoring: int = 0
+    _tried: set[str] = field(default_factory=set)
 
     def take(self, task: AnyTask, entry: Entry, line_of: LineOf, *, in_place: bool) -> None:
         try:

@@ -56,24 +56,20 @@ def make_plan(taskset: Taskset, n: int | None, rollouts: int, context: RunContex
     for task in taskset if n is None else taskset.take(n):
         if abandoned.is_set():
             raise Abandoned
-        _check_task(task, context)
+        prompt = task.data.prompt
+        # Another flow may open the conversation itself.
+        if context.flow.scores_a_reply and not (prompt.strip() if isinstance(prompt, str) else prompt):
+            raise ConfigError(
+                f"Task {task.data.idx} has an empty prompt. Fill it in, or leave such tasks out with "
+                "env.tasks = env.tasks.filter(lambda task: task.data.prompt_text.strip())."
+            )
+        context.check_task(task)
         plan.tasks.append(task)
         plan.occurrences.append(seen[task.hash])
         seen[task.hash] += 1
     if not plan.tasks:
         raise ConfigError("There are no tasks to run: the taskset, or this selection of it, is empty.")
     return plan
-
-
-def _check_task(task: AnyTask, context: RunContext) -> None:
-    prompt = task.data.prompt
-    # Another flow may open the conversation itself.
-    if context.flow.scores_a_reply and not (prompt.strip() if isinstance(prompt, str) else prompt):
-        raise ConfigError(
-            f"Task {task.data.idx} has an empty prompt. Fill it in, or leave such tasks out with "
-            "env.tasks = env.tasks.filter(lambda task: task.data.prompt_text.strip())."
-        )
-    context.check_task(task)
 
 
 class Budget(BaseConfig):
@@ -96,13 +92,13 @@ class Budget(BaseConfig):
         return self
 
 
+@dataclass
 class Spending:
     """What a run has used so far, to hold against its Budget."""
 
-    def __init__(self) -> None:
-        self.episodes = 0
-        self.tokens = 0
-        self.cost = 0.0
+    episodes: int = 0
+    tokens: int = 0
+    cost: float = 0.0
 
     def add(self, usage: Usage | None) -> None:
         if usage:

@@ -93,14 +93,6 @@ Subscriber = Callable[[Event], None]
 """Called on the run's loop. An exception from one stops the run."""
 
 
-@dataclass
-class Halt:
-    """A decision to start no more episodes. Those in flight get `patience` seconds, or as long as they need."""
-
-    error: Exception | None = None
-    patience: float | None = None
-
-
 class EpisodeSource(ABC):
     """Where episodes come from and how they are made."""
 
@@ -111,7 +103,7 @@ class EpisodeSource(ABC):
     def serving(self, scheduler: "Scheduler") -> contextlib.AbstractAsyncContextManager[Iterator[Work]]:
         """While open, gives each owed episode with the work that fills it in."""
 
-    def admits(self, in_flight: int) -> bool | Halt:
+    def admits(self, in_flight: int) -> bool:
         """Whether another episode may start now."""
         return True
 
@@ -134,8 +126,9 @@ class Scheduler:
         self._work: Iterator[Work] = iter(())
         self._in_flight: dict[asyncio.Future[bytes | None], Episode] = {}
         self.unstarted = source.owed
-        self._recorded = 0
-        self._halt: Halt | None = None
+        self.recorded = 0
+        self._halted = False
+        self._error: Exception | None = None
         self._deadline: float | None = None
         self._stopping = False
         self._ramp: asyncio.Handle | None = None
@@ -154,7 +147,11 @@ class Scheduler:
         self._driver = asyncio.create_task(self._drive())
         try:
             with collecting_less_often(_OBJECTS_PER_EPISODE * min(self.concurrency, self.unstarted)):
-                await self._watch(self._driver)
+                while not self._driver.done():
+                    await asyncio.wait([self._driver], timeout=HEARTBEAT_SECONDS)
+                    self._publish(Tick())
+                    if self._stopping or (self._deadline is not None and time.monotonic() > self._deadline):
+                        self._cut_off()
         except asyncio.CancelledError as interrupt:
             show_briefly(interrupt)
             self._cut_off()
@@ -162,8 +159,8 @@ class Scheduler:
             raise
         finally:
             self._end()
-        if self._halt and self._halt.error:
-            raise self._halt.error
+        if self._error:
+            raise self._error
 
     def start(self) -> None:
         """Run on the background loop."""
@@ -181,8 +178,8 @@ class Scheduler:
             show_briefly(interrupt)
             await in_thread(self.stop)
             raise
-        if self._halt and self._halt.error:
-            raise self._halt.error
+        if self._error:
+            raise self._error
 
     def stop(self) -> None:
         """From any thread. From another than the run's own, it returns once the run has ended."""
@@ -197,11 +194,13 @@ class Scheduler:
                 loop.call_soon_threadsafe(self._cut_off)
         self.ended.wait(_STOP_SECONDS)
 
-    def halt(self, halt: Halt) -> None:
-        if self._halt is None or (halt.error and not self._halt.error):
-            self._halt = halt
-            self._deadline = None if halt.patience is None else time.monotonic() + halt.patience
-            if halt.error and halt.patience is None and self._in_flight:
+    def halt(self, error: Exception | None = None, patience: float | None = None) -> None:
+        """Start no more episodes. Those in flight get `patience` seconds, or as long as they need."""
+        if not self._halted or (error and not self._error):
+            self._halted = True
+            self._error = error
+            self._deadline = None if patience is None else time.monotonic() + patience
+            if error and patience is None and self._in_flight:
                 self.notify("Stopping once the episodes in flight have ended.", is_warning=False)
 
     def notify(self, text: str, is_warning: bool = True) -> None:
@@ -210,13 +209,6 @@ class Scheduler:
             self._notices[text] = Notice(text, is_warning)
             if self._loop:
                 self._publish(self._notices[text])
-
-    async def _watch(self, driver: asyncio.Task[None]) -> None:
-        while not driver.done():
-            await asyncio.wait([driver], timeout=HEARTBEAT_SECONDS)
-            self._publish(Tick())
-            if self._stopping or (self._deadline is not None and time.monotonic() > self._deadline):
-                self._cut_off()
 
     def _cut_off(self) -> None:
         self._stopping = True
@@ -235,42 +227,36 @@ class Scheduler:
                 finally:
                     await self._wind_down()
         except Exception as error:
-            self.halt(Halt(error))
+            self.halt(error)
 
     def _fill(self) -> None:
         self._ramp = None
         try:
             for _ in range(_STARTS_PER_TURN):
-                if not (self.unstarted and len(self._in_flight) < self.concurrency and self._may_start()):
+                if not self._may_start():
                     break
-                self._start_next()
+                episode, work = next(self._work)
+                self.unstarted -= 1
+                task = asyncio.ensure_future(work)
+                self._in_flight[task] = episode
+                task.add_done_callback(self._on_done)
+                self._publish(EpisodeStarted(episode))
             else:
                 self._ramp = asyncio.get_running_loop().call_soon(self._fill)
         except Exception as error:
-            self.halt(Halt(error))
+            self.halt(error)
         if not self._in_flight and not self._stopping:
             self._idle.set()
 
-    def _start_next(self) -> None:
-        episode, work = next(self._work)
-        self.unstarted -= 1
-        task = asyncio.ensure_future(work)
-        self._in_flight[task] = episode
-        task.add_done_callback(self._on_done)
-        self._publish(EpisodeStarted(episode))
-
     def _may_start(self) -> bool:
-        if self._halt or self._stopping:
+        if self._halted or self._stopping or not self.unstarted:
             return False
-        verdict = self._source.admits(len(self._in_flight))
-        if isinstance(verdict, Halt):
-            self.halt(verdict)
-        return verdict is True
+        return len(self._in_flight) < self.concurrency and self._source.admits(len(self._in_flight))
 
     def _on_done(self, task: asyncio.Future[bytes | None]) -> None:
         error = None if task.cancelled() else task.exception()
         if isinstance(error, Exception):
-            self.halt(Halt(error))
+            self.halt(error)
         if (episode := self._in_flight.pop(task, None)) is not None:
             ran_to_end = not task.cancelled() and error is None
             self._conclude(episode, ran_to_end=ran_to_end, row=task.result() if ran_to_end else None)
@@ -280,7 +266,7 @@ class Scheduler:
     def _conclude(self, episode: Episode, *, ran_to_end: bool, row: bytes | None = None) -> None:
         # A whole transcript is paid for, so it is kept even if its scoring was cut short.
         if (ran_to_end or awaits_only_scoring(episode)) and self._source.review(episode):
-            self._recorded += 1
+            self.recorded += 1
             self._publish(EpisodeEnded(episode, row))
         else:
             self._publish(EpisodeAbandoned(episode))
@@ -298,14 +284,13 @@ class Scheduler:
         while self._in_flight:
             self._conclude(self._in_flight.popitem()[1], ran_to_end=False)
         self._stopping, self._work = True, iter(())
-        error = self._halt.error if self._halt else None
-        state: RunState = "failed" if error else "finished" if self._recorded == self._source.owed else "stopped"
-        ending = RunEnded(state, error)
+        state: RunState = "failed" if self._error else "finished" if self.recorded == self._source.owed else "stopped"
+        ending = RunEnded(state, self._error)
         for subscriber in self.subscribers:
             try:
                 subscriber(ending)
             except Exception as raised:
-                self._halt, ending = Halt(raised), RunEnded("failed", raised)
+                self._error, ending = raised, RunEnded("failed", raised)
         # A Run keeps its scheduler, and must not keep the plan alive with it.
         self.subscribers = []
         del self._source
@@ -316,7 +301,7 @@ class Scheduler:
             try:
                 subscriber(event)
             except Exception as error:
-                self.halt(Halt(error))
+                self.halt(error)
 
 
 class _GivenWork(EpisodeSource):
@@ -332,14 +317,11 @@ class _GivenWork(EpisodeSource):
 async def run_all(work: Iterator[Work], owed: int, concurrency: int, subscribers: Iterable[Subscriber] = ()) -> None:
     """Schedule work that is no part of a saved run, such as a check. Returns only if all of it was done."""
     scheduler = Scheduler(_GivenWork(work, owed), concurrency)
-
-    def refuse_gaps(event: Event) -> None:
-        if type(event) is RunEnded and event.state == "stopped":
-            scheduler.halt(Halt(TaskError("A function of yours raised CancelledError, so a task has no result.")))
-
-    scheduler.subscribers += [*subscribers, refuse_gaps]
+    scheduler.subscribers += subscribers
     try:
         await scheduler.run()
     except asyncio.CancelledError as interrupt:
         show_briefly(interrupt, "Interrupted.")
         raise
+    if scheduler.recorded != owed:
+        raise TaskError("A function of yours raised CancelledError, so a task has no result.")

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from vfnb.models.model import Model, describe_model, spec_of
+from vfnb.models.model import Model, ModelSpec, describe_model, spec_of
 from vfnb.records.trace import LIMITS
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.flows.base import SingleAgent, flow_name, has_hook
-from vfnb.rollout.task_setup import TaskSetups
 from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
@@ -62,8 +61,7 @@ def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]
         "tools": tools,
         "code": code,
         "hooks": hooks,
-        "signals": describe_signals(context.setups),
-        "finalize": context.finalizer.version,
+        **describe_scoring(context)["env"],
     }
     settings = {"model": client.pop("name"), "client": client, "sampling": sampling, "env": env, "python": _PYTHON}
     return dict(jsonable(settings))
@@ -76,20 +74,14 @@ def _describe_role(role: Role) -> dict[str, Any]:
     return described | own_model | ({} if role.tools is None else {"has_own_tools": True})
 
 
-def describe_signals(setups: TaskSetups) -> dict[str, Any]:
-    return {
-        key: {"weight": bound.signal.weight, "version": bound.version}
-        for task_setup in setups.all()
-        for key, bound in task_setup.scorer.signals.items()
-    }
-
-
 def describe_scoring(context: RunContext) -> Settings:
     """Enough for `scoring_differences`."""
-    return {
-        "env": {"signals": describe_signals(context.setups), "finalize": context.finalizer.version},
-        "python": _PYTHON,
+    signals = {
+        key: {"weight": bound.signal.weight, "version": bound.version}
+        for task_setup in context.setups.all()
+        for key, bound in task_setup.scorer.signals.items()
     }
+    return {"env": {"signals": signals, "finalize": context.finalizer.version}, "python": _PYTHON}
 
 
 def differences(saved: Settings, now: Settings) -> list[str]:
@@ -100,7 +92,7 @@ def differences(saved: Settings, now: Settings) -> list[str]:
         for name in before | after
         if before.get(name) != after.get(name)
     ]
-    return [*lines, *_tool_differences(saved, now), *_code_differences(saved, now), *_model_code_difference(saved, now)]
+    return [*lines, *_tool_differences(saved, now), *_code_differences(saved, now)]
 
 
 def scoring_differences(saved: Settings, now: Settings) -> list[str]:
@@ -130,30 +122,28 @@ def env_differences(saved: Settings, now: Settings) -> list[str]:
     return lines or [f"the settings of its {key} changed" for key in others]
 
 
-def cautions(saved: Settings, now: Settings) -> list[str]:
+def cautions(saved: Settings, now: Settings) -> Iterator[str]:
     """Changes that are usually harmless, such as a server on a new port or a mended hook."""
-    found = []
     old_url, new_url = (settings.get("client", {}).get("base_url") for settings in (saved, now))
     if old_url and new_url and old_url != new_url:
-        found.append(f"{MOVED}: earlier episodes came from {old_url}, later ones from {new_url}.")
+        yield f"{MOVED}: earlier episodes came from {old_url}, later ones from {new_url}."
     old_hooks = saved.get("env", {}).get("hooks", {})
     for key, version in now["env"]["hooks"].items():
         if old_hooks.get(key) != version and _same_python(saved, now):
-            found.append(
+            yield (
                 f"The {_in_words(key)}, or something that it reads, has changed; episodes that it has seen are kept."
             )
     for name, old in saved.get("env", {}).get("tools", {}).items():
         new = now["env"]["tools"].get(name, {})
         if old.get("code") == new.get("code") and old.get("data") != new.get("data"):
-            found.append(f"Data or a library that the tool {name} reads has changed; episodes that used it are kept.")
+            yield f"Data or a library that the tool {name} reads has changed; episodes that used it are kept."
     env = now["env"]
     has_code = env["tools"] or env["hooks"] or "program" in env["agent"]["harness"] or now["client"].get("code")
     if saved.get("python") and not _same_python(saved, now) and has_code:
-        found.append(
+        yield (
             f"Earlier episodes were made on Python {saved['python']}, later ones on {now['python']}. Code cannot be "
             "compared between the two, so an edit to a tool, hook, stop, flow or harness would have gone unnoticed."
         )
-    return found
 
 
 def _decisive(settings: Settings, with_code: bool) -> dict[str, Any]:
@@ -204,6 +194,9 @@ def _code_differences(saved: Settings, now: Settings) -> Iterator[str]:
             yield f"the {_in_words(key)} is {'new' if key in after else 'gone'}"
         elif before[key] != after[key] and _same_python(saved, now):
             yield f"the {_in_words(key)}, or a setting that it reads, changed"
+    old, new = saved.get("client", {}).get("code"), now["client"].get("code")
+    if old and new and old != new and saved["model"] == now["model"] and _same_python(saved, now):
+        yield f"model: its function's code changed (if it is the same model, give from_function name={now['model']!r})"
 
 
 def _tool_differences(saved: Settings, now: Settings) -> Iterator[str]:
@@ -214,12 +207,6 @@ def _tool_differences(saved: Settings, now: Settings) -> Iterator[str]:
         parts = ["description", "parameters", *(["code"] if _same_python(saved, now) else [])]
         if changed := [part for part in parts if before[name].get(part) != after[name][part]]:
             yield f"tools: the {' and '.join(changed)} of {name} changed"
-
-
-def _model_code_difference(saved: Settings, now: Settings) -> Iterator[str]:
-    before, after = saved.get("client", {}).get("code"), now["client"].get("code")
-    if before and after and before != after and saved["model"] == now["model"] and _same_python(saved, now):
-        yield f"model: its function's code changed (if it is the same model, give from_function name={now['model']!r})"
 
 
 def _same_python(saved: Settings, now: Settings) -> bool:
@@ -277,11 +264,10 @@ def model_keys(model: Model) -> tuple[Settings, Gaps]:
         "requests_per_minute": spec.pace and round(60.0 / spec.pace.interval, 6),
         "prices": spec.prices and spec.prices.model_dump(),
     }
-    return {"model": model.name, "client": client}, _endpoint_gaps(model)
+    return {"model": model.name, "client": client}, _endpoint_gaps(spec)
 
 
-def _endpoint_gaps(model: Model) -> Gaps:
-    spec = spec_of(model)
+def _endpoint_gaps(spec: ModelSpec) -> Gaps:
     if spec.client is not None:
         return dict.fromkeys(("client.base_url", "client.api_key_var"), "its model had a client object of its own")
     gaps = {}

@@ -12,7 +12,7 @@ from pydantic import ConfigDict, Field
 
 from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, describe
-from vfnb.scoring.signal import Kind, Signal
+from vfnb.scoring.signal import Kind, Signal, make_signal
 from vfnb.support.text import did_you_mean
 
 _MODEL_KEYS = ("base_url", "api_key_var", "headers_from_env", "dialect", "requests_per_minute", "prices", "retries")
@@ -122,27 +122,22 @@ def _apply(
                 f"The config retunes the {kind} {name!r}, which does not exist.{hint} To add it, give fn."
             )
         home = methods if old in methods else functions
-        home[home.index(old)] = old.retuned(**chosen)
+        home[home.index(old)] = make_signal(old, kind, **chosen)
         return
-    function = _function(entry.fn, f"{kind} {name!r}")
+    from vfnb.support.importing import import_object
+
+    try:
+        function = import_object(entry.fn) if isinstance(entry.fn, str) else entry.fn
+    except Exception as error:
+        raise ConfigError(
+            f"The fn of the {kind} {name!r}, {entry.fn!r}, cannot be imported: {describe(error)}"
+        ) from error
     # A new function takes its predecessor's place in the total, but keeps its own needs, such as a process.
     inherited: dict[str, Any] = {"weight": old.weight, "priority": old.priority} if old else {}
-    own = function.settings() if isinstance(function, Signal) else {}
-    function = function.function if isinstance(function, Signal) else function
-    settings: dict[str, Any] = own | inherited | chosen | {"name": name}
-    new = Signal(function, kind, **settings)
+    new = make_signal(function, kind, **(inherited | chosen), name=name)
     if old in methods:
         methods.remove(old)
     if old in functions:
         functions[functions.index(old)] = new
     else:
         functions.append(new)
-
-
-def _function(fn: str | Callable[..., Any], label: str) -> Any:
-    from vfnb.support.importing import import_object
-
-    try:
-        return import_object(fn) if isinstance(fn, str) else fn
-    except Exception as error:
-        raise ConfigError(f"The fn of the {label}, {fn!r}, cannot be imported: {describe(error)}") from error

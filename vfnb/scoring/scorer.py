@@ -45,6 +45,10 @@ class SignalTimeout(TaskError):
     """A signal outran its own timeout."""
 
 
+class _Offline(TaskError):
+    """The signal needs something that only a live episode has."""
+
+
 class BoundSignal:
     """A reward or metric that is ready to call, with its version. `owner` is a task, if it is one's method."""
 
@@ -62,7 +66,13 @@ class BoundSignal:
         if signal.process and self.arguments.uses_sandbox:
             raise ConfigError(f"The {self.label} uses a sandbox, which cannot be sent to a process. Drop process=True.")
         if signal.process:
-            self._check_it_travels()
+            try:
+                pack((signal.function, self._owner))
+            except Exception as error:
+                raise ConfigError(
+                    f"The {self.label} has process=True, but something that it uses cannot be sent to a process "
+                    f"({describe(error)}). Create that object inside the function, or drop process=True."
+                ) from None
         # A grader's package or a judge's key must not turn out to be missing after the policy has been paid.
         check = getattr(getattr(signal.function, "func", signal.function), "__vfnb_check__", None)
         self.is_built_in = check is not None
@@ -79,29 +89,26 @@ class BoundSignal:
         if signal.process and trace.deployment:
             trace = trace.model_copy(update={"deployment": None})
         named = self.arguments.build(trace)
-        if signal.timeout is None and not signal.process:
-            return await call_user(signal.function, self._on_loop, *positional, **named)
         try:
             if signal.process:
                 return await pool.call(pack(functools.partial(signal.function, *positional, **named)), signal.timeout)
+            if signal.timeout is None:
+                return await call_user(signal.function, self._on_loop, *positional, **named)
             async with asyncio.timeout(signal.timeout) as deadline:
                 return await call_user(signal.function, self._on_loop, *positional, **named)
         except TimeoutError:
-            if signal.process or deadline.expired():
+            if signal.timeout and (signal.process or deadline.expired()):
                 raise SignalTimeout(f"timed out after {signal.timeout:g} s") from None
+            raise
+        except StateNotSaved as error:
+            raise _Offline(f"it reads state.{error}, which was not saved with the episode") from None
+        except WorkerFailure as error:
+            if error.kind == StateNotSaved.__name__:
+                raise _Offline("it reads state that was not saved with the episode") from None
             raise
 
     def _digest(self, depth: Depth) -> str:
         return fingerprint(self.signal.function, depth, owner=self._owner).digest
-
-    def _check_it_travels(self) -> None:
-        try:
-            pack((self.signal.function, self._owner))
-        except Exception as error:
-            raise ConfigError(
-                f"The {self.label} has process=True, but something that it uses cannot be sent to a process "
-                f"({describe(error)}). Create that object inside the function, or drop process=True."
-            ) from None
 
 
 def _short_digest(value: object) -> str:
@@ -120,10 +127,7 @@ class Scorer:
             if self.signals.setdefault(bound.key, bound) is not bound:
                 kind, name = bound.signal.kind, bound.signal.name
                 raise ConfigError(f'Two {kind}s are called {name!r}. Name one with vf.{kind}(fn, name="other").')
-
-    @functools.cached_property
-    def _turn(self) -> Any:
-        return next(filter(None, (bound.arguments.turn for bound in self.signals.values())), None)
+        self._turn: Any = next(filter(None, (bound.arguments.turn for bound in self.signals.values())), None)
 
     @property
     def metrics_version(self) -> str:
@@ -246,11 +250,12 @@ class Scorer:
 
 def scores_of(trace: Trace, key: str) -> EarlierScores:
     run = trace.signals[key]
-    rewards, metrics = (
-        {name: trace.rewards[name] for name in run.rewards},
-        {name: trace.metrics[name] for name in run.metrics},
+    return EarlierScores(
+        run=run,
+        rewards={name: trace.rewards[name] for name in run.rewards},
+        metrics={name: trace.metrics[name] for name in run.metrics},
+        dropped=trace.dropped if run.dropped else None,
     )
-    return EarlierScores(run=run, rewards=rewards, metrics=metrics, dropped=trace.dropped if run.dropped else None)
 
 
 def put_back(trace: Trace, key: str, scores: EarlierScores) -> None:
@@ -347,20 +352,19 @@ async def _run(
             return
         if bound.arguments.uses_sandbox and not trace.deployment and (trace.workspace or bound.arguments.needs_sandbox):
             raise _Offline("it needs the agent's sandbox, which a saved episode no longer has")
-        _record(bound, trace, await _call(bound, task, trace, pool))
+        _record(bound, trace, await bound.call(task, trace, pool))
     except asyncio.CancelledError as error:
         if is_being_cancelled():
             forget(trace, [bound.key])
             raise
         _fail(bound, trace, error)
+    except Forfeit as forfeit:
+        _forfeit(bound, trace, forfeit.score)
     except (Exception, SystemExit) as error:
         if isinstance(error, _Offline):
             offline.append(bound.key)
         trace.is_timeout |= isinstance(error, SignalTimeout)
-        if isinstance(error, Forfeit):
-            _forfeit(bound, trace, error.score)
-        else:
-            _fail(bound, trace, error)
+        _fail(bound, trace, error)
     finally:
         running_signal.reset(token)
         scores_read.reset(reading)
@@ -377,26 +381,11 @@ def _forfeit(bound: BoundSignal, trace: Trace, score: Score) -> None:
         _fail(bound, trace, TaskError(f"it could not run: {score.reason}"))
 
 
-class _Offline(TaskError):
-    """The signal needs something that only a live episode has."""
-
-
-async def _call(bound: BoundSignal, task: object, trace: Trace, pool: ProcessPool) -> Any:
-    try:
-        return await bound.call(task, trace, pool)
-    except StateNotSaved as error:
-        raise _Offline(f"it reads state.{error}, which was not saved with the episode") from None
-    except WorkerFailure as error:
-        if error.kind == StateNotSaved.__name__:
-            raise _Offline("it reads state that was not saved with the episode") from None
-        raise
-
-
 async def lost_state_read_by(bound: BoundSignal, task: object, trace: Trace) -> str | None:
     """Try a signal on a copy of a saved trace. Returns why it cannot run, if it reads state that was not saved."""
     with contextlib.closing(ProcessPool()) as pool:
         try:
-            await _call(bound, task, trace, pool)
+            await bound.call(task, trace, pool)
         except (Exception, SystemExit) as error:
             return str(error) if isinstance(error, _Offline) else None
     return None

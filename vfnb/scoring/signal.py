@@ -213,9 +213,6 @@ class Signal:
         chosen = {"weight": self.weight, "priority": self.priority, "timeout": timeout, "process": self.process}
         return chosen | {"name": self.name if self.is_named else None, "skip_scoring": self.skip_scoring}
 
-    def retuned(self, **settings: Any) -> "Signal":
-        return Signal(self.function, self.kind, **(self.settings() | settings))
-
     def __repr__(self) -> str:
         weight = f", weight {self.weight:g}" if self.kind == "reward" else ""
         return f"<{self.kind} {self.name}{weight}>"
@@ -237,13 +234,17 @@ def _check(function: object, kind: Kind, weight: object, priority: object, timeo
         raise ConfigError(f"A {kind}'s timeout must be seconds, or 0 for none, not {timeout!r}.")
 
 
+def make_signal(function: Function, kind: Kind, **settings: Any) -> Signal:
+    """If `function` is a Signal already, it keeps those of its settings that are not given."""
+    if isinstance(function, Signal):
+        return Signal(function.function, kind, **(function.settings() | settings))
+    return Signal(function, kind, **settings)
+
+
 def _make(function: Function | None, kind: Kind, **given: Any) -> Any:
     if function is None:
         return lambda decorated: _make(decorated, kind, **given)
-    chosen = {key: value for key, value in given.items() if value is not None}
-    if isinstance(function, Signal):
-        return Signal(function.function, kind, **(function.settings() | chosen))
-    return Signal(function, kind, **chosen)
+    return make_signal(function, kind, **{key: value for key, value in given.items() if value is not None})
 
 
 @overload
@@ -367,12 +368,12 @@ def intercept(fn: Function | None = None, /, *, name: str | None = None, priorit
 def as_signals(given: Any, kind: Kind) -> list[Signal]:
     """Signals from one function, a list of them, or a dict of them by name."""
     if isinstance(given, dict):
-        return [_make(function, kind, name=str(name)) for name, function in given.items()]
+        return [make_signal(function, kind, name=str(name)) for name, function in given.items()]
     items = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     signals = [_as_signal(item, kind) for item in items]
     lambdas = [position for position, signal in enumerate(signals) if signal.name == "lambda" and not signal.is_named]
     for number, position in enumerate(lambdas[1:], start=2):
-        signals[position] = _make(signals[position], kind, name=f"lambda_{number}")
+        signals[position] = make_signal(signals[position], kind, name=f"lambda_{number}")
     return signals
 
 
@@ -381,7 +382,7 @@ def _as_signal(item: Any, kind: Kind) -> Signal:
         return Signal(item, kind)
     if item.kind != kind and not {item.kind, kind} <= {"reward", "metric"}:
         raise ConfigError(f"{item.name} was made with vf.{item.kind}, so it goes in {item.kind}s=, not in {kind}s=.")
-    return item if item.kind == kind else Signal(item.function, kind, **item.settings())
+    return item if item.kind == kind else make_signal(item, kind)
 
 
 def by_priority(methods: Iterable[Signal], functions: Iterable[Signal], task: object) -> list[tuple[Signal, object]]:
@@ -395,7 +396,7 @@ def signals_of(kind: type) -> list[Signal]:
     members = {name: inspect.getattr_static(kind, name) for name in dir(kind)}
     unwrapped = {name: getattr(member, "__func__", member) for name, member in members.items()}
     found = [
-        signal if signal.is_named or signal.name == name else _make(signal, signal.kind, name=name)
+        signal if signal.is_named or signal.name == name else make_signal(signal, signal.kind, name=name)
         for name, signal in unwrapped.items()
         if isinstance(signal, Signal)
     ]

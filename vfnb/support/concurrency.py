@@ -6,7 +6,6 @@ import contextlib
 import contextvars
 import functools
 import gc
-import importlib
 import importlib.util
 import inspect
 import os
@@ -15,7 +14,6 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from vfnb.support.notebook import running_shell
@@ -29,7 +27,7 @@ _PATIENCE_SECONDS = 0.002
 HEARTBEAT_SECONDS = 0.1
 _CLEAN_UP_SECONDS = 5.0
 
-caller_is_blocked: ContextVar[bool] = ContextVar("caller_is_blocked", default=False)
+caller_is_blocked: contextvars.ContextVar[bool] = contextvars.ContextVar("caller_is_blocked", default=False)
 """True inside `wait`, where the kernel cannot handle a click."""
 
 _lock = threading.Lock()
@@ -44,9 +42,6 @@ class _Pool:
     """Daemon threads, made as they are needed, so that a call which never returns blocks nothing."""
 
     def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._idle = 0
@@ -116,27 +111,25 @@ class _Batch:
     def _hand_back(self) -> None:
         self._loop_was_woken = False
         while self._finished:
-            _settle(*self._finished.popleft())
-
-
-def _settle(future: "asyncio.Future[Any]", result: Any, error: BaseException | None) -> None:
-    if future.done():
-        return
-    if error is None:
-        future.set_result(result)
-    elif isinstance(error, StopIteration | SystemExit | KeyboardInterrupt):
-        # A future refuses the first, and the others would take the event loop down with them.
-        wrapper = RuntimeError(f"the function raised {error!r}")
-        wrapper.__cause__ = error
-        future.set_exception(wrapper)
-    else:
-        future.set_exception(error)
+            future, result, error = self._finished.popleft()
+            if future.done():
+                continue
+            if error is None:
+                future.set_result(result)
+            elif isinstance(error, StopIteration | SystemExit | KeyboardInterrupt):
+                # A future refuses the first, and the others would take the event loop down with them.
+                wrapper = RuntimeError(f"the function raised {error!r}")
+                wrapper.__cause__ = error
+                future.set_exception(wrapper)
+            else:
+                future.set_exception(error)
 
 
 _pool = _Pool()
 _open = threading.local()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.reset)
+    # A forked process has none of the threads.
+    os.register_at_fork(after_in_child=functools.partial(_Pool.__init__, _pool))
 
 
 def in_thread(call: Callable[[], T]) -> "asyncio.Future[T]":

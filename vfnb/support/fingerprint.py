@@ -36,7 +36,6 @@ _OUTER_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 PADDING = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL"})
 JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
-_NAMED = frozenset(dis.hasname)
 _IMPORTERS = ("__import__", "import_module")
 _GROWING_METHODS = frozenset({"add", "append", "appendleft", "extend", "setdefault"})
 
@@ -119,7 +118,7 @@ def _shape(code: CodeType, steps: Sequence[dis.Instruction]) -> str:
     place = functools.partial(bisect.bisect_left, [step.offset for step in steps])
 
     def argument(step: dis.Instruction) -> object:
-        return place(step.argval) if step.opcode in JUMPS else step.argval if step.opcode in _NAMED else step.arg
+        return place(step.argval) if step.opcode in JUMPS else step.argval if step.opcode in dis.hasname else step.arg
 
     parts: list[object] = [(step.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(step)) for step in steps]
     handlers = getattr(dis.Bytecode(code), "exception_entries", ())
@@ -136,10 +135,6 @@ def enclosed(function: FunctionType) -> dict[str, Any]:
         except ValueError:
             continue
     return values
-
-
-def slot_names(kind: type) -> list[str]:
-    return [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
 
 
 def reads_parameter(function: Callable[..., Any], name: str, *, besides_super: bool = False) -> bool:
@@ -285,10 +280,14 @@ class Fingerprint:
 
 def fingerprint(function: Any, depth: Depth = Depth.EVERYTHING, *, owner: object = None) -> Fingerprint:
     """The digest of a function. `owner` is an unbound method's `self`, of which only what the code names counts."""
-    # The first walk follows only the methods that are called, so that a setter or a constructor marks no scratch.
-    survey = Walk(Depth.EVERYTHING, _package(function), None).over(function, owner)
-    walk = Walk(depth, survey.package, scratch_places(survey.functions, survey.instances)).over(function, owner)
+    walk = _walk(function, depth, _package(function), owner)
     return Fingerprint(walk.hasher.hexdigest()[:16], frozenset(walk.words))
+
+
+def _walk(root: Any, depth: Depth, package: str, owner: object = None) -> "Walk":
+    # The first walk follows only the methods that are called, so that a setter or a constructor marks no scratch.
+    survey = Walk(Depth.EVERYTHING, package, None).over(root, owner)
+    return Walk(depth, package, scratch_places(survey.functions, survey.instances)).over(root, owner)
 
 
 @dataclass(frozen=True)
@@ -307,8 +306,7 @@ def reach(roots: Iterable[Any], packages: Iterable[str]) -> Reach:
     """All that the digests of these values cover, if those installed `packages` are the user's too."""
     found, roots = Reach([], set(), set(), set()), list(roots)
     for package in ("", *packages):
-        survey = Walk(Depth.EVERYTHING, package, None).over(roots, None)
-        walk = Walk(Depth.EVERYTHING, package, scratch_places(survey.functions, survey.instances)).over(roots, None)
+        walk = _walk(roots, Depth.EVERYTHING, package)
         named = (value for _, value in walk.seen.values() if isinstance(value, FunctionType | type | ModuleType))
         found.things.extend(filter(walk.is_own, named))
         found.words.update(walk.words)
@@ -561,7 +559,8 @@ class Walk:
             self.visit_all([value.__dict__, value.__pydantic_extra__])
         elif self.is_own(kind):
             self.instances.append(value)
-            slots = (getattr(value, name, None) for name in slot_names(kind))
+            names = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
+            slots = (getattr(value, name, None) for name in names)
             self.visit_all([getattr(value, "__dict__", None), *slots])
         elif hasattr(kind, "to_csv"):
             self.write(value.to_csv())

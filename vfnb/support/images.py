@@ -19,7 +19,6 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _DATA_URL = re.compile(r"data:image/[\w.+-]+;base64,")
-_FORMATS = ("PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "AVIF")
 _EXIF_ORIENTATION = 0x0112
 
 
@@ -59,7 +58,6 @@ def image_url(image: Any) -> str:
 
 
 def load_image(data: bytes) -> Any:
-    """The PIL image in a file's bytes."""
     image = _open(data)
     image.load()  # Threads may share it, and loading is not safe for that.
     return image
@@ -90,7 +88,7 @@ def _file_of(value: Any) -> bytes | None:
 def _open(data: bytes) -> Any:
     from PIL import Image
 
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+    return Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP", "AVIF"))
 
 
 def _as_shown(image: Any) -> Any:

@@ -17,7 +17,7 @@ _SHORTEST = 4
 _UNMISTAKABLE = 10
 
 _lock = threading.Lock()
-_known: set[str] = set()
+_known: frozenset[str] = frozenset()
 _pattern: re.Pattern[str] | None = None
 
 
@@ -109,19 +109,18 @@ def explaining_arguments(place_of: Callable[[str, list[str]], str]) -> Callable[
 
 def remember(*values: str | None) -> None:
     """Hide these values, and the token in a value like `Bearer token`, from now on."""
-    global _pattern
+    global _known, _pattern
     whole = {value for value in values if value}
     tokens = {value.partition(" ")[2] for value in whole if value.lower().startswith(("bearer ", "basic "))}
     with _lock:
         fresh = {value for value in whole | tokens if len(value) >= _SHORTEST} - _known
         if fresh:
-            _known.update(fresh)
+            _known |= fresh
             _pattern = re.compile("|".join(map(_matcher, sorted(_known, key=len, reverse=True))))
 
 
 def remembered() -> frozenset[str]:
-    with _lock:
-        return frozenset(_known)
+    return _known
 
 
 def redact(text: str) -> str:

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import ipywidgets as widgets
 
-from vfnb.engine.game import Game, Turn
-from vfnb.engine.unsaved import task_at
+from vfnb.engine.unsaved import Game, Turn, task_at
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, VfnbError, describe
