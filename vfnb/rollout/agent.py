@@ -58,66 +58,42 @@ class Interaction:
     Outside an `async with`, as across cells, the first `turn` opens it.
     """
 
-    def __init__(self, _conversation: "Conversation") -> None:
-        self._conversation = _conversation
+    def __init__(
+        self,
+        _begin: Callable[[contextlib.AsyncExitStack], Awaitable[tuple["EpisodeContext", Rollout]]],
+        _first_messages: Callable[[list[Message]], list[Message]],
+        _hide_prompt: bool,
+        _is_in_a_cell: bool,
+    ) -> None:
+        self._begin = _begin
+        self._first_messages = _first_messages
+        self._hide_prompt = _hide_prompt
+        self._is_in_a_cell = _is_in_a_cell
+        self._rollout: Rollout | None = None
+        self._stack = contextlib.AsyncExitStack()
+        self._lock = asyncio.Lock()
+        self._has_begun = self._is_over = False
 
     @property
     def trace(self) -> Trace:
         """The attempt so far, with its `state`; once it is closed, with its rewards."""
-        if self._conversation.rollout is None:
+        if self._rollout is None:
             raise ConfigError("This interaction has not begun. Enter it with `async with`, or take a turn.")
-        return self._conversation.rollout.trace
+        return self._rollout.trace
 
     async def turn(self, message: Any = None) -> Segment:
         """Send text or messages, and let the agent work until it replies. A task's prompt is sent by a bare `turn()`.
 
         Check `.terminated` on the result: after such a turn, another one raises.
         """
-        return await self._conversation.turn(message)
-
-    async def close(self) -> Trace:
-        """End the conversation and score it. Closing it again does nothing."""
-        return await self._conversation.close()
-
-    async def __aenter__(self) -> Self:
-        async with self._conversation.opened():
-            return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        await (self.close() if kind is None else self._conversation.release())
-
-
-@dataclass(eq=False)
-class Conversation:
-    """The state of an Interaction. `begin` starts its rollout, and `first_messages` may add to its opening."""
-
-    begin: Callable[[contextlib.AsyncExitStack], Awaitable[tuple["EpisodeContext", Rollout]]]
-    first_messages: Callable[[list[Message]], list[Message]]
-    hide_prompt: bool
-    is_in_a_cell: bool
-    rollout: Rollout | None = None
-
-    def __post_init__(self) -> None:
-        self._stack = contextlib.AsyncExitStack()
-        self._lock = asyncio.Lock()
-        self._has_begun = self._is_over = self._is_closed = False
-
-    @contextlib.asynccontextmanager
-    async def opened(self) -> AsyncIterator[Rollout]:
-        """Its rollout, set up on first use, for one caller at a time."""
-        async with self._lock:
-            with interruptible() if self.is_in_a_cell else contextlib.nullcontext():
-                yield self.rollout or await self._open()
-
-    async def turn(self, message: Any) -> Segment:
-        async with self.opened() as rollout:
+        async with self._opened() as rollout:
             trace = rollout.trace
-            if self._is_closed or self._is_over:
+            if trace.is_completed or self._is_over:
                 why = trace.last_error or "a turn was cancelled" if rollout.has_failed else trace.stop_condition
                 raise ConfigError(f"The conversation is over ({why}). Stop when a turn's `.terminated` is true.")
             messages = self._to_send(rollout, message)
             if not self._has_begun:
-                messages = self.first_messages(messages)
+                messages = self._first_messages(messages)
             self._has_begun, before = True, len(trace.nodes)
             if trace.stop_condition is None:
                 await self._advance(rollout, messages)
@@ -134,33 +110,47 @@ class Conversation:
             return Segment([], terminated=True, failed=rollout.has_failed) if self._is_over else Segment(produced)
 
     async def close(self) -> Trace:
-        async with self.opened() as rollout:
-            if not self._is_closed:
+        """End the conversation and score it. Closing it again does nothing."""
+        async with self._opened() as rollout:
+            if not rollout.trace.is_completed:
                 try:
                     await rollout.finish("user_closed")
                 finally:
-                    await self.release()
+                    await self._release()
                 self._episode_context.watch(rollout.trace)
             return rollout.trace
 
-    async def release(self) -> None:
+    async def __aenter__(self) -> Self:
+        async with self._opened():
+            return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        await (self.close() if kind is None else self._release())
+
+    @contextlib.asynccontextmanager
+    async def _opened(self) -> AsyncIterator[Rollout]:
+        """Its rollout, set up on first use, for one caller at a time."""
+        async with self._lock:
+            with interruptible() if self._is_in_a_cell else contextlib.nullcontext():
+                yield self._rollout or await self._open()
+
+    async def _release(self) -> None:
         """Without `close` before it, the trace stays unfinished and counts as failed."""
-        if self.rollout and not self._is_closed:
-            self._is_closed = True
-            self._episode_context.conversations.remove(self)
-            await self.rollout.release()
+        if self._rollout and not self._rollout.trace.is_completed:
+            self._episode_context.open_interactions.remove(self)
+            await self._rollout.release()
         await self._stack.aclose()
 
     async def _open(self) -> Rollout:
         try:
-            self._episode_context, self.rollout = await self.begin(self._stack)
-            self._episode_context.conversations.append(self)
-            if not await self.rollout.set_up():
-                raise SetupFailed(str(self.rollout.trace.last_error))
+            self._episode_context, self._rollout = await self._begin(self._stack)
+            self._episode_context.open_interactions.append(self)
+            if not await self._rollout.set_up():
+                raise SetupFailed(str(self._rollout.trace.last_error))
         except BaseException:
-            await self.release()
+            await self._release()
             raise
-        return self.rollout
+        return self._rollout
 
     async def _advance(self, rollout: Rollout, messages: list[Message]) -> None:
         with self._episode_context.at_work():
@@ -173,7 +163,7 @@ class Conversation:
                 raise
 
     def _to_send(self, rollout: Rollout, message: Any) -> list[Message]:
-        opening = [] if self._has_begun else rollout.opening(with_prompt=not self.hide_prompt)
+        opening = [] if self._has_begun else rollout.opening(with_prompt=not self._hide_prompt)
         if any(item.role != "system" for item in opening):
             if message is not None:
                 raise ConfigError(
@@ -221,7 +211,7 @@ class Agent:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable" and self._episode_context:
-            self._episode_context.touched.add("trainable")
+            self._episode_context.flow_touched.add("trainable")
         super().__setattr__(name, value)
 
     @property
@@ -284,7 +274,7 @@ class Agent:
             runtime: As for `run`.
         """
         begin = functools.partial(self._begin_interaction, task, RolloutOptions(runtime))
-        return Interaction(Conversation(begin, self._first_messages, hide_prompt, self._episode_context is None))
+        return Interaction(begin, self._first_messages, hide_prompt, self._episode_context is None)
 
     async def _begin_interaction(
         self, task: Any, options: RolloutOptions, stack: contextlib.AsyncExitStack
@@ -391,10 +381,8 @@ class EpisodeContext:
     def __init__(self, context: RunContext, task: AnyTask, episode: Episode, fork: Fork | None = None) -> None:
         self.context, self.episode = context, episode
         self.flow_task = copy_for_flow(task)
-        self.conversations: list[Conversation] = []
-        """Those that are open."""
-        self.touched: set[str] = set()
-        """Becomes the episode's `flow_touched`."""
+        self.open_interactions: list[Interaction] = []
+        self.flow_touched: set[str] = set()
         self._weights: list[tuple[Reward, float]] = []
         limit = context.flow.max_concurrent_agents
         self.gate: contextlib.AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else _UNLIMITED
@@ -443,15 +431,15 @@ class EpisodeContext:
         finally:
             self._workers.remove(worker)
 
-    async def end(self, *, in_good_order: bool) -> None:
+    async def end(self, failure: type[BaseException] | None) -> None:
         """Stop the agents that the flow left at work, and close the interactions that it left open."""
         self._has_ended = True
         if workers := {worker for worker in self._workers if worker}:
             for worker in workers:
                 worker.cancel()
             await asyncio.wait(workers)
-        for conversation in list(self.conversations):
-            await (conversation.close() if in_good_order else conversation.release())
+        for interaction in list(self.open_interactions):
+            await interaction.__aexit__(failure)
 
     def watch(self, trace: Trace) -> None:
         """A scored trace is handed to the flow: notice from now on what that does with its scores."""
@@ -468,14 +456,13 @@ class EpisodeContext:
         return call
 
     def stop_watching(self) -> None:
-        """Put what was noticed on the episode."""
         if any(reward.weight != weight for reward, weight in self._weights):
-            self.touched.add("weights")
+            self.flow_touched.add("weights")
         for trace in self.episode.traces:
             trace.rewards, trace.metrics = unwatched(trace.rewards), unwatched(trace.metrics)
             if trace.agent.trainable != self.context.setups.role(trace.agent.name).trainable:
-                self.touched.add("trainable")
-        self.episode.flow_touched = sorted(self.touched)
+                self.flow_touched.add("trainable")
+        self.episode.flow_touched = sorted(self.flow_touched)
 
 
 def as_task(given: Any) -> AnyTask:

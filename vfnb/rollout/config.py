@@ -22,7 +22,6 @@ _MAX_BYTES = 64 * 2**20
 
 HARNESSES = ["chat", "bash", "python", "command", "mini-swe-agent"]
 _HIDDEN = ("env", "skills", "command", "install")
-_RECORDED = {"harness", *LIMITS}
 _USUAL_SCORING = ScoringPolicy()
 DEFAULT_AGENT_SECONDS = 4 * 3600.0
 
@@ -46,19 +45,10 @@ class Skill:
         return found
 
     def digest(self) -> str:
-        hasher = hashlib.sha256()
-        for path, data, _ in self._read():
-            hasher.update(os.fsencode(path) + b"\0" + hashlib.sha256(data).digest())
-        return hasher.hexdigest()[:8]
+        entries = (os.fsencode(path) + b"\0" + hashlib.sha256(data).digest() for path, data, _ in self.read())
+        return hashlib.sha256(b"".join(entries)).hexdigest()[:8]
 
-    async def copy(self, runtime: Runtime, folder: str) -> None:
-        files = await in_thread(self._read)
-        for path, data, _ in files:
-            await runtime.write(f"{folder}/{self.name}/{path}", data)
-        if programs := [f"{folder}/{self.name}/{path}" for path, _, is_program in files if is_program]:
-            await runtime.run(["chmod", "+x", "--", *programs])
-
-    def _read(self) -> list[tuple[str, bytes, bool]]:
+    def read(self) -> list[tuple[str, bytes, bool]]:
         return [
             (file.relative_to(self.folder).as_posix(), file.read_bytes(), bool(file.stat().st_mode & 0o100))
             for file in self.files()
@@ -79,12 +69,21 @@ class Skill:
 
 
 def skills_of(own: Iterable[Path], data: TaskData) -> list[Skill]:
-    """The harness's and the task's."""
     by_name: dict[str, Skill] = {}
     for skill in map(Skill, [*own, *((data.skills or ()) if isinstance(data, SandboxData) else ())]):
         if by_name.setdefault(skill.name, skill).folder != skill.folder:
             raise ConfigError(f"Two skills are called {skill.name!r}. Rename one of the folders.")
     return list(by_name.values())
+
+
+async def copy_skills(config: "HarnessConfig", data: TaskData, runtime: Runtime) -> None:
+    for skill in skills_of(config.skills, data):
+        folder = f"{own_folder(runtime)}/skills/{skill.name}"
+        files = await in_thread(skill.read)
+        for path, content, _ in files:
+            await runtime.write(f"{folder}/{path}", content)
+        if programs := [f"{folder}/{path}" for path, _, is_program in files if is_program]:
+            await runtime.run(["chmod", "+x", "--", *programs])
 
 
 def own_folder(runtime: Runtime) -> str:
@@ -201,7 +200,6 @@ class HarnessConfig(BaseConfig):
 
 
 def harness_variables(config: HarnessConfig) -> dict[str, str]:
-    """`env`, laid over the values of `forward_env`."""
     if missing := [name for name in config.forward_env if name not in os.environ]:
         raise ConfigError(f"The harness's forward_env names {', '.join(missing)}, which is not set.")
     forwarded = {name: os.environ[name] for name in config.forward_env}
@@ -262,13 +260,12 @@ class AgentConfig(BaseConfig):
 
 def saved_settings(config: AgentConfig) -> dict[str, Any]:
     """What differs from the defaults, in a form that verifiers' reader takes: it refuses a timeout of 0."""
-    record = config.model_dump(exclude_defaults=True, include=_RECORDED)
+    record = config.model_dump(exclude_defaults=True, include={"harness", *LIMITS})
     timeouts = {stage: seconds for stage, seconds in config.timeout if seconds}
     return record | {"harness": {"id": config.harness.id, **record.get("harness", {})}, "timeout": timeouts}
 
 
 def capped_sampling(config: AgentConfig, sampling: dict[str, Any]) -> dict[str, Any]:
-    """The sampling settings, with `max_tokens` lowered to `max_turn_tokens`."""
     cap = config.max_turn_tokens
     return sampling | {"max_tokens": min(cap, sampling.get("max_tokens", cap))} if cap else sampling
 

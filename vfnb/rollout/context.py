@@ -2,10 +2,9 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from vfnb.models.connection import Connection
 from vfnb.models.model import Model, check_keys, open_connection, renamed_model
 from vfnb.records.config import as_config, merge_sampling, overlaid
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, EndpointError, describe, note_user_error
+from vfnb.records.errors import ConfigError, EndpointError
 from vfnb.records.trace import TraceAgent
 from vfnb.rollout.config import AgentConfig, Role, capped_sampling, saved_settings
 from vfnb.rollout.flows.base import (
@@ -26,7 +25,7 @@ from vfnb.rollout.flows.base import (
     has_hook,
     hook_code,
 )
-from vfnb.rollout.grading import Grader
+from vfnb.rollout.grading import Grader, clean_up
 from vfnb.rollout.sandbox import SandboxPlan
 from vfnb.rollout.task_setup import TaskSetups
 from vfnb.scoring.plugged import SignalSettings, read_signal_settings
@@ -73,7 +72,6 @@ class EnvSpec:
 
     @functools.cached_property
     def toolbox(self) -> Toolbox:
-        """The Env's own tools, checked."""
         return Toolbox(self.tools)
 
     def role(self, name: str) -> Role:
@@ -81,14 +79,14 @@ class EnvSpec:
         return overlaid(overlaid(Role(), self.agent), self.flow.roles.get(name) or Role())
 
     def with_rewards(self, rewards: Sequence[Signal]) -> "EnvSpec":
-        return dataclasses.replace(self, rewards=rewards, replace_rewards=True)
+        return replace(self, rewards=rewards, replace_rewards=True)
 
     def for_taskset(self, taskset: Taskset) -> "EnvSpec":
         """With the tools and signal settings that the taskset brings."""
         config = getattr(taskset, "config", None)
         if not config:
             return self
-        return dataclasses.replace(self, taskset_tools=list(taskset._tools()), taskset_settings=config.task)
+        return replace(self, taskset_tools=list(taskset._tools()), taskset_settings=config.task)
 
     def redefinitions(self) -> list[str]:
         """Warnings about functions and classes whose cell was edited and run again after the Env took them."""
@@ -97,7 +95,7 @@ class EnvSpec:
         return [
             f"{source.__name__} has been defined again since this Env was made, and the Env still has the old one. "
             "Run the cell that makes the Env again."
-            for source in (*signals, *(self.toolbox.sources if self.tools else ()), flow)
+            for source in (*signals, *self.toolbox.sources, flow)
             if _was_redefined(source)
         ]
 
@@ -120,8 +118,7 @@ def env_spec_of(env: "Env") -> EnvSpec:
         settings=SignalSettings() if env.config is None else read_signal_settings(env.config),
         origin=env._origin,
     )
-    if spec.tools:
-        _ = spec.toolbox  # Raises now for a bad tool.
+    _ = spec.toolbox  # Raises now for a bad tool.
     return spec
 
 
@@ -189,7 +186,6 @@ class RunContext:
         return ("rewards" if key.startswith("reward/") else "metrics") in self.flow_touched(episode)
 
     def role_settings(self, name: str) -> tuple[Role, Model | None, dict[str, Any]]:
-        """A role's settings, its model, and the sampling that it sends."""
         role = self.setups.role(name)
         model = self._model and (role.model or self._model)
         if model and role.model_name:
@@ -222,7 +218,8 @@ class RunContext:
         if has_hook(self.flow, "start"):
             await call_user(self.flow.start, is_async(self.flow.start))
         if has_hook(self.flow, "stop"):
-            stack.push_async_callback(self._stop_flow)
+            stop = functools.partial(call_user, self.flow.stop, is_async(self.flow.stop))
+            stack.push_async_callback(clean_up, stop, f"{flow_name(self.flow)}.stop", warn)
         if not to_play:
             return
         stack.push_async_callback(self._host.aclose)
@@ -260,10 +257,3 @@ class RunContext:
             grader = self.grader_type(role, self.setups, self._pool)
             self._agent_contexts[name] = AgentContext(role, connection, sampling, record, grader, self._host, self.warn)
         return self._agent_contexts[name]
-
-    async def _stop_flow(self) -> None:
-        try:
-            await call_user(self.flow.stop, is_async(self.flow.stop))
-        except Exception as error:
-            note_user_error(error)
-            self.warn(f"{flow_name(self.flow)}.stop failed: {describe(error)}")

@@ -41,11 +41,13 @@ class Control:
         named = {name: trace if meaning == "trace" else subject for name, meaning in self._given.items()}
         positional = (task,) if self._is_method else ()
         try:
-            return await call_user(
+            result = await call_user(
                 self.signal.function, self._on_loop, *positional, **self.arguments.build(trace), **named
             )
         except Exception as error:
             raise self.fault(describe(error)) from error
+        # An intercept that returns nothing may have changed its subject in place.
+        return subject if result is None and self.signal.kind == "intercept" else result
 
     def fault(self, text: str) -> TaskError:
         return TaskError(f"{self.label}: {text}")
@@ -98,9 +100,7 @@ class Controls:
 
     async def rewrite_response(self, task: object, trace: Trace, response: Response) -> Response:
         for intercept in self._of("intercept", "response"):
-            own_copy = response.model_copy(deep=True)
-            result = await intercept.call(task, trace, own_copy)
-            result = own_copy if result is None else result
+            result = await intercept.call(task, trace, response.model_copy(deep=True))
             message = result.message if isinstance(result, Response) else result
             if message == response.message or (message == response.message.text and not response.message.tool_calls):
                 continue
@@ -124,9 +124,7 @@ class Controls:
                 trace.request_rewrites.append(Rewrite(handler=intercept.signal.name, node=node, blocked=True))
                 return result
         for intercept in self._of("intercept", "tool_call"):
-            own_copy = call.model_copy()
-            verdict = await intercept.call(task, trace, own_copy)
-            verdict = own_copy if verdict is None else verdict
+            verdict = await intercept.call(task, trace, call.model_copy())
             if isinstance(verdict, str):
                 trace.request_rewrites.append(Rewrite(handler=intercept.signal.name, node=node, blocked=True))
                 return empty.model_copy(update={"content": verdict})
@@ -141,10 +139,10 @@ class Controls:
     async def rewrite_result(self, task: object, trace: Trace, message: ToolMessage, node: int) -> ToolMessage:
         for intercept in self._of("intercept", "tool_result"):
             result = await intercept.call(task, trace, message)
-            if not isinstance(result, str | ToolMessage | None):
+            if not isinstance(result, str | ToolMessage):
                 raise intercept.wrong_return(result, "None, text or a vf.ToolMessage")
             content = result.content if isinstance(result, ToolMessage) else result
-            if content is not None and content != message.content:
+            if content != message.content:
                 trace.request_rewrites.append(Rewrite(handler=intercept.signal.name, node=node))
                 message = ToolMessage(tool_call_id=message.tool_call_id, name=message.name, content=content)
         return message
@@ -157,7 +155,6 @@ async def _edited(intercept: Control, task: object, trace: Trace, request: Reque
     """What a request intercept makes of the request. Only messages from `start` on may change."""
     own_copy = Request(messages=request.messages, tools=request.tools, sampling=request.sampling)
     result = await intercept.call(task, trace, own_copy)
-    result = own_copy if result is None else result
     if not isinstance(result, Request):
         raise intercept.wrong_return(result, "None or a vf.Request")
     if (len(result.messages), result.tools, result.sampling) != (

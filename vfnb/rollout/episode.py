@@ -47,10 +47,10 @@ async def _run_flow(episode_context: EpisodeContext) -> None:
         try:
             work = _set_up_and_run(episode_context)
             await (within(flow.episode_timeout, work, episode) if flow.episode_timeout else work)
-        except BaseException:
-            await episode_context.end(in_good_order=False)
+        except BaseException as failure:
+            await episode_context.end(type(failure))
             raise
-        await episode_context.end(in_good_order=True)
+        await episode_context.end(None)
         _check_outcome(episode)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
@@ -70,7 +70,7 @@ async def _set_up_and_run(episode_context: EpisodeContext) -> None:
     flow, agents = episode_context.context.flow, episode_context.agents
     if has_hook(flow, "setup"):
         await call_user(flow.setup, is_async(flow.setup), agents)
-    reading = scores_read.set(episode_context.touched)
+    reading = scores_read.set(episode_context.flow_touched)
     try:
         result = await flow.run(episode_context.flow_task, agents)
     finally:

@@ -4,13 +4,22 @@ import asyncio
 import copy
 import time
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from vfnb.models.connection import back_off
 from vfnb.records.calls import sum_usage
 from vfnb.records.config import RetryConfig, grant_retry
 from vfnb.records.episode import Episode
-from vfnb.records.errors import Error, RolloutError, SandboxError, Stage, TaskError, capture_error
+from vfnb.records.errors import (
+    Error,
+    RolloutError,
+    SandboxError,
+    Stage,
+    TaskError,
+    capture_error,
+    describe,
+    note_user_error,
+)
 from vfnb.records.state import StateNotSaved, restore_state, save_state
 from vfnb.records.task_data import TaskData, private_copy
 from vfnb.records.trace import Trace, policy_fault
@@ -62,6 +71,15 @@ async def run_stage(
         span.end = time.time()
 
 
+async def clean_up(close: Callable[[], Awaitable[object]], what: str, warn: Callable[[str], None]) -> None:
+    """A failure is only a warning: the transcripts are paid for, and are no worse for it."""
+    try:
+        await close()
+    except Exception as error:
+        note_user_error(error.__cause__ or error)
+        warn(f"{what} failed: {describe(error)}")
+
+
 class TaskCopy:
     """A private copy of a task's data for one rollout, so that what it changes is neither saved nor scored."""
 
@@ -93,12 +111,12 @@ def copy_for_flow(task: AnyTask) -> AnyTask:
     return own
 
 
+@dataclass
 class Retries:
     """Counts the retries of one episode, rollout or scoring against their rules."""
 
-    def __init__(self, config: RetryConfig) -> None:
-        self._config = config
-        self._used: dict[int | None, int] = {}
+    _config: RetryConfig
+    _used: dict[int | None, int] = field(default_factory=dict)
 
     async def allow_another(self, errors: list[Error]) -> bool:
         """If any of the errors may be retried, wait, mark them all as retried and return True."""

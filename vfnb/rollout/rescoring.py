@@ -10,7 +10,7 @@ from vfnb.records.config import as_config, generic_argument
 from vfnb.records.episode import Episode, settle_episode
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import SavedState, restore_state, save_state
-from vfnb.records.task_data import RowData, TaskData, field_values, to_json
+from vfnb.records.task_data import RowData, TaskData, TraceTask, field_values, to_json
 from vfnb.records.trace import INHERITED, Trace
 from vfnb.rollout.context import RunContext
 from vfnb.rollout.flows.base import SingleAgent, hook_code
@@ -21,7 +21,6 @@ from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, TaskConfig
 
 Assigned = list[tuple[Trace, AgentTask | None]]
-RescoreTrace = Callable[[RunContext, AgentTask | None, Trace], Awaitable[None]]
 
 
 async def finish_scoring(context: RunContext, agent_task: AgentTask | None, trace: Trace) -> None:
@@ -37,7 +36,7 @@ async def rescore_episode(
     context: RunContext,
     task: AnyTask,
     episode: Episode,
-    rescore_trace: RescoreTrace = finish_scoring,
+    rescore_trace: Callable[[RunContext, AgentTask | None, Trace], Awaitable[None]] = finish_scoring,
     assigned: Assigned | None = None,
 ) -> None:
     """Take the flow's `finalize` off a saved episode, score each trace again, and run `finalize` anew.
@@ -79,7 +78,7 @@ def agent_tasks(context: RunContext, task: AnyTask, episode: Episode) -> Iterato
         if "graded_by" in trace.info or trace.task.is_inexact:
             yield trace, None
         elif trace.task.origin == "flow":
-            made = _made_by_flow(context, trace)
+            made = _made_by_flow(context, trace.task)
             yield trace, None if made is None else AgentTask(made, context.setups.of_outsider(made), trace.task)
         else:
             own = _derived(task, episode.task.data, trace.task.data) if trace.task.origin else task
@@ -154,9 +153,8 @@ def _data_for(kind: type, saved: TaskData) -> TaskData:
     return (RowData if data_type is TaskData else data_type).model_validate(to_json(saved))
 
 
-def _made_by_flow(context: RunContext, trace: Trace) -> AnyTask | None:
+def _made_by_flow(context: RunContext, record: TraceTask) -> AnyTask | None:
     """Its class is looked for only where the flow's own code would find it, never imported by the saved name."""
-    record = trace.task
     scope = getattr(hook_code(context.flow, "run"), "__globals__", {})
     kind: Any = Task if record.type == Task.__name__ else scope.get(record.type)
     if not (isinstance(kind, type) and issubclass(kind, Task)):

@@ -4,15 +4,15 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from vfnb.models.connection import Connection, ReplyTooLong
-from vfnb.records.errors import Error, HarnessError, RolloutError, SandboxError, ToolsetError, describe, note_user_error
+from vfnb.models.connection import ReplyTooLong
+from vfnb.records.errors import Error, HarnessError, RolloutError, SandboxError, ToolsetError
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TraceTask, opening_messages
 from vfnb.records.trace import Timing, Trace, TraceAgent, add_history
 from vfnb.rollout.config import stage_seconds
 from vfnb.rollout.context import AgentContext
 from vfnb.rollout.fork import SavedReplies
-from vfnb.rollout.grading import TaskCopy, run_stage
+from vfnb.rollout.grading import TaskCopy, clean_up, run_stage
 from vfnb.rollout.harnesses.chat import ChatSession, HarnessSession
 from vfnb.rollout.sandbox import OnScore, SandboxPlan, blame_full_disk
 from vfnb.rollout.stalls import endpoint_stall, tool_stall
@@ -63,10 +63,9 @@ class Rollout:
         options: RolloutOptions,
     ) -> None:
         self.agent = agent
-        self.controls = agent_task.task_setup.controls
         self.saved_replies: SavedReplies | None = None
         self.has_failed = False
-        self._task_setup = agent_task.task_setup
+        self.task_setup = agent_task.task_setup
         self._role_setup = agent_task.task_setup.for_role(record.name)
         self._data = agent_task.task.data
         self._options = options
@@ -79,30 +78,21 @@ class Rollout:
             timing=Timing(start=time.time()),
         )
         self._task_copy = TaskCopy(agent_task.task, self.trace)
+        self.task = self._task_copy.task
         self._plan: SandboxPlan | None = None
         for_agent = options.needs_sandbox or options.runtime is not None or self._role_setup.needs_sandbox
-        if for_agent or options.on_score or self._task_setup.scores_in_sandbox:
+        if for_agent or options.on_score or self.task_setup.scores_in_sandbox:
             self._plan = SandboxPlan(self.task, agent.role, is_for_agent=for_agent)
         self._deployment: ManagedDeployment | None = None
         self._session: HarnessSession | None = None
-        self._has_tools_open = False
+        self.clean_ups: list[tuple[Callable[[], Awaitable[object]], str]] = []
+        """What closes each thing that is open, and its name in a warning. They run last to first, before finalize."""
         self._spent = 0.0
-
-    @property
-    def task(self) -> AnyTask:
-        """With this rollout's own copy of the data."""
-        return self._task_copy.task
-
-    @property
-    def connection(self) -> Connection:
-        """To the agent's model. A harness is started only for an agent that has one."""
-        assert self.agent.connection is not None
-        return self.agent.connection
 
     def opening(self, *, with_prompt: bool = True) -> list[Message]:
         own = self.agent.role.system_prompt
         data = self._data if with_prompt else self._data.model_copy(update={"prompt": None})
-        return opening_messages(data, self._task_setup.system_prompt if own is None else own)
+        return opening_messages(data, self.task_setup.system_prompt if own is None else own)
 
     async def set_up(self) -> bool:
         """Start the sandbox, run the task's `setup` and then the harness's, and open the tools."""
@@ -111,7 +101,7 @@ class Rollout:
         plan = self._plan if self._plan and self._plan.is_for_agent else None
         self.has_failed = not (
             (plan is None or await self._setup_step(lambda: self._start_sandbox(plan), SandboxError))
-            and await self.agent.grader.run_hook("setup", self._task_setup, self.task, self.trace)
+            and await self.agent.grader.run_hook("setup", self.task_setup, self.task, self.trace)
             and (plan is None or await self._setup_step(lambda: self._set_up_harness(plan), HarnessError))
             and await self._setup_step(self._open_tools, ToolsetError)
         )
@@ -127,7 +117,7 @@ class Rollout:
 
     async def finish(self, condition: str) -> None:
         """End the agent's work and score it. `condition` is why it ended, unless something stopped it before."""
-        await self._close_session()
+        await self._clean_up()
         if not self.has_failed and self.trace.tool_errors and (outage := standing_outage(self.trace)):
             self.has_failed = True
             self.trace.errors.append(outage)
@@ -135,7 +125,7 @@ class Rollout:
         if self.has_failed:
             return
         self.trace.stop(condition)
-        await self.agent.grader.grade(self._task_setup, self._task_copy, self.trace, self._plan, self._options.on_score)
+        await self.agent.grader.grade(self.task_setup, self._task_copy, self.trace, self._plan, self._options.on_score)
         if self._plan and (warning := self.trace.info.get("artifacts_warning")):
             self.agent.warn(warning)
 
@@ -144,7 +134,7 @@ class Rollout:
         self._task_copy.end()
         self.trace.is_completed = True
         try:
-            await self._close_session()
+            await self._clean_up()
         finally:
             if self._deployment:
                 self.trace.deployment = None
@@ -193,7 +183,8 @@ class Rollout:
     async def _open_tools(self) -> None:
         """As part of the setup, so that a rollout that never takes a turn is scored on the same state."""
         self.tools = await self.agent.host.open(self._role_setup.toolbox, self.trace)
-        self._has_tools_open = self.tools is not self._role_setup.toolbox.tool_session
+        if self.tools is not self._role_setup.toolbox.tool_session:
+            self.clean_ups.append((self.tools.close, "A toolset's teardown"))
         self.trace.tools = self.tools.definitions
 
     async def _say(self, messages: list[Message]) -> None:
@@ -202,21 +193,10 @@ class Rollout:
             self.trace.stop("untouched")
             return
         if self._session is None:
-            self._session = ChatSession(self) if self._options.is_scripted else self._role_setup.adapter.session(self)
-        await self._session.carry_on(messages)
+            adapter = self._role_setup.adapter
+            self._session = ChatSession(self).carry_on if self._options.is_scripted else adapter.session(self)
+        await self._session(messages)
 
-    async def _close_session(self) -> None:
-        session, self._session = self._session, None
-        has_tools_open, self._has_tools_open = self._has_tools_open, False
-        if session:
-            await self._quietly(session.aclose(), "The harness's clean-up")
-        if has_tools_open:
-            await self._quietly(self.tools.close(), "A toolset's teardown")
-
-    async def _quietly(self, closing: Awaitable[None], what: str) -> None:
-        """The transcript is paid for, and is no worse for a failure here."""
-        try:
-            await closing
-        except Exception as error:
-            note_user_error(error.__cause__ or error)
-            self.agent.warn(f"{what} failed: {describe(error)}")
+    async def _clean_up(self) -> None:
+        while self.clean_ups:
+            await clean_up(*self.clean_ups.pop(), self.agent.warn)

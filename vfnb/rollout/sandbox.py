@@ -57,10 +57,6 @@ class SandboxPlan:
     def artifacts(self) -> list[Artifact]:
         return [*(self.needs.artifacts or ()), *self.role.artifacts]
 
-    @property
-    def artifact_bytes(self) -> int:
-        return self.needs.artifact_max_bytes or _ARTIFACT_BYTES
-
     def ignored_columns(self) -> str | None:
         """A warning, if the task's row has columns that look like settings of the sandbox. They have been renamed."""
         extra = self.task.data.__pydantic_extra__ or {}
@@ -168,15 +164,16 @@ class GradingSandbox:
             await trace.deployment.set_network(plan.network(for_grader=True))
 
     async def close(self) -> None:
-        fresh, self._fresh = self._fresh, None
-        if fresh:
+        if self._fresh:
             self._trace.deployment = None
-            await fresh.stop()
+            await self._fresh.stop()
 
     async def _take_evidence(self, deployment: ManagedDeployment) -> Archive:
         # Nothing of the agent's may still be writing, or swapping a file for a link, while its files are read.
         await deployment.workspace.kill_processes()
-        archive = await collect(deployment.workspace, self._plan.artifacts, self._plan.artifact_bytes)
+        archive = await collect(
+            deployment.workspace, self._plan.artifacts, self._plan.needs.artifact_max_bytes or _ARTIFACT_BYTES
+        )
         if archive.left_out:
             self._trace.info["artifacts_left_out"] = archive.left_out[:_LEFT_OUT_LISTED]
         if not (self._plan.artifacts or any(archive.packed.values()) or "finalize_services" in self._task_setup.hooks):

@@ -21,11 +21,9 @@ def endpoint_stall(trace: Trace, limit: float) -> str | None:
     ended = [call for call in trace.calls if call.error or call.node is not None]
     if ended[-1].error:
         return "the model's calls were failing"
-    lost = 0.0
-    for call in answered:
-        # Failed tries, back-off and rate limits all lie between a request being ready and its last try.
-        delay = call.time.start - _asked_at(trace, trace.nodes[call.node or 0])
-        lost += delay if delay > _OVERHEAD_SECONDS else 0.0
+    # Failed tries, back-off and rate limits all lie between a request being ready and its last try.
+    delays = (call.time.start - _asked_at(trace, trace.nodes[call.node or 0]) for call in answered)
+    lost = sum(delay for delay in delays if delay > _OVERHEAD_SECONDS)
     if not trace.nodes[-1].sampled:
         lost += _overdue(trace, max(call.time.duration for call in answered))
     return f"the endpoint kept it waiting for {lost:.3g} s" if lost > _SHARE_LOST * limit else None

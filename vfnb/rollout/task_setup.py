@@ -63,9 +63,9 @@ def adapter_of(config: HarnessConfig) -> HarnessAdapter:
     if config.program is None and config.id == "chat":
         return HarnessAdapter(config)
     if config.program is None and config.id in ("bash", "python"):
-        from vfnb.rollout.harnesses.coding import BashAdapter, PythonAdapter
+        from vfnb.rollout.harnesses.coding import CodingAdapter
 
-        return BashAdapter(config) if config.id == "bash" else PythonAdapter(config)
+        return CodingAdapter(config)
     from vfnb.rollout.harnesses.command import ProgramAdapter
 
     return ProgramAdapter(config)
@@ -99,35 +99,34 @@ class TaskSetup:
             for signal in signals_of(source) if isinstance(source, type) else ():
                 place = f"on a Task, or in vf.Env({signal.kind}s=[...]), where it can ask for `state`"
                 raise ConfigError(f"{source.__name__}.{signal.name} would never run: a {signal.kind} goes {place}.")
-        self.finalizes_in_sandbox = self._needs_sandbox("finalize")
+        in_sandbox = {name for name, hook in self.hooks.items() if hook.arguments.needs_sandbox}
+        self.finalizes_in_sandbox = "finalize" in in_sandbox
         self.scores_in_sandbox = (
-            self._needs_sandbox("stage_verifier")
+            "stage_verifier" in in_sandbox
             or any(bound.arguments.needs_sandbox for bound in self.scorer.signals.values())
             or kind.grading_task is not Task.grading_task
         )
         self._plays_in_sandbox = (
             self.finalizes_in_sandbox
-            or self._needs_sandbox("setup")
+            or "setup" in in_sandbox
             or any(control.arguments.needs_sandbox for control in self.controls.all)
             or kind.deployment_spec is not Task.deployment_spec
         )
         self._state_type = generic_argument(kind, State)
         self._setups = setups
-        self._role_setups: dict[str, RoleSetup] = {}
+        self.for_role = functools.cache(self._role_setup)
         combine_states([self._state_type, *self.toolbox.state_types])  # Raises now for a State that cannot be made.
 
-    def for_role(self, name: str) -> RoleSetup:
-        if name not in self._role_setups:
-            role = self._setups.role(name)
-            adapter, toolbox = adapter_of(role.harness), self._setups.role_tools.get(name, self.toolbox)
-            if toolbox.parts:
-                adapter.check_tools()
-            if adapter.tools:
-                toolbox = Toolbox([*adapter.tools, *(self._tools if role.tools is None else role.tools)])
-            needs_sandbox = self._plays_in_sandbox or adapter.needs_runtime or toolbox.needs_runtime
-            state_type = combine_states([self._state_type, *toolbox.state_types])
-            self._role_setups[name] = RoleSetup(toolbox, state_type, adapter, needs_sandbox)
-        return self._role_setups[name]
+    def _role_setup(self, name: str) -> RoleSetup:
+        role = self._setups.role(name)
+        adapter, toolbox = adapter_of(role.harness), self._setups.role_tools.get(name, self.toolbox)
+        if toolbox.parts:
+            adapter.check_tools()
+        if adapter.tools:
+            toolbox = Toolbox([*adapter.tools, *(self._tools if role.tools is None else role.tools)])
+        needs_sandbox = self._plays_in_sandbox or adapter.needs_runtime or toolbox.needs_runtime
+        state_type = combine_states([self._state_type, *toolbox.state_types])
+        return RoleSetup(toolbox, state_type, adapter, needs_sandbox)
 
     def can_finish(self, trace: Trace) -> bool:
         """Whether the scores that a whole transcript lacks can be had without the sandbox that its agent worked in."""
@@ -137,9 +136,6 @@ class TaskSetup:
             return not (self.finalizes_in_sandbox or self.scores_in_sandbox)
         owed = (self.scorer.signals.get(key) for key in unfinished(trace) if key.startswith("reward/"))
         return all(bound and not bound.arguments.uses_sandbox for bound in owed)
-
-    def _needs_sandbox(self, hook: str) -> bool:
-        return hook in self.hooks and self.hooks[hook].arguments.needs_sandbox
 
     def check(self, data: TaskData) -> None:
         """Raise ConfigError if anything asks for a name that this task does not supply."""

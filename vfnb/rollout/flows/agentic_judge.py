@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,6 +15,7 @@ from vfnb.records.errors import ConfigError, SandboxError, TaskError, capture_er
 from vfnb.records.images import prompt_images
 from vfnb.records.task_data import RowData, field_values
 from vfnb.records.trace import Reward, Score, Trace, policy_fault
+from vfnb.rollout.agent import Agent, Agents
 from vfnb.rollout.config import Role
 from vfnb.rollout.flows.base import Flow
 from vfnb.rollout.flows.bundled import _number
@@ -23,9 +24,6 @@ from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.builtin import RubricJudge, Verdicts, weighted_mean
 from vfnb.scoring.judges.judge import NoVerdict
 from vfnb.tasks.selection import AnyTask
-
-if TYPE_CHECKING:
-    from vfnb.rollout.agent import Agent, Agents
 
 _SOLVED = ({"name": "solved", "text": "The attempt does all that the request asks."},)
 _MAX_VERDICT_BYTES = 1 << 20
@@ -106,14 +104,17 @@ class AgenticJudge(Flow):
         [trace] = episode.counted_traces
         if trace.dropped is not None or "scoring_skipped" in trace.info:
             return
-        if fault := policy_fault(trace):
-            self._weigh_own_rewards(trace)
+        fault = policy_fault(trace)
+        saved = trace.info.get("judge", {"failure": "the judge did not run while there was a sandbox to inspect"})
+        if "failure" in saved and not fault:
+            raise owned_by(saved.get("owner", "unknown"), NoVerdict(saved["failure"]))
+        if trace.rewards:
+            trace.record_metric("task_reward", trace.reward)
+        for reward in filter(None, trace.rewards.values()):
+            reward.weight *= self.task_weight
+        if fault:
             trace.record_reward("judge", Score(0, fault.message), self.judge_weight)
             return
-        saved = trace.info.get("judge", {"failure": "the judge did not run while there was a sandbox to inspect"})
-        if "failure" in saved:
-            raise owned_by(saved.get("owner", "unknown"), NoVerdict(saved["failure"]))
-        self._weigh_own_rewards(trace)
         if saved["questions"] != self._questions(task):
             trace.rewards["judge"] = Reward(score=saved["score"], weight=self.judge_weight, carried_over=True)
             return
@@ -126,12 +127,6 @@ class AgenticJudge(Flow):
         """The sandbox is gone, so an episode whose judge was down can only be played again."""
         was_down = any(trace.info.get("judge", {}).get("owner") == "outside" for trace in episode.traces)
         return super().complete(episode) and not was_down
-
-    def _weigh_own_rewards(self, trace: Trace) -> None:
-        if trace.rewards:
-            trace.record_metric("task_reward", trace.reward)
-        for reward in filter(None, trace.rewards.values()):
-            reward.weight *= self.task_weight
 
     async def _inspect(self, judge: "Agent", task: AnyTask, trace: Trace, runtime: Runtime) -> Verdicts:
         # With nothing of the solver's left running, and names that it could not know, it has planted neither file.

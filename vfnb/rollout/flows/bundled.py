@@ -6,7 +6,7 @@ Saved runs hold a digest of each `run` method here, so an edit to one refuses th
 import asyncio
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
@@ -15,15 +15,12 @@ from vfnb.records.images import joined, prompt_images
 from vfnb.records.messages import Message, UserMessage
 from vfnb.records.task_data import RowData
 from vfnb.records.trace import as_score
-from vfnb.rollout.agent import Agent
+from vfnb.rollout.agent import Agent, Agents
 from vfnb.rollout.config import Role
 from vfnb.rollout.flows.base import Flow
 from vfnb.scoring.judges.builtin import RankingJudge
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import whole_number
-
-if TYPE_CHECKING:
-    from vfnb.rollout.agent import Agents
 
 _PERSONA = """\
 You are a person who is talking to an assistant. This is your situation:

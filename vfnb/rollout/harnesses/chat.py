@@ -1,15 +1,14 @@
 """The chat harness, which asks the model, runs its tool calls and asks again. Other harnesses build on it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from vfnb.records.calls import Request, Response, Usage
+from vfnb.records.calls import ModelCall, Request, Response, Usage
 from vfnb.records.errors import ConfigError, ContextLengthError
 from vfnb.records.graph import TokenResponse, record_sampled, with_past
-from vfnb.records.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage
+from vfnb.records.messages import AssistantMessage, Message, SystemMessage, ToolCall, ToolMessage, UserMessage
 from vfnb.records.trace import add_history, add_message
-from vfnb.rollout.config import AgentConfig, CompactionConfig, HarnessConfig, harness_variables, skills_of
+from vfnb.rollout.config import CompactionConfig, HarnessConfig, harness_variables, skills_of
 from vfnb.support.text import keep_ends
 
 if TYPE_CHECKING:
@@ -21,53 +20,71 @@ _CHARACTERS_PER_TOKEN = 4
 _SHORTENED_RESULT = 1000
 
 
-@dataclass
-class UsageCount:
-    """The turns and tokens that a rollout has used. Counting the graph again each turn would be quadratic."""
-
-    turns: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
-    last: Usage | None = None
-
-    def add(self, usage: Usage | None) -> None:
-        self.turns += 1
-        if usage:
-            self.input_tokens += max(0, usage.input_tokens - (self.last.total_tokens if self.last else 0))
-            self.output_tokens += usage.completion_tokens
-            self.last = usage
-
-    def limit_reached(self, config: AgentConfig) -> str | None:
-        for name, limit, used in (
-            ("max_turns", config.max_turns, self.turns),
-            ("max_input_tokens", config.max_input_tokens, self.input_tokens),
-            ("max_output_tokens", config.max_output_tokens, self.output_tokens),
-            ("max_total_tokens", config.max_total_tokens, self.input_tokens + self.output_tokens),
-        ):
-            if limit is not None and used >= limit:
-                return name
-        return None
-
-
 class ModelSession:
-    """What the chat loop and the proxy share: limits, stops, and the recording of replies."""
+    """What the chat loop and the proxy share: limits, stops, and the recording of replies.
+
+    It counts turns and tokens as it goes, since counting the graph again each turn would be quadratic.
+    """
 
     def __init__(self, rollout: "Rollout") -> None:
-        self._agent_context, self._connection = rollout.agent, rollout.connection
+        assert rollout.agent.connection is not None
+        self._agent_context, self.connection = rollout.agent, rollout.agent.connection
         self._trace, self._task = rollout.trace, rollout.task
-        self._controls = rollout.controls if rollout.controls.all else None
+        self._controls = rollout.task_setup.controls if rollout.task_setup.controls.all else None
         self._tool_session, self._saved_replies = rollout.tools, rollout.saved_replies
-        self._used = UsageCount()
+        self.turns = 0
+        self._input_tokens = 0
+        self._output_tokens = 0
+        self._last_usage: Usage | None = None
 
-    async def _is_over(self) -> bool:
-        if self._used.turns and (limit := self._used.limit_reached(self._agent_context.role)):
-            self._trace.stop(limit)
+    async def is_over(self) -> bool:
+        role = self._agent_context.role
+        for name, limit, used in (
+            ("max_turns", role.max_turns, self.turns),
+            ("max_input_tokens", role.max_input_tokens, self._input_tokens),
+            ("max_output_tokens", role.max_output_tokens, self._output_tokens),
+            ("max_total_tokens", role.max_total_tokens, self._input_tokens + self._output_tokens),
+        ):
+            if limit is not None and used >= limit:
+                self._trace.stop(name)
         if self._controls:
             await self._controls.stops(self._task, self._trace, "trace")
         return self._trace.stop_condition is not None
 
+    async def _accept(
+        self, response: Response, call: ModelCall, parent: int | None, *, is_saved: bool = False
+    ) -> tuple[Response, int]:
+        """Record a reply as the intercepts leave it, and test what may stop on it. Returns it with its node."""
+        trace, controls = self._trace, self._controls
+        if response.message.tool_calls:
+            give_distinct_ids(response.message, len(trace.nodes))
+        try:
+            if controls and not is_saved:
+                response = await controls.rewrite_response(self._task, trace, response)
+            elif controls and self._saved_replies:
+                # For what the intercepts do to the state. The conversation keeps the saved text.
+                original = self._saved_replies.as_it_came(response, len(trace.nodes))
+                if original:
+                    await controls.rewrite_response(self._task, trace, original)
+        finally:
+            # The reply is paid for, so it is recorded even if an intercept fails on it.
+            call.node = node = self._record_reply(response, parent)
+            self.turns += 1
+        if controls:
+            await controls.stops(self._task, trace, "response", response)
+        if cap := self._agent_context.role.max_turn_tokens:
+            cut_at_cap = response.finish_reason == "length" and cap == self._agent_context.sampling.get("max_tokens")
+            if response.usage.completion_tokens >= cap if response.usage else cut_at_cap:
+                trace.stop("max_turn_tokens")
+        return response, node
+
     def _record_reply(self, response: Response, parent: int | None) -> int:
         """Only a reply as the model gave it is a TokenResponse: not one that was rewritten, or played again."""
+        if response.usage:
+            counted = self._last_usage.total_tokens if self._last_usage else 0
+            self._input_tokens += max(0, response.usage.input_tokens - counted)
+            self._output_tokens += response.usage.completion_tokens
+            self._last_usage = response.usage
         if type(response) is TokenResponse:
             if response.tokens:
                 return record_sampled(self._trace.nodes, response.message, response.tokens, parent)
@@ -75,11 +92,6 @@ class ModelSession:
                 "The server did not report every token of some replies, so those are saved without tokens."
             )
         return add_message(self._trace, response.message, sampled=True, parent=parent)
-
-    def _stop_if_capped(self, response: Response, cap: int) -> None:
-        cut_at_cap = response.finish_reason == "length" and cap == self._agent_context.sampling.get("max_tokens")
-        if response.usage.completion_tokens >= cap if response.usage else cut_at_cap:
-            self._trace.stop("max_turn_tokens")
 
     def _check_usage(self, usage: Usage | None, before: Usage | None) -> None:
         """Raises ContextLengthError for a reply to a prompt that the server cut."""
@@ -137,32 +149,35 @@ def split_off_unanswered(messages: list[Message]) -> tuple[list[Message], list[M
 
 
 class ChatSession(ModelSession):
-    """One trace's exchange with its model."""
+    """One trace's exchange with its model. A `briefing` goes at the start of its system prompt."""
 
-    def __init__(self, rollout: "Rollout") -> None:
+    def __init__(self, rollout: "Rollout", briefing: str = "") -> None:
         super().__init__(rollout)
+        self._briefing = briefing
         self._opening: list[Message] = []
         self._messages: list[Message] = []
         self._leaf: int | None = None
 
     async def carry_on(self, new: list[Message]) -> None:
         """Add the messages, and go on until the model replies with no tool call or something stops it."""
-        if self._messages and await self._is_over():
+        if self._messages and await self.is_over():
             return
+        if self._briefing and not self._messages:
+            text = self._briefing
+            if new and new[0].role == "system":
+                text, new = f"{text}\n\n{new[0].text}", new[1:]
+            new = [SystemMessage(content=text), *new]
         await self._take_in(new)
         if not self._opening:
             self._opening = self._messages.copy()
-            if await self._is_over():
+            if await self.is_over():
                 return
         while reply := await self._next_reply():
             if not reply.tool_calls or self._trace.stop_condition is not None:
                 return
             await self._take_in(await self._run_tools(reply.tool_calls))
-            if await self._is_over():
+            if await self.is_over():
                 return
-
-    async def aclose(self) -> None:
-        """It holds nothing."""
 
     async def _take_in(self, new: list[Message]) -> None:
         trace = self._trace
@@ -180,7 +195,7 @@ class ChatSession(ModelSession):
     async def _next_reply(self) -> AssistantMessage | None:
         policy = self._agent_context.role.harness.compaction
         limit = policy and policy.summarize_at_tokens
-        is_long = limit and self._used.turns and size_in_tokens(self._messages, self._used.last) >= limit
+        is_long = limit and self.turns and size_in_tokens(self._messages, self._last_usage) >= limit
         if is_long and not await self._compact(overflowed=False):
             return None
         may_compact = policy is not None and not is_long
@@ -190,7 +205,7 @@ class ChatSession(ModelSession):
             try:
                 return await self._reply()
             except ContextLengthError:
-                if not self._used.turns:
+                if not self.turns:
                     raise
             if not may_compact:
                 self._trace.stop("context_length")
@@ -200,33 +215,11 @@ class ChatSession(ModelSession):
                 return None
 
     async def _reply(self) -> AssistantMessage:
-        trace, controls = self._trace, self._controls
-        saved = self._saved_replies and self._saved_replies.reply(trace, is_summary=False)
+        saved = self._saved_replies and self._saved_replies.reply(self._trace, is_summary=False)
         response = saved or await self._complete()
-        if response.message.tool_calls:
-            give_distinct_ids(response.message, len(trace.nodes))
-        try:
-            if controls and not saved:
-                response = await controls.rewrite_response(self._task, trace, response)
-            elif controls and self._saved_replies:
-                # For what the intercepts do to the state. The conversation keeps the saved text.
-                original = self._saved_replies.as_it_came(response, len(trace.nodes))
-                if original:
-                    await controls.rewrite_response(self._task, trace, original)
-        finally:
-            # The reply is paid for, so it is recorded even if an intercept fails on it.
-            self._commit(response)
-        if controls:
-            await controls.stops(self._task, trace, "response", response)
-        if cap := self._agent_context.role.max_turn_tokens:
-            self._stop_if_capped(response, cap)
-        return response.message
-
-    def _commit(self, response: Response) -> None:
-        trace = self._trace
+        response, self._leaf = await self._accept(response, self._trace.calls[-1], self._leaf, is_saved=bool(saved))
         self._messages.append(response.message)
-        trace.calls[-1].node = self._leaf = self._record_reply(response, self._leaf)
-        self._used.add(response.usage)
+        return response.message
 
     async def _run_tools(self, calls: list[ToolCall]) -> list[Message]:
         trace, controls, first = self._trace, self._controls, len(self._trace.nodes)
@@ -244,22 +237,23 @@ class ChatSession(ModelSession):
             results.append(item)
         return results
 
-    async def _answer(self, calls: list[ToolCall]) -> list[ToolMessage]:
+    def _answer(self, calls: list[ToolCall]) -> Awaitable[list[ToolMessage]]:
         config = self._agent_context.role.harness
-        limits = config.tool_timeout or None, config.max_tool_result_characters, config.parallel_tools
-        return await self._tool_session.answer(calls, self._trace, *limits) if calls else []
+        return self._tool_session.answer(
+            calls, self._trace, config.tool_timeout or None, config.max_tool_result_characters, config.parallel_tools
+        )
 
     async def _compact(self, *, overflowed: bool) -> bool:
         """Have the model summarise the conversation, and start a branch from that. Returns whether it can go on."""
         earlier, unanswered = split_off_unanswered(self._messages)
         summary = None if overflowed and not unanswered else await self._summarise(earlier)
         if summary is None:
-            self._used.last = None
+            self._last_usage = None
             summary = await self._summarise(shortened(earlier))
         if not summary:
             self._trace.stop("compaction_failed")
             return False
-        self._used.last = None
+        self._last_usage = None
         notes = UserMessage(content=f"Your context was cleared. Go on from the notes that you made:\n\n{summary}")
         self._branch([*self._opening, notes, *unanswered])
         return True
@@ -273,10 +267,9 @@ class ChatSession(ModelSession):
             response = saved or await self._complete()
         except ContextLengthError:
             return None
-        self._commit(response)
-        trace.nodes[-1].is_summary = True
         # The summary is the harness's doing, so it costs the agent tokens but no turn.
-        self._used.turns -= 1
+        trace.calls[-1].node = self._record_reply(response, self._leaf)
+        trace.nodes[-1].is_summary = True
         return response.message.text.strip()
 
     def _branch(self, messages: list[Message]) -> None:
@@ -289,21 +282,18 @@ class ChatSession(ModelSession):
 
     async def _complete(self) -> Response:
         request = self._request()
-        if self._connection.backend.extends_tokens:
+        if self.connection.backend.extends_tokens:
             request = with_past(request, self._trace.nodes, self._leaf)
-        response = await self._connection.complete(request, self._trace.calls)
-        self._check_usage(response.usage, self._used.last)
+        response = await self.connection.complete(request, self._trace.calls)
+        self._check_usage(response.usage, self._last_usage)
         return response
 
 
-class HarnessSession(Protocol):
-    """One rollout's use of a harness."""
+HarnessSession = Callable[[list[Message]], Awaitable[None]]
+"""One rollout's use of a harness. Each call gives the agent messages, and lets it work until it replies or is stopped.
 
-    async def carry_on(self, new: "list[Message]") -> None:
-        """Give the agent these messages, the opening ones first, and let it work until it has replied or is stopped."""
-
-    async def aclose(self) -> None:
-        """Called before finalize, and also after a failure or a cancel."""
+One that holds something open adds to `Rollout.clean_ups`.
+"""
 
 
 class HarnessAdapter:
@@ -338,4 +328,4 @@ class HarnessAdapter:
         """After the task's setup, while the network is still open."""
 
     def session(self, rollout: "Rollout") -> HarnessSession:
-        return ChatSession(rollout)
+        return ChatSession(rollout).carry_on

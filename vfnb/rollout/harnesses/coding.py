@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vfnb.records.errors import ConfigError, HarnessError, SandboxError, ToolError, owned_by
-from vfnb.records.messages import Message, SystemMessage
-from vfnb.rollout.config import HarnessConfig, harness_variables, own_folder, skills_of
+from vfnb.rollout.config import HarnessConfig, copy_skills, harness_variables, own_folder, skills_of
 from vfnb.rollout.harnesses.chat import ChatSession, HarnessAdapter, HarnessSession
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.process import Capture, RuntimeProcess
@@ -191,12 +190,20 @@ async def _next_chunk(process: RuntimeProcess) -> bytes:
         ending.cancel()
 
 
-class _CodingAdapter(HarnessAdapter):
-    """A chat harness that adds tools which work in a sandbox. `offered` has each, with what the model is told of it."""
+class CodingAdapter(HarnessAdapter):
+    """The `bash` or `python` harness: a chat with tools that work in a sandbox, each of which the model is told of."""
 
     needs_runtime = True
+    unused: tuple[str, ...] = ("command", "install")
 
-    def __init__(self, config: HarnessConfig, offered: dict[str, tuple[Any, str]]) -> None:
+    def __init__(self, config: HarnessConfig) -> None:
+        offered: dict[str, tuple[Any, str]] = {
+            "bash": (bash_tool(config), "Use the bash tool to look around and to run commands."),
+            "edit": (edit, "Use the edit tool to change part of a file."),
+        }
+        if config.id == "python":
+            offered = {"python": (Interpreter(config), "Use the python tool to run code.")}
+            self.unused += ("edit",)
         super().__init__(config)
         if unknown := [name for name in config.disabled_tools if name not in offered]:
             raise ConfigError(f"The {config.id} harness has no tool {unknown[0]!r}. It has: {', '.join(offered)}.")
@@ -207,8 +214,10 @@ class _CodingAdapter(HarnessAdapter):
         self._briefing = f"You are working in a sandbox. {advice}When you have finished, reply without calling a tool."
 
     async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
-        for skill in skills_of(self.config.skills, task.data):
-            await skill.copy(runtime, f"{own_folder(runtime)}/skills")
+        probe = ["sh", "-c", "command -v python3"]
+        if self.config.id == "python" and (await runtime.run(probe, harness_variables(self.config))).exit_code:
+            raise HarnessError("The python harness needs python3 on the sandbox's PATH.")
+        await copy_skills(self.config, task.data, runtime)
 
     def session(self, rollout: "Rollout") -> HarnessSession:
         text = self._briefing
@@ -216,44 +225,4 @@ class _CodingAdapter(HarnessAdapter):
             folder = f"{own_folder(rollout.trace.deployment.workspace)}/skills"
             names = ", ".join(skill.name for skill in skills)
             text += f"\n\nThese folders in {folder} hold instructions and files that may help you: {names}."
-        return _BriefedSession(rollout, text)
-
-
-class BashAdapter(_CodingAdapter):
-    """The `bash` harness: a shell and an editor."""
-
-    unused = ("command", "install")
-
-    def __init__(self, config: HarnessConfig) -> None:
-        shell = bash_tool(config), "Use the bash tool to look around and to run commands."
-        super().__init__(config, {"bash": shell, "edit": (edit, "Use the edit tool to change part of a file.")})
-
-
-class PythonAdapter(_CodingAdapter):
-    """The `python` harness: an interpreter."""
-
-    unused = ("command", "install", "edit")
-
-    def __init__(self, config: HarnessConfig) -> None:
-        super().__init__(config, {"python": (Interpreter(config), "Use the python tool to run code.")})
-
-    async def set_up(self, task: AnyTask, runtime: Runtime) -> None:
-        if (await runtime.run(["sh", "-c", "command -v python3"], harness_variables(self.config))).exit_code:
-            raise HarnessError("The python harness needs python3 on the sandbox's PATH.")
-        await super().set_up(task, runtime)
-
-
-class _BriefedSession(ChatSession):
-    """A chat whose system prompt also describes the harness's tools."""
-
-    def __init__(self, rollout: "Rollout", briefing: str) -> None:
-        super().__init__(rollout)
-        self._briefing = briefing
-
-    async def carry_on(self, new: list[Message]) -> None:
-        if text := self._briefing:
-            self._briefing = ""
-            if new and new[0].role == "system":
-                text, new = f"{text}\n\n{new[0].text}", new[1:]
-            new = [SystemMessage(content=text), *new]
-        await super().carry_on(new)
+        return ChatSession(rollout, text).carry_on

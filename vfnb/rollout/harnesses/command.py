@@ -13,7 +13,7 @@ from vfnb.records.calls import Request
 from vfnb.records.errors import ConfigError, HarnessError
 from vfnb.records.task_data import TaskData, opening_messages
 from vfnb.records.trace import Trace
-from vfnb.rollout.config import HarnessConfig, harness_variables, own_folder, skills_of
+from vfnb.rollout.config import HarnessConfig, copy_skills, harness_variables, own_folder
 from vfnb.rollout.harnesses.chat import HarnessAdapter, HarnessSession
 from vfnb.rollout.harnesses.program import METHODS, Harness, Method, ModelContext, ProgramSession, failure_of
 from vfnb.runtimes.base import Runtime
@@ -191,8 +191,7 @@ class ProgramAdapter(HarnessAdapter):
             result = await runtime.run(["sh", "-ec", self.config.install], harness_variables(self.config))
             if result.exit_code:
                 raise HarnessError(failure_of("The harness's install command", result))
-        for skill in skills_of(self.config.skills, task.data):
-            await skill.copy(runtime, f"{own_folder(runtime)}/skills")
+        await copy_skills(self.config, task.data, runtime)
         if setup := self._methods.get("setup"):
             await setup.call({"runtime": runtime})
 
@@ -203,4 +202,4 @@ class ProgramAdapter(HarnessAdapter):
             self.check_tools()
         if rollout.saved_replies:
             raise HarnessError(f"The {self.config.id} harness keeps its own history, so its episodes cannot be forked.")
-        return ProgramSession(self._harness, self._methods, rollout)
+        return ProgramSession(self._harness, self._methods, rollout).carry_on

@@ -150,6 +150,7 @@ class ProgramSession:
         self._stack = contextlib.AsyncExitStack()
         self._system: str | None = None
         self._values: dict[str, Any] = {}
+        rollout.clean_ups.append((self._close, "The harness's clean-up"))
 
     async def carry_on(self, new: list[Message]) -> None:
         session = self._session
@@ -164,7 +165,7 @@ class ProgramSession:
         if self._trace.stop_condition is None:
             await self._judge(launch, has_spoken=session.recorder.turns > turns)
 
-    async def aclose(self) -> None:
+    async def _close(self) -> None:
         async with self._stack:
             if self._values and (cleanup := self._methods.get("cleanup")):
                 await cleanup.call(self._values)
@@ -176,7 +177,7 @@ class ProgramSession:
             origin = await runtime.host_url(origin)
         has_skills = skills_of(self._harness.config.skills, rollout.task.data)
         self._values = {
-            "ctx": ModelContext(rollout.connection.name, dict(rollout.agent.sampling)),
+            "ctx": ModelContext(self._session.recorder.connection.name, dict(rollout.agent.sampling)),
             "trace": self._trace,
             "runtime": runtime,
             "endpoint": f"{origin}/v1",

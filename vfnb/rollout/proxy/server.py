@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from vfnb.models.dialects import servers_by_route
 from vfnb.models.dialects.base import Asked, DialectServer, Json, Refusal, Reply
 from vfnb.records.config import explain
-from vfnb.records.errors import describe
+from vfnb.records.errors import HarnessError, describe
 from vfnb.records.messages import ContentPart, SystemMessage, TextContentPart, ToolCall
 from vfnb.rollout.harnesses.chat import size_in_tokens
 from vfnb.rollout.proxy.session import ProxySession
@@ -104,7 +104,7 @@ async def _handle(session: ProxySession, request: web.Request) -> web.StreamResp
         if not session.is_known_by(*keys):
             raise Refusal("The API key is not that of this attempt.", 401)
         if (request.method, path) == ("GET", "/v1/models"):
-            return web.json_response(_models(session.rollout.connection.name))
+            return web.json_response(_models(session.recorder.connection.name))
         if request.method != "POST" or path not in _FRONTS:
             raise Refusal(f"There is no such route. POST to {', '.join(_FRONTS)}, or GET /v1/models.", 404)
         if path.endswith("count_tokens"):
@@ -122,13 +122,11 @@ async def _take_turn(request: web.Request, session: ProxySession, front: Dialect
         body = await _read(request)
         asked = _parse(front, body)
     except Refusal as refusal:
-        session.note_refusal(refusal)
+        session.require_open()
+        session.pending = HarnessError(f"A request of the program's was refused: {refusal}")
         raise
-    session.require_open()
     identity = front.routes[0].encode() + await request.read()
-    with session.repeats.serving(
-        identity, request.headers, lambda: session.start(partial(session.turn, asked))
-    ) as turn:
+    with session.answering(asked, identity, request.headers) as turn:
         if body.get("stream"):
             return await _stream(request, front, turn)
         await asyncio.wait([turn])

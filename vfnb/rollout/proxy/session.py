@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import contextvars
-import dataclasses
 import hashlib
 import json
 import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vfnb.models.dialects.base import RECEIPT, Asked, Refusal, Reply, arguments_object, finish_reason
@@ -27,7 +26,7 @@ from vfnb.records.graph import path_to, with_past
 from vfnb.records.messages import AssistantMessage, Content, Message, Tool, ToolCall, ToolMessage
 from vfnb.records.trace import add_history, add_message
 from vfnb.rollout.controls import Controls
-from vfnb.rollout.harnesses.chat import ModelSession, give_distinct_ids
+from vfnb.rollout.harnesses.chat import ModelSession
 from vfnb.tools.toolbox import ToolFailure
 
 if TYPE_CHECKING:
@@ -35,12 +34,8 @@ if TYPE_CHECKING:
 
 _KEPT = 1024
 _GRACE_SECONDS = 0.5
-_NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0)
 
 T = TypeVar("T")
-
-# The words that programs look for before they compact, in OpenAI's errors and in Anthropic's.
-_TOO_LONG = "The prompt is too long for this model's maximum context length"
 
 
 @dataclass(eq=False)
@@ -59,13 +54,13 @@ class HistoryNode:
         return place
 
 
+@dataclass
 class History:
     """The conversations that a program has sent, as a tree, to tell what is new in its next request."""
 
-    def __init__(self) -> None:
-        self._roots: dict[str, HistoryNode] = {}
-        self._by_receipt: dict[str, AssistantMessage] = {}
-        self._by_calls: dict[Hashable, AssistantMessage] = {}
+    _roots: dict[str, HistoryNode] = field(default_factory=dict)
+    _by_receipt: dict[str, AssistantMessage] = field(default_factory=dict)
+    _by_calls: dict[Hashable, AssistantMessage] = field(default_factory=dict)
 
     def follow(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[HistoryNode, list[Message]]:
         """How far the conversation is known, and that part as it was seen."""
@@ -142,39 +137,6 @@ class _Entry:
     """Those that wait for the reply or have got it."""
 
 
-class Repeats:
-    """Gives a request that a client sends again the reply to its first copy, so that it is paid for once."""
-
-    def __init__(self) -> None:
-        self._entries: list[_Entry] = []
-
-    @contextlib.contextmanager
-    def serving(
-        self, body: bytes, headers: Mapping[str, str], start: Callable[[], "asyncio.Task[Reply]"]
-    ) -> Iterator["asyncio.Task[Reply]"]:
-        """The turn that answers this request. If the block ends in an exception, the client did not get it."""
-        digest, key = hashlib.sha256(body).digest(), headers.get("Idempotency-Key")
-        self._entries = [entry for entry in self._entries[-_KEPT:] if not _has_failed(entry.turn)]
-        entry = self._earlier(digest, key, is_retry=headers.get("X-Stainless-Retry-Count", "0") != "0")
-        if entry is None:
-            self._entries.append(entry := _Entry(digest, key, start()))
-        if entry.digest != digest:
-            raise Refusal("This Idempotency-Key has already been used for another request.")
-        entry.clients += 1
-        try:
-            yield entry.turn
-        except BaseException:
-            entry.clients -= 1
-            raise
-
-    def _earlier(self, digest: bytes, key: str | None, *, is_retry: bool) -> _Entry | None:
-        if key:
-            return next((entry for entry in self._entries if entry.key == key), None)
-        same = [entry for entry in reversed(self._entries) if entry.digest == digest]
-        abandoned = next((entry for entry in same if not entry.clients), None)
-        return abandoned or (same[0] if same and is_retry else None)
-
-
 def _has_failed(turn: "asyncio.Task[Reply]") -> bool:
     return turn.done() and (turn.cancelled() or turn.exception() is not None)
 
@@ -192,13 +154,6 @@ class ProxyRecorder(ModelSession):
         self._tool_turn = asyncio.Lock()
         self._cleared: Counter[tuple[str, str]] = Counter()
 
-    @property
-    def turns(self) -> int:
-        return self._used.turns
-
-    async def is_over(self) -> bool:
-        return await self._is_over()
-
     async def turn(self, asked: Asked) -> Reply | None:
         """None if the attempt is over, and the program must not go on."""
         if asked.left_out:
@@ -208,7 +163,7 @@ class ProxyRecorder(ModelSession):
         async with self._recording:
             await self._recording.wait_for(self._has_room)
             request, place, leaf = await self._take_in(asked.request)
-            if await self._is_over():
+            if await self.is_over():
                 return None
             if self._controls and await self._controls.stops(self._task, self._trace, "request", request):
                 return None
@@ -222,7 +177,7 @@ class ProxyRecorder(ModelSession):
                 self._in_flight -= 1
                 self._recording.notify_all()
         if reply and not asked.takes_reasoning:
-            return dataclasses.replace(reply, message=reply.message.model_copy(update={"reasoning_content": None}))
+            return replace(reply, message=reply.message.model_copy(update={"reasoning_content": None}))
         return reply
 
     async def run_tool(self, call: ToolCall) -> Content:
@@ -242,11 +197,11 @@ class ProxyRecorder(ModelSession):
             return await self._tool_session.run(call, trace, config.tool_timeout or None)
 
     async def _complete(self, request: Request, leaf: int) -> tuple[Response, ModelCall]:
-        if self._connection.backend.extends_tokens:
+        if self.connection.backend.extends_tokens:
             request = with_past(request, self._trace.nodes, leaf)
         calls = self._trace.calls
         first = len(calls)
-        response = await self._connection.complete(request, calls)
+        response = await self.connection.complete(request, calls)
         # Calls overlap, but each is claimed as it succeeds, so there is only one such.
         call = next(
             call for call in calls[first:] if call.time.end and not call.error and id(call) not in self._claimed
@@ -257,7 +212,7 @@ class ProxyRecorder(ModelSession):
     def _has_room(self) -> bool:
         """A request that could pass `max_turns` waits to see whether those before it succeed."""
         limit = self._agent_context.role.max_turns
-        return not (limit and self._in_flight and self._used.turns + self._in_flight >= limit)
+        return not (limit and self._in_flight and self.turns + self._in_flight >= limit)
 
     async def _take_in(self, asked: Request) -> tuple[Request, HistoryNode, int]:
         trace, tools, sampling = self._trace, asked.tools, self._sampling(asked)
@@ -266,8 +221,11 @@ class ProxyRecorder(ModelSession):
         new = self._history.restored(known, sent)
         first_node, first_rewrite = len(trace.nodes), len(trace.request_rewrites)
         if self._controls and new:
+            for i, message in enumerate(new):
+                if isinstance(message, ToolMessage):
+                    new[i] = await self._controls.rewrite_result(self._task, trace, message, first_node + i)
             request = Request(messages=[*known, *new], tools=tools, sampling=sampling)
-            new = await self._intercepted(self._controls, request, len(new))
+            new = await self._controls.rewrite_request(self._task, trace, request, len(new))
         rewrites = trace.request_rewrites[first_rewrite:]
         leaf = add_history(trace, [*known, *new], tools)
         assert leaf is not None
@@ -279,13 +237,6 @@ class ProxyRecorder(ModelSession):
             place = place.add(as_sent, as_seen, place.usage)
         trace.tools = list({tool.name: tool for tool in [*trace.tools, *tools]}.values())
         return Request(messages=[*known, *new], tools=tools, sampling=sampling), place, leaf
-
-    async def _intercepted(self, controls: Controls, request: Request, new: int) -> list[Message]:
-        messages, trace = request.messages, self._trace
-        for node, position in enumerate(range(len(messages) - new, len(messages)), len(trace.nodes)):
-            if isinstance(message := messages[position], ToolMessage):
-                messages[position] = await controls.rewrite_result(self._task, trace, message, node)
-        return await controls.rewrite_request(self._task, trace, request, new)
 
     def _sampling(self, asked: Request) -> dict[str, Any]:
         own = self._agent_context.sampling
@@ -303,28 +254,17 @@ class ProxyRecorder(ModelSession):
     ) -> Reply | None:
         trace, controls = self._trace, self._controls
         self._check_usage(response.usage, place.usage)
-        give_distinct_ids(response.message, len(trace.nodes))
-        try:
-            if controls:
-                response = await controls.rewrite_response(self._task, trace, response)
-        finally:
-            # The reply is paid for, so it is recorded even if an intercept fails on it.
-            call.node = node = self._record_reply(response, leaf)
-            self._used.last = place.usage
-            self._used.add(response.usage)
+        self._last_usage = place.usage
+        response, node = await self._accept(response, call, leaf)
         message = response.message
-        if controls:
-            await controls.stops(self._task, trace, "response", response)
-        if cap := self._agent_context.role.max_turn_tokens:
-            self._stop_if_capped(response, cap)
         if controls and message.tool_calls and trace.stop_condition is None:
             message = await self._gated(controls, request, message, node)
         if trace.stop_condition is not None:
             return None
         receipt = self._history.add_reply(place, message, response.message, response.usage)
         reason = finish_reason(response.finish_reason == "length", bool(message.tool_calls))
-        usage, name = response.usage or _NO_USAGE, self._connection.name
-        return Reply(message, reason, usage, name, f"{trace.id[:16]}{node}", receipt, int(time.time()))
+        usage = response.usage or Usage(prompt_tokens=0, completion_tokens=0)
+        return Reply(message, reason, usage, self.connection.name, f"{trace.id[:16]}{node}", receipt, int(time.time()))
 
     async def _gated(
         self, controls: Controls, request: Request, reply: AssistantMessage, node: int
@@ -350,12 +290,12 @@ class ProxySession:
     def __init__(self, rollout: "Rollout") -> None:
         self.rollout = rollout
         self.secret = f"sk-{secrets.token_urlsafe(24)}"
-        self.recorder, self.repeats = ProxyRecorder(rollout), Repeats()
+        self.recorder = ProxyRecorder(rollout)
+        self._entries: list[_Entry] = []
         self.pending: RolloutError | None = None
         """What fails the trace if the program ends now: its latest request was refused, or has no reply yet."""
         self._fault: BaseException | None = None
         self._closed = asyncio.Event()
-        self._closed.set()
         self._work: list[asyncio.Task[Any]] = []
 
     async def serve(self, program: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
@@ -384,10 +324,6 @@ class ProxySession:
         if self._closed.is_set():
             raise self._end(None)
 
-    def note_refusal(self, refusal: Refusal) -> None:
-        self.require_open()
-        self.pending = HarnessError(f"A request of the program's was refused: {refusal}")
-
     def start(self, answer: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
         """Answer in a task of its own, which outlives a client that hangs up. A failure comes out as a Refusal."""
         self.require_open()
@@ -395,13 +331,45 @@ class ProxySession:
         self._work.append(task)
         return task
 
-    async def turn(self, asked: Asked) -> Reply:
+    @contextlib.contextmanager
+    def answering(self, asked: Asked, body: bytes, headers: Mapping[str, str]) -> Iterator["asyncio.Task[Reply]"]:
+        """The turn that answers a request. One that is sent again gets the first copy's, so that it is paid for once.
+
+        If the block ends in an exception, the client did not get the reply.
+        """
+        self.require_open()
+        digest, key = hashlib.sha256(body).digest(), headers.get("Idempotency-Key")
+        self._entries = [entry for entry in self._entries[-_KEPT:] if not _has_failed(entry.turn)]
+        entry = self._earlier(digest, key, is_retry=headers.get("X-Stainless-Retry-Count", "0") != "0")
+        if entry is None:
+            self._entries.append(entry := _Entry(digest, key, self.start(lambda: self._turn(asked))))
+        if entry.digest != digest:
+            raise Refusal("This Idempotency-Key has already been used for another request.")
+        entry.clients += 1
+        try:
+            yield entry.turn
+        except BaseException:
+            entry.clients -= 1
+            raise
+
+    def _earlier(self, digest: bytes, key: str | None, *, is_retry: bool) -> _Entry | None:
+        if key:
+            return next((entry for entry in self._entries if entry.key == key), None)
+        same = [entry for entry in reversed(self._entries) if entry.digest == digest]
+        abandoned = next((entry for entry in same if not entry.clients), None)
+        return abandoned or (same[0] if same and is_retry else None)
+
+    async def _turn(self, asked: Asked) -> Reply:
         self.pending = unanswered = HarnessError("The program ended before its last request had been answered.")
         try:
             reply = await self.recorder.turn(asked)
         except ContextLengthError as error:
             self.pending = error
-            raise Refusal(f"{_TOO_LONG}: {error}", code="context_length_exceeded") from None
+            # These are the words that programs look for before they compact, in OpenAI's errors and in Anthropic's.
+            raise Refusal(
+                f"The prompt is too long for this model's maximum context length: {error}",
+                code="context_length_exceeded",
+            ) from None
         except ProviderError as error:
             # Another request may suit the model better. Anything else has been retried already.
             if error.status_code not in REFUSED_REQUEST or isinstance(error, EndpointError):
