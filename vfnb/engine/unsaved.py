@@ -13,7 +13,7 @@ from vfnb.records.episode import EnvRef, Episode, settle_episode
 from vfnb.records.errors import ConfigError, EnvError, TaskError, notify
 from vfnb.records.messages import Message, UserMessage
 from vfnb.records.trace import Trace
-from vfnb.rollout.agent import EpisodeContext
+from vfnb.rollout.agent import Agents, EpisodeContext
 from vfnb.rollout.config import stage_seconds
 from vfnb.rollout.context import AgentContext, EnvSpec, RunContext
 from vfnb.rollout.episode import play
@@ -167,7 +167,7 @@ class UnsavedRun:
 
         async def set_up_flow() -> None:
             await call_user(
-                flow.setup, is_async(flow.setup), EpisodeContext(self._context, task, self._episode(task)).agents
+                flow.setup, is_async(flow.setup), Agents(EpisodeContext(self._context, task, self._episode(task)))
             )
 
         if has_hook(flow, "setup") and not await run_stage(

@@ -235,7 +235,7 @@ class Agent:
         agent_task = episode_context.assign(task)
         if not agent_task.task.data.prompt:
             raise ConfigError("This task has no prompt. Open the conversation yourself, with agent.interaction(task).")
-        options = RolloutOptions(runtime, on_score and episode_context.watching(on_score))
+        options = RolloutOptions(runtime, on_score and functools.partial(episode_context.call_on_score, on_score))
         with episode_context.at_work():
             trace = await self._rollout(episode_context, agent_task, [], options)
             if not (trace.ok or runtime):
@@ -292,7 +292,7 @@ class Agent:
         context.check()
         await context.open(stack, notify, to_play=True)
         episode_context = EpisodeContext(context, task, Episode(task=task_record(task)))
-        return episode_context.agents[self.name], episode_context.flow_task
+        return Agents(episode_context)[self.name], episode_context.flow_task
 
     def _first_messages(self, messages: list[Message]) -> list[Message]:
         """What an interaction opens with. A flow's own class of agent may add to it."""
@@ -355,7 +355,7 @@ class Agents:
             context = self._episode_context.context
             if context.role_names and name not in context.role_names:
                 hint = did_you_mean(name, context.role_names) or f" It has: {', '.join(context.role_names)}."
-                raise UnknownRole(f"The flow has no role {name!r}.{hint}")
+                raise AttributeError(f"The flow has no role {name!r}.{hint}")
             # Its model and settings are its role's, so `__init__`, which takes them, is passed over.
             agent = self._made[name] = object.__new__(context.flow._agent_type or Agent)
             trainable = context.setups.role(name).trainable
@@ -369,10 +369,6 @@ class Agents:
 
     def __iter__(self) -> Iterator[Agent]:
         return (self[name] for name in self._episode_context.context.role_names or list(self._made))
-
-
-class UnknownRole(AttributeError):
-    """A flow asked for a role that it does not declare."""
 
 
 class EpisodeContext:
@@ -390,11 +386,6 @@ class EpisodeContext:
         self._workers: list[asyncio.Task[Any] | None] = []
         self._has_ended = False
 
-    @property
-    def agents(self) -> Agents:
-        """Made afresh and not kept, so that an episode leaves no cycle for the garbage collector."""
-        return Agents(self)
-
     def assign(self, given: Any) -> AgentTask:
         """Work out whether a flow's task is the episode's own, a changed copy of it, or one that it made itself."""
         task, setups = as_task(given), self.context.setups
@@ -402,11 +393,10 @@ class EpisodeContext:
             return AgentTask(self._task, setups.of(self._task), self.episode.task)
         task = task.with_data()
         record = task_record(task)
+        task_setup = setups.of(task, is_outsider=not is_from_env(task))
         if is_from_env(task):
-            task_setup = setups.of(task)
             record.origin = None if record.hash == self.episode.task.hash else "derived"
         else:
-            task_setup = setups.of_outsider(task)
             task._check_playable()
             task_setup.check(task.data)
             record.origin = "flow"
@@ -448,12 +438,9 @@ class EpisodeContext:
             trace.rewards = WatchedScores("rewards", trace.rewards)
             trace.metrics = WatchedScores("metrics", trace.metrics)
 
-    def watching(self, on_score: OnScore) -> OnScore:
-        def call(trace: Trace, runtime: Runtime) -> Awaitable[Any]:
-            self.watch(trace)
-            return on_score(trace, runtime)
-
-        return call
+    def call_on_score(self, on_score: OnScore, trace: Trace, runtime: Runtime) -> Awaitable[Any]:
+        self.watch(trace)
+        return on_score(trace, runtime)
 
     def stop_watching(self) -> None:
         if any(reward.weight != weight for reward, weight in self._weights):

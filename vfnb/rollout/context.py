@@ -75,14 +75,12 @@ class EnvSpec:
         return Toolbox(self.tools)
 
     def role(self, name: str) -> Role:
-        """The flow's own settings for it, over the Env's."""
         return overlaid(overlaid(Role(), self.agent), self.flow.roles.get(name) or Role())
 
     def with_rewards(self, rewards: Sequence[Signal]) -> "EnvSpec":
         return replace(self, rewards=rewards, replace_rewards=True)
 
     def for_taskset(self, taskset: Taskset) -> "EnvSpec":
-        """With the tools and signal settings that the taskset brings."""
         config = getattr(taskset, "config", None)
         if not config:
             return self
@@ -229,7 +227,6 @@ class RunContext:
         await self.connect(stack)
 
     async def connect(self, stack: contextlib.AsyncExitStack) -> None:
-        """Open those of its roles' models that are not open yet."""
         for name in [] if self._agent_contexts and self.connections else self.role_names or ["agent"]:
             _, model, sampling = self.role_settings(name)
             if model and model not in self.connections:

@@ -7,7 +7,7 @@ from vfnb.records.episode import Episode, settle_episode
 from vfnb.records.errors import EnvError, capture_error
 from vfnb.records.state import save_state
 from vfnb.records.trace import scores_read
-from vfnb.rollout.agent import EpisodeContext, SetupFailed
+from vfnb.rollout.agent import Agents, EpisodeContext, SetupFailed
 from vfnb.rollout.context import RunContext
 from vfnb.rollout.flows.base import SingleAgent, flow_name, has_hook, within
 from vfnb.rollout.fork import Fork
@@ -67,7 +67,7 @@ async def _run_flow(episode_context: EpisodeContext) -> None:
 
 
 async def _set_up_and_run(episode_context: EpisodeContext) -> None:
-    flow, agents = episode_context.context.flow, episode_context.agents
+    flow, agents = episode_context.context.flow, Agents(episode_context)
     if has_hook(flow, "setup"):
         await call_user(flow.setup, is_async(flow.setup), agents)
     reading = scores_read.set(episode_context.flow_touched)

@@ -1,6 +1,5 @@
 """A fork's saved replies. They are played again, so that tools and flows rebuild their state with no model call."""
 
-import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -42,12 +41,10 @@ class SavedReplies:
         self._saved = fork.traces[position]
         self._is_target = position == fork.target
         nodes = self._saved.nodes
-        self._numbers = [number for number, node in enumerate(nodes) if node.copy_of is None]
-        """Each node's number in the saved trace."""
+        self._saved_numbers = [number for number, node in enumerate(nodes) if node.copy_of is None]
         edits = fork.edits.items() if self._is_target else ()
-        self._edits = {self._numbers.index(number): message for number, message in edits}
-        self._end = bisect.bisect_left(self._numbers, fork.end if self._is_target else len(nodes))
-        self._has_parted = False
+        self._edits = {self._saved_numbers.index(number): message for number, message in edits}
+        self._end = sum(number < fork.end or not self._is_target for number in self._saved_numbers)
 
     def inputs(self, messages: list[Message], first_node: int) -> list[Message]:
         return [self._input(message, node) for node, message in enumerate(messages, first_node)]
@@ -58,7 +55,7 @@ class SavedReplies:
         if not self._covers(node):
             self._fork.is_reached |= self._is_target
             return None
-        number = self._numbers[node]
+        number = self._saved_numbers[node]
         saved = self._saved.nodes[number]
         message = self._edits.get(node, saved.message)
         if not isinstance(message, AssistantMessage) or not saved.sampled or bool(saved.is_summary) != is_summary:
@@ -73,7 +70,7 @@ class SavedReplies:
 
     def as_it_came(self, response: Response, node: int) -> Response | None:
         """A saved reply as it was before any intercept; None for one that was edited."""
-        rewrites = (item for item in self._saved.response_rewrites if item.node == self._numbers[node])
+        rewrites = (item for item in self._saved.response_rewrites if item.node == self._saved_numbers[node])
         originals = (item.original for item in rewrites if item.original)
         return (
             None if node in self._edits else response.model_copy(update={"message": next(originals, response.message)})
@@ -82,20 +79,20 @@ class SavedReplies:
     def _input(self, message: Message, node: int) -> Message:
         if not self._covers(node):
             return message
-        saved = self._saved.nodes[self._numbers[node]]
+        saved = self._saved.nodes[self._saved_numbers[node]]
         if saved.sampled or saved.message.role != message.role:
             self._part(node)
             return message
         if node not in self._edits and saved.message != message:
-            self._fork.drift.append(self._numbers[node])
+            self._fork.drift.append(self._saved_numbers[node])
         return self._edits.get(node, saved.message)
 
     def _covers(self, node: int) -> bool:
-        return node < self._end and not self._has_parted and (self._is_target or not self._fork.is_reached)
+        return node < self._end and (self._is_target or not self._fork.is_reached)
 
     def _part(self, node: int) -> None:
         if self._is_target:
             raise TaskError(
-                f"the saved conversation cannot be followed: it went another way at message {self._numbers[node]}"
+                f"the saved conversation cannot be followed: it went another way at message {self._saved_numbers[node]}"
             )
-        self._has_parted = True
+        self._end = 0

@@ -24,13 +24,18 @@ from vfnb.records.state import StateNotSaved, restore_state, save_state
 from vfnb.records.task_data import TaskData, private_copy
 from vfnb.records.trace import Trace, policy_fault
 from vfnb.rollout.config import Role, scoring_policy, stage_seconds
-from vfnb.rollout.sandbox import GradingSandbox, OnScore, SandboxPlan, blame_full_disk
+from vfnb.rollout.sandbox import NOTHING_HANDED, OnScore, SandboxPlan, blame_full_disk
 from vfnb.rollout.task_setup import TaskSetup, TaskSetups
+from vfnb.runtimes.artifacts import Archive, collect, restore
+from vfnb.runtimes.deployment import ManagedDeployment
 from vfnb.scoring.scorer import Scorer, forget, unfinished
 from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, mark_from_env
+
+_ARTIFACT_BYTES = 32 * 2**20
+_LEFT_OUT_LISTED = 20
 
 
 async def run_stage(
@@ -180,9 +185,7 @@ class Grader:
         wants_sandbox = on_score or is_due or (trace.deployment and task_setup.scorer.signals)
         if plan is None or not wants_sandbox or policy_fault(trace):
             return await task_setup.scorer.score(task, trace, self.pool, seconds)
-        return await self._score_in_sandbox(
-            GradingSandbox(plan, task_setup, task, trace), plan, task_setup, task, trace, on_score
-        )
+        return await SandboxScoring(self, plan, task_setup, task, trace).run(seconds, on_score)
 
     async def regrade(self, task_setup: TaskSetup, task: AnyTask, trace: Trace, keys: Collection[str]) -> list[str]:
         """Run these signals again on a saved trace; see `grade`."""
@@ -212,41 +215,95 @@ class Grader:
         elif policy.skip_on_truncated and trace.is_truncated:
             trace.info.setdefault("scoring_skipped", "skip_on_truncated")
 
-    async def _score_in_sandbox(
-        self,
-        box: GradingSandbox,
-        plan: SandboxPlan,
-        task_setup: TaskSetup,
-        task: AnyTask,
-        trace: Trace,
-        on_score: OnScore | None,
-    ) -> list[str]:
-        seconds, retries = stage_seconds(self.role.timeout, "scoring", task.data), Retries(plan.scoring.retries)
 
-        async def prepare() -> tuple[Scorer, AnyTask]:
-            await box.open()
-            if type(task).grading_task is Task.grading_task:
-                return task_setup.scorer, task
-            grader = task.grading_task(trace.deployment.workspace, scoring=plan.scoring)
-            if type(grader) is not type(task):
-                trace.info["graded_by"] = type(grader).__name__
-            is_own = trace.task.origin != "flow"
-            return (self.setups.of(grader) if is_own else self.setups.of_outsider(grader)).scorer, grader
+class SandboxScoring:
+    """The scoring of one rollout in a sandbox: the agent's own, or a fresh one for each try."""
 
+    def __init__(self, grader: Grader, plan: SandboxPlan, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> None:
+        self._grader = grader
+        self._plan, self._task_setup, self._task, self._trace = plan, task_setup, task, trace
+        self._agents: ManagedDeployment | None = trace.deployment
+        self._fresh: ManagedDeployment | None = None
+        self._archive: Archive | None = None
+        self._is_fresh = self._agents is None or plan.scoring.mode == "isolated"
+
+    async def run(self, seconds: float | None, on_score: OnScore | None) -> list[str]:
+        scorer, trace, retries = self._task_setup.scorer, self._trace, Retries(self._plan.scoring.retries)
         while True:
             try:
-                offline = await task_setup.scorer.score(task, trace, self.pool, seconds, prepare)
-                if not box.is_fresh and await _forfeit_to_full_disk(trace):
-                    offline = await task_setup.scorer.score(task, trace, self.pool, seconds)
+                offline = await scorer.score(self._task, trace, self._grader.pool, seconds, self._prepare)
+                if not self._is_fresh and await _forfeit_to_full_disk(trace):
+                    offline = await scorer.score(self._task, trace, self._grader.pool, seconds)
                 if on_score and trace.ok and not policy_fault(trace):
                     await on_score(trace, trace.deployment.workspace)
             finally:
-                await box.close()
+                if self._fresh:
+                    trace.deployment = None
+                    await self._fresh.stop()
             failed = unfinished(trace)
             faults = [error for error in trace.errors if error.signal and error.type == SandboxError.__name__]
-            if not (box.can_try_again and await retries.allow_another(faults)):
+            # While the agent's files are only in its own sandbox, a second try would not start as the first did.
+            if self._agents or not await retries.allow_another(faults):
                 return offline
             forget(trace, failed)
+
+    async def _prepare(self) -> tuple[Scorer, AnyTask]:
+        """Get the sandbox ready for one try. Returns the task that grades in it, with its scorer."""
+        plan, task, trace = self._plan, self._task, self._trace
+        if self._agents:
+            await self._agents.require_services()
+        if self._agents and self._is_fresh:
+            self._archive = await self._take_evidence(self._agents)
+            self._agents = None
+        if self._is_fresh:
+            await self._start_afresh()
+        elif trace.is_truncated:
+            # An agent that was cut short may be in the middle of anything. One that finished keeps its servers.
+            await trace.deployment.workspace.kill_processes()
+        trace.deployment.workspace.env.update(plan.grader_variables())
+        await self._hook("stage_verifier", trace)
+        if self._is_fresh or plan.scoring.network:
+            await trace.deployment.set_network(plan.network(for_grader=True))
+        if type(task).grading_task is Task.grading_task:
+            return self._task_setup.scorer, task
+        grader = task.grading_task(trace.deployment.workspace, scoring=plan.scoring)
+        if type(grader) is not type(task):
+            trace.info["graded_by"] = type(grader).__name__
+        return self._grader.setups.of(grader, is_outsider=trace.task.origin == "flow").scorer, grader
+
+    async def _take_evidence(self, deployment: ManagedDeployment) -> Archive:
+        # Nothing of the agent's may still be writing, or swapping a file for a link, while its files are read.
+        await deployment.workspace.kill_processes()
+        artifacts = [*(self._plan.needs.artifacts or ()), *self._plan.role.artifacts]
+        archive = await collect(deployment.workspace, artifacts, self._plan.needs.artifact_max_bytes or _ARTIFACT_BYTES)
+        if archive.left_out:
+            self._trace.info["artifacts_left_out"] = archive.left_out[:_LEFT_OUT_LISTED]
+        if not (artifacts or any(archive.packed.values()) or "finalize_services" in self._task_setup.hooks):
+            self._trace.info["artifacts_warning"] = NOTHING_HANDED
+        await deployment.stop_workspace()
+        await self._hook("finalize_services", self._trace, targets=deployment.services)
+        await deployment.stop()
+        return archive
+
+    async def _start_afresh(self) -> None:
+        self._trace.deployment = self._fresh = deployment = self._plan.deployment(for_grader=True)
+        await deployment.start()
+        deployment.workspace.env.update(self._task.runtime_env())
+        if (setup := self._task_setup.hooks.get("setup")) and setup.arguments.uses_sandbox:
+            # On a blank trace, so that what it does to the state does not reach the one that is scored.
+            state = self._task_setup.for_role(self._trace.agent.name).state_type()
+            await self._hook("setup", Trace(task=self._trace.task, state=state, deployment=deployment))
+        if self._archive:
+            await restore(deployment.workspace, self._archive)
+
+    async def _hook(self, name: str, trace: Trace, **given: object) -> None:
+        if hook := self._task_setup.hooks.get(name):
+            try:
+                await hook.call(self._task, trace, **given)
+            except RolloutError:
+                raise
+            except Exception as error:
+                raise TaskError(f"{hook.label}: {describe(error)}") from error
 
 
 async def _forfeit_to_full_disk(trace: Trace) -> bool:

@@ -24,7 +24,6 @@ Assigned = list[tuple[Trace, AgentTask | None]]
 
 
 async def finish_scoring(context: RunContext, agent_task: AgentTask | None, trace: Trace) -> None:
-    """Give a saved trace the scores that it lacks."""
     if agent_task:
         grader = context.agent_context(trace.agent.name).grader
         await grader.regrade(agent_task.task_setup, agent_task.task, trace, unfinished(trace))
@@ -79,7 +78,10 @@ def agent_tasks(context: RunContext, task: AnyTask, episode: Episode) -> Iterato
             yield trace, None
         elif trace.task.origin == "flow":
             made = _made_by_flow(context, trace.task)
-            yield trace, None if made is None else AgentTask(made, context.setups.of_outsider(made), trace.task)
+            yield (
+                trace,
+                None if made is None else AgentTask(made, context.setups.of(made, is_outsider=True), trace.task),
+            )
         else:
             own = _derived(task, episode.task.data, trace.task.data) if trace.task.origin else task
             yield trace, AgentTask(own, context.setups.of(own), trace.task)

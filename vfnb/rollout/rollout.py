@@ -130,7 +130,6 @@ class Rollout:
             self.agent.warn(warning)
 
     async def release(self) -> None:
-        """Close whatever is still open, and stop the sandbox."""
         self._task_copy.end()
         self.trace.is_completed = True
         try:

@@ -1,4 +1,4 @@
-"""The sandboxes of a rollout: which ones it needs, and the one in which it is scored."""
+"""Which sandboxes a rollout needs, and whose fault it is when one has no room left."""
 
 import errno
 import os
@@ -8,20 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from vfnb.records.config import as_config, overlaid
-from vfnb.records.errors import ConfigError, Error, RolloutError, SandboxError, TaskError, describe
+from vfnb.records.errors import ConfigError, Error, SandboxError
 from vfnb.records.images import images_in
-from vfnb.records.task_data import SANDBOX_FIELDS, Artifact, NetworkPolicy, SandboxData, ScoringPolicy
+from vfnb.records.task_data import SANDBOX_FIELDS, NetworkPolicy, SandboxData, ScoringPolicy
 from vfnb.records.trace import Trace
 from vfnb.rollout.config import Role, scoring_policy
-from vfnb.rollout.task_setup import TaskSetup
-from vfnb.runtimes.artifacts import Archive, collect, restore
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig, backend_of, check_runtime, runtime_for_task
 from vfnb.runtimes.deployment import ManagedDeployment
 from vfnb.support.text import remember
 from vfnb.tasks.selection import AnyTask
 
-_ARTIFACT_BYTES = 32 * 2**20
 _FROM_HOST = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.DOTALL)
 _NO_NEEDS = SandboxData()
 
@@ -32,7 +29,6 @@ NOTHING_HANDED = (
     "declared. Name the agent's files, as in artifacts=[\"/app\"], on the task's SandboxData or the agent."
 )
 
-_LEFT_OUT_LISTED = 20
 _LEAST_FREE_BYTES = 2**16
 
 
@@ -52,10 +48,6 @@ class SandboxPlan:
     @property
     def needs(self) -> SandboxData:
         return self.task.data if isinstance(self.task.data, SandboxData) else _NO_NEEDS
-
-    @property
-    def artifacts(self) -> list[Artifact]:
-        return [*(self.needs.artifacts or ()), *self.role.artifacts]
 
     def ignored_columns(self) -> str | None:
         """A warning, if the task's row has columns that look like settings of the sandbox. They have been renamed."""
@@ -131,74 +123,3 @@ async def blame_full_disk(trace: Trace, error: Error) -> bool:
             return False
     error.owner, error.message = "policy", f"the agent filled its sandbox's disk ({error.message})"
     return True
-
-
-class GradingSandbox:
-    """The sandbox in which a rollout is scored. Call `open` for each try, and `close` after it whatever happened."""
-
-    def __init__(self, plan: SandboxPlan, task_setup: TaskSetup, task: AnyTask, trace: Trace) -> None:
-        self._plan, self._task_setup, self._task, self._trace = plan, task_setup, task, trace
-        self._agents: ManagedDeployment | None = trace.deployment
-        self._fresh: ManagedDeployment | None = None
-        self._archive: Archive | None = None
-        self.is_fresh = self._agents is None or plan.scoring.mode == "isolated"
-
-    @property
-    def can_try_again(self) -> bool:
-        return self.is_fresh and (self._agents is None or self._archive is not None)
-
-    async def open(self) -> None:
-        plan, trace = self._plan, self._trace
-        if self._agents and self._archive is None:
-            await self._agents.require_services()
-        if self._agents and self.is_fresh and self._archive is None:
-            self._archive = await self._take_evidence(self._agents)
-        if self.is_fresh:
-            await self._start_afresh()
-        elif trace.is_truncated:
-            # An agent that was cut short may be in the middle of anything. One that finished keeps its servers.
-            await trace.deployment.workspace.kill_processes()
-        trace.deployment.workspace.env.update(plan.grader_variables())
-        await self._hook("stage_verifier", trace)
-        if self.is_fresh or plan.scoring.network:
-            await trace.deployment.set_network(plan.network(for_grader=True))
-
-    async def close(self) -> None:
-        if self._fresh:
-            self._trace.deployment = None
-            await self._fresh.stop()
-
-    async def _take_evidence(self, deployment: ManagedDeployment) -> Archive:
-        # Nothing of the agent's may still be writing, or swapping a file for a link, while its files are read.
-        await deployment.workspace.kill_processes()
-        archive = await collect(
-            deployment.workspace, self._plan.artifacts, self._plan.needs.artifact_max_bytes or _ARTIFACT_BYTES
-        )
-        if archive.left_out:
-            self._trace.info["artifacts_left_out"] = archive.left_out[:_LEFT_OUT_LISTED]
-        if not (self._plan.artifacts or any(archive.packed.values()) or "finalize_services" in self._task_setup.hooks):
-            self._trace.info["artifacts_warning"] = NOTHING_HANDED
-        await deployment.stop_workspace()
-        await self._hook("finalize_services", self._trace, targets=deployment.services)
-        await deployment.stop()
-        return archive
-
-    async def _start_afresh(self) -> None:
-        self._trace.deployment = self._fresh = deployment = self._plan.deployment(for_grader=True)
-        await deployment.start()
-        deployment.workspace.env.update(self._task.runtime_env())
-        if (setup := self._task_setup.hooks.get("setup")) and setup.arguments.uses_sandbox:
-            # On a blank trace, so that what it does to the state does not reach the one that is scored.
-            state = self._task_setup.for_role(self._trace.agent.name).state_type()
-            await self._hook("setup", Trace(task=self._trace.task, state=state, deployment=deployment))
-        if self._archive:
-            await restore(deployment.workspace, self._archive)
-
-    async def _hook(self, name: str, trace: Trace, **given: Any) -> None:
-        if hook := self._task_setup.hooks.get(name):
-            try:
-                await hook.call(self._task, trace, **given)
-            except RolloutError:
-                raise
-            except Exception as error:
-                raise TaskError(f"{hook.label}: {describe(error)}") from error

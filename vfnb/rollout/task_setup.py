@@ -66,7 +66,7 @@ def adapter_of(config: HarnessConfig) -> HarnessAdapter:
         from vfnb.rollout.harnesses.coding import CodingAdapter
 
         return CodingAdapter(config)
-    from vfnb.rollout.harnesses.command import ProgramAdapter
+    from vfnb.rollout.harnesses.program import ProgramAdapter
 
     return ProgramAdapter(config)
 
@@ -154,21 +154,21 @@ class TaskSetups:
         self.role = functools.cache(env_spec.role)
         roles = env_spec.flow.roles.items()
         self.role_tools = {name: Toolbox(role.tools) for name, role in roles if role.tools is not None}
-        """The toolboxes of those roles that have their own."""
         self._by_settings: dict[tuple[type, object, bool], TaskSetup] = {}
         self._by_identity: dict[tuple[type, int], tuple[TaskSetup, object]] = {}
 
-    def of(self, task: AnyTask) -> TaskSetup:
-        """For one of the Env's tasks, or a copy of one."""
+    def of(self, task: AnyTask, *, is_outsider: bool = False) -> TaskSetup:
+        """An outsider is a task that a flow made itself, rather than one of the Env's tasks or a copy of one."""
         identity = type(task), id(task.config)
-        if identity not in self._by_identity:
+        if identity in self._by_identity and not is_outsider:
+            return self._by_identity[identity][0]
+        settings = type(task), _key_of(task.config), is_outsider
+        if settings not in self._by_settings:
+            self._by_settings[settings] = TaskSetup(task, None if is_outsider else self._env_spec, self)
+        if not is_outsider:
             # Holding the config keeps its id from being used again.
-            self._by_identity[identity] = self._task_setup(task, self._env_spec), task.config
-        return self._by_identity[identity][0]
-
-    def of_outsider(self, task: AnyTask) -> TaskSetup:
-        """For a task that a flow made itself."""
-        return self._task_setup(task, None)
+            self._by_identity[identity] = self._by_settings[settings], task.config
+        return self._by_settings[settings]
 
     def count_edits(self, edits: Mapping[str, int]) -> None:
         """Scores made while a signal was being edited carry a version that they may not have come from."""
@@ -179,12 +179,6 @@ class TaskSetups:
     def all(self) -> list[TaskSetup]:
         """Those of the Env's own tasks."""
         return [task_setup for (_, _, is_outsider), task_setup in self._by_settings.items() if not is_outsider]
-
-    def _task_setup(self, task: AnyTask, env_spec: "EnvSpec | None") -> TaskSetup:
-        settings = type(task), _key_of(task.config), env_spec is None
-        if settings not in self._by_settings:
-            self._by_settings[settings] = TaskSetup(task, env_spec, self)
-        return self._by_settings[settings]
 
 
 def _key_of(setting: Any) -> object:

@@ -312,7 +312,6 @@ class FlowFinalizer:
 
 
 async def within(seconds: float | None, work: Awaitable[None], episode: Episode) -> None:
-    """Give a flow's work its deadline."""
     try:
         async with asyncio.timeout(seconds) as deadline:
             await work

@@ -9,7 +9,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from vfnb.models.dialects.base import RECEIPT, Asked, Refusal, Reply, arguments_object, finish_reason
@@ -171,14 +171,11 @@ class ProxyRecorder(ModelSession):
         try:
             response, call = await self._complete(request, leaf)
             async with self._recording:
-                reply = await self._commit(request, response, call, place, leaf)
+                return await self._commit(asked, request, response, call, place, leaf)
         finally:
             async with self._recording:
                 self._in_flight -= 1
                 self._recording.notify_all()
-        if reply and not asked.takes_reasoning:
-            return replace(reply, message=reply.message.model_copy(update={"reasoning_content": None}))
-        return reply
 
     async def run_tool(self, call: ToolCall) -> Content:
         """One of the Env's own tools, which the program has called."""
@@ -250,7 +247,7 @@ class ProxyRecorder(ModelSession):
         return sampling
 
     async def _commit(
-        self, request: Request, response: Response, call: ModelCall, place: HistoryNode, leaf: int
+        self, asked: Asked, request: Request, response: Response, call: ModelCall, place: HistoryNode, leaf: int
     ) -> Reply | None:
         trace, controls = self._trace, self._controls
         self._check_usage(response.usage, place.usage)
@@ -262,6 +259,8 @@ class ProxyRecorder(ModelSession):
         if trace.stop_condition is not None:
             return None
         receipt = self._history.add_reply(place, message, response.message, response.usage)
+        if not asked.takes_reasoning:
+            message = message.model_copy(update={"reasoning_content": None})
         reason = finish_reason(response.finish_reason == "length", bool(message.tool_calls))
         usage = response.usage or Usage(prompt_tokens=0, completion_tokens=0)
         return Reply(message, reason, usage, self.connection.name, f"{trace.id[:16]}{node}", receipt, int(time.time()))
