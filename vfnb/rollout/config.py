@@ -21,7 +21,6 @@ from vfnb.support.text import did_you_mean, remember
 _MAX_BYTES = 64 * 2**20
 
 HARNESSES = ["chat", "bash", "python", "command", "mini-swe-agent"]
-_HIDDEN = ("env", "skills", "command", "install")
 _USUAL_SCORING = ScoringPolicy()
 DEFAULT_AGENT_SECONDS = 4 * 3600.0
 
@@ -176,7 +175,7 @@ class HarnessConfig(BaseConfig):
     def _for_saving(self, handler: Any) -> Any:
         """What is saved shows a change to a resume, and holds nothing that could be a key."""
         dumped = handler(self)
-        dumped |= {name: self._saved(name) for name in _HIDDEN if dumped.get(name)}
+        dumped |= {name: self._saved(name) for name in ("env", "skills", "command", "install") if dumped.get(name)}
         return dumped | ({} if self.program is None else {"program": self.program._version()})
 
     def __repr__(self) -> str:

@@ -197,5 +197,6 @@ class Rollout:
         await self._session(messages)
 
     async def _clean_up(self) -> None:
+        self._session = None  # It may hold this rollout, which would then wait for the garbage collector.
         while self.clean_ups:
             await clean_up(*self.clean_ups.pop(), self.agent.warn)

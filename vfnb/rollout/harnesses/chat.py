@@ -38,15 +38,16 @@ class ModelSession:
         self._last_usage: Usage | None = None
 
     async def is_over(self) -> bool:
-        role = self._agent_context.role
-        for name, limit, used in (
-            ("max_turns", role.max_turns, self.turns),
-            ("max_input_tokens", role.max_input_tokens, self._input_tokens),
-            ("max_output_tokens", role.max_output_tokens, self._output_tokens),
-            ("max_total_tokens", role.max_total_tokens, self._input_tokens + self._output_tokens),
-        ):
-            if limit is not None and used >= limit:
-                self._trace.stop(name)
+        if self.turns:
+            role = self._agent_context.role
+            for name, limit, used in (
+                ("max_turns", role.max_turns, self.turns),
+                ("max_input_tokens", role.max_input_tokens, self._input_tokens),
+                ("max_output_tokens", role.max_output_tokens, self._output_tokens),
+                ("max_total_tokens", role.max_total_tokens, self._input_tokens + self._output_tokens),
+            ):
+                if limit is not None and used >= limit:
+                    self._trace.stop(name)
         if self._controls:
             await self._controls.stops(self._task, self._trace, "trace")
         return self._trace.stop_condition is not None
@@ -79,7 +80,10 @@ class ModelSession:
         return response, node
 
     def _record_reply(self, response: Response, parent: int | None) -> int:
-        """Only a reply as the model gave it is a TokenResponse: not one that was rewritten, or played again."""
+        """Count a reply's tokens, and add it to the graph.
+
+        Only a reply as the model gave it is a TokenResponse: not one that was rewritten, or played again.
+        """
         if response.usage:
             counted = self._last_usage.total_tokens if self._last_usage else 0
             self._input_tokens += max(0, response.usage.input_tokens - counted)

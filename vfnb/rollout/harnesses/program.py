@@ -56,17 +56,17 @@ _USUAL_VARIABLES = {
 }
 _MAX_WORD_BYTES = 128 * 1024 - 256
 
-_MODULE = "minisweagent.run.mini"
-_SCRIPT = f"""\
+_MINI_MODULE = "minisweagent.run.mini"
+_MINI_SCRIPT = f"""\
 # /// script
 # requires-python = ">=3.10"
 # dependencies = ["mini-swe-agent==2.4.6"]
 # ///
 import runpy
 
-runpy.run_module("{_MODULE}", run_name="__main__")
+runpy.run_module("{_MINI_MODULE}", run_name="__main__")
 """
-_VARIABLES = {
+_MINI_VARIABLES = {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "MSWEA_CONFIGURED": "true",
     "MSWEA_COST_TRACKING": "ignore_errors",
@@ -250,7 +250,7 @@ class MiniSweAgent(Harness):
         argv = [*await self._program(runtime), "-y", "--exit-immediately", "--cost-limit", "0"]
         argv += [] if {"-c", "--config"} & set(argv[1:]) else ["-c", "mini.yaml"]
         argv += ["-c", f"{folder}/run.yaml", "-o", f"{folder}/trajectory.json"]
-        env = _VARIABLES | {"MSWEA_GLOBAL_CONFIG_DIR": folder} | harness_variables(self.config)
+        env = _MINI_VARIABLES | {"MSWEA_GLOBAL_CONFIG_DIR": folder} | harness_variables(self.config)
         return await runtime.run(argv, env, timeout=math.inf, max_output=KEPT_OUTPUT)
 
     async def _program(self, runtime: Runtime) -> list[str]:
@@ -259,10 +259,10 @@ class MiniSweAgent(Harness):
         for mount in runtime.config.mounts:
             if Path(mount.source, "bin", "mini").is_file():
                 # Not bin/mini itself, which names the folder that the venv was made in.
-                return [f"{mount.target}/bin/python", "-I", "-m", _MODULE]
+                return [f"{mount.target}/bin/python", "-I", "-m", _MINI_MODULE]
         if not (await runtime.run(["sh", "-c", "command -v mini"], harness_variables(self.config))).exit_code:
             return ["mini"]
-        return await runtime.prepare_uv_script(_SCRIPT, harness_variables(self.config), activate=False)
+        return await runtime.prepare_uv_script(_MINI_SCRIPT, harness_variables(self.config), activate=False)
 
 
 _PRESETS = {"command": Command, "mini-swe-agent": MiniSweAgent}
@@ -281,9 +281,10 @@ class ProgramAdapter(HarnessAdapter):
         if not self._harness._has("launch"):
             raise ConfigError(f"{config.id} needs a method such as `async def launch(self, endpoint, secret, data)`.")
         self._methods = {name: Method(self._harness, name) for name in filter(self._harness._has, METHODS)}
-        self.needs_runtime = bool(
+        uses_runtime = any(method.uses_runtime for method in self._methods.values())
+        self.needs_runtime = uses_runtime or bool(
             config.install or self._harness.SUPPORTS_SKILLS or self._harness.NEEDS_CONTAINER
-        ) or any(method.uses_runtime for method in self._methods.values())
+        )
 
     def check_tools(self) -> None:
         if not self._harness.SUPPORTS_MCP:
@@ -340,7 +341,7 @@ class ProgramSession:
         self._stack = contextlib.AsyncExitStack()
         self._system: str | None = None
         self._values: dict[str, Any] = {}
-        rollout.clean_ups.append((self._close, "The harness's clean-up"))
+        rollout.clean_ups.append((self._stack.aclose, "The harness's clean-up"))
 
     async def carry_on(self, new: list[Message]) -> None:
         session = self._session
@@ -354,11 +355,6 @@ class ProgramSession:
         launch = await session.serve(_contained(method, values))
         if self._trace.stop_condition is None:
             await self._judge(launch, has_spoken=session.recorder.turns > turns)
-
-    async def _close(self) -> None:
-        async with self._stack:
-            if self._values and (cleanup := self._methods.get("cleanup")):
-                await cleanup.call(self._values)
 
     async def _begin(self, opening: list[Message]) -> tuple[Method, dict[str, Any]]:
         rollout, runtime, secret, launch = self._rollout, self._runtime, self._session.secret, self._methods["launch"]
@@ -375,6 +371,8 @@ class ProgramSession:
             "mcp_urls": {"tools": f"{origin}/mcp/{secret}"} if rollout.tools.definitions else {},
             "skills": f"{own_folder(runtime)}/skills" if runtime and has_skills else None,
         }
+        if cleanup := self._methods.get("cleanup"):
+            self._stack.push_async_callback(cleanup.call, self._values)
         if opening[0].role == "system":
             self._system, opening = opening[0].text, opening[1:]
         if self._system and not self._harness.APPENDS_SYSTEM_PROMPT:
