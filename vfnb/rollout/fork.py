@@ -46,8 +46,16 @@ class SavedReplies:
         self._edits = {self._saved_numbers.index(number): message for number, message in edits}
         self._end = sum(number < fork.end or not self._is_target for number in self._saved_numbers)
 
-    def inputs(self, messages: list[Message], first_node: int) -> list[Message]:
-        return [self._input(message, node) for node, message in enumerate(messages, first_node)]
+    def input(self, message: Message, node: int) -> Message:
+        if not self._covers(node):
+            return message
+        saved = self._saved.nodes[self._saved_numbers[node]]
+        if saved.sampled or saved.message.role != message.role:
+            self._part(node)
+            return message
+        if node not in self._edits and saved.message != message:
+            self._fork.drift.append(self._saved_numbers[node])
+        return self._edits.get(node, saved.message)
 
     def reply(self, trace: Trace, *, is_summary: bool) -> Response | None:
         """The saved reply that comes next, with its call put on the trace; None once the model must be asked."""
@@ -75,17 +83,6 @@ class SavedReplies:
         return (
             None if node in self._edits else response.model_copy(update={"message": next(originals, response.message)})
         )
-
-    def _input(self, message: Message, node: int) -> Message:
-        if not self._covers(node):
-            return message
-        saved = self._saved.nodes[self._saved_numbers[node]]
-        if saved.sampled or saved.message.role != message.role:
-            self._part(node)
-            return message
-        if node not in self._edits and saved.message != message:
-            self._fork.drift.append(self._saved_numbers[node])
-        return self._edits.get(node, saved.message)
 
     def _covers(self, node: int) -> bool:
         return node < self._end and (self._is_target or not self._fork.is_reached)

@@ -188,7 +188,7 @@ class ChatSession(ModelSession):
         if self._controls:
             new = await self._controls.rewrite_request(self._task, trace, self._request(*new), len(new))
         if self._saved_replies:
-            new = self._saved_replies.inputs(new, len(trace.nodes))
+            new = [self._saved_replies.input(message, node) for node, message in enumerate(new, len(trace.nodes))]
         if self._leaf is None:
             self._leaf = add_history(trace, new, self._tool_session.definitions)
         else:

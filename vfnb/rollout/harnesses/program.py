@@ -388,7 +388,10 @@ class ProgramSession:
                 f"The {self._name} harness cannot take a second turn of a conversation. A command needs "
                 "{messages_file} for that, and a vf.Harness needs `resume` or SUPPORTS_RESUME."
             )
-        earlier = [_without_state(message) for message in self._trace.messages]
+        earlier = [
+            message.model_copy(update={"provider_state": None}) if "provider_state" in message else message
+            for message in self._trace.messages
+        ]
         # The program will put its own system prompt first again.
         while earlier and earlier[0].role == "system":
             del earlier[0]
@@ -444,7 +447,3 @@ def _prefixed(text: str, messages: list[Message]) -> list[Message]:
     old = first.content
     content = f"{text}\n\n{old}" if isinstance(old, str) else [TextContentPart(text=text), *old]
     return [UserMessage(content=content), *messages[1:]]
-
-
-def _without_state(message: Message) -> Message:
-    return message.model_copy(update={"provider_state": None}) if "provider_state" in message else message
