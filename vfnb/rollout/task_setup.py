@@ -63,10 +63,10 @@ def adapter_of(config: HarnessConfig) -> HarnessAdapter:
     if config.program is None and config.id == "chat":
         return HarnessAdapter(config)
     if config.program is None and config.id in ("bash", "python"):
-        from vfnb.rollout.harnesses.coding import BashAdapter, PythonAdapter
+        from vfnb.rollout.harnesses.coding import CodingAdapter
 
-        return BashAdapter(config) if config.id == "bash" else PythonAdapter(config)
-    from vfnb.rollout.harnesses.command import ProgramAdapter
+        return CodingAdapter(config)
+    from vfnb.rollout.harnesses.program import ProgramAdapter
 
     return ProgramAdapter(config)
 
@@ -99,35 +99,34 @@ class TaskSetup:
             for signal in signals_of(source) if isinstance(source, type) else ():
                 place = f"on a Task, or in vf.Env({signal.kind}s=[...]), where it can ask for `state`"
                 raise ConfigError(f"{source.__name__}.{signal.name} would never run: a {signal.kind} goes {place}.")
-        self.finalizes_in_sandbox = self._needs_sandbox("finalize")
+        in_sandbox = {name for name, hook in self.hooks.items() if hook.arguments.needs_sandbox}
+        self.finalizes_in_sandbox = "finalize" in in_sandbox
         self.scores_in_sandbox = (
-            self._needs_sandbox("stage_verifier")
+            "stage_verifier" in in_sandbox
             or any(bound.arguments.needs_sandbox for bound in self.scorer.signals.values())
             or kind.grading_task is not Task.grading_task
         )
         self._plays_in_sandbox = (
             self.finalizes_in_sandbox
-            or self._needs_sandbox("setup")
+            or "setup" in in_sandbox
             or any(control.arguments.needs_sandbox for control in self.controls.all)
             or kind.deployment_spec is not Task.deployment_spec
         )
         self._state_type = generic_argument(kind, State)
         self._setups = setups
-        self._role_setups: dict[str, RoleSetup] = {}
+        self.for_role = functools.cache(self._role_setup)
         combine_states([self._state_type, *self.toolbox.state_types])  # Raises now for a State that cannot be made.
 
-    def for_role(self, name: str) -> RoleSetup:
-        if name not in self._role_setups:
-            role = self._setups.role(name)
-            adapter, toolbox = adapter_of(role.harness), self._setups.role_tools.get(name, self.toolbox)
-            if toolbox.parts:
-                adapter.check_tools()
-            if adapter.tools:
-                toolbox = Toolbox([*adapter.tools, *(self._tools if role.tools is None else role.tools)])
-            needs_sandbox = self._plays_in_sandbox or adapter.needs_runtime or toolbox.needs_runtime
-            state_type = combine_states([self._state_type, *toolbox.state_types])
-            self._role_setups[name] = RoleSetup(toolbox, state_type, adapter, needs_sandbox)
-        return self._role_setups[name]
+    def _role_setup(self, name: str) -> RoleSetup:
+        role = self._setups.role(name)
+        adapter, toolbox = adapter_of(role.harness), self._setups.role_tools.get(name, self.toolbox)
+        if toolbox.parts:
+            adapter.check_tools()
+        if adapter.tools:
+            toolbox = Toolbox([*adapter.tools, *(self._tools if role.tools is None else role.tools)])
+        needs_sandbox = self._plays_in_sandbox or adapter.needs_runtime or toolbox.needs_runtime
+        state_type = combine_states([self._state_type, *toolbox.state_types])
+        return RoleSetup(toolbox, state_type, adapter, needs_sandbox)
 
     def can_finish(self, trace: Trace) -> bool:
         """Whether the scores that a whole transcript lacks can be had without the sandbox that its agent worked in."""
@@ -137,9 +136,6 @@ class TaskSetup:
             return not (self.finalizes_in_sandbox or self.scores_in_sandbox)
         owed = (self.scorer.signals.get(key) for key in unfinished(trace) if key.startswith("reward/"))
         return all(bound and not bound.arguments.uses_sandbox for bound in owed)
-
-    def _needs_sandbox(self, hook: str) -> bool:
-        return hook in self.hooks and self.hooks[hook].arguments.needs_sandbox
 
     def check(self, data: TaskData) -> None:
         """Raise ConfigError if anything asks for a name that this task does not supply."""
@@ -158,21 +154,21 @@ class TaskSetups:
         self.role = functools.cache(env_spec.role)
         roles = env_spec.flow.roles.items()
         self.role_tools = {name: Toolbox(role.tools) for name, role in roles if role.tools is not None}
-        """The toolboxes of those roles that have their own."""
         self._by_settings: dict[tuple[type, object, bool], TaskSetup] = {}
         self._by_identity: dict[tuple[type, int], tuple[TaskSetup, object]] = {}
 
-    def of(self, task: AnyTask) -> TaskSetup:
-        """For one of the Env's tasks, or a copy of one."""
+    def of(self, task: AnyTask, *, is_outsider: bool = False) -> TaskSetup:
+        """An outsider is a task that a flow made itself, rather than one of the Env's tasks or a copy of one."""
         identity = type(task), id(task.config)
-        if identity not in self._by_identity:
+        if identity in self._by_identity and not is_outsider:
+            return self._by_identity[identity][0]
+        settings = type(task), _key_of(task.config), is_outsider
+        if settings not in self._by_settings:
+            self._by_settings[settings] = TaskSetup(task, None if is_outsider else self._env_spec, self)
+        if not is_outsider:
             # Holding the config keeps its id from being used again.
-            self._by_identity[identity] = self._task_setup(task, self._env_spec), task.config
-        return self._by_identity[identity][0]
-
-    def of_outsider(self, task: AnyTask) -> TaskSetup:
-        """For a task that a flow made itself."""
-        return self._task_setup(task, None)
+            self._by_identity[identity] = self._by_settings[settings], task.config
+        return self._by_settings[settings]
 
     def count_edits(self, edits: Mapping[str, int]) -> None:
         """Scores made while a signal was being edited carry a version that they may not have come from."""
@@ -183,12 +179,6 @@ class TaskSetups:
     def all(self) -> list[TaskSetup]:
         """Those of the Env's own tasks."""
         return [task_setup for (_, _, is_outsider), task_setup in self._by_settings.items() if not is_outsider]
-
-    def _task_setup(self, task: AnyTask, env_spec: "EnvSpec | None") -> TaskSetup:
-        settings = type(task), _key_of(task.config), env_spec is None
-        if settings not in self._by_settings:
-            self._by_settings[settings] = TaskSetup(task, env_spec, self)
-        return self._by_settings[settings]
 
 
 def _key_of(setting: Any) -> object:
