@@ -70,6 +70,12 @@ def test_replay_can_do_without_a_file_that_is_gone(vfnb, at, endpoint):
     assert (found["rewards"], endpoint.requests) == ({"correct": 0}, 2)
 
 
+def test_a_word_that_stands_for_no_key_is_not_hidden_in_later_messages(vfnb, adds, endpoint):
+    for key in ("none", "k3yx"):
+        vf.Model("m", base_url=endpoint.url, api_key=key)
+    assert "'[redacted].sh' is none" in vfnb("debug adds.py --script-path k3yx.sh", code=2).err
+
+
 def test_validate_passes_or_fails_with_its_verdicts(vfnb, adds):
     assert "ok (6 valid)" in vfnb("validate adds.py").out
     adds.write_text(adds.read_text().replace("reply == answer", 'reply == answer != "3"'))

@@ -13,6 +13,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 # Below this length a value is a placeholder such as "x" or "1", and hiding it would garble messages.
 _SHORTEST = 4
+# So would hiding these, which are given to a client that insists on a key, for a server that takes none.
+_NO_KEY = ("none", "null", "empty")
 # Below this length a value may be an ordinary word, so it is hidden only where it stands alone.
 _UNMISTAKABLE = 10
 
@@ -113,7 +115,7 @@ def remember(*values: str | None) -> None:
     whole = {value for value in values if value}
     tokens = {value.partition(" ")[2] for value in whole if value.lower().startswith(("bearer ", "basic "))}
     with _lock:
-        fresh = {value for value in whole | tokens if len(value) >= _SHORTEST} - _known
+        fresh = {value for value in whole | tokens if len(value) >= _SHORTEST and value.lower() not in _NO_KEY} - _known
         if fresh:
             _known.update(fresh)
             _pattern = re.compile("|".join(map(_matcher, sorted(_known, key=len, reverse=True))))
