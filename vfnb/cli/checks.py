@@ -18,8 +18,6 @@ from vfnb.support.concurrency import wait
 from vfnb.support.text import printable, redact
 
 _AS_A_FILE = 'file=$(mktemp) && printf %s "$1" > "$file" && chmod +x "$file" && { "$file"; s=$?; rm "$file"; exit $s; }'
-# Linux takes no longer argument.
-_LONGEST_SCRIPT = 128 * 1024 - 1
 
 
 class ValidateKeys(CommonKeys):
@@ -132,7 +130,8 @@ def _argv(keys: DebugKeys) -> list[str]:
     if (keys.command is None) == (keys.script_path is None):
         raise ConfigError('Give exactly one of --command and --script-path, as in --command "ls -R".')
     text = read_file(keys.script_path, "--script-path") if keys.command is None else keys.command
-    if len(text.encode(errors="replace")) > _LONGEST_SCRIPT:
+    # Linux takes no longer argument.
+    if len(text.encode(errors="replace")) >= 128 * 1024:
         raise ConfigError("The script is over 128 KiB. Mount it with --runtime.mounts, and run it with --command.")
     return ["sh", "-c", _AS_A_FILE, "sh", text] if text.startswith("#!") else ["sh", "-c", text]
 

@@ -1,7 +1,6 @@
 """The terminal: what the commands print, how they report an error, and how they end on a signal."""
 
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -9,17 +8,15 @@ import re
 import shlex
 import signal
 import sys
-import sysconfig
 import time
 import traceback
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from vfnb.support.notebook import first_users_frame
 from vfnb.support.text import printable, redact
 
-_PACKAGE = Path(__file__).parents[1]
 _CLEAN_UP_SECONDS = 6.0
 # The SDK's messages name its arguments, and the command has flags for them.
 _WORDING: dict[str, Any] = {
@@ -166,17 +163,11 @@ def report_error(error: Exception) -> int:
 
 def _users_traceback(error: BaseException) -> str | None:
     """The traceback from the user's first frame on; None if the error did not arise in their code."""
-    shown = traceback.TracebackException.from_exception(error)
-    frames = list(itertools.dropwhile(_is_machinery, shown.stack))
-    shown.stack = traceback.StackSummary.from_list(frames)
+    start = first_users_frame(error.__traceback__)
     # An installed environment is entered at its import or its `load`. Any other installed code is a library.
     is_environment = any(
-        "site-packages" not in entry.filename or entry.name in ("<module>", "load") for entry in frames[:1]
+        "site-packages" not in entry.filename or entry.name in ("<module>", "load")
+        for entry in traceback.extract_tb(start, limit=1)
     )
-    return "".join(shown.format()).rstrip() if is_environment or isinstance(error, SyntaxError) else None
-
-
-def _is_machinery(frame: traceback.FrameSummary) -> bool:
-    path = Path(frame.filename)
-    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
-    return frame.filename.startswith("<frozen") or path.is_relative_to(_PACKAGE) or is_standard
+    text = "".join(traceback.format_exception(type(error), error, start)).rstrip()
+    return text if is_environment or isinstance(error, SyntaxError) else None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import vfnb as vf
 from vfnb.cli.console import as_json, say, stdout_kept_clear, warn
-from vfnb.cli.keys import EvalKeys, ReplayKeys, checked, is_selected_already, load_env, selected
+from vfnb.cli.keys import EvalKeys, ReplayKeys, checked, is_selected_already, selected
 from vfnb.cli.monitor import monitor
 from vfnb.cli.sources import (
     SavedConfig,
@@ -25,6 +25,7 @@ from vfnb.engine.replay import ReplayRequest
 from vfnb.engine.runner import PreparedRun
 from vfnb.engine.settings import RECORD, describe_scoring, digest_of, env_differences, scoring_differences
 from vfnb.env import Env
+from vfnb.loading import load_config
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.rollout.context import RunContext, env_spec_of
@@ -37,7 +38,6 @@ from vfnb.tasks.taskset import Taskset
 from vfnb.views.cards.run import short_path
 
 _BEFORE_A_START = {"configs", "logs", layout.LOCK}
-_FOLDERS = ("configs", "resolved", "logs")
 # The manifest goes last, so that what a failure leaves can still be cleaned.
 _OURS = (
     *("logs/latest", "logs/attempt_[0-9]*/eval.log", "logs/attempt_[0-9]*/", "logs/"),
@@ -53,17 +53,23 @@ def eval_command(arguments: Sequence[str]) -> int:
     table = sources.table()
     _lift_dialect(table)
     keys = checked(EvalKeys, table)
-    _check_modes(keys)
+    if keys.resume and keys.clean:
+        raise ConfigError("--resume keeps a run's episodes and --clean deletes them. Pass one of the two.")
+    if (keys.resume or keys.clean) and keys.run.name is None:
+        wanted = "--resume needs a run: its folder after it, or" if keys.resume else "--clean needs a run:"
+        raise ConfigError(f"{wanted} --run.name NAME.")
     with stdout_kept_clear(keys.as_json or keys.dry_run):
-        env = load_env(keys.env)
+        env = load_config(keys.env)
         request, loaded, given = _request(keys), env.tasks, sources.given
         env.tasks = selected(loaded, keys.select, sources, *earlier)
         resolved = request.resolve(env_spec_of(env), env.tasks, threading.Event())
         for saved in earlier:
             _check_unchanged(saved, resolved.config[RECORD], loaded, given, resumes=keys.resume, force=keys.force)
+    if keys.clean:
+        _check_can_clean(resolved.path)
     if keys.dry_run:
         return _dry_run(request, resolved, keys)
-    if keys.clean:
+    if keys.clean and resolved.path.exists():
         _clean(resolved.path)
     with stdout_kept_clear(keys.as_json):
         launch = request.launch(resolved, threading.Event())
@@ -124,14 +130,6 @@ def _lift_dialect(table: Table) -> None:
         table.update(merged(table, {"client": {"dialect": table["env"]["agent"]["harness"].pop("dialect")}}))
 
 
-def _check_modes(keys: EvalKeys) -> None:
-    if keys.resume and keys.clean:
-        raise ConfigError("--resume keeps a run's episodes and --clean deletes them. Pass one of the two.")
-    if (keys.resume or keys.clean) and keys.run.name is None:
-        wanted = "--resume needs a run: its folder after it, or" if keys.resume else "--clean needs a run:"
-        raise ConfigError(f"{wanted} --run.name NAME.")
-
-
 def _request(keys: EvalKeys) -> RunRequest:
     return RunRequest(
         model=keys.client.model(keys.model),
@@ -151,9 +149,7 @@ def _request(keys: EvalKeys) -> RunRequest:
 
 def _dry_run(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int:
     folder = resolved.path
-    if keys.clean:
-        _check_can_clean(folder)
-    else:
+    if not keys.clean:
         request.check_folder(resolved)
     print(as_json(resolved.config))
     say(f"Dry run: {_in_words(request, resolved)}. No model was called.")
@@ -183,17 +179,15 @@ def _check_unchanged(
         changes.append(
             f"the tasks differ: it had {record['num_tasks']:,}, and this is {count(now['num_tasks'], 'task')}"
         )
-    if not changes:
-        return
     listed = "".join(f"\n  {change}" for change in changes)
-    if force or saved.is_whole or (not resumes and "env" in given):
+    if changes and (force or saved.is_whole or (not resumes and "env" in given)):
         warn(f"This is not the same as {saved.label.replace('Run', 'run', 1)}:{listed}")
-        return
-    raise ResumeError(
-        f"{saved.label} cannot be rebuilt as it was, so nothing was changed:"
-        f"{listed}\nEither its Env was changed in Python, or its package has been edited since. "
-        "Go on where it was started, or pass --force to use the environment as it loads now."
-    )
+    elif changes:
+        raise ResumeError(
+            f"{saved.label} cannot be rebuilt as it was, so nothing was changed:"
+            f"{listed}\nEither its Env was changed in Python, or its package has been edited since. "
+            "Go on where it was started, or pass --force to use the environment as it loads now."
+        )
 
 
 def _has_other_tasks(saved: SavedConfig, now: Table, loaded: Taskset, given: Table, resumes: bool) -> bool:
@@ -224,9 +218,6 @@ def _check_can_clean(folder: Path) -> None:
 
 
 def _clean(folder: Path) -> None:
-    _check_can_clean(folder)
-    if not folder.exists():
-        return
     # Holding the lock shows that nothing is writing, and keeps it so.
     with contextlib.closing(RunWriter(folder)):
         for item in _written_by_us(folder):
@@ -242,7 +233,7 @@ def _clean(folder: Path) -> None:
 def _written_by_us(folder: Path) -> list[Path]:
     """The run's own files, and each folder after what it holds. Nothing behind a link is among them."""
     found = [item for pattern in _OURS for item in folder.glob(pattern) if item.parent.resolve() == item.parent]
-    return [item for item in found if not (item.is_symlink() and item.name in _FOLDERS)]
+    return [item for item in found if not (item.is_symlink() and item.name in ("configs", "resolved", "logs"))]
 
 
 def _is_our_run(folder: Path) -> bool:
@@ -272,7 +263,7 @@ def replay_command(arguments: Sequence[str]) -> int:
     sources.saved = SavedConfig({"env": own}, {})
     keys = checked(ReplayKeys, sources.table())
     with stdout_kept_clear(keys.as_json):
-        env = load_env(keys.env)
+        env = load_config(keys.env)
         if saved:
             _check_rewards(saved, env, is_meant=has(sources.given, "env.taskset.id"))
         request = ReplayRequest(
@@ -291,13 +282,13 @@ def replay_command(arguments: Sequence[str]) -> int:
 
 def _verifiers_env(settings: Table) -> Table:
     """The `env` table of a run of verifiers', without where its agents ran, which plays no part in scoring."""
-    env = settings.get("env") if has(settings, "env.taskset") else {}
+    env = settings["env"] if has(settings, "env.taskset") else {}
     playing = ("harness", "runtime", "deployment", "model", "client")
     return {
         name: {key: item for key, item in value.items() if key not in playing}
         if isinstance(value, dict) and "harness" in value
         else value
-        for name, value in (env.items() if isinstance(env, dict) else ())
+        for name, value in env.items()
     }
 
 

@@ -10,11 +10,10 @@ from typing import Literal, TypeVar, get_args
 from pydantic import BaseModel, Field, ValidationError
 
 from vfnb.cli.console import warn
-from vfnb.cli.sources import MISSING, Key, SavedConfig, Sources, Table, flag, get, has, merged, tables_in
+from vfnb.cli.sources import MISSING, Key, SavedConfig, Sources, Table, flag, has, merged, tables_in
 from vfnb.engine.runner import Budget
 from vfnb.engine.settings import digest_of
 from vfnb.env import Env
-from vfnb.envs import BUNDLED
 from vfnb.loading import load_config
 from vfnb.loading.settings import ClientConfig
 from vfnb.models.dialects import client_class
@@ -230,17 +229,8 @@ def _ask(place: tuple[str, ...], name: str) -> str:
     )
 
 
-def load_env(table: Table) -> Env:
-    if not get(table, "taskset.id"):
-        raise ConfigError(
-            f"Name an environment: an installed package, a folder, a .py file, or one of {', '.join(BUNDLED)}."
-        )
-    return load_config(table)
-
-
 def load_selected(keys: CommonKeys, sources: Sources) -> Env:
-    """The Env, with only the selected tasks."""
-    env = load_env(keys.env)
+    env = load_config(keys.env)
     env.tasks = selected(env.tasks, keys.select, sources)
     return env
 

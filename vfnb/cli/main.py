@@ -13,8 +13,6 @@ from typing import NamedTuple
 from vfnb.cli.console import Interrupted, ending_on_signals, plain_warnings, report_error, say
 from vfnb.support.version import __version__
 
-_BROKEN_PIPE = 141
-
 _ENVIRONMENT = """\
   ENV                      a bundled id, an installed package, a folder or a .py file
   --env.taskset.KEY VALUE  one of the environment's own settings
@@ -312,6 +310,6 @@ def _finish(function: str, arguments: object) -> int:
     except BrokenPipeError:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return _BROKEN_PIPE
+        return 141  # As a shell reports SIGPIPE.
     except Exception as error:
         return report_error(error)

@@ -25,8 +25,6 @@ from vfnb.views.cards.transcript import errors_of, place_of, result_of
 from vfnb.views.live.progress import LineRenderer, RunProgress, guarded
 from vfnb.views.text import run_report
 
-_TAIL_LINES = 50
-
 
 class AttemptLog(logging.Handler):
     """The log of one start of a run: its events, and what the environment logs. A fault here never stops the run.
@@ -36,7 +34,7 @@ class AttemptLog(logging.Handler):
 
     def __init__(self, run: Path, stack: contextlib.ExitStack, *, verbose: bool, echoes: bool) -> None:
         super().__init__()
-        self.tail: deque[str] = deque(maxlen=_TAIL_LINES)
+        self.tail: deque[str] = deque(maxlen=50)
         self._echoes = echoes
         self._file = _open_log(run / "logs", stack)
         root = logging.getLogger()

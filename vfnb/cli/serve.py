@@ -7,16 +7,15 @@ from collections.abc import Sequence
 from pydantic import Field
 
 from vfnb.cli.console import say
-from vfnb.cli.keys import ClientKeys, checked, load_env
+from vfnb.cli.keys import ClientKeys, checked
 from vfnb.cli.sources import Sources, Table
+from vfnb.loading import load_config
+from vfnb.loading.settings import as_table
 from vfnb.models.model import Model, describe_model
 from vfnb.records.config import BaseConfig
 from vfnb.records.errors import ConfigError
 from vfnb.serving.server import log
 from vfnb.support.concurrency import HEARTBEAT_SECONDS
-
-# A request names its own model, so at an endpoint the name only allows a tokenizer.
-_ANY_MODEL = "any"
 
 
 class ServeKeys(BaseConfig):
@@ -45,7 +44,7 @@ def serve_command(arguments: Sequence[str]) -> int:
     for layer in (*sources.files, sources.flags):
         _lift_serve_table(layer)
     keys = checked(ServeKeys, sources.table(), sources.flags)
-    models, env = _models(keys), load_env(keys.env)
+    models, env = _models(keys), load_config(keys.env)
     if keys.verbose:
         log.addHandler(logging.StreamHandler())
         log.setLevel(logging.INFO)
@@ -68,10 +67,8 @@ def serve_command(arguments: Sequence[str]) -> int:
 
 def _lift_serve_table(layer: Table) -> None:
     """Move the keys that verifiers keeps under `serve` and `serve.pool` to the top."""
-    serve = layer.pop("serve", None) or {}
-    pool = (serve.pop("pool", None) or {}) if isinstance(serve, dict) else None
-    if not isinstance(pool, dict):
-        raise ConfigError("serve and serve.pool must be tables.")
+    serve = as_table(layer.pop("serve", None) or None, "serve")
+    pool = as_table(serve.pop("pool", None) or None, "serve.pool")
     if pool.pop("type", None) == "static" or "num_workers" in pool:
         pool["workers"] = pool.pop("num_workers", 4)
     layer |= {key: value for key, value in (serve | pool).items() if value is not None and key not in layer}
@@ -87,6 +84,7 @@ def _models(keys: ServeKeys) -> list[Model]:
     urls = [url for url in (client.base_url, *more) if url]
     if not urls and (client.api_key_var or client.headers or client.headers_from_env):
         raise ConfigError("A key variable or header needs --client.base-url, to say where it may be sent.")
-    name = client.renderer_model_name or keys.model or _ANY_MODEL
+    # A request names its own model, so at an endpoint the name only allows a tokenizer.
+    name = client.renderer_model_name or keys.model or "any"
     # Each request says whether it wants the chat route or the token route.
     return [client.model_copy(update={"base_url": url, "type": "eval"}).model(name) for url in urls]

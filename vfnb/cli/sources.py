@@ -161,7 +161,7 @@ class Sources:
     def table(self) -> Table:
         saved = dict(self.saved.table) if self.saved else {}
         if self.saved and "env" in saved:
-            saved["env"] = self._still_meant(saved["env"])
+            saved["env"] = self._still_meant(saved["env"], self.saved)
         table: Table = {}
         for layer in (saved, *self.files, self.flags):
             table = merged(_without_replaced(_without_old_endpoint(layer, table), layer), layer)
@@ -172,14 +172,13 @@ class Sources:
         ids = get(env, "taskset.id"), get(self.given, "env.taskset.id")
         return all(ids) and short_name(ids[0]) != short_name(ids[1])
 
-    def _still_meant(self, env: Any) -> Any:
+    def _still_meant(self, env: Any, saved: SavedConfig) -> Any:
         """The part of a saved `env` table that is not overruled as a whole."""
-        assert self.saved
         is_other = self.names_another(env)
-        if has(merged(*self.files), "env.taskset.id") and (is_other or self.saved.is_implied):
+        if has(merged(*self.files), "env.taskset.id") and (is_other or saved.is_implied):
             # The file is the whole of it: a judge that was deleted there must not come back from the run's config.
             return {}
-        if not is_other or (self.saved.is_whole and self.given.get("resume")):
+        if not is_other or (saved.is_whole and self.given.get("resume")):
             return env
         if own := [key for key in env["taskset"] if key != "id" and not has(self.given, f"env.taskset.{key}")]:
             name = short_name(env["taskset"]["id"])
@@ -188,7 +187,6 @@ class Sources:
 
     def require(self, keys: Iterable[str] | None = None) -> None:
         """Refuse a saved config that lacks a key, or one of these keys, which the user has not given either."""
-        given = self.given
         gaps = self.saved.record.get("unsaved", {}) if self.saved else {}
         ways = _TO_FILL
         if self.saved and self.saved.record.get("by_command") and "env" in gaps:
@@ -197,7 +195,7 @@ class Sources:
         lines = [
             f"\n  {why[:1].upper()}{why[1:]}. {ways.get(key) or f'Pass {flag(key)}'}."
             for key, why in gaps.items()
-            if (keys is None or key in keys) and not _fills(given, key)
+            if (keys is None or key in keys) and not _fills(self.given, key)
         ]
         if self.saved and lines:
             raise ConfigError(
@@ -224,7 +222,6 @@ def short_name(env_id: Any) -> str:
 
 
 def holds_dry_run(folder: Path) -> bool:
-    """Whether the folder holds only what a dry run leaves."""
     return [item.name for item in folder.iterdir()] == ["configs"] and (folder / layout.SETTINGS).is_file()
 
 
@@ -325,13 +322,12 @@ def _flag(word: str, rest: deque[str], *, is_greedy: bool) -> Table:
         return nested(negated, None if negated[-1] in _OPTIONAL_TABLES else False)
     if ".".join(key) in _SWITCHES:
         return nested(key, _TRUTH[rest.popleft().lower()] if rest and rest[0].lower() in _TRUTH else True)
-    texts = [rest.popleft()] if _has_value(rest) else []
+    values = [_value(key, rest.popleft())] if _has_value(rest) else []
     # Until the environment has been named, the next word may be its id.
     while is_greedy and key[0] in ("env", "taskset", "select", "probes", "runtime") and _has_value(rest):
-        texts.append(rest.popleft())
-    if not texts:
+        values.append(_value(key, rest.popleft()))
+    if not values:
         return nested(key, True if key[0] in ("env", "taskset", "sampling", "resume") else MISSING)
-    values = [_value(key, text) for text in texts]
     return nested(key, values if values[1:] else values[0])
 
 
@@ -505,5 +501,4 @@ def tables_in(value: Any, place: Key = ()) -> Iterator[tuple[Key, Table]]:
 
 
 def flag(*key: str) -> str:
-    """A key's flag, as it is typed."""
     return "--" + ".".join(key).replace("_", "-")

@@ -54,9 +54,7 @@ def load_config(env: Mapping[str, Any]) -> Env:
     """The Env that the `env` table of an eval config describes. Text is converted to each setting's type."""
     table = as_table(env, "env")
     taskset = as_table(table.pop("taskset", None), "env.taskset")
-    if not taskset.get("id"):
-        raise ConfigError("Name the environment: env.taskset.id is not set.")
-    module, taskset["id"] = find_module(taskset["id"])
+    module, taskset["id"] = find_module(taskset.get("id", ""))
     make = _make
     if "vfnb.v1" in sys.modules:
         from vfnb.v1 import imports

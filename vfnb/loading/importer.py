@@ -251,6 +251,10 @@ def find_module(given: str | os.PathLike[str]) -> tuple[ModuleType, str]:
     """The module, and the id or absolute path that finds it from any directory."""
     from vfnb.envs import BUNDLED
 
+    if not given:
+        raise ConfigError(
+            f"Name an environment: an installed package, a folder, a .py file, or one of {', '.join(BUNDLED)}."
+        )
     text = os.fspath(given) if isinstance(given, os.PathLike) else str(given)
     path, name = Path(text).expanduser(), module_name(text)
     is_path = isinstance(given, os.PathLike) or text.startswith((".", "~")) or text.endswith((".py", "/"))

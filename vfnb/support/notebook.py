@@ -37,6 +37,12 @@ def users_part(error: BaseException) -> list[str]:
     return list(shell.InteractiveTB.structured_traceback(type(error), shown, frames, tb_offset=0))
 
 
+def first_users_frame(entry: TracebackType | None) -> TracebackType | None:
+    while entry and not _is_users(entry):
+        entry = entry.tb_next
+    return entry
+
+
 def _users_frames(entry: TracebackType | None) -> TracebackType | None:
     kept = []
     while entry:

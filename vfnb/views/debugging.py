@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from traceback import walk_tb
-from types import TracebackType
 from typing import Any
 
 from vfnb.engine.unsaved import UnsavedRun, task_at
@@ -21,6 +19,7 @@ from vfnb.records.errors import (
 )
 from vfnb.rollout.context import EnvSpec
 from vfnb.support.concurrency import HEARTBEAT_SECONDS, in_thread, kernel_version, show_briefly
+from vfnb.support.notebook import first_users_frame
 from vfnb.support.text import printable
 from vfnb.tasks.taskset import Taskset
 from vfnb.tools.toolset_service import ToolsetService
@@ -30,7 +29,6 @@ from vfnb.views.live.progress import CellOutput, guarded
 from vfnb.views.text import PlainTranscript
 
 _CLEAN_UP_SECONDS = 5.0
-_PACKAGE = Path(__file__).parents[1]
 _ENDPOINT_ERRORS = {kind.__name__: kind for kind in (ProviderError, EndpointError, ContextLengthError)}
 
 
@@ -56,7 +54,7 @@ async def debug(
             show(session.episode, None if session.ran_to_its_end else "stopped")
     fault = None if work.cancelled() else work.exception()
     if error := session.error or fault:
-        raise error.with_traceback(_from_users_frame(error.__traceback__))
+        raise error.with_traceback(first_users_frame(error.__traceback__) or error.__traceback__)
     assert session.episode is not None
     for failure in transcript.errors_of(session.episode):
         if failure.type in _ENDPOINT_ERRORS and not failure.retried:
@@ -115,14 +113,6 @@ def _arose_in_a_toolset(error: BaseException) -> bool:
     )
 
 
-def _from_users_frame(traceback: TracebackType | None) -> TracebackType | None:
-    """The traceback without vfnb's own frames on the way in, unless there are no others."""
-    frame = traceback
-    while frame and Path(frame.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
-        frame = frame.tb_next
-    return frame or traceback
-
-
 class _CellTranscript:
     """An episode drawn as it goes, in a notebook cell. A `state` other than `running` ends it."""
 
@@ -136,4 +126,4 @@ class _CellTranscript:
             self._drawn = stamp
             self._output.show(html.page(transcript.episode_card(episode, state)), state or repr(episode))
         if state != "running":
-            self._output.give_way(lambda value: value is episode)
+            self._output.give_way(episode)

@@ -24,6 +24,7 @@ from vfnb.views.cards.objects import task_card
 from vfnb.views.cards.run import dotted, histogram, line_end, status_stats
 from vfnb.views.cards.transcript import episode_card, fields_of
 from vfnb.views.html import Markup, tag
+from vfnb.views.live.progress import button
 
 PAGE = 10
 
@@ -70,10 +71,16 @@ class Browser(widgets.VBox):  # type: ignore[misc]
         self._search = widgets.Text(placeholder=placeholder, layout={"flex": "1 1 170px", "width": "auto"})
         self._order = Menu("in task order", "Order", 165, [name for name, _, _ in self.orders])
         self._list = widgets.Select(rows=PAGE, layout={"width": "auto"}).add_class("vf-list")
-        self._previous = widgets.Button(icon="chevron-left", tooltip="Previous page", layout={"width": "36px"})
-        self._next = widgets.Button(icon="chevron-right", tooltip="Next page", layout={"width": "36px"})
-        self._previous.on_click(self.guarded(lambda: self._show_page(self._start - PAGE)))
-        self._next.on_click(self.guarded(lambda: self._show_page(self._start + PAGE)))
+        self._previous = button(
+            "",
+            self.guarded(lambda: self._show_page(self._start - PAGE)),
+            36,
+            icon="chevron-left",
+            tooltip="Previous page",
+        )
+        self._next = button(
+            "", self.guarded(lambda: self._show_page(self._start + PAGE)), 36, icon="chevron-right", tooltip="Next page"
+        )
         self._list.observe(self.guarded(self.show_detail), "value")
         controls = [self._search, *filters, self._order]
         for control in controls:
@@ -118,13 +125,13 @@ class Browser(widgets.VBox):  # type: ignore[misc]
             tag("div.dim", "Nothing matches.") if position is None else self.detail(position)
         )
 
-    def guarded(self, action: Callable[[], None]) -> Callable[[object], None]:
+    def guarded(self, action: Callable[[], None]) -> Callable[..., None]:
         """A handler that shows its exception in the pane, since it would otherwise go only to JupyterLab's log.
 
         The changes that one handler makes to the controls call no other.
         """
 
-        def handle(_: object) -> None:
+        def handle(*_: object) -> None:
             if self._is_busy:
                 return
             self._is_busy = True
@@ -204,8 +211,7 @@ class EpisodeExplorer(Browser):
         self._role.observe(self.guarded(self.reload), "value")
         self._together = widgets.Checkbox(description="Rollouts side by side", indent=False, layout={"width": "auto"})
         self._together.observe(self.guarded(self.show_detail), "value")
-        refresh = widgets.Button(description="Refresh", icon="refresh", layout={"width": "100px"})
-        refresh.on_click(self.guarded(self.reload))
+        refresh = button("Refresh", self.guarded(self.reload), 100, icon="refresh")
         filters = [self._status, self._stop, self._range]
         super().__init__("Search prompts, replies and errors", filters, [self._role, self._together, refresh])
 
@@ -290,8 +296,7 @@ class TaskExplorer(Browser):
         self._field = Menu("any field", "Field to filter by", 130)
         self._value = widgets.Text(placeholder="value, text or >3", layout={"width": "170px"})
         self._kind = Menu("all tasks", "Which tasks", 130, ["duplicates", "empty prompts"])
-        self._more = widgets.Button(description="Read more tasks", layout={"width": "140px"})
-        self._more.on_click(self.guarded(self.reload))
+        self._more = button("Read more tasks", self.guarded(self.reload), 140)
         super().__init__("Search prompts and fields", [self._field, self._value, self._kind], [self._more])
 
     def read(self) -> tuple[pd.DataFrame, Markup]:

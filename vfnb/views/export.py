@@ -6,7 +6,6 @@ import csv
 import functools
 import io
 import json
-import math
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -133,7 +132,7 @@ def _rows(frame: pd.DataFrame) -> list[list[Any]]:
 
 
 def _plain(value: Any) -> Any:
-    return None if value is pd.NA or (isinstance(value, float) and math.isnan(value)) else jsonable(value)
+    return None if value is pd.NA else jsonable(value)
 
 
 def _flat(value: Any) -> Any:

@@ -27,11 +27,10 @@ from vfnb.views import html
 from vfnb.views.cards import transcript
 from vfnb.views.cards.run import dotted
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.progress import close_widgets
+from vfnb.views.live.progress import button, close_widgets
 
 T = TypeVar("T")
 
-_FIRST_PICTURE_SECONDS = 0.5
 _KINDS = {"string": "text", "array": "JSON list", "object": "JSON object"}
 
 _open: dict["Playground", tuple[object, object]] = {}
@@ -99,12 +98,6 @@ def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
         schema = schema | others[0]
     definitions = root.get("$defs") or root.get("definitions") or {}
     return {**definitions.get(schema.get("$ref", "").rpartition("/")[2], {}), **schema}
-
-
-def button(label: str, action: Callable[[], None], width: int, **options: Any) -> Any:
-    made = widgets.Button(description=label, layout={"width": f"{width}px", "flex": "0 0 auto"}, **options)
-    made.on_click(lambda _: action())
-    return made
 
 
 def set_visible(widget: Any, is_visible: object) -> None:
@@ -193,8 +186,17 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         self._problem = widgets.HTML(layout={"display": "none"})
         self._moves = MovePanel(lambda turn, message: self._on_click(self._answer(turn, message)))
         self._stop = button("Stop", lambda: self._on_click(self._end()), 84, icon="stop")
+        self._number = widgets.IntText(self._i, tooltip="The task's position", layout={"width": "80px"})
+        self._number.observe(lambda change: self._go_to(change.new) if change.new != self._i else None, "value")
+        footer = [
+            button("Restart", lambda: self._go_to(self._i), 96, icon="refresh"),
+            self._stop,
+            widgets.HTML(html.root(tag("div.dim", "Task")), layout={"margin": "0 0 0 auto"}),
+            self._number,
+            button("Next task", lambda: self._go_to(self._i + 1), 110, icon="chevron-right"),
+        ]
         style = widgets.HTML(html.style(), layout={"display": "none"})
-        parts = [style, self._board, self._moves.box, self._problem, self._footer()]
+        parts = [style, self._board, self._moves.box, self._problem, widgets.HBox(footer)]
         super().__init__(parts, layout={"max_width": "980px"}, _dom_classes=["vf-play"])
         _take_over_cell(self)
         _submit(self._begin(self._game, self._i))
@@ -238,19 +240,6 @@ class Playground(widgets.VBox):  # type: ignore[misc]
             _submit(self._shut())
         else:
             wait(self._shut())
-
-    def _footer(self) -> Any:
-        self._number = widgets.IntText(self._i, tooltip="The task's position", layout={"width": "80px"})
-        self._number.observe(lambda change: self._go_to(change.new) if change.new != self._i else None, "value")
-        return widgets.HBox(
-            [
-                button("Restart", lambda: self._go_to(self._i), 96, icon="refresh"),
-                self._stop,
-                widgets.HTML(html.root(tag("div.dim", "Task")), layout={"margin": "0 0 0 auto"}),
-                self._number,
-                button("Next task", lambda: self._go_to(self._i + 1), 110, icon="chevron-right"),
-            ]
-        )
 
     def _go_to(self, i: int) -> None:
         self._on_click(self._restart(i))
@@ -347,7 +336,7 @@ class Playground(widgets.VBox):  # type: ignore[misc]
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """The widget and a still picture, for wherever a saved notebook is read without its kernel."""
-        concurrent.futures.wait([self._first_picture], _FIRST_PICTURE_SECONDS)
+        concurrent.futures.wait([self._first_picture], timeout=0.5)
         live = super()._repr_mimebundle_(**options) if self in _open else {}
         return {**live, "text/html": html.style() + self._board.value, "text/plain": repr(self)}
 

@@ -42,15 +42,12 @@ T = TypeVar("T")
 By = Literal["agent"] | None
 
 _MOST_LABELLED_BARS = 12
-_FINEST_GRID = 120
 _BELOW_THE_LEGEND = 0.87
 _MOST_ROWS = 25
 _MOST_TICKS = 6
 _MOST_OFF_AXIS = 4
 _MOST_TASK_LABELS = 30
-_MOST_POINTS = 32
 _LENGTH_BINS = 8
-_MOST_LABELLED_POINTS = 40
 
 
 class Plots:
@@ -177,7 +174,8 @@ class Plots:
         for position, role in enumerate(role for role in scored if scored[role]):
             rewards, tokens, characters, cut = (np.array(column) for column in zip(*scored[role], strict=True))
             lengths, colour = tokens if has_tokens else characters, axes.role_colour(position)
-            correlation = _correlation(lengths, rewards)
+            both_vary = np.ptp(lengths) and np.ptp(rewards)
+            correlation = f"correlation {np.corrcoef(lengths, rewards)[0, 1]:+.2f}" if both_vary else None
             if by:
                 _draw_dots(ax, lengths, rewards, colour, len(lengths))
                 label = f"{role}: {correlation or 'no correlation to measure'}"
@@ -301,7 +299,7 @@ def _draw_histogram(ax: Axes, roles: list[list[float]], bins: int | None, by: By
     values, colours = sorted(set().union(*counts)), [axes.role_colour(position) for position in range(len(roles))]
     # Over a grid, some bins would hold two values and others one.
     steps = (values[-1] - values[0]) / _smallest_gap(values)
-    if bins is None and steps <= min(_FINEST_GRID, max(25, 2 * len(values))):
+    if bins is None and steps <= min(120, max(25, 2 * len(values))):
         width = _fit_to_values(ax, values) / len(roles)
         for position, heights in enumerate(counts):
             shift = width * (position - (len(roles) - 1) / 2)
@@ -331,7 +329,7 @@ def _fit_to_values(ax: Axes, values: list[float]) -> float:
 
 
 def _draw_mean(ax: Axes, summary: Summary) -> None:
-    limits = ax.get_xlim()
+    ax.set_xlim(ax.get_xlim())  # So that a wide interval does not stretch the axis.
     ax.axvline(
         summary.mean, ymax=_BELOW_THE_LEGEND, color=axes.AMBER, linewidth=2, label=f"mean {figure(summary.mean)}"
     )
@@ -346,7 +344,6 @@ def _draw_mean(ax: Axes, summary: Summary) -> None:
             linewidth=0,
             label=f"95% interval {figure(low)} to {figure(high)}",
         )
-    ax.set_xlim(limits)
     ax.set_ylim(0, ax.get_ylim()[1] * 1.25)
     ax.legend(loc="upper left", ncols=2, fontsize="small", framealpha=0.9, edgecolor="none", borderaxespad=0.2)
 
@@ -417,7 +414,7 @@ def _draw_grid(ax: Axes, grid: Any, labels: Sequence[str], name: str) -> None:
 
 
 def _draw_pass_curves(ax: Axes, groups: list[list[float]], largest: int, threshold: float) -> None:
-    ks = sorted({round(k) for k in np.linspace(1, largest, min(largest, _MOST_POINTS))})
+    ks = sorted({round(k) for k in np.linspace(1, largest, min(largest, 32))})
     for every, label, colour in (
         (False, "pass@k: any of k right", axes.BLUE),
         (True, "pass^k: all k right", axes.AMBER),
@@ -456,10 +453,6 @@ def _draw_trend(ax: Axes, lengths: Any, rewards: Any, colour: str) -> Line2D:
     return ax.plot(*zip(*means, strict=True), color=colour, marker="o", markersize=4, linewidth=2)[0]
 
 
-def _correlation(lengths: Any, rewards: Any) -> str | None:
-    return f"correlation {np.corrcoef(lengths, rewards)[0, 1]:+.2f}" if np.ptp(lengths) and np.ptp(rewards) else None
-
-
 def _ending(traces: list[Row]) -> str | None:
     if not traces:
         return None
@@ -484,7 +477,7 @@ def draw_comparison(ax: Axes | None, comparison: Comparison, pairing: Pairing) -
 
 def _draw_points(ax: Axes, points: Counter[tuple[float, float]]) -> None:
     """Tasks on the same spot make one circle, whose area is their number."""
-    most, is_sparse = max(points.values()), len(points) <= _MOST_LABELLED_POINTS
+    most, is_sparse = max(points.values()), len(points) <= 40
     colours = [{1: axes.GREEN, 0: axes.GREY, -1: axes.RED}[np.sign(b - a)] for a, b in points]
     areas = [
         (48 if is_sparse else 24) + (min(900, 60 * most) if is_sparse else 200) * (tasks - 1) / most

@@ -22,7 +22,6 @@ from vfnb.views.cards.run import cause_lines, dotted, line_end, short_path, usag
 from vfnb.views.cards.transcript import message_text, place_of, result_of
 
 _LONGEST_TEXT = 10_000
-_NARROWEST_REPLY = 30
 
 
 def transcript(episode: Episode) -> str:
@@ -152,7 +151,7 @@ def run_lines(runs: Iterable[Mapping[Any, Any]]) -> str:
 
 
 def episode_lines(episodes: Iterable[Episode]) -> str:
-    width = max(_NARROWEST_REPLY, shutil.get_terminal_size((120, 24)).columns - 40)
+    width = max(30, shutil.get_terminal_size((120, 24)).columns - 40)
     cells = [["episode", "task", "rollout", "reward", "reply or error"]]
     for number, episode in enumerate(episodes):
         error, counted = episode.last_error, episode.counted_traces

@@ -23,7 +23,7 @@ def card(search: "SearchState", elapsed: str | None = None) -> Markup:
     best, start, is_running = search.best, search.candidates[0], search.state == "running"
     aside = tag("span.right.dim", dotted(_spent(search), elapsed))
     gain = figure(start.val_reward) + (f" → {figure(best.val_reward)}" if best is not start else "")
-    place = search.activity if is_running else _saved_in(search)
+    place = search.activity if is_running else f"Saved in {short_path(search.path)}"
     return html.card(
         html.head(f"Prompt search {search.path.name}", html.pill(search.state), aside),
         html.bar({"spent": "running"}, {"spent": search.rollouts}, search.max_rollouts) if is_running else None,
@@ -54,9 +54,11 @@ def candidate_line(item: "Candidate") -> str:
 
 def as_text(search: "SearchState") -> str:
     best, start = search.best, search.candidates[0]
-    lines = [headline(search)]
     gain = f", best {figure(best.val_reward)}" if best is not start else ""
-    lines.append(f"Validation: start {figure(start.val_reward)}{gain}; {len(search.candidates) - 1:,} proposed")
+    lines = [
+        headline(search),
+        f"Validation: start {figure(start.val_reward)}{gain}; {len(search.candidates) - 1:,} proposed",
+    ]
     if test := search.comparison:
         lines.append(
             f"Test: start {figure(test.a.mean)}, best {figure(test.b.mean)}; {signed(test.difference)}{_interval(test)}"
@@ -67,7 +69,7 @@ def as_text(search: "SearchState") -> str:
         # Indented, so that model text cannot pass for a line of the report.
         prompt = keep_ends(best.prompt, _LONGEST_PROMPT).replace("\n", "\n    ")
         lines += [f"Best prompt, candidate {best.candidate}:", f"    {prompt}"]
-    return printable("\n".join([*lines, _saved_in(search)]))
+    return printable("\n".join([*lines, f"Saved in {short_path(search.path)}"]))
 
 
 def _test_stats(test: Comparison | None) -> list[Markup]:
@@ -123,7 +125,3 @@ def _spent(search: "SearchState") -> str:
 
 def _splits(search: "SearchState") -> str:
     return "{train:,} train, {val:,} validation and {test:,} test tasks".format(**search.sizes)
-
-
-def _saved_in(search: "SearchState") -> str:
-    return f"Saved in {short_path(search.path)}"

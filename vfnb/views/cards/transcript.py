@@ -1,6 +1,7 @@
 """An episode as a transcript, in static HTML."""
 
 import bisect
+import itertools
 import json
 import math
 import re
@@ -11,7 +12,7 @@ from vfnb.records.episode import Episode
 from vfnb.records.errors import Error
 from vfnb.records.graph import MessageNode, conversations
 from vfnb.records.images import images_as_labels
-from vfnb.records.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage
+from vfnb.records.messages import AssistantMessage, Content, Message, ToolCall
 from vfnb.records.state import SavedState, save_state
 from vfnb.records.task_data import TaskData, to_json
 from vfnb.records.trace import TIMED_STAGES, Rewrite, Trace
@@ -23,12 +24,10 @@ from vfnb.views.html import Markup, tag
 # A token costs some 50 bytes of the notebook.
 _SHOWN_IN_A_TRACE = 4000
 _CHANCES = (0.01, 0.1, 0.4, 0.8)
-_KEY = ("under 1%", "under 10%", "under 40%", "under 80%")
 
 # Only pictures that are inside the record: a web address would be fetched, and SVG can hold script.
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|jpg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
-_TURNS_SHOWN_AT_EACH_END = 15
 
 
 def episode_card(episode: Episode, state: str | None = None, title: str | None = None) -> Markup:
@@ -104,13 +103,15 @@ def message_text(message: Message) -> str:
     parts = [message.text]
     if isinstance(message.content, list):
         parts = [part.text if part.type == "text" else "(image)" for part in message.content]
-    calls = (f"{call.name}({call.arguments})" for call in _calls_in(message))
+    calls = (f"{call.name}({call.arguments})" for call in message.get("tool_calls", []))
     return "\n".join(filter(None, [*parts, *calls]))
 
 
 def conversation(messages: Sequence[Message]) -> Markup:
     """Messages that belong to no trace, and so have no numbers."""
-    return _folding([_row(message, None, None, *map(_invocation, _calls_in(message))) for message in messages])
+    return _folding(
+        [_row(message, None, None, *map(_invocation, message.get("tool_calls", []))) for message in messages]
+    )
 
 
 def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
@@ -126,7 +127,7 @@ def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
 
 
 def _folding(rows: list[Markup]) -> Markup:
-    ends = _TURNS_SHOWN_AT_EACH_END
+    ends = 15  # How many messages stay in view at each end.
     if len(rows) > 3 * ends:
         rows[ends:-ends] = [html.folded(f"{len(rows) - 2 * ends} more messages", *rows[ends:-ends])]
     return tag("div.body", *rows)
@@ -156,8 +157,10 @@ def _rows(trace: Trace, path: Sequence[int], shaded: Mapping[int, Markup], is_li
     while waiting:
         number = waiting.pop(0)
         node, calls = trace.nodes[number], []
-        for call in _calls_in(node.message):
-            result = _result_of(call, trace, waiting)
+        for call in node.message.get("tool_calls", []):
+            # Its result is among the tool messages that come next.
+            answers = itertools.takewhile(lambda at: trace.nodes[at].message.role == "tool", waiting)
+            result = next((at for at in answers if trace.nodes[at].message["tool_call_id"] == call.id), None)
             if result is None:
                 calls.append(_call(call, [tag("span.dim", "(running)" if is_live else "(not run)")], None, []))
             else:
@@ -166,21 +169,6 @@ def _rows(trace: Trace, path: Sequence[int], shaded: Mapping[int, Markup], is_li
                 calls.append(_call(call, answer, result, rewrites.get(result, [])))
         summary = html.pill("summary, to compact the context", "dropped") if node.is_summary else None
         yield _row(node.message, number, summary, *calls, *map(_rewrite, rewrites.get(number, [])), shaded.get(number))
-
-
-def _calls_in(message: Message) -> list[ToolCall]:
-    return getattr(message, "tool_calls", None) or []
-
-
-def _result_of(call: ToolCall, trace: Trace, following: Sequence[int]) -> int | None:
-    """The number of the call's result, which is among the tool messages that come next."""
-    for number in following:
-        message = trace.nodes[number].message
-        if not isinstance(message, ToolMessage):
-            break
-        if message.tool_call_id == call.id:
-            return number
-    return None
 
 
 def _row(message: Message, number: int | None, before: Markup | None = None, *after: Markup | None) -> Markup:
@@ -325,7 +313,10 @@ def _shaded(node: MessageNode, room: int) -> Markup:
     label = (
         f"{count(len(pairs), 'token')} by logprob: mean {sum(logprobs) / len(pairs):.2f}, lowest {min(logprobs):.2f}"
     )
-    key = (html.join([" ", tag(f"span.p{level}", text)]) for level, text in reversed(list(enumerate(_KEY))))
+    key = (
+        html.join([" ", tag(f"span.p{level}", f"under {chance:.0%}")])
+        for level, chance in reversed(list(enumerate(_CHANCES)))
+    )
     return html.folded(
         label + (" (quantised weights)" if node.is_quantized else ""),
         tag("pre.tokens", Markup("\n"), *tokens),

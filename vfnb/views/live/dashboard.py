@@ -13,7 +13,6 @@ from vfnb.views.live.progress import Progress, RunProgress
 
 _COLOURS = {"scored": "green", "unscored": "yellow", "failed": "red", "dropped": "blue"}
 _EPISODES_SHOWN = 6
-_WIDEST_BAR = 60
 
 
 class Dashboard:
@@ -61,7 +60,7 @@ class Dashboard:
 def _bar(progress: RunProgress, width: int) -> Text:
     planned = max(progress.planned, progress.done, 1)
     counter = f" {progress.done:,}/{progress.planned:,} {100 * progress.done // planned}%"
-    cells = max(4, min(_WIDEST_BAR, width - len(f" {planned:,}/{planned:,} 100%")))
+    cells = max(4, min(60, width - len(f" {planned:,}/{planned:,} 100%")))
     bar, so_far = Text(), 0
     for name, colour in _COLOURS.items():
         so_far += progress.overview.tally.statuses[name]

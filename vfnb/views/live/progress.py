@@ -261,16 +261,25 @@ class CellOutput:
     def show(self, markup: str, text: str) -> None:
         self._handle.update({"text/html": markup, "text/plain": text}, raw=True)
 
-    def give_way(self, is_the_same: Callable[[object], bool], markup: str = "", text: str = "") -> None:
-        """Shrink to this if the cell's value turns out to be what is shown here, which would then be there twice."""
+    def give_way(self, shown: object, markup: str = "", text: str = "") -> None:
+        """Shrink to this if the cell's value turns out to be `shown`, or a Run of it, which would be there twice."""
         events = running_shell().events
 
         def at_the_cells_end(outcome: object) -> None:
             events.unregister("post_run_cell", at_the_cells_end)
-            if is_the_same(getattr(outcome, "result", None)):
+            value = getattr(outcome, "result", None)
+            if inspect.getattr_static(value, "_saved", value) is shown:
                 self.show(markup, text)
 
         events.register("post_run_cell", at_the_cells_end)
+
+
+def button(label: str, action: Callable[[], None], width: int, **options: Any) -> Any:
+    import ipywidgets
+
+    made = ipywidgets.Button(description=label, layout={"width": f"{width}px", "flex": "0 0 auto"}, **options)
+    made.on_click(lambda _: action())
+    return made
 
 
 def close_widgets(widget: Any) -> None:
@@ -288,16 +297,13 @@ class NotebookRenderer:
     `result`, the last card shrinks to a line.
     """
 
-    def __init__(
-        self, name: str, stop: Callable[[], None] | None = None, hint: str = "", result: SavedRun | None = None
-    ) -> None:
+    def __init__(self, name: str, stop: Callable[[], None] | None, hint: str, result: SavedRun | None) -> None:
         import ipywidgets
 
         self._result = result
         self._card = ipywidgets.HTML()
         if stop:
-            control = ipywidgets.Button(description="Stop", icon="stop", layout={"width": "90px"})
-            control.on_click(lambda _: stop())
+            control = button("Stop", stop, 90, icon="stop")
         else:
             control = ipywidgets.HTML(html.root(tag("div.dim", f"To stop, interrupt the kernel (■). {hint}")))
         self._box = ipywidgets.VBox([ipywidgets.HTML(html.style(), layout={"display": "none"}), self._card, control])
@@ -313,17 +319,13 @@ class NotebookRenderer:
         close_widgets(self._box)
         if self._result is not None:
             line = f"{progress.ending.state.capitalize()} ({progress.effort()})."
-            self._output.give_way(self._is_the_result, html.page(tag("div.dim", line)), line)
-
-    def _is_the_result(self, value: object) -> bool:
-        return inspect.getattr_static(value, "_saved", None) is self._result
+            self._output.give_way(self._result, html.page(tag("div.dim", line)), line)
 
 
 class BarRenderer:
     """A bar, if stderr is a terminal, and a few closing words in any case."""
 
-    def __init__(self) -> None:
-        self._bar: Any = None
+    _bar: Any = None
 
     def __call__(self, progress: Progress) -> None:
         for line in progress.news():
@@ -376,24 +378,20 @@ def guarded(work: str, make: Callable[[], Callable[P, None]]) -> Callable[P, Non
     return functools.partial(attempt, attempt(make) or (lambda *_: None))
 
 
-def plain_renderer(name: str) -> Renderer:
-    """The renderer for work that only an interrupt can stop."""
-    return NotebookRenderer(name) if kernel_version() else BarRenderer()
+def plain_renderer(
+    name: str, stop: Callable[[], None] | None = None, hint: str = "", result: SavedRun | None = None
+) -> Renderer:
+    return NotebookRenderer(name, stop, hint, result) if kernel_version() else BarRenderer()
 
 
 def show_progress(launch: Launch, *, in_background: bool) -> None:
     """Show a run, in a notebook with a Stop button if a click can reach the kernel."""
-
-    def renderer() -> Renderer:
-        kernel = kernel_version()
-        if kernel is None:
-            return BarRenderer()
-        is_clickable = in_background or (kernel >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get())
-        return NotebookRenderer(
-            launch.saved.path.name,
-            stop=launch.scheduler.stop if is_clickable else None,
-            hint="Finished episodes stay in env.last_run.",
-            result=None if in_background else launch.saved,
-        )
-
+    clicks_arrive = (kernel_version() or ()) >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get()
+    renderer = functools.partial(
+        plain_renderer,
+        launch.saved.path.name,
+        stop=launch.scheduler.stop if in_background or clicks_arrive else None,
+        hint="Finished episodes stay in env.last_run.",
+        result=None if in_background else launch.saved,
+    )
     launch.scheduler.subscribers.append(guarded("run", lambda: RunProgress(launch.saved, renderer())))
