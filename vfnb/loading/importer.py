@@ -253,7 +253,8 @@ def find_module(given: str | os.PathLike[str]) -> tuple[ModuleType, str]:
 
     if not given:
         raise ConfigError(
-            f"Name an environment: an installed package, a folder, a .py file, or one of {', '.join(BUNDLED)}."
+            f"Name an environment: an installed package, a folder, a .py file, or one of {', '.join(BUNDLED)}. "
+            "env.taskset.id is not set."
         )
     text = os.fspath(given) if isinstance(given, os.PathLike) else str(given)
     path, name = Path(text).expanduser(), module_name(text)
