@@ -1,7 +1,6 @@
 """The terminal: what the commands print, how they report an error, and how they end on a signal."""
 
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -9,17 +8,15 @@ import re
 import shlex
 import signal
 import sys
-import sysconfig
 import time
 import traceback
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+from vfnb.support.notebook import first_users_frame
 from vfnb.support.text import printable, redact
 
-_PACKAGE = Path(__file__).parents[1]
 _CLEAN_UP_SECONDS = 6.0
 # The SDK's messages name its arguments, and the command has flags for them.
 _WORDING: dict[str, Any] = {
@@ -31,7 +28,7 @@ _WORDING: dict[str, Any] = {
     r"(with|another) output_dir\b": r"\1 -o",
     r"with n=\.": "with -n.",
     r"vf\.open_run\('([^']*)'\)": r"vfnb show \1",
-    r"env\.last_run\.stop\(\) stops it, and vf\.open_run reads": "vfnb show reads",
+    r", as env\.last_run\.stop\(\) does a run": "",
     r"vf\.Model\.local(\(\)|(?= ))": "--local",
     r", or pass api_key= to vf\.Model": "",
     r"\bpass base_url=": "pass --client.base-url",
@@ -46,9 +43,9 @@ _WORDING: dict[str, Any] = {
     r"Leave it out with run\.filter\.": "Leave --tasks current out, to score with the saved tasks.",
     r"Replay with the Env that made the run": "Name the environment that made the run, or none",
     r"vf\.open_run reads that run, and env\.replay": "vfnb show reads that run, and vfnb replay",
-    r"see vf\.list_runs": "list them with vfnb show, and name one",
+    r"vf\.list_runs\('runs'\)": "vfnb show",
     r"For a file of tasks, write (vf\.Env\(.*\))\.": r"For a file of tasks, name a .py file whose load() returns \1.",
-    r"Pass api_key= or api_key_var= to vf\.Model": "Name the key's variable with --client.api-key-var",
+    r"pass api_key= or api_key_var= to vf\.Model": "name the key's variable with --client.api-key-var",
     r", or pass client=lambda: .* to vf\.Model": "",
     r"([Ll]eave) (tokens|stream)= out": r"\1 --client.\2 out",
     r"vf\.Model\(name, base_url=\.\.\.\)": "--client.base-url",
@@ -166,17 +163,11 @@ def report_error(error: Exception) -> int:
 
 def _users_traceback(error: BaseException) -> str | None:
     """The traceback from the user's first frame on; None if the error did not arise in their code."""
-    shown = traceback.TracebackException.from_exception(error)
-    frames = list(itertools.dropwhile(_is_machinery, shown.stack))
-    shown.stack = traceback.StackSummary.from_list(frames)
+    start = first_users_frame(error.__traceback__)
     # An installed environment is entered at its import or its `load`. Any other installed code is a library.
     is_environment = any(
-        "site-packages" not in entry.filename or entry.name in ("<module>", "load") for entry in frames[:1]
+        "site-packages" not in entry.filename or entry.name in ("<module>", "load")
+        for entry in traceback.extract_tb(start, limit=1)
     )
-    return "".join(shown.format()).rstrip() if is_environment or isinstance(error, SyntaxError) else None
-
-
-def _is_machinery(frame: traceback.FrameSummary) -> bool:
-    path = Path(frame.filename)
-    is_standard = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
-    return frame.filename.startswith("<frozen") or path.is_relative_to(_PACKAGE) or is_standard
+    text = "".join(traceback.format_exception(type(error), error, start)).rstrip()
+    return text if is_environment or isinstance(error, SyntaxError) else None
