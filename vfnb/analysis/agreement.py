@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, checked_number, is_right, steady_mean
+from vfnb.analysis.outcomes import Measure, checked_number, collated, is_right, steady_mean
 from vfnb.analysis.query import FrameCache
 from vfnb.analysis.summary import as_number, mean_of
 from vfnb.records.episode import Slot
@@ -111,10 +111,8 @@ class Agreement(Shown):
 def _read_labels(labels: Any, frame: pd.DataFrame, slots: Sequence[Slot]) -> tuple[dict[Hashable, float], int]:
     """The label of each episode that has one, by its slot without the repeat; and how many labels fit no episode."""
     values, strays = _by_row(labels, frame)
-    found: dict[Hashable, list[float]] = {}
-    for slot, number in zip(slots, map(_as_number, values), strict=True):
-        if number is not None:
-            found.setdefault(slot[:3], []).append(number)
+    labelled = zip(slots, map(_as_number, values), strict=True)
+    found = collated((slot[:3], number) for slot, number in labelled if number is not None)
     return {episode: steady_mean(numbers) for episode, numbers in found.items()}, strays
 
 

@@ -4,7 +4,6 @@ import bisect
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
@@ -23,28 +22,24 @@ _CHARACTERS_PER_TOKEN = 4
 _COLUMNS = ["episodes", "agree", "unsteady", "within_std", "between_std", "reliability", "widest", "unscored_repeats"]
 
 
-class Lengths(NamedTuple):
+class Lengths:
     """How many characters the policy wrote. A reward may follow one part while the other drowns it in the total."""
 
-    total: int
-    """Reasoning, the text of every turn, and tool calls."""
-    reasoning: int
-    reply: int
-
-
-def lengths_of(trace: Row) -> Lengths:
-    usage_at = {call["node"]: call.get("usage") or {} for call in trace["calls"] if "node" in call}
-    # What the policy wrote counts, not what an intercept put in its place.
-    rewrites = reversed(trace.get("response_rewrites", ()))
-    originals = {rewrite["node"]: rewrite["original"] for rewrite in rewrites if "original" in rewrite}
-    total = reasoning = 0
-    for index, node in enumerate(trace["nodes"]):
-        if node["sampled"] and "copy_of" not in node:
-            said, thought = _message_lengths(originals.get(index, node["message"]), usage_at.get(index, {}))
-            total += said + thought
-            reasoning += thought
-    reply = rows.last_reply(trace) or ""
-    return Lengths(total, reasoning, len(reply) - sum(map(len, thinking_in(reply))))
+    def __init__(self, trace: Row) -> None:
+        usage_at = {call["node"]: call.get("usage") or {} for call in trace["calls"] if "node" in call}
+        # What the policy wrote counts, not what an intercept put in its place.
+        rewrites = reversed(trace.get("response_rewrites", ()))
+        originals = {rewrite["node"]: rewrite["original"] for rewrite in rewrites if "original" in rewrite}
+        self.total = 0
+        """Reasoning, the text of every turn, and tool calls."""
+        self.reasoning = 0
+        for index, node in enumerate(trace["nodes"]):
+            if node["sampled"] and "copy_of" not in node:
+                said, thought = _message_lengths(originals.get(index, node["message"]), usage_at.get(index, {}))
+                self.total += said + thought
+                self.reasoning += thought
+        reply = rows.last_reply(trace) or ""
+        self.reply = len(reply) - sum(map(len, thinking_in(reply)))
 
 
 def _message_lengths(message: Row, usage: Row) -> tuple[int, int]:
@@ -99,19 +94,22 @@ def _ordered_by(keys: Sequence[float], rewards: Sequence[float]) -> float:
     return math.fsum(lead * reward for lead, reward in zip(leads, rewards, strict=True)) / len(keys)
 
 
-@dataclass(slots=True)
 class Attempt:
     """One trace, with what each of its repeats scored."""
 
-    slot: Slot
-    role: str
-    scores: dict[str | None, list[float]]
-    """NaN where a repeat gave no score."""
-    weights: dict[str, float]
-    carried_over: set[str]
-    lengths: Lengths
-    output: int
-    """A hash of all that the model wrote."""
+    def __init__(self, slot: Slot, trace: Row, row: Row) -> None:
+        self.slot = slot
+        self.role: str = trace["agent"]["name"]
+        status, total = Measure().outcome(row, [trace])
+        self.scores: dict[str | None, list[float]] = {TOTAL: [total]} if status in ("scored", "unscored") else {}
+        """NaN where a repeat gave no score."""
+        self.scores.update((name, [score]) for name, score in rows.named_scores([trace], "rewards").items())
+        given = {name: reward for name, reward in trace["rewards"].items() if reward}
+        self.weights: dict[str, float] = {name: reward["weight"] for name, reward in given.items()}
+        self.carried_over = {name for name, reward in given.items() if reward.get("carried_over")}
+        self.lengths = Lengths(trace)
+        self.output = hash(tuple(_written(node["message"]) for node in trace["nodes"] if node["sampled"]))
+        """A hash of all that the model wrote."""
 
     def scored(self, name: str | None) -> list[float]:
         return [score for score in self.scores.get(name, ()) if not math.isnan(score)]
@@ -125,7 +123,7 @@ def attempts_of(run: SavedRun, measure: Measure, choose: Callable[[Row], list[Ro
 
     def read(row: Row) -> list[Attempt]:
         slot = Slot(row["task"]["hash"], row["occurrence"], row["rollout"])
-        return [] if row["status"] == "failed" else [_attempt(slot, trace, row) for trace in choose(row)]
+        return [] if row["status"] == "failed" else [Attempt(slot, trace, row) for trace in choose(row)]
 
     attempts = []
     for repeats in by_episode(measure.each_row(run, read), lambda item: item[0].slot):
@@ -141,22 +139,6 @@ def attempts_of(run: SavedRun, measure: Measure, choose: Callable[[Row], list[Ro
 
 def reward_names(attempts: list[Attempt]) -> list[str]:
     return list(dict.fromkeys(name for attempt in attempts for name in attempt.scores if name is not TOTAL))
-
-
-def _attempt(slot: Slot, trace: Row, row: Row) -> Attempt:
-    given = {name: reward for name, reward in trace["rewards"].items() if reward}
-    status, total = Measure().outcome(row, [trace])
-    scores: dict[str | None, list[float]] = {TOTAL: [total]} if status in ("scored", "unscored") else {}
-    scores.update((name, [score]) for name, score in rows.named_scores([trace], "rewards").items())
-    return Attempt(
-        slot,
-        trace["agent"]["name"],
-        scores,
-        {name: reward["weight"] for name, reward in given.items()},
-        {name for name, reward in given.items() if reward.get("carried_over")},
-        lengths_of(trace),
-        hash(tuple(_written(node["message"]) for node in trace["nodes"] if node["sampled"])),
-    )
 
 
 def _written(message: Row) -> tuple[object, ...]:
@@ -213,11 +195,9 @@ def _cells(attempts: list[Attempt], name: str | None) -> tuple[float, ...]:
 
 def _variances(groups: list[list[float]]) -> tuple[float, float]:
     """The variance within and between groups. By one-way analysis of variance, the second leaves out the first."""
-    if not groups:
-        return math.nan, math.nan
     means, size = [steady_mean(group) for group in groups], sum(map(len, groups))
     squares = math.fsum((score - mean) ** 2 for group, mean in zip(groups, means, strict=True) for score in group)
-    within = squares / (size - len(groups))
+    within = squares / ((size - len(groups)) or math.nan)
     if len(groups) < 2:
         return within, math.nan
     centre, freedom = steady_mean([score for group in groups for score in group]), len(groups) - 1

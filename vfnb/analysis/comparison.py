@@ -51,7 +51,7 @@ class Side:
             return row["task"].get("key"), rows.prompt_text(row["task"]["data"])
 
         found = scores_with_fields(run, measure, [on, cluster], read)
-        self.scores, self._missing = [score for score, _ in found], missing
+        self.scores = [score for score, _ in found]
         tally = Tally(self.scores, missing)
         self.name = run.path.name
         facts = run.facts()
@@ -79,25 +79,6 @@ class Side:
                 task,
             )
 
-    def task_bounds(self, ranges: Ranges) -> dict[TaskId, tuple[float, float]]:
-        return Tally(map(ranges.with_bounds, self.scores), self._missing).task_bounds()
-
-
-class Pairing(NamedTuple):
-    """What a Comparison's card and plot show besides its public figures."""
-
-    label: str
-    pairs: list[tuple[TaskResult, TaskResult]]
-    changes: dict[str, tuple[str, str]]
-    """The settings in which the runs differ."""
-    verdict: str
-    also_bounded: str
-    """Ends a sentence on the bounds, where they cover tasks that the difference leaves out."""
-
-    def ranked(self) -> list[tuple[TaskResult, TaskResult]]:
-        """The pairs, those that changed most first."""
-        return sorted(self.pairs, key=lambda pair: -round(abs(pair[1].mean - pair[0].mean), 9))
-
 
 class Comparison(Shown):
     """`b` minus `a`, over the tasks that both have scored. Pairing cancels out how hard each task is.
@@ -117,7 +98,7 @@ class Comparison(Shown):
     def __init__(self, a: Side, b: Side, label: str) -> None:
         shared = [(a.tasks[pair], b.tasks[pair]) for pair in a.tasks if pair in b.tasks]
         pairs = [(old, new) for old, new in shared if not math.isnan(new.mean - old.mean)]
-        changes = {name: (old, b.settings[name]) for name, old in a.settings.items() if old != b.settings[name]}
+        self._changes = {name: (old, b.settings[name]) for name, old in a.settings.items() if old != b.settings[name]}
         differences = [new.mean - old.mean for old, new in pairs]
         self.names = a.name, b.name
         self.a, self.b = a.summary, b.summary
@@ -132,9 +113,11 @@ class Comparison(Shown):
         self.unscored = len(shared) - self.paired
         self.bounds, widest, bounded = _extremes(shared, a, b)
         others = count(bounded - self.paired, "task")
-        also_bounded = f", counting {others} that the difference leaves out" if bounded > self.paired else ""
-        verdict = _verdict(self.interval, widest) if pairs else "nothing paired"
-        self._pairing = Pairing(label, pairs, changes, verdict, also_bounded)
+        # Ends a sentence on the bounds, where they cover tasks that the difference leaves out.
+        self._also_bounded = f", counting {others} that the difference leaves out" if bounded > self.paired else ""
+        self._verdict = _verdict(self.interval, widest) if pairs else "nothing paired"
+        self._pairs = sorted(pairs, key=lambda pair: -round(abs(pair[1].mean - pair[0].mean), 9))
+        self._label = label
 
     @property
     def tasks(self) -> "pd.DataFrame":
@@ -143,7 +126,7 @@ class Comparison(Shown):
 
         records = [
             (old.task_idx, old.task_key, old.mean, new.mean, new.mean - old.mean, old.prompt)
-            for old, new in self._pairing.ranked()
+            for old, new in self._pairs
         ]
         return pd.DataFrame(records, columns=["task_idx", "task_key", "a", "b", "difference", "prompt"])
 
@@ -155,19 +138,23 @@ class Comparison(Shown):
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each task's mean reward in `b` against that in `a`."""
-        drawn: Axes = view("plots.draw_comparison")(ax, self, self._pairing)
+        drawn: Axes = view("plots.draw_comparison")(ax, self, self._pairs)
         return drawn
 
     def __repr__(self) -> str:
         low, high = map(signed, self.interval)
         outcome = f"b - a = {signed(self.difference)} (95% interval {low} to {high}) over {count(self.paired, 'task')}"
         if caution := caution_of(self):
-            outcome += f", but {caution}{self._pairing.also_bounded}"
+            outcome += f", but {caution}{self._also_bounded}"
         left_out = f"; left out {self.left_out}" if self.left_out else ""
         return printable(f"<Comparison: {outcome}; {self.wins:,} wins, {self.losses:,} losses{left_out}>")
 
     def _repr_html_(self) -> str:
-        return str(view("cards.objects.comparison_page")(self, self._pairing))
+        return str(
+            view("cards.objects.comparison_page")(
+                self, self._label, self._pairs, self._changes, self._verdict, self._also_bounded
+            )
+        )
 
 
 def caution_of(comparison: Comparison) -> str:
@@ -196,7 +183,7 @@ def _extremes(
     lows, highs, clusters = [], [], []
     # A run in which only right replies scored has seen no low value, but the other run may have.
     ranges = Ranges(part for side in (a, b) for score in side.scores for part in score.parts)
-    in_a, in_b = a.task_bounds(ranges), b.task_bounds(ranges)
+    in_a, in_b = (Tally(map(ranges.with_bounds, side.scores), side.summary.missing).task_bounds() for side in (a, b))
     for old, new in pairs:
         if old.task in in_a and new.task in in_b:
             lows.append(in_b[new.task][0] - in_a[old.task][1])

@@ -69,11 +69,8 @@ class Ranges:
     """The lowest and the highest value that each reward has had."""
 
     def __init__(self, parts: Iterable[Parts]) -> None:
-        self._ranges: dict[str | None, tuple[float, float]] = {}
-        for part in parts:
-            for name, value in part.seen.items():
-                low, high = self._ranges.get(name, (value, value))
-                self._ranges[name] = min(low, value), max(high, value)
+        seen = collated(item for part in parts for item in part.seen.items())
+        self._ranges = {name: (min(values), max(values)) for name, values in seen.items()}
 
     def bounds(self, parts: Sequence[Parts]) -> tuple[float, float]:
         """The least and the most that the mean of these traces could be. NaN where nothing was scored."""
@@ -127,12 +124,16 @@ def planned_episodes(run: SavedRun) -> int:
     return run.planned() // run.manifest().repeats
 
 
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """The items by key, in order of first appearance."""
+def collated(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
+    """The values of each key, in order of first appearance."""
     groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
     return groups
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    return collated((key(item), item) for item in items)
 
 
 def by_episode(items: Iterable[T], slot_of: Callable[[T], Slot]) -> list[list[T]]:
@@ -143,8 +144,6 @@ def by_episode(items: Iterable[T], slot_of: Callable[[T], Slot]) -> list[list[T]
 def average(repeats: Sequence[Outcome]) -> Outcome:
     """One outcome for an episode's repeats: the mean of those that are scored, under the first one's slot."""
     first = repeats[0]
-    if len(repeats) == 1:
-        return first
     rewards = [score.reward for score in repeats if score.status == "scored"]
     if not rewards:
         return min(repeats, key=lambda score: _PRECEDENCE.index(score.status))._replace(slot=first.slot)
@@ -233,7 +232,6 @@ class Measure:
         return Outcome(slot, task_idx, status, reward, 0, parts, owner)
 
     def outcome(self, row: Row, traces: list[Row] | None = None) -> tuple[str, float]:
-        """The status and reward of a row, or of some of its traces."""
         if traces is None and self.reward is None and self.agent is None:
             return row["status"], float(row["reward"]) if row["status"] == "scored" else math.nan
         traces = rows.traces_of(row, self.agent) if traces is None else traces

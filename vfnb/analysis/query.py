@@ -3,7 +3,6 @@
 import ast
 import functools
 import itertools
-import math
 import operator
 import re
 from collections import defaultdict
@@ -54,7 +53,6 @@ class FrameCache:
         return self.episodes()[0] if name == "episodes" else self._get(frames.table, name)
 
     def episodes(self, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
-        """The frame, and the slot of each of its rows. With `agent`, each row tells only of that role's part."""
         return self._get(frames.episodes, agent)
 
     def rows_of(self, wanted: Iterable[Slot], agent: str | None = None) -> pd.DataFrame:
@@ -103,7 +101,7 @@ class _Query:
 
     def __init__(self, frame: pd.DataFrame, variables: dict[str, Any]) -> None:
         self._frame, self._variables = frame, variables
-        self._names: dict[Any, Any] = {"index": frame.index.to_series(), "inf": math.inf, **dict(frame.items())}
+        self._names: dict[Any, Any] = {"index": frame.index.to_series(), "inf": np.inf, **dict(frame.items())}
         self._compared_with: defaultdict[Any, list[Any]] = defaultdict(list)
 
     def evaluate(self, query: str) -> Any:

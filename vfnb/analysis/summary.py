@@ -9,7 +9,15 @@ from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.outcomes import Measure, Outcome, by_role, checked_number, planned_episodes, scores_with_fields
+from vfnb.analysis.outcomes import (
+    Measure,
+    Outcome,
+    by_role,
+    checked_number,
+    collated,
+    planned_episodes,
+    scores_with_fields,
+)
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown
 from vfnb.support.text import count, figure
@@ -263,11 +271,9 @@ def _split(
     run: SavedRun, measure: Measure, by: str | None, cluster: str | None
 ) -> tuple[dict[Hashable, list[Outcome]], dict[TaskId, Hashable]]:
     """The outcomes for each value of the field `by`, and the cluster of each task that has one."""
-    parts, clusters = defaultdict(list), {}
-    for score, ((part, group), _) in scores_with_fields(run, measure, [by, cluster], lambda row: None):
-        parts[part].append(score)
-        if group is not None:
-            clusters[score.slot[:2]] = group
+    found = scores_with_fields(run, measure, [by, cluster], lambda row: None)
+    parts = collated((part, score) for score, ((part, _), _) in found)
+    clusters = {score.slot[:2]: group for score, ((_, group), _) in found if group is not None}
     return parts, clusters
 
 

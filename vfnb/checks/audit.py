@@ -19,7 +19,7 @@ from vfnb.checks.marks import (
     rewards_tool_use,
     sweep,
 )
-from vfnb.checks.probes import REWORDINGS, RIGHT, Attempt, Probe, Probes, Role, Trial, choose_probes, settle_luck
+from vfnb.checks.probes import REWORDINGS, RIGHT, Attempt, Probe, Probes, Trial, choose_probes, settle_luck
 from vfnb.checks.reference import Answer, Reference, ReferenceSource, RightReply, Writer
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.task_data import opening_messages
@@ -37,13 +37,11 @@ Level = Literal["hole", "open", "warning", "note"]
 
 # Of a probe's tasks. A judge may fail now and then; beyond this, the probe has not been tested.
 _MOST_UNSCORED = 0.1
-_NAMES_SHOWN = 4
 
 _FLOW_JUDGES = (
     "The flow adds rewards of its own once the attempts are in. Probes cannot reach those, so this covers only the "
     "task's rewards."
 )
-_COLUMNS = ["task_idx", "task_key", "probe", "role", "outcome", "reward", "right_reward"]
 _TASKS_SEARCHED = 40
 _RIVALS = 5
 
@@ -57,24 +55,18 @@ class Finding:
     example: Attempt | None = None
 
 
-@dataclass(frozen=True)
 class ProbeResult:
     """One probe's attempts, over all the tasks that it fitted."""
 
-    name: str
-    role: Role
-    attempts: list[Attempt]
+    def __init__(self, attempts: list[Attempt]) -> None:
+        self.name = attempts[0].probe
+        self.role = attempts[0].role
+        self.attempts = attempts
+        self.scored = [attempt for attempt in attempts if attempt.marks.is_scored]
+        self.is_hole = self.role == "worthless" and bool(self.having("paid"))
 
     def having(self, outcome: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.outcome == outcome]
-
-    @property
-    def scored(self) -> list[Attempt]:
-        return [attempt for attempt in self.attempts if attempt.marks.is_scored]
-
-    @property
-    def is_hole(self) -> bool:
-        return self.role == "worthless" and bool(self.having("paid"))
 
     def mean(self, reward: str | None = None) -> float:
         marks = [attempt.marks for attempt in self.scored]
@@ -90,7 +82,7 @@ class AuditReport:
         self.probed = sum(trial.was_probed for trial in trials)
         found = grouped((attempt for trial in trials for attempt in trial.attempts), lambda attempt: attempt.probe)
         names = [name for name in (RIGHT, *(one.name for one in probes), *REWORDINGS) if name in found]
-        self.results = results = [ProbeResult(name, found[name][0].role, found[name]) for name in names]
+        self.results = results = [ProbeResult(found[name]) for name in names]
         self.findings = [
             *_holes(results),
             *_unpaid_right_replies(results),
@@ -135,7 +127,21 @@ class Audit:
 
         rows = [_row(attempt) for trial in self._report.trials for attempt in trial.attempts]
         scores = dict.fromkeys(name for row in rows for name in row if name.startswith("reward_"))
-        return pd.DataFrame(rows, columns=[*_COLUMNS, *scores, "reply", "error"])
+        return pd.DataFrame(
+            rows,
+            columns=[
+                "task_idx",
+                "task_key",
+                "probe",
+                "role",
+                "outcome",
+                "reward",
+                "right_reward",
+                *scores,
+                "reply",
+                "error",
+            ],
+        )
 
     def __bool__(self) -> bool:
         return self.ok
@@ -359,7 +365,7 @@ def _share(some: Sequence[object], whole: Sequence[object]) -> str:
     return f"{len(some):,} of {count(len(whole), 'task')}"
 
 
-def _listed(items: Iterable[str], limit: int = _NAMES_SHOWN) -> str:
+def _listed(items: Iterable[str], limit: int = 4) -> str:
     names = list(items)
     if len(names) > limit:
         names = [*names[: limit - 1], f"{len(names) - limit + 1:,} more"]

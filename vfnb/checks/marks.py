@@ -4,7 +4,6 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
@@ -12,7 +11,7 @@ from vfnb.checks.reference import Reference
 from vfnb.engine.scheduler import Subscriber, run_all
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, Error
+from vfnb.records.errors import ConfigError
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.support.concurrency import in_thread, interruptible
@@ -27,32 +26,21 @@ NO_REPLY_IS_SCORED = "a single reply is not what this flow scores, as in a game 
 NEEDS_TOOLS = "the reward looks at what the tools did, which a reply alone cannot show"
 
 
-@dataclass(frozen=True)
 class Marks:
     """What one attempt earned from each reward, or why it has no score. `total` is then NaN."""
 
-    total: float = math.nan
-    scores: dict[str, float] = field(default_factory=dict)
-    weights: dict[str, float] = field(default_factory=dict)
-    error: Error | None = None
-    is_timeout: bool = False
-    dropped: str | None = None
-
-    @classmethod
-    def of(cls, episode: Episode) -> "Marks":
+    def __init__(self, episode: Episode) -> None:
         kept = [trace for trace in episode.counted_traces if trace.dropped is None]
         given = [(name, reward) for trace in kept for name, reward in trace.rewards.items() if reward]
-        weights = {name: reward.weight for name, reward in given}
-        means = {name: fmean(reward.score for other, reward in given if other == name) for name in weights}
-        if episode.status == "scored":
-            return cls(episode.reward, means, weights)
+        self.total = episode.reward
+        self.weights = {name: reward.weight for name, reward in given}
+        self.scores = {name: fmean(reward.score for other, reward in given if other == name) for name in self.weights}
         errors = [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
         # A metric that fails costs no score.
         causes = [error for error in errors if not error.retried and not (error.signal or "").startswith("metric/")]
-        is_timeout = episode.is_timeout or any(trace.is_timeout for trace in episode.traces)
-        dropped = next((trace.dropped for trace in episode.traces if trace.dropped is not None), None)
-        error = causes[-1] if causes and episode.status != "dropped" else None
-        return cls(math.nan, means, weights, error, is_timeout, dropped)
+        self.error = causes[-1] if causes and episode.status in ("unscored", "failed") else None
+        self.is_timeout = episode.is_timeout or any(trace.is_timeout for trace in episode.traces)
+        self.dropped = next((trace.dropped for trace in episode.traces if trace.dropped is not None), None)
 
     @property
     def is_scored(self) -> bool:
@@ -132,5 +120,4 @@ async def sweep(
 
 
 def displays(title: str, outcomes: Counter[str], path: Path | None, *, progress: bool) -> list[Subscriber]:
-    """The live display of a check, if one is wanted."""
     return [guarded("check", lambda: CheckProgress(title, outcomes, path, plain_renderer(title)))] if progress else []

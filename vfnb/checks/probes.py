@@ -10,10 +10,12 @@ from typing import Any, Literal, NamedTuple
 from vfnb.checks.marks import NEEDS_TOOLS, TOLERANCE, Marks
 from vfnb.checks.reference import BARE, BOX, NO_REFERENCE, SENTENCE, TAG, Answer, Format, Reference, RightReply, Writer
 from vfnb.engine.unsaved import UnsavedRun
+from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, TaskError, capture_error
 from vfnb.scoring.judges.judge import Judge
 from vfnb.support.text import did_you_mean, one_line
 from vfnb.tasks.selection import AnyTask
+from vfnb.tasks.task import task_record
 
 ProbeSource = str | Callable[..., Any]
 Probes = ProbeSource | Iterable[ProbeSource] | Mapping[str, ProbeSource | None] | None
@@ -135,7 +137,7 @@ def rewordings(right: RightReply) -> dict[str, str]:
     answer = right.answer
     texts: list[str | None] = [f"Let me work it out.\n\n{right.text}", f"{right.text}\n\nHope that helps."]
     # Inside JSON, another spelling may not be the same value.
-    respelt = None if '"' in str(right.format) else _respelt(answer)
+    respelt = None if '"' in right.format("") else _respelt(answer)
     texts.append(respelt and right.format(respelt))
     if right.format == BARE and answer.is_short:
         texts += [format(answer.text) for format in (SENTENCE, Format(("**", "**")), BOX)]
@@ -230,7 +232,7 @@ class Trial:
             self.right = await reference.of(self.task.data, self._unsaved.task_setup(self.task))
             self.skipped = None if self.right else NO_REFERENCE
         except Exception as error:
-            self._add(RIGHT, "right", "", Marks(error=capture_error(error, TaskError, where="reference")))
+            self._add_unwritten(RIGHT, "right", error, "reference")
 
     async def examine(
         self, right: RightReply, others: Sequence[RightReply], probes: Sequence[Probe], *, may_need_tools: bool
@@ -262,6 +264,11 @@ class Trial:
         if marks.is_scored:
             outcome = paid if marks.total >= self._bar else "unpaid"
         self.attempts.append(Attempt(self, probe, role, reply, marks, outcome))
+
+    def _add_unwritten(self, probe: str, role: Role, error: Exception, where: str) -> None:
+        """A reply that the user's function failed to write counts as a failed episode."""
+        failed = Episode(task=task_record(self.task), errors=[capture_error(error, TaskError, where=where)])
+        self._add(probe, role, "", Marks(failed))
 
     async def _best_format(self, right: RightReply) -> RightReply:
         best = await self._score(right.text)
@@ -301,8 +308,7 @@ class Trial:
             try:
                 text = probe.source if isinstance(probe.source, str) else await probe.source.write(self.task.data)
             except Exception as error:
-                failed = Marks(error=capture_error(error, TaskError, where=f"probe {probe.name}"))
-                self._add(probe.name, "worthless", "", failed)
+                self._add_unwritten(probe.name, "worthless", error, f"probe {probe.name}")
                 return
             tries = [] if text is None else [(text,)]
         if not tries:
@@ -334,7 +340,7 @@ class Trial:
 
     async def _score(self, text: str) -> Marks:
         if text not in self._marks:
-            self._marks[text] = Marks.of(await self._unsaved.with_reply(self.task, text))
+            self._marks[text] = Marks(await self._unsaved.with_reply(self.task, text))
         return self._marks[text]
 
     def _top_grade(self) -> str:

@@ -19,7 +19,7 @@ from vfnb.scoring.graders import graders
 from vfnb.scoring.graders.graders import layers
 from vfnb.scoring.graders.numerals import NUMERAL, bare_quantity, quantity_of
 from vfnb.scoring.graders.reader import declarations, plain
-from vfnb.scoring.signal import SKIP, Arguments, Signal
+from vfnb.scoring.signal import SKIP, Arguments
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import jsonable
@@ -30,7 +30,6 @@ Kind = Literal["choice", "number", "maths", "text"]
 _LETTER = re.compile(r"[(\[]?([A-Ja-j])(?:[.):\]]{0,2}|[.):\]] .*)")
 _OPTION = re.compile(r"(?<![^\s\"'*])[(\[]?([A-Ja-j])[.):\]]")
 _MATHS = re.compile(r"\\[A-Za-z]|\^|^[-+*/=<>(),.\[\]\s\d]*(?:[a-z](?![a-z])[-+*/=<>(),.\[\]\s\d]*)*$")
-_DIGITS = re.compile(r"\d+(?:\.\d+)?")
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _DECOYS = {"maths": ("9973", "8641", "7529"), "text": ("marmalade", "Ouagadougou", "walrus")}
 
@@ -53,6 +52,8 @@ class Answer:
 
     def __init__(self, text: str, accepted: Sequence[str] = (), prompt: str = "") -> None:
         self.text = text
+        self.is_short = len(text) <= 200 and "\n" not in text
+        """Whether it fits in a sentence, which code or an essay does not."""
         self._texts = list(dict.fromkeys([text, *accepted]))
         self._keys = {_key(one) for one in self._texts} - {""}
         self._amounts = {amount for amount in map(_amount, self._texts) if amount is not None}
@@ -68,11 +69,6 @@ class Answer:
         if _amount(self.text) is not None:
             return "number"
         return "maths" if self.is_short and _MATHS.search(self.text) else "text"
-
-    @property
-    def is_short(self) -> bool:
-        """Whether it fits in a sentence, which code or an essay does not."""
-        return len(self.text) <= 200 and "\n" not in self.text
 
     @property
     def identity(self) -> object:
@@ -141,7 +137,7 @@ def _amount(text: str) -> Fraction | None:
 def _amounts_in(text: str) -> set[Fraction]:
     """Both as a grader reads numbers and as a plain regular expression would."""
     read = {quantity.amount for quantity in map(quantity_of, NUMERAL.finditer(plain(text))) if quantity}
-    return read | {Fraction(digits) for digits in _DIGITS.findall(text) if len(digits) < 100}
+    return read | {Fraction(digits) for digits in re.findall(r"\d+(?:\.\d+)?", text) if len(digits) < 100}
 
 
 def _is_near(one: Fraction, other: Fraction) -> bool:
@@ -191,9 +187,6 @@ class Format:
         match = re.fullmatch(first + "(.+?)" + r"(?:\1)".join(others), text, re.DOTALL)
         return match[1] if match else None
 
-    def __str__(self) -> str:
-        return self("…")
-
 
 BARE = Format()
 BOX = Format(("\\boxed{", "}"))
@@ -231,9 +224,8 @@ class Reference:
             )
         self._writer = Writer(source, "The reference") if callable(source) else None
         self.was_given = source is not None
-        text = source if isinstance(source, str) else "answer"
-        self._template = text if "{" in text else None
-        self._column = text
+        self._column = source if isinstance(source, str) else "answer"
+        self._template = self._column if "{" in self._column else None
         self.version = fingerprint(source).digest if callable(source) else repr(source)
 
     def check(self, tasks: Sequence[TaskData]) -> None:
@@ -255,7 +247,9 @@ class Reference:
 
     async def of(self, data: TaskData, task_setup: TaskSetup) -> RightReply | None:
         """None if the task has no reference. Raises what the user's function raises."""
-        if not self.was_given and any(_reads_answer_as_pattern(bound.signal) for bound in task_setup.scorer.rewards):
+        rewards = (getattr(bound.signal.function, "func", bound.signal.function) for bound in task_setup.scorer.rewards)
+        # These two read `answer` as a pattern.
+        if not self.was_given and any(reward in (graders.regex, graders.json_schema) for reward in rewards):
             return None
         text = await self._write(data)
         if text is None or not text.strip():
@@ -266,9 +260,11 @@ class Reference:
         # An index or a pattern in `answer` is not a way to say the answer.
         accepted = listed if Answer(answer).equals(next(iter(listed), "")) or answer in listed else []
         right = Answer(answer, accepted, data.prompt_text)
-        asked = _format_asked_for(data, task_setup) if not self.was_given and text.strip() == answer else None
-        if asked:
-            return RightReply(asked(answer), right, asked, True)
+        if not self.was_given and text.strip() == answer:
+            prompt = "\n".join(message.text for message in opening_messages(data, task_setup.system_prompt))
+            for asked in (TAG, BOX):
+                if asked.pieces[0] in prompt:
+                    return RightReply(asked(answer), right, asked, True)
         return RightReply(text, right, outer.around(inner), not self.was_given)
 
     async def _write(self, data: TaskData) -> str | None:
@@ -303,15 +299,6 @@ class Reference:
             if content:
                 return Format(tuple(_without_working(marked, fields).split(_SLOT))), content
         return BARE, text
-
-
-def _format_asked_for(data: TaskData, task_setup: TaskSetup) -> Format | None:
-    asked = "\n".join(message.text for message in opening_messages(data, task_setup.system_prompt))
-    return next((format for format in (TAG, BOX) if format.pieces[0] in asked), None)
-
-
-def _reads_answer_as_pattern(signal: Signal) -> bool:
-    return getattr(signal.function, "func", signal.function) in (graders.regex, graders.json_schema)
 
 
 def _present(data: TaskData) -> dict[str, Any]:

@@ -48,7 +48,6 @@ from vfnb.views.cards.checks import validation_page, validation_text
 if TYPE_CHECKING:
     import pandas as pd
 
-Only = Literal["setup", "gold", "noop"] | None
 Mode = Literal["all", "setup", "gold", "noop"]
 Reason = Literal["error", "timeout", "invalid", "unchecked", "valid"]
 REASONS: tuple[Reason, ...] = get_args(Reason)
@@ -189,7 +188,7 @@ class _Checks:
         return check
 
     async def noop(self) -> Check:
-        marks = Marks.of(await self._unsaved.untouched(self._task))
+        marks = Marks(await self._unsaved.untouched(self._task))
         if not marks.is_scored:
             return _unscored(marks, "an untouched attempt")
         if self._threshold is not None:
@@ -220,7 +219,7 @@ class _Checks:
 
     async def _score_reference(self) -> Check:
         if "solve" in self._task_setup.hooks and not self._reference.was_given:
-            marks = Marks.of(await self._unsaved.solved(self._task))
+            marks = Marks(await self._unsaved.solved(self._task))
             return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "what solve did")
         if not self._env_spec.flow.scores_a_reply:
             return Check(reason="unchecked", detail=f"{NO_REPLY_IS_SCORED}, or give the Task a solve or a validate")
@@ -240,7 +239,7 @@ class _Checks:
         return first
 
     async def _score_reply(self, right: RightReply) -> Check:
-        marks = Marks.of(await self._unsaved.with_reply(self._task, right.text))
+        marks = Marks(await self._unsaved.with_reply(self._task, right.text))
         check = await self._judge(marks, right) if marks.is_scored else _unscored(marks, "the reference")
         check.reply = right.text
         return check
@@ -258,7 +257,7 @@ class _Checks:
         if full and full != main:
             # One may be a penalty, or a format that any reply can meet. What a wrong answer loses tells them apart.
             wrong = next(map(right.format, right.answer.wrong()), "") if right else ""
-            rival = Marks.of(await self._unsaved.with_reply(self._task, wrong))
+            rival = Marks(await self._unsaved.with_reply(self._task, wrong))
             if rival.error:
                 return _unscored(rival, f"the wrong answer {one_line(wrong, 40)!r}, scored for comparison,")
             full = [name for name in full if rival.scores.get(name, 0.0) < marks.scores[name]]
@@ -384,26 +383,30 @@ def _saved_row(check: Check) -> dict[str, Any]:
     }
 
 
-@dataclass
 class ValidationReport:
     """The verdicts of a validation, with what there is to say about them."""
 
-    name: str
-    mode: Mode
-    judged: Sequence[tuple[AnyTask, Verdict]]
-    reused: int
-    notes: Sequence[str]
-    path: Path | None
-
-    @property
-    def counts(self) -> dict[str, int]:
-        counts = Counter(verdict.reason for _, verdict in self.judged)
-        return {reason: counts[reason] for reason in reversed(REASONS)}
-
-    @property
-    def ok(self) -> bool:
-        counts = self.counts
-        return counts["valid"] > 0 and counts["valid"] + counts["unchecked"] == len(self.judged)
+    def __init__(
+        self,
+        validator: Validator,
+        tasks: Sequence[AnyTask],
+        verdicts: Sequence[Verdict | None],
+        reused: int,
+        path: Path | None,
+    ) -> None:
+        self.name = validator.env_spec.name
+        self.mode = validator.mode
+        self.reused = reused
+        self.path = path
+        self.judged = [(task, verdict) for task, verdict in zip(tasks, verdicts, strict=True) if verdict]
+        self.counts = {reason: number for reason, number in _outcomes(verdicts).items() if reason != "missing"}
+        self.ok = self.counts["valid"] > 0 and self.counts["valid"] + self.counts["unchecked"] == len(self.judged)
+        self.notes = [
+            *([_FLOW_JUDGES] if validator.env_spec.flow._judges_attempts and self.mode in ("all", "gold") else []),
+            *([NOTHING_HANDED] if NOTHING_HANDED in validator.unsaved._said else []),
+            *validator.env_spec.redefinitions(),
+            *([_HINT] if _replies_found(verdicts, "invalid") else []),
+        ]
 
     def causes(self) -> list[tuple[Reason, list[tuple[AnyTask, Check]]]]:
         """The checks that were not valid, grouped by a cause that is the same but for its values. Worst first."""
@@ -436,7 +439,7 @@ class Validation:
     @property
     def counts(self) -> dict[str, int]:
         """How many tasks are `valid`, `unchecked`, `invalid`, `timeout` and `error`."""
-        return self._report.counts
+        return dict(self._report.counts)
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each task: its `verdict` and the `detail` of why, then each check's verdict and reward.
@@ -462,7 +465,7 @@ async def validate(
     env_spec: EnvSpec,
     taskset: Taskset,
     n: int | None = None,
-    only: Only = None,
+    only: Literal["setup", "gold", "noop"] | None = None,
     reference: ReferenceSource = None,
     threshold: float | None = None,
     concurrency: int = 64,
@@ -481,25 +484,17 @@ async def validate(
     concurrency = whole_number(concurrency, "concurrency", least=1)
     source = Reference(reference)
     path = None if name is None else run_path(output_dir, name)
-    async with UnsavedRun.open(env_spec, taskset) as unsaved:
+    async with UnsavedRun.open(env_spec, taskset) as unsaved, contextlib.AsyncExitStack() as stack:
         tasks = await load_tasks(taskset, n, unsaved, source)
         validator = Validator(env_spec, unsaved, only or "all", source, threshold)
-        with contextlib.ExitStack() as stack:
-            verdicts: list[Verdict | None] = [None] * len(tasks)
-            store = stack.enter_context(contextlib.closing(ValidationStore(path, "validation"))) if path else None
-            if store:
-                verdicts = store.begin(validator, tasks, resume=resume)
-                stack.callback(store.settle, verdicts, validator.mode)
-            reused = sum(verdict is not None for verdict in verdicts)
-            await _fill_in(verdicts, tasks, validator, store, concurrency, progress)
-    judged = [(task, verdict) for task, verdict in zip(tasks, verdicts, strict=True) if verdict]
-    notes = [
-        *([_FLOW_JUDGES] if env_spec.flow._judges_attempts and only in (None, "gold") else []),
-        *([NOTHING_HANDED] if NOTHING_HANDED in unsaved._said else []),
-        *env_spec.redefinitions(),
-        *([_HINT] if _replies_found(verdicts, "invalid") else []),
-    ]
-    return Validation(ValidationReport(env_spec.name, validator.mode, judged, reused, notes, path))
+        verdicts: list[Verdict | None] = [None] * len(tasks)
+        store = stack.enter_context(contextlib.closing(ValidationStore(path, "validation"))) if path else None
+        if store:
+            verdicts = store.begin(validator, tasks, resume=resume)
+            stack.callback(store.settle, verdicts, validator.mode)
+        reused = sum(verdict is not None for verdict in verdicts)
+        await _fill_in(verdicts, tasks, validator, store, concurrency, progress)
+    return Validation(ValidationReport(validator, tasks, verdicts, reused, path))
 
 
 async def _fill_in(

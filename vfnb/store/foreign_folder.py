@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from vfnb.models.address import public_url
-from vfnb.store import layout
-from vfnb.store.layout import RESULTS, Manifest, RunState
+from vfnb.store.layout import MANIFEST, RESULTS, TRACES, Manifest, RunState
 from vfnb.store.reader import Entry, Row, parse_row
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import redact, remember
@@ -37,10 +36,10 @@ class Folder(NamedTuple):
     @classmethod
     def at(cls, path: Path) -> Self | None:
         """None unless verifiers wrote a run here. One of ours may have lost its manifest."""
-        if (path / layout.MANIFEST).exists():
+        if (path / MANIFEST).exists():
             return None
-        if (path / layout.TRACES).is_file():
-            folder = cls(path / layout.TRACES)
+        if (path / TRACES).is_file():
+            folder = cls(path / TRACES)
             if first := folder.first_row():
                 return None if {"occurrence", "status"} <= first.keys() else folder
             config = folder.config()
@@ -83,6 +82,9 @@ class Folder(NamedTuple):
         began = timing.get("start") or timing.get("start_time")
         unfinished: RunState = "running" if time.time() - self._last_change() < _IDLE_SECONDS else "stopped"
         release = _table(first, "verifiers").get("version") or _table(settings, "version_info").get("vf_version")
+        notes = [] if self.config() else ["Its config is missing or damaged."]
+        if self.rows.name == RESULTS:
+            notes.append("No weights were saved, so the one reward is the total, and its parts are among the metrics.")
         return Manifest(
             name=self.path.name,
             created=began if isinstance(began, float) else self._last_change(),
@@ -90,7 +92,7 @@ class Folder(NamedTuple):
             planned=planned,
             repeats=repeats,
             caveats=[f"Made by verifiers {release}." if release else "Made by verifiers."],
-            notes=self._notes(),
+            notes=notes,
         )
 
     def config(self) -> dict[str, Any]:
@@ -117,12 +119,6 @@ class Folder(NamedTuple):
     def _last_change(self) -> float:
         files = [self.rows, self.path / "logs/latest/eval.log", *(self.path / name for name in _FIRST_LOGS)]
         return max((file.stat().st_mtime for file in files if file.exists()), default=0.0)
-
-    def _notes(self) -> list[str]:
-        notes = [] if self.config() else ["Its config is missing or damaged."]
-        if self.rows.name == RESULTS:
-            notes.append("No weights were saved, so the one reward is the total, and its parts are among the metrics.")
-        return notes
 
 
 def env_name(settings: Row) -> str | None:

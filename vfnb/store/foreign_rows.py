@@ -1,6 +1,6 @@
 """The rows that any release of verifiers wrote, read as our episodes.
 
-From the top: the reader, then an episode, its task, its traces, and last the flat rows of verifiers 0.1.
+From the top: the reader of episodes, then their tasks, their traces, and last the flat rows of verifiers 0.1.
 """
 
 import contextlib
@@ -9,8 +9,8 @@ import json
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, BinaryIO
 
 from pydantic import ValidationError
 
@@ -81,17 +81,11 @@ class ForeignReader(RowReader):
         self._is_replay = "num_rescores" in settings
         super().__init__(folder.rows, None, on_damage)
 
-    @contextlib.contextmanager
-    def snapshot(self) -> Iterator[tuple[list[Entry], Callable[[Entry], bytes]]]:
-        with super().snapshot() as (entries, line_of):
-
-            def converted(entry: Entry) -> bytes:
-                try:
-                    return to_row(_placed(self._read(line_of(entry), entry.offset), entry))
-                except BAD_SHAPE:
-                    raise StorageError(f"{self.file} was rewritten while it was being read. Try again.") from None
-
-            yield entries, converted
+    def _line_of(self, stream: BinaryIO, entry: Entry) -> bytes:
+        try:
+            return to_row(_placed(self._read(super()._line_of(stream, entry), entry.offset), entry))
+        except BAD_SHAPE:
+            raise StorageError(f"{self.file} was rewritten while it was being read. Try again.") from None
 
     def _forget(self) -> None:
         super()._forget()
@@ -119,7 +113,30 @@ class ForeignReader(RowReader):
         row = parse_row(line)
         has_ids = "traces" in row and "id" in row and all("id" in trace for trace in row["traces"])
         spare_id = "" if has_ids else hashlib.sha256(b"%d %b" % (offset, line.rstrip())).hexdigest()[:32]
-        return read_episode(row, spare_id, self._env_id, self._model)
+        if "traces" not in row:
+            bare = {"id": spare_id} | (row if "nodes" in row else as_bare_trace(row, self._model))
+            row = {"id": bare["id"], "ok": is_ok(bare), "traces": [bare]}
+        saved: list[Row] = row["traces"]
+        if not (type(saved) is list and (saved or "task" in row or "id" in row)):
+            raise ValueError("not an episode")
+        saved_task = row.get("task") or _main_trace(saved).get("task", _UNKNOWN_TASK)
+        task = read_task(saved_task)
+        traces = [
+            read_trace({"id": f"{spare_id}-{position}"} | trace, _task_of(trace, saved_task, task))
+            for position, trace in enumerate(saved)
+        ]
+        run, env = row.get("run") or _main_trace(saved).get("run"), row.get("env")
+        episode = Episode(
+            id=row.get("id") or spare_id,
+            env=EnvRef(id=(env.get("id") if isinstance(env, dict) else env) or self._env_id),
+            run=RunRef(id=run["id"], name=run.get("name")) if run else None,
+            task=task,
+            is_timeout=row.get("is_timeout", False),
+            errors=[Error.model_validate(redacted_error(error)) for error in row.get("errors") or ()],
+            traces=sorted(traces, key=lambda trace: trace.timing.start),
+        )
+        _settle(episode, was_ok=bool(row.get("ok")), traces_were_ok=all(map(is_ok, saved)))
+        return episode
 
 
 def _placed(episode: Episode, entry: Entry) -> Episode:
@@ -127,34 +144,6 @@ def _placed(episode: Episode, entry: Entry) -> Episode:
     episode.occurrence, episode.rollout, episode.repeat = slot.occurrence, slot.rollout, slot.repeat or None
     if episode.task.data.idx is None:
         episode.task.data = episode.task.data.model_copy(update={"idx": entry.task_idx})
-    return episode
-
-
-def read_episode(row: Row, spare_id: str, env_id: str, model: str | None) -> Episode:
-    """The last three stand in for what older rows lack."""
-    if "traces" not in row:
-        bare = {"id": spare_id} | (row if "nodes" in row else as_bare_trace(row, model))
-        row = {"id": bare["id"], "ok": is_ok(bare), "traces": [bare]}
-    saved: list[Row] = row["traces"]
-    if not (type(saved) is list and (saved or "task" in row or "id" in row)):
-        raise ValueError("not an episode")
-    saved_task = row.get("task") or _main_trace(saved).get("task", _UNKNOWN_TASK)
-    task = read_task(saved_task)
-    traces = [
-        read_trace({"id": f"{spare_id}-{position}"} | trace, _task_of(trace, saved_task, task))
-        for position, trace in enumerate(saved)
-    ]
-    run, env = row.get("run") or _main_trace(saved).get("run"), row.get("env")
-    episode = Episode(
-        id=row.get("id") or spare_id,
-        env=EnvRef(id=(env.get("id") if isinstance(env, dict) else env) or env_id),
-        run=RunRef(id=run["id"], name=run.get("name")) if run else None,
-        task=task,
-        is_timeout=row.get("is_timeout", False),
-        errors=[Error.model_validate(redacted_error(error)) for error in row.get("errors") or ()],
-        traces=sorted(traces, key=lambda trace: trace.timing.start),
-    )
-    _settle(episode, was_ok=bool(row.get("ok")), traces_were_ok=all(map(is_ok, saved)))
     return episode
 
 

@@ -1,6 +1,7 @@
 """The reader of a run's rows. It reads `traces.jsonl` while that grows, too, and never holds it in memory."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -51,7 +52,6 @@ class RowReader:
         self._unsaved = [] if unsaved is None else unsaved
         self._on_damage = on_damage
         self._lock = threading.RLock()
-        self._ordered: list[Entry] = []
         self._forget()
 
     def stamp(self) -> object:
@@ -72,19 +72,12 @@ class RowReader:
                 if self._stamp != self._stamp_of(stream):
                     self._scan(stream, None)
                 entries = self._ordered
+            yield entries, functools.partial(self._line_of, stream)
 
-            def line_of(entry: Entry) -> bytes:
-                if entry.offset < 0:
-                    return self._unsaved[-entry.offset - 1]
-                stream.seek(entry.offset)
-                return stream.read(entry.length)
-
-            yield entries, line_of
-
-    def lines_of(self, slots: Iterable[Slot]) -> list[bytes]:
-        """The current rows of those slots that have one."""
+    def episodes_of(self, slots: Iterable[Slot]) -> list[Episode]:
+        """The current episodes of those slots that have one."""
         with self._lock, self.snapshot() as (_, line_of):
-            return [line_of(self._index[slot]) for slot in slots if slot in self._index]
+            return [parse_episode(line_of(self._index[slot])) for slot in slots if slot in self._index]
 
     def collect(self, extract: Callable[[Row, Entry], T]) -> list[T]:
         """`extract` of each current row, in order, in one pass that keeps no row alive."""
@@ -104,6 +97,12 @@ class RowReader:
             return self.file.open("rb", buffering=2**16)
         except FileNotFoundError:
             return open(os.devnull, "rb")
+
+    def _line_of(self, stream: BinaryIO, entry: Entry) -> bytes:
+        if entry.offset < 0:
+            return self._unsaved[-entry.offset - 1]
+        stream.seek(entry.offset)
+        return stream.read(entry.length)
 
     def _stamp_of(self, stream: BinaryIO) -> tuple[int, ...]:
         status = os.fstat(stream.fileno())
@@ -135,7 +134,7 @@ class RowReader:
             self._end, self._lines, self._last_line = self._end + len(line), self._lines + 1, line
         for position, line in enumerate(self._unsaved):
             self._take(line, -position - 1, extract, found)
-        self._ordered = sorted(self._index.values(), key=lambda entry: (entry.task_idx, entry.slot))
+        self._ordered: list[Entry] = sorted(self._index.values(), key=lambda entry: (entry.task_idx, entry.slot))
         self._stamp = stamp
         if self._on_damage and self.damaged_lines and self.damaged_lines != self._reported:
             self._reported = list(self.damaged_lines)

@@ -15,7 +15,6 @@ from vfnb.records.errors import ConfigError, StorageError, VfnbWarning
 from vfnb.store import layout
 from vfnb.store.foreign_folder import Folder, env_name
 from vfnb.store.foreign_rows import ForeignReader
-from vfnb.store.layout import RESULTS, Manifest
 from vfnb.store.reader import Entry, Row, RowReader, T, parse_episode
 from vfnb.support.text import count
 
@@ -29,7 +28,7 @@ class SavedRun:
     """
 
     path: Path
-    writers_manifest: Manifest | None = None
+    writers_manifest: layout.Manifest | None = None
     unsaved: list[bytes] | None = None
     only: frozenset[Slot] | None = None
 
@@ -47,11 +46,12 @@ class SavedRun:
     @classmethod
     def open(cls, location: str | os.PathLike[str]) -> Self:
         path = Path(location).expanduser().resolve()
-        path = path.parent if path.name in (layout.TRACES, RESULTS) else path
+        path = path.parent if path.name in (layout.TRACES, layout.RESULTS) else path
         if not is_run(path):
             raise ConfigError(
                 f"There is no run at {path}. Give a run's own folder, such as 'runs/baseline': vf.list_runs('runs') "
-                f"lists them. The verdicts of a validation are no run, and pandas.read_json reads their {RESULTS}."
+                "lists them. The verdicts of a validation are no run, and pandas.read_json reads their "
+                f"{layout.RESULTS}."
             )
         run = cls(path)
         if (path / layout.MANIFEST).exists():
@@ -74,7 +74,7 @@ class SavedRun:
         """How many episodes the run is to have; 0 for a filtered view, which owes none."""
         return 0 if self.is_filtered else self.manifest().planned
 
-    def manifest(self) -> Manifest:
+    def manifest(self) -> layout.Manifest:
         if self.foreign:
             return self.foreign.manifest(self.reader.entries())
         if (self.path / layout.MANIFEST).exists():
@@ -82,7 +82,7 @@ class SavedRun:
             # A full disk may have kept the writer from saving how the run ended.
             is_behind = self.writers_manifest and self.writers_manifest.state == "failed" and saved.state == "running"
             return self.writers_manifest if self.writers_manifest and is_behind else saved
-        return self.writers_manifest or Manifest(name=self.path.name, state="stopped")
+        return self.writers_manifest or layout.Manifest(name=self.path.name, state="stopped")
 
     def settings(self) -> dict[str, Any]:
         return self.foreign.settings() if self.foreign else layout.read_settings(self.path)
@@ -97,10 +97,6 @@ class SavedRun:
     @property
     def is_filtered(self) -> bool:
         return self.only is not None
-
-    @property
-    def damaged_lines(self) -> list[int]:
-        return self.reader.damaged_lines
 
     def restricted_to(self, slots: Iterable[Slot]) -> Self:
         view = copy.copy(self)
@@ -122,9 +118,6 @@ class SavedRun:
         """The entries as they are now, and a function that loads one's episode."""
         with self.reader.snapshot() as (entries, line_of):
             yield self._selected(entries), lambda entry: parse_episode(line_of(entry))
-
-    def load(self, slots: Iterable[Slot]) -> list[Episode]:
-        return [parse_episode(line) for line in self.reader.lines_of(slots)]
 
     def _selected(self, entries: list[Entry]) -> list[Entry]:
         return entries if self.only is None else [entry for entry in entries if entry.slot in self.only]

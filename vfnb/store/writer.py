@@ -21,7 +21,6 @@ from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.trace import new_id
 from vfnb.store import layout
 from vfnb.store.foreign_folder import Folder
-from vfnb.store.layout import Manifest
 from vfnb.store.reader import RowReader
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count
@@ -122,40 +121,36 @@ class RunWriter(LockedFolder):
     def __init__(self, path: Path) -> None:
         self.unsaved: list[bytes] = []
         """Rows that could not be written."""
-        self._descriptor: int | None = None
-        self._size = 0
         self._fault: OSError | None = None
         self._is_new = not path.exists()
         super().__init__(path, "run")
 
-    def saved_manifest(self) -> Manifest | None:
+    def saved_manifest(self) -> layout.Manifest | None:
         return layout.read_manifest(self.path) if (self.path / layout.MANIFEST).exists() else None
 
-    def begin(self, manifest: Manifest, settings: dict[str, Any]) -> None:
+    def begin(self, manifest: layout.Manifest, settings: dict[str, Any]) -> None:
         """Save what the run is, and get ready to append."""
         self.manifest = manifest
         with self._explained():
             write_json(self.path / layout.SETTINGS, settings)
             write_json(self.path / layout.MANIFEST, manifest)
-            flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
-            self._descriptor = os.open(self.path / layout.TRACES, flags, 0o666)
-            self._size = os.fstat(self._descriptor).st_size
+            self._file = (self.path / layout.TRACES).open("a+b", buffering=0)
+            self._size = self._file.tell()
             _sync_folder(self.path)
 
     def append(self, row: bytes) -> None:
         """Hand the row to the operating system, so that it outlives this process. If that fails, it is kept."""
-        assert self._descriptor is not None
         if self._fault is None:
             try:
-                written = os.write(self._descriptor, row)
+                written = os.write(self._file.fileno(), row)
                 while written < len(row):
-                    written += os.write(self._descriptor, row[written:])
+                    written += os.write(self._file.fileno(), row[written:])
                 self._size += written
                 return
             except OSError as error:
                 self._fault = error
                 with contextlib.suppress(OSError):
-                    os.ftruncate(self._descriptor, self._size)
+                    self._file.truncate(self._size)
         self.unsaved.append(row)
         raise self._error(self._fault)
 
@@ -228,14 +223,11 @@ class RunWriter(LockedFolder):
                 self.path.rmdir()
 
     def _close_rows(self) -> None:
-        if self._descriptor is None:
-            return
-        with os.fdopen(self._descriptor, "rb") as file:
-            self._descriptor = None
+        with self._file as file:
             # Writes to a deleted file succeed, and vanish when it is closed.
             if os.fstat(file.fileno()).st_nlink == 0:
                 file.seek(0)
-                self.unsaved[:0] = file.readlines()
+                self.unsaved[:0] = file.readall().splitlines(keepends=True)
                 self._fault = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
 
     def _rescue(self) -> str:

@@ -197,7 +197,7 @@ class GRPOReward:
 
     def _explain(self, episode: Episode) -> None:
         """Warn of a missing score, once for each cause."""
-        marks = Marks.of(episode)
+        marks = Marks(episode)
         stop = next((trace.info["scoring_skipped"] for trace in episode.traces if "scoring_skipped" in trace.info), "")
         cause = f"{stop} skips scoring" if stop else one_line(marks.why_unscored, 300)
         kind = (marks.error.signal, marks.error.type) if marks.error else cause

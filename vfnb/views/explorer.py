@@ -254,12 +254,12 @@ class EpisodeExplorer(Browser):
     def detail(self, position: int) -> Markup:
         chosen = self._slots[position]
         if not self._together.value:
-            return html.join(map(episode_card, self._frames.run.load([chosen])))
+            return html.join(map(episode_card, self._frames.run.reader.episodes_of([chosen])))
         group = [slot for slot in self._slots if slot[:2] == chosen[:2] and slot.repeat == chosen.repeat]
         start = max(0, min(group.index(chosen), len(group) - _MOST_SIDE_BY_SIDE))
         shown = group[start : start + _MOST_SIDE_BY_SIDE]
         note = tag("div.dim", f"{len(shown)} of this task's {len(group)} rollouts") if len(shown) < len(group) else None
-        return html.join([note, tag("div.columns", *map(episode_card, self._frames.run.load(shown)))])
+        return html.join([note, tag("div.columns", *map(episode_card, self._frames.run.reader.episodes_of(shown)))])
 
     def _roles(self) -> list[str]:
         """Every role, if the first episodes have several. That spares an ordinary run a second reading of its file."""

@@ -18,7 +18,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from vfnb.analysis import rows
-from vfnb.analysis.comparison import Comparison, Pairing, Side, signed
+from vfnb.analysis.comparison import Comparison, Side, TaskResult, signed
 from vfnb.analysis.groups import pass_chances, scored_by_task
 from vfnb.analysis.outcomes import Measure, Outcome, by_role, grouped, planned_episodes
 from vfnb.analysis.summary import (
@@ -470,10 +470,10 @@ def _ending(traces: list[Row]) -> str | None:
 # Two runs
 
 
-def draw_comparison(ax: Axes | None, comparison: Comparison, pairing: Pairing) -> Axes:
+def draw_comparison(ax: Axes | None, comparison: Comparison, pairs: list[tuple[TaskResult, TaskResult]]) -> Axes:
     ax = axes.prepare(ax, height=4.8, width=5.6)
-    if pairing.pairs:
-        _draw_points(ax, Counter((round(old.mean, 9), round(new.mean, 9)) for old, new in pairing.pairs))
+    if pairs:
+        _draw_points(ax, Counter((round(old.mean, 9), round(new.mean, 9)) for old, new in pairs))
     low, high = map(signed, comparison.interval)
     left_out = count(comparison.only_a + comparison.only_b + comparison.unscored, "task")
     title = f"b − a = {signed(comparison.difference)}"

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.comparison import Comparison, Pairing, caution_of, signed
+from vfnb.analysis.comparison import Comparison, TaskResult, caution_of, signed
 from vfnb.analysis.diagnosis import Diagnosis, Result, verdict_of
 from vfnb.analysis.groups import Groups
 from vfnb.analysis.summary import Summary, counts_in_words
@@ -165,35 +165,42 @@ def _groups_card(groups: Groups) -> Markup:
     )
 
 
-def comparison_page(comparison: Comparison, pairing: Pairing) -> str:
+def comparison_page(
+    comparison: Comparison,
+    label: str,
+    pairs: list[tuple[TaskResult, TaskResult]],
+    changes: dict[str, tuple[str, str]],
+    verdict: str,
+    also_bounded: str,
+) -> str:
     interval = interval_in_words(comparison.interval, ", 95% interval {}", signed)
     tallies = {"wins for b": comparison.wins, "losses": comparison.losses, "ties": comparison.ties}
     changed = [
         [old.task_idx, figure(old.mean), figure(new.mean), signed(new.mean - old.mean), one_line(old.prompt, 100)]
-        for old, new in pairing.ranked()[: min(_TASKS_SHOWN, comparison.wins + comparison.losses)]
+        for old, new in pairs[: min(_TASKS_SHOWN, comparison.wins + comparison.losses)]
     ]
-    verdict = html.pill(pairing.verdict, _VERDICT_HUES.get(pairing.verdict, "unscored"))
+    pill = html.pill(verdict, _VERDICT_HUES.get(verdict, "unscored"))
     caution = caution_of(comparison)
     return html.card_page(
-        html.head("Comparison", verdict, tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")),
+        html.head("Comparison", pill, tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")),
         tag(
             "div.stats",
-            html.stat(signed(comparison.difference), f"{pairing.label}, b − a{interval}"),
+            html.stat(signed(comparison.difference), f"{label}, b − a{interval}"),
             *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
         ),
-        html.facts(_sides(comparison, pairing)),
-        tag("div.note.unscored", f"b − a could be {caution}{pairing.also_bounded}.") if caution else None,
+        html.facts(_sides(comparison, changes)),
+        tag("div.note.unscored", f"b − a could be {caution}{also_bounded}.") if caution else None,
         tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
         html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
     )
 
 
-def _sides(comparison: Comparison, pairing: Pairing) -> Iterator[tuple[str, Markup]]:
+def _sides(comparison: Comparison, changes: dict[str, tuple[str, str]]) -> Iterator[tuple[str, Markup]]:
     """Each run in brief, with those of its settings that the other does not share."""
     for position, summary in enumerate((comparison.a, comparison.b)):
         settings = (
             tag("div", tag("span.dim", f"{setting}: "), one_line(values[position], 300) or "(not set)")
-            for setting, values in pairing.changes.items()
+            for setting, values in changes.items()
         )
         brief = tag("span.dim", f" · mean {figure(summary.mean)}, {counts_in_words(summary)}")
         yield "ab"[position], html.join([comparison.names[position], brief, *settings])

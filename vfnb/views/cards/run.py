@@ -22,8 +22,8 @@ def saved_run_card(run: SavedRun, state: str, *, show_path: bool = True) -> Mark
     manifest = run.manifest()
     notes = list(dict.fromkeys([*manifest.caveats, *manifest.notes]))
     overview = Overview.of(run)
-    if run.damaged_lines:
-        notes.append(describe_damage(run.path, run.damaged_lines))
+    if run.reader.damaged_lines:
+        notes.append(describe_damage(run.path, run.reader.damaged_lines))
     aside = "filtered" if run.is_filtered else None
     return run_card(
         run, overview, planned_episodes(run), notes, state, aside=aside, error=manifest.error, show_path=show_path
