@@ -137,7 +137,7 @@ def test_any_nested_change_is_undone(value):
     checkpoint = Checkpoint(state)
     spoil(state.value)
     assert checkpoint.restore().value == before
-    rebuilt = checkpoint.rebuild()
+    rebuilt = checkpoint.restore(as_copies=True)
     spoil(state.value)
     assert rebuilt.value == before
 
@@ -149,7 +149,7 @@ def test_a_cycle_is_undone_and_a_very_large_field_is_only_put_back():
     checkpoint = Checkpoint(state)
     ring.clear()
     state.large = None
-    rebuilt = checkpoint.rebuild()
+    rebuilt = checkpoint.restore(as_copies=True)
     assert rebuilt.ring[0] is rebuilt.ring and rebuilt.large is large
 
 

@@ -11,10 +11,6 @@ from vfnb.models.dialects.base import OPENAI, Vendor
 from vfnb.records.errors import ConfigError
 from vfnb.support.text import remember
 
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_HEADER_VALUE = re.compile(r"[\t\x20-\x7e]*")
-_VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,60}")
-
 
 @dataclass(frozen=True, repr=False)
 class Address:
@@ -31,7 +27,7 @@ class Address:
         if self.api_key is not None and self.api_key_var is not None:
             raise ConfigError("Give api_key or api_key_var, not both.")
         for variable in (self.api_key_var, *self.headers_from_env.values()):
-            if variable is not None and not _VARIABLE_NAME.fullmatch(variable):
+            if variable is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,60}", variable):
                 raise ConfigError(
                     "api_key_var and headers_from_env take the names of environment variables, not their values. "
                     "Pass a value as api_key= or in headers=."
@@ -81,7 +77,7 @@ class Address:
         for name, variable in self.headers_from_env.items():
             headers[name.lower()] = _variable(variable, f"headers_from_env[{name!r}]")
         for name in headers:
-            if not _HEADER_NAME.fullmatch(name):
+            if not re.fullmatch(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+", name):
                 raise ConfigError("A header's name has a space, a colon or another character that HTTP forbids.")
         return {name: _sendable(value, f"The header {name!r}") for name, value in headers.items()}
 
@@ -93,8 +89,7 @@ def public_url(url: str) -> str:
 
 
 def _origin(url: str) -> tuple[str, str]:
-    parts = urlsplit(url.strip())
-    return parts.scheme, parts.netloc.lower()
+    return urlsplit(url.strip().lower())[:2]
 
 
 def is_http_url(url: str) -> bool:
@@ -120,7 +115,7 @@ def _variable(name: str, source: str) -> str:
 
 
 def _sendable(value: str, what: str) -> str:
-    if not isinstance(value, str) or not _HEADER_VALUE.fullmatch(value.strip()):
+    if not isinstance(value, str) or not re.fullmatch(r"[\t\x20-\x7e]*", value.strip()):
         raise ConfigError(f"{what} must be plain ASCII text on one line. Check what was pasted.")
     remember(value.strip())
     return value.strip()

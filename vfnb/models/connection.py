@@ -152,9 +152,8 @@ class CallRetries:
     config: RetryConfig
     _used: dict[int | None, int] = field(default_factory=dict)
     _faults: int = 0
-    _statuses_in_outage: list[int | None] = field(default_factory=list)
+    _outages: dict[int, list[int | None]] = field(default_factory=dict)
     _outage_began: float = 0.0
-    _successes_seen: int = -1
     _met_a_stale_connection: bool = False
 
     def wait_after(self, error: ProviderError, record: Error, successes: int) -> float | None:
@@ -162,23 +161,23 @@ class CallRetries:
         if isinstance(error, StaleConnection) and not self._met_a_stale_connection:
             self._met_a_stale_connection = True
             return 0.0
-        if successes != self._successes_seen:
-            self._successes_seen, self._outage_began = successes, time.monotonic()
-            self._statuses_in_outage.clear()
-        self._statuses_in_outage.append(error.status_code)
+        # An outage lasts until any call succeeds.
+        statuses = self._outages.setdefault(successes, [])
+        if not statuses:
+            self._outage_began = time.monotonic()
+        statuses.append(error.status_code)
         self._faults += error.status_code != 429
-        if not self._allowed(error, record, successes):
+        if not self._allowed(error, record, statuses, successes):
             return None
-        return (error.retry_after or 0.0) + back_off(len(self._statuses_in_outage))
+        return (error.retry_after or 0.0) + back_off(len(statuses))
 
-    def _allowed(self, error: ProviderError, record: Error, successes: int) -> bool:
+    def _allowed(self, error: ProviderError, record: Error, statuses: list[int | None], successes: int) -> bool:
         if rule_for(self.config, record) is not None:
             return grant_retry(self.config, record, self._used)
         if isinstance(error, EndpointError | ContextLengthError) or not is_transient_status(error.status_code or 0):
             return False
         if "max_retries" in self.config.model_fields_set:
             return grant_retry(self.config, record, self._used)
-        statuses = self._statuses_in_outage
         if error.status_code == 429:
             return len(statuses) <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
         never_reached = isinstance(error, Unreachable) and successes == 0

@@ -63,19 +63,15 @@ _OVERFLOW = re.compile(
     r"maximum (context|model|prompt|input) length|exceeds? the (\w+ ){0,2}context|(prompt|input) (is )?too long",
     re.IGNORECASE,
 )
-# llama.cpp's slots share one cache. When that fills, it ends every request under way, however short.
-_CROWDED = re.compile(r"context size has been exceeded", re.IGNORECASE)
-# OpenAI's 429 for a request that alone is more than a minute's tokens. No wait helps.
-_OVER_THE_RATE = re.compile(r"request too large for", re.IGNORECASE)
 # Where Ollama, llama.cpp, Groq and vLLM begin to quote the model or the request, which may speak of anything.
 _QUOTATION = re.compile(r"""raw='|Failed to parse input at pos|["'](failed_generation|input)["']:""")
 _QUOTA = re.compile(
     r"insufficient[ _](quota|credits?|balance|funds)|billing_(hard_limit|not_active|error)|credit balance"
-    r"|budget has been exceeded|spend(ing)? limit|reached your specified .*usage limits",
+    r"|budget has been exceeded|spend(ing)? limit|reached your specified .*usage limits"
+    # Google says this for a per-minute limit as well, and then names the time to wait.
+    r"|exceeded your current quota(?!(?s:.*)retry ?(in|delay))",
     re.IGNORECASE,
 )
-# Google says this for a per-minute limit as well, and then names the time to wait.
-_QUOTA_UNLESS_BRIEF = re.compile(r"exceeded your current quota(?!.*retry ?(in|delay))", re.IGNORECASE | re.DOTALL)
 _UNKNOWN_MODEL = re.compile(
     r"model_not_found|invalid[ _]model|(unknown|no such) model|not a valid model"
     r"|\bmodel\b\s*\S*\s*(does not exist|(was |is )?not found)",
@@ -117,9 +113,8 @@ class HttpBackend(Backend):
         self._dialect, self._address, self._stream = dialect, address, stream
         self._route = address.route(dialect.path) if client is None else dialect.path
         self._has_answered = False
-        self._transport: PooledTransport | ClientTransport
         if client is None:
-            self._transport = PooledTransport(address, dialect, silence_seconds)
+            self._transport: PooledTransport | ClientTransport = PooledTransport(address, dialect, silence_seconds)
             self.max_in_flight = self._transport.max_connections
         else:
             self._transport = ClientTransport(client, address)
@@ -151,9 +146,9 @@ class HttpBackend(Backend):
         try:
             # Told by the body, since some servers ignore `stream` or mislabel what they send.
             if _STREAM_START.match(answer.body):
-                payload = self._dialect.assemble(self._checked(event, answer) for event in _events(answer.body))
+                payload = self._dialect.assemble(self._checked(event, answer) for event in _parse_events(answer.body))
             else:
-                payload = _parse(answer.body)
+                payload = parse_reply(answer.body)
             response = self._dialect.decode(self._checked(payload, answer))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise self._malformed(answer, error) from None
@@ -186,37 +181,35 @@ class HttpBackend(Backend):
             return EndpointError(f"{self._transport.url} redirects to {target}. Set base_url to that.", status)
         said = f"{self._transport.url} answered {status}: {one_line(redact(_message_in(text)), 600).rstrip('.')}."
         text, retry_after = _unquoted(text), _retry_after(answer.headers)
-        if status == 402 or _QUOTA.search(text) or _QUOTA_UNLESS_BRIEF.search(text):
+        if status == 402 or _QUOTA.search(text):
             return EndpointError(f"{said} The quota or credit is spent; top it up.", status)
         if retry_after is not None and retry_after > LONGEST_RETRY_AFTER:
             return EndpointError(f"{said} Its Retry-After asks for a wait of {retry_after / 3600:.1f} hours.", status)
-        if status == 429 and _OVER_THE_RATE.search(text):
+        # OpenAI's 429 for a request that alone is more than a minute's tokens. No wait helps.
+        if status == 429 and "request too large for" in text.lower():
             return ProviderError(said, 413)
-        if _CROWDED.search(text):
+        # llama.cpp's slots share one cache. When that fills, it ends every request under way, however short.
+        if "context size has been exceeded" in text.lower():
             why = "Requests that ran together filled the server's cache: lower concurrency=, or give it more context."
             return Crowded(f"{said} {why}", status)
         if _CONTEXT_CODE.search(text) or (not is_transient_status(status) and _CONTEXT.search(text)):
             return ContextLengthError(said, status)
-        if fix := self._fix_for(status, text):
-            return EndpointError(f"{said} {fix}", status)
-        return ProviderError(said, status, retry_after)
-
-    def _fix_for(self, status: int, text: str) -> str | None:
-        """The fix, if this failure means that no request can succeed."""
         first_contact = not self._has_answered and not _ONE_REQUEST.search(text)
         if status == 401 or (status == 403 and first_contact) or (status == 400 and _BAD_KEY.search(text)):
-            return (
+            fix = (
                 "Check the key, and that it may use this model. OPENAI_API_KEY and ANTHROPIC_API_KEY go only to their "
                 "own hosts; for another, pass api_key= or api_key_var= to vf.Model."
             )
-        if status == 407:
-            return "The proxy wants a user name and password: put them in the proxy variable's URL."
-        if first_contact and (status in (404, 405) or (status in (400, 422) and _UNKNOWN_MODEL.search(text))):
-            return (
+        elif status == 407:
+            fix = "The proxy wants a user name and password: put them in the proxy variable's URL."
+        elif first_contact and (status in (404, 405) or (status in (400, 422) and _UNKNOWN_MODEL.search(text))):
+            fix = (
                 f"Check the model's name, {self._dialect.model!r}, against the server's /models, "
                 "base_url (it usually ends in /v1), and the dialect."
             )
-        return None
+        else:
+            return ProviderError(said, status, retry_after)
+        return EndpointError(f"{said} {fix}", status)
 
 
 def _with_plain_names(message: Message) -> Message:
@@ -226,7 +219,7 @@ def _with_plain_names(message: Message) -> Message:
     return message.model_copy(update={"tool_calls": calls})
 
 
-def _parse(document: bytes) -> Any:
+def parse_reply(document: bytes) -> Any:
     try:
         return pydantic_core.from_json(document)
     except ValueError:
@@ -234,8 +227,7 @@ def _parse(document: bytes) -> Any:
         return jsonable(json.loads(document.decode("utf-8-sig", errors="replace"), strict=False))
 
 
-def _events(stream: bytes) -> Iterator[Json]:
-    """The JSON payloads of server-sent events."""
+def _parse_events(stream: bytes) -> Iterator[Json]:
     data: list[bytes] = []
     for line in [*stream.removeprefix(b"\xef\xbb\xbf").splitlines(), b""]:
         if line.startswith(b"data:"):
@@ -243,7 +235,7 @@ def _events(stream: bytes) -> Iterator[Json]:
         elif not line and data:
             document, data = b"\n".join(data).strip(), []
             if document and document != b"[DONE]":
-                yield _parse(document)
+                yield parse_reply(document)
 
 
 def _unquoted(text: str) -> str:

@@ -183,9 +183,8 @@ class Model(Shown):
         return self.name, self.sampling, described.get("base_url") or described.get("weights"), self._spec.function
 
     def __repr__(self) -> str:
-        place = PLACES.get(self._spec.kind)
         settings = "".join(f", {key}={value!r}" for key, value in self.sampling.items())
-        place = place or f"at {describe_model(self)['base_url'] or 'your client'}"
+        place = PLACES.get(self._spec.kind) or f"at {describe_model(self)['base_url'] or 'your client'}"
         return printable(f"<Model {self.name} {place}{settings}>")
 
 

@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pydantic_core
-
 from vfnb.models.address import Address
 from vfnb.models.dialects.base import DialectClient, Json, broken_off, finish_reason
-from vfnb.models.http import HttpBackend, PooledTransport
+from vfnb.models.http import HttpBackend, PooledTransport, parse_reply
 from vfnb.models.local.hub import delay_exit, find_checkpoint, in_stoppable_thread
 from vfnb.models.local.renderer import Renderer
 from vfnb.records.calls import Request, Response, Usage
@@ -22,7 +20,6 @@ _FULL_BYTES_PER_WEIGHT = 1.9
 
 # Stated, so that the server adds no truncation of its own, nor its limit of 16 tokens.
 _DEFAULTS = {"top_k": -1, "min_p": 0.0, "max_tokens": None, "skip_special_tokens": False}
-_BESIDE_THE_PARAMETERS = ("cache_salt", "priority")
 # The server would ignore these, since it never sees a tool or a message.
 _CHAT_ONLY = ("tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort")
 
@@ -76,7 +73,7 @@ class ChatTokensBackend(HttpBackend):
 
     async def _ask(self, path: str, body: Json | None = None) -> Any:
         answer = await self._transport.send(self._address.route(path, at_root=True), body)
-        return pydantic_core.from_json(answer.body)
+        return parse_reply(answer.body)
 
 
 class _GenerateClient(DialectClient):
@@ -153,5 +150,5 @@ class VllmTokensBackend(HttpBackend):
         parameters = _DEFAULTS | sampling | {"stop_token_ids": ends, "logprobs": 1}
         for key in ("chat_template_kwargs", *_CHAT_ONLY):
             parameters.pop(key, None)
-        beside = {key: parameters.pop(key) for key in _BESIDE_THE_PARAMETERS if key in parameters}
+        beside: Json = {key: parameters.pop(key) for key in ("cache_salt", "priority") if key in parameters}
         return {"token_ids": prompt, "sampling_params": parameters, **beside}

@@ -11,11 +11,10 @@ import json
 import operator
 import sys
 import threading
-import typing
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, cast, get_type_hints
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -36,7 +35,6 @@ from vfnb.support.images import file_url, image_url, is_image
 from vfnb.support.jsonable import clean_text, jsonable
 from vfnb.tools.toolset import ToolOptions, options_of
 
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 MAX_ITEMS = 10_000
@@ -141,7 +139,7 @@ class FunctionTool:
             return await as_content(await call())
         except BaseException as error:
             runs_on = isinstance(error, asyncio.CancelledError) and not self.is_async
-            trace.state = checkpoint.rebuild() if runs_on else checkpoint.restore()
+            trace.state = checkpoint.restore(as_copies=runs_on)
             raise
 
     def describe(self, code: str, data: str) -> dict[str, Any]:
@@ -155,15 +153,16 @@ class FunctionTool:
         except ValidationError as error:
             raise ToolError(explain(error)) from None
         values = {self._names[field]: value for field, value in checked.__dict__.items()}
-        for name in self._injected:
-            values[name] = _supplied(name, trace)
+        runtime = trace.deployment and trace.deployment.workspace
+        supplied = {"state": trace.state, "task": trace.task.data, "trace": trace, "runtime": runtime}
+        values |= {name: supplied[name] for name in self._injected}
         return functools.partial(function, *[values.pop(name) for name in self._positional], **values)
 
     def _parameters(self, inner: Callable[..., Any]) -> list[inspect.Parameter]:
         try:
             parameters = inspect.signature(self.function).parameters.values()
             annotated = inner if inspect.isroutine(inner) else type(inner).__call__
-            hints = typing.get_type_hints(annotated, include_extras=True)
+            hints = get_type_hints(annotated, include_extras=True)
         except (NameError, TypeError, ValueError) as error:
             raise ConfigError(f"The signature of tool {self.name} cannot be read: {error}.") from None
         named = (item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD))
@@ -178,7 +177,7 @@ class FunctionTool:
             # The alias lets a parameter be called `json` or `schema`, as pydantic's own methods are.
             kind = Any if item.annotation is item.empty else item.annotation
             default = ... if item.default is item.empty else item.default
-            fields[f"field{position}"] = (typing.Annotated[kind, Field(alias=item.name, **note)], default)
+            fields[f"field{position}"] = (Annotated[kind, Field(alias=item.name, **note)], default)
         try:
             model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
             schema = model.model_json_schema(schema_generator=_UntitledSchema)
@@ -189,12 +188,6 @@ class FunctionTool:
             ) from None
         del schema["title"]
         return model, with_items(schema)
-
-
-def _supplied(name: str, trace: Trace) -> Any:
-    if name == "runtime":
-        return trace.deployment and trace.deployment.workspace
-    return {"state": trace.state, "task": trace.task.data, "trace": trace}[name]
 
 
 def _is_injected(parameter: inspect.Parameter) -> bool:
@@ -211,7 +204,7 @@ def with_items(schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     schema = schema | {key: with_items(schema[key]) for key in _SCHEMAS if key in schema}
-    for key in _NAMED_SCHEMAS:
+    for key in ("properties", "patternProperties", "$defs", "definitions"):
         if isinstance(schema.get(key), dict):
             schema[key] = {name: with_items(member) for name, member in schema[key].items()}
     kind = schema.get("type")
@@ -337,24 +330,23 @@ class Checkpoint:
         for field in _changeable(contents):
             self._save(field)
 
-    def restore(self) -> State:
-        """The same objects with their old contents, so that whoever else holds one of them still has the state's."""
-        for value, contents in self._saved.values():
-            for holder, old in zip(_holders(value), contents, strict=False):
-                if _differs(holder, old):
-                    _refill(holder, old)
-        return self._state
+    def restore(self, *, as_copies: bool = False) -> State:
+        """The same objects with their old contents, so that whoever else holds one of them still has the state's.
 
-    def rebuild(self) -> State:
-        """New objects with the old contents, for when an abandoned thread may go on writing to the old ones."""
-        twins = {key: copy.copy(value) for key, (value, _) in self._saved.items()}
-        for key, (_, contents) in self._saved.items():
-            for holder, old in zip(_holders(twins[key]), contents, strict=False):
-                if isinstance(old, dict):
-                    _refill(holder, {name: twins.get(id(item), item) for name, item in old.items()})
-                else:
-                    _refill(holder, old if isinstance(old, set) else [twins.get(id(item), item) for item in old])
-        return typing.cast(State, twins[id(self._state)])
+        `as_copies` gives new objects, for when an abandoned thread may go on writing to the old ones.
+        """
+        twins = {key: copy.copy(value) for key, (value, _) in self._saved.items() if as_copies}
+        for key, (value, contents) in self._saved.items():
+            for holder, old in zip(_holders(twins.get(key, value)), contents, strict=False):
+                if as_copies or _differs(holder, old):
+                    holder.clear()
+                    if isinstance(old, dict):
+                        holder.update({name: twins.get(id(item), item) for name, item in old.items()})
+                    elif isinstance(old, set):
+                        holder.update(old)
+                    else:
+                        holder.extend(twins.get(id(item), item) for item in old)
+        return cast(State, twins.get(id(self._state), self._state))
 
     def _save(self, field: Any) -> None:
         found: _Saved = {}
@@ -394,8 +386,3 @@ def _differs(holder: Any, old: Any) -> bool:
     if len(holder) != len(old) or not all(map(operator.is_, holder, old)):
         return True
     return isinstance(old, dict) and not all(map(operator.is_, holder.values(), old.values()))
-
-
-def _refill(holder: Any, contents: Any) -> None:
-    holder.clear()
-    (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)

@@ -147,7 +147,6 @@ class ToolHost:
         return ToolSession(tools, own)
 
     async def aclose(self) -> None:
-        """Stop whatever is still running."""
         self._is_closed = True
         for fault in await stop_all(list(self._running)):
             warnings.warn(str(fault), VfnbWarning, stacklevel=2)

@@ -119,7 +119,6 @@ class ToolOptions:
 
 
 def options_of(function: Any) -> ToolOptions | None:
-    """What `@tool` was given, or None if it was not applied."""
     found = getattr(getattr(function, "__func__", function), _MARK, None)
     return found if isinstance(found, ToolOptions) else None
 

@@ -24,17 +24,15 @@ from vfnb.tools.function import FunctionTool, as_content
 from vfnb.tools.service import Service
 from vfnb.tools.toolset import ToolOptions, Toolset, ToolsetConfig, calling_state, options_of, setting_up
 
-AnyToolset = Toolset[Any, Any]
-
 _HOOKS = {"setup": (), "setup_task": ("task",), "teardown": ()}
 
 
 class ToolsetPlan:
     """What a Toolset class or instance declares, checked, and the way to make the instance that runs."""
 
-    def __init__(self, source: type[AnyToolset] | AnyToolset) -> None:
+    def __init__(self, source: type[Toolset[Any, Any]] | Toolset[Any, Any]) -> None:
         self.source = source
-        self.kind: type[AnyToolset] = source if isinstance(source, type) else type(source)
+        self.kind: type[Toolset[Any, Any]] = source if isinstance(source, type) else type(source)
         self.name = self.kind.__name__
         self.shared = bool(source.SHARED)
         self.state_type = generic_argument(self.kind, State)
@@ -57,7 +55,7 @@ class ToolsetPlan:
     def describe(self) -> dict[str, Any]:
         return {tool.name: tool.describe(*self._digests(attribute)) for attribute, tool in self.methods.items()}
 
-    def make(self, traces: list[Trace]) -> AnyToolset:
+    def make(self, traces: list[Trace]) -> Toolset[Any, Any]:
         """A toolset to run. The user's own instance is never set up, so that it can be in two runs at once."""
         if isinstance(self.source, type):
             toolset = self.kind()
@@ -152,8 +150,6 @@ def _accepts(function: Callable[..., Any], *arguments: Any) -> bool:
 class ToolsetService(Service):
     """A toolset's instance for one rollout or for a run, from `setup` to `teardown`."""
 
-    toolset: AnyToolset
-
     def __init__(self, plan: ToolsetPlan, trace: Trace | None) -> None:
         super().__init__(plan.name)
         self._plan = plan
@@ -205,7 +201,7 @@ class ToolsetService(Service):
         calling_state.set(None)
         with contextlib.closing(self._thread):
             make = functools.partial(self._plan.make, self._traces)
-            self.toolset = make() if self._plan.is_quick_to_make else await self._call(make)
+            self.toolset: Toolset[Any, Any] = make() if self._plan.is_quick_to_make else await self._call(make)
             try:
                 if "setup" in self._plan.hooks:
                     await self._call(self.toolset.setup)

@@ -4,7 +4,7 @@ To add one, write a module with those two classes (see `base`) and put the modul
 """
 
 import importlib
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from vfnb.models.dialects.base import DialectClient, DialectServer
 
@@ -15,8 +15,7 @@ DialectName = Literal[ApiName, "vllm_tokens"]
 
 def client_class(name: str) -> type[DialectClient]:
     """Only the module that is asked for is loaded."""
-    client: type[DialectClient] = importlib.import_module(f"{__name__}.{name}").Client
-    return client
+    return cast(type[DialectClient], importlib.import_module(f"{__name__}.{name}").Client)
 
 
 def servers_by_route() -> dict[str, DialectServer]:

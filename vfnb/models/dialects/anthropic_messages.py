@@ -4,7 +4,6 @@ import base64
 import itertools
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from vfnb.models.dialects.base import (
@@ -26,13 +25,14 @@ from vfnb.models.dialects.base import (
     nest,
     of_type,
     parse_object,
-    read_call,
+    read_content,
     receipt_state,
     refuse_keys,
     reported_cost,
     server_event,
     stop_strings,
     type_of,
+    user_or_system_message,
     without_nulls,
 )
 from vfnb.records.calls import Request, Response, Usage
@@ -42,11 +42,10 @@ from vfnb.records.messages import (
     ContentPart,
     Message,
     Tool,
+    ToolCall,
     ToolMessage,
 )
 
-# The version after this one refuses temperature, top_p and top_k.
-_VERSION = "2023-06-01"
 # The API requires a cap. This one leaves room for thinking, and Anthropic's SDK allows it without streaming.
 _MAX_TOKENS = 16_384
 _THINKING_TYPES = ("thinking", "redacted_thinking")
@@ -58,8 +57,6 @@ _DELTA_FIELDS = {
 }
 # A refusal here is a classifier cutting the reply short, like OpenAI's content filter.
 _CUT = ("max_tokens", "model_context_window_exceeded", "refusal")
-_BROKEN_OFF = ("pause_turn", "schema_enforcement_failed")
-_READ = ("messages", "system", "tools", "tool_choice", "stop_sequences", "output_config", "output_format")
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
@@ -72,7 +69,8 @@ class Client(DialectClient):
     vendor = Vendor("https://api.anthropic.com/v1", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", version="/v1")
 
     def headers(self, api_key: str | None) -> dict[str, str]:
-        headers = {"anthropic-version": _VERSION} | ({"x-api-key": api_key} if api_key else {})
+        # The version after this one refuses temperature, top_p and top_k.
+        headers = {"anthropic-version": "2023-06-01"} | ({"x-api-key": api_key} if api_key else {})
         # Anthropic reads either header, but the servers that imitate it may read only one.
         return headers if self.host == "api.anthropic.com" else headers | super().headers(api_key)
 
@@ -95,7 +93,7 @@ class Client(DialectClient):
 
     def decode(self, payload: Json) -> Response:
         reason, blocks = payload.get("stop_reason"), payload["content"]
-        if reason in _BROKEN_OFF:
+        if reason in ("pause_turn", "schema_enforcement_failed"):
             raise broken_off(f"stop_reason {reason!r}")
         # Thinking must go back in its place among the other blocks, so a reply that has some keeps them all.
         has_thinking = any(block["type"] in _THINKING_TYPES for block in blocks)
@@ -222,7 +220,10 @@ def _text(blocks: list[Json]) -> str:
 
 def _read_reply(blocks: list[Json], text: str | None, state: list[Json]) -> AssistantMessage:
     thoughts = [block["thinking"] for block in of_type(blocks, "thinking")]
-    calls = [read_call(block.get("id"), block["name"], block["input"]) for block in of_type(blocks, "tool_use")]
+    calls = [
+        ToolCall(id=block.get("id") or "", name=block["name"], arguments=block["input"])
+        for block in of_type(blocks, "tool_use")
+    ]
     return assistant_message(text, thoughts, calls, state)
 
 
@@ -252,19 +253,18 @@ class Server(DialectServer):
         choice = body.get("tool_choice") or {"type": "auto"}
         form = (body.get("output_config") or {}).get("format") or body.get("output_format")
         schema = form and {"type": "json_schema", "json_schema": {"name": "reply", "schema": form["schema"]}}
-        parsed = asked(
+        return asked(
             body,
-            _READ,
             [message for item in [*system, *body["messages"]] for message in self._messages(item)],
             [self._tool(tool) for tool in body.get("tools") or ()],
+            read=("messages", "system", "tools", "tool_choice", "stop_sequences", "output_config", "output_format"),
+            # A program that asked for no thinking may take the first block for the text.
+            takes_reasoning=(body.get("thinking") or {"type": "disabled"})["type"] != "disabled",
             tool_choice=_CHOICES.get(choice["type"]) or {"type": "function", "function": {"name": choice["name"]}},
             parallel_tool_calls=not choice.get("disable_parallel_tool_use"),
             response_format=schema,
             stop=list(body.get("stop_sequences") or ()),
         )
-        # A program that asked for no thinking may take the first block for the text.
-        parsed.takes_reasoning = (body.get("thinking") or {"type": "disabled"})["type"] != "disabled"
-        return parsed
 
     def _tool(self, tool: Json) -> Tool:
         kind = tool.get("type")
@@ -284,20 +284,14 @@ class Server(DialectServer):
                 if is_result:
                     yield from map(self._result, group)
                 else:
-                    yield self._said(role, group)
+                    yield user_or_system_message(role, group)
 
     def _result(self, block: Json) -> ToolMessage:
-        content = self._content(block.get("content"))
+        content = read_content(block.get("content"))
         # Our messages have no such flag, and the model must still learn that its call failed.
         if block.get("is_error") and isinstance(content, str) and "error" not in content[:30].lower():
             content = f"Error: {content}"
         return ToolMessage(tool_call_id=block["tool_use_id"], content=content)
-
-    def _image(self, part: Json) -> Any:
-        if part["type"] != "image" or part["source"]["type"] not in ("url", "base64"):
-            return None
-        source = part["source"]
-        return {"url": source.get("url") or f"data:{source['media_type']};base64,{source['data']}"}
 
     def render(self, reply: Reply) -> Json:
         message, usage = reply.message, reply.usage

@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import pydantic_core
 
@@ -16,11 +16,11 @@ from vfnb.records.messages import (
     Content,
     ContentPart,
     ImageUrlContentPart,
+    ImageUrlSource,
     Message,
     SystemMessage,
     TextContentPart,
     Tool,
-    ToolCall,
     UserMessage,
 )
 
@@ -38,7 +38,8 @@ _SET_ASIDE = frozenset(
     "stream stream_options user metadata store service_tier safety_identifier prompt_cache_key "
     "prompt_cache_retention cache_control".split()
 )
-_USUAL = {"tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}, "stop": []}
+# The settings that shape a reply, and the value of each that changes nothing.
+SHAPING = {"tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}, "stop": []}
 
 
 class Vendor(NamedTuple):
@@ -54,6 +55,7 @@ class Vendor(NamedTuple):
 OPENAI: Vendor = Vendor("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
 
 
+@dataclass
 class DialectClient(ABC):
     """The calling side of an API: writes one run's requests, and reads the replies.
 
@@ -61,12 +63,11 @@ class DialectClient(ABC):
     malformed reply, and retries.
     """
 
-    path: str
+    path: ClassVar[str]
     vendor = OPENAI
 
-    def __init__(self, model: str, host: str) -> None:
-        self.model = model
-        self.host = host
+    model: str = ""
+    host: str = ""
 
     def headers(self, api_key: str | None) -> dict[str, str]:
         return {"authorization": f"Bearer {api_key}"} if api_key else {}
@@ -138,7 +139,7 @@ class Asked:
 
     request: Request
     left_out: list[str]
-    takes_reasoning: bool = True
+    takes_reasoning: bool
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,6 @@ class DialectServer(ABC):
 
     routes: tuple[str, ...]
     keep_alive = b": waiting\n\n"
-    _text_types: tuple[str, ...] = ("text",)
 
     @abstractmethod
     def parse(self, body: Json) -> Asked:
@@ -183,43 +183,56 @@ class DialectServer(ABC):
     def error_event(self, refusal: Refusal) -> bytes:
         return server_event(self.error(refusal))
 
-    @abstractmethod
-    def _image(self, part: Json) -> Any:
-        """The `image_url` of a part of a message, or None if it is no image that can be carried."""
 
-    def _content(self, content: Any) -> Content:
-        if isinstance(content, str):
-            return content
-        parts = [self._part(part) for part in content or ()]
-        # Programs switch between text and a list of one text, which must not count as an edit.
-        if len(parts) == 1 and parts[0].type == "text":
-            return parts[0].text
-        return parts or ""
+def read_content(content: Any) -> Content:
+    if isinstance(content, str):
+        return content
+    parts = [_read_part(part) for part in content or ()]
+    # Programs switch between text and a list of one text, which must not count as an edit.
+    if len(parts) == 1 and parts[0].type == "text":
+        return parts[0].text
+    return parts or ""
 
-    def _said(self, role: str, content: Any) -> Message:
-        """A message from the user or the system."""
-        if role not in ("user", "system", "developer"):
-            raise cannot_carry(f"a message with the role {role!r}")
-        return (UserMessage if role == "user" else SystemMessage)(content=self._content(content))
 
-    def _part(self, part: Json) -> ContentPart:
-        if part["type"] in self._text_types:
+def _read_part(part: Json) -> ContentPart:
+    """Text or an image, in any of the APIs. Their types do not clash, so one reader serves them all."""
+    match part:
+        case {"type": "text" | "input_text" | "output_text"}:
             return TextContentPart(text=part["text"])
-        if image := self._image(part):
+        case {"type": "image_url", "image_url": image} if image:
             return ImageUrlContentPart(image_url=image)
-        raise cannot_carry(f"content of type {part['type']!r}", "Send text, and images by URL or as base64.")
+        case {"type": "input_image", "image_url": url} if url:
+            return ImageUrlContentPart(image_url=ImageUrlSource(url=url, detail=part.get("detail")))
+        case {"type": "image", "source": {"type": "url" | "base64"} as source}:
+            url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
+            return ImageUrlContentPart(image_url=ImageUrlSource(url=url))
+    raise cannot_carry(f"content of type {part['type']!r}", "Send text, and images by URL or as base64.")
 
 
-def asked(body: Json, read: Iterable[str], messages: list[Message], tools: list[Tool], **shaping: Any) -> Asked:
+def user_or_system_message(role: str, content: Any) -> Message:
+    if role not in ("user", "system", "developer"):
+        raise cannot_carry(f"a message with the role {role!r}")
+    return (UserMessage if role == "user" else SystemMessage)(content=read_content(content))
+
+
+def asked(
+    body: Json,
+    messages: list[Message],
+    tools: list[Tool],
+    *,
+    read: Iterable[str],
+    takes_reasoning: bool = True,
+    **shaping: Any,
+) -> Asked:
     """`read` are the keys of the body that have been dealt with."""
     if not messages:
         raise Refusal("The request has no messages.")
-    sampling = {name: value for name, value in shaping.items() if value not in (None, _USUAL[name])}
+    sampling = {name: value for name, value in shaping.items() if value not in (None, SHAPING[name])}
     known = _SET_ASIDE.union(read)
     left_out = [name for name, value in body.items() if value and name not in known]
     if any(tool.get("function", tool).get("strict") for tool in body.get("tools") or ()):
         left_out.append("a tool's strict")
-    return Asked(Request(messages=messages, tools=tools, sampling=sampling), left_out)
+    return Asked(Request(messages=messages, tools=tools, sampling=sampling), left_out, takes_reasoning)
 
 
 def refuse_keys(body: Json, *names: str, advice: str = "") -> None:
@@ -249,17 +262,12 @@ def server_event(payload: Json) -> bytes:
 
 
 def assistant_message(text: str | None, thoughts: Iterable[Any], calls: Any, state: list[Json]) -> AssistantMessage:
-    """With None for whatever is empty."""
     return AssistantMessage(
         content=text or None,
         reasoning_content="\n\n".join(filter(None, thoughts)) or None,
         tool_calls=calls or None,
         provider_state=state or None,
     )
-
-
-def read_call(call_id: Any, name: str, arguments: Any) -> ToolCall:
-    return ToolCall.model_validate({"id": call_id or "", "name": name, "arguments": arguments})
 
 
 def finish_reason(cut: bool, called_tools: bool) -> FinishReason:
@@ -270,7 +278,6 @@ def finish_reason(cut: bool, called_tools: bool) -> FinishReason:
 
 
 def stop_strings(stop: Any) -> list[str]:
-    """Chat completions' `stop`, which may be one string, as a list."""
     return [stop] if isinstance(stop, str) else list(stop or ())
 
 

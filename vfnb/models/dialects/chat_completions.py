@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from vfnb.models.dialects.base import (
+    SHAPING,
     Asked,
     DialectClient,
     DialectServer,
@@ -17,12 +18,14 @@ from vfnb.models.dialects.base import (
     finish_reason,
     function_tool,
     parse_object,
+    read_content,
     read_openai_usage,
     refuse_keys,
     rejects,
     server_event,
     stop_strings,
     text_in,
+    user_or_system_message,
     write_openai_usage,
 )
 from vfnb.records.calls import Request, Response
@@ -38,7 +41,6 @@ _USAGE_KEYS = ("prompt_tokens", "completion_tokens")
 _CUT = ("length", "max_tokens", "model_length", "content_filter", "repetition")
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
 _WITH_USAGE = {"include_usage": True}
-_READ = ("messages", "tools", "n", "modalities", "tool_choice", "parallel_tool_calls", "response_format", "stop")
 
 
 class Client(DialectClient):
@@ -46,20 +48,18 @@ class Client(DialectClient):
 
     path = "/chat/completions"
 
-    def __init__(self, model: str = "", host: str = "") -> None:
-        super().__init__(model, host)
-        # Some servers silently ignore the newer name, but those that dislike the older one say so.
-        self._cap_key = "max_completion_tokens" if host == "api.openai.com" else "max_tokens"
-        # Reasoning goes back under the name that the server gave it.
-        self._reasoning_key = _REASONING_KEYS[0]
-        self._refused_keys: set[str] = set()
-        self._needs_reasoning = False
-        self._images_stay_in_results = False
+    # What has been learnt. Reasoning goes back under the name that the server gave it.
+    _reasoning_key = _REASONING_KEYS[0]
+    _refused_keys: frozenset[str] = frozenset()
+    _refuses_max_tokens = False
+    _needs_reasoning = False
+    _images_stay_in_results = False
 
     def _body(self, request: Request, stream: bool) -> Json:
         body = {"messages": self.encode_messages(request), **request.sampling}
-        if "max_tokens" in body:
-            body[self._cap_key] = body.pop("max_tokens")
+        # Some servers silently ignore the newer name, but those that dislike the older one say so.
+        if "max_tokens" in body and (self.host == "api.openai.com" or self._refuses_max_tokens):
+            body["max_completion_tokens"] = body.pop("max_tokens")
         if stream and "stream_options" not in self._refused_keys:
             body.setdefault("stream_options", _WITH_USAGE)
         return body
@@ -114,12 +114,12 @@ class Client(DialectClient):
         unwanted = [key for key in sent_back if rejects(error, key)]
         prefers_newer_cap = "max_completion_tokens" in said and "instead" in said
         if "max_tokens" in refused and (prefers_newer_cap or rejects(error, "max_tokens")):
-            self._cap_key = "max_completion_tokens"
+            self._refuses_max_tokens = True
         # By identity, so that options from the user's own sampling are never withdrawn.
         elif refused.get("stream_options") is _WITH_USAGE and rejects(error, "stream_options"):
-            self._refused_keys.add("stream_options")
+            self._refused_keys |= {"stream_options"}
         elif unwanted:
-            self._refused_keys.add(unwanted[0])
+            self._refused_keys |= {unwanted[0]}
         # DeepSeek wants the field even on a turn in which it did not reason.
         elif "must be passed back" in said and "reasoning_content" not in self._refused_keys:
             self._needs_reasoning = True
@@ -132,8 +132,6 @@ class Client(DialectClient):
         return True
 
     def decode(self, payload: Json) -> Response:
-        if not payload.get("choices"):
-            raise ProviderError("the reply has no choices", 502)
         choice = payload["choices"][0]
         reason, error = choice.get("finish_reason"), choice.get("error")
         # Ollama answers 200 with no reason when it gives up part way. Some other servers never give one.
@@ -249,15 +247,13 @@ def _joined_arguments(call: Json) -> Any:
 def _join_details(deltas: list[list[Json]]) -> list[Json]:
     """A signature covers a whole block, so its pieces must be joined. OpenRouter may give every block index 0."""
     blocks: list[Json] = []
-    last: Json = {}
     for piece in (piece for delta in deltas for piece in delta):
         key = _DETAIL_TEXT_KEYS.get(piece.get("type", ""))
-        same_block = (piece.get("type"), piece.get("index")) == (last.get("type"), last.get("index"))
-        if key and same_block and not last.get("signature"):
+        same_block = blocks and all(piece.get(name) == blocks[-1].get(name) for name in ("type", "index"))
+        if key and same_block and not blocks[-1].get("signature"):
             blocks[-1] = _merged([blocks[-1], piece]) | {key: (blocks[-1].get(key) or "") + (piece.get(key) or "")}
         else:
             blocks.append(piece)
-        last = piece
     return blocks
 
 
@@ -303,25 +299,24 @@ class Server(DialectServer):
             raise cannot_carry("web_search_options")
         return asked(
             body,
-            _READ,
             [self._message(item) for item in body["messages"]],
             [function_tool(tool["type"], tool.get("function", {})) for tool in body.get("tools") or ()],
+            read=("messages", "tools", "n", "modalities", *SHAPING),
             stop=stop_strings(body.get("stop")),
-            **{name: body.get(name) for name in ("tool_choice", "parallel_tool_calls", "response_format")},
+            tool_choice=body.get("tool_choice"),
+            parallel_tool_calls=body.get("parallel_tool_calls"),
+            response_format=body.get("response_format"),
         )
 
     def _message(self, item: Json) -> Message:
         if item["role"] not in ("tool", "assistant"):
-            return self._said(item["role"], item.get("content"))
-        content = self._content(item.get("content"))
+            return user_or_system_message(item["role"], item.get("content"))
+        content = read_content(item.get("content"))
         if item["role"] == "tool":
             return ToolMessage(tool_call_id=item["tool_call_id"], content=content)
         text = content if isinstance(content, str) else "".join(part.model_dump()["text"] for part in content)
         reasoning = item.get("reasoning_content") or item.get("reasoning")
         return assistant_message(text, [reasoning], item.get("tool_calls"), [])
-
-    def _image(self, part: Json) -> Any:
-        return part["image_url"] if part["type"] == "image_url" else None
 
     def render(self, reply: Reply) -> Json:
         said = _write_reply(reply.message, str)

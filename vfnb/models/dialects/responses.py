@@ -21,7 +21,7 @@ from vfnb.models.dialects.base import (
     function_tool,
     nest,
     of_type,
-    read_call,
+    read_content,
     read_openai_usage,
     receipt_state,
     refuse_keys,
@@ -29,6 +29,7 @@ from vfnb.models.dialects.base import (
     server_event,
     text_in,
     type_of,
+    user_or_system_message,
     without_nulls,
     write_openai_usage,
 )
@@ -53,7 +54,6 @@ _NESTED_SETTINGS = {
     "verbosity": ("text", "verbosity"),
     "response_format": ("text", "format"),
 }
-_READ = ("input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "include")
 
 
 class Client(DialectClient):
@@ -61,10 +61,8 @@ class Client(DialectClient):
 
     path = "/responses"
 
-    def __init__(self, model: str, host: str) -> None:
-        super().__init__(model, host)
-        self._encrypts_reasoning = True
-        self._caps: set[int] = set()
+    _encrypts_reasoning = True
+    _caps: frozenset[int] = frozenset()
 
     def _body(self, request: Request, stream: bool) -> Json:
         body = {"store": False, **_write_sampling(request.sampling)}
@@ -75,7 +73,7 @@ class Client(DialectClient):
         if include:
             body["include"] = include
         if "max_output_tokens" in body:
-            self._caps.add(body["max_output_tokens"])
+            self._caps |= {body["max_output_tokens"]}
         return body
 
     def _tool(self, tool: Tool) -> Json:
@@ -191,7 +189,7 @@ def _read_reply(items: list[Json], text: str, state: list[Json]) -> AssistantMes
     reasoning = [item.get("content") or item.get("summary") or () for item in of_type(items, "reasoning")]
     thoughts = [part["text"] for parts in reasoning for part in parts]
     calls = of_type(items, "function_call")
-    read = [read_call(call.get("call_id"), call["name"], call["arguments"]) for call in calls]
+    read = [ToolCall(id=call.get("call_id") or "", name=call["name"], arguments=call["arguments"]) for call in calls]
     return assistant_message(text, thoughts, read, state)
 
 
@@ -199,7 +197,6 @@ class Server(DialectServer):
     """The proxy's side of the Responses API."""
 
     routes = ("/v1/responses",)
-    _text_types = ("input_text", "output_text")
 
     def parse(self, body: Json) -> Asked:
         advice = "Send the whole conversation as input each time."
@@ -212,9 +209,9 @@ class Server(DialectServer):
             messages += [self._reply(run)] if is_reply else map(self._message, run)
         return asked(
             body,
-            _READ,
             messages,
             [function_tool(tool["type"], tool) for tool in body.get("tools") or ()],
+            read=("input", "instructions", "tools", "tool_choice", "parallel_tool_calls", "text", "include"),
             tool_choice=_nested(body.get("tool_choice")),
             parallel_tool_calls=body.get("parallel_tool_calls"),
             response_format=_nested((body.get("text") or {}).get("format")),
@@ -223,21 +220,16 @@ class Server(DialectServer):
     def _message(self, item: Json) -> Message:
         kind = item.get("type") or "message"
         if kind == "function_call_output":
-            return ToolMessage(tool_call_id=item["call_id"], content=self._content(item["output"]))
+            return ToolMessage(tool_call_id=item["call_id"], content=read_content(item["output"]))
         if kind != "message":
             raise cannot_carry(f"an input item of type {kind!r}")
-        return self._said(item["role"], item["content"])
+        return user_or_system_message(item["role"], item["content"])
 
     def _reply(self, items: list[Json]) -> AssistantMessage:
         said = [item["content"] for item in items if item.get("type") not in ("reasoning", "function_call")]
-        text = "\n\n".join(UserMessage(content=self._content(content)).text for content in said)
+        text = "\n\n".join(UserMessage(content=read_content(content)).text for content in said)
         state = receipt_state(item.get("encrypted_content") for item in of_type(items, "reasoning"))
         return _read_reply(items, text, state)
-
-    def _image(self, part: Json) -> Any:
-        if part["type"] != "input_image" or not part.get("image_url"):
-            return None
-        return {"url": part["image_url"], "detail": part.get("detail")}
 
     def render(self, reply: Reply) -> Json:
         is_cut = reply.finish_reason == "length"

@@ -76,16 +76,13 @@ class LocalBackend(Backend):
         self._jobs: set[Job] = set()
 
     async def open(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> None:
-        _checked_sampling(sampling)
+        _checked_sampling(sampling, ConfigError)
         self._model = await in_stoppable_thread(lambda: self._loader(tools))
 
     async def complete(self, request: Request) -> Response:
         model = self._model
         assert model is not None
-        try:
-            sampling = _checked_sampling(request.sampling)
-        except ConfigError as error:
-            raise ProviderError(str(error), 400) from None
+        sampling = _checked_sampling(request.sampling, functools.partial(ProviderError, status_code=400))
         prompt = await in_thread(lambda: _prompt(model, request))
         job = Job(
             prompt=prompt,
@@ -151,11 +148,11 @@ class Sampling(Sampler):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
 
-def _checked_sampling(settings: dict[str, Any]) -> Sampling:
+def _checked_sampling(settings: dict[str, Any], refusal: Callable[[str], Exception]) -> Sampling:
     try:
         return Sampling.model_validate(settings)
     except ValidationError as error:
-        raise ConfigError(
+        raise refusal(
             f"A local model cannot honour these settings ({explain(error)}). For replies that repeat, use "
             f"temperature=0 in place of a seed. To use other keys: {SERVE_INSTEAD}"
         ) from None

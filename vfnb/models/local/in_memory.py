@@ -1,14 +1,12 @@
 """Generation with a transformers model in memory, which is the user's own and so is left as it was."""
 
-import contextlib
 import hashlib
-import importlib
 import inspect
 import json
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -29,7 +27,7 @@ class TorchBatcher(Batcher):
 
     def __init__(self, model: Any, size: int) -> None:
         super().__init__(model, size)
-        self._torch = importlib.import_module("torch")
+        self._torch = sys.modules["torch"]
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._takes = set(inspect.signature(base.forward).parameters)
         # transformers has renamed it.
@@ -68,6 +66,7 @@ class TorchBatcher(Batcher):
             seen = torch.cat([seen, seen.new_ones(len(batch), 1)], -1)
 
     def _forward(self, ids: Any, seen: Any, cache: Any) -> tuple[Any, Any]:
+        """Eval mode is set module by module, since `train()` would also switch on those that the user had frozen."""
         optional = {
             "attention_mask": seen if "position_ids" in self._takes else None,
             "position_ids": (seen.cumsum(-1) - 1).clamp(min=0)[:, -ids.shape[1] :],
@@ -76,8 +75,14 @@ class TorchBatcher(Batcher):
             "logits_to_keep": 1,
         }
         taken = {key: value for key, value in optional.items() if key in self._takes}
-        with _evaluating(self.generator):
+        training = [module for module in self.generator.modules() if module.training]
+        for module in training:
+            module.training = False
+        try:
             output = self.generator(input_ids=ids, return_dict=True, **taken)
+        finally:
+            for module in training:
+                module.training = True
         logits = output.logits[:, -1].float()
         if logits.isnan().any():
             raise ArithmeticError("its logits are not numbers, so its weights may have diverged")
@@ -110,24 +115,27 @@ def _can_shrink(cache: Any) -> bool:
     )
 
 
-@contextlib.contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    """Module by module, since `train()` would also switch on those that the user had frozen in eval mode."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
 class InMemory:
     """The model and tokenizer that `Model.from_transformers` was given."""
 
     def __init__(self, model: Any, tokenizer: Any, name: str | None, batch_size: int) -> None:
-        _check(model, tokenizer, batch_size)
+        can_generate = getattr(model, "can_generate", None)
+        if not (can_generate and can_generate()) or model.config.is_encoder_decoder:
+            raise ConfigError(
+                f"from_transformers takes a causal language model, not a {type(model).__name__}. "
+                "Load it with AutoModelForCausalLM.from_pretrained, and unwrap it if a trainer has wrapped it."
+            )
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ConfigError(
+                f"from_transformers takes a fast tokenizer, not a {type(tokenizer).__name__}. "
+                "Load it with AutoTokenizer.from_pretrained; of a processor, pass its .tokenizer."
+            )
+        if not tokenizer.chat_template:
+            raise ConfigError(
+                "The tokenizer has no chat template. Set tokenizer.chat_template, or use an instruct model."
+            )
+        if type(batch_size) is not int or batch_size < 1:
+            raise ConfigError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
         self.name: str = name or getattr(model.config, "name_or_path", "") or type(model).__name__
         self._model, self._tokenizer = model, tokenizer
         self._batcher = TorchBatcher(model, batch_size)
@@ -171,24 +179,6 @@ class InMemory:
             f"{self.name} is from Model.from_transformers, whose weights stay in this process. "
             "Run it here, or serve the weights and use vf.Model(name, base_url=...)."
         )
-
-
-def _check(model: Any, tokenizer: Any, batch_size: int) -> None:
-    can_generate = getattr(model, "can_generate", None)
-    if not (can_generate and can_generate()) or model.config.is_encoder_decoder:
-        raise ConfigError(
-            f"from_transformers takes a causal language model, not a {type(model).__name__}. "
-            "Load it with AutoModelForCausalLM.from_pretrained, and unwrap it if a trainer has wrapped it."
-        )
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise ConfigError(
-            f"from_transformers takes a fast tokenizer, not a {type(tokenizer).__name__}. "
-            "Load it with AutoTokenizer.from_pretrained; of a processor, pass its .tokenizer."
-        )
-    if not tokenizer.chat_template:
-        raise ConfigError("The tokenizer has no chat template. Set tokenizer.chat_template, or use an instruct model.")
-    if type(batch_size) is not int or batch_size < 1:
-        raise ConfigError(f"batch_size must be a whole number, 1 or more, not {batch_size!r}.")
 
 
 def _is_quantized(model: Any) -> bool:

@@ -39,7 +39,6 @@ _PROBE_TOOL = Tool(
 _PROBE_CALL = ToolCall(id="probecall", name=_PROBE_TOOL.name, arguments='{"x": "probe_argument"}')
 _PROBE_RESULT = ToolMessage(tool_call_id=_PROBE_CALL.id, name=_PROBE_TOOL.name, content="probe_result")
 
-_OPENING = re.compile(r"<tool_call>\s*")
 _CLOSING = re.compile(r"\s*(</tool_call>|\Z)")
 
 _WHY_NO_TOOLS = (
@@ -56,8 +55,16 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint, eos_token: str | None) -> None:
         with delay_exit():
             self._tokenizer = checkpoint.read("tokenizer.json", _parse_tokenizer)
-            named = self._tokenizer.token_to_id(eos_token) if eos_token else None
-        self.end_tokens = _end_tokens(checkpoint, named)
+            ends: list[Any] = [self._tokenizer.token_to_id(eos_token)] if eos_token else []
+        for filename in END_TOKEN_FILES:
+            ids = checkpoint.read_json(filename, optional=True).get("eos_token_id")
+            ends.extend(ids if isinstance(ids, list) else [ids])
+        self.end_tokens = frozenset(token for token in ends if isinstance(token, int))
+        """Three files may each name some, and fine-tuned models often update only one of them."""
+        if not self.end_tokens:
+            raise cannot_run(
+                checkpoint.name, "it names no token that ends a reply", "Set eos_token_id in its config.json."
+            )
         self._text_of = functools.lru_cache(2**16)(self._in_mid_text)
 
     def encode(self, text: str) -> list[int]:
@@ -92,18 +99,6 @@ def _parse_tokenizer(text: str) -> Any:
     tokenizer = package("tokenizers").Tokenizer.from_str(json.dumps(definition))
     # From version 1.0, only a compiled tokenizer encodes.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def _end_tokens(checkpoint: Checkpoint, named: int | None) -> frozenset[int]:
-    """Three files may each name some, and fine-tuned models often update only one of them."""
-    found: list[Any] = [named]
-    for filename in END_TOKEN_FILES:
-        ids = checkpoint.read_json(filename, optional=True).get("eos_token_id")
-        found.extend(ids if isinstance(ids, list) else [ids])
-    tokens = frozenset(token for token in found if isinstance(token, int))
-    if not tokens:
-        raise cannot_run(checkpoint.name, "it names no token that ends a reply", "Set eos_token_id in its config.json.")
-    return tokens
 
 
 class ChatTemplate:
@@ -202,26 +197,21 @@ def _message_dict(message: Message) -> dict[str, Any]:
 def split_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
     """The text without its calls, and the calls. A block that is not a valid call stays in the text."""
     kept, calls, position = [], [], 0
-    for opening in _OPENING.finditer(text):
-        found = _read_call(text, opening.end()) if opening.start() >= position else None
-        if found:
+    for opening in re.finditer(r"<tool_call>\s*", text):
+        # The JSON decides where the block ends, since an argument may itself hold either tag.
+        if opening.start() < position:
+            continue
+        try:
+            body, end = json.JSONDecoder().raw_decode(text, opening.end())
+        except (ValueError, RecursionError):
+            continue
+        closing = _CLOSING.match(text, end)
+        if closing and isinstance(body, dict) and isinstance(body.get("name"), str):
+            arguments = body.get("arguments", body.get("parameters", {}))
+            calls.append(ToolCall(id=f"call_{uuid.uuid4().hex[:12]}", name=body["name"], arguments=arguments))
             kept.append(text[position : opening.start()])
-            call, position = found
-            calls.append(call)
+            position = closing.end()
     return "".join([*kept, text[position:]]), calls
-
-
-def _read_call(text: str, start: int) -> tuple[ToolCall, int] | None:
-    # The JSON decides where the block ends, since an argument may itself hold the closing tag.
-    try:
-        body, end = json.JSONDecoder().raw_decode(text, start)
-    except (ValueError, RecursionError):
-        return None
-    closing = _CLOSING.match(text, end)
-    if not (closing and isinstance(body, dict) and isinstance(body.get("name"), str)):
-        return None
-    arguments = body.get("arguments", body.get("parameters", {}))
-    return ToolCall(id=f"call_{uuid.uuid4().hex[:12]}", name=body["name"], arguments=arguments), closing.end()
 
 
 class Renderer:
@@ -238,7 +228,15 @@ class Renderer:
 
     def prompt(self, request: Request) -> list[int]:
         """The stored tokens and what follows them, where they can be extended; else all of it rendered afresh."""
-        self._check_content(request)
+        if prompt_images(request.messages):
+            raise ProviderError(
+                f"{self.name!r} reads only text, and the conversation holds an image. "
+                "Use a vision model through vf.Model(name, base_url=...).",
+                400,
+            )
+        uses_tools = request.tools or any(item.get("tool_calls") for item in request.messages)
+        if uses_tools and not self.template.carries_tools:
+            raise ProviderError(f"{self.name!r} cannot use tools: {_WHY_NO_TOOLS}", 400)
         extended = self._extended(request, request.past) if isinstance(request, TokenRequest) else None
         prompt = extended or self.tokenizer.encode(self.template.render(request.messages, request))
         if not prompt:
@@ -293,17 +291,6 @@ class Renderer:
             if not self.tokenizer.decode(following[:end], keep_special=True).strip():
                 following = following[end + 1 :]
         return past.token_ids + following
-
-    def _check_content(self, request: Request) -> None:
-        if prompt_images(request.messages):
-            raise ProviderError(
-                f"{self.name!r} reads only text, and the conversation holds an image. "
-                "Use a vision model through vf.Model(name, base_url=...).",
-                400,
-            )
-        uses_tools = request.tools or any(item.get("tool_calls") for item in request.messages)
-        if uses_tools and not self.template.carries_tools:
-            raise ProviderError(f"{self.name!r} cannot use tools: {_WHY_NO_TOOLS}", 400)
 
 
 def _texts(message: Message) -> tuple[str, str]:

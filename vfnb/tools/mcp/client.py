@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import io
 import os
 import re
 import signal
@@ -44,14 +45,13 @@ _GOODBYE_SECONDS = 5.0
 class McpClient(Service):
     """A session with an MCP server, over a command's standard input and output or over streamable HTTP."""
 
-    _client: Client
-    _log: IO[bytes] | None = None
-    _last_words = b""
     _status = 200
 
     def __init__(self, server: "McpSpec", launches: asyncio.Semaphore) -> None:
         super().__init__(f"The MCP server {server.label}")
         self._server, self._launches = server, launches
+        # The command's standard error: a file while it runs, and afterwards the end of that, in memory.
+        self._log: IO[bytes] = io.BytesIO()
         # The SDK cleans up after its own kind of cancellation, and not always after asyncio's.
         self._scope = anyio.CancelScope()
 
@@ -66,13 +66,13 @@ class McpClient(Service):
 
     async def _serve(self) -> None:
         transport = self._over_http(self._server.url) if self._server.url else self._over_stdio()
-        client = Client(transport, cache=None, validate_tool_results=False)
+        self._client = Client(transport, cache=None, validate_tool_results=False)
         with self._scope:
             async with contextlib.AsyncExitStack() as stack:
                 async with contextlib.nullcontext() if self._server.url else self._launches:
                     late = asyncio.get_running_loop().call_later(self._server.start_timeout, self._time_out)
                     try:
-                        self._client = await stack.enter_async_context(client)
+                        await stack.enter_async_context(self._client)
                         self.tools = await self._chosen_tools()
                     finally:
                         late.cancel()
@@ -115,7 +115,7 @@ class McpClient(Service):
                         group.cancel_scope.cancel()
             finally:
                 self._kill()
-                self._last_words, self._log = self._log_tail(), None
+                self._log = io.BytesIO(self._log_tail())
 
     async def _relay(self, source: Any, inlet: Any) -> None:
         """Passes messages on, to see at once when the server exits."""
@@ -126,9 +126,7 @@ class McpClient(Service):
                 self.stop()
 
     def _log_tail(self) -> bytes:
-        if self._log is None:
-            return self._last_words
-        self._log.seek(max(0, os.fstat(self._log.fileno()).st_size - 8 * _LOG_TAIL))
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 8 * _LOG_TAIL))
         return self._log.read()
 
     async def _chosen_tools(self) -> list[LiveTool]:
@@ -197,7 +195,7 @@ class McpClient(Service):
 
     def _kill(self) -> None:
         """End a command's server, and whatever it started."""
-        if self._log and _WRITE_PID:
+        if _WRITE_PID and not isinstance(self._log, io.BytesIO):
             with contextlib.suppress(ValueError, OSError):
                 os.killpg(int(os.pread(self._log.fileno(), 32, 0).partition(b"\n")[0]), signal.SIGKILL)
 

@@ -5,8 +5,9 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Annotated, Any, Self, cast
+from typing import Annotated, Any, cast
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, validate_call
@@ -98,7 +99,7 @@ class MCPServer:
         return f"<MCPServer {self._spec.label}>"
 
 
-class ServedTools(MCPServer):
+class ServedTools(MCPServer, AbstractContextManager["ServedTools"]):
     """Tools that are being served at `.url` until `.close()`. In `tools=[...]`, each episode has its own session."""
 
     def __init__(self, tools: Any, port: int, path: str | None, task: TaskData | None) -> None:
@@ -111,9 +112,6 @@ class ServedTools(MCPServer):
     def close(self) -> None:
         """Stop serving, and tear every toolset down."""
         wait(stop_all([self._listener]))
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -141,7 +139,13 @@ class McpSpec:
         self.only = tools
         self.prefix, self.shared, self.cwd, self.start_timeout = prefix, shared, cwd, start_timeout
         self.headers, self.env = dict(headers), dict(env)
-        self._check()
+        if self.url and not is_http_url(self.url):
+            raise ConfigError("An MCP server's URL looks like http://localhost:8000/mcp, or the same with https.")
+        if (self.url and (self.env or self.cwd)) or (self.headers and not self.url):
+            raise ConfigError("A command takes env= and cwd=. A URL takes headers=. Leave the others out.")
+        for name, value in self.headers.items():
+            if not re.fullmatch(r"([!-~]([ -~]*[!-~])?)?", value):
+                raise ConfigError(f"headers[{name!r}] must be ASCII on one line, with no space at either end.")
         values = self.headers | self.env
         keys = [value for name, value in values.items() if _SECRET_NAME.search(name) and len(value) >= _SHORTEST_KEY]
         remember(*keys)
@@ -184,15 +188,6 @@ class McpSpec:
         from vfnb.tools.mcp.client import McpClient
 
         return McpClient(self, launches)
-
-    def _check(self) -> None:
-        if self.url and not is_http_url(self.url):
-            raise ConfigError("An MCP server's URL looks like http://localhost:8000/mcp, or the same with https.")
-        if (self.url and (self.env or self.cwd)) or (self.headers and not self.url):
-            raise ConfigError("A command takes env= and cwd=. A URL takes headers=. Leave the others out.")
-        for name, value in self.headers.items():
-            if not re.fullmatch(r"([!-~]([ -~]*[!-~])?)?", value):
-                raise ConfigError(f"headers[{name!r}] must be ASCII on one line, with no space at either end.")
 
 
 def mcp_spec_of(server: MCPServer) -> McpSpec:

@@ -2,13 +2,11 @@
 
 import asyncio
 import contextlib
-import json
 import re
 import secrets
 import socket
 import sys
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +19,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
 from vfnb.records.messages import ContentPart, TextContentPart, ToolCall
@@ -70,8 +68,10 @@ class McpHandler:
                 warnings.warn(str(fault), VfnbWarning, stacklevel=1)
 
     async def _list(self, context: Any, _: Any) -> types.ListToolsResult:
-        with _as_server_fault():
+        try:
             _, tool_session = await self._open(context)
+        except ToolsetError as error:
+            raise MCPError(types.INTERNAL_ERROR, redact(str(error))) from None
         tools = [
             types.Tool(name=tool.name, description=tool.description, input_schema=tool.parameters)
             for tool in tool_session.definitions
@@ -79,11 +79,13 @@ class McpHandler:
         return types.ListToolsResult(tools=tools)
 
     async def _call(self, context: Any, request: types.CallToolRequestParams) -> types.CallToolResult:
-        call = ToolCall(name=request.name, arguments=json.dumps(request.arguments or {}))
-        with _as_server_fault():
+        call = ToolCall.model_validate({"name": request.name, "arguments": request.arguments})
+        try:
             session, tool_session = await self._open(context)
             async with session.turn if tool_session.is_ordered(call) else contextlib.nullcontext():
                 content = await tool_session.run(call, session.trace, None)
+        except ToolsetError as error:
+            raise MCPError(types.INTERNAL_ERROR, redact(str(error))) from None
         meta = {MCP_OUTAGE: True} if isinstance(content, ToolFailure) and content.is_outage else None
         blocks = [_block(part) for part in ([TextContentPart(text=content)] if isinstance(content, str) else content)]
         return types.CallToolResult(content=blocks, is_error=isinstance(content, ToolFailure), _meta=meta)
@@ -98,14 +100,6 @@ class McpHandler:
             async with session.turn:
                 session.tool_session = session.tool_session or await self.host.open(self.toolbox, session.trace)
         return session, session.tool_session
-
-
-@contextlib.contextmanager
-def _as_server_fault() -> Iterator[None]:
-    try:
-        yield
-    except ToolsetError as error:
-        raise MCPError(types.INTERNAL_ERROR, redact(str(error))) from None
 
 
 def _block(part: ContentPart) -> Any:
@@ -155,15 +149,11 @@ class Listener(Service):
             web.should_exit = True
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        if refusal := self._refusal(scope, headers):
-            await refusal(scope, receive, send)
-            return
-        if scope["method"] == "DELETE":
-            await self._handler.end(headers.get(_SESSION_HEADER))
-        await self._sessions.handle_request(scope, receive, send)
+        respond = await self._responder(scope)
+        await respond(scope, receive, send)
 
-    def _refusal(self, scope: Scope, headers: Headers) -> Response | None:
+    async def _responder(self, scope: Scope) -> ASGIApp:
+        headers = Headers(scope=scope)
         if not secrets.compare_digest(scope["path"].rstrip("/").encode(), self._path.rstrip("/").encode()):
             return Response(status_code=404)
         if self.is_over:
@@ -172,7 +162,9 @@ class Listener(Service):
             return Response(status_code=405, headers={"Allow": "POST, DELETE"})
         version = headers.get("mcp-protocol-version")
         if version is None or version in HANDSHAKE_PROTOCOL_VERSIONS:
-            return None
+            if scope["method"] == "DELETE":
+                await self._handler.end(headers.get(_SESSION_HEADER))
+            return self._sessions.handle_request
         # Later versions have no sessions to keep a state in. A client that is told so falls back.
         data = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": version}
         error = {"code": types.UNSUPPORTED_PROTOCOL_VERSION, "message": "Unsupported protocol version", "data": data}
