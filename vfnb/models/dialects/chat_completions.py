@@ -249,8 +249,8 @@ def _join_details(deltas: list[list[Json]]) -> list[Json]:
     blocks: list[Json] = []
     for piece in (piece for delta in deltas for piece in delta):
         key = _DETAIL_TEXT_KEYS.get(piece.get("type", ""))
-        same_block = blocks and all(piece.get(name) == blocks[-1].get(name) for name in ("type", "index"))
-        if key and same_block and not blocks[-1].get("signature"):
+        same_type = blocks and piece.get("type") == blocks[-1].get("type")
+        if key and same_type and piece.get("index") == blocks[-1].get("index") and not blocks[-1].get("signature"):
             blocks[-1] = _merged([blocks[-1], piece]) | {key: (blocks[-1].get(key) or "") + (piece.get(key) or "")}
         else:
             blocks.append(piece)

@@ -72,7 +72,7 @@ class Client(DialectClient):
             include.append(_ENCRYPTED_REASONING)
         if include:
             body["include"] = include
-        if "max_output_tokens" in body:
+        if "max_output_tokens" in body and body["max_output_tokens"] not in self._caps:
             self._caps |= {body["max_output_tokens"]}
         return body
 
