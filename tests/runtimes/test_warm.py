@@ -1,6 +1,7 @@
 """A Python program that is forked from the supervisor gets what a started one gets, and no more."""
 
 import ast
+import asyncio
 import os
 import select
 
@@ -141,6 +142,16 @@ async def test_a_spare_ends_by_itself_and_a_new_sandbox_takes_its_place(patient_
     channel.send({"do": "spare", "seconds": 0})
     await soon(lambda: select.select([channel.socket], [], [], 0)[0] and not channel.socket.recv(4096))
     assert [await closed_box_runs("") for _ in range(2)] == [2, 3]
+
+
+async def test_a_sandbox_that_is_stopped_as_it_starts_lets_go_of_the_spare_that_it_took(patient_spares):
+    await closed_box_runs("")
+    [channel] = patient_spares
+    runtime = box(allow=[])
+    started, _ = await asyncio.gather(runtime.start(), runtime.stop(), return_exceptions=True)
+    assert "stopped as it started" in str(started)
+    assert not patient_spares
+    assert channel.socket.fileno() == -1
 
 
 def test_a_spare_that_still_waits_at_exit_is_closed():

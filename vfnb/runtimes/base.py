@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, ClassVar, Self
 
 from vfnb.records.errors import ConfigError, SandboxError, VfnbError, describe
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.network import Tunnels, is_open, policies_for
+from vfnb.runtimes.network import Tunnels, is_open, parse_rule
 from vfnb.runtimes.process import KILLED, Capture, Lifetime, ProgramResult, RuntimeProcess, Spawned, settle
 
 if TYPE_CHECKING:
@@ -346,6 +346,20 @@ class Runtime:
             await asyncio.gather(*self._lifetime.tasks, return_exceptions=True)
 
 
+def policies_for(config: "RuntimeConfig", *others: NetworkPolicy | None, isolates: bool) -> list[NetworkPolicy]:
+    """The policies that apply after setup. Where none is named, a sandbox that isolates has no network.
+
+    Raises ConfigError for a rule that cannot be read.
+    """
+    rules = {name: value for name, value in (("allow", config.allow), ("block", config.block)) if value is not None}
+    named = [policy for policy in others if policy is not None]
+    if rules:
+        named.append(NetworkPolicy(**rules))
+    for rule in (rule for policy in named for rule in policy.allow + policy.block):
+        parse_rule(rule)
+    return named or ([NetworkPolicy(allow=[])] if isolates else [])
+
+
 async def link_port(client: Runtime, server: Runtime, port: int) -> None:
     """Make a port of one sandbox appear in another. None opens on this machine, where another rollout could find it."""
     near, far = (runtime._tunnels for runtime in (client, server))
@@ -354,10 +368,9 @@ async def link_port(client: Runtime, server: Runtime, port: int) -> None:
 
 async def stop_all(runtimes: list[Runtime | None]) -> None:
     """Stop each, even if another fails to."""
-    outcomes = await asyncio.gather(*(runtime.stop() for runtime in runtimes if runtime), return_exceptions=True)
-    for outcome in outcomes:
-        if outcome:
-            raise outcome
+    stops = [asyncio.create_task(runtime.stop()) for runtime in runtimes if runtime]
+    await asyncio.gather(*stops, return_exceptions=True)
+    await asyncio.gather(*stops)  # Raises the first failure.
 
 
 async def wait_for_stop(stopping: "asyncio.Task[None]") -> None:

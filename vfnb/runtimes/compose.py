@@ -15,11 +15,11 @@ from pathlib import Path
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes import compose_file
-from vfnb.runtimes.backends.docker import DockerRuntime, end, find_engine
-from vfnb.runtimes.base import Runtime, stop_all
+from vfnb.runtimes.backends.docker import MAKE_WORKDIR, DockerRuntime, end, find_engine
+from vfnb.runtimes.base import Runtime, policies_for, stop_all
 from vfnb.runtimes.compose_file import ComposeSpec, Inspection, Model, read_model
 from vfnb.runtimes.config import RuntimeConfig, backend_name, check_runtime
-from vfnb.runtimes.network import is_open, policies_for
+from vfnb.runtimes.network import is_open
 from vfnb.runtimes.process import LOG_TAIL, with_output
 from vfnb.support.concurrency import in_thread
 
@@ -42,7 +42,7 @@ class _Container(DockerRuntime):
     async def setup(self) -> None:
         if self is self._project.workspace:
             self.workdir = self.config.workdir or ("/workspace" if self.workdir == "/" else self.workdir)
-            await self._make_workdir()
+            await self._as_root(MAKE_WORKDIR, self.workdir)
 
     async def teardown(self) -> None:
         if not self._project.is_stopping:
@@ -125,11 +125,10 @@ class ComposeProject:
 
     async def stop(self) -> None:
         self.is_stopping = True
-        if guard := self._guard:
-            assert guard.stdin
-            guard.stdin.close()
+        if self._guard and self._guard.stdin:
+            self._guard.stdin.close()
         await stop_all([self.workspace, *self.services.values()])
-        if guard:
+        if guard := self._guard:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 await in_thread(lambda: guard.wait(120))
             # No error, since the attempt's result still stands.
@@ -142,7 +141,7 @@ class ComposeProject:
         if not self._file.is_file():
             raise ConfigError(f"There is no Compose file at {self._file}. Check the ComposeSpec's directory and file.")
         if not self._is_trusted:
-            Inspection(self._folder, self._file).of_files()
+            Inspection(self._folder, self._file).of_file(str(self._file), "file")
         try:
             written = read_model(self._file)
         except ConfigError:
@@ -195,7 +194,7 @@ class ComposeProject:
             model.setdefault("networks", {}).setdefault("default", {"name": f"{self._name}_default"})
         compose_file.fit_workspace(services[self._spec.workspace], self._config, self._file.parent)
         if not self._is_trusted:
-            Inspection(self._folder, self._file, self._name).of_resolved(model)
+            Inspection(self._folder, self._file, self._name).of_model(model)
         compose_file.apply_limits(model, self._spec.workspace, self._config, is_trusted=self._is_trusted)
         if not (find_engine().is_podman or compose_file.way_out(model)):
             self._exits = compose_file.split_networks(model, self._name)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -188,78 +188,72 @@ def read_model(path: Path) -> Model:
     return model
 
 
+@dataclass
 class Inspection:
     """The check that an untrusted Compose file, and those that it names, give no power over this machine.
 
     Only known settings are allowed. Each method raises ConfigError at the first thing to refuse.
     """
 
-    def __init__(self, folder: Path, file: Path, project: str | None = None) -> None:
-        self._folder, self._file, self._project = folder, file, project
-        self._seen: set[Path] = set()
+    folder: Path
+    file: Path
+    project: str | None = None
+    seen: set[Path] = field(default_factory=set)
 
-    def of_files(self) -> None:
-        """Check the files as written, before Compose reads anything."""
-        self._follow(str(self._file), self._folder, "file")
+    def of_file(self, name: Any, where: str) -> None:
+        """Check a file as it is written, before Compose reads anything."""
+        path = self._inside(name, where)
+        if path not in self.seen:
+            self.seen.add(path)
+            replace(self, file=path).of_model(read_model(path))
 
-    def of_resolved(self, model: Model) -> None:
-        """Check what Compose made of the files, which is what runs, in case it read them otherwise."""
-        self._model(model, self._file.parent)
-
-    def _follow(self, value: Any, base: Path, where: str) -> None:
-        path = self._inside(value, base, where)
-        if path not in self._seen:
-            self._seen.add(path)
-            outer, self._file = self._file, path
-            self._model(read_model(path), path.parent)
-            self._file = outer
-
-    def _model(self, model: Model, base: Path) -> None:
+    def of_model(self, model: Model) -> None:
+        """Check a file's content, or what Compose made of the files, which is what runs, in case it differs."""
         for count, text in enumerate(_scalars(model)):
             if count > _MAX_VALUES:
                 self._refuse("the file", "is too large once its anchors are filled in")
             if found := re.search(r"\$[\w{][\w}]*", text.replace("$$", " ")):
                 self._refuse(found[0], "reads a variable of this machine (write $$ for a plain $)")
-        self._mapping(model, "", "", base)
+        self._mapping(model, "", "")
 
-    def _mapping(self, written: Any, place: str, where: str, base: Path) -> None:
+    def _mapping(self, written: Any, place: str, where: str) -> None:
         """Check one of the mappings in `_ALLOWED`, and those within it. `where` is `place` with the file's names."""
         table = _long_form(written, place)
         if not isinstance(table, dict):
-            raise ConfigError(f"{self._file}: {where} should be a mapping.")
+            raise ConfigError(f"{self.file}: {where} should be a mapping.")
         allowed = _ALLOWED[place].split()
         for key, value in table.items():
             name = "*" if allowed == ["*"] else key
             inner, inner_where = f"{place}.{name}".lstrip("."), f"{where}.{key}".lstrip(".")
             # Compose writes an empty table for some settings that nobody made.
-            is_filler = self._project and key in ("ipam", "placement") and value == {}
+            is_filler = self.project and key in ("ipam", "placement") and value == {}
             # Further down, builders and podman act on extensions.
             holds_anchors = not place and str(key).startswith("x-")
             if not (name in allowed or is_filler or holds_anchors):
                 self._refuse(inner_where, "is not among the settings known to be harmless")
             if inner in _LISTS_OF_MAPPINGS:
                 if not isinstance(value, str | list | None):
-                    raise ConfigError(f"{self._file}: {inner_where} should be a list.")
+                    raise ConfigError(f"{self.file}: {inner_where} should be a list.")
                 for item in [value] if isinstance(value, str) else value or []:
-                    self._mapping(item, inner, inner_where, base)
+                    self._mapping(item, inner, inner_where)
             elif inner in _ALLOWED:
-                self._mapping(value, inner, inner_where, base)
-        self._values(table, place, where, base)
+                self._mapping(value, inner, inner_where)
+        self._values(table, place, where)
 
-    def _values(self, table: Model, place: str, where: str, base: Path) -> None:
+    def _values(self, table: Model, place: str, where: str) -> None:
         """Check the settings of one mapping that are harmless only with some values."""
         match place:
             case "include":
-                self._follow(table.get("path"), base, where)
+                self.of_file(table.get("path"), where)
             case "services.*.extends" if "file" in table:
-                self._follow(table["file"], base, f"{where}.file")
+                self.of_file(table["file"], f"{where}.file")
             case "networks.*" | "volumes.*" | "secrets.*" | "configs.*":
                 kind, _, name = where.partition(".")
                 if "file" in table:
-                    self._inside(table["file"], base, f"{where}.file")
+                    self._inside(table["file"], f"{where}.file")
                 if table.get("driver") not in (None, _OWN_DRIVER.get(kind)):
                     self._refuse(f"{where}.driver", "can reach outside the project")
-                if "name" in table and not (self._project and table["name"] == f"{self._project}_{name}"):
+                if "name" in table and not (self.project and table["name"] == f"{self.project}_{name}"):
                     self._refuse(f"{where}.name", "is shared with whatever else has that name")
             case "services.*":
                 if _joins_outside(table):
@@ -267,8 +261,8 @@ class Inspection:
                 if "build" in table and "image" in table:
                     self._refuse(f"{where}.image", "beside `build` replaces this machine's image of that name")
             case "services.*.build":
-                context = self._inside(table.get("context", "."), base, f"{where}.context", must_be_file=False)
-                self._inside(table.get("dockerfile", "Dockerfile"), context, f"{where}.dockerfile", must_be_file=False)
+                context = self._inside(table.get("context", "."), f"{where}.context", must_be_file=False)
+                self._inside(table.get("dockerfile", "Dockerfile"), f"{where}.dockerfile", context, must_be_file=False)
             case "services.*.volumes":
                 type_, source = table.get("type"), table.get("source")
                 if type_ not in ("volume", "tmpfs") or not (source is None or _VOLUME_NAME.fullmatch(str(source))):
@@ -280,25 +274,26 @@ class Inspection:
                 if any(str(label).strip().startswith(_ENGINE_LABELS) for label in table):
                     self._refuse(where, "sets a label that belongs to the engine")
             case "services.*.env_file":
-                path = self._inside(table.get("path"), base, where)
+                path = self._inside(table.get("path"), where)
                 lines = map(str.strip, path.read_text("utf-8", "replace").splitlines())
                 if any(line and not line.startswith("#") and ("=" not in line or "$" in line) for line in lines):
                     self._refuse(where, f"names {path}, where a $ or a line with no = reads this machine's variables")
 
-    def _inside(self, value: Any, base: Path, where: str, *, must_be_file: bool = True) -> Path:
+    def _inside(self, value: Any, where: str, base: Path | None = None, *, must_be_file: bool = True) -> Path:
         if not isinstance(value, str) or "\0" in value or "$" in value or _NOT_LOCAL.match(value):
             self._refuse(where, f"names {value!r}, which is not a plain path in the task's folder")
-        path, folder = os.path.abspath(base / value), os.path.realpath(self._folder)
+        written = (base or self.file.parent) / value
+        path, folder = os.path.abspath(written), os.path.realpath(self.folder)
         # `link/..` is one place to Compose and another to the kernel.
-        if not all(Path(os.path.realpath(reading)).is_relative_to(folder) for reading in (path, base / value)):
-            self._refuse(where, f"names {value}, which is outside {self._folder}")
+        if not all(Path(os.path.realpath(reading)).is_relative_to(folder) for reading in (path, written)):
+            self._refuse(where, f"names {value}, which is outside {self.folder}")
         if must_be_file and not os.path.isfile(path):
-            raise ConfigError(f"{self._file}: {where} names {value}, which is not a file.")
+            raise ConfigError(f"{self.file}: {where} names {value}, which is not a file.")
         return Path(path)
 
     def _refuse(self, where: str, why: str) -> NoReturn:
         raise ConfigError(
-            f'{self._file}: {where} {why}. Remove it, or pass agent={{"trust_compose": True}} if you trust this file '
+            f'{self.file}: {where} {why}. Remove it, or pass agent={{"trust_compose": True}} if you trust this file '
             "as you would a script run as root."
         )
 

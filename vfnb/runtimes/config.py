@@ -13,8 +13,8 @@ from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import NetworkPolicy, Resources
 from vfnb.runtimes.backends import BUILT_IN
-from vfnb.runtimes.base import Runtime
-from vfnb.runtimes.network import is_open, policies_for
+from vfnb.runtimes.base import Runtime, policies_for
+from vfnb.runtimes.network import is_open
 from vfnb.support.importing import import_object
 
 GIGABYTE = 1 << 30

@@ -10,21 +10,18 @@ import re
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator
 
 from vfnb.records.config import BaseConfig, as_config
 from vfnb.records.errors import ConfigError, SandboxError, describe, owned_by
 from vfnb.records.task_data import NetworkPolicy
-from vfnb.runtimes.base import Runtime, link_port, stop_all, wait_for_stop
+from vfnb.runtimes.base import Runtime, link_port, policies_for, stop_all, wait_for_stop
+from vfnb.runtimes.compose import ComposeProject
 from vfnb.runtimes.compose_file import ComposeSpec
 from vfnb.runtimes.config import RuntimeConfig, backend_name, backend_of, check_runtime
-from vfnb.runtimes.network import policies_for
 from vfnb.runtimes.process import LOG_TAIL, RuntimeProcess, with_output
-
-if TYPE_CHECKING:
-    from vfnb.runtimes.compose import ComposeProject
 
 LOG = "/tmp/service.log"
 _AWAIT_PORTS = """
@@ -80,7 +77,7 @@ class Deployment:
     services: dict[str, Runtime]
     """The sandbox of each service, by name."""
 
-    _workspace_name: str | None
+    _workspace_name: str | None = None
 
     def target(self, name: str) -> Runtime:
         """A service's sandbox, in which to run commands and read files."""
@@ -98,8 +95,11 @@ class ManagedDeployment(Deployment):
     def __init__(
         self, config: RuntimeConfig, spec: Any = None, *, trust_compose: bool = False, borrowed: Runtime | None = None
     ) -> None:
-        self._group = _group_for(config, spec, trust_compose)
-        self._workspace_name = spec.workspace if isinstance(spec, ComposeSpec) else None
+        if isinstance(spec, ComposeSpec):
+            self._group: ServiceGroup | ComposeProject = ComposeProject(config, spec, trust_compose)
+            self._workspace_name = spec.workspace
+        else:
+            self._group = ServiceGroup(config, spec)
         self._is_borrowed = borrowed is not None
         self._stopping: asyncio.Task[None] | None = None
         if borrowed is not None:
@@ -158,26 +158,17 @@ class ManagedDeployment(Deployment):
         await wait_for_stop(self._stopping)
 
 
-def _group_for(config: RuntimeConfig, spec: Any, trust_compose: bool) -> "ServiceGroup | ComposeProject":
-    if isinstance(spec, ComposeSpec):
-        from vfnb.runtimes.compose import ComposeProject
-
-        return ComposeProject(config, spec, trust_compose)
-    if spec is not None and not isinstance(spec, Mapping):
-        raise ConfigError(
-            "deployment_spec must return a dict of vf.Service by name, a vf.ComposeSpec or None, "
-            f"not a {type(spec).__name__}."
-        )
-    return ServiceGroup(
-        config, {name: as_config(Service, it, f"The service {name!r}") for name, it in (spec or {}).items()}
-    )
-
-
 class ServiceGroup:
     """A workspace and its services, if any. Each has a sandbox of its own, joined to the others only by ports."""
 
-    def __init__(self, config: RuntimeConfig, specs: Mapping[str, Service]) -> None:
-        self._config, self._specs = config, specs
+    def __init__(self, config: RuntimeConfig, specs: Any) -> None:
+        if specs is not None and not isinstance(specs, Mapping):
+            raise ConfigError(
+                "deployment_spec must return a dict of vf.Service by name, a vf.ComposeSpec or None, "
+                f"not a {type(specs).__name__}."
+            )
+        self._config = config
+        self._specs = {name: as_config(Service, it, f"The service {name!r}") for name, it in (specs or {}).items()}
         self._processes: dict[str, RuntimeProcess] = {}
         self.workspace: Runtime | None = None
         self.services: dict[str, Runtime] = {}
@@ -243,7 +234,6 @@ class ServiceGroup:
         await _until_ready(runtime, service, self._processes[name])
 
     async def _link(self, client: Runtime, name: str) -> None:
-        """Let `client` reach the service of that name."""
         ports = self._specs[name].ports
         for port in ports:
             await link_port(client, self.services[name], port)

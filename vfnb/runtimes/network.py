@@ -15,7 +15,7 @@ from asyncio import StreamReader, StreamWriter
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
 import h11
@@ -24,9 +24,6 @@ from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.process import CHUNK, Lifetime, RuntimeProcess
 from vfnb.support.concurrency import in_thread
-
-if TYPE_CHECKING:
-    from vfnb.runtimes.config import RuntimeConfig
 
 Stream = tuple[StreamReader, StreamWriter]
 Handler = Callable[[StreamReader, StreamWriter], Awaitable[None]]
@@ -104,36 +101,22 @@ def parse_rule(text: str) -> Rule:
     return Rule(_network(host) if _literal(host) else host, parts[1], int(parts[4]) if parts[4] else None)
 
 
-def policies_for(config: "RuntimeConfig", *others: NetworkPolicy | None, isolates: bool) -> list[NetworkPolicy]:
-    """The policies that apply after setup. Where none is named, a sandbox that isolates has no network.
-
-    Raises ConfigError for a rule that cannot be read.
-    """
-    rules = {name: value for name, value in (("allow", config.allow), ("block", config.block)) if value is not None}
-    named = [policy for policy in others if policy is not None]
-    if rules:
-        named.append(NetworkPolicy(**rules))
-    for rule in (rule for policy in named for rule in policy.allow + policy.block):
-        parse_rule(rule)
-    return named or ([NetworkPolicy(allow=[])] if isolates else [])
-
-
 def is_open(policy: NetworkPolicy) -> bool:
     return "*" in policy.allow and not policy.block
 
 
-def permits_name(policies: Sequence[NetworkPolicy], to: Destination) -> bool:
-    """Whether every policy lets the name through. Asked before the lookup, which would itself carry data out."""
-    return not _blocked(policies, to, None) and all(
-        any(parse_rule(rule).matches(to) for rule in policy.allow) for policy in policies
-    )
+def permits(policies: Sequence[NetworkPolicy], to: Destination, address: Address | None) -> bool:
+    """Whether a request may go to this address, which its host resolved to.
 
-
-def permits(policies: Sequence[NetworkPolicy], to: Destination, address: Address) -> bool:
-    """Whether a request may go to this address, which its host resolved to."""
-    if not permits_name(policies, to) or _blocked(policies, to, address):
+    With None, whether the name may be looked up, which would itself carry data out.
+    """
+    blocked = [parse_rule(rule) for policy in policies for rule in policy.block]
+    if any(rule.matches(to, at, subdomains=True) for rule in blocked for at in (None, address)):
         return False
-    return is_public(address) or any(parse_rule(rule).names(to, address) for p in policies for rule in p.allow)
+    if not all(any(parse_rule(rule).matches(to) for rule in policy.allow) for policy in policies):
+        return False
+    allowed = (parse_rule(rule) for policy in policies for rule in policy.allow)
+    return address is None or is_public(address) or any(rule.names(to, address) for rule in allowed)
 
 
 def is_public(address: Address) -> bool:
@@ -141,10 +124,6 @@ def is_public(address: Address) -> bool:
     if isinstance(address, ipaddress.IPv6Address) and (address.is_site_local or address.sixtofour or address.teredo):
         return False
     return address.is_global and not (address.is_multicast or address.is_reserved or address == _PLATFORM)
-
-
-def _blocked(policies: Sequence[NetworkPolicy], to: Destination, address: Address | None) -> bool:
-    return any(parse_rule(rule).matches(to, address, subdomains=True) for policy in policies for rule in policy.block)
 
 
 def _network(text: str) -> Network:
@@ -169,7 +148,7 @@ class Egress:
     """The HTTP proxy through which a sandbox reaches what its policies allow."""
 
     def __init__(self, policies: list[NetworkPolicy]) -> None:
-        self._policies = policies
+        self.policies = policies
         self._clients: weakref.WeakSet[Any] = weakref.WeakSet()
 
     async def variables(self, tunnels: "Tunnels") -> dict[str, str]:
@@ -180,7 +159,7 @@ class Egress:
 
     def restrict(self, policies: list[NetworkPolicy]) -> None:
         """Apply other policies, and cut the connections that the earlier ones allowed."""
-        self._policies = policies
+        self.policies = policies
         for client in list(self._clients):
             client.cancel()
 
@@ -204,8 +183,8 @@ class Egress:
             await splice((reader, writer), server)
 
     async def _connect(self, to: Destination) -> Stream:
-        found = await resolve(to.host) if permits_name(self._policies, to) else []
-        addresses = [address for address in found if permits(self._policies, to, ipaddress.ip_address(address))]
+        found = await resolve(to.host) if permits(self.policies, to, None) else []
+        addresses = [address for address in found if permits(self.policies, to, ipaddress.ip_address(address))]
         if not addresses:
             raise PermissionError(f"The sandbox's network policy does not allow {to.host}:{to.port}.")
         for address in addresses:
@@ -301,8 +280,8 @@ class Tunnels:
 
     def __init__(self, execute: Callable[[list[str]], Awaitable[RuntimeProcess]], lifetime: Lifetime) -> None:
         self._exec, self._lifetime = execute, lifetime
-        self._inward: dict[Hashable, int] = {}
-        self._outward: dict[int, int] = {}
+        # The ports that have been opened, in either direction, by what they lead to.
+        self._ports: dict[Hashable, int] = {}
         self._relays: dict[int, Handler] = {}
         self._servers: list[asyncio.Server] = []
         self._connections = 0
@@ -325,20 +304,19 @@ class Tunnels:
     async def outward(self, port: int) -> int:
         if not (isinstance(port, int) and 0 < port < 65536):
             raise ConfigError(f"A port is a whole number from 1 to 65535, not {port!r}.")
-        if port not in self._outward:
-            self._outward[port] = await self._serve(functools.partial(self.forward, port), host="127.0.0.1", port=0)
-        return self._outward[port]
+        if port not in self._ports:
+            self._ports[port] = await self._serve(functools.partial(self.forward, port), host="127.0.0.1", port=0)
+        return self._ports[port]
 
     async def forward(self, port: int, reader: StreamReader, writer: StreamWriter) -> None:
-        """Join a client to a loopback port inside."""
         await splice((reader, writer), await self.dial(port))
 
     async def listen_once(self, key: Hashable, handler: Handler) -> int:
         """As `listen`, but a later call with this key gets the same port."""
         async with self._lock:
-            if key not in self._inward:
-                self._inward[key] = await self.listen(handler)
-        return self._inward[key]
+            if key not in self._ports:
+                self._ports[key] = await self.listen(handler)
+        return self._ports[key]
 
     async def listen(self, handler: Handler, port: int = 0) -> int:
         """Hand the connections made to a loopback port inside to `handler`, and give that port."""
@@ -364,7 +342,6 @@ class Tunnels:
         return front
 
     async def dial(self, port: int) -> Stream:
-        """Connect to a loopback port inside."""
         process = await self._exec(["python3", "-I", "-c", _DIAL, str(port)])
         return process._spawned.stdout, process._spawned.stdin
 

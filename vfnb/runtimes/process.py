@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from vfnb.records.errors import ConfigError, SandboxError
@@ -137,13 +137,13 @@ def with_output(message: str, output: str) -> str:
     return f"{message} The end of its output:\n{output}" if output else message
 
 
+@dataclass
 class Lifetime:
     """Whether a sandbox has started or stopped, and the background tasks that end with it."""
 
-    def __init__(self) -> None:
-        self.starting: asyncio.Task[None] | None = None
-        self.stopping: asyncio.Task[None] | None = None
-        self.tasks: set[asyncio.Task[Any]] = set()
+    starting: asyncio.Task[None] | None = None
+    stopping: asyncio.Task[None] | None = None
+    tasks: set[asyncio.Task[Any]] = field(default_factory=set)
 
     def require_running(self) -> None:
         if self.stopping:

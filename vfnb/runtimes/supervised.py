@@ -44,16 +44,6 @@ _lock = threading.Lock()
 _spares: dict[Channel, tuple[Message, float]] = {}
 
 
-def _take_spare(spec: Message) -> Channel | None:
-    """One that was built from this spec. Its supervisor may just have given up."""
-    for channel, (built_from, expiry) in _spares.copy().items():
-        if time.monotonic() > expiry and _spares.pop(channel, None) is not None:
-            channel.socket.close()
-        elif built_from == spec and _spares.pop(channel, None) is not None:
-            return channel
-    return None
-
-
 @atexit.register
 def _close_spares() -> None:
     while _spares:
@@ -191,10 +181,15 @@ class SupervisedRuntime(Runtime):
         self._may_be_spared = False
 
     async def _build(self, spec: Message, python: str | None = None) -> None:
+        """Claim a spare that was built from the same spec, or else have a new supervisor build the sandbox."""
         self._spec = spec | {"workdir": self.workdir}
-        if spare := _take_spare(self._spec):
-            with contextlib.suppress(SandboxError):
-                return await self._begin(spare, {"do": "claim"})
+        for spare, (built_from, expiry) in _spares.copy().items():
+            if time.monotonic() > expiry and _spares.pop(spare, None) is not None:
+                spare.socket.close()
+            elif built_from == self._spec and _spares.pop(spare, None) is not None:
+                with contextlib.suppress(SandboxError):  # Its supervisor may just have given up.
+                    return await self._begin(spare, {"do": "claim"})
+                self._hang_up()
         return await self._begin(_new_supervisor(python), self._spec)
 
     async def _begin(self, channel: Channel, request: Message) -> None:
@@ -217,8 +212,15 @@ class SupervisedRuntime(Runtime):
         return command
 
     async def teardown(self) -> None:
+        """First offer it as a spare, since building one costs as much as grading a short program in it."""
         if self._may_be_spared:
-            await self._offer_as_spare()
+            with contextlib.suppress(OSError, SandboxError):  # The supervisor refuses a changed one.
+                async with asyncio.timeout(5):
+                    await self._ask({"do": "spare", "seconds": _SPARE_SECONDS})
+                if not self._disconnected.is_set():
+                    self._disconnected.set()
+                    asyncio.get_running_loop().remove_reader(self._channel.socket)
+                    _spares[self._channel] = self._spec, time.monotonic() + _SPARE_SECONDS
         if not self._disconnected.is_set():
             with contextlib.suppress(OSError):  # TimeoutError is one.
                 self._channel.socket.shutdown(socket.SHUT_WR)
@@ -227,16 +229,6 @@ class SupervisedRuntime(Runtime):
             self._hang_up()
         for pipe in self._pipes:
             pipe.close()
-
-    async def _offer_as_spare(self) -> None:
-        """Building a sandbox costs as much as grading a short program in it. The supervisor refuses a changed one."""
-        with contextlib.suppress(OSError, SandboxError):
-            async with asyncio.timeout(5):
-                await self._ask({"do": "spare", "seconds": _SPARE_SECONDS})
-            if not self._disconnected.is_set():
-                self._disconnected.set()
-                asyncio.get_running_loop().remove_reader(self._channel.socket)
-                _spares[self._channel] = self._spec, time.monotonic() + _SPARE_SECONDS
 
     async def alive(self) -> bool:
         return not (self._lifetime.stopping or self._disconnected.is_set())
@@ -301,17 +293,15 @@ class SupervisedRuntime(Runtime):
 
     def _hear(self) -> None:
         try:
-            messages = self._channel.receive()
-        except EOFError:
+            for message in self._channel.receive():
+                if "fatal" in message:
+                    self._cause = message["fatal"]
+                elif "exited" not in message:
+                    self._replies.popleft().set_result(message)
+                elif command := self._commands.pop(message["exited"], None):
+                    command.end(message["code"])
+        except ConnectionError:
             self._hang_up()
-            return
-        for message in messages:
-            if "fatal" in message:
-                self._cause = message["fatal"]
-            elif "exited" not in message:
-                self._replies.popleft().set_result(message)
-            elif command := self._commands.pop(message["exited"], None):
-                command.end(message["code"])
 
     def _hang_up(self) -> None:
         if self._disconnected.is_set():

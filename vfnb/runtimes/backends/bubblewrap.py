@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import glob
 import itertools
 import os
 import re
@@ -26,7 +25,6 @@ from vfnb.runtimes.supervisor.main import FORKABLE, Message
 HOME = "/home/sandbox"
 _TOOLS = "/etc/vfnb/bin"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-PATH = f"{_SYSTEM_PATH}:{_TOOLS}:{HOME}/.local/bin"
 
 # Mounted even where they are links, since a command could point a link at a loader of its own.
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64")
@@ -55,7 +53,7 @@ _NAMESPACES = ("--unshare-pid", "--unshare-net", "--unshare-ipc", "--unshare-uts
 # No signal from inside reaches a first process, and one that ignores SIGCHLD leaves no zombies. It ends with its
 # input, which the supervisor holds; --die-with-parent would follow a thread, and fail once that has changed user.
 _FIRST_PROCESS = ("--new-session", "--as-pid-1", "--chdir", "/", "--", "/usr/bin/env", "--ignore-signal=CHLD", "cat")
-_VARIABLES = {"PATH": PATH, "HOME": HOME, "USER": "sandbox", "LANG": "C.UTF-8"}
+_VARIABLES = {"PATH": f"{_SYSTEM_PATH}:{_TOOLS}:{HOME}/.local/bin", "HOME": HOME, "USER": "sandbox", "LANG": "C.UTF-8"}
 _RETRY_SECONDS = 10
 
 _next_core = itertools.count()
@@ -76,13 +74,9 @@ class _Sockets(Tunnels):
         return await self._serve(handler, sock=sock)
 
     async def dial(self, port: int) -> Stream:
-        sock = await self._socket()
-        try:
+        with await self._socket() as sock:
             await asyncio.get_running_loop().sock_connect(sock, ("127.0.0.1", port))
-        except BaseException:
-            sock.close()
-            raise
-        return await asyncio.open_connection(sock=sock)
+            return await asyncio.open_connection(sock=sock.dup())
 
     async def _socket(self) -> socket.socket:
         sock = socket.socket(fileno=(await self.ask_supervisor({"do": "socket"}))[0])
@@ -101,7 +95,6 @@ class BubblewrapRuntime(SupervisedRuntime):
         self._tunnels = _Sockets(self.exec, self._lifetime)
         self._tunnels.ask_supervisor = self._ask
         self._egress = Egress([NetworkPolicy(allow=["*", *(config.allow or ())])])
-        self._is_closed = False
         self._system_python = _system_pythons.get(_program())
         alters_system = any(_within(mount.target, _SYSTEM) for mount in config.mounts)
         self._may_fork = bool(self._system_python) and not alters_system
@@ -139,12 +132,12 @@ class BubblewrapRuntime(SupervisedRuntime):
         self._may_fork = False
         # A mount's source could be replaced, and a spare would still show the old one.
         self._may_be_spared = warm and not self.config.mounts
-        proxy = {} if warm and self._is_closed else await self._egress.variables(self._tunnels)
+        is_closed = any(not policy.allow for policy in self._egress.policies)
+        proxy = {} if warm and is_closed else await self._egress.variables(self._tunnels)
         return await self._spawn(argv, _VARIABLES | proxy | env, warm=warm)
 
     async def restrict(self, policies: list[NetworkPolicy]) -> None:
         self._egress.restrict(policies)
-        self._is_closed = any(not policy.allow for policy in policies)
 
 
 def problem() -> str | None:
@@ -225,7 +218,7 @@ def find_uv() -> str | None:
 
 @functools.cache
 def _system() -> tuple[list[str], list[Mount], dict[str, str]]:
-    settings = [path for name in _SETTINGS for path in glob.glob(f"/etc/{name}")]
+    settings = [str(path) for name in _SETTINGS for path in Path("/etc").glob(name)]
     arguments = ["--proc", "/proc", "--dev", "/dev", "--tmpfs", "/etc", "--dir", _TOOLS]
     for path in filter(os.path.exists, (*_SYSTEM, *settings)):
         arguments += _bind(Mount(source=path, target=path))

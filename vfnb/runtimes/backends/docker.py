@@ -36,7 +36,7 @@ _ENTER = (
 _EXEC = ("exec", "--workdir=/")
 _SIGNAL = 'kill -s "$1" -- "-$2" || kill -s "$1" "$2" || :'
 _KILL_ALL = "kill -s KILL -- -1 || :"
-_MAKE_WORKDIR = '[ -d "$1" ] || { mkdir -p "$1" && chmod 777 "$1"; }'
+MAKE_WORKDIR = '[ -d "$1" ] || { mkdir -p "$1" && chmod 777 "$1"; }'
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,6 @@ class Engine:
 
 
 async def end(process: asyncio.subprocess.Process) -> None:
-    """Kill one of the engine's commands, if it still runs."""
     if process.returncode is None:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
@@ -175,7 +174,7 @@ class DockerRuntime(Runtime):
             raise SandboxError(f"The container did not start: {(await complaints).decode(errors='replace')[-2000:]}")
         if not self.config.workdir and start != "/":
             self.workdir = start
-        await self._make_workdir()
+        await self._as_root(MAKE_WORKDIR, self.workdir)
 
     async def spawn(self, argv: list[str], env: dict[str, str]) -> Spawned:
         options = ["--interactive", *([f"--user={self.config.user}"] if self.config.user else [])]
@@ -209,13 +208,11 @@ class DockerRuntime(Runtime):
             await self.engine.call("rm", "--force", "--volumes", self.container)
 
     async def alive(self) -> bool:
-        if self._lifetime.stopping or not self._lifetime.starting:
-            return False
-        try:
-            state = await self.engine.call("inspect", "--format", "{{.State.Running}}", self.container)
-        except SandboxError:
-            return False
-        return state.strip() == "true"
+        if self._lifetime.starting and not self._lifetime.stopping:
+            with contextlib.suppress(SandboxError):
+                state = await self.engine.call("inspect", "--format", "{{.State.Running}}", self.container)
+                return state.strip() == "true"
+        return False
 
     async def restrict(self, policies: list[NetworkPolicy]) -> None:
         for network in await self._networks():
@@ -249,9 +246,6 @@ class DockerRuntime(Runtime):
     def _let_go(self) -> None:
         if self._holder and self._holder.stdin:
             self._holder.stdin.close()
-
-    async def _make_workdir(self) -> None:
-        await self._as_root(_MAKE_WORKDIR, self.workdir)
 
     async def _as_root(self, script: str, *arguments: str) -> None:
         await self.engine.call(*_EXEC, "--user=0", self.container, "sh", "-c", script, "sh", *arguments)

@@ -1,4 +1,4 @@
-"""The interface of a supervised sandbox, and its plain kind: a scratch folder on this machine."""
+"""The plain kind of supervised sandbox, a scratch folder on this machine, and what it shares with bubblewrap's."""
 
 import contextlib
 import ctypes
@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import signal as signal
@@ -31,63 +31,32 @@ def fork() -> int:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, handled)
 
 
-class Sandbox:
-    """What a supervisor needs of a sandbox: to build and remove it, and to start and signal processes in it."""
-
-    def __init__(self, spec: dict[str, Any]) -> None:
-        self.spec = spec
-        self.workdir: str = spec["workdir"]
-
-    def build(self) -> None:
-        """Finish making it. `remove` is called even if this fails."""
-
-    def remove(self) -> None:
-        raise NotImplementedError
-
-    def kill_all(self) -> bool:
-        """Kill what runs here, and say whether there was anything."""
-        raise NotImplementedError
-
-    def fork(self, *, is_warm: bool) -> int:
-        return fork()
-
-    def is_as_built(self) -> bool:
-        """Whether its warm commands have left nothing behind."""
-        return False
-
-    def enter(self, *, is_warm: bool) -> None:
-        """Called in a command's process, before it becomes the command."""
-        if not os.path.isdir(self.workdir):
-            os.makedirs(self.workdir, exist_ok=True)
-        os.chdir(self.workdir)
-
-    def open(self, path: str, flags: int) -> int:
-        return os.open(path, flags, 0o666)
-
-    def signal(self, pid: int, number: int) -> None:
-        try:
-            os.killpg(pid, number)
-        except OSError:  # It has no group of its own yet.
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
-
-    def ended(self, pid: int) -> None:
-        """Called for each child that has been waited for."""
-
-    def watch(self) -> None:
-        """Called several times a second."""
+def enter_folder(workdir: str) -> None:
+    if not os.path.isdir(workdir):
+        os.makedirs(workdir, exist_ok=True)
+    os.chdir(workdir)
 
 
-class FolderSandbox(Sandbox):
-    """A scratch folder, and the processes that were started in it."""
+def signal_group(pid: int, number: int) -> None:
+    try:
+        os.killpg(pid, number)
+    except OSError:  # It has no group of its own yet.
+        _signal_each([pid], number)
 
-    def __init__(self, spec: dict[str, Any]) -> None:
-        super().__init__(spec)
+
+class FolderSandbox:
+    """A scratch folder, and the processes that were started in it. A BubblewrapSandbox has the same methods."""
+
+    def __init__(self, workdir: str) -> None:
+        self.workdir = workdir
         self._groups: list[int] = []
         if sys.platform == "linux":
             # A daemon whose parent has gone then becomes our child, so it can still be found.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         os.mkdir(self.workdir, 0o700)
+
+    def build(self) -> None:
+        """Finish making it. `remove` is called even if this fails."""
 
     def fork(self, *, is_warm: bool) -> int:
         pid = fork()
@@ -95,7 +64,22 @@ class FolderSandbox(Sandbox):
             self._groups.append(pid)
         return pid
 
+    def enter(self, *, is_warm: bool) -> None:
+        """Called in a command's process, before it becomes the command."""
+        enter_folder(self.workdir)
+
+    def open(self, path: str, flags: int) -> int:
+        return os.open(path, flags, 0o666)
+
+    def is_as_built(self) -> bool:
+        """Whether its warm commands have left nothing behind."""
+        return False
+
+    def ended(self, pid: int) -> None:
+        """Called for each child that has been waited for."""
+
     def watch(self) -> None:
+        """Called several times a second."""
         for group in self._groups.copy():
             try:
                 os.killpg(group, 0)
@@ -104,19 +88,20 @@ class FolderSandbox(Sandbox):
 
     def signal(self, pid: int, number: int) -> None:
         family = _descendants(pid) if number == signal.SIGKILL else []
-        super().signal(pid, number)
-        _kill(family)
+        signal_group(pid, number)
+        _signal_each(family, signal.SIGKILL)
 
     def kill_all(self) -> bool:
+        """Kill what runs here, and say whether there was anything."""
         while self._groups:
-            super().signal(self._groups.pop(), signal.SIGKILL)
+            signal_group(self._groups.pop(), signal.SIGKILL)
         if sys.platform != "linux":
             return False
         try:
             os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         except ChildProcessError:
             return False
-        _kill(_descendants(os.getpid()))
+        _signal_each(_descendants(os.getpid()), signal.SIGKILL)
         return True
 
     def remove(self) -> None:
@@ -139,10 +124,10 @@ def _unlock(folder: str) -> None:
             os.chmod(folder, 0o700)
 
 
-def _kill(pids: list[int]) -> None:
+def _signal_each(pids: list[int], number: int) -> None:
     for pid in pids:
         with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, number)
 
 
 def _descendants(root: int) -> list[int]:

@@ -16,7 +16,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from vfnb.runtimes.supervisor.folder import FolderSandbox, Sandbox, signal
+from vfnb.runtimes.supervisor.folder import FolderSandbox, signal
 
 if sys.platform == "linux":
     from vfnb.runtimes.supervisor import namespaces
@@ -47,13 +47,10 @@ class Channel:
             self.socket.sendall(line[sent:])
 
     def receive(self) -> list[Message]:
-        """The messages that one read completes, each with its `fds`. Raises EOFError at the end."""
-        try:
-            data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, _MAX_FDS)
-        except ConnectionError:
-            raise EOFError from None
+        """The messages that one read completes, each with its `fds`. Raises ConnectionError at the end."""
+        data, fds, _, _ = socket.recv_fds(self.socket, 1 << 16, _MAX_FDS)
         if not data:
-            raise EOFError
+            raise ConnectionError
         for fd in fds:
             os.set_inheritable(fd, False)
         self._fds += fds
@@ -95,7 +92,7 @@ def main(fd: int, owner: int) -> None:
 
 
 def _supervise(channel: Channel, parent: int) -> NoReturn:
-    sandbox: Sandbox | None = None
+    sandbox: FolderSandbox | namespaces.BubblewrapSandbox | None = None
     try:
         channel.socket.set_inheritable(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -103,7 +100,7 @@ def _supervise(channel: Channel, parent: int) -> NoReturn:
         while not (messages := channel.receive()):
             pass
         spec = messages[0]
-        sandbox = namespaces.BubblewrapSandbox(spec) if "bwrap" in spec else FolderSandbox(spec)
+        sandbox = namespaces.BubblewrapSandbox(spec) if "bwrap" in spec else FolderSandbox(spec["workdir"])
         sandbox.build()
         channel.send({})
         _Supervisor(channel, sandbox).serve(parent)
@@ -122,7 +119,7 @@ def _supervise(channel: Channel, parent: int) -> NoReturn:
 class _Supervisor:
     """Answers one runtime's requests, each with the method of its name. It never blocks on what a command controls."""
 
-    def __init__(self, channel: Channel, sandbox: Sandbox) -> None:
+    def __init__(self, channel: Channel, sandbox: "FolderSandbox | namespaces.BubblewrapSandbox") -> None:
         self._channel, self._sandbox = channel, sandbox
         self._commands: dict[int, int] = {}
         self._has_seen_secrets = False
@@ -130,7 +127,7 @@ class _Supervisor:
         self._reply_fds: list[int] = []
 
     def serve(self, parent: int) -> None:
-        """Until the fork server ends or a spare expires. Raises EOFError once the runtime hangs up."""
+        """Until the fork server ends or a spare expires. Raises ConnectionError once the runtime hangs up."""
         woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)

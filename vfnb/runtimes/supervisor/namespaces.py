@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from vfnb.runtimes.supervisor.folder import Sandbox, fork, signal
+from vfnb.runtimes.supervisor.folder import enter_folder, fork, signal, signal_group
 
 NEW_USER, NEW_IPC = 0x10000000, 0x08000000
 SET_DUMPABLE = 4
@@ -65,17 +65,6 @@ def remount(path: str, options: str = "", *, read_only: bool = False) -> None:
 def drop_capabilities() -> None:
     call("capset", struct.pack("Ii", 0x20080522, 0), bytes(24))
     prctl(_SET_NO_NEW_PRIVS, 1)
-
-
-def signal_process(folder: int, number: int) -> None:
-    """Signal the process whose folder in /proc is open, whichever PID namespace that /proc shows."""
-    call("syscall", _PIDFD_SEND_SIGNAL, folder, number, None, 0)
-
-
-def open_plainly(path: str, flags: int) -> int:
-    """Open a path without following the links in /proc that lead to another process's files."""
-    how = struct.pack("QQQ", flags, 0o666 if flags & os.O_CREAT else 0, _NO_MAGIC_LINKS)
-    return call("syscall", _OPENAT2, _AT_CWD, os.fsencode(path), how, len(how))
 
 
 @functools.cache
@@ -143,11 +132,11 @@ def _network() -> tuple[bytes, bytes]:
         return packets.read(), sockets.read()
 
 
-class BubblewrapSandbox(Sandbox):
+class BubblewrapSandbox:
     """The namespaces that bwrap makes. The supervisor joins them, and gives each command limits and a filter."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
-        super().__init__(spec)
+        self.spec = spec
         self._filter = call_filter(pinned=bool(spec["cores"]))
         self._hold_open: socket.socket | None = None
         self._bwrap = 0
@@ -214,13 +203,15 @@ class BubblewrapSandbox(Sandbox):
             os.sched_setaffinity(0, self.spec["cores"])
         drop_capabilities()
         install(self._filter)
-        super().enter(is_warm=is_warm)
+        enter_folder(self.spec["workdir"])
         _limit(resource.RLIMIT_CORE, 0)
         _limit(resource.RLIMIT_NOFILE, 4096)
         _limit(resource.RLIMIT_DATA, self.spec["memory"])
 
     def open(self, path: str, flags: int) -> int:
-        fd = open_plainly(path, flags)
+        """Open a path without following the links in /proc that lead to another process's files."""
+        how = struct.pack("QQQ", flags, 0o666 if flags & os.O_CREAT else 0, _NO_MAGIC_LINKS)
+        fd = call("syscall", _OPENAT2, _AT_CWD, os.fsencode(path), how, len(how))
         # Some files in /proc do more for a privileged process, which the one that gets this descriptor may be.
         if os.fstat(fd).st_dev == os.fstat(self._proc).st_dev:
             os.close(fd)
@@ -228,7 +219,7 @@ class BubblewrapSandbox(Sandbox):
         return fd
 
     def signal(self, pid: int, number: int) -> None:
-        super().signal(pid, number)
+        signal_group(pid, number)
         if number != signal.SIGKILL:
             return
         with contextlib.suppress(BlockingIOError):
@@ -293,14 +284,11 @@ class BubblewrapSandbox(Sandbox):
         self._bwrap = os.posix_spawn(program, argv, {}, file_actions=actions)
         for fd in (inside.detach(), stderr, info):
             os.close(fd)
-        try:
+        with open(facts, "rb", buffering=0) as told, open(complaints, "rb", buffering=0) as complained:
             with contextlib.suppress(ConnectionError):
                 if self._hold_open.recv(1):
-                    return int(json.loads(os.read(facts, 4096))["child-pid"])
-            raise RuntimeError(os.read(complaints, 4096).decode(errors="replace").strip() or "bwrap ended at once")
-        finally:
-            os.close(facts)
-            os.close(complaints)
+                    return int(json.loads(told.read(4096))["child-pid"])
+            raise RuntimeError(complained.read(4096).decode(errors="replace").strip() or "bwrap ended at once")
 
     def _populate(self, as_root: bool) -> None:
         os.umask(0o022)
@@ -345,10 +333,11 @@ class BubblewrapSandbox(Sandbox):
             return resident and self._resident(name)
 
     def _kill(self, name: str) -> None:
+        """Kill a process through its folder in /proc, which works whichever PID namespace that /proc shows."""
         with contextlib.suppress(OSError):
             folder = os.open(name, os.O_RDONLY, dir_fd=self._proc)
             try:
-                signal_process(folder, signal.SIGKILL)
+                call("syscall", _PIDFD_SEND_SIGNAL, folder, signal.SIGKILL, None, 0)
             finally:
                 os.close(folder)
 

@@ -260,7 +260,8 @@ class Channel(Wire):
         return kind
 
     def is_usable_base(self, base: type) -> bool:
-        return type(base) is Proxy or base in (object, plain_base(base)) or issubclass(base, BaseException)
+        is_plain = type(base) is Proxy or base in (object, plain_base(base))
+        return is_plain or issubclass(base, BaseException) or base.__module__ == "starter"
 
     async def awaited(self, awaitable: "Any") -> "Any":
         asyncio, should_cancel = __import__("asyncio"), False
@@ -363,9 +364,6 @@ class Tests(Channel):
         if real and issubclass(real, BaseException):
             return real
         return self.proxy_class(module, name, (real,) if type(real) is type and real is given else bases, members, real)
-
-    def is_usable_base(self, base: type) -> bool:
-        return super().is_usable_base(base) or base.__module__ == "starter"
 
     def recall(self, number: int) -> "Any":
         """What the solution hands back is an answer, whoever made it."""

@@ -149,7 +149,6 @@ def _statement(node: ast.stmt) -> _Statement:
 
 
 def bound_names(node: ast.stmt) -> set[str]:
-    """The names that a statement defines, imports or assigns."""
     return {one.get_name() for one in _symbols(node).get_symbols() if one.is_assigned() or one.is_imported()}
 
 

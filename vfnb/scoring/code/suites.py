@@ -129,8 +129,7 @@ def tested_builtins(tests: str) -> set[tuple[str, int]]:
     Such an assertion would be pointless if it meant Python's own, and cannot sway any other.
     """
     tree = parsed(tests)
-    nodes = list(ast.walk(tree))
-    imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    imported = {(one.asname or one.name).partition(".")[0] for one in ast.walk(tree) if isinstance(one, ast.alias)}
     neutral, everywhere = _BUILTINS | imported | {"self"}, _uses(tree)
     found = set()
     for part in (tree, *tree.body):

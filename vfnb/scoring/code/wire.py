@@ -222,11 +222,11 @@ class Wire:
         # Most large inputs are lists of integers.
         if tag == b"t" and len(parts) > 2 and type(parts[0]) is int and set(map(type, parts)) == {int}:
             data = b"%x " * len(parts) % parts
-            return out.append(b"m%x\n%s" % (len(data), data))
-        out.append(b"%s%x\n" % (tag, len(parts)))
-        for part in parts:
-            self.encode(part, out)
-        return None
+            out.append(b"m%x\n%s" % (len(data), data))
+        else:
+            out.append(b"%s%x\n" % (tag, len(parts)))
+            for part in parts:
+                self.encode(part, out)
 
     def describe(self, value: "Any") -> "tuple[bytes, Any]":
         """A letter, and the parts from which `build` makes the other side's version."""

@@ -14,7 +14,6 @@ from typing import Any, TypeVar, cast
 
 from vfnb.records.trace import Score
 from vfnb.scoring.graders import expressions, json_values, numerals, reader
-from vfnb.scoring.graders.numerals import Quantity
 from vfnb.scoring.graders.reader import DEFAULT_LETTERS, LONGEST, Kind, NoAnswer, quoted, read, references, unreadable
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.importing import require
@@ -77,7 +76,7 @@ def number(
     limits = _allowance("tolerance", tolerance), _allowance("rel_tolerance", rel_tolerance)
     right = [meaning for one in references(answer) for meaning in _reference_numbers(one)]
 
-    def is_right(offered: list[Quantity]) -> bool:
+    def is_right(offered: list[numerals.Quantity]) -> bool:
         return any(all(given.is_close(one, *limits) for given in offered) for one in right)
 
     return _grade(reply, numerals.Numbers(), is_right, require_box)
@@ -277,16 +276,16 @@ def _reference_letter(answer: object, letters: str) -> str:
     return letter
 
 
-def _reference_numbers(answer: object) -> list[Quantity]:
+def _reference_numbers(answer: object) -> list[numerals.Quantity]:
     """The numbers that one reference stands for. The float 1/3 also means a third."""
     quantity = _written_number(str(answer))
     if isinstance(answer, float) and float(quantity.amount.limit_denominator(10_000)) == answer:
-        return [quantity, Quantity(quantity.amount.limit_denominator(10_000))]
+        return [quantity, numerals.Quantity(quantity.amount.limit_denominator(10_000))]
     return [quantity]
 
 
 @functools.lru_cache(maxsize=4096)
-def _written_number(answer: str) -> Quantity:
+def _written_number(answer: str) -> numerals.Quantity:
     quantity = None if "\n" in answer.strip() else numerals.bare_quantity(answer)
     try:
         if quantity:
@@ -317,12 +316,11 @@ def _in_worker(
     try:
         return cast(T, call_in_shared_worker(functools.partial(check, right, given), timeout, prepare))
     except (TimeoutError, WorkerFailure) as error:
-        failure = str(error)
-    try:
-        call_in_shared_worker(functools.partial(check, right, []), timeout, prepare)
-    except (TimeoutError, WorkerFailure) as error:
-        raise unreadable(right, f"cannot be checked ({error})", "Simplify it, or raise timeout=") from None
-    raise NoAnswer(f"the answer could not be checked: {failure[:160]}")
+        try:
+            call_in_shared_worker(functools.partial(check, right, []), timeout, prepare)
+        except (TimeoutError, WorkerFailure) as cause:
+            raise unreadable(right, f"cannot be checked ({cause})", "Simplify it, or raise timeout=") from None
+        raise NoAnswer(f"the answer could not be checked: {str(error)[:160]}") from None
 
 
 def _check_timeout(timeout: object) -> None:

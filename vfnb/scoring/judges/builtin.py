@@ -22,7 +22,6 @@ from vfnb.scoring.graders.reader import references, unreadable
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.judge import Asker, Judge, NoVerdict, checked_grades, filled_in, gather_calls
-from vfnb.scoring.judges.prompts import Untrusted
 
 _EMPTY = "the reply is empty"
 
@@ -139,7 +138,7 @@ class PairwiseJudge(Judge):
         if not fields["reply"]:
             return Score(0, _EMPTY)
         # Both are fenced alike, so that the judge cannot tell which is the policy's.
-        pair = fields["reply"], Untrusted(without_thinking(str(rival)) or "")
+        pair = fields["reply"], prompts.Untrusted(without_thinking(str(rival)) or "")
         shared = {"prompt": fields["prompt"], "criterion": self.criterion}
         asks = (self._ask(shared | {"first": first, "second": second}, trace) for first, second in (pair, pair[::-1]))
         (as_a, said_as_a), (as_b, said_as_b) = await gather_calls(asks)
@@ -296,7 +295,9 @@ class RankingJudge(Asker):
         `seed` sets the order in which they are shown. The call is recorded on the first trace.
         """
         order = random.Random(seed).sample(range(len(traces)), len(traces))
-        replies = (prompts.shown(Untrusted(without_thinking(traces[index].last_reply) or "")) for index in order)
+        replies = (
+            prompts.shown(prompts.Untrusted(without_thinking(traces[index].last_reply) or "")) for index in order
+        )
         attempts = "\n\n".join(f"Attempt {number}:\n{reply}" for number, reply in enumerate(replies, 1))
         fields = {"count": len(traces), "criterion": self.criterion, "attempts": attempts}
         prompt = prompts.pieces(_RANKING_PROMPT, fields | {"prompt": traces[0].task.data.prompt})

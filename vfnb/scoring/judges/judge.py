@@ -74,11 +74,9 @@ async def call_judge(
 
 async def gather_calls(calls: Iterable[Awaitable[T]]) -> list[T]:
     """As `asyncio.gather`, but a failure is raised only once all have ended, since each is paid for and recorded."""
-    results: list[Any] = await asyncio.gather(*calls, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
 
 
 def no_verdict(reason: str, text: str) -> NoVerdict:
