@@ -163,6 +163,15 @@ C ¦ \text{(C)} ¦ 1
 \begin{bmatrix}1&3\\2&4\end{bmatrix} ¦ \begin{pmatrix} 1 & 2 \\ 3 & 4\end{pmatrix} ¦ 0
 \langle 1, 2, 3 \rangle ¦ (1,2,3) ¦ 1
 2\sqrt{2} \approx 2.83 ¦ \sqrt8 ¦ 1
+\cos 207^\circ \approx -0.291 ¦ $\cos \left(207^{\circ}\right) \approx-0.891$ ¦ 0
+\cos 207^\circ \approx -0.291 ¦ \cos 207^\circ \approx -0.891 ¦ 0
+\cos 207^\circ \approx -0.89 ¦ \cos 207^\circ \approx -0.891 ¦ 1
+2\sqrt{2} \approx 2.82 ¦ \sqrt8 \approx 2.828 ¦ 1
+2\sqrt{2} \approx 2.81 ¦ \sqrt8 \approx 2.828 ¦ 0
+100\sqrt{2} \approx 140 ¦ 100\sqrt2 \approx 141.42 ¦ 1
+\frac13 \approx 33\% ¦ \frac{1}{3} \approx 0.333 ¦ 1
+\sqrt2 \approx 1.41, \sqrt3 \approx 1.73 ¦ \sqrt3 \approx 1.732, \sqrt2 \approx 1.414 ¦ 1
+(\sqrt2 \approx 1.41, 3) ¦ (\sqrt2 \approx 1.41, 4) ¦ 0
 1, 2, \ldots ¦ 1, 2 ¦ 0
 3 \pmod{7} ¦ 3 ¦ 0
 21^{\text{st}} ¦ 21 ¦ 1

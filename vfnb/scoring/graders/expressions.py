@@ -8,6 +8,7 @@ import functools
 import logging
 import re
 from collections.abc import Callable
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -75,6 +76,7 @@ _SYMBOL = r"(?:[A-Za-z]|\\(?!pi|infty|log)[a-zA-Z]+)(?: ?_ ?(?:\w|\\[a-z]+|\{[^{
 # A symbol, `\angle ABC`, "maximum" or `f'(x)`.
 _NAME = re.compile(rf"(?:\\angle ?)?(?:{_SYMBOL}|[A-Z]{{2,4}}|[A-Za-z ]{{4,}})(?:'| ?\^\{{-1\}})? ?(?:\([\w ,]+\))?")
 _NAMED = re.compile(r"([^=<>]+?) ?(?:=|\\in\b|\\approx|(?<=[a-z]{3}) ?:) ?(.+)")  # x = 3, x \in [0, 1], Ann: 3
+_ESTIMATE = re.compile(r"\\approx ?(-?\d*\.?\d+)\Z")
 _LINES = re.compile(r"(?:\\\{ ?)?\\begin\{(?:aligned|align\*?|cases|array\}\{[lrc]+)\}(.*)\\end\{[a-z*]+\}")
 _MATRIX = re.compile(r"(?:\\begin\{[pb]matrix\}|[(\[] ?\\begin\{array\}\{[lrc]+\})([^=]*?)\\end\{\w+\} ?[)\]]?")
 _SET = re.compile(r"\\\{(?: ?[a-z] ?(?:\\in ?\\mathbb ?\{?R\}? ?)?[|:])?(.*)\\\}")  # \{1, 2\} or \{x | x < 4\}
@@ -265,7 +267,7 @@ def _item(name: str, value: str, whole: str) -> Item:
     if len(sides) == 3 == len(signs) + 1 and set(signs) <= {"<", "\\le"} and _NAME.fullmatch(sides[1]):
         opener, closer = "(" if signs[0] == "<" else "[", ")" if signs[1] == "<" else "]"
         return Item(sides[1], [f"{opener}{sides[0]},{sides[2]}{closer}"], whole)
-    return Item(name, _split(value.partition("\\approx")[0], "=") or [value], whole)
+    return Item(name, _split(re.sub(r"\\approx[^,]*\Z", "", value), "=") or [value], whole)
 
 
 def _as_tuple(found: list[Item]) -> str:
@@ -278,6 +280,8 @@ def _variable(name: str) -> str:
 
 
 def _same_item(right: Item, given: Item, algebra: Algebra) -> bool:
+    if _estimates_differ(right.whole, given.whole):
+        return False
     has_variables = _variables(" ".join(right.values))
     short, long = sorted((_variable(right.name), _variable(given.name)), key=len)
     if (right.name or len(right.values) == 1 or not has_variables) and long.startswith(short):
@@ -290,6 +294,13 @@ def _same_item(right: Item, given: Item, algebra: Algebra) -> bool:
     # An equation between variables, such as a line's, has many forms.
     is_equation = has_variables and right.whole.count("=") == given.whole.count("=") == 1
     return bool(is_equation) and _same_amount(right.whole, given.whole, algebra)
+
+
+def _estimates_differ(*texts: str) -> bool:
+    r"""Whether both end in `\approx` and a decimal, and those are further apart than the shorter one's last place."""
+    numbers = [Decimal(number).normalize() for text in texts for number in _ESTIMATE.findall(text)]
+    last_places = (Decimal(1).scaleb(int(number.as_tuple().exponent)) for number in numbers)
+    return len(numbers) == 2 and abs(numbers[0] - numbers[1]) > max(last_places)
 
 
 def _renamed(value: str, name: str, right_name: str) -> str:
