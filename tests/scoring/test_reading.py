@@ -169,6 +169,7 @@ C ¦ \text{(C)} ¦ 1
 2\sqrt{2} \approx 2.82 ¦ \sqrt8 \approx 2.828 ¦ 1
 2\sqrt{2} \approx 2.81 ¦ \sqrt8 \approx 2.828 ¦ 0
 100\sqrt{2} \approx 140 ¦ 100\sqrt2 \approx 141.42 ¦ 1
+\frac{40}{3} \approx 13.7 \text{ min} ¦ \frac{40}{3} \approx 13.33 \text{ min} ¦ 0
 \frac13 \approx 33\% ¦ \frac{1}{3} \approx 0.333 ¦ 1
 \sqrt2 \approx 1.41, \sqrt3 \approx 1.73 ¦ \sqrt3 \approx 1.732, \sqrt2 \approx 1.414 ¦ 1
 (\sqrt2 \approx 1.41, 3) ¦ (\sqrt2 \approx 1.41, 4) ¦ 0

@@ -76,7 +76,7 @@ _SYMBOL = r"(?:[A-Za-z]|\\(?!pi|infty|log)[a-zA-Z]+)(?: ?_ ?(?:\w|\\[a-z]+|\{[^{
 # A symbol, `\angle ABC`, "maximum" or `f'(x)`.
 _NAME = re.compile(rf"(?:\\angle ?)?(?:{_SYMBOL}|[A-Z]{{2,4}}|[A-Za-z ]{{4,}})(?:'| ?\^\{{-1\}})? ?(?:\([\w ,]+\))?")
 _NAMED = re.compile(r"([^=<>]+?) ?(?:=|\\in\b|\\approx|(?<=[a-z]{3}) ?:) ?(.+)")  # x = 3, x \in [0, 1], Ann: 3
-_ESTIMATE = re.compile(r"\\approx ?(-?\d*\.?\d+)\Z")
+_ESTIMATE = re.compile(r"\\approx ?(-?\d*\.?\d+) ?(.*)")  # \approx 2.5 cm
 _LINES = re.compile(r"(?:\\\{ ?)?\\begin\{(?:aligned|align\*?|cases|array\}\{[lrc]+)\}(.*)\\end\{[a-z*]+\}")
 _MATRIX = re.compile(r"(?:\\begin\{[pb]matrix\}|[(\[] ?\\begin\{array\}\{[lrc]+\})([^=]*?)\\end\{\w+\} ?[)\]]?")
 _SET = re.compile(r"\\\{(?: ?[a-z] ?(?:\\in ?\\mathbb ?\{?R\}? ?)?[|:])?(.*)\\\}")  # \{1, 2\} or \{x | x < 4\}
@@ -296,11 +296,14 @@ def _same_item(right: Item, given: Item, algebra: Algebra) -> bool:
     return bool(is_equation) and _same_amount(right.whole, given.whole, algebra)
 
 
-def _estimates_differ(*texts: str) -> bool:
-    r"""Whether both end in `\approx` and a decimal, and those are further apart than the shorter one's last place."""
-    numbers = [Decimal(number).normalize() for text in texts for number in _ESTIMATE.findall(text)]
-    last_places = (Decimal(1).scaleb(int(number.as_tuple().exponent)) for number in numbers)
-    return len(numbers) == 2 and abs(numbers[0] - numbers[1]) > max(last_places)
+def _estimates_differ(right: str, given: str) -> bool:
+    r"""Whether the decimals after `\approx`, in one unit, are further apart than the shorter one's last place."""
+    one, other = _ESTIMATE.search(right), _ESTIMATE.search(given)
+    if not (one and other and _key(one[2]) == _key(other[2])):
+        return False
+    numbers = [Decimal(found[1]).normalize() for found in (one, other)]
+    last_place = max(int(number.as_tuple().exponent) for number in numbers)
+    return abs(numbers[0] - numbers[1]) > Decimal(10) ** last_place
 
 
 def _renamed(value: str, name: str, right_name: str) -> str:

@@ -126,8 +126,7 @@ def misfit(schemas: list[dict[str, Any]], value: object) -> str | None:
 
 def _checked(answer: object) -> dict[str, Any]:
     jsonschema = library()
-    from referencing import Registry, Resource
-    from referencing.jsonschema import DRAFT202012
+    import referencing.jsonschema
 
     try:
         schema = loads(answer) if isinstance(answer, str) else answer
@@ -135,8 +134,8 @@ def _checked(answer: object) -> dict[str, Any]:
             raise ValueError("not an object")
         kind = jsonschema.validators.validator_for(schema)
         kind.check_schema(schema)
-        root = Resource.from_contents(schema, DRAFT202012)
-        _check_parts(root, Registry().resolver_with_root(root), list(kind.VALIDATORS))
+        root = referencing.Resource.from_contents(schema, referencing.jsonschema.DRAFT202012)
+        _check_parts(root, referencing.Registry().resolver_with_root(root), list(kind.VALIDATORS))
         if not schema.keys() & kind.VALIDATORS.keys() - {"format"}:
             raise ValueError("it has no keyword such as 'type', so everything would fit")
     except (ValueError, jsonschema.SchemaError) as error:
