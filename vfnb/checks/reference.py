@@ -226,7 +226,7 @@ class Reference:
         self.was_given = source is not None
         self._column = source if isinstance(source, str) else "answer"
         self._template = self._column if "{" in self._column else None
-        self.version = fingerprint(source).digest if callable(source) else repr(source)
+        self.version = fingerprint(source) if callable(source) else repr(source)
 
     def check(self, tasks: Sequence[TaskData]) -> None:
         """Raise ConfigError for a name that the tasks lack. A task whose value is missing just has no reference."""

@@ -197,7 +197,7 @@ def describe_model(model: Model) -> dict[str, Any]:
     spec = spec_of(model)
     described: dict[str, Any] = {"name": model.name, "kind": spec.kind}
     if spec.function is not None and not spec.named:
-        described["code"] = fingerprint(spec.function, Depth.CODE).digest
+        described["code"] = fingerprint(spec.function, Depth.CODE)
     described |= {key: value for key, value in (("tokens", spec.tokens), ("tokenizer", spec.tokenizer)) if value}
     if spec.weights is not None:
         described["weights"] = spec.weights.digest()

@@ -282,7 +282,7 @@ def describe_env(env_spec: EnvSpec, task: AnyTask, model: Model) -> Settings:
 def function_digest(model: Model | None) -> str | None:
     """A resume goes by a function Model's code or name. A server's copy must also read the same values."""
     function = model and spec_of(model).function
-    return fingerprint(function).digest if function else None
+    return fingerprint(function) if function else None
 
 
 class ServerWorker(Worker):

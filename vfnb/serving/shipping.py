@@ -24,7 +24,7 @@ from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import field_values
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import flow_name
-from vfnb.support.fingerprint import Reach, enclosed, fingerprint, installed_packages, reach, use_of
+from vfnb.support.fingerprint import Walk, enclosed, fingerprint, installed_packages, reach, use_of
 from vfnb.support.pickling import CACHED, at, dump, goes_by_value, load, name_of
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import TaskConfig
@@ -225,12 +225,13 @@ class OwnModules:
         return at(place.module, place.holder) is not None and _digest(place.get()) != self._values[place][0]
 
 
-def _places(found: Reach) -> Iterator[_Place]:
+def _places(found: Walk) -> Iterator[_Place]:
     """The places in modules that the code reads.
 
-    What a function writes to counts only if it is plain data: a model that it loads is each worker's own.
+    A global that a function assigns counts only if it is plain data: a model that it loads is each worker's own.
     """
-    for value in found.things:
+    met = (value for _, value in found.seen.values() if isinstance(value, FunctionType | type | ModuleType))
+    for value in filter(found.is_own, met):
         module, path = name_of(value)
         if isinstance(value, FunctionType):
             home, scope = value.__globals__.get("__name__", ""), value.__globals__
@@ -238,7 +239,7 @@ def _places(found: Reach) -> Iterator[_Place]:
                 names = (
                     name
                     for name in use_of(value.__code__).read
-                    if (id(scope), name) not in found.scratch or _is_plain(scope.get(name))
+                    if name not in found.assigned or _is_plain(scope.get(name))
                 )
                 yield from (_Place(home, "", name) for name in names if not name.startswith("__"))
         if at(module, path) is not value:
@@ -253,7 +254,7 @@ def _places(found: Reach) -> Iterator[_Place]:
         else:
             # A reference to a module does not say which of its values are used, and the rest may be whole data sets.
             names = (name for name in found.words.intersection(vars(value)) if not name.startswith("__"))
-            yield from (_Place(module, path, name) for name in names if (id(vars(value)), name) not in found.scratch)
+            yield from (_Place(module, path, name) for name in names)
 
 
 def _is_plain(value: Any) -> bool:
@@ -270,22 +271,21 @@ def _members(holder: Any) -> Any:
 def _code(places: Iterable[_Place], packages: set[str]) -> dict[tuple[str, str], set[str]]:
     """The digests of the functions that these places lead to, by module and name. Lambdas share a name."""
     code: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-    for value in reach([place.get() for place in places], packages).things:
+    for value in reach([place.get() for place in places], packages).functions:
         # pytest compiles a test module's assertions in a way of its own.
-        if isinstance(value, FunctionType) and "@pytest_ar" not in value.__globals__:
+        if "@pytest_ar" not in value.__globals__:
             name = value.__globals__.get("__name__", ""), value.__code__.co_qualname
             # Methods that a library generates have no file to edit.
             if not value.__code__.co_filename.startswith("<"):
-                code[name].add(fingerprint(value.__code__).digest)
+                code[name].add(fingerprint(value.__code__))
     return dict(code)
 
 
 def _digest(value: Any) -> str:
     """A digest of a value. For a function, class or module it leaves out code, and what has a place of its own."""
     if isinstance(value, FunctionType):
-        use = use_of(value.__code__)
-        scratch = {path[0] for path in use.assigned | use.filled}
-        held = [item for name, item in enclosed(value).items() if name not in scratch and not isinstance(item, type)]
+        assigned = use_of(value.__code__).assigned
+        held = [item for name, item in enclosed(value).items() if name not in assigned and not isinstance(item, type)]
         value = name_of(value), [name_of(item) if isinstance(item, FunctionType) else item for item in held]
     elif isinstance(value, type) and issubclass(value, BaseModel):
         value = name_of(value), {name: field.default for name, field in value.model_fields.items()}
@@ -293,7 +293,7 @@ def _digest(value: Any) -> str:
         value = name_of(value)
     elif isinstance(value, functools.partial):
         value = _digest(value.func), value.args, value.keywords
-    return fingerprint([value]).digest
+    return fingerprint([value])
 
 
 def _is_for_this_machine(own: Any, sent: Any) -> bool:

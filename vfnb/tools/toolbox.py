@@ -69,7 +69,7 @@ class Toolbox:
         described, servers = {}, []
         for part in self.parts:
             if isinstance(part, FunctionTool):
-                code, data = (fingerprint(part.function, depth).digest for depth in (Depth.CODE, Depth.EVERYTHING))
+                code, data = (fingerprint(part.function, depth) for depth in (Depth.CODE, Depth.EVERYTHING))
                 described[part.name] = part.describe(code, data)
             elif isinstance(part, ToolsetPlan):
                 described |= part.describe()

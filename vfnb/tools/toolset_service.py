@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import inspect
 import queue
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -77,9 +78,9 @@ class ToolsetPlan:
         own = [member for member in members if member is not Toolset.__init__]
         # A class's own __init__ may give it the settings that have no default.
         has_config = "config" in vars(self._owner) or not self._needs_config()
-        settings = fingerprint(self._owner.config if has_config else None).digest
+        settings = fingerprint(self._owner.config if has_config else None)
         return [
-            fingerprint([settings, *(fingerprint(member, depth, owner=self._owner).digest for member in own)]).digest
+            fingerprint([settings, *(fingerprint(member, depth, owner=self._owner) for member in own)])
             for depth in (Depth.CODE, Depth.EVERYTHING)
         ]
 
@@ -131,11 +132,11 @@ class ToolsetPlan:
             raise ConfigError(f"{self.name} takes arguments, so pass an instance: tools=[{self.name}(...)].")
         # The check at run time sees an attribute being set, but not an item inside one.
         code = getattr(inspect.unwrap(self.kind.setup_task), "__code__", None)
-        for path in use_of(code).assigned if code and self.shared else ():
-            if path[0] == "self" and len(path) > 1 and path[1] != "state":
+        for target in use_of(code).assigned if code and self.shared else ():
+            if assigned := re.match(r"self\.(?!state\b)(\w+)", target):
                 raise ConfigError(
-                    f"{self.name} is shared, so self.{path[1]}, which setup_task sets, would be overwritten by other "
-                    f"episodes. Keep it in self.state.{path[1]}, or remove SHARED."
+                    f"{self.name} is shared, so {assigned[0]}, which setup_task sets, would be overwritten by other "
+                    f"episodes. Keep it in self.state.{assigned[1]}, or remove SHARED."
                 )
 
 

@@ -201,7 +201,7 @@ class Harness(program.Harness[Any], Generic[ConfigT]):
     def _version(self) -> str:
         """A setting of the author's may have the name of one of vfnb's, which the base class leaves out."""
         own = self.config.model_dump(mode="json", exclude={"id", "env", "skills", "tool_timeout"})
-        return fingerprint([super()._version(), own]).digest
+        return fingerprint([super()._version(), own])
 
 
 def import_harness(harness_id: str) -> ModuleType:

@@ -153,7 +153,7 @@ class Env(Flow, Generic[ConfigT]):
         """The code reads its settings through `config`, which is not followed at every depth."""
         own = {name: value for name, value in self.config if name not in (*COMMON_KEYS, *self._roles)}
         code = super()._version(hook, depth)
-        return code and fingerprint([code, type(self).__name__, own]).digest
+        return code and fingerprint([code, type(self).__name__, own])
 
     def _check_keys(self) -> None:
         settings = [value for name, value in self.config if name != "taskset"]

@@ -18,7 +18,7 @@ from vfnb.rollout.stalls import endpoint_stall
 from vfnb.scoring.scorer import forget_judge_calls
 from vfnb.scoring.signal import Signal
 from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
-from vfnb.support.fingerprint import Depth, fingerprint, use_of
+from vfnb.support.fingerprint import Depth, as_version, fingerprint, use_of, walk
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.selection import AnyTask
@@ -127,16 +127,15 @@ class Flow:
         if not has_hook(self, hook):
             return None
         # What `start` assigns, such as a client or a port, differs from run to run, so its code stands in for that.
-        owner, assigned = copy.copy(self), set()
-        for name in (hook for hook in ("start", "stop") if has_hook(self, hook)):
-            paths = use_of(inspect.unwrap(getattr(type(self), name)).__code__).assigned
-            assigned |= {str(path[1]) for path in paths if path[0] == "self" and len(path) == 2}
+        uses = (use_of(inspect.unwrap(getattr(type(self), name)).__code__) for name in ("start", "stop"))
+        assigned = {target.removeprefix("self.") for use in uses for target in use.assigned if "." in target}
+        owner = copy.copy(self)
         for name in assigned:
             vars(owner).pop(name, None)
         own = fingerprint(hook_code(self, hook), depth, owner=owner)
-        if not own.words & assigned:
-            return own.digest
-        return own.digest + fingerprint(type(self).start, depth, owner=owner).digest
+        if assigned and assigned & walk(hook_code(self, hook), depth, owner).words:
+            return own + fingerprint(type(self).start, depth, owner=owner)
+        return own
 
     def _check(self) -> None:
         """Raise ConfigError for what would fail in every episode."""
@@ -242,7 +241,8 @@ class FlowFinalizer:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self.version = flow._version("finalize", Depth.EVERYTHING)
+        digest = flow._version("finalize", Depth.EVERYTHING)
+        self.version = digest and as_version(digest)
         """None if the flow has no `finalize`."""
 
     async def run(self, task: AnyTask, episode: Episode) -> None:

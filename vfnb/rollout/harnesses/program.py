@@ -158,9 +158,7 @@ class Harness(Generic[ConfigT]):
 
     def _version(self) -> str:
         kind = type(self)
-        code = [
-            fingerprint(getattr(kind, name), Depth.CONSTANTS, owner=self).digest for name in filter(self._has, METHODS)
-        ]
+        code = [fingerprint(getattr(kind, name), Depth.CONSTANTS, owner=self) for name in filter(self._has, METHODS)]
         flags = [getattr(self, name) for name in vars(Harness) if name.isupper()]
         settings = jsonable(self.config.model_dump(exclude=set(HarnessConfig.model_fields)))
         return hashlib.sha256(repr([code, flags, settings]).encode()).hexdigest()[:16]

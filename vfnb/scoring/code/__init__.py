@@ -9,7 +9,7 @@ import marshal
 import math
 import weakref
 from collections.abc import AsyncIterator, Iterable, Mapping
-from pathlib import Path
+from importlib import resources
 from typing import Any
 
 from vfnb.records.config import as_config
@@ -206,7 +206,7 @@ async def _check(
 def _checker() -> bytes:
     """The sandbox's side of the grader, as source and as bytecode. Compiling it would cost more than a grade."""
     files = {f"{__name__}.wire": "wire.py", f"{__name__}.references": "references.py", "__main__": "checker.py"}
-    sources = [(name, Path(__file__).with_name(file).read_bytes()) for name, file in files.items()]
+    sources = [(name, resources.files(__name__).joinpath(file).read_bytes()) for name, file in files.items()]
     bytecode = [(name, compile(source, "checker", "exec", dont_inherit=True, optimize=2)) for name, source in sources]
     forms = [marshal.dumps(modules, _MARSHAL_VERSION) for modules in (bytecode, sources)]
     return marshal.dumps((importlib.util.MAGIC_NUMBER, *forms), _MARSHAL_VERSION)

@@ -176,8 +176,8 @@ class McpSpec:
         return {
             "description": "by HTTP" if self.url else "by stdio",
             "parameters": {"tools": self.only and sorted(self.only), "prefix": self.prefix, "shared": self.shared},
-            "code": fingerprint([Path(word).name for word in self.command]).digest,
-            "data": fingerprint(self.label if self.url else self.command).digest,
+            "code": fingerprint([Path(word).name for word in self.command]),
+            "data": fingerprint(self.label if self.url else self.command),
         }
 
     async def import_sdk(self) -> None:
