@@ -67,8 +67,8 @@ def judge():
  S['calls'] += 10
  return ask(S['limit'])
 """,
-    "Counter": "import collections\nN = collections.Counter()\ndef judge(prompt):\n N.update([prompt])\n return ask(LIMIT)",
-    "table with defaults": "T = {'limit': LIMIT}\ndef judge(prompt):\n T.setdefault(prompt, 0)\n return ask(T['limit'])",
+    "Counter": "import collections as c\nN = c.Counter()\ndef judge():\n N.update('n')\n return ask(LIMIT)",
+    "defaults": "T = {'limit': LIMIT}\ndef judge(prompt):\n T.setdefault(prompt, 0)\n return ask(T['limit'])",
     "list cell": "S = [0, LIMIT]\ndef judge():\n S[0] = S[0] + 1\n return ask(S[1])",
     "closure": """
 def make(limit, n=0):
@@ -116,7 +116,7 @@ async def test_what_a_reward_notes_in_other_runs_and_in_debugging_is_no_edit(tmp
 
 
 async def test_an_edit_to_a_table_that_the_reward_also_adds_to_is_an_edit():
-    notebook = cell(f"LIMIT = 1\n{ASK}{JUDGES['table with defaults']}")
+    notebook = cell(f"LIMIT = 1\n{ASK}{JUDGES['defaults']}")
     env = vf.Env(sums(3), rewards=[notebook["judge"]])
     await resume(env, says(""), n=2)
     notebook["T"]["limit"] = 5

@@ -10,14 +10,15 @@ import numpy as np
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, checked_number, collated, is_right, steady_mean
+from vfnb.analysis.outcomes import Measure, collated, is_right, steady_mean
 from vfnb.analysis.query import FrameCache
 from vfnb.analysis.summary import as_number, mean_of
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
+from vfnb.records.trace import checked_number
 from vfnb.store.reader import Row
 from vfnb.support.notebook import Shown, view
-from vfnb.support.text import count, did_you_mean, figure, one_line, printable
+from vfnb.support.text import count, figure, on_offer, one_line, printable
 
 _WORDS = {
     **dict.fromkeys(["true", "t", "yes", "y", "right", "correct", "pass", "good"], 1.0),
@@ -119,8 +120,7 @@ def _read_labels(labels: Any, frame: pd.DataFrame, slots: Sequence[Slot]) -> tup
 def _by_row(labels: Any, frame: pd.DataFrame) -> tuple[list[Any], int]:
     if isinstance(labels, str):
         if labels not in frame and not frame.empty:
-            hint = did_you_mean(labels, frame.columns)
-            raise ConfigError(f"run.episodes has no column {labels!r}.{hint} It has: {', '.join(frame.columns)}.")
+            raise ConfigError(f"run.episodes has no column {labels!r}.{on_offer(labels, frame.columns)}")
         return list(frame.get(labels, ())), 0
     if isinstance(labels, list | tuple | np.ndarray):
         labels = dict(enumerate(labels))

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 from vfnb.analysis import rows
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError, Owner, owner_of_missing_score
-from vfnb.records.trace import as_score
 from vfnb.store import layout
 from vfnb.store.reader import Entry, Row, T
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.text import did_you_mean
+from vfnb.support.text import did_you_mean, on_offer
 from vfnb.tasks.rows import field_name
 
 TOTAL = None
@@ -211,8 +210,9 @@ class Measure:
         found = run.collect(read)
         for kind, wanted, known in (("reward", self.reward, names), ("agent", self.agent, roles)):
             if wanted is not None and wanted not in known and known:
-                hint = did_you_mean(wanted.removeprefix("reward_"), known)
-                raise ConfigError(f"This run has no {kind} {wanted!r}.{hint} It has: {', '.join(known)}.")
+                raise ConfigError(
+                    f"This run has no {kind} {wanted!r}.{on_offer(wanted.removeprefix('reward_'), known)}"
+                )
         if all(score.owner != "unknown" for score, _ in found):
             return found
         ranges = Ranges(part for score, _ in found for part in score.parts)
@@ -321,11 +321,3 @@ def _groupable(data: Row, spellings: Sequence[str]) -> Any:
             value = data[name]
             return json.dumps(value, sort_keys=True, ensure_ascii=False) if isinstance(value, list | dict) else value
     return None
-
-
-def checked_number(value: Any, name: str, example: float) -> float:
-    """An argument as a finite number. Raises ConfigError for anything else."""
-    try:
-        return as_score(value)
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name} must be a number, such as {example}, not {value!r}.") from None

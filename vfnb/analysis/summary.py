@@ -13,11 +13,11 @@ from vfnb.analysis.outcomes import (
     Measure,
     Outcome,
     by_role,
-    checked_number,
     collated,
     planned_episodes,
     scores_with_fields,
 )
+from vfnb.records.trace import checked_number
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown
 from vfnb.support.text import count, figure

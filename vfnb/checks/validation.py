@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from pydantic import BaseModel
 
-from vfnb.analysis.outcomes import checked_number
 from vfnb.checks.marks import (
     NEEDS_TOOLS,
     NO_REPLY_IS_SCORED,
@@ -31,6 +30,7 @@ from vfnb.checks.marks import (
 from vfnb.checks.reference import NO_REFERENCE, Reference, ReferenceSource, RightReply
 from vfnb.engine.unsaved import UnsavedRun
 from vfnb.records.errors import ConfigError, Error, ResumeError, StorageError, TaskError, capture_error
+from vfnb.records.trace import checked_number
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import Flow
 from vfnb.rollout.sandbox import NOTHING_HANDED

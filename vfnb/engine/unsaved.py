@@ -30,7 +30,7 @@ from vfnb.rollout.rollout import AgentTask, Rollout, RolloutOptions
 from vfnb.rollout.task_setup import Hook, TaskSetup
 from vfnb.runtimes.process import ProgramResult
 from vfnb.support.concurrency import call_user, in_thread, interruptible, is_async
-from vfnb.support.text import count, did_you_mean, one_line
+from vfnb.support.text import count, on_offer, one_line
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset, whole_number
@@ -402,8 +402,7 @@ def _is_mid_turn(trace: Trace) -> bool:
 def _role_to_take(env_spec: EnvSpec, role: str | None, model: Model | None) -> str | None:
     roles = env_spec.flow.roles
     if role is not None and (not isinstance(role, str) or (roles and role not in roles)):
-        hint = did_you_mean(str(role), roles) or (f" It has: {', '.join(roles)}." if roles else "")
-        raise ConfigError(f"The flow has no role {role!r}.{hint}")
+        raise ConfigError(f"The flow has no role {role!r}.{on_offer(role, roles)}")
     free = [name for name, settings in roles.items() if settings.model is None]
     if role is None and model is None:
         if roles and not free:

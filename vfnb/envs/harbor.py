@@ -10,7 +10,6 @@ import os
 import re
 import tarfile
 import time
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -27,6 +26,7 @@ from pydantic import (
 )
 
 import vfnb as vf
+from vfnb.records.config import read_document
 from vfnb.runtimes.process import KILLED
 from vfnb.support.text import redact, remember
 
@@ -198,10 +198,7 @@ class Spec(Table):
 
 
 def read_spec(file: Path, ignore: Sequence[str]) -> Spec:
-    try:
-        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise vf.ConfigError(f"{file} cannot be read: {error}") from None
+    document = read_document(file, "The task")
     for key in ignore:
         _remove(document, key.split("."))
     try:

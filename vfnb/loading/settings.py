@@ -37,7 +37,7 @@ from vfnb.rollout.flows.agentic_judge import AgenticJudge
 from vfnb.rollout.flows.base import Flow, FunctionFlow, SingleAgent, as_flow, flow_name
 from vfnb.rollout.flows.bundled import BestOfN, SimulatedUser
 from vfnb.runtimes.config import RuntimeConfig
-from vfnb.support.text import did_you_mean
+from vfnb.support.text import did_you_mean, on_offer
 
 EVERY_ROLE = "*"
 """In an `env` table, settings that are laid over each role's."""
@@ -78,8 +78,7 @@ def refuse_unknown(keys: Iterable[str], known: Iterable[str], label: str) -> Non
     known = list(known)
     for key in keys:
         if key not in known:
-            hint = did_you_mean(str(key), known)
-            raise ConfigError(f"{label} has no setting {key!r}.{hint} It has: {', '.join(known) or 'none'}.")
+            raise ConfigError(f"{label} has no setting {key!r}.{on_offer(key, known)}")
 
 
 def converted(value: Any, annotation: Any, label: str, *, else_text: bool = False) -> Any:

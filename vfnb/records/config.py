@@ -2,13 +2,15 @@
 
 import json
 import re
+import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from vfnb.records.errors import ConfigError, Error
-from vfnb.support.text import did_you_mean
+from vfnb.support.text import on_offer
 
 T = TypeVar("T")
 
@@ -35,8 +37,7 @@ class BaseConfig(BaseModel):
             known = [field.alias or name for name, field in cls.model_fields.items()]
             for key in values:
                 if key not in known and key not in cls.model_fields:
-                    hint = did_you_mean(str(key), known) or f" It has: {', '.join(known) or 'none'}."
-                    raise ValueError(f"{cls.__name__} has no setting {key!r}.{hint}")
+                    raise ValueError(f"{cls.__name__} has no setting {key!r}.{on_offer(key, known)}")
         return values
 
     def _gives_way_to(self, other: "BaseConfig") -> bool:
@@ -58,6 +59,15 @@ def as_config(kind: type[Config], value: Any, argument: str) -> Config:
         return value if isinstance(value, kind) else kind.model_validate({} if value is None else value)
     except ValidationError as error:
         raise ConfigError(f"{argument}: {explain(error)}") from None
+
+
+def read_document(file: Path, label: str) -> Any:
+    """The content of a TOML or JSON file. `label`, such as "The rubric", names it in errors."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        return tomllib.loads(text) if file.suffix.lower() == ".toml" else json.loads(text)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ConfigError(f"{label} {file} cannot be read as TOML or JSON: {error}") from None
 
 
 def overlaid(under: Config, over: BaseConfig) -> Config:

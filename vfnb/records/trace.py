@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, Field, PlainSerializer, computed_field
 
 from vfnb.records.calls import ModelCall, Span, Usage, sum_usage
-from vfnb.records.errors import Error, TaskError, savable
+from vfnb.records.errors import ConfigError, Error, TaskError, savable
 from vfnb.records.graph import Branch, MessageNode, find_child, path_to
 from vfnb.records.messages import AssistantMessage, Message, Tool, ToolCall, ToolMessage
 from vfnb.records.state import SavedState, State
@@ -92,6 +92,14 @@ def as_score(value: Any) -> float:
     if not -1e100 <= score <= 1e100:
         raise ValueError(f"a score must be {'within ±1e100' if math.isfinite(score) else 'finite'}, not {score}")
     return score
+
+
+def checked_number(value: Any, name: str, example: float) -> float:
+    """An argument as a finite number. Raises ConfigError for anything else."""
+    try:
+        return as_score(value)
+    except (TypeError, ValueError):
+        raise ConfigError(f"{name} must be a number, such as {example}, not {value!r}.") from None
 
 
 if hasattr(os, "register_at_fork"):

@@ -25,7 +25,7 @@ from vfnb.scoring.scorer import unfinished
 from vfnb.scoring.signal import as_signals
 from vfnb.support.concurrency import interruptible
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import did_you_mean, one_line, printable
+from vfnb.support.text import on_offer, one_line, printable
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, is_from_env, task_record
 from vfnb.tasks.taskset import Taskset
@@ -354,8 +354,7 @@ class Agents:
         if name not in self._made:
             context = self._episode_context.context
             if context.role_names and name not in context.role_names:
-                hint = did_you_mean(name, context.role_names) or f" It has: {', '.join(context.role_names)}."
-                raise AttributeError(f"The flow has no role {name!r}.{hint}")
+                raise AttributeError(f"The flow has no role {name!r}.{on_offer(name, context.role_names)}")
             # Its model and settings are its role's, so `__init__`, which takes them, is passed over.
             agent = self._made[name] = object.__new__(context.flow._agent_type or Agent)
             trainable = context.setups.role(name).trainable

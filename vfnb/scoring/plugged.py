@@ -1,19 +1,17 @@
 """Signals and judges that a config adds, replaces or retunes."""
 
 import inspect
-import json
 import os
-import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from vfnb.records.config import BaseConfig, as_config
+from vfnb.records.config import BaseConfig, as_config, read_document
 from vfnb.records.errors import ConfigError, describe
 from vfnb.scoring.signal import Kind, Signal, make_signal
-from vfnb.support.text import did_you_mean
+from vfnb.support.text import on_offer
 
 _MODEL_KEYS = ("base_url", "api_key_var", "headers_from_env", "dialect", "requests_per_minute", "prices", "retries")
 
@@ -64,8 +62,7 @@ class JudgeConfig(BaseConfig):
         signature = inspect.signature(kind.__init__)
         known = [*list(signature.parameters)[2:], *_MODEL_KEYS, "weight"]
         for key in options.keys() - signature.parameters.keys():
-            hint = did_you_mean(key, known) or f" It has: {', '.join(known)}."
-            raise ConfigError(f"The {self.id} judge has no setting {key!r}.{hint}")
+            raise ConfigError(f"The {self.id} judge has no setting {key!r}.{on_offer(key, known)}")
         try:
             signature.bind(None, model, **options)
         except TypeError as error:
@@ -85,12 +82,7 @@ class SignalSettings(BaseConfig):
 def read_signal_settings(given: Any) -> SignalSettings:
     """From a dict, or a TOML or JSON file."""
     if isinstance(given, str | os.PathLike):
-        file = Path(given).expanduser()
-        try:
-            text = file.read_text(encoding="utf-8-sig")
-            given = tomllib.loads(text) if file.suffix.lower() == ".toml" else json.loads(text)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"The config {file} cannot be read as TOML or JSON: {error}") from None
+        given = read_document(Path(given).expanduser(), "The config")
     return as_config(SignalSettings, given, "config")
 
 
@@ -117,9 +109,9 @@ def _apply(
     chosen = {key: value for key, value in entry if key != "fn" and value is not None}
     if entry.fn is None:
         if old is None:
-            hint = did_you_mean(name, known) or f" There are: {', '.join(known) or 'none'}."
             raise ConfigError(
-                f"The config retunes the {kind} {name!r}, which does not exist.{hint} To add it, give fn."
+                f"The config retunes the {kind} {name!r}, which does not exist.{on_offer(name, known)} "
+                "To add it, give fn."
             )
         home = methods if old in methods else functions
         home[home.index(old)] = make_signal(old, kind, **chosen)

@@ -2,15 +2,14 @@
 
 import contextlib
 import itertools
-import json
 import re
 import time
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from vfnb.models.address import public_url
+from vfnb.records.config import read_document
 from vfnb.store.layout import MANIFEST, RESULTS, TRACES, Manifest, RunState
 from vfnb.store.reader import Entry, Row, parse_row
 from vfnb.support.jsonable import jsonable
@@ -98,9 +97,8 @@ class Folder(NamedTuple):
     def config(self) -> dict[str, Any]:
         """As it was saved, secrets included. Empty if it is missing or damaged."""
         for file in (file for pattern in _CONFIGS for file in sorted(self.path.glob(pattern))):
-            with contextlib.suppress(ValueError, OSError, RecursionError):
-                text = file.read_text(encoding="utf-8-sig")
-                config = jsonable(tomllib.loads(text) if file.suffix == ".toml" else json.loads(text))
+            with contextlib.suppress(ValueError):
+                config = jsonable(read_document(file, "The config"))
                 if isinstance(config, dict):
                     return config
         return {}

@@ -36,6 +36,12 @@ def did_you_mean(name: str, options: Iterable[str]) -> str:
     return f" Did you mean {closest[0]!r}?" if closest else ""
 
 
+def on_offer(name: object, options: Iterable[str]) -> str:
+    """What follows "X has no such name.": the closest option, if one is close, and all of them."""
+    options = list(options)
+    return f"{did_you_mean(str(name), options)} It has: {', '.join(options) or 'none'}."
+
+
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that a terminal shows them and does not obey them."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)

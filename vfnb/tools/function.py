@@ -9,10 +9,11 @@ import inspect
 import io
 import json
 import operator
+import re
 import sys
 import threading
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, cast, get_type_hints
 
@@ -33,6 +34,7 @@ from vfnb.support.concurrency import call_user, in_thread, is_async
 from vfnb.support.fingerprint import as_version, may_await
 from vfnb.support.images import file_url, image_url, is_image
 from vfnb.support.jsonable import clean_text, jsonable
+from vfnb.support.text import keep_ends
 from vfnb.tools.toolset import ToolOptions, options_of
 
 _SCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
@@ -240,6 +242,17 @@ async def as_content(result: Any) -> Content:
 
 MCP_OUTAGE = "vfnb/outage"
 """The key in a result's `_meta` by which a server says that the tool's backend is down."""
+
+
+def mcp_blocks(content: Content, limit: int = sys.maxsize) -> Iterator[dict[str, Any]]:
+    """A tool's result as the content of an MCP `CallToolResult`, with at most `limit` characters in each text."""
+    for part in [TextContentPart(text=str(content))] if isinstance(content, str) else content:
+        if part.type == "text":
+            yield {"type": "text", "text": keep_ends(part.text, limit)}
+        elif inline := re.fullmatch(r"data:([^;,]+);base64,(.*)", part.image_url.url, re.DOTALL):
+            yield {"type": "image", "mimeType": inline[1], "data": inline[2]}
+        else:
+            yield {"type": "resource_link", "name": "image", "uri": part.image_url.url}
 
 
 def mcp_content(result: Any, hide_keys: Callable[[str], str] = str) -> Content:

@@ -17,7 +17,6 @@ from vfnb.analysis.outcomes import grouped, is_right
 from vfnb.engine.scheduler import RunEnded, RunStarted, Subscriber, Tick
 from vfnb.records.episode import Episode, fault_owner
 from vfnb.records.errors import EndpointError, ResumeError, StorageError, TaskError, VfnbWarning, notify
-from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.task_data import field_values
 from vfnb.records.trace import Trace
 from vfnb.run import Run, compare, open_run
@@ -36,6 +35,7 @@ from vfnb.training.prompt_search import (
     digest,
     subset,
 )
+from vfnb.views.cards.transcript import message_text
 from vfnb.views.live.progress import DRAW_SECONDS, SearchProgress, guarded, plain_renderer
 
 if TYPE_CHECKING:
@@ -417,13 +417,7 @@ def why_missing(episode: Episode) -> str:
 
 def _talk(trace: Trace, prompt: str) -> str:
     said = (message for message in trace.messages if not (message.role == "system" and message.text == prompt))
-    return "\n".join(map(_line, said))
-
-
-def _line(message: Message) -> str:
-    calls = message.tool_calls or () if isinstance(message, AssistantMessage) else ()
-    parts = [message.text, *(f"{call.name}({call.arguments})" for call in calls)]
-    return f"{message.role}: {' '.join(filter(None, parts))}"
+    return "\n".join(f"{message.role}: {message_text(message)}" for message in said)
 
 
 def _result(episode: Episode) -> list[str]:

@@ -18,13 +18,14 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import BaseModel, Field
 
 from vfnb.analysis.comparison import Comparison
-from vfnb.analysis.outcomes import checked_number, grouped
+from vfnb.analysis.outcomes import grouped
 from vfnb.engine.launch import RunRequest
 from vfnb.engine.resume import Resume
 from vfnb.engine.settings import RECORD, Settings, differences, scoring_differences
 from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.task_data import opening_messages, to_json
+from vfnb.records.trace import checked_number
 from vfnb.rollout.context import EnvSpec, env_spec_of
 from vfnb.run import Run
 from vfnb.store.layout import SEARCH_JOURNAL, RunState

@@ -18,7 +18,6 @@ from vfnb.analysis.outcomes import (
     Outcome,
     average,
     by_episode,
-    checked_number,
     grouped,
     is_right,
     training_rewards,
@@ -29,7 +28,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.graph import MessageNode, conversations, path_to
 from vfnb.records.images import prompt_images
 from vfnb.records.messages import AssistantMessage, Message
-from vfnb.records.trace import Trace
+from vfnb.records.trace import Trace, checked_number
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.importing import require
 from vfnb.support.text import count

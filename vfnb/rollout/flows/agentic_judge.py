@@ -14,11 +14,10 @@ from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, SandboxError, TaskError, capture_error, owned_by
 from vfnb.records.images import prompt_images
 from vfnb.records.task_data import RowData, field_values
-from vfnb.records.trace import Reward, Score, Trace, policy_fault
+from vfnb.records.trace import Reward, Score, Trace, checked_number, policy_fault
 from vfnb.rollout.agent import Agent, Agents
 from vfnb.rollout.config import Role
 from vfnb.rollout.flows.base import Flow
-from vfnb.rollout.flows.bundled import _number
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.builtin import RubricJudge, Verdicts, weighted_mean
@@ -82,7 +81,10 @@ class AgenticJudge(Flow):
             raise ConfigError("The judge cannot be trainable, since nothing rewards it.")
         prompts.check(hint)
         self.rubric, self.hint = RubricJudge(self.judge.model, criteria), hint
-        self.judge_weight, self.task_weight = _number(judge_weight, "judge_weight"), _number(task_weight, "task_weight")
+        self.judge_weight, self.task_weight = (
+            checked_number(judge_weight, "judge_weight", 1),
+            checked_number(task_weight, "task_weight", 1),
+        )
 
     async def run(self, task: AnyTask, agents: "Agents") -> Any:
         questions = self._questions(task)

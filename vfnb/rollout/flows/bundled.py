@@ -14,7 +14,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.images import joined, prompt_images
 from vfnb.records.messages import Message, UserMessage
 from vfnb.records.task_data import RowData
-from vfnb.records.trace import as_score
+from vfnb.records.trace import checked_number
 from vfnb.rollout.agent import Agent, Agents
 from vfnb.rollout.config import Role
 from vfnb.rollout.flows.base import Flow
@@ -47,7 +47,7 @@ class BestOfN(Flow):
 
     def __init__(self, n: int = 4, *, threshold: float = 1.0, **settings: Any) -> None:
         super().__init__(**settings)
-        self.n, self.threshold = whole_number(n, "n", least=1), _number(threshold, "threshold")
+        self.n, self.threshold = whole_number(n, "n", least=1), checked_number(threshold, "threshold", 1)
 
     async def run(self, task: AnyTask, agents: "Agents") -> Any:
         await asyncio.gather(*(agents.agent.run(task) for _ in range(self.n)))
@@ -86,7 +86,10 @@ class RankedBestOfN(BestOfN):
     ) -> None:
         super().__init__(whole_number(n, "n", least=2), **settings)
         self.judge = RankingJudge(judge, sampling=judge_sampling, **({"criterion": criterion} if criterion else {}))
-        self.judge_weight, self.task_weight = _number(judge_weight, "judge_weight"), _number(task_weight, "task_weight")
+        self.judge_weight, self.task_weight = (
+            checked_number(judge_weight, "judge_weight", 1),
+            checked_number(task_weight, "task_weight", 1),
+        )
 
     async def finalize(self, task: AnyTask, episode: Episode) -> Any:
         rivals = [trace for trace in episode.traces if trace.dropped is None and "scoring_skipped" not in trace.info]
@@ -161,10 +164,3 @@ class SimulatedUser(Flow):
             chat.trace.record_metric("user_turns", turns)
             if said.last_reply == self.done_marker and not turns:
                 chat.trace.drop("the simulated user left before the assistant could speak")
-
-
-def _number(value: Any, name: str) -> float:
-    try:
-        return as_score(value)
-    except (TypeError, ValueError):
-        raise ConfigError(f"{name} must be a finite number, not {value!r}.") from None

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import re
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
@@ -15,12 +14,13 @@ from vfnb.models.dialects import servers_by_route
 from vfnb.models.dialects.base import Asked, DialectServer, Json, Refusal, Reply
 from vfnb.records.config import explain
 from vfnb.records.errors import HarnessError, describe
-from vfnb.records.messages import ContentPart, SystemMessage, TextContentPart, ToolCall
+from vfnb.records.messages import SystemMessage, ToolCall
 from vfnb.rollout.harnesses.chat import size_in_tokens
 from vfnb.rollout.proxy.session import ProxySession
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import keep_ends, one_line, redact
+from vfnb.support.text import one_line, redact
 from vfnb.support.version import __version__
+from vfnb.tools.function import mcp_blocks
 from vfnb.tools.toolbox import ToolFailure
 
 _VERSIONS = ("2025-03-26", "2025-06-18", "2025-11-25")
@@ -80,19 +80,9 @@ async def _mcp_outcome(session: ProxySession, method: str, params: Json) -> Json
     if method == "tools/call":
         call = ToolCall(name=params["name"], arguments=params.get("arguments") or "{}")
         content = await asyncio.shield(session.start(partial(session.recorder.run_tool, call)))
-        parts = [TextContentPart(text=str(content))] if isinstance(content, str) else content
-        limit = session.rollout.agent.role.harness.max_tool_result_characters
-        blocks = [_block(part, limit) for part in parts]
+        blocks = list(mcp_blocks(content, session.rollout.agent.role.harness.max_tool_result_characters))
         return {"result": {"content": blocks, "isError": isinstance(content, ToolFailure)}}
     return {"result": {}} if method == "ping" else {"error": {"code": _NO_METHOD, "message": "Method not found"}}
-
-
-def _block(part: ContentPart, limit: int) -> Json:
-    if part.type == "text":
-        return {"type": "text", "text": keep_ends(part.text, limit)}
-    if inline := re.fullmatch(r"data:([^;,]+);base64,(.*)", part.image_url.url, re.DOTALL):
-        return {"type": "image", "mimeType": inline[1], "data": inline[2]}
-    return {"type": "resource_link", "name": "image", "uri": part.image_url.url}
 
 
 async def _handle(session: ProxySession, request: web.Request) -> web.StreamResponse:

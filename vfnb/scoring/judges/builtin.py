@@ -1,11 +1,9 @@
 """The ready-made judges: against a reference, pairwise, by a rubric, and ranking."""
 
-import json
 import keyword
 import math
 import os
 import random
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,7 +11,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from vfnb.models.model import Model
-from vfnb.records.config import BaseConfig, as_config
+from vfnb.records.config import BaseConfig, as_config, read_document
 from vfnb.records.errors import ConfigError
 from vfnb.records.images import images_in
 from vfnb.records.task_data import INJECTED_NAMES
@@ -255,11 +253,7 @@ def weighted_mean(criteria: Sequence[Any], scores: Mapping[str, float]) -> float
 
 def read_rubric(file: Path) -> list[Any]:
     """The criteria in a TOML or JSON file, unchecked."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-        document = tomllib.loads(text) if file.suffix.lower() == ".toml" else json.loads(text)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"The rubric {file} cannot be read: {error}") from None
+    document = read_document(file, "The rubric")
     criteria = document.get("criteria") if isinstance(document, dict) else document
     if not isinstance(criteria, list):
         raise ConfigError(f"{file} has no list called criteria. In TOML, start each one with [[criteria]].")

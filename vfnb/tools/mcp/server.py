@@ -22,14 +22,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vfnb.records.errors import ConfigError, ToolsetError, VfnbWarning
-from vfnb.records.messages import ContentPart, TextContentPart, ToolCall
+from vfnb.records.messages import ToolCall
 from vfnb.records.state import combine_states
 from vfnb.records.task_data import TaskData, TraceTask
 from vfnb.records.trace import Trace
 from vfnb.support.concurrency import kernel_version, wait
 from vfnb.support.text import redact
 from vfnb.support.version import __version__
-from vfnb.tools.function import MCP_OUTAGE
+from vfnb.tools.function import MCP_OUTAGE, mcp_blocks
 from vfnb.tools.service import Service
 from vfnb.tools.toolbox import Toolbox, ToolFailure, ToolHost, ToolSession
 
@@ -87,7 +87,7 @@ class McpHandler:
         except ToolsetError as error:
             raise MCPError(types.INTERNAL_ERROR, redact(str(error))) from None
         meta = {MCP_OUTAGE: True} if isinstance(content, ToolFailure) and content.is_outage else None
-        blocks = [_block(part) for part in ([TextContentPart(text=content)] if isinstance(content, str) else content)]
+        blocks: Any = list(mcp_blocks(content))
         return types.CallToolResult(content=blocks, is_error=isinstance(content, ToolFailure), _meta=meta)
 
     async def _open(self, context: Any) -> tuple[McpSession, ToolSession]:
@@ -100,14 +100,6 @@ class McpHandler:
             async with session.turn:
                 session.tool_session = session.tool_session or await self.host.open(self.toolbox, session.trace)
         return session, session.tool_session
-
-
-def _block(part: ContentPart) -> Any:
-    if part.type == "text":
-        return types.TextContent(type="text", text=part.text)
-    if inline := re.fullmatch(r"data:([^;,]+);base64,(.*)", part.image_url.url, re.DOTALL):
-        return types.ImageContent(type="image", mime_type=inline[1], data=inline[2])
-    return types.ResourceLink(type="resource_link", name="image", uri=part.image_url.url)
 
 
 def serve_stdio(tools: Any, task: TaskData | None) -> None:
