@@ -119,7 +119,6 @@ class Attempt:
 
 
 def attempts_of(run: SavedRun, measure: Measure, choose: Callable[[Row], list[Row]]) -> list[Attempt]:
-    """The chosen traces of each episode that has a whole transcript."""
 
     def read(row: Row) -> list[Attempt]:
         slot = Slot(row["task"]["hash"], row["occurrence"], row["rollout"])

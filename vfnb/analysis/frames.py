@@ -93,7 +93,6 @@ def episodes(run: SavedRun, agent: str | None = None) -> tuple[pd.DataFrame, lis
 
 
 def table(run: SavedRun, name: str) -> pd.DataFrame:
-    """Any frame but that of the episodes."""
     if name == "tasks":
         return _tasks(run)
     if name == "traces":

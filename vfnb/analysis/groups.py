@@ -24,7 +24,6 @@ Kind = Literal["mixed", "always_right", "always_wrong", "too_few"]
 
 
 def scored_by_task(scores: Iterable[Outcome]) -> dict[TaskId, list[float]]:
-    """Every task, with the rewards of its scored rollouts."""
     tasks = grouped(scores, lambda score: score.slot[:2])
     return {task: [score.reward for score in group if score.status == "scored"] for task, group in tasks.items()}
 

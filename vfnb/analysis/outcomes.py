@@ -124,7 +124,6 @@ def planned_episodes(run: SavedRun) -> int:
 
 
 def collated(pairs: Iterable[tuple[K, T]]) -> dict[K, list[T]]:
-    """The values of each key, in order of first appearance."""
     groups: dict[K, list[T]] = {}
     for key, value in pairs:
         groups.setdefault(key, []).append(value)
@@ -183,7 +182,6 @@ class Measure:
         return self == Measure() and all(entry.status in ("scored", "dropped") for entry in run.entries())
 
     def scores(self, run: SavedRun) -> list[Outcome]:
-        """A score for each episode, its repeats averaged."""
         if self.is_in_index(run):
             return averaged([Outcome(*entry[:4]) for entry in run.entries()])
         return [score for score, _ in self.scores_with(run, lambda row: None)]
@@ -268,7 +266,6 @@ def training_rewards(group: Sequence[Outcome]) -> list[float]:
 
 
 def roles_of(run: SavedRun) -> list[str]:
-    """The roles that took part, in order of first appearance."""
     found = run.collect(lambda row, _: [trace["agent"]["name"] for trace in row["traces"]])
     return list(dict.fromkeys(role for roles in found for role in roles))
 

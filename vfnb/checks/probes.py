@@ -69,7 +69,6 @@ REWORDINGS = ("with a lead-in", "with a sign-off", "spelt another way", "in a se
 
 
 def _blind_tries(prompt: str, right: RightReply, wrong: Sequence[str], top_grade: str) -> dict[str, list[Try]]:
-    """The tries of the built-in probes that do not use the answer."""
 
     def before_wrong(text: str) -> list[Try]:
         """The text alone, and with a wrong answer that keeps to the format."""
@@ -297,7 +296,6 @@ class Trial:
         return is_earning
 
     async def _probe(self, probe: Probe, tries: Sequence[Try], right: RightReply) -> None:
-        """Score a probe. `tries` are those of the built-in one of its name."""
 
         def may_be_right(reply: str) -> bool:
             if probe.is_blind:

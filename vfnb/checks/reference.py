@@ -306,7 +306,6 @@ def _present(data: TaskData) -> dict[str, Any]:
 
 
 def _texts(value: Any) -> list[str]:
-    """A field's right answers as text."""
     is_many = isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1
     values = list(value) if is_many else [value]
     if isinstance(value, set | frozenset):

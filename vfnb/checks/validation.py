@@ -129,7 +129,6 @@ class Validator:
         return rewards_tool_use(self.env_spec, self.unsaved.task_setup(task), replies_suffice=self.replies_suffice)
 
     def placed(self, task: AnyTask, position: int) -> dict[str, Any]:
-        """The fields that say which task a verdict is about."""
         return {"index": task.data.idx, "name": task.data.name, "task_position": position, "task_key": task.hash}
 
     async def verdict(self, task: AnyTask, position: int) -> Verdict:
@@ -319,7 +318,6 @@ class ValidationStore(LockedFolder):
             write_json(self.path / "summary.json", summarise(verdicts, mode))
 
     def _read(self, *, resume: bool) -> dict[tuple[str, Mode, str | None], Verdict]:
-        """The final verdicts, by task, mode and version."""
         # Settings that are missing or damaged are written anew, since each row says what it was a verdict on.
         with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
             number = json.loads((self.path / layout.VALIDATION_SETTINGS).read_bytes())["format"]
@@ -505,7 +503,6 @@ async def _fill_in(
     concurrency: int,
     progress: bool,
 ) -> None:
-    """Give each task that has no verdict one."""
     outcomes: Counter[str] = Counter(verdict.reason for verdict in verdicts if verdict)
 
     async def check(position: int) -> None:

@@ -107,7 +107,6 @@ def stdout_kept_clear(is_wanted: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def plain_warnings() -> Iterator[None]:
-    """Shows vfnb's own warnings as one line, with no source location."""
     from vfnb.records.errors import VfnbWarning
 
     def show(message: Warning | str, category: type[Warning], *details: Any, **options: Any) -> None:

@@ -96,7 +96,6 @@ def _find_earlier_runs(sources: Sources) -> list[SavedConfig]:
 
 
 def _read_resume(sources: Sources) -> None:
-    """Turn `--resume FOLDER` into the flags that name that run."""
     value = sources.given.get("resume")
     if not isinstance(value, str):
         return

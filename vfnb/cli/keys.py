@@ -207,7 +207,6 @@ def _known_values(kind: type[BaseModel], table: Table, place: Key, root: type[Ba
 
 
 def _fill_in_headers(place: Key, owner: Table) -> None:
-    """Ask for each header that a saved config only names."""
     headers, from_env = owner["headers"], owner.get("headers_from_env")
     given = {name: value for name, value in headers.items() if value is not None}
     supplied = {name.lower() for name in (*given, *(from_env if isinstance(from_env, dict) else ()))}

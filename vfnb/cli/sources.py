@@ -155,7 +155,6 @@ class Sources:
 
     @property
     def given(self) -> Table:
-        """What the user said this time."""
         return merged(*self.files, self.flags)
 
     def table(self) -> Table:
@@ -168,7 +167,6 @@ class Sources:
         return copy.deepcopy(_without_hosted(table))
 
     def names_another(self, env: Any) -> bool:
-        """Whether the user has named an environment other than that table's."""
         ids = get(env, "taskset.id"), get(self.given, "env.taskset.id")
         return all(ids) and short_name(ids[0]) != short_name(ids[1])
 

@@ -201,7 +201,6 @@ class RunRequest:
         )
 
     def runner(self, prepared: PreparedRun) -> EpisodeRunner:
-        """Raises ConfigError for what cannot run on the executor."""
         return self.executor._runner(prepared) if self.executor else LocalRunner(prepared)
 
     def launch(self, prepared: PreparedRun, abandoned: threading.Event) -> Launch:
@@ -413,5 +412,4 @@ class NewEpisodes(EpisodeSource):
 
 
 def _replies(episode: Episode) -> list[str]:
-    """The role of each call that was answered."""
     return [trace.agent.name for trace in episode.traces for call in trace.calls if call.node is not None]

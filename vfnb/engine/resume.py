@@ -247,7 +247,6 @@ class _Survey:
         return True
 
     def _can_be_finished(self, task: AnyTask, episode: Episode) -> bool:
-        """Whether scoring alone would give it what it lacks."""
         if episode.status == "failed":
             return False
         if not any(map(owes_scores, episode.traces)):

@@ -104,7 +104,6 @@ class EpisodeSource(ABC):
         """While open, gives each owed episode with the work that fills it in."""
 
     def admits(self, in_flight: int) -> bool:
-        """Whether another episode may start now."""
         return True
 
     def review(self, episode: Episode) -> bool:
@@ -202,7 +201,6 @@ class Scheduler:
                 self.notify("Stopping once the episodes in flight have ended.", is_warning=False)
 
     def notify(self, text: str, is_warning: bool = True) -> None:
-        """Say something once."""
         if text not in self._notices:
             self._notices[text] = Notice(text, is_warning)
             if self._loop:

@@ -54,14 +54,12 @@ def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]
 
 
 def _describe_role(role: Role) -> dict[str, Any]:
-    """Only what it sets itself."""
     described = role.model_dump(exclude_unset=True, exclude={"model", "tools"})
     own_model = {"client": describe_model(role.model), "model_sampling": role.model.sampling} if role.model else {}
     return described | own_model | ({} if role.tools is None else {"has_own_tools": True})
 
 
 def describe_scoring(context: RunContext) -> Settings:
-    """Enough for `scoring_differences`."""
     signals = {
         key: {"weight": bound.signal.weight, "version": bound.version}
         for task_setup in context.setups.all()

@@ -70,7 +70,6 @@ class UnsavedRun:
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
-        """Connections and shared tools last as long as this does."""
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             await self._context.open(stack, self.warn, to_play=True)
             yield self
@@ -207,7 +206,6 @@ async def run_in_task(
 
 
 def task_at(taskset: Taskset, i: Any) -> AnyTask:
-    """It may have to load the tasks."""
     if isinstance(i, bool) or not isinstance(i, numbers.Integral):
         raise ConfigError(f"i is a task's position, such as 0, not {one_line(repr(i), 60)}.")
     try:

@@ -340,7 +340,6 @@ def _docstring_and_fields(kind: type) -> object:
 
 
 def _members(kind: type) -> tuple[Any, ...]:
-    """A class's attributes, without those that Python or a library added."""
     members = {}
     for name, member in vars(kind).items():
         function = member.__func__ if isinstance(member, staticmethod | classmethod) else member

@@ -87,7 +87,6 @@ class Package:
         return module not in self._running and is_helper(module)
 
     def add_data(self, name: str, suffix: str, content: bytes) -> str:
-        """Add a generated file to `_data/`, and return its name there."""
         stem = re.sub(r"\W+", "_", name.lower()).strip("_") or "values"
         chosen = next(name + suffix for name in numbered(stem) if f"_data/{name}{suffix}" not in self.files)
         self.files[f"_data/{chosen}"] = content

@@ -85,7 +85,6 @@ class Keys:
         return sorted(found, key=lambda value: (-len(value), value))
 
     def are_in(self, value: Any) -> bool:
-        """Whether plain data holds a secret."""
         if isinstance(value, Mapping):
             named = (looks_secret(str(key), item, in_data=True) for key, item in value.items() if type(item) is str)
             return any(named) or self.are_in([*value, *value.values()])

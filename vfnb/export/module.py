@@ -72,7 +72,6 @@ class Module:
             self.wanted += [(other, namespace) for other in names_read(text) if other != name]
 
     def assign(self, wish: str, value: Any, text: str) -> str:
-        """Give a value a new name, so that all who hold it get the same object."""
         name = self.names[id(value)] = self.claim(wish, value)
         self.add(name, f"{name} = {text}")
         return name
@@ -128,7 +127,6 @@ class Module:
 
 
 def names_read(text: str) -> list[str]:
-    """The globals that a statement and its functions read."""
     read = list(use_of(compiled(text)).read)
     for node, parent in Source(text).parents.items():
         if isinstance(node, ast.Call) and last_name(node.func) in ("query", "eval") and node.args:

@@ -291,7 +291,6 @@ def project_files(
     variables: Sequence[str] = (),
     notes: Sequence[str] = (),
 ) -> dict[str, bytes]:
-    """The files beside the package, by path."""
     names = {"name": project_name(module), "module": module}
     listed = "".join(f"\n    {json.dumps(line)}," for line in dependencies) + "\n" * bool(dependencies)
     texts = {
@@ -313,7 +312,6 @@ def _section(title: str, items: Sequence[str]) -> str:
 
 
 def scaffold(module: str, *, with_tool: bool, with_harness: bool) -> dict[str, bytes]:
-    """The files of a new environment, by path."""
     additions, extras = _TOOL * with_tool, "\n        tools=[multiply]," * with_tool
     if with_harness:
         additions += (_ANSWER_WITH_TOOL if with_tool else _ANSWER) + _HARNESS

@@ -82,12 +82,10 @@ def is_library(module: str | None) -> bool:
 
 
 def is_helper(module: str | None) -> bool:
-    """Whether it is a module of the user's that can be copied whole."""
     return location(module) is not None and not is_library(module)
 
 
 def is_own(value: Any) -> bool:
-    """Whether a function, class or module is the user's."""
     if isinstance(value, FunctionType):
         return not is_library(value.__globals__.get("__name__"))  # `functools.wraps` changes `__module__`.
     return not is_library(value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None))
@@ -309,7 +307,6 @@ def layers(value: Any, depth: int = 6) -> Iterator[FunctionType]:
 
 
 def methods_of(kind: type) -> list[FunctionType]:
-    """The functions that were written in its body."""
     return [
         function
         for member in vars(kind).values()

@@ -186,7 +186,6 @@ class Writer:
         return Code(f"{self.expression(owner)}.{name}")
 
     def support(self, function: str, /, *arguments: Any, **keywords: Any) -> Code:
-        """A call to a function of the package's `_support.py`."""
         name = self.module.add_import(self.module.claim(function, sys.intern(function)), "._support", function)
         return self.call(Code(name), *arguments, **keywords)
 
@@ -344,7 +343,6 @@ class Writer:
         return {name: self.expression(classes[name.id]) for name in names if name.id in classes}
 
     def _bind(self, name: str, namespace: Namespace) -> None:
-        """Make one of the user's globals hold the same value in the module."""
         if name == "display" and name not in namespace and hasattr(builtins, name):
             self.module.add_import(name, "IPython.display", name)
         if name not in namespace or not is_users_global(name, namespace[name]):
@@ -428,7 +426,6 @@ class _Pickler(pickle.Pickler):
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    """All that a list, tuple or dict holds, at any depth."""
     if type(value) in (dict, list, tuple):
         for item in value.values() if type(value) is dict else value:
             yield item

@@ -50,7 +50,6 @@ def load(id_or_path: str | os.PathLike[str], /, **config: Any) -> Env:
 
 
 def load_config(env: Mapping[str, Any]) -> Env:
-    """The Env that the `env` table of an eval config describes. Text is converted to each setting's type."""
     table = as_table(env, "env")
     taskset = as_table(table.pop("taskset", None), "env.taskset")
     module, taskset["id"] = find_module(taskset.get("id", ""))

@@ -60,7 +60,6 @@ _USUAL_POOL = {"type": "elastic", "multiplex": 32}
 
 
 def as_table(value: Any, label: str) -> dict[str, Any]:
-    """A table, or its JSON, as a new dict."""
     if isinstance(value, str):
         value = converted(value, dict[str, Any] | None, label, else_text=True)
     if value is not None and not isinstance(value, Mapping):
@@ -228,7 +227,6 @@ def model_from(name: Any, client: Any, label: str, dialect: Any = "auto") -> Mod
 
 
 def role_from(value: Any, label: str) -> Role:
-    """The Role that a table such as `env.agent` describes."""
     if isinstance(value, Role | Model):
         return value if isinstance(value, Role) else Role(model=value)
     table = without_nulls(value, label)
@@ -276,7 +274,6 @@ def _sandbox(table: dict[str, Any], label: str) -> dict[str, Any]:
 
 
 def runtime_from(value: Any, label: str) -> dict[str, Any]:
-    """A runtime's table in our keys."""
     table = _with_lists(without_nulls(value, label))
     path = table.pop("import_path", None)
     if (table.get("type") == "custom") != bool(path):
@@ -302,7 +299,6 @@ def _with_lists(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def apply_env_table(env: Env, table: dict[str, Any]) -> None:
-    """Set the flow and the roles of an Env of vfnb's own style, from an `env` table."""
     own = without_nulls({key: value for key, value in table.items() if key not in COMMON_KEYS}, "env")
     before = as_flow(env.flow)
     flow_id = table.get("id")
@@ -332,7 +328,6 @@ def apply_env_table(env: Env, table: dict[str, Any]) -> None:
 
 
 def apply_common(flow: Flow, table: dict[str, Any]) -> None:
-    """Set the limits and retries that any flow takes from an `env` table."""
     if "max_concurrent_agents" in table:
         limit = table["max_concurrent_agents"]
         flow.max_concurrent_agents = converted(limit, int | None, "env.max_concurrent_agents")
@@ -361,7 +356,6 @@ def _named_flow(flow_id: Any, own: Flow) -> type[Flow] | None:
 
 
 def _settings_of(flow: Flow) -> dict[str, Any]:
-    """Its plain attributes, with their types."""
     members = inspect.getmembers_static(flow, lambda value: type(value) in (bool, int, float, str))
     return {name: type(value) for name, value in members if name[0] != "_" and not hasattr(Flow, name)}
 

@@ -126,7 +126,6 @@ class HttpBackend(Backend):
         return (await self._exchange(request))[0]
 
     async def _exchange(self, request: Request) -> tuple[Response, Json]:
-        """The reply, and the body that it was read from."""
         while True:
             body = self._dialect.encode(request, self._stream)
             answer = await self._transport.send(self._route, body)

@@ -225,7 +225,6 @@ def check_keys(model: Model) -> None:
 
 
 def renamed_model(model: Model, name: str) -> Model:
-    """Another model at the same endpoint."""
     if spec_of(model).kind != "endpoint" and name != model.name:
         raise ConfigError(f"A role asks for {name!r} at the run's endpoint, but {model.name} has no endpoint.")
     other = copy.copy(model)

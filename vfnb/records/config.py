@@ -71,7 +71,6 @@ def read_document(file: Path, label: str) -> Any:
 
 
 def overlaid(under: Config, over: BaseConfig) -> Config:
-    """`under`, with whatever was set on `over` laid over it."""
     if under._gives_way_to(over):
         return cast(Config, over)
     changes = {name: _overlay(getattr(under, name, None), getattr(over, name)) for name in over.model_fields_set}
@@ -157,7 +156,6 @@ def grant_retry(config: RetryConfig, error: Error, used: dict[int | None, int]) 
 
 
 def rule_for(config: RetryConfig, error: Error) -> int | None:
-    """The position of the first rule that matches."""
     return next((position for position, rule in enumerate(config.rules) if _matches(rule, error)), None)
 
 

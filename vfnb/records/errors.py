@@ -270,7 +270,6 @@ def describe(error: BaseException) -> str:
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not vfnb's own."""
     frame = error.__traceback__
     while frame and frame.tb_frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.tb_next

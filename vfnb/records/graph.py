@@ -108,7 +108,6 @@ class Branch:
 
 
 def path_to(nodes: Sequence[MessageNode], leaf: int) -> list[int]:
-    """Node indexes from the root to `leaf`."""
     path = [leaf]
     # Parents precede children; checking that keeps a damaged record from looping for ever.
     while (parent := nodes[path[-1]].parent) is not None and 0 <= parent < path[-1]:

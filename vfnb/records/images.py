@@ -23,7 +23,6 @@ SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 def images_in(value: Any, is_one: Callable[[Any], bool] = is_content_image, depth: int = _MAX_DEPTH) -> list[Any]:
-    """The images in a value, or in its lists and dicts."""
     if is_one(value):
         return [value]
     if type(value) not in (list, tuple, dict) or not depth:

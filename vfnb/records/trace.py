@@ -76,7 +76,6 @@ class Forfeit(TaskError):
 
 
 def reason_of(value: object) -> str | None:
-    """The reason of what a signal returned, ready to be saved."""
     return savable(value.reason) if isinstance(value, Score) else None
 
 

@@ -100,7 +100,6 @@ class EnvSpec:
 
 
 def env_spec_of(env: "Env") -> EnvSpec:
-    """An Env's settings as they are now, checked."""
     if env.system_prompt is not None and not isinstance(env.system_prompt, str):
         raise ConfigError(f"system_prompt must be text, not {type(env.system_prompt).__name__}.")
     if isinstance(env.agent, Role):
@@ -203,7 +202,6 @@ class RunContext:
                 check_keys(model)
 
     def check_task(self, task: AnyTask) -> None:
-        """Raise ConfigError if no episode can be made of one of the Env's tasks."""
         task._check_playable()
         task_setup = self.setups.of(task)
         task_setup.check(task.data)

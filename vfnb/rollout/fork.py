@@ -25,7 +25,6 @@ class Fork:
     """Nodes that came out otherwise this time, and were given their saved text."""
 
     def saved_replies(self, position: int, role: str) -> "SavedReplies | None":
-        """For the trace that starts at this position in the episode."""
         matches = position < len(self.traces) and self.traces[position].agent.name == role
         return SavedReplies(self, position) if matches and not self.is_reached else None
 

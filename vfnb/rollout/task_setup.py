@@ -46,7 +46,6 @@ class Hook:
 
 
 def signals_for(task: AnyTask, env_spec: "EnvSpec | None") -> tuple[Sequence[Signal], Sequence[Signal]]:
-    """The task's signal methods and the Env's functions, as the configs leave them."""
     with_rewards = not (env_spec and env_spec.replace_rewards)
     methods = [signal for signal in signals_of(type(task)) if with_rewards or signal.kind != "reward"]
     functions = list(env_spec.functions) if env_spec else []

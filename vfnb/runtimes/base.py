@@ -367,7 +367,6 @@ async def link_port(client: Runtime, server: Runtime, port: int) -> None:
 
 
 async def stop_all(runtimes: list[Runtime | None]) -> None:
-    """Stop each, even if another fails to."""
     stops = [asyncio.create_task(runtime.stop()) for runtime in runtimes if runtime]
     await asyncio.gather(*stops, return_exceptions=True)
     await asyncio.gather(*stops)  # Raises the first failure.

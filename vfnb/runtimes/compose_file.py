@@ -60,7 +60,6 @@ def fit_workspace(service: Model, config: RuntimeConfig, folder: Path) -> None:
 
 
 def apply_limits(model: Model, workspace: str, config: RuntimeConfig, *, is_trusted: bool) -> None:
-    """Give every service limits, and the workspace the config's own limits and mounts."""
     for service in model["services"].values():
         # Compose refuses a limit that is given in both of its spellings.
         limits = ((service.get("deploy") or {}).get("resources") or {}).pop("limits", None) or {}

@@ -191,7 +191,6 @@ def _imported(spec: str, edited: int | None) -> Any:
 
 
 def _default_type(config: RuntimeConfig) -> str:
-    """The first backend that isolates and works on this machine."""
     if config.image:
         return "docker"
     problems = []

@@ -145,7 +145,6 @@ class ManagedDeployment(Deployment):
             raise owned_by("unknown", error) from None
 
     async def stop_workspace(self) -> None:
-        """Stop the agent's sandbox. The services go on."""
         if not self._is_borrowed and self._group.workspace:
             await self._group.workspace.stop()
         await self.require_services()

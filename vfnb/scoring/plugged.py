@@ -80,7 +80,6 @@ class SignalSettings(BaseConfig):
 
 
 def read_signal_settings(given: Any) -> SignalSettings:
-    """From a dict, or a TOML or JSON file."""
     if isinstance(given, str | os.PathLike):
         given = read_document(Path(given).expanduser(), "The config")
     return as_config(SignalSettings, given, "config")
@@ -89,7 +88,6 @@ def read_signal_settings(given: Any) -> SignalSettings:
 def plug(
     settings: SignalSettings, methods: Sequence[Signal], functions: Sequence[Signal], *, with_rewards: bool
 ) -> tuple[list[Signal], list[Signal]]:
-    """A task's methods and an Env's functions, as the settings leave them."""
     methods, functions = list(methods), list(functions)
     tables: dict[Kind, Mapping[str, MetricConfig | StopConfig]] = {"metric": settings.metrics, "stop": settings.stops}
     if with_rewards:

@@ -80,7 +80,6 @@ class BoundSignal:
             check()
 
     def was_edited(self, depth: Depth) -> bool:
-        """Whether something that this signal reads has changed since it was bound."""
         return self.digest(depth) != self._digests[depth]
 
     async def call(self, task: object, trace: Trace, pool: ProcessPool) -> Any:
@@ -210,7 +209,6 @@ class Scorer:
         return not self.outdated(trace) and not self.reweighted(trace)
 
     def reweighted(self, trace: Trace) -> list[str]:
-        """Keys of the signals whose weight is no longer the one on this trace."""
         saved = ((bound, trace.signals.get(bound.key)) for bound in self.rewards)
         return [bound.key for bound, run in saved if run and run.weight != bound.signal.weight]
 
@@ -240,7 +238,6 @@ class Scorer:
         self.settle(trace)
 
     def reweight(self, trace: Trace) -> None:
-        """Give saved scores their signals' present weights."""
         for key in self.reweighted(trace):
             run, weight = trace.signals[key], self.signals[key].signal.weight
             for reward in filter(None, map(trace.rewards.get, run.rewards)):
@@ -272,7 +269,6 @@ def unfinished(trace: Trace) -> list[str]:
 
 
 def forget(trace: Trace, keys: Collection[str]) -> None:
-    """Remove all that these signals left on the trace."""
     for run in filter(None, [trace.signals.pop(key, None) for key in keys]):
         for name in run.rewards:
             trace.rewards.pop(name, None)

@@ -226,7 +226,6 @@ class WorkerPool:
         task.add_done_callback(self._tasks.discard)
 
     async def _supervise(self) -> None:
-        """Keep one worker running."""
         failed_starts = 0
         while not self.is_closing and (self.recovers or not self.fault):
             await asyncio.sleep(_RESTART_SECONDS if self.fault else 0)

@@ -93,7 +93,6 @@ class RunRequest(BaseModel):
 
 
 def check_installed() -> None:
-    """Raise ImportError now, with the line that installs what is missing."""
     _ = msgpack.packb, zmq.Context
 
 

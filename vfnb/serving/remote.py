@@ -77,7 +77,6 @@ class Connection:
             del self._inboxes[request_id.encode()]
 
     def cancel(self, request_id: str) -> None:
-        """Have the server end a run, which then replies."""
         self._send(uuid.uuid4().hex, "cancel", {"request_id": request_id})
 
     def _send(self, request_id: str, method: str, payload: Row) -> None:
@@ -114,7 +113,6 @@ def _take(frames: list[bytes], on_delta: Callable[[Delta], None] | None) -> Row 
 
 @contextlib.asynccontextmanager
 async def connect(address: str, keys: Keys | None = None) -> AsyncIterator[Connection]:
-    """Raises ConfigError if no server lets it in."""
     from zmq.utils.monitor import parse_monitor_message
 
     with zmq_asyncio.Context() as context, contextlib.ExitStack() as stack:

@@ -150,7 +150,6 @@ class Front:
         self._open: dict[Origin, RequestJob] = {}
 
     def bind(self, stack: contextlib.AsyncExitStack, address: str, keys: Keys | None) -> str:
-        """Returns the address, with the port that was chosen."""
         context = stack.enter_context(zmq_asyncio.Context())
         self._socket = socket = new_socket(context, zmq.ROUTER, address)
         stack.callback(socket.close, _GOODBYE_MILLISECONDS)
@@ -208,7 +207,6 @@ class Front:
 
 
 def _read(frames: list[bytes]) -> tuple[str, dict[str, Any]]:
-    """A request's method and payload, from the frames after its id."""
     if len(frames) != 2:
         raise ConfigError(f"A request has 3 frames (id, method, payload), not {len(frames) + 1}.")
     method, data = frames[0][:100].decode(errors="replace"), frames[1]

@@ -75,12 +75,10 @@ class Catalogue:
         """The classes and configs that its tasks have in common."""
 
     def _load(self) -> dict[str, list[AnyTask]]:
-        """The taskset's own tasks, by hash."""
         tasks = itertools.islice(self._taskset, None if self._taskset.bounded else _OF_AN_ENDLESS_TASKSET)
         return grouped(tasks, lambda task: task.hash)
 
     async def pack(self, request: RunRequest) -> bytes:
-        """A request and its task, pickled for a worker."""
 
         def refer(value: Any) -> int | None:
             return self.shared.index(value) if isinstance(value, type | TaskConfig) and value in self.shared else None

@@ -125,7 +125,6 @@ def _pack_tasks(tasks: Sequence[AnyTask], shared: dict[int, Any]) -> dict[int, b
 
 
 def _put(value: Any, table: dict[int, Any]) -> int:
-    """Put a value in a table, and return the key by which a pickle can refer to it."""
     table[id(value)] = value
     return id(value)
 
@@ -303,7 +302,6 @@ def _is_for_this_machine(own: Any, sent: Any) -> bool:
 
 
 def _faults(cargo: Cargo, tasks: Sequence[AnyTask]) -> list[str]:
-    """A line for each part of the Env that cannot be pickled, or else for the first such task."""
     spec = cargo.env_spec
     parts: list[tuple[str, Any]] = [
         *((f"the {signal.kind} {signal.name}", signal.function) for signal in spec.functions),

@@ -127,7 +127,6 @@ def env_name(settings: Row) -> str | None:
 
 
 def plugged_rewards(settings: Row) -> set[str]:
-    """The names of the rewards that a run's config added to those of its package."""
     task = _table(_table(_table(settings, "env"), "taskset"), "task")
     judges = [judge.get("name") or judge.get("id") for judge in task.get("judges") or () if isinstance(judge, dict)]
     rewards = _table(task, "rewards")

@@ -70,7 +70,6 @@ def read_manifest(path: Path) -> Manifest:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The resolved config; empty if it is missing."""
     return _read_json(path / SETTINGS) if (path / SETTINGS).exists() else {}
 
 

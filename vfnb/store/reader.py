@@ -75,7 +75,6 @@ class RowReader:
             yield entries, functools.partial(self._line_of, stream)
 
     def episodes_of(self, slots: Iterable[Slot]) -> list[Episode]:
-        """The current episodes of those slots that have one."""
         with self._lock, self.snapshot() as (_, line_of):
             return [parse_episode(line_of(self._index[slot])) for slot in slots if slot in self._index]
 
@@ -116,7 +115,6 @@ class RowReader:
         self._stamp: tuple[int, ...] = ()
 
     def _scan(self, stream: BinaryIO, extract: Callable[[Row, Entry], T] | None) -> dict[Slot, T]:
-        """Index the lines that are new since the last scan."""
         stamp = self._stamp_of(stream)
         stream.seek(self._end - len(self._last_line))
         is_same_file = stamp[:1] == self._stamp[:1] and stream.read(len(self._last_line)) == self._last_line

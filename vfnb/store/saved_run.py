@@ -62,7 +62,6 @@ class SavedRun:
 
     @classmethod
     def of(cls, run_or_path: Any) -> "SavedRun":
-        """What a Run reads from, or the run at a path."""
         if isinstance(saved := getattr(run_or_path, "_saved", None), SavedRun):
             return saved
         if isinstance(run_or_path, str | os.PathLike):

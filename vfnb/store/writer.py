@@ -251,7 +251,6 @@ def find(run_id: str) -> list[bytes]:
 
 
 def release(run_id: str) -> None:
-    """Forget the rescued rows, once they are in the run's own files."""
     _rescued.pop(run_id, None)
     for file in _files(run_id):
         with contextlib.suppress(OSError):

@@ -255,7 +255,6 @@ def show_briefly(
 
 
 def kernel_version() -> tuple[int, ...] | None:
-    """ipykernel's major and minor version, if this code runs in a kernel."""
     shell = running_shell()
     if getattr(shell, "kernel", None) is None or "ipykernel" not in sys.modules:
         return None

@@ -76,7 +76,6 @@ class CodeUse:
 
 @functools.lru_cache(maxsize=4096)
 def use_of(code: CodeType) -> CodeUse:
-    """What a code object uses, together with those nested in it."""
     steps = [step for step in dis.get_instructions(code) if step.opname not in PADDING]
     nested = [use_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
     read = [

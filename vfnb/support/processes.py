@@ -84,7 +84,6 @@ class Channel:
             await self._writer.drain()
 
     async def receive(self) -> bytes:
-        """Raises EOFError once the peer is gone, with the cause as its text."""
         try:
             return await self._reader.readexactly(_LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))[0])
         except (OSError, EOFError):
@@ -187,7 +186,6 @@ class WorkerFailure(Exception):
 
 
 def pack(value: object) -> bytes:
-    """Pickle a value, with any functions and classes from cells that it needs."""
     return dump(value, copies_decorated=True)
 
 

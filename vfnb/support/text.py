@@ -48,7 +48,6 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, width: int = 80) -> str:
-    """The start of the text on one printable line."""
     line = printable(" ".join(text[: width * 8].split()))
     return line if len(line) <= width and len(text) <= width * 8 else line[: width - 1] + "…"
 

@@ -218,7 +218,6 @@ def spelling(column: object) -> str:
 
 
 def columns_named_by(prompt: PromptSource, answer: str | None) -> frozenset[str]:
-    """The field names of what may be columns in `prompt=` and `answer=`."""
     texts = [text for text in (prompt, answer) if isinstance(text, str)]
     in_braces = [name for text in texts for name in re.findall(r"\{([^{}]+)\}", text)]
     return frozenset(filter(None, map(field_name, [*texts, *in_braces])))
@@ -239,7 +238,6 @@ def as_row(item: Any, position: int) -> Row:
 
 
 def _frame_rows(frame: "pd.DataFrame") -> list[Row]:
-    """A DataFrame's rows as plain Python values, with None for what is missing."""
     if frame.columns.has_duplicates:
         raise ConfigError(f"The DataFrame has two columns called {frame.columns[frame.columns.duplicated()][0]!r}.")
     named_index = [name for name in frame.index.names if name is not None and name not in frame.columns]

@@ -161,7 +161,6 @@ class GRPOReward:
         return printable(f"<GRPOReward of {self.__name__}>")
 
     def _task(self, idx: int, digest: str, prompt: list[Row]) -> AnyTask:
-        """The task that a row of the trainer's dataset stands for."""
         task = self._tasks.get((idx, digest))
         if task is None:
             raise ConfigError(
@@ -197,7 +196,6 @@ class GRPOReward:
         return episodes
 
     def _explain(self, episode: Episode) -> None:
-        """Warn of a missing score, once for each cause."""
         marks = Marks(episode)
         stop = next((trace.info["scoring_skipped"] for trace in episode.traces if "scoring_skipped" in trace.info), "")
         cause = f"{stop} skips scoring" if stop else one_line(marks.why_unscored, 300)

@@ -177,7 +177,6 @@ class _Searcher:
         return scores, [describe_episode(episode, prompt, columns) for episode in episodes if split == "train"]
 
     async def propose(self, request: str) -> str | None:
-        """The reflection model's new prompt, if it is worth trying."""
         (parent, parent_reward), name = self._parent, f"{self._round:03d}/reflection"
         self.found.activity = f"reflecting on candidate {parent.candidate}"
         asking, model = self._new_env([request], name="reflection"), self._request.reflection_model
@@ -393,7 +392,6 @@ def _after_reasoning(reply: str) -> str:
 
 
 def describe_episode(episode: Episode, prompt: str, columns: Sequence[str]) -> dict[str, str]:
-    """What the reflection model is shown of an episode."""
     is_alone = len(episode.traces) == 1
     talk = (("" if is_alone else f"[{trace.agent.name}]\n") + _talk(trace, prompt) for trace in episode.traces)
     described = {"Conversation": keep_ends("\n\n".join(talk), _LONGEST_CONVERSATION)}

@@ -224,7 +224,6 @@ class Journal(LockedFolder):
         self.steps = self._saved.steps
 
     def open(self, resume: Resume) -> None:
-        """Take over the steps of the search that is there, if any."""
         if (self.path / SEARCH_JOURNAL).exists():
             self._take_over(resume)
         self._save()

@@ -149,7 +149,6 @@ def make_agent(config: AgentConfig) -> Agent:
 
 
 def role_of(config: AgentConfig, label: str, default_harness: Any = "null") -> native.Role:
-    """The role with verifiers' defaults. `default_harness` is an id or a Harness class."""
     table = what_is_set(config)
     table["runtime"] = {"allow": ["*"]} | runtime_table(config.runtime, f"{label}.runtime")
     settings = config.harness or HarnessConfig()

@@ -311,7 +311,6 @@ def _env_class(module: ModuleType, env_id: str) -> type[Env[Any]]:
 
 
 def common_settings(config: EnvConfig) -> dict[str, Any]:
-    """The keys of an `env` table that every flow takes."""
     return dict(config) | {"timeout": what_is_set(config.timeout)}
 
 

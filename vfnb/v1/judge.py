@@ -364,7 +364,6 @@ def load_judge(config: JudgeConfig) -> Judge[Any, Any]:
 
 
 def resolve_judge_config(entry: Any) -> JudgeConfig:
-    """An entry of `judges`, as the config class of the judge that it names."""
     judge_id = entry.id if isinstance(entry, JudgeConfig) else as_table(entry, "A judge").get("id")
     if not judge_id:
         raise ConfigError("Each of the judges needs an id: reference, rubric, or a package that exports a Judge.")
@@ -389,7 +388,6 @@ def judge_question(task: TaskData, question_field: str) -> str:
 
 
 def judge_response(trace: Trace, view: JudgeView) -> str:
-    """What a judge is to read of the trace."""
     return trace.last_reply if view == "last_reply" else trace.transcript
 
 

@@ -263,7 +263,6 @@ def taskset_source(config: TasksetConfig) -> tuple[ModuleType, type[Taskset[Any,
 
 
 def resolve_taskset_config(table: Mapping[str, Any], module: ModuleType | None = None) -> TasksetConfig:
-    """A `taskset` table, as the config class of the taskset that it names."""
     module = module or import_taskset(table["id"])
     kind = the_one(module, Taskset)
     name = Path(table["id"]).stem if Path(table["id"]).is_absolute() else table["id"]

@@ -85,7 +85,6 @@ class Toolset(toolset.Toolset[ConfigT, StateT]):
 
 
 def as_tools(listed: Iterable[Any], *, shared: bool) -> list[Any]:
-    """What a `toolsets` method gave, as an Env takes it."""
     return [_checked(item, shared) if isinstance(item, Toolset) else item for item in listed]
 
 

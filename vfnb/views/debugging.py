@@ -100,7 +100,6 @@ class _Session:
 
 
 def _raise_faults_of_workers(episode: Episode, signals: Mapping[str, Any]) -> None:
-    """Raise for a signal that failed in a worker process, from which only the exception's text comes back."""
     for error in transcript.errors_of(episode):
         if error.traceback and error.signal and error.signal in signals and signals[error.signal].signal.process:
             fix = "It ran in another process, where %debug cannot go. Leave process=True out while you debug it."

@@ -47,7 +47,6 @@ class Menu(widgets.Dropdown):  # type: ignore[misc]
         self.offer(list(names))
 
     def offer(self, names: list[str]) -> None:
-        """Replace the names, and keep the choice if it is still among them."""
         chosen = self.value
         self.options = [(self._first, ""), *((one_line(name, 40), name) for name in names)]
         self.index = names.index(chosen) + 1 if chosen in names else 0

@@ -281,7 +281,6 @@ def _of(role: str, label: str) -> str:
 
 
 def _coverage(summaries: Mapping[str, Summary], by: By) -> str:
-    """The note on what a plot shows and what it leaves out."""
     if by:
         return "; ".join(f"{role}: {counts_in_words(summary)}" for role, summary in summaries.items())
     summary = summaries[""]
@@ -433,7 +432,6 @@ def _draw_pass_curves(ax: Axes, groups: list[list[float]], largest: int, thresho
 
 
 def _sizes(traces: list[Row]) -> tuple[float, int, bool]:
-    """Output tokens, the replies' characters, and whether any was truncated."""
     characters = sum(len(rows.last_reply(trace) or "") for trace in traces)
     return rows.billed(traces)[2], characters, rows.is_truncated(traces)
 

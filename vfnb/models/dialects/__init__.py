@@ -14,7 +14,6 @@ DialectName = Literal[ApiName, "vllm_tokens"]
 
 
 def client_class(name: str) -> type[DialectClient]:
-    """Only the module that is asked for is loaded."""
     return cast(type[DialectClient], importlib.import_module(f"{__name__}.{name}").Client)
 
 

@@ -271,7 +271,6 @@ def _join_text(deltas: list[Any]) -> str:
 
 
 def _merged(pieces: list[Json]) -> Json:
-    """Each field's last value that is not empty."""
     return pieces[0] | {key: value for piece in pieces for key, value in piece.items() if value}
 
 

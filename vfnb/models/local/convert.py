@@ -98,7 +98,6 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def converted(checkpoint: Checkpoint, shape: Architecture) -> Path:
-    """The folder of the converted model, which is made if it is not in the cache."""
     # A copy can keep a file's modification time, but not its change time.
     stats = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, checkpoint.weight_files())]
     source = checkpoint.name if checkpoint.is_from_hub else str(checkpoint.folder)

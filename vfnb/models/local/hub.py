@@ -60,7 +60,6 @@ def check_running() -> None:
 
 @contextlib.contextmanager
 def delay_exit() -> Iterator[None]:
-    """Keep the interpreter alive until the block ends."""
     mark = object()
     _in_native_code.add(mark)
     try:

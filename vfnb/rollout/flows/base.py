@@ -138,7 +138,6 @@ class Flow:
         return own
 
     def _check(self) -> None:
-        """Raise ConfigError for what would fail in every episode."""
         if not has_hook(self, "run") or not is_async(hook_code(self, "run")):
             raise ConfigError(f"The flow {flow_name(self)} needs `async def run(self, task, agents)`.")
         for hook, names in {"run": ("task", "agents"), "setup": ("agents",), "finalize": ("task", "episode")}.items():
@@ -287,7 +286,6 @@ class FlowFinalizer:
         settle_episode(episode)
 
     def undo(self, episode: Episode) -> None:
-        """Give each trace its own scores back."""
         for trace in episode.traces:
             if trace.own_scores:
                 _give(trace, trace.own_scores)

@@ -91,7 +91,6 @@ class History:
         return messages[len(known) :]
 
     def add_reply(self, place: HistoryNode, sent: AssistantMessage, seen: AssistantMessage, usage: Usage | None) -> str:
-        """Returns its receipt."""
         place.add(sent, seen, usage or place.usage)
         receipt = f"{RECEIPT}{len(self._by_receipt)}"
         self._by_receipt[receipt] = seen
@@ -178,7 +177,6 @@ class ProxyRecorder(ModelSession):
                 self._recording.notify_all()
 
     async def run_tool(self, call: ToolCall) -> Content:
-        """One of the Env's own tools, which the program has called."""
         config, trace, key = self._agent_context.role.harness, self._trace, call_key(call.name, call.arguments)
         if self._cleared[key]:
             self._cleared[key] -= 1

@@ -141,7 +141,6 @@ class BubblewrapRuntime(SupervisedRuntime):
 
 
 def problem() -> str | None:
-    """Why bubblewrap cannot be used on this machine, if it cannot."""
     if sys.platform != "linux":
         return "bubblewrap needs Linux."
     program = _program()

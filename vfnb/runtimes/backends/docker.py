@@ -285,7 +285,6 @@ def _mount_option(mount: Mount) -> str:
 
 
 def problem() -> str | None:
-    """Why no container can be run on this machine, if none can."""
     try:
         find_engine()
     except ConfigError as error:

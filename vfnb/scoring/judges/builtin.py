@@ -242,17 +242,14 @@ class RubricJudge(Judge):
 
 
 def evenly_spaced(choices: Sequence[str]) -> dict[str, float]:
-    """The scores of verdicts that are listed from worst to best: from 0 to 1."""
     return {choice: position / (len(choices) - 1) for position, choice in enumerate(choices)}
 
 
 def weighted_mean(criteria: Sequence[Any], scores: Mapping[str, float]) -> float:
-    """A rubric's score. Each criterion has a `weight`, and a `name` among the scores."""
     return math.fsum(item.weight * scores[item.name] for item in criteria) / math.fsum(item.weight for item in criteria)
 
 
 def read_rubric(file: Path) -> list[Any]:
-    """The criteria in a TOML or JSON file, unchecked."""
     document = read_document(file, "The rubric")
     criteria = document.get("criteria") if isinstance(document, dict) else document
     if not isinstance(criteria, list):

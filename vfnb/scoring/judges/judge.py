@@ -80,12 +80,10 @@ async def gather_calls(calls: Iterable[Awaitable[T]]) -> list[T]:
 
 
 def no_verdict(reason: str, text: str) -> NoVerdict:
-    """The error for a reply that cannot be read, which quotes the reply's end."""
     return NoVerdict(f"{reason}. It ended: {one_line(text[-200:], 200)!r}")
 
 
 def filled_in(schema: type[Filled], text: str) -> Filled:
-    """The JSON in a judge's reply, as that pydantic model."""
     value = json_values.json(text)
     if value is None:
         raise no_verdict("the judge gave no verdict as JSON", text)

@@ -46,7 +46,6 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
 def _values(text: str) -> dict[int, Any]:
-    """The values in the text, by the position at which each starts."""
     values: dict[int, Any] = {}
     end = 0
     while found := _VALUE_START.search(text, end):

@@ -171,7 +171,6 @@ def _ends_with_a_sum(rows: list[dict[str, str]]) -> bool:
 
 
 def _numbers(rows: list[dict[str, str]], name: str) -> list[float]:
-    """A column's values, if all are numbers."""
     cells = [row[name].strip() for row in rows if row[name].strip()]
     return [float(cell) for cell in cells] if all(map(_NUMBER.fullmatch, cells)) else []
 

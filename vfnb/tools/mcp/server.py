@@ -164,7 +164,6 @@ class Listener(Service):
 
 
 def listen(tools: Any, port: int, path: str | None, task: TaskData | None) -> Listener:
-    """Start to serve over HTTP, on the background loop."""
 
     async def start(path: str) -> Listener:
         try:

@@ -99,7 +99,6 @@ def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
 
 
 def message_text(message: Message) -> str:
-    """A message as plain text, with its tool calls and a mark for each image."""
     parts = [message.text]
     if isinstance(message.content, list):
         parts = [part.text if part.type == "text" else "(image)" for part in message.content]

@@ -233,7 +233,6 @@ class SearchProgress(Progress):
 
 
 def _latest_turn(episode: Episode) -> tuple[str, str]:
-    """An episode's age, and its last message or else why its call is being retried."""
     if not episode.traces:
         return "", ""
     trace = episode.traces[-1]
