@@ -37,7 +37,7 @@ from vfnb.rollout.flows.agentic_judge import AgenticJudge
 from vfnb.rollout.flows.base import Flow, FunctionFlow, SingleAgent, as_flow, flow_name
 from vfnb.rollout.flows.bundled import BestOfN, SimulatedUser
 from vfnb.runtimes.config import RuntimeConfig
-from vfnb.support.text import did_you_mean, on_offer
+from vfnb.support.text import did_you_mean, on_offer, one_line
 
 EVERY_ROLE = "*"
 """In an `env` table, settings that are laid over each role's."""
@@ -126,7 +126,9 @@ def read_file(path: Any, label: str) -> str:
         return Path(path).expanduser().read_text(encoding="utf-8")
     except (OSError, ValueError, TypeError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"{label} is the path of a text file, and {str(path)[:80]!r} is none: {reason}.") from None
+        raise ConfigError(
+            f"{label} is the path of a text file, and {one_line(str(path), 500)!r} is none: {reason}."
+        ) from None
 
 
 def json_or_text(text: str) -> Any:
