@@ -30,6 +30,15 @@ def test_each_format_and_alias_gives_the_same_config(config, at, name, text):
     assert (found["num_rollouts"], found["sampling"], found["vfnb"]["num_tasks"]) == (3, {"temperature": 0.5}, 2)
 
 
+def test_an_empty_list_in_a_yaml_file_stays_a_list(config, at):
+    Path("stop.yaml").write_text("[]")
+    assert config(at, "--sampling.stop @ stop.yaml")["sampling"] == {"stop": []}
+
+
+def test_a_flag_of_evals_with_no_value_is_not_ignored_by_another_command(vfnb, adds):
+    assert "There is no setting --model" in vfnb("validate adds.py -m", code=2).err
+
+
 def test_flags_win_over_files_wherever_they_stand_and_later_files_over_earlier(config, at):
     Path("a.toml").write_text("num_rollouts = 2\nmax_concurrent = 2\n[sampling]\nmax_tokens = 5\nseed = 1\ntop_k = 3")
     Path("b.toml").write_text("max_concurrent = 7\n[sampling]\nmax_completion_tokens = 6")

@@ -116,8 +116,8 @@ def test_resume_does_not_ignore_another_name_or_folder(vfnb, at, endpoint):
         assert "copy the run's folder" in vfnb("eval --resume out/a -n 2", flags, code=2).err
     assert files_in(".") == before
     vfnb("eval --resume out/a -o out --run.name a -n 2")
-    assert "There is no run" in vfnb("eval --resume a -o out -n 3", code=2).err
-    assert (len(vf.open_run("out/a")), endpoint.requests) == (2, 2)
+    vfnb("eval --resume a -o out -n 3")
+    assert (len(vf.open_run("out/a")), endpoint.requests) == (3, 3)
     assert "-o needs --run.name" in vfnb("validate adds.py -o out", code=2).err
 
 

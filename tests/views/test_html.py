@@ -2,6 +2,8 @@
 
 import asyncio
 import itertools
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -167,6 +169,24 @@ def test_the_rewards_slider_hides_nothing_at_its_full_range_and_keeps_near_value
     assert len(listed(explorer)) == 6
     explorer._range.index = (1, 1)
     assert listed(explorer) == [("0", "1"), ("0", "2")]
+
+
+def test_refresh_keeps_the_chosen_range_of_rewards():
+    explorer = scripted([[0, 0.25, 0.5, 1]]).explore()
+    explorer._range.index = (1, 2)
+    explorer.children[5].children[-1].click()
+    assert listed(explorer) == [("0", "1"), ("0", "2")]
+
+
+def test_duplicate_prompts_are_listed_next_to_each_other():
+    explorer = vf.Taskset.from_rows(["a", "b", "c", "A", "B"]).explore()
+    explorer._kind.value = "duplicates"
+    assert [int(idx) for idx, _ in listed(explorer)] == [0, 3, 1, 4]
+
+
+def test_the_card_of_an_env_does_not_wait_for_pandas():
+    source = "import sys, vfnb; vfnb.Env(['a'])._repr_html_(); sys.exit('pandas' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", source]).returncode == 0
 
 
 def test_the_run_explorer_works_on_a_live_run():

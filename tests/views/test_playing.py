@@ -125,6 +125,15 @@ async def rally(task, agents):
         await a.turn((await b.turn((await a.turn()).last_reply)).last_reply)
 
 
+async def test_a_mistaken_call_is_refused_and_takes_no_turn(play):
+    game = play(vf.Env(ROWS, rewards=[correct]))
+    for name, arguments in [(correct, {}), ("add", [1, 2])]:
+        with pytest.raises(vf.ConfigError, match="a tool's name and a dict of arguments"):
+            await game.call(name, arguments)
+    await game.reply("two")
+    assert game.episode.num_turns == 1
+
+
 async def test_with_several_roles_it_says_whose_turn_it_is(play):
     game = play(vf.Env(ROWS, rewards=[correct], flow=rally))
     assert await game.reply("ping") is None

@@ -129,17 +129,17 @@ class Diagnosis(Shown):
 
     def __repr__(self) -> str:
         passed = count(len(self.passed), "check")
-        lines = [f"Diagnosis of {self._frames.run.path.name}: {verdict_of(self)}, {passed} passed"]
+        lines = [f"Diagnosis of {self._frames.run.path.name}: {_verdict_of(self)}, {passed} passed"]
         for finding in self.findings:
             lines += [f"  {finding.check}: {finding.message}", f"    {finding.advice}"]
         lines += [f"  not checked, {line}" for line in self.not_checked]
         return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
-        return str(view("cards.objects.diagnosis_page")(self, self._results, self._frames))
+        return str(view("cards.objects.diagnosis_page")(self, _verdict_of(self), self._results, self._frames))
 
 
-def verdict_of(diagnosis: Diagnosis) -> str:
+def _verdict_of(diagnosis: Diagnosis) -> str:
     if diagnosis.findings:
         return count(len(diagnosis.findings), "finding")
     return "nothing found" if diagnosis.passed else "nothing to check"

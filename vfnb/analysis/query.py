@@ -101,7 +101,12 @@ class _Query:
 
     def __init__(self, frame: pd.DataFrame, variables: dict[str, Any]) -> None:
         self._frame, self._variables = frame, variables
-        self._names: dict[Any, Any] = {"index": frame.index.to_series(), "inf": np.inf, **dict(frame.items())}
+        self._names: dict[Any, Any] = {
+            "index": frame.index.to_series(),
+            "inf": np.inf,
+            "Inf": np.inf,
+            **dict(frame.items()),
+        }
         self._compared_with: defaultdict[Any, list[Any]] = defaultdict(list)
 
     def evaluate(self, query: str) -> Any:

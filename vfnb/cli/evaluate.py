@@ -30,7 +30,7 @@ from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.store import layout
-from vfnb.store.saved_run import SavedRun
+from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter, run_path, write_json
 from vfnb.support.text import count, one_line
 from vfnb.tasks.selection import SelectConfig
@@ -99,7 +99,9 @@ def _read_resume(sources: Sources) -> None:
     value = sources.given.get("resume")
     if not isinstance(value, str):
         return
-    run = SavedRun.open(value)
+    # With -o, the run may be given by its name alone.
+    under = Path(str(sources.flags.get("output_dir", "")), value).expanduser()
+    run = SavedRun.open(under if is_run(under) else value)
     if run.foreign:
         raise ResumeError(_not_ours(run.path))
     place = {"output_dir": str(run.path.parent), "run": {"name": run.path.name}}

@@ -391,12 +391,13 @@ def _yaml(text: str) -> Any:
     import yaml
 
     try:
-        return yaml.safe_load(text) or {}
+        content = yaml.safe_load(text)
     except yaml.MarkedYAMLError as error:
         # Its own message quotes the line, which may hold a header's value.
         raise ValueError(f"{error.problem} (at line {error.problem_mark and error.problem_mark.line + 1})") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
+    return {} if content is None else content
 
 
 def _with_nulls(value: Any) -> Any:
@@ -478,7 +479,8 @@ def _over(under: Any, over: Any) -> Any:
 
 
 def has(table: Any, dotted: str) -> bool:
-    return get(table, dotted, MISSING) is not MISSING
+    absent = object()
+    return get(table, dotted, absent) is not absent
 
 
 def get(table: Any, dotted: str, default: Any = None) -> Any:

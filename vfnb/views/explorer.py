@@ -242,8 +242,7 @@ class EpisodeExplorer(Browser):
             frame = frame[frame["truncated"]]
         elif self._stop.value:
             frame = frame[frame["stop_condition"] == self._stop.value]
-        # The full range also lets through episodes that have no reward.
-        if self._range.index != (0, len(self._range.options) - 1):
+        if self._is_narrowed():
             frame = frame[frame["rounded"].between(*self._range.value)]
         return frame
 
@@ -273,12 +272,17 @@ class EpisodeExplorer(Browser):
             seen = {trace.agent.name for entry in list(whole) or entries[:1] for trace in load(entry).traces}
         return roles_of(self._frames.run) if len(seen) > 1 or self._role.value else []
 
+    def _is_narrowed(self) -> bool:
+        # The full range also lets through episodes that have no reward.
+        return bool(self._range.index != (0, len(self._range.options) - 1))
+
     def _fit_range(self, rewards: list[float]) -> None:
-        """Give the slider a stop at each reward, or at about a hundred of them."""
+        """Give the slider a stop at each reward, or at about a hundred of them. A chosen range stays chosen."""
         self._range.disabled = len(rewards) < 2
         stops = [*rewards[: -1 : 1 + len(rewards) // _SLIDER_STOPS], rewards[-1]] if rewards[1:] else [0, 1]
+        low, high = self._range.value if self._is_narrowed() and rewards[1:] else (stops[0], stops[-1])
         self._range.options = [(f"\xa0{stop:g}\xa0", stop) for stop in stops]
-        self._range.index = 0, len(stops) - 1
+        self._range.index = sum(stop <= low for stop in stops[1:]), sum(stop < high for stop in stops[:-1])
 
 
 class TaskExplorer(Browser):
@@ -315,7 +319,7 @@ class TaskExplorer(Browser):
 
     def narrowed(self, frame: pd.DataFrame) -> pd.DataFrame:
         if self._kind.value:
-            frame = frame[frame[self._kind.value]]
+            frame = frame[frame[self._kind.value]].sort_values("wording", kind="stable")
         if wanted := self._value.value.strip():
             names = [name for name in self._fields if self._field.value in ("", name)]
             found = {position for name in names for position in _matching(self._fields[name].dropna(), wanted)}

@@ -224,6 +224,8 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         self, name: str, arguments: Mapping[str, Any] | str | None = None, *, trace: int | str | None = None
     ) -> str | None:
         """Call a tool, and get the text of its result; None if a stop kept it from running. See `reply`."""
+        if not isinstance(name, str) or not isinstance(arguments, Mapping | str | None):
+            raise ConfigError('call takes a tool\'s name and a dict of arguments, as in call("add", {"a": 1}).')
         text = arguments if isinstance(arguments, str) else json.dumps(jsonable(arguments or {}), ensure_ascii=False)
         return await self.reply(AssistantMessage(tool_calls=[ToolCall(name=name, arguments=text)]), trace=trace)
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vfnb.analysis.comparison import Comparison, TaskResult, caution_of, signed
-from vfnb.analysis.diagnosis import Diagnosis, Result, verdict_of
 from vfnb.analysis.groups import Groups
 from vfnb.analysis.summary import Summary, counts_in_words
 from vfnb.models.model import PLACES, Model, describe_model
@@ -30,6 +29,7 @@ from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:
     from vfnb.analysis.agreement import Agreement
+    from vfnb.analysis.diagnosis import Diagnosis, Result
     from vfnb.analysis.query import FrameCache
 
 _EXAMPLES = 4
@@ -206,14 +206,14 @@ def _sides(comparison: Comparison, changes: dict[str, tuple[str, str]]) -> Itera
         yield "ab"[position], html.join([comparison.names[position], brief, *settings])
 
 
-def diagnosis_page(diagnosis: Diagnosis, results: Sequence[Result], frames: "FrameCache") -> str:
+def diagnosis_page(diagnosis: "Diagnosis", outcome: str, results: Sequence["Result"], frames: "FrameCache") -> str:
     problems = [result for result in results if result.verdict == "problem"]
     passed, unchecked = (
         [(result.check.replace("_", " "), result.message) for result in results if result.verdict == verdict]
         for verdict in ("passed", "not checked")
     )
     hue = "scored" if diagnosis.ok else "dropped"
-    verdict = html.pill(verdict_of(diagnosis), "failed" if problems else hue)
+    verdict = html.pill(outcome, "failed" if problems else hue)
     label = f"{count(len(passed), 'check')} passed"
     return html.card_page(
         html.head("Diagnosis", verdict, tag("span.right.dim", frames.run.path.name)),
@@ -223,7 +223,7 @@ def diagnosis_page(diagnosis: Diagnosis, results: Sequence[Result], frames: "Fra
     )
 
 
-def _finding(finding: Result, number: int, frames: "FrameCache") -> Markup:
+def _finding(finding: "Result", number: int, frames: "FrameCache") -> Markup:
     frame, rows = frames.rows_of(finding.slots[:_EXAMPLES], finding.agent), []
     column = f"reward_{finding.reward}" if f"reward_{finding.reward}" in frame else "reward"
     for _, repeats in frame.groupby(["task_idx", "rollout"], sort=False):
