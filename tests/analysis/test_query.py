@@ -50,6 +50,7 @@ def run(tmp_path_factory):
         ("not flag", [2, 3, 4, 6, 7]),
         ("flag == False", [2, 4, 7]),
         ("4 in tags", [4]),
+        ("6 < task_idx < Inf", [7]),
         ("tags.str.len() == 2 and reward > reward.mean()", [1, 3, 5, 7]),
         ("abs(reward - 1) < 0.5 and index < 4", [1, 3]),
         ("prompt.str[-1:] == '2' or sqrt(task_idx) == 2", [2, 4]),

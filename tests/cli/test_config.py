@@ -108,7 +108,7 @@ def test_the_environment_may_stand_after_a_flag(config, adds, endpoint):
         ("-n 0", "--select.limit"),
         ("-x", "no flag -x"),
         ("--sampling 3", "--sampling: "),
-        ("--sampling.extra-body x", "must be a table"),
+        ("--sampling.extra-body x", "sampling['extra_body'] must be a dict"),
         ("--env 3", "--env: "),
         ("--select.include.idx 5:2", "idx cannot hold"),
         ("--push", "uploads nothing. Pass --no-push"),

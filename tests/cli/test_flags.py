@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from vfnb.cli import checks, keys, optimize, serve, sources
-from vfnb.cli.main import COMMANDS, _parsers, help_of, main
+from vfnb.cli.main import COMMANDS, _parsers, main
 from vfnb.loading import settings
 from vfnb.rollout.config import Role
 from vfnb.scoring import plugged
@@ -124,7 +124,7 @@ def test_a_flag_cannot_be_abbreviated():
 def test_the_help_names_only_flags_that_its_command_takes():
     aliases = {*sources._MOVED, *sources._SHORTHANDS, "key"}
     for name, kind in KEYS.items():
-        named = re.findall(r"(?<![\w-])--(?:no-)?([a-z-]+)", help_of(name))
+        named = re.findall(r"(?<![\w-])--(?:no-)?([a-z-]+)", COMMANDS[name].help)
         assert {word.replace("-", "_") for word in named} - aliases <= keys._fields(kind).keys()
 
 

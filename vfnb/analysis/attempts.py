@@ -10,7 +10,7 @@ import pandas as pd
 
 from vfnb.analysis import rows
 from vfnb.analysis.groups import is_flat
-from vfnb.analysis.outcomes import TOTAL, Measure, by_episode, repeats_of, steady_mean
+from vfnb.analysis.outcomes import TOTAL, Measure, grouped, repeats_of, steady_mean
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.scoring.graders.thinking import thinking_in
@@ -125,7 +125,7 @@ def attempts_of(run: SavedRun, measure: Measure, choose: Callable[[Row], list[Ro
         return [] if row["status"] == "failed" else [Attempt(slot, trace, row) for trace in choose(row)]
 
     attempts = []
-    for repeats in by_episode(measure.each_row(run, read), lambda item: item[0].slot):
+    for repeats in grouped(measure.each_row(run, read), lambda item: item[0].slot[:3]).values():
         for first, *others in zip(*(found for _, found in repeats if found), strict=False):
             for other in others:
                 first.weights |= other.weights

@@ -10,6 +10,7 @@ from vfnb.analysis.summary import (
     Summary,
     Tally,
     TaskId,
+    interval_in_words,
     mean_of,
     standard_error,
     summary_frame,
@@ -142,8 +143,8 @@ class Comparison(Shown):
         return drawn
 
     def __repr__(self) -> str:
-        low, high = map(signed, self.interval)
-        outcome = f"b - a = {signed(self.difference)} (95% interval {low} to {high}) over {count(self.paired, 'task')}"
+        interval = interval_in_words(self.interval, show=signed)
+        outcome = f"b - a = {signed(self.difference)}{interval} over {count(self.paired, 'task')}"
         if caution := caution_of(self):
             outcome += f", but {caution}{self._also_bounded}"
         left_out = f"; left out {self.left_out}" if self.left_out else ""

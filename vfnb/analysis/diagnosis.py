@@ -113,6 +113,10 @@ class Diagnosis(Shown):
             [f"{result.check}: {result.message}" for result in self._results if result.verdict == verdict]
             for verdict in ("passed", "not checked")
         )
+        if self.findings:
+            self._verdict = count(len(self.findings), "finding")
+        else:
+            self._verdict = "nothing found" if self.passed else "nothing to check"
 
     @property
     def ok(self) -> bool:
@@ -129,20 +133,14 @@ class Diagnosis(Shown):
 
     def __repr__(self) -> str:
         passed = count(len(self.passed), "check")
-        lines = [f"Diagnosis of {self._frames.run.path.name}: {_verdict_of(self)}, {passed} passed"]
+        lines = [f"Diagnosis of {self._frames.run.path.name}: {self._verdict}, {passed} passed"]
         for finding in self.findings:
             lines += [f"  {finding.check}: {finding.message}", f"    {finding.advice}"]
         lines += [f"  not checked, {line}" for line in self.not_checked]
         return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
-        return str(view("cards.objects.diagnosis_page")(self, _verdict_of(self), self._results, self._frames))
-
-
-def _verdict_of(diagnosis: Diagnosis) -> str:
-    if diagnosis.findings:
-        return count(len(diagnosis.findings), "finding")
-    return "nothing found" if diagnosis.passed else "nothing to check"
+        return str(view("cards.objects.diagnosis_page")(self, self._verdict, self._results, self._frames))
 
 
 def _results(run: SavedRun, measure: Measure) -> Iterator[Result]:

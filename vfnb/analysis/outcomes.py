@@ -12,7 +12,7 @@ from vfnb.records.errors import ConfigError, Owner, owner_of_missing_score
 from vfnb.store import layout
 from vfnb.store.reader import Entry, Row, T
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.text import did_you_mean, on_offer
+from vfnb.support.text import on_offer
 from vfnb.tasks.rows import field_name
 
 TOTAL = None
@@ -134,11 +134,6 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return collated((key(item), item) for item in items)
 
 
-def by_episode(items: Iterable[T], slot_of: Callable[[T], Slot]) -> list[list[T]]:
-    """Each episode's repeats, together."""
-    return list(grouped(items, lambda item: slot_of(item)[:3]).values())
-
-
 def average(repeats: Sequence[Outcome]) -> Outcome:
     """One outcome for an episode's repeats: the mean of those that are scored, under the first one's slot."""
     first = repeats[0]
@@ -158,7 +153,7 @@ def steady_mean(values: Sequence[float]) -> float:
 def averaged(scores: list[Outcome]) -> list[Outcome]:
     if not any(score.slot.repeat for score in scores):
         return scores
-    return [average(group) for group in by_episode(scores, lambda score: score.slot)]
+    return [average(group) for group in grouped(scores, lambda score: score.slot[:3]).values()]
 
 
 @dataclass(frozen=True)
@@ -191,7 +186,7 @@ class Measure:
         found = self.each_row(run, extract)
         if not any(score.slot.repeat for score, _ in found):
             return found
-        groups = by_episode(found, lambda item: item[0].slot)
+        groups = grouped(found, lambda item: item[0].slot[:3]).values()
         return [(average([score for score, _ in group]), group[0][1]) for group in groups]
 
     def each_row(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
@@ -307,8 +302,7 @@ def scores_with_fields(
     found = measure.scores_with(run, read)
     for name, options in zip(names, spellings, strict=True):
         if name is not None and seen and seen.keys().isdisjoint(options):
-            hint = did_you_mean(name, seen)
-            raise ConfigError(f"The tasks have no field {name!r}.{hint} They have: {', '.join(seen)}.")
+            raise ConfigError(f"This run's taskset has no field {name!r}.{on_offer(name, seen)}")
     return found
 
 

@@ -110,12 +110,8 @@ def seconds(traces: list[Row]) -> float:
     start, end = math.inf, -math.inf
     for trace in traces:
         timing = trace["timing"]
-        began = ended = timing["start"]
-        for stage in TIMED_STAGES:
-            span = timing[stage]
-            if span["end"] > span["start"]:
-                ended += span["end"] - span["start"]
-        start, end = min(start, began), max(end, ended)
+        spent = sum(_length(timing[stage]) for stage in TIMED_STAGES)
+        start, end = min(start, timing["start"]), max(end, timing["start"] + spent)
     return end - start if traces else math.nan
 
 

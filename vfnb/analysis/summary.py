@@ -3,8 +3,8 @@
 import functools
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
@@ -41,10 +41,7 @@ def standard_error(values: Sequence[float], clusters: Sequence[Hashable] | None 
     mean = mean_of(values)
     deviations = [value - mean for value in values]
     if clusters is not None:
-        totals: defaultdict[Hashable, float] = defaultdict(float)
-        for cluster, deviation in zip(clusters, deviations, strict=True):
-            totals[cluster] += deviation
-        deviations = list(totals.values())
+        deviations = [math.fsum(part) for part in collated(zip(clusters, deviations, strict=True)).values()]
     units = len(deviations)
     if units < 2:
         return math.nan, units
@@ -142,13 +139,19 @@ class Summary(Shown):
         """Such as `mean reward 0.500 (95% interval 0.202 to 0.798)`."""
         if math.isnan(self.mean):
             return "no mean reward"
-        low, high = self.interval
-        interval = "" if math.isnan(low) else f" (95% interval {figure(low)} to {figure(high)})"
+        interval = interval_in_words(self.interval)
         caution = bounds_in_words(self)
         return f"mean reward {figure(self.mean)}{interval}" + (caution and f", but {caution}")
 
     def __repr__(self) -> str:
         return f"<Summary: {self.headline} over {count(self.tasks, 'task')}; {counts_in_words(self)}>"
+
+
+def interval_in_words(
+    interval: tuple[float, float], around: str = " (95% interval {})", show: Callable[[float], str] = figure
+) -> str:
+    """Such as `0.2 to 0.8`, set in the text `around` it; empty where the interval is undefined."""
+    return "" if math.isnan(interval[0]) else around.format(" to ".join(map(show, interval)))
 
 
 def counts_in_words(summary: Summary) -> str:

@@ -60,7 +60,21 @@ def eval_command(arguments: Sequence[str]) -> int:
         raise ConfigError(f"{wanted} --run.name NAME.")
     with stdout_kept_clear(keys.as_json or keys.dry_run):
         env = load_config(keys.env)
-        request, loaded, given = _request(keys), env.tasks, sources.given
+        request = RunRequest(
+            model=keys.client.model(keys.model),
+            n=None,
+            rollouts=keys.num_rollouts,
+            concurrency=keys.max_concurrent,
+            sampling=keys.sampling,
+            name=keys.run.name,
+            output_dir=keys.output_dir,
+            resume=keys.resume_mode,
+            retries=keys.retries,
+            budget=keys.budget,
+            executor=None if keys.workers is None else vf.Processes(keys.workers),
+            by_command=True,
+        )
+        loaded, given = env.tasks, sources.given
         env.tasks = selected(loaded, keys.select, sources, *earlier)
         resolved = request.resolve(env_spec_of(env), env.tasks, threading.Event())
         for saved in earlier:
@@ -131,23 +145,6 @@ def _lift_dialect(table: Table) -> None:
         table.update(merged(table, {"client": {"dialect": table["env"]["agent"]["harness"].pop("dialect")}}))
 
 
-def _request(keys: EvalKeys) -> RunRequest:
-    return RunRequest(
-        model=keys.client.model(keys.model),
-        n=None,
-        rollouts=keys.num_rollouts,
-        concurrency=keys.max_concurrent,
-        sampling=keys.sampling,
-        name=keys.run.name,
-        output_dir=keys.output_dir,
-        resume=keys.resume_mode,
-        retries=keys.retries,
-        budget=keys.budget,
-        executor=None if keys.workers is None else vf.Processes(keys.workers),
-        by_command=True,
-    )
-
-
 def _dry_run(request: RunRequest, resolved: PreparedRun, keys: EvalKeys) -> int:
     folder = resolved.path
     if not keys.clean:
@@ -174,11 +171,10 @@ def _check_unchanged(
 
     A run that the command started can differ only by an edit to its package or settings, which the user means.
     """
-    record = saved.record
-    changes = env_differences(record, now) if not saved.is_whole and "model" in record else []
+    changes = env_differences(saved.record, now) if not saved.is_whole and "model" in saved.record else []
     if _has_other_tasks(saved, now, loaded, given, resumes):
         changes.append(
-            f"the tasks differ: it had {record['num_tasks']:,}, and this is {count(now['num_tasks'], 'task')}"
+            f"the tasks differ: it had {saved.record['num_tasks']:,}, and this is {count(now['num_tasks'], 'task')}"
         )
     listed = "".join(f"\n  {change}" for change in changes)
     if changes and (force or saved.is_whole or (not resumes and "env" in given)):

@@ -234,7 +234,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     if words and words[0] in COMMANDS:
         if not words[1:] or {"-h", "--help"} & set(words):
-            print(help_of(words[0]), end="")
+            print(f"usage: vfnb {words[0]} {COMMANDS[words[0]].operands} [@ FILE] [--key value ...]\n")
+            print(COMMANDS[words[0]].help, end="")
             return 0 if words[1:] else 2
         return _finish(COMMANDS[words[0]].function, words[1:])
     parser, _ = _parsers()
@@ -243,10 +244,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 2
     return _finish(f"commands:{options.command}", options)
-
-
-def help_of(name: str) -> str:
-    return f"usage: vfnb {name} {COMMANDS[name].operands} [@ FILE] [--key value ...]\n\n{COMMANDS[name].help}"
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:

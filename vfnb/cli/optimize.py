@@ -56,38 +56,6 @@ class OptimizeKeys(PolicyKeys):
 
 
 def optimize_command(arguments: Sequence[str]) -> int:
-    keys, sources = _read_keys(arguments)
-    with stdout_kept_clear(keys.as_json or keys.dry_run):
-        env = load_selected(keys, sources)
-    env.system_prompt = env.system_prompt if keys.initial_prompt is None else keys.initial_prompt
-    options, env.last_search = _options(keys), None
-    try:
-        if keys.dry_run:
-            return _dry_run(env, SearchRequest(**options))
-        with stdout_kept_clear(keys.as_json):
-            wait(env.optimize_prompt(**options, progress=keys.rich is not None))
-    except ConfigError as error:
-        message = _FLAGS.sub(lambda match: flag(match[1]), str(error))
-        error.args = (re.sub(r"(as|to) env\.system_prompt", r"\1 --initial-prompt", message),)
-        raise
-    finally:
-        if search := env.last_search:
-            print(as_json(_results(search)) if keys.as_json else search, flush=True)
-            if search.state == "stopped":
-                say(f"To go on, run the same command with --run.name {shlex.quote(search.path.name)} --resume")
-    return 0
-
-
-def _dry_run(env: Env, request: SearchRequest) -> int:
-    with stdout_kept_clear(True):
-        prepared = SearchPlan(request, env, threading.Event())
-    splits = {name: [task.data.idx for task in tasks] for name, tasks in prepared.splits.items()}
-    print(as_json({"initial_prompt": prepared.prompt, "max_rollouts": request.max_rollouts, "task_idx": splits}))
-    say("Dry run: no model was called.")
-    return 0
-
-
-def _read_keys(arguments: Sequence[str]) -> tuple[OptimizeKeys, Sources]:
     sources = Sources.read(arguments)
     if isinstance(sources.given.get("resume"), str):
         raise ConfigError(
@@ -100,7 +68,32 @@ def _read_keys(arguments: Sequence[str]) -> tuple[OptimizeKeys, Sources]:
         layer |= {new: layer.pop(old) for old, new in _VERIFIERS_NAMES.items() if old in layer}
     if sources.given.get("budget"):
         raise ConfigError("A search cannot keep to a budget of tokens or cost. Leave it out, and set --max-rollouts.")
-    return checked(OptimizeKeys, sources.table(), sources.flags), sources
+    keys = checked(OptimizeKeys, sources.table(), sources.flags)
+
+    with stdout_kept_clear(keys.as_json or keys.dry_run):
+        env = load_selected(keys, sources)
+    env.system_prompt = env.system_prompt if keys.initial_prompt is None else keys.initial_prompt
+    options, env.last_search = _options(keys), None
+    try:
+        with stdout_kept_clear(keys.as_json or keys.dry_run):
+            if keys.dry_run:
+                plan = SearchPlan(SearchRequest(**options), env, threading.Event())
+            else:
+                wait(env.optimize_prompt(**options, progress=keys.rich is not None))
+    except ConfigError as error:
+        message = _FLAGS.sub(lambda match: flag(match[1]), str(error))
+        error.args = (re.sub(r"(as|to) env\.system_prompt", r"\1 --initial-prompt", message),)
+        raise
+    finally:
+        if search := env.last_search:
+            print(as_json(_results(search)) if keys.as_json else search, flush=True)
+            if search.state == "stopped":
+                say(f"To go on, run the same command with --run.name {shlex.quote(search.path.name)} --resume")
+    if keys.dry_run:
+        splits = {name: [task.data.idx for task in tasks] for name, tasks in plan.splits.items()}
+        print(as_json({"initial_prompt": plan.prompt, "max_rollouts": keys.max_rollouts, "task_idx": splits}))
+        say("Dry run: no model was called.")
+    return 0
 
 
 def _options(keys: OptimizeKeys) -> dict[str, Any]:

@@ -435,9 +435,8 @@ def respelt(layer: Table, role: str = "agent") -> Table:
 def _flat_sampling(sampling: Table) -> Table:
     """Sampling settings without aliases, so that a later layer's `max_tokens` wins over an earlier one's alias."""
     flat = dict(sampling)
-    if not isinstance(extra := flat.pop("extra_body", None) or {}, dict):
-        raise ConfigError("sampling.extra_body must be a table. Its keys can also stand in sampling itself.")
-    flat |= extra
+    if isinstance(flat.get("extra_body"), dict):
+        flat |= flat.pop("extra_body")
     if (cap := flat.pop("max_completion_tokens", None)) is not None:
         flat["max_tokens"] = cap
     return flat

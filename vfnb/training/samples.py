@@ -17,7 +17,6 @@ from vfnb.analysis.outcomes import (
     Measure,
     Outcome,
     average,
-    by_episode,
     grouped,
     is_right,
     training_rewards,
@@ -213,7 +212,7 @@ def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterat
         measure.scores(run)  # Raises for a reward or role that the run does not have.
     with run.snapshot() as (entries, load):
         for of_task in grouped(entries, lambda entry: entry.slot[:2]).values():
-            rollouts = [[*map(load, repeats)] for repeats in by_episode(of_task, lambda entry: entry.slot)]
+            rollouts = [[*map(load, repeats)] for repeats in grouped(of_task, lambda entry: entry.slot[:3]).values()]
             keys = _group_keys([repeats[0] for repeats in rollouts])
             groups: defaultdict[Hashable, list[Candidate]] = defaultdict(list)
             for found in (found for repeats in rollouts for found in _candidates(repeats, measure, left_out)):

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import operator
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -32,7 +31,7 @@ _TRUNCATED = "(any truncated)"
 _MOST_SIDE_BY_SIDE = 8
 _SLIDER_STOPS = 100
 _EPISODES_SAMPLED = 20
-_OPERATORS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_OPERATORS = {"<": pd.Series.lt, "<=": pd.Series.le, ">": pd.Series.gt, ">=": pd.Series.ge}
 _BATCH, _BATCH_IF_INFINITE = 20_000, 200
 _FIELDS_AT_A_GLANCE = 8
 _TOP_VALUES = 4
@@ -202,6 +201,7 @@ class EpisodeExplorer(Browser):
         self._range = widgets.SelectionRangeSlider(
             description="reward",
             options=[0, 1],
+            index=(0, 1),
             continuous_update=False,
             style={"description_width": "initial"},
             layout={"width": "300px"},

@@ -38,8 +38,9 @@ _open: dict["Playground", tuple[object, object]] = {}
 
 def text_box(placeholder: str, rows: int = 1) -> Any:
     """A box whose value is sent once, as it loses the focus. Sent key by key, the end could come after the click."""
-    layout = {"flex": "1 1 auto", "width": "auto"}
-    return widgets.Textarea(placeholder=placeholder, rows=rows, continuous_update=False, layout=layout)
+    return widgets.Textarea(
+        placeholder=placeholder, rows=rows, continuous_update=False, layout={"flex": "1 1 auto", "width": "auto"}
+    )
 
 
 class ToolForm(widgets.VBox):  # type: ignore[misc]
@@ -186,13 +187,15 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         self._moves = MovePanel(lambda turn, message: self._on_click(self._answer(turn, message)))
         self._stop = button("Stop", lambda: self._on_click(self._end()), 84, icon="stop")
         self._number = widgets.IntText(self._i, tooltip="The task's position", layout={"width": "80px"})
-        self._number.observe(lambda change: self._go_to(change.new) if change.new != self._i else None, "value")
+        self._number.observe(
+            lambda change: self._on_click(self._restart(change.new)) if change.new != self._i else None, "value"
+        )
         footer = [
-            button("Restart", lambda: self._go_to(self._i), 96, icon="refresh"),
+            button("Restart", lambda: self._on_click(self._restart(self._i)), 96, icon="refresh"),
             self._stop,
             widgets.HTML(html.root(tag("div.dim", "Task")), layout={"margin": "0 0 0 auto"}),
             self._number,
-            button("Next task", lambda: self._go_to(self._i + 1), 110, icon="chevron-right"),
+            button("Next task", lambda: self._on_click(self._restart(self._i + 1)), 110, icon="chevron-right"),
         ]
         style = widgets.HTML(html.style(), layout={"display": "none"})
         parts = [style, self._board, self._moves.box, self._problem, widgets.HBox(footer)]
@@ -241,9 +244,6 @@ class Playground(widgets.VBox):  # type: ignore[misc]
             _submit(self._shut())
         else:
             wait(self._shut())
-
-    def _go_to(self, i: int) -> None:
-        self._on_click(self._restart(i))
 
     def _on_click(self, work: Coroutine[Any, Any, object]) -> None:
         async def guarded() -> None:
@@ -298,9 +298,7 @@ class Playground(widgets.VBox):  # type: ignore[misc]
 
     async def _shut(self) -> None:
         await self._end()
-        for part in self.children:
-            close_widgets(part)
-        self.layout.close()
+        close_widgets(self)  # Its call of `close` does nothing, since that is under way.
         super().close()
 
     async def _move(self, message: AssistantMessage, trace: int | str | None) -> str | None:

@@ -6,9 +6,9 @@ To add a kind, write a method that starts with `axes.prepare` and ends with `axe
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -20,25 +20,25 @@ from matplotlib.ticker import MaxNLocator
 from vfnb.analysis import rows
 from vfnb.analysis.comparison import Comparison, Side, TaskResult, signed
 from vfnb.analysis.groups import pass_chances, scored_by_task
-from vfnb.analysis.outcomes import Measure, Outcome, by_role, grouped, planned_episodes
+from vfnb.analysis.outcomes import Measure, Outcome, by_role, collated, grouped, planned_episodes
 from vfnb.analysis.summary import (
     Summary,
     Tally,
     as_number,
     bounds_in_words,
     counts_in_words,
+    interval_in_words,
     mean_of,
     standard_error,
     summaries_by,
     t_interval,
 )
 from vfnb.records.errors import ConfigError
-from vfnb.store.reader import Row
+from vfnb.store.reader import Row, T
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import count, duration, figure, one_line
 from vfnb.views import axes
 
-T = TypeVar("T")
 By = Literal["agent"] | None
 
 _MOST_LABELLED_BARS = 12
@@ -219,10 +219,12 @@ class Plots:
     def timing(self, *, agent: str | None = None, by: By = None, ax: Axes | None = None) -> Axes:
         """Seconds in setup, model calls, tools and waiting, finalize and scoring."""
         found = self._read(Measure(agent=agent), by, lambda traces: rows.stage_seconds(traces) if traces else {})
-        every: defaultdict[str, list[float]] = defaultdict(list)
-        for role, part in found.items():
-            for name, spent in (item for _, seconds in part for item in seconds.items()):
-                every[_of(role, name)].append(spent)
+        every = collated(
+            (_of(role, stage), spent)
+            for role, part in found.items()
+            for _, seconds in part
+            for stage, spent in seconds.items()
+        )
         stages = {stage: times for stage, times in every.items() if any(times)}
         ax = axes.prepare(ax, height=1.5 + 0.4 * max(2, len(stages)))
         if stages:
@@ -260,13 +262,11 @@ class Plots:
         return {role: part(each) for role, each in self._split(measure, by).items()}
 
     def _weights(self, measure: Measure) -> dict[str, set[float]]:
-        found: dict[str, set[float]] = {}
         traces = measure.each_row(
             self._run, lambda row: [item["rewards"] for item in rows.traces_of(row, measure.agent)]
         )
-        for name, reward in (item for _, given in traces for rewards in given for item in rewards.items()):
-            found.setdefault(name, set()).update([reward["weight"]] if reward else ())
-        return found
+        by_name = collated(item for _, given in traces for rewards in given for item in rewards.items())
+        return {name: {reward["weight"] for reward in rewards if reward} for name, rewards in by_name.items()}
 
     def _summaries(self, scores: Mapping[str, list[Outcome]]) -> dict[str, Summary]:
         return {role: Tally(part).summary(planned_episodes(self._run)) for role, part in scores.items()}
@@ -332,16 +332,14 @@ def _draw_mean(ax: Axes, summary: Summary) -> None:
     ax.axvline(
         summary.mean, ymax=_BELOW_THE_LEGEND, color=axes.AMBER, linewidth=2, label=f"mean {figure(summary.mean)}"
     )
-    low, high = summary.interval
-    if not math.isnan(low):
+    if not math.isnan(summary.interval[0]):
         ax.axvspan(
-            low,
-            high,
+            *summary.interval,
             ymax=_BELOW_THE_LEGEND,
             color=axes.AMBER,
             alpha=0.16,
             linewidth=0,
-            label=f"95% interval {figure(low)} to {figure(high)}",
+            label=interval_in_words(summary.interval, "95% interval {}"),
         )
     ax.set_ylim(0, ax.get_ylim()[1] * 1.25)
     ax.legend(loc="upper left", ncols=2, fontsize="small", framealpha=0.9, edgecolor="none", borderaxespad=0.2)
@@ -465,10 +463,10 @@ def draw_comparison(ax: Axes | None, comparison: Comparison, pairs: list[tuple[T
     ax = axes.prepare(ax, height=4.8, width=5.6)
     if pairs:
         _draw_points(ax, Counter((round(old.mean, 9), round(new.mean, 9)) for old, new in pairs))
-    low, high = map(signed, comparison.interval)
+    interval = interval_in_words(comparison.interval, "95% interval {}; ", signed)
     left_out = count(comparison.only_a + comparison.only_b + comparison.unscored, "task")
     title = f"b − a = {signed(comparison.difference)}"
-    note = f"95% interval {low} to {high}; b wins {comparison.wins:,}, loses {comparison.losses:,}; {left_out} left out"
+    note = f"{interval}b wins {comparison.wins:,}, loses {comparison.losses:,}; {left_out} left out"
     a, b = (name if len(name) <= 32 else f"…{name[-31:]}" for name in comparison.names)
     return axes.label(ax, title, note, f"a: {a}", f"b: {b}", if_empty="No task is scored in both runs")
 

@@ -1,15 +1,13 @@
 """Runs and transcripts as plain text or JSON, for a terminal."""
 
-import itertools
 import math
 import shutil
 import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Outcome, averaged, planned_episodes
+from vfnb.analysis.outcomes import Measure, Outcome, averaged, collated, planned_episodes
 from vfnb.analysis.overview import Overview
 from vfnb.analysis.summary import Summary, Tally, counts_in_words
 from vfnb.records.episode import Episode
@@ -127,18 +125,19 @@ def run_report(run: SavedRun, *, with_notes: bool) -> tuple[dict[str, Any], str]
 
 def _signal_summaries(run: SavedRun) -> dict[str, dict[str, Summary]]:
     """The summary of each reward and metric, as `run.summary(reward=name)` gives it, in one pass over the file."""
-    found: dict[str, defaultdict[str, list[Outcome]]] = {"rewards": defaultdict(list), "metrics": defaultdict(list)}
 
-    def read(row: Row, entry: Entry) -> list[tuple[str, str, Outcome]]:
+    def read(row: Row, entry: Entry) -> list[tuple[tuple[str, str], Outcome]]:
         traces = rows.counted_traces(row)
-        outcomes = [("rewards", name, Measure(name).outcome(row)) for name in rows.named_scores(traces, "rewards")]
+        outcomes = {("rewards", name): Measure(name).outcome(row) for name in rows.named_scores(traces, "rewards")}
         for name, value in rows.named_scores(traces, "metrics").items():
-            outcomes.append(("metrics", name, ("unscored" if math.isnan(value) else "scored", value)))
-        return [(kind, name, Outcome(entry.slot, entry.task_idx, *outcome)) for kind, name, outcome in outcomes]
+            outcomes["metrics", name] = "unscored" if math.isnan(value) else "scored", value
+        return [(signal, Outcome(entry.slot, entry.task_idx, *outcome)) for signal, outcome in outcomes.items()]
 
-    for kind, name, score in itertools.chain.from_iterable(run.collect(read)):
-        found[kind][name].append(score)
-    return {kind: {name: Tally(averaged(each)).summary() for name, each in by.items()} for kind, by in found.items()}
+    found = collated(item for items in run.collect(read) for item in items)
+    return {
+        kind: {name: Tally(averaged(scores)).summary() for (of, name), scores in found.items() if of == kind}
+        for kind in ("rewards", "metrics")
+    }
 
 
 def run_lines(runs: Iterable[Mapping[Any, Any]]) -> str:

@@ -81,8 +81,7 @@ def _scope(report: "AuditReport") -> str:
 
 
 def _finding(finding: "Finding", is_open: bool = False) -> Markup:
-    example = finding.example and _example(finding.example, is_open)
-    return tag(_NOTES[finding.level], finding.text, example)
+    return tag(_NOTES[finding.level], finding.text, finding.example and _example(finding.example, is_open))
 
 
 def _example(attempt: "Attempt", is_open: bool) -> Markup:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from vfnb.analysis.comparison import Comparison, TaskResult, caution_of, signed
 from vfnb.analysis.groups import Groups
-from vfnb.analysis.summary import Summary, counts_in_words
+from vfnb.analysis.summary import Summary, counts_in_words, interval_in_words
 from vfnb.models.model import PLACES, Model, describe_model
 from vfnb.records.episode import Episode
 from vfnb.records.task_data import opening_messages
-from vfnb.records.trace import STATUSES, Trace
+from vfnb.records.trace import Trace
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import SingleAgent, flow_name
@@ -24,7 +24,7 @@ from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views import html
 from vfnb.views.cards import transcript
-from vfnb.views.cards.run import bounds_note, interval_in_words, line_end, mean_stat, status_stats
+from vfnb.views.cards.run import bounds_note, line_end, mean_stat, status_stats
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:
@@ -93,7 +93,6 @@ def _described(name: str, description: str) -> Markup:
 @_card.register
 def _model_card(model: Model) -> Markup:
     described = describe_model(model)
-    kind = PLACES.get(described["kind"])
     rows = [
         ("endpoint", described.get("base_url")),
         ("dialect", described.get("dialect")),
@@ -101,7 +100,9 @@ def _model_card(model: Model) -> Markup:
         ("headers", ", ".join([*described.get("header_names", ()), *described.get("headers_from_env", ())])),
         ("sampling", ", ".join(f"{key}={value!r}" for key, value in model.sampling.items())),
     ]
-    return html.card(html.head(model.name, tag("span.dim", f"Model {kind or ''}")), html.facts(rows))
+    return html.card(
+        html.head(model.name, tag("span.dim", f"Model {PLACES.get(described['kind'], '')}")), html.facts(rows)
+    )
 
 
 @_card.register(Task)
@@ -135,12 +136,11 @@ def _taskset_card(taskset: Taskset) -> Markup:
 
 @_card.register
 def _summary_card(summary: Summary) -> Markup:
-    counts = {name: getattr(summary, name) for name in STATUSES}
     others = (summary.skipped, "skipped", None), (summary.owed, "not run", "stopped")
     owed = html.join(html.stat(f"{number:,}", label, hue) for number, label, hue in others if number)
     spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
     counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
-    stats = *status_stats(counts, summary.unscored_repeats), owed
+    stats = *status_stats(vars(summary), summary.unscored_repeats), owed
     return html.card(tag("div.stats", mean_stat(summary), spread, *stats), bounds_note(summary), counted)
 
 

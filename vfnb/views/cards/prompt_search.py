@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING
 
 from vfnb.analysis.comparison import Comparison, signed
+from vfnb.analysis.summary import interval_in_words
 from vfnb.support.text import count, figure, keep_ends, one_line, printable
 from vfnb.views import html
-from vfnb.views.cards.run import dotted, interval_in_words, short_path
+from vfnb.views.cards.run import dotted, short_path
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:
@@ -61,8 +62,9 @@ def as_text(search: "SearchState") -> str:
     ]
     if test := search.comparison:
         lines.append(
-            f"Test: start {figure(test.a.mean)}, best {figure(test.b.mean)}; {signed(test.difference)}{_interval(test)}"
-            f" over {count(test.paired, 'unseen task')}: {_verdict(test)[0]}"
+            f"Test: start {figure(test.a.mean)}, best {figure(test.b.mean)}; {signed(test.difference)}"
+            f"{interval_in_words(test.interval, show=signed)} over {count(test.paired, 'unseen task')}: "
+            f"{_verdict(test)[0]}"
         )
     lines += _notes(search).values()
     if best is not start:
@@ -77,7 +79,7 @@ def _test_stats(test: Comparison | None) -> list[Markup]:
         return []
     verdict, hue = _verdict(test)
     return [
-        html.stat(signed(test.difference), f"{verdict}{_interval(test)}", hue),
+        html.stat(signed(test.difference), verdict + interval_in_words(test.interval, show=signed), hue),
         html.stat(f"{figure(test.a.mean)} → {figure(test.b.mean)}", f"on {count(test.paired, 'unseen test task')}"),
     ]
 
@@ -87,10 +89,6 @@ def _verdict(test: Comparison) -> tuple[str, str | None]:
     if low > 0:
         return "better", "scored"
     return ("worse", "failed") if high < 0 else ("no clear difference", None)
-
-
-def _interval(test: Comparison) -> str:
-    return interval_in_words(test.interval, " (95% interval {})", signed)
 
 
 def _candidates(search: "SearchState") -> list[Markup]:

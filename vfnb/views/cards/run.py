@@ -1,13 +1,12 @@
 """The card of a run, live or finished, and the short forms of texts and figures that other views share."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from vfnb.analysis.outcomes import planned_episodes
 from vfnb.analysis.overview import Overview
-from vfnb.analysis.summary import Summary, bounds_in_words
+from vfnb.analysis.summary import Summary, bounds_in_words, interval_in_words
 from vfnb.records.trace import STATUSES
 from vfnb.store.saved_run import SavedRun, describe_damage
 from vfnb.support.text import count, figure, one_line
@@ -75,11 +74,6 @@ def mean_stat(summary: Summary) -> Markup:
     return html.stat(figure(summary.mean), "mean reward" + interval_in_words(summary.interval, ", 95% interval {}"))
 
 
-def interval_in_words(interval: tuple[float, float], around: str = "{}", show: Callable[[float], str] = figure) -> str:
-    """Such as `0.2 to 0.8`, set in the text `around` it; empty where the interval is undefined."""
-    return "" if math.isnan(interval[0]) else around.format(" to ".join(map(show, interval)))
-
-
 def bounds_note(summary: Summary) -> Markup | None:
     if not bounds_in_words(summary):
         return None
@@ -116,7 +110,7 @@ def _roles(overview: Overview) -> Markup | None:
         summary = tally.summary()
         mean = figure(summary.mean) if summary.scored or not summary.skipped else tag("span.dim", "no rewards")
         left_out = "; ".join(filter(None, [summary.left_out, bounds_in_words(summary)]))
-        rows.append([role, mean, interval_in_words(summary.interval), f"{summary.scored:,}", left_out])
+        rows.append([role, mean, interval_in_words(summary.interval, "{}"), f"{summary.scored:,}", left_out])
     return html.table(["role", "mean reward", "95% interval", "scored", "left out"], rows) if rows else None
 
 

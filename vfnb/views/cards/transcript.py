@@ -114,9 +114,13 @@ def conversation(messages: Sequence[Message]) -> Markup:
 
 
 def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
-    """Each conversation in a trace. Where there are several, only the last is open."""
+    """Each conversation in a trace. Where there are several, only the last is open.
+
+    Replies are shaded by logprob. verifiers saves no text for its tokens, so its runs are not.
+    """
     paths = conversations(trace.nodes)
-    shaded = {} if is_live else _shaded_replies(trace.nodes)
+    known = {i: node for i, node in enumerate(trace.nodes) if 0 < len(node.token_texts) == len(node.logprobs)}
+    shaded = {i: _shaded(node, max(2, _SHOWN_IN_A_TRACE // len(known))) for i, node in known.items() if not is_live}
     for number, path in enumerate(paths, start=1):
         body = _folding(list(_rows(trace, path, shaded, is_live)))
         label = f"Branch {number} of {len(paths)}: {count(len(path), 'message')}"
@@ -296,12 +300,6 @@ def state_facts(state: SavedState | None, info: Mapping[str, object]) -> Markup 
 
 def _as_text(value: object) -> str:
     return (value or "") if isinstance(value, str | None) else json.dumps(jsonable(value), ensure_ascii=False)
-
-
-def _shaded_replies(nodes: Sequence[MessageNode]) -> dict[int, Markup]:
-    """Each reply shaded by logprob, by node. verifiers saves no text for its tokens, so its runs have none."""
-    known = {i: node for i, node in enumerate(nodes) if 0 < len(node.token_texts) == len(node.logprobs)}
-    return {index: _shaded(node, max(2, _SHOWN_IN_A_TRACE // len(known))) for index, node in known.items()}
 
 
 def _shaded(node: MessageNode, room: int) -> Markup:

@@ -34,7 +34,7 @@ from vfnb.support.text import count, duration, figure, one_line, printable
 from vfnb.views import html
 from vfnb.views.cards import prompt_search as search_card
 from vfnb.views.cards.checks import HUES
-from vfnb.views.cards.run import cause_lines, run_card, short_path
+from vfnb.views.cards.run import cause_lines, dotted, run_card, short_path
 from vfnb.views.cards.transcript import message_text, place_of
 from vfnb.views.html import Markup, tag
 
@@ -117,8 +117,7 @@ class Progress(ABC):
 
     def effort(self) -> str:
         """Such as `40 reused · 12 s`."""
-        reused = f"{self.reused:,} reused · " if self.reused else ""
-        return reused + duration(time.monotonic() - self._began)
+        return dotted(self.reused and f"{self.reused:,} reused", duration(time.monotonic() - self._began))
 
     def _draw(self) -> None:
         self._drawn_at = time.monotonic()
