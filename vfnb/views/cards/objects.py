@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from vfnb.analysis.comparison import Comparison, TaskResult, caution_of, signed
-from vfnb.analysis.diagnosis import Diagnosis, Result, verdict_of
 from vfnb.analysis.groups import Groups
-from vfnb.analysis.summary import Summary, counts_in_words
+from vfnb.analysis.summary import Summary, counts_in_words, interval_in_words
 from vfnb.models.model import PLACES, Model, describe_model
 from vfnb.records.episode import Episode
 from vfnb.records.task_data import opening_messages
-from vfnb.records.trace import STATUSES, Trace
+from vfnb.records.trace import Trace
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import SingleAgent, flow_name
@@ -25,11 +24,12 @@ from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views import html
 from vfnb.views.cards import transcript
-from vfnb.views.cards.run import bounds_note, interval_in_words, line_end, mean_stat, status_stats
+from vfnb.views.cards.run import bounds_note, line_end, mean_stat, status_stats
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:
     from vfnb.analysis.agreement import Agreement
+    from vfnb.analysis.diagnosis import Diagnosis, Result
     from vfnb.analysis.query import FrameCache
 
 _EXAMPLES = 4
@@ -93,7 +93,6 @@ def _described(name: str, description: str) -> Markup:
 @_card.register
 def _model_card(model: Model) -> Markup:
     described = describe_model(model)
-    kind = PLACES.get(described["kind"])
     rows = [
         ("endpoint", described.get("base_url")),
         ("dialect", described.get("dialect")),
@@ -101,7 +100,9 @@ def _model_card(model: Model) -> Markup:
         ("headers", ", ".join([*described.get("header_names", ()), *described.get("headers_from_env", ())])),
         ("sampling", ", ".join(f"{key}={value!r}" for key, value in model.sampling.items())),
     ]
-    return html.card(html.head(model.name, tag("span.dim", f"Model {kind or ''}")), html.facts(rows))
+    return html.card(
+        html.head(model.name, tag("span.dim", f"Model {PLACES.get(described['kind'], '')}")), html.facts(rows)
+    )
 
 
 @_card.register(Task)
@@ -135,12 +136,11 @@ def _taskset_card(taskset: Taskset) -> Markup:
 
 @_card.register
 def _summary_card(summary: Summary) -> Markup:
-    counts = {name: getattr(summary, name) for name in STATUSES}
     others = (summary.skipped, "skipped", None), (summary.owed, "not run", "stopped")
     owed = html.join(html.stat(f"{number:,}", label, hue) for number, label, hue in others if number)
     spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
     counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
-    stats = *status_stats(counts, summary.unscored_repeats), owed
+    stats = *status_stats(vars(summary), summary.unscored_repeats), owed
     return html.card(tag("div.stats", mean_stat(summary), spread, *stats), bounds_note(summary), counted)
 
 
@@ -206,14 +206,14 @@ def _sides(comparison: Comparison, changes: dict[str, tuple[str, str]]) -> Itera
         yield "ab"[position], html.join([comparison.names[position], brief, *settings])
 
 
-def diagnosis_page(diagnosis: Diagnosis, results: Sequence[Result], frames: "FrameCache") -> str:
+def diagnosis_page(diagnosis: "Diagnosis", outcome: str, results: Sequence["Result"], frames: "FrameCache") -> str:
     problems = [result for result in results if result.verdict == "problem"]
     passed, unchecked = (
         [(result.check.replace("_", " "), result.message) for result in results if result.verdict == verdict]
         for verdict in ("passed", "not checked")
     )
     hue = "scored" if diagnosis.ok else "dropped"
-    verdict = html.pill(verdict_of(diagnosis), "failed" if problems else hue)
+    verdict = html.pill(outcome, "failed" if problems else hue)
     label = f"{count(len(passed), 'check')} passed"
     return html.card_page(
         html.head("Diagnosis", verdict, tag("span.right.dim", frames.run.path.name)),
@@ -223,7 +223,7 @@ def diagnosis_page(diagnosis: Diagnosis, results: Sequence[Result], frames: "Fra
     )
 
 
-def _finding(finding: Result, number: int, frames: "FrameCache") -> Markup:
+def _finding(finding: "Result", number: int, frames: "FrameCache") -> Markup:
     frame, rows = frames.rows_of(finding.slots[:_EXAMPLES], finding.agent), []
     column = f"reward_{finding.reward}" if f"reward_{finding.reward}" in frame else "reward"
     for _, repeats in frame.groupby(["task_idx", "rollout"], sort=False):
