@@ -429,6 +429,12 @@ async def test_a_missing_folder_is_named(folder):
         await LocalBackend(str(folder)).open([], {})
 
 
+@pytest.mark.parametrize("name", ["runs/step--3", "runs/a..b", "owner/model.git", "owner/model-", "x" * 97])
+async def test_a_name_that_the_hub_forbids_is_a_missing_folder(name):
+    with pytest.raises(ConfigError, match="no such folder"):
+        await LocalBackend(name).open([], {})
+
+
 async def test_weights_are_shared_until_they_change(folder, cache):
     first, second = write_model(folder), LocalBackend(str(folder))
     await asyncio.gather(first.open([], {}), asyncio.to_thread(asyncio.run, second.open([], {})))

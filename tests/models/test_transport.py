@@ -173,3 +173,13 @@ def test_a_low_open_file_limit_slows_the_run_and_loses_nothing(serve):
         print(run.summary().scored, len(run.calls))
     """)
     assert (done.stdout, "ulimit -n" in done.stderr) == ("600 600\n", True)
+
+
+async def test_a_connect_timeout_does_not_show_a_key_in_the_query(monkeypatch, proxies):
+    async def time_out(*_, **__):
+        raise TimeoutError
+
+    monkeypatch.setattr("aiohttp.TCPConnector.connect", time_out)
+    with pytest.raises(vf.EndpointError, match="Cannot connect") as raised:
+        await ENV.run(vf.Model("m", base_url="http://127.0.0.1:1/v1?code=hush%2Bhush%3D%3D", retries=0))
+    assert "hush" not in str(raised.value)

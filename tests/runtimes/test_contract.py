@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import tracemalloc
 
 import pytest
 
@@ -194,3 +195,16 @@ async def test_bad_commands_are_explained(runtime):
     ]:
         with pytest.raises(ConfigError, match=complaint):
             await runtime.run(argv, env)
+
+
+async def test_input_for_a_command_that_has_ended_is_not_kept():
+    async with config_for("subprocess").make() as runtime:
+        process = await runtime.exec(["true"])
+        await process.wait()
+        tracemalloc.start()
+        try:
+            for _ in range(20):
+                await process.write(bytes(1_000_000))
+            assert tracemalloc.get_traced_memory()[0] < 5_000_000
+        finally:
+            tracemalloc.stop()

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import contextlib
 import io
 import socket
 import sys
@@ -20,6 +21,7 @@ from tests.support import files_in, python_command, resume, soon, until
 from tests.tools import sdk_server
 from tests.tools.calling import caller, finished, results, run_tools, told
 from vfnb.tools.mcp import client as mcp_session
+from vfnb.tools.toolbox import Toolbox, ToolHost
 
 SMALL = [sys.executable, "-S", "-I", Path(__file__).with_name("small_server.py")]
 SDK = [sys.executable, sdk_server.__file__]
@@ -394,3 +396,21 @@ async def test_an_outage_behind_a_served_tool_is_no_score():
     with vf.MCPServer.serve([search]) as server:
         run = await run_tools([vf.MCPServer(server.url)], ("search", {}))
     assert (run[0].status, set(run.errors.owner)) == ("failed", {"outside"})
+
+
+@pytest.mark.parametrize("names", ["add", {"add": "kept"}, ("add",)])
+async def test_tools_takes_one_name_or_any_iterable_of_them(names):
+    toolbox = Toolbox([vf.MCPServer(SMALL, tools=names)])
+    async with contextlib.aclosing(ToolHost()) as host:
+        assert [tool.name for tool in (await host.open(toolbox, None)).definitions] == ["add"]
+
+
+@pytest.mark.parametrize("options", [{"cwd": 5}, {"tools": 5}, {"tools": [5]}, {"tools": []}])
+def test_a_setting_of_the_wrong_kind_is_named(options):
+    with pytest.raises(vf.ConfigError, match=next(iter(options))):
+        vf.MCPServer(SMALL, **options)
+
+
+@pytest.mark.parametrize("command", ["npx -y @someone/files", "python -m files"])
+def test_a_server_is_named_by_what_its_launcher_runs(command):
+    assert repr(vf.MCPServer(f"{command} {KEY}")) == f"<MCPServer {command.split()[0]} files>"

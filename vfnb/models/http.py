@@ -316,7 +316,8 @@ class PooledTransport:
         if isinstance(error, aiohttp.ClientResponseError):
             cause = f"{error.status} {error.message}"
         else:
-            cause = describe(getattr(error, "os_error", error))
+            # That of a timeout holds its query, where an escaped key would not be recognised and hidden.
+            cause = re.sub(r"\?\S+", "", describe(getattr(error, "os_error", error)))
         if isinstance(
             error, aiohttp.ClientHttpProxyError | aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
         ):

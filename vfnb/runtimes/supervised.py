@@ -114,10 +114,12 @@ class _Pipe:
         self._unsent += data
 
     async def drain(self) -> None:
-        while self._unsent and not self.file.closed:
-            del self._unsent[: self.file.write(self._unsent) or 0]
-            if self._unsent:
-                await self._wait(self._loop.add_writer)
+        with contextlib.suppress(BrokenPipeError):
+            while self._unsent and not self.file.closed:
+                del self._unsent[: self.file.write(self._unsent) or 0]
+                if self._unsent:
+                    await self._wait(self._loop.add_writer)
+        self._unsent.clear()  # Nobody will read what is left.
 
     def close(self) -> None:
         if not self.file.closed:

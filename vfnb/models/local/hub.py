@@ -30,7 +30,8 @@ TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = {"generation_config.json", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"}
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# The hub's own rule. Its client raises a bare ValueError for any other name.
+_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\b[\w.-]+\b/)?\b[\w.-]{1,96}\b")
 
 package = functools.partial(require, extra="local", purpose="vf.Model.local")
 

@@ -60,12 +60,12 @@ class MCPServer:
         try:
             self._spec: McpSpec = McpSpec(
                 target=target,
-                tools=cast(list[str] | None, tools),
+                tools=[tools] if isinstance(tools, str) else tools,
                 prefix=prefix,
                 shared=shared,
                 headers=headers or {},
                 env=env or {},
-                cwd=None if cwd is None else os.fspath(cwd),
+                cwd=cast(str | None, cwd),
                 start_timeout=start_timeout,
             )
         except ValidationError as error:
@@ -124,19 +124,19 @@ class McpSpec:
     def __init__(
         self,
         target: Any,
-        tools: Annotated[list[str], Field(min_length=1)] | None,
+        tools: Annotated[Iterable[str], Field(min_length=1)] | None,
         prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{0,32}$")] | None,
         shared: bool,
         headers: Mapping[str, _TextOrPath],
         env: Mapping[str, _TextOrPath],
-        cwd: str | None,
+        cwd: _TextOrPath | None,
         start_timeout: PositiveFloat,
     ) -> None:
         self.is_native = True
         """False for the server of a toolset that was written for verifiers."""
         self.url: str | None = target if isinstance(target, str) and re.match(r"[\w+]+://", target) else None
         self.command = [] if self.url else _command(target)
-        self.only = tools
+        self.only = None if tools is None else list(tools)
         self.prefix, self.shared, self.cwd, self.start_timeout = prefix, shared, cwd, start_timeout
         self.headers, self.env = dict(headers), dict(env)
         if self.url and not is_http_url(self.url):
@@ -159,9 +159,9 @@ class McpSpec:
         if self.url:
             address = urlsplit(self.url)
             return f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
-        program, *arguments = self.command
+        arguments = [word for word in self.command[1:] if word not in ("-m", "-y")]  # As in python -m and npx -y.
         script = [word for word in arguments[:1] if re.fullmatch(r"(?!-)[\w@./\\-]+", word)]
-        return self.hidden(" ".join(Path(word).name for word in [program, *script]))
+        return self.hidden(" ".join(Path(word).name for word in [self.command[0], *script]))
 
     def hidden(self, text: str) -> str:
         """A report of a fault, without anything that was given in confidence."""
