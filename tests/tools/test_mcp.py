@@ -398,11 +398,11 @@ async def test_an_outage_behind_a_served_tool_is_no_score():
     assert (run[0].status, set(run.errors.owner)) == ("failed", {"outside"})
 
 
-@pytest.mark.parametrize("names", ["add", {"add": "kept"}, ("add",)])
-async def test_tools_takes_one_name_or_any_iterable_of_them(names):
+@pytest.mark.parametrize("names", ["pid", {"pid"}, ("pid",)])
+async def test_tools_takes_one_name_or_several(names):
     toolbox = Toolbox([vf.MCPServer(SMALL, tools=names)])
     async with contextlib.aclosing(ToolHost()) as host:
-        assert [tool.name for tool in (await host.open(toolbox, None)).definitions] == ["add"]
+        assert [tool.name for tool in (await host.open(toolbox, None)).definitions] == ["pid"]
 
 
 @pytest.mark.parametrize("options", [{"cwd": 5}, {"tools": 5}, {"tools": [5]}, {"tools": []}])

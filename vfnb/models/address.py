@@ -43,9 +43,8 @@ class Address:
     def url(self) -> str:
         """The base URL, credentials and query included."""
         vendor = self.vendor
-        if self.base_url is None and os.environ.get(vendor.url_variable):
-            return _check_url(os.environ[vendor.url_variable], vendor.url_variable)
-        return (self.base_url or vendor.url).strip()
+        # Only the variable's can be refused here, since a base_url was checked when it was given.
+        return _check_url(self.base_url or os.environ.get(vendor.url_variable) or vendor.url, vendor.url_variable)
 
     def route(self, path: str, *, at_root: bool = False) -> str:
         """The URL of a path under the base URL or, `at_root`, of one that the server offers beside its /v1."""

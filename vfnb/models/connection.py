@@ -151,9 +151,8 @@ class CallRetries:
 
     config: RetryConfig
     _used: dict[int | None, int] = field(default_factory=dict)
-    _faults: int = 0
-    _outages: dict[int, list[int | None]] = field(default_factory=dict)
-    _outage_began: float = 0.0
+    # An outage lasts until any call succeeds. By the count of successes: when it began, and its errors' statuses.
+    _outages: dict[int, tuple[float, list[int | None]]] = field(default_factory=dict)
     _met_a_stale_connection: bool = False
 
     def wait_after(self, error: ProviderError, record: Error, successes: int) -> float | None:
@@ -161,17 +160,15 @@ class CallRetries:
         if isinstance(error, StaleConnection) and not self._met_a_stale_connection:
             self._met_a_stale_connection = True
             return 0.0
-        # An outage lasts until any call succeeds.
-        statuses = self._outages.setdefault(successes, [])
-        if not statuses:
-            self._outage_began = time.monotonic()
+        began, statuses = self._outages.setdefault(successes, (time.monotonic(), []))
         statuses.append(error.status_code)
-        self._faults += error.status_code != 429
-        if not self._allowed(error, record, statuses, successes):
+        if not self._allowed(error, record, began, statuses, successes):
             return None
         return (error.retry_after or 0.0) + back_off(len(statuses))
 
-    def _allowed(self, error: ProviderError, record: Error, statuses: list[int | None], successes: int) -> bool:
+    def _allowed(
+        self, error: ProviderError, record: Error, began: float, statuses: list[int | None], successes: int
+    ) -> bool:
         if rule_for(self.config, record) is not None:
             return grant_retry(self.config, record, self._used)
         if isinstance(error, EndpointError | ContextLengthError) or not is_transient_status(error.status_code or 0):
@@ -179,10 +176,11 @@ class CallRetries:
         if "max_retries" in self.config.model_fields_set:
             return grant_retry(self.config, record, self._used)
         if error.status_code == 429:
-            return len(statuses) <= 3 or time.monotonic() - self._outage_began < RATE_LIMIT_PATIENCE_SECONDS
+            return len(statuses) <= 3 or time.monotonic() - began < RATE_LIMIT_PATIENCE_SECONDS
         never_reached = isinstance(error, Unreachable) and successes == 0
         in_a_row = MAX_RETRIES_BEFORE_FIRST_CONTACT if never_reached else MAX_RETRIES_IN_AN_OUTAGE
-        return self._faults <= MAX_RETRIES and len(statuses) - statuses.count(429) <= in_a_row
+        faults = sum(status != 429 for _, outage in self._outages.values() for status in outage)
+        return faults <= MAX_RETRIES and len(statuses) - statuses.count(429) <= in_a_row
 
 
 class Pace:
@@ -211,13 +209,12 @@ class Throttle:
         self._released = asyncio.Event()
 
     async def acquire(self) -> None:
-        if self._pace or self._queue.locked() or self._in_flight + 1 > self._limit:
-            async with self._queue:
-                while self._in_flight + 1 > self._limit:
-                    self._released.clear()
-                    await self._released.wait()
-                if self._pace:
-                    await self._pace.turn()
+        async with self._queue:
+            while self._in_flight + 1 > self._limit:
+                self._released.clear()
+                await self._released.wait()
+            if self._pace:
+                await self._pace.turn()
         self._in_flight += 1
 
     def release(self) -> None:
@@ -253,7 +250,7 @@ class Connection:
 
     async def complete(self, request: Request, calls: list[ModelCall]) -> Response:
         """Get a reply. Every attempt is appended to `calls`, so the last one there is the one that succeeded."""
-        retries = None
+        retries = CallRetries(self._retries)
         while True:
             await self._throttle.acquire()
             try:
@@ -261,7 +258,6 @@ class Connection:
             except ProviderError as error:
                 if self.fatal:
                     raise
-                retries = retries or CallRetries(self._retries)
                 wait = retries.wait_after(error, calls[-1].error or capture_error(error, ProviderError), self.successes)
                 if wait is None:
                     raise self._given_up(error) from error.__cause__
@@ -272,8 +268,9 @@ class Connection:
     async def _attempt(self, request: Request, calls: list[ModelCall]) -> Response:
         if self.fatal:
             raise EndpointError(str(self.fatal), self.fatal.status_code)
-        span = Span(start=time.time())
-        call = ModelCall(model=self.name, sampling=request.sampling, endpoint=self.backend.endpoint, time=span)
+        call = ModelCall(
+            model=self.name, sampling=request.sampling, endpoint=self.backend.endpoint, time=Span(start=time.time())
+        )
         calls.append(call)
         try:
             response = await self._ask(request, call)
@@ -283,7 +280,7 @@ class Connection:
                 self._throttle.note_rate_limit()
             raise
         finally:
-            span.end = time.time()
+            call.time.end = time.time()
         self.successes += 1
         self._throttle.note_success()
         return response

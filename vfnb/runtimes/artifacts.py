@@ -77,8 +77,7 @@ async def _pack(runtime: Runtime, source: str, exclude: Sequence[str], room: int
                 raise _too_large(source)
         code = await process.wait()
     finally:
-        if await process.poll() is None:
-            await process.kill()
+        await process.kill()
     if code not in (0, _MISSING):
         error = TaskError(f"the artifact {source} could not be read: tar ended with status {code}")
         raise error if code == _NO_SUCH_PROGRAM else owned_by("policy", error)

@@ -286,8 +286,7 @@ class Runtime:
         out, err = captures = [Capture(keep), Capture(keep)]
 
         async def feed() -> None:
-            if stdin:
-                await process.write(stdin.encode() if isinstance(stdin, str) else stdin)
+            await process.write(stdin.encode() if isinstance(stdin, str) else stdin or b"")
             await process.close_stdin()
 
         async def read(stream: AsyncIterator[bytes], capture: Capture) -> None:

@@ -22,6 +22,7 @@ from vfnb.runtimes.config import RuntimeConfig, backend_name, check_runtime
 from vfnb.runtimes.network import is_open
 from vfnb.runtimes.process import LOG_TAIL, with_output
 from vfnb.support.concurrency import in_thread
+from vfnb.support.text import on_offer
 
 _PROJECT_LABEL, _SERVICE_LABEL = "com.docker.compose.project", "com.docker.compose.service"
 _FOR_THE_ENGINE = ("PATH", "HOME", "DOCKER_", "XDG_", "CONTAINER", "PODMAN_")
@@ -161,8 +162,9 @@ class ComposeProject:
         """A file may leave out `main`, and list only what runs beside it."""
         name = self._spec.workspace
         if name not in services and name != ComposeSpec.workspace:
-            known = ", ".join(map(str, services))
-            raise ConfigError(f"{self._file} has no service {name!r} to be the workspace. It has: {known}.")
+            raise ConfigError(
+                f"{self._file} has no service {name!r} to be the workspace.{on_offer(name, map(str, services))}"
+            )
 
     def _must_close(self, policies: list[NetworkPolicy], model: Model) -> bool:
         """Whether the policies close the network. Raises ConfigError for one that cannot be enforced."""

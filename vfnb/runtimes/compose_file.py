@@ -83,8 +83,7 @@ def apply_limits(model: Model, workspace: str, config: RuntimeConfig, *, is_trus
 def _keep_the_right_to_kill(service: Model) -> None:
     """Timeouts and `kill_processes` signal as root, who needs it to reach another user's processes."""
     dropped = {name: name.upper().removeprefix("CAP_") for name in service.get("cap_drop", ())}
-    if dropped:
-        service["cap_drop"] = [name for name, plain in dropped.items() if plain != "KILL"]
+    service["cap_drop"] = [name for name, plain in dropped.items() if plain != "KILL"]
     if "ALL" in dropped.values():
         service["cap_add"] = sorted({*service.get("cap_add", ()), "KILL"})
 

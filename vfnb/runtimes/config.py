@@ -177,8 +177,6 @@ def runtime_for_task(
     offered = {"workdir": workdir, **dict(resources or ())}
     changes = {name: value for name, value in offered.items() if getattr(config, name) is None}
     changes = {name: value for name, value in (changes | {"image": image, "user": user}).items() if value}
-    if not changes:
-        return config
     return as_config(
         type(config), {name: getattr(config, name) for name in config.model_fields_set} | changes, "The task's sandbox"
     )

@@ -190,8 +190,7 @@ class ServiceGroup:
                         raise ConfigError(f"{source} is not a file. To show it a folder, use its runtime's mounts.")
 
     async def start(self) -> None:
-        if self._specs:
-            self.check(None)
+        self.check(None)
         self.workspace = self._config.make()
         self.services.update({name: self._config_of(service).make() for name, service in self._specs.items()})
         await self.workspace.start()

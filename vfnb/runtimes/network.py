@@ -377,13 +377,15 @@ class Tunnels:
 
 
 async def splice(client: Stream, server: Stream) -> None:
-    """Copy both ways until the server has finished. A client that has finished sending still gets its answer."""
+    """Copy both ways until the server has finished. A client that has finished sending still gets its answer.
+
+    The client's side is closed by `Tunnels`, which accepted it.
+    """
     upload = asyncio.create_task(_copy(client[0], server[1]))
     try:
         await _copy(server[0], client[1])
     finally:
         upload.cancel()
-        client[1].close()
         server[1].close()
 
 

@@ -29,6 +29,7 @@ from vfnb.records.state import State, combine_states
 from vfnb.records.trace import Trace
 from vfnb.support.concurrency import in_thread, is_being_cancelled
 from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.importing import require
 from vfnb.support.jsonable import clean_text
 from vfnb.support.text import keep_ends, redact
 from vfnb.tools.function import FunctionTool, LiveTool
@@ -154,7 +155,8 @@ class ToolHost:
     async def _service_for(self, source: "ToolsetPlan | McpSpec", trace: Trace | None, own: list[Service]) -> Service:
         """The run's service if it is shared and still up. Else a new one, which is added to `own` unless shared."""
         if not isinstance(source, ToolsetPlan):
-            await source.import_sdk()
+            # In a thread, because the first time takes most of a second.
+            await in_thread(lambda: require("mcp.client.client", extra="mcp", purpose="MCP"))
         key = id(source.source if isinstance(source, ToolsetPlan) else source)
         if key in self._shared and not self._shared[key][1].is_over:
             return self._shared[key][1]

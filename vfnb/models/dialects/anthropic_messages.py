@@ -256,7 +256,10 @@ class Server(DialectServer):
         return asked(
             body,
             [message for item in [*system, *body["messages"]] for message in self._messages(item)],
-            [self._tool(tool) for tool in body.get("tools") or ()],
+            [
+                function_tool(tool.get("type"), tool, "input_schema", (None, "custom"))
+                for tool in body.get("tools") or ()
+            ],
             read=("messages", "system", "tools", "tool_choice", "stop_sequences", "output_config", "output_format"),
             # A program that asked for no thinking may take the first block for the text.
             takes_reasoning=(body.get("thinking") or {"type": "disabled"})["type"] != "disabled",
@@ -265,10 +268,6 @@ class Server(DialectServer):
             response_format=schema,
             stop=list(body.get("stop_sequences") or ()),
         )
-
-    def _tool(self, tool: Json) -> Tool:
-        kind = tool.get("type")
-        return function_tool("function" if kind in (None, "custom") else kind, tool, "input_schema")
 
     def _messages(self, item: Json) -> Iterator[Message]:
         role, content = item["role"], item["content"]

@@ -241,8 +241,10 @@ def refuse_keys(body: Json, *names: str, advice: str = "") -> None:
             raise cannot_carry(name, advice)
 
 
-def function_tool(kind: Any, described: Json, schema_key: str = "parameters") -> Tool:
-    if kind != "function":
+def function_tool(
+    kind: Any, described: Json, schema_key: str = "parameters", also: tuple[str | None, ...] = ()
+) -> Tool:
+    if kind not in ("function", *also):
         raise cannot_carry(f"a tool of type {kind!r}", "Offer only functions that the program runs itself.")
     description, schema = described.get("description") or "", described.get(schema_key) or {}
     return Tool(name=described["name"], description=description, parameters=schema)

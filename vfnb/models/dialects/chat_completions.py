@@ -51,14 +51,13 @@ class Client(DialectClient):
     # What has been learnt. Reasoning goes back under the name that the server gave it.
     _reasoning_key = _REASONING_KEYS[0]
     _refused_keys: frozenset[str] = frozenset()
-    _refuses_max_tokens = False
     _needs_reasoning = False
     _images_stay_in_results = False
 
     def _body(self, request: Request, stream: bool) -> Json:
         body = {"messages": self.encode_messages(request), **request.sampling}
         # Some servers silently ignore the newer name, but those that dislike the older one say so.
-        if "max_tokens" in body and (self.host == "api.openai.com" or self._refuses_max_tokens):
+        if "max_tokens" in body and (self.host == "api.openai.com" or "max_tokens" in self._refused_keys):
             body["max_completion_tokens"] = body.pop("max_tokens")
         if stream and "stream_options" not in self._refused_keys:
             body.setdefault("stream_options", _WITH_USAGE)
@@ -94,11 +93,10 @@ class Client(DialectClient):
 
     def _reply(self, message: AssistantMessage, has_tools: bool) -> Json:
         encoded = _write_reply(message, arguments_text)
-        state = next((item for item in message.provider_state or () if item.get("type") == _STATE_TYPE), None)
-        if state:
-            _restore_state(encoded, state)
+        state = next((item for item in message.provider_state or () if item.get("type") == _STATE_TYPE), {})
+        _restore_state(encoded, state)
         # Only a tool loop needs earlier reasoning. Elsewhere servers ignore it or refuse it.
-        in_state = state and ("thinking" in state or "reasoning_details" in state)
+        in_state = "thinking" in state or "reasoning_details" in state
         if message.reasoning_content and (has_tools or message.tool_calls) and not in_state:
             encoded[self._reasoning_key] = message.reasoning_content
         if self._needs_reasoning:
@@ -114,7 +112,7 @@ class Client(DialectClient):
         unwanted = [key for key in sent_back if rejects(error, key)]
         prefers_newer_cap = "max_completion_tokens" in said and "instead" in said
         if "max_tokens" in refused and (prefers_newer_cap or rejects(error, "max_tokens")):
-            self._refuses_max_tokens = True
+            self._refused_keys |= {"max_tokens"}
         # By identity, so that options from the user's own sampling are never withdrawn.
         elif refused.get("stream_options") is _WITH_USAGE and rejects(error, "stream_options"):
             self._refused_keys |= {"stream_options"}

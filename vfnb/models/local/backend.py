@@ -303,15 +303,14 @@ def _load_checkpoint(name: str, tools: Sequence[Tool]) -> ChatModel:
     renderer.check_tools(tools)
     entry = convert.converted(checkpoint, shape)
     key = os.getpid(), entry
-    batcher = _loaded.get(key) or _loaded.setdefault(key, _load(name, entry))
+    try:
+        with delay_exit():
+            loaded = _loaded.get(key) or Batcher(
+                package("ctranslate2").Generator(str(entry), device="cpu", compute_type="int8")
+            )
+    except (RuntimeError, ValueError) as error:
+        raise cannot_run(name, f"its conversion did not load ({error})", f"Delete {entry} and try again.") from error
+    batcher = _loaded.setdefault(key, loaded)  # Another thread may have loaded it meanwhile.
     if batcher not in _kept_when_idle:
         _kept_when_idle.append(batcher)
     return ChatModel(renderer, batcher, shape.max_position_embeddings, shape.vocab_size, is_quantized=True)
-
-
-def _load(name: str, entry: Path) -> Batcher:
-    try:
-        with delay_exit():
-            return Batcher(package("ctranslate2").Generator(str(entry), device="cpu", compute_type="int8"))
-    except (RuntimeError, ValueError) as error:
-        raise cannot_run(name, f"its conversion did not load ({error})", f"Delete {entry} and try again.") from error

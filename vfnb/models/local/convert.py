@@ -152,8 +152,7 @@ def _convert(weights: Weights, shape: Architecture) -> Any:
     else:
         _quantise(decoder.projection, weights.take("lm_head", shape.vocab_size, shape.hidden_size))
     for index, layer in enumerate(decoder.layer):
-        _fill_attention(layer.self_attention, weights, shape, f"model.layers.{index}")
-        _fill_feed_forward(layer.ffn, weights, shape, f"model.layers.{index}")
+        _fill_layer(layer.self_attention, layer.ffn, weights, shape, f"model.layers.{index}")
     # Old checkpoints saved the rotary frequencies, which follow from the config.
     if unused := sorted(name for name in weights.unused if not name.endswith("rotary_emb.inv_freq")):
         raise cannot_run(weights.name, f"it has weights that a plain Llama does not use, such as {unused[0]}")
@@ -185,7 +184,7 @@ def _empty_spec(shape: Architecture) -> Any:
     return spec
 
 
-def _fill_attention(attention: Any, weights: Weights, shape: Architecture, layer: str) -> None:
+def _fill_layer(attention: Any, ffn: Any, weights: Weights, shape: Architecture, layer: str) -> None:
     queries, keys = shape.num_attention_heads * shape.head_size, shape.kv_heads * shape.head_size
     projections = [
         weights.take(f"{layer}.self_attn.{name}_proj", rows, shape.hidden_size)
@@ -200,9 +199,6 @@ def _fill_attention(attention: Any, weights: Weights, shape: Architecture, layer
         # Older releases of CTranslate2 read these two, but leave them out of the spec and so scale wrongly.
         vars(attention)["rotary_scaling_factor"] = np.float32(shape.factor)
         vars(attention)["original_max_position_embeddings"] = np.int32(shape.original_max_position_embeddings)
-
-
-def _fill_feed_forward(ffn: Any, weights: Weights, shape: Architecture, layer: str) -> None:
     wide, narrow = shape.intermediate_size, shape.hidden_size
     ffn.layer_norm.gamma = weights.take(f"{layer}.post_attention_layernorm", narrow)
     _quantise(ffn.linear_0, weights.take(f"{layer}.mlp.gate_proj", wide, narrow))
@@ -234,29 +230,25 @@ def build_once(entry: Path, build: Callable[[Path], None]) -> None:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(entry.parent / "lock"):
             if not entry.is_dir():
-                _replace_versions(entry, build)
+                for old in [path for path in entry.parent.iterdir() if path.is_dir()]:
+                    # Renamed first, so that a removal cut short leaves nothing under a finished name.
+                    with contextlib.suppress(OSError):
+                        shutil.rmtree(old.rename(old.with_suffix(".old")))
+                draft = entry.with_suffix(".partial")
+                draft.mkdir()
+                try:
+                    build(draft)
+                    for path in draft.iterdir():
+                        with path.open("r+b") as file:
+                            os.fsync(file.fileno())
+                    draft.rename(entry)
+                finally:
+                    shutil.rmtree(draft, ignore_errors=True)
     except OSError as error:
         raise ConfigError(
             f"The converted model could not be written to {entry.parent} ({error}). "
             "Set VFNB_CACHE to a writable folder with room."
         ) from error
-
-
-def _replace_versions(entry: Path, build: Callable[[Path], None]) -> None:
-    for old in [path for path in entry.parent.iterdir() if path.is_dir()]:
-        # Renamed first, so that a removal cut short leaves nothing under a finished name.
-        with contextlib.suppress(OSError):
-            shutil.rmtree(old.rename(old.with_suffix(".old")))
-    draft = entry.with_suffix(".partial")
-    draft.mkdir()
-    try:
-        build(draft)
-        for path in draft.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
-        draft.rename(entry)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _digest(text: str) -> str:

@@ -141,13 +141,13 @@ def find_checkpoint(name: str) -> Checkpoint:
     except Exception as error:
         if snapshot is None:
             raise _explain(name, "config.json", error) from error
-        return Checkpoint(name, snapshot, is_from_hub=True)
-    if snapshot is None or snapshot.name != revision:
-        # Asking for the branch, not the commit, is what lets the hub's cache find this snapshot offline.
-        snapshot = _download(name, "config.json", None).parent
-    index = [] if _SINGLE_FILE in listed else [_SHARD_INDEX]
-    for filename in listed.intersection([*_SMALL_FILES, *TEMPLATE_FILES.values(), *index]):
-        _download(name, filename, snapshot.name)
+    else:
+        if snapshot is None or snapshot.name != revision:
+            # Asking for the branch, not the commit, is what lets the hub's cache find this snapshot offline.
+            snapshot = _download(name, "config.json", None).parent
+        index = [] if _SINGLE_FILE in listed else [_SHARD_INDEX]
+        for filename in listed.intersection([*_SMALL_FILES, *TEMPLATE_FILES.values(), *index]):
+            _download(name, filename, snapshot.name)
     return Checkpoint(name, snapshot, is_from_hub=True)
 
 

@@ -4,9 +4,9 @@ import functools
 import json
 import re
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from vfnb.models.dialects.base import arguments_object, finish_reason, stop_strings
 from vfnb.models.local.hub import SERVE_INSTEAD, TEMPLATE_FILES, Checkpoint, cannot_run, delay_exit, package
@@ -117,7 +117,7 @@ class ChatTemplate:
         """The messages, with the request's tools and `chat_template_kwargs`."""
         tools = [{"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in request.tools]
         try:
-            text: str = (self._with_tools if tools else self._plain).render(
+            return (self._with_tools if tools else self._plain)(
                 self.special_tokens | request.sampling.get("chat_template_kwargs", {}),
                 messages=[_message_dict(message) for message in messages],
                 tools=tools or None,
@@ -126,7 +126,6 @@ class ChatTemplate:
             )
         except Exception as error:
             raise ProviderError(f"The chat template refused the conversation: {describe(error)}", 400) from error
-        return text
 
     @functools.cached_property
     def carries_tools(self) -> bool:
@@ -163,7 +162,7 @@ def _sources(checkpoint: Checkpoint, config: Mapping[str, Any]) -> dict[str, Any
     return sources
 
 
-def _compile(name: str, source: str) -> Any:
+def _compile(name: str, source: str) -> Callable[..., str]:
     environment = package("jinja2.sandbox").ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -171,7 +170,7 @@ def _compile(name: str, source: str) -> Any:
     environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
     try:
         # `generation` blocks mark text for training and render it unchanged, as an empty `with` does.
-        return environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source))
+        return cast(Callable[..., str], environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source)).render)
     except package("jinja2").TemplateError as error:
         raise cannot_run(name, f"its chat template is not valid ({error})", f"Fix it. Or: {SERVE_INSTEAD}") from error
 

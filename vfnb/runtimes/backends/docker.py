@@ -72,9 +72,8 @@ class Engine:
 
 async def end(process: asyncio.subprocess.Process) -> None:
     if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
             process.kill()
-        with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(process.wait(), 0.5)
 
 

@@ -32,8 +32,7 @@ def fork() -> int:
 
 
 def enter_folder(workdir: str) -> None:
-    if not os.path.isdir(workdir):
-        os.makedirs(workdir, exist_ok=True)
+    os.makedirs(workdir, exist_ok=True)
     os.chdir(workdir)
 
 
@@ -45,7 +44,7 @@ def signal_group(pid: int, number: int) -> None:
 
 
 class FolderSandbox:
-    """A scratch folder, and the processes that were started in it. A BubblewrapSandbox has the same methods."""
+    """A scratch folder, and the processes that were started in it. A BubblewrapSandbox has these methods too."""
 
     def __init__(self, workdir: str) -> None:
         self.workdir = workdir
@@ -70,10 +69,6 @@ class FolderSandbox:
 
     def open(self, path: str, flags: int) -> int:
         return os.open(path, flags, 0o666)
-
-    def is_as_built(self) -> bool:
-        """Whether its warm commands have left nothing behind."""
-        return False
 
     def ended(self, pid: int) -> None:
         """Called for each child that has been waited for."""

@@ -214,7 +214,12 @@ class _Supervisor:
         self._reap()
 
     def _spare(self, message: Message) -> None:
-        if self._has_seen_secrets or self._commands or not self._sandbox.is_as_built():
+        if (
+            isinstance(self._sandbox, FolderSandbox)
+            or self._has_seen_secrets
+            or self._commands
+            or not self._sandbox.is_as_built()
+        ):
             raise OSError(errno.EBUSY, "The sandbox has been changed")
         self._expiry = time.monotonic() + message["seconds"]
 

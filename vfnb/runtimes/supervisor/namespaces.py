@@ -89,11 +89,6 @@ def call_filter(*, pinned: bool) -> bytes:
     return b"".join(struct.pack("HBBI", *step) for step in (*steps, allow))
 
 
-def install(program: bytes) -> None:
-    steps = bytes(ctypes.c_char_p(program))  # Its address.
-    call("prctl", _SET_SECCOMP, _FILTER_MODE, struct.pack("H6x", len(program) // 8) + steps, 0, 0)
-
-
 class Snapshot:
     """The state of a sandbox's writable files and of its network, to tell whether a command has changed them."""
 
@@ -202,7 +197,8 @@ class BubblewrapSandbox:
         if self.spec["cores"]:
             os.sched_setaffinity(0, self.spec["cores"])
         drop_capabilities()
-        install(self._filter)
+        address = bytes(ctypes.c_char_p(self._filter))
+        call("prctl", _SET_SECCOMP, _FILTER_MODE, struct.pack("H6x", len(self._filter) // 8) + address, 0, 0)
         enter_folder(self.spec["workdir"])
         _limit(resource.RLIMIT_CORE, 0)
         _limit(resource.RLIMIT_NOFILE, 4096)

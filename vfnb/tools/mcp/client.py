@@ -22,7 +22,7 @@ from vfnb.models.dialects.base import plain_name
 from vfnb.records.errors import ToolError, ToolsetError, describe
 from vfnb.records.messages import Content, Tool
 from vfnb.records.trace import Trace
-from vfnb.support.text import did_you_mean, printable
+from vfnb.support.text import on_offer, printable
 from vfnb.tools.function import LiveTool, mcp_content, parse_arguments, with_items
 from vfnb.tools.service import Service
 
@@ -57,9 +57,8 @@ class McpClient(Service):
 
     def stop(self, *, in_a_hurry: bool = False) -> None:
         self._stopping.set()
-        if not self.task.done():
-            grace = _HURRIED_SECONDS if in_a_hurry else _GOODBYE_SECONDS
-            self.task.get_loop().call_later(grace if self._was_ready else 0, self._give_up)
+        grace = _HURRIED_SECONDS if in_a_hurry else _GOODBYE_SECONDS
+        self.task.get_loop().call_later(grace if self._was_ready else 0, self._give_up)
 
     def stopping_fault(self) -> None:
         """No result depends on how a connection ends."""
@@ -139,7 +138,7 @@ class McpClient(Service):
         names, only = [tool.name for tool in listed], self._server.only
         for name in only or ():
             if name not in names:
-                raise ToolsetError(f"it has no tool {name!r}.{did_you_mean(name, names)} It has: {', '.join(names)}")
+                raise ToolsetError(f"it has no tool {name!r}.{on_offer(name, names)}")
         chosen = [tool for tool in listed if only is None or tool.name in only]
         if not chosen:
             raise ToolsetError("it offers no tools")

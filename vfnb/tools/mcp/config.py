@@ -5,18 +5,18 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Annotated, Any, cast
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, validate_call
 
-from vfnb.models.address import is_http_url
+from vfnb.models.address import is_http_url, public_url
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
-from vfnb.support.concurrency import in_thread, wait
+from vfnb.support.concurrency import wait
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.importing import require
 from vfnb.support.text import redact, remember
@@ -60,7 +60,7 @@ class MCPServer:
         try:
             self._spec: McpSpec = McpSpec(
                 target=target,
-                tools=[tools] if isinstance(tools, str) else tools,
+                tools=[tools] if isinstance(tools, str) else cast(list[str] | None, tools),
                 prefix=prefix,
                 shared=shared,
                 headers=headers or {},
@@ -124,7 +124,7 @@ class McpSpec:
     def __init__(
         self,
         target: Any,
-        tools: Annotated[Iterable[str], Field(min_length=1)] | None,
+        tools: Annotated[list[str], Field(min_length=1)] | None,
         prefix: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{0,32}$")] | None,
         shared: bool,
         headers: Mapping[str, _TextOrPath],
@@ -136,7 +136,7 @@ class McpSpec:
         """False for the server of a toolset that was written for verifiers."""
         self.url: str | None = target if isinstance(target, str) and re.match(r"[\w+]+://", target) else None
         self.command = [] if self.url else _command(target)
-        self.only = None if tools is None else list(tools)
+        self.only = tools
         self.prefix, self.shared, self.cwd, self.start_timeout = prefix, shared, cwd, start_timeout
         self.headers, self.env = dict(headers), dict(env)
         if self.url and not is_http_url(self.url):
@@ -157,8 +157,7 @@ class McpSpec:
     def label(self) -> str:
         """Without a URL's path or a command's options, where keys are often put."""
         if self.url:
-            address = urlsplit(self.url)
-            return f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
+            return public_url(urljoin(self.url, "/"))
         arguments = [word for word in self.command[1:] if word not in ("-m", "-y")]  # As in python -m and npx -y.
         script = [word for word in arguments[:1] if re.fullmatch(r"(?!-)[\w@./\\-]+", word)]
         return self.hidden(" ".join(Path(word).name for word in [self.command[0], *script]))
@@ -180,10 +179,6 @@ class McpSpec:
             "data": fingerprint(self.label if self.url else self.command),
         }
 
-    async def import_sdk(self) -> None:
-        # In a thread, because the first time takes most of a second.
-        await in_thread(lambda: require("mcp.client.client", extra="mcp", purpose="MCP"))
-
     def launch(self, launches: asyncio.Semaphore) -> Service:
         from vfnb.tools.mcp.client import McpClient
 
@@ -195,16 +190,12 @@ def mcp_spec_of(server: MCPServer) -> McpSpec:
 
 
 def _command(target: Any) -> list[str]:
-    try:
+    with suppress(TypeError, ValueError):
         words = shlex.split(target, posix=os.name == "posix") if isinstance(target, str) else target
         command = [os.fspath(word) for word in words]
-    except (TypeError, ValueError):
-        command = []
-    if not command:
-        raise ConfigError(
-            'An MCPServer takes a URL, or a command as a list of strings such as ["python", "server.py"].'
-        )
-    return command
+        if command:
+            return command
+    raise ConfigError('An MCPServer takes a URL, or a command as a list of strings such as ["python", "server.py"].')
 
 
 def _words(values: Iterable[str]) -> re.Pattern[str]:

@@ -131,9 +131,16 @@ class Listener(Service):
         )
 
     async def _serve(self) -> None:
-        options: dict[str, Any] = {"interface": "asgi3", "lifespan": "off", "ws": "none", "log_config": None}
         web = uvicorn.Server(
-            uvicorn.Config(self._handle, timeout_graceful_shutdown=1, timeout_keep_alive=75, **options)
+            uvicorn.Config(
+                self._handle,
+                timeout_graceful_shutdown=1,
+                timeout_keep_alive=75,
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_config=None,
+            )
         )
         async with contextlib.aclosing(self._handler.host), asyncio.TaskGroup() as group, self._sessions.run():
             group.create_task(web.serve([self._socket]))
@@ -141,30 +148,31 @@ class Listener(Service):
             web.should_exit = True
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        respond = await self._responder(scope)
-        await respond(scope, receive, send)
-
-    async def _responder(self, scope: Scope) -> ASGIApp:
         headers = Headers(scope=scope)
-        if not secrets.compare_digest(scope["path"].rstrip("/").encode(), self._path.rstrip("/").encode()):
-            return Response(status_code=404)
-        if self.is_over:
-            return Response(status_code=503)
-        if scope["method"] == "GET":  # A stream for what the server sends unasked, which is nothing.
-            return Response(status_code=405, headers={"Allow": "POST, DELETE"})
         version = headers.get("mcp-protocol-version")
-        if version is None or version in HANDSHAKE_PROTOCOL_VERSIONS:
+        if not secrets.compare_digest(scope["path"].rstrip("/").encode(), self._path.rstrip("/").encode()):
+            respond: ASGIApp = Response(status_code=404)
+        elif self.is_over:
+            respond = Response(status_code=503)
+        elif scope["method"] == "GET":  # A stream for what the server sends unasked, which is nothing.
+            respond = Response(status_code=405, headers={"Allow": "POST, DELETE"})
+        elif version is None or version in HANDSHAKE_PROTOCOL_VERSIONS:
             if scope["method"] == "DELETE":
                 await self._handler.end(headers.get(_SESSION_HEADER))
-            return self._sessions.handle_request
-        # Later versions have no sessions to keep a state in. A client that is told so falls back.
-        data = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": version}
-        error = {"code": types.UNSUPPORTED_PROTOCOL_VERSION, "message": "Unsupported protocol version", "data": data}
-        return JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
+            respond = self._sessions.handle_request
+        else:
+            # Later versions have no sessions to keep a state in. A client that is told so falls back.
+            data = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": version}
+            error = {
+                "code": types.UNSUPPORTED_PROTOCOL_VERSION,
+                "message": "Unsupported protocol version",
+                "data": data,
+            }
+            respond = JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 400)
+        await respond(scope, receive, send)
 
 
 def listen(tools: Any, port: int, path: str | None, task: TaskData | None) -> Listener:
-
     async def start(path: str) -> Listener:
         try:
             await handler.host.start(handler.toolbox)
