@@ -30,7 +30,8 @@ TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat
 _SINGLE_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 _SMALL_FILES = {"generation_config.json", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json"}
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# The hub's own rule. Its client raises a bare ValueError for any other name.
+_HUB_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\b[\w.-]+\b/)?\b[\w.-]{1,96}\b")
 
 package = functools.partial(require, extra="local", purpose="vf.Model.local")
 
@@ -140,13 +141,13 @@ def find_checkpoint(name: str) -> Checkpoint:
     except Exception as error:
         if snapshot is None:
             raise _explain(name, "config.json", error) from error
-        return Checkpoint(name, snapshot, is_from_hub=True)
-    if snapshot is None or snapshot.name != revision:
-        # Asking for the branch, not the commit, is what lets the hub's cache find this snapshot offline.
-        snapshot = _download(name, "config.json", None).parent
-    index = [] if _SINGLE_FILE in listed else [_SHARD_INDEX]
-    for filename in listed.intersection([*_SMALL_FILES, *TEMPLATE_FILES.values(), *index]):
-        _download(name, filename, snapshot.name)
+    else:
+        if snapshot is None or snapshot.name != revision:
+            # Asking for the branch, not the commit, is what lets the hub's cache find this snapshot offline.
+            snapshot = _download(name, "config.json", None).parent
+        index = [] if _SINGLE_FILE in listed else [_SHARD_INDEX]
+        for filename in listed.intersection([*_SMALL_FILES, *TEMPLATE_FILES.values(), *index]):
+            _download(name, filename, snapshot.name)
     return Checkpoint(name, snapshot, is_from_hub=True)
 
 

@@ -5,18 +5,18 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Annotated, Any, cast
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from pydantic import BeforeValidator, Field, PositiveFloat, ValidationError, validate_call
 
-from vfnb.models.address import is_http_url
+from vfnb.models.address import is_http_url, public_url
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import TaskData
-from vfnb.support.concurrency import in_thread, wait
+from vfnb.support.concurrency import wait
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.importing import require
 from vfnb.support.text import redact, remember
@@ -60,12 +60,12 @@ class MCPServer:
         try:
             self._spec: McpSpec = McpSpec(
                 target=target,
-                tools=cast(list[str] | None, tools),
+                tools=[tools] if isinstance(tools, str) else cast(list[str] | None, tools),
                 prefix=prefix,
                 shared=shared,
                 headers=headers or {},
                 env=env or {},
-                cwd=None if cwd is None else os.fspath(cwd),
+                cwd=cast(str | None, cwd),
                 start_timeout=start_timeout,
             )
         except ValidationError as error:
@@ -129,7 +129,7 @@ class McpSpec:
         shared: bool,
         headers: Mapping[str, _TextOrPath],
         env: Mapping[str, _TextOrPath],
-        cwd: str | None,
+        cwd: _TextOrPath | None,
         start_timeout: PositiveFloat,
     ) -> None:
         self.is_native = True
@@ -157,11 +157,10 @@ class McpSpec:
     def label(self) -> str:
         """Without a URL's path or a command's options, where keys are often put."""
         if self.url:
-            address = urlsplit(self.url)
-            return f"{address.scheme}://{address.netloc.rpartition('@')[2]}"
-        program, *arguments = self.command
+            return public_url(urljoin(self.url, "/"))
+        arguments = [word for word in self.command[1:] if word not in ("-m", "-y")]  # As in python -m and npx -y.
         script = [word for word in arguments[:1] if re.fullmatch(r"(?!-)[\w@./\\-]+", word)]
-        return self.hidden(" ".join(Path(word).name for word in [program, *script]))
+        return self.hidden(" ".join(Path(word).name for word in [self.command[0], *script]))
 
     def hidden(self, text: str) -> str:
         """A report of a fault, without anything that was given in confidence."""
@@ -180,10 +179,6 @@ class McpSpec:
             "data": fingerprint(self.label if self.url else self.command),
         }
 
-    async def import_sdk(self) -> None:
-        # In a thread, because the first time takes most of a second.
-        await in_thread(lambda: require("mcp.client.client", extra="mcp", purpose="MCP"))
-
     def launch(self, launches: asyncio.Semaphore) -> Service:
         from vfnb.tools.mcp.client import McpClient
 
@@ -195,16 +190,12 @@ def mcp_spec_of(server: MCPServer) -> McpSpec:
 
 
 def _command(target: Any) -> list[str]:
-    try:
+    with suppress(TypeError, ValueError):
         words = shlex.split(target, posix=os.name == "posix") if isinstance(target, str) else target
         command = [os.fspath(word) for word in words]
-    except (TypeError, ValueError):
-        command = []
-    if not command:
-        raise ConfigError(
-            'An MCPServer takes a URL, or a command as a list of strings such as ["python", "server.py"].'
-        )
-    return command
+        if command:
+            return command
+    raise ConfigError('An MCPServer takes a URL, or a command as a list of strings such as ["python", "server.py"].')
 
 
 def _words(values: Iterable[str]) -> re.Pattern[str]:
