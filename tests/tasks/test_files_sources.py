@@ -50,6 +50,23 @@ def test_what_is_no_hub_id_stays_off_the_hub(without_datasets, typed):
         vf.Taskset.from_file(typed)
 
 
+@pytest.mark.parametrize("folder", ["open_ai", "OpenAI-runs", "openai_"])
+def test_an_owner_that_resembles_a_folder_still_goes_to_the_hub(without_datasets, folder):
+    Path(folder).mkdir()
+    Path(folder, "notes.txt").touch()
+    with pytest.raises(ImportError, match="loading it from the hub"):
+        vf.Taskset.from_file("openai/gsm8k")
+
+
+def test_a_row_that_speaks_of_an_answer_is_not_taken_for_the_header():
+    Path("acts.csv").write_text("Question:,Label\nWhat is the answer?,question\nShut the door.,order\n")
+    tasks = vf.Taskset.from_file("acts.csv")
+    assert [(task.prompt, task.label) for task in tasks] == [
+        ("What is the answer?", "question"),
+        ("Shut the door.", "order"),
+    ]
+
+
 def test_an_address_is_neither_fetched_nor_repeated():
     with pytest.raises(vf.ConfigError, match="Download it") as caught:
         vf.Taskset.from_file("http://127.0.0.1/tasks.csv?token=secret")

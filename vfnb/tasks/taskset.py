@@ -243,6 +243,8 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     def __getitem__(self, index: int | slice) -> TaskT | Self:
         if isinstance(index, slice):
             return self._slice(index)
+        if not hasattr(index, "__index__"):
+            raise TypeError(f"Tasks go by position, not by {index!r}. For a column, use tasks.to_frame().")
         position = operator.index(index) + (len(self) if index < 0 else 0)
         if self.bounded and 0 <= position < len(self._memo.items):
             return self._memo.items[position]

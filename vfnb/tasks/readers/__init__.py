@@ -73,9 +73,17 @@ def _is_hub_id(source: object) -> bool:
     """Whatever could be a mistyped local path is not, so that its name never reaches the network."""
     if not isinstance(source, str) or not _HUB_ID.fullmatch(source) or _SUFFIX.search(source):
         return False
-    owner = source.partition("/")[0]
-    folders = [folder.lower()[:-1] for folder in glob.glob("*/")]
-    return not os.path.lexists(owner) and not difflib.get_close_matches(owner.lower(), folders, cutoff=0.75)
+    owner, name = source.split("/")
+    folder = _closest_entry(owner, ".")
+    return not os.path.lexists(owner) and not (folder and _closest_entry(name, folder))
+
+
+def _closest_entry(name: str, folder: str) -> str | None:
+    """What the name may be a misspelling of, among the folder's files and folders."""
+    entries = {entry.lower(): entry for entry in glob.glob("*", root_dir=folder)}
+    same_stem = [entry for entry in entries if entry.partition(".")[0] == name.lower().partition(".")[0]]
+    closest = same_stem or difflib.get_close_matches(name.lower(), entries, cutoff=0.75)
+    return entries[closest[0]] if closest else None
 
 
 def _missing_file(source: str, path: Path) -> MissingFileError:

@@ -81,11 +81,13 @@ def _find_header(lines: list[Line], wanted: frozenset[str] = frozenset()) -> Lin
     widest = max((line.extent for line in lines if not _is_comment(line)), default=0)
     # `Text:,Label` and `Exported:,today` have one shape, so only the names that were asked for tell them apart.
     asked_for = [line for line in possible if line.extent > 1 and line.names_any(wanted)]
+    prompted = [line for line in possible if line.extent > 1 and line.names_a_prompt]
     surest_first = itertools.chain(
         (line for line in asked_for if not _is_title(line, widest)),
         asked_for,
-        # A title may itself be "Question".
-        (line for line in possible if line.extent > 1 and line.names_a_prompt and line.mentions_an_answer),
+        # A title may itself be "Question", and a row may be `What is the answer?,question`.
+        (line for line in prompted[:1] if line.mentions_an_answer),
+        (line for line in prompted if line.names_any({"answer"})),
         (line for line in possible if line.names_a_prompt),
         (line for position, line in enumerate(lines[:-1]) if _has_a_headers_shape(line, lines[:position], widest)),
     )
