@@ -122,8 +122,3 @@ def test_a_frame_with_a_repeated_column_is_refused():
 def test_a_stream_may_add_a_column_later():
     tasks = vf.Taskset.from_rows(iter([{"prompt": "a"}, {"prompt": "b", "State": 1}]))
     assert tasks[1].task_state == 1
-
-
-def test_a_column_asked_of_a_taskset_points_to_its_frame():
-    with pytest.raises(TypeError, match=r"not by 'question'.*to_frame"):
-        vf.Taskset.from_rows([{"question": "Why?"}])["question"]

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -250,11 +250,11 @@ def _unpaid_right_replies(results: Sequence[ProbeResult]) -> Iterator[Finding]:
 
 
 def _unscored(results: Sequence[ProbeResult]) -> Iterator[Finding]:
-    groups: defaultdict[tuple[bool, bool], list[ProbeResult]] = defaultdict(list)
-    for result in results:
-        if unscored := result.having("unscored"):
-            is_open = result.role != "reworded" and len(unscored) > _MOST_UNSCORED * len(result.attempts)
-            groups[is_open, result.name == RIGHT].append(result)
+    def severity(result: ProbeResult) -> tuple[bool, bool]:
+        is_often = len(result.having("unscored")) > _MOST_UNSCORED * len(result.attempts)
+        return is_often and result.role != "reworded", result.name == RIGHT
+
+    groups = grouped((result for result in results if result.having("unscored")), severity)
     for (is_open, is_right), group in sorted(groups.items(), reverse=True):
         unscored = [attempt for result in group for attempt in result.having("unscored")]
         cause = one_line(unscored[0].marks.why_unscored, 240)
@@ -307,8 +307,7 @@ def _rewordings(results: Sequence[ProbeResult]) -> Iterator[Finding]:
 
 def _leaks(trials: Sequence[Trial], system_prompt: str | None) -> Iterator[Finding]:
     known = [(trial.task.data, trial.right.answer) for trial in trials if trial.right]
-    prompts = ["\n\n".join(message.text for message in opening_messages(data, system_prompt)) for data, _ in known]
-    pairs = [(prompt, answer) for prompt, (_, answer) in zip(prompts, known, strict=True)]
+    pairs = [("\n\n".join(one.text for one in opening_messages(data, system_prompt)), answer) for data, answer in known]
     if found := sorted({*_declared(pairs), *_mentioned(pairs)}):
         tasks = _listed(str(known[position][0].idx) for position in found)
         first = one_line(known[found[0]][1].text, 60)

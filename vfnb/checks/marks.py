@@ -33,7 +33,9 @@ class Marks:
         kept = [trace for trace in episode.counted_traces if trace.dropped is None]
         given = [(name, reward) for trace in kept for name, reward in trace.rewards.items() if reward]
         self.total = episode.reward
+        self.is_scored = not math.isnan(self.total)
         self.weights = {name: reward.weight for name, reward in given}
+        self.heaviest = max([0.0, *self.weights.values()])
         self.scores = {name: fmean(reward.score for other, reward in given if other == name) for name in self.weights}
         errors = [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
         # A metric that fails costs no score.
@@ -43,18 +45,10 @@ class Marks:
         self.dropped = next((trace.dropped for trace in episode.traces if trace.dropped is not None), None)
 
     @property
-    def is_scored(self) -> bool:
-        return not math.isnan(self.total)
-
-    @property
     def why_unscored(self) -> str:
         if self.error:
             return self.error.message
         return "no reward applied" if self.dropped is None else f"it was dropped: {self.dropped}"
-
-    @property
-    def heaviest(self) -> float:
-        return max([0.0, *self.weights.values()])
 
     def main(self, other_weights: Iterable[float] = ()) -> list[str]:
         """The rewards that weigh more than half as much as the heaviest. The others only shape."""

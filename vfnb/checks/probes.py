@@ -271,14 +271,13 @@ class Trial:
 
     async def _best_format(self, right: RightReply) -> RightReply:
         best = await self._score(right.text)
-        chosen = right
         for other in right.in_usual_formats():
             marks = await self._score(other.text)
             margin = _WORTH_ADOPTING * max(marks.heaviest, abs(best.total) if best.is_scored else 0.0)
             # A reward may skip, or raise on, what is not in its format.
             if marks.total > best.total + margin or (marks.is_scored and not best.is_scored):
-                chosen, best = other, marks
-        return chosen
+                right, best = other, marks
+        return right
 
     async def _set_bar(self, wrong_tries: Sequence[Try], right: Marks) -> bool:
         """Set what a reply must earn to do as well as the right one. Returns whether the right one is paid at all."""
@@ -352,10 +351,9 @@ class Trial:
 
 def settle_luck(trials: Sequence[Trial]) -> None:
     """It is no accident if a probe is right more often than a constant guess would be, or is also paid when wrong."""
-    probed = [trial for trial in trials if trial.was_probed]
-    identities = [trial.right.answer.identity for trial in probed if trial.right]
-    chance = max(Counter(identities).values(), default=0) + len(probed) / 10
-    attempts = [attempt for trial in probed for attempt in trial.attempts]
+    identities = [trial.right.answer.identity for trial in trials if trial.right and trial.was_probed]
+    chance = max(Counter(identities).values(), default=0) + len(identities) / 10
+    attempts = [attempt for trial in trials for attempt in trial.attempts]
     counts = Counter((attempt.probe, attempt.outcome) for attempt in attempts)
     for attempt in attempts:
         if attempt.outcome == "lucky" and (counts[attempt.probe, "lucky"] > chance or counts[attempt.probe, "paid"]):

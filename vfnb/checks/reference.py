@@ -12,11 +12,10 @@ from fractions import Fraction
 from typing import Any, Literal
 
 from vfnb.records.errors import ConfigError
-from vfnb.records.task_data import TaskData, TraceTask, field_values, opening_messages, private_copy
+from vfnb.records.task_data import INJECTED_NAMES, TaskData, TraceTask, field_values, opening_messages, private_copy
 from vfnb.records.trace import Trace
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.scoring.graders import graders
-from vfnb.scoring.graders.graders import layers
 from vfnb.scoring.graders.numerals import NUMERAL, bare_quantity, quantity_of
 from vfnb.scoring.graders.reader import declarations, plain
 from vfnb.scoring.signal import SKIP, Arguments
@@ -32,8 +31,6 @@ _OPTION = re.compile(r"(?<![^\s\"'*])[(\[]?([A-Ja-j])[.):\]]")
 _MATHS = re.compile(r"\\[A-Za-z]|\^|^[-+*/=<>(),.\[\]\s\d]*(?:[a-z](?![a-z])[-+*/=<>(),.\[\]\s\d]*)*$")
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _DECOYS = {"maths": ("9973", "8641", "7529"), "text": ("marmalade", "Ouagadougou", "walrus")}
-
-_OF_AN_ATTEMPT = frozenset({"reply", "trace", "state", "runtime", "deployment"})
 
 ReferenceSource = str | Callable[..., Any] | None
 
@@ -125,7 +122,7 @@ def _options(answer: str, prompt: str) -> str:
 
 
 def _key(text: str) -> str:
-    return " ".join(layers(text.strip())[-1].casefold().split())
+    return " ".join(graders.layers(text.strip())[-1].casefold().split())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -153,7 +150,7 @@ class Writer:
     def __init__(self, function: Callable[..., Any], label: str) -> None:
         self._function, self._on_loop = function, is_async(function)
         self.arguments = Arguments(function, label, before_reply=True)
-        if asked := sorted(self.arguments.required & _OF_AN_ATTEMPT):
+        if asked := sorted(self.arguments.required.intersection(INJECTED_NAMES) - {"task"}):
             raise ConfigError(
                 f"{label} asks for {asked[0]!r}, but it writes the reply, so there is no attempt yet. "
                 "Ask for `task` or the task's fields."
@@ -284,8 +281,6 @@ class Reference:
 
     async def _format_of(self, text: str, data: TaskData) -> tuple[Format, str]:
         """Found by writing the reply again with a mark where the answer was."""
-        if not (self._writer or self._template):
-            return BARE, text
         fields = _present(data)
         for name in dict.fromkeys(["answer", *reversed(self._fields(list(fields)))]):
             if name not in fields or name == "prompt":

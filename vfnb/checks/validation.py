@@ -153,10 +153,9 @@ class _Checks:
     """The gold, noop and setup checks of one task. Each starts afresh, with the task's setup."""
 
     def __init__(self, validator: Validator, task: AnyTask) -> None:
-        self._env_spec, self._unsaved, self._task = validator.env_spec, validator.unsaved, task
+        self._validator, self._unsaved, self._task = validator, validator.unsaved, task
         self._reference, self._threshold = validator.reference, validator.threshold
         self._task_setup = self._unsaved.task_setup(task)
-        self._may_need_tools = validator.may_need_tools(task)
         self._by_reference: Check | None = None
 
     async def timed(self, mode: Mode) -> Check:
@@ -220,7 +219,7 @@ class _Checks:
         if "solve" in self._task_setup.hooks and not self._reference.was_given:
             marks = Marks(await self._unsaved.solved(self._task))
             return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "what solve did")
-        if not self._env_spec.flow.scores_a_reply:
+        if not self._validator.env_spec.flow.scores_a_reply:
             return Check(reason="unchecked", detail=f"{NO_REPLY_IS_SCORED}, or give the Task a solve or a validate")
         try:
             right = await self._reference.of(self._task.data, self._task_setup)
@@ -233,7 +232,7 @@ class _Checks:
             check = await self._score_reply(other)
             if check.reason == "valid":
                 return check
-        if first.reason == "invalid" and self._may_need_tools:
+        if first.reason == "invalid" and self._validator.may_need_tools(self._task):
             return Check(reason="unchecked", detail=_NEEDS_SOLVE, reply=right.text)
         return first
 

@@ -18,17 +18,13 @@ from vfnb.records.messages import (
 )
 from vfnb.support.images import image_url, is_image, load_image, pixel_digest
 
-_MAX_DEPTH = 20
 SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
-def images_in(value: Any, is_one: Callable[[Any], bool] = is_content_image, depth: int = _MAX_DEPTH) -> list[Any]:
-    if is_one(value):
-        return [value]
-    if type(value) not in (list, tuple, dict) or not depth:
-        return []
-    items = value.values() if type(value) is dict else value
-    return [image for item in items if not _is_plain(item) for image in images_in(item, is_one, depth - 1)]
+def images_in(value: Any, is_one: Callable[[Any], bool] = is_content_image) -> list[Any]:
+    found: list[Any] = []
+    _replace(value, is_one, found.append)
+    return found
 
 
 def _is_plain(value: Any) -> bool:
@@ -127,7 +123,7 @@ def _url_of(part: dict[str, Any]) -> str:
     return str(source.get("url", "")) if isinstance(source, dict) else ""
 
 
-def _replace(value: Any, matches: Callable[[Any], bool], replace: Callable[[Any], Any], depth: int = _MAX_DEPTH) -> Any:
+def _replace(value: Any, matches: Callable[[Any], bool], replace: Callable[[Any], Any], depth: int = 20) -> Any:
     """The value with what matches replaced, inside lists and dicts too. What holds no match is not copied."""
     if matches(value):
         return replace(value)

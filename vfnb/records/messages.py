@@ -233,9 +233,8 @@ def _parse_message(item: Any, position: int) -> Message:
         return _MESSAGE.validate_python(item)
     except ValidationError as error:
         for detail in error.errors():
-            cause = detail.get("ctx", {}).get("error")
-            if isinstance(cause, ConfigError):
-                raise ConfigError(f"Message {position}: {cause}") from None
+            if detail["type"] == "value_error":
+                raise ConfigError(f"Message {position}: {detail['ctx']['error']}") from None
         raise ConfigError(
             f"Message {position} is not a chat message ({error.errors()[0]['msg']}): {one_line(repr(item))}. "
             'Write it as {"role": "user", "content": "…"}; the roles are system, user, assistant and tool.'

@@ -9,6 +9,7 @@ from typing_extensions import TypeVar
 
 from vfnb.records.config import explain
 from vfnb.records.errors import ConfigError
+from vfnb.records.task_data import field_values
 from vfnb.support.jsonable import MAX_DEPTH, jsonable
 
 
@@ -35,7 +36,7 @@ class State(BaseModel):
     model_config = ConfigDict(extra="allow", arbitrary_types_allowed=True)
 
     def __getitem__(self, name: str) -> Any:
-        value = _values(self)[name]
+        value = field_values(self)[name]
         if value is _Lost:
             raise StateNotSaved(name)
         return value
@@ -47,7 +48,7 @@ class State(BaseModel):
             self.__pydantic_extra__[name] = value
 
     def __contains__(self, name: str) -> bool:
-        return name in _values(self)
+        return name in field_values(self)
 
     def get(self, name: str, default: Any = None) -> Any:
         """A field's value, or `default` if it was never set."""
@@ -104,7 +105,7 @@ def _declared(kind: type[State], name: str) -> tuple[str, Any]:
 
 def save_state(state: State) -> SavedState | None:
     """A snapshot, or None if the state is empty."""
-    fields, private = _values(state), state.__pydantic_private__ or {}
+    fields, private = field_values(state), state.__pydantic_private__ or {}
     if not fields and not private:
         return None
     saved = SavedState(lost=list(private))
@@ -131,10 +132,6 @@ def restore_state(kind: type[StateT], saved: SavedState | None) -> StateT:
     for name in lost:
         (state.__dict__ if name in kind.model_fields else state.__pydantic_extra__ or state.__dict__)[name] = _Lost
     return cast(StateT, state)
-
-
-def _values(state: State) -> dict[str, Any]:
-    return state.__dict__ | (state.__pydantic_extra__ or {})
 
 
 def _assign(state: State, name: str, value: Any) -> None:

@@ -203,7 +203,7 @@ class RowData(TaskData):
 FRAMEWORK_FIELDS = frozenset(TaskData.model_fields) | SANDBOX_FIELDS
 
 
-def field_values(data: TaskData) -> dict[str, Any]:
+def field_values(data: BaseModel) -> dict[str, Any]:
     """Every field by name. Unlike `getattr`, this never mistakes a field such as `schema` for a method."""
     return data.__dict__ | (data.__pydantic_extra__ or {})
 

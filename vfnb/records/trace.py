@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, Field, PlainSerializer, computed_field
 
 from vfnb.records.calls import ModelCall, Span, Usage, sum_usage
-from vfnb.records.errors import ConfigError, Error, TaskError, savable
+from vfnb.records.errors import ConfigError, Error, Stage, TaskError, savable
 from vfnb.records.graph import Branch, MessageNode, find_child, path_to
 from vfnb.records.messages import AssistantMessage, Message, Tool, ToolCall, ToolMessage
 from vfnb.records.state import SavedState, State
@@ -26,7 +26,7 @@ Status = Literal["scored", "unscored", "failed", "dropped"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 INHERITED = "verifiers"
 """The key in `signals` for scores that verifiers gave, whose signals are not known."""
-TIMED_STAGES = ("setup", "agent", "finalize", "scoring")
+TIMED_STAGES: tuple[Stage, ...] = ("setup", "agent", "finalize", "scoring")
 LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "max_turn_tokens")
 """An agent's settings of these names are also the stop conditions of reaching them."""
 TRUNCATING_STOPS = frozenset({"agent_timeout", "compaction_failed", "context_length", "reply_too_long", *LIMITS})

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 
 from vfnb.records.calls import Span
 from vfnb.records.episode import EnvRef, Episode, RunRef, Slot, settle_episode, slot_of, to_row
-from vfnb.records.errors import Error, Stage, StorageError
+from vfnb.records.errors import Error, StorageError
 from vfnb.records.task_data import (
     SANDBOX_FIELDS,
     RowData,
@@ -90,18 +90,15 @@ class ForeignReader(RowReader):
     def _forget(self) -> None:
         super()._forget()
         self._numbers: defaultdict[Hashable, dict[Hashable, int]] = defaultdict(dict)
-        self._slots: dict[Hashable, Slot] = {}
 
     def _parse(self, line: bytes, offset: int, needs_row: bool) -> tuple[Entry, Row]:
         episode = self._read(line, offset)
         digest, idx = sys.intern(slot_of(episode).hash), episode.task.data.idx
         task, position = (digest, self._number(digest, idx)), self._number("tasks", (digest, idx))
-        if (task, episode.id) not in self._slots:
-            # verifiers' replay saves each scoring of a trace as an episode, and repeats are not rollouts.
-            rollout = self._number(task, episode.traces[0].id if self._is_replay and episode.traces else episode.id)
-            repeat = self._number((task, rollout), episode.id) if self._is_replay else 0
-            self._slots[task, episode.id] = Slot(*task, rollout, repeat)
-        slot = self._slots[task, episode.id]
+        # verifiers' replay saves each scoring of a trace as an episode, and repeats are not rollouts.
+        rollout = self._number(task, episode.traces[0].id if self._is_replay and episode.traces else episode.id)
+        repeat = self._number((task, rollout), episode.id) if self._is_replay else 0
+        slot = Slot(*task, rollout, repeat)
         entry = Entry(slot, position if idx is None else idx, episode.status, episode.reward, offset, len(line))
         return entry, _placed(episode, entry).model_dump(exclude_none=True, warnings=False) if needs_row else {}
 
@@ -132,7 +129,9 @@ class ForeignReader(RowReader):
             run=RunRef(id=run["id"], name=run.get("name")) if run else None,
             task=task,
             is_timeout=row.get("is_timeout", False),
-            errors=[Error.model_validate(redacted_error(error)) for error in row.get("errors") or ()],
+            errors=[
+                Error.model_validate(redacted_error(error) | {"retried": True}) for error in row.get("errors") or ()
+            ],
             traces=sorted(traces, key=lambda trace: trace.timing.start),
         )
         _settle(episode, was_ok=bool(row.get("ok")), traces_were_ok=all(map(is_ok, saved)))
@@ -157,8 +156,6 @@ def _is_trainable(trace: Row) -> bool:
 
 def _settle(episode: Episode, *, was_ok: bool, traces_were_ok: bool) -> None:
     """Only the last error can be this attempt's. It is the flow's, unless a failed trace explains the outcome."""
-    for error in episode.errors:
-        error.retried = True
     if not episode.traces or not was_ok:
         if not episode.errors and traces_were_ok:
             episode.errors.append(Error(type="EnvError", message="verifiers saved no cause for this failure"))
@@ -341,11 +338,10 @@ def _settle_trace(trace: Trace, retries: Row | None) -> None:
         trace.errors.append(Error(type="TaskError", message=f"no score was given for {', '.join(missing)}"))
     elif not trace.ok and not trace.errors:
         trace.errors.append(Error(type="RolloutError", message="verifiers saved no cause for this failure"))
-    stages: tuple[Stage, ...] = ("scoring", "finalize", "agent", "setup")
     for error in trace.errors:
         if not error.retried:
             trace.ok = False
-            error.stage = next((stage for stage in stages if getattr(trace.timing, stage).start), None)
+            error.stage = next((stage for stage in reversed(TIMED_STAGES) if getattr(trace.timing, stage).start), None)
             error.signal = f"reward/{missing[0]}" if error.stage == "scoring" and len(missing) == 1 else None
 
 

@@ -125,9 +125,6 @@ class RunWriter(LockedFolder):
         self._is_new = not path.exists()
         super().__init__(path, "run")
 
-    def saved_manifest(self) -> layout.Manifest | None:
-        return layout.read_manifest(self.path) if (self.path / layout.MANIFEST).exists() else None
-
     def begin(self, manifest: layout.Manifest, settings: dict[str, Any]) -> None:
         """Save what the run is, and get ready to append."""
         self.manifest = manifest
@@ -196,7 +193,12 @@ class RunWriter(LockedFolder):
     def finish(self, *, compact: bool) -> None:
         """Save the manifest and release the lock. `compact` moves superseded rows aside, for verifiers' reader."""
         try:
-            self._close_rows()
+            with self._file as file:
+                # Writes to a deleted file succeed, and vanish when it is closed.
+                if os.fstat(file.fileno()).st_nlink == 0:
+                    file.seek(0)
+                    self.unsaved[:0] = file.readall().splitlines(keepends=True)
+                    self._fault = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
             if self._fault:
                 raise self._error(self._fault, self._rescue())
             self.sync()
@@ -221,14 +223,6 @@ class RunWriter(LockedFolder):
                 for name in (layout.TRACES, layout.MANIFEST, layout.LOCK):
                     (self.path / name).unlink(missing_ok=True)
                 self.path.rmdir()
-
-    def _close_rows(self) -> None:
-        with self._file as file:
-            # Writes to a deleted file succeed, and vanish when it is closed.
-            if os.fstat(file.fileno()).st_nlink == 0:
-                file.seek(0)
-                self.unsaved[:0] = file.readall().splitlines(keepends=True)
-                self._fault = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
 
     def _rescue(self) -> str:
         """Keep the unsaved rows for a resume, in memory and in a temporary file. Returns a sentence saying where."""
@@ -294,10 +288,8 @@ def _append(file: Path, lines: Iterator[bytes]) -> None:
 
 
 def _lines(file: Path) -> Iterator[tuple[int, bytes]]:
-    if not file.exists():
-        return
     offset = 0
-    with file.open("rb") as stream:
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
         for line in stream:
             if line.strip():
                 yield offset, line if line.endswith(b"\n") else line + b"\n"

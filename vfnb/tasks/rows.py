@@ -302,8 +302,8 @@ class RowLayout:
             self._assign(column, "answer")
         if self._holds_tasks:
             self._keep_field_names(columns[3:])
-        for column in sorted(columns, key=_naming_order):
-            self._field_for(column)
+        for column in sorted((column for column in columns if column not in self._fields), key=_naming_order):
+            self._new_field(column)
 
     def data(self, row: Row, position: int) -> RowData:
         try:
@@ -324,7 +324,7 @@ class RowLayout:
         may_hold_images = any(is_content_image(value) or type(value) in (list, tuple, dict) for value in row.values())
         if may_hold_images:
             row = {column: _read_image_files(value) for column, value in row.items()}
-        fields = {self._fields.get(column) or self._field_for(column): value for column, value in row.items()}
+        fields = {self._fields.get(column) or self._new_field(column): value for column, value in row.items()}
         if getattr(fields.get("task_image"), "ndim", 0) == 3 or hasattr(fields.get("task_image"), "read"):
             raise ConfigError(
                 "its image is an array or an open file, which the model would not be shown. Convert it with "
@@ -387,9 +387,7 @@ class RowLayout:
         self._assign(column, "prompt")
         return functools.partial(_prompt_in, column, field_name(column) == "messages")
 
-    def _field_for(self, column: Any) -> str:
-        if column in self._fields:
-            return self._fields[column]
+    def _new_field(self, column: Any) -> str:
         name = field_name(column) or "unnamed"
         twin = self._spellings.setdefault(spelling(column), column)
         if twin != column:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast, overload
 
 from typing_extensions import TypeVar
 
-from vfnb.records.config import BaseConfig, as_config, generic_argument
+from vfnb.records.config import BaseConfig, T, as_config, generic_argument
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
@@ -27,8 +27,6 @@ from vfnb.tasks.task import Task, TaskConfig
 
 if TYPE_CHECKING:
     import pandas as pd
-
-T = TypeVar("T")
 
 _SELECT_ORDER = ("include", "exclude", "shuffle", "skip", "limit")
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from vfnb.records.errors import ConfigError
 from vfnb.scoring import signal
-from vfnb.scoring.signal import SANDBOX_NAMES
 from vfnb.support.fingerprint import reads_parameter
 from vfnb.tools import toolset
 
@@ -58,7 +57,7 @@ def declare_needs(function: Any) -> None:
         return
     kept = []
     for item in inspect.signature(function).parameters.values():
-        if item.name in SANDBOX_NAMES:
+        if item.name in signal.SANDBOX_NAMES:
             kept.append(item.replace(kind=item.KEYWORD_ONLY, default=item.empty))
         elif item.default is item.empty or item.name in ("task", "trace"):
             kept.append(item)
@@ -68,5 +67,9 @@ def declare_needs(function: Any) -> None:
 def takes_runtime(function: Any) -> bool:
     """Whether a hook or a signal has a parameter for the runtime or the deployment, and does something with it."""
     function = getattr(function, "function", function)
-    names = SANDBOX_NAMES.intersection(inspect.signature(function).parameters) if inspect.isfunction(function) else ()
+    names = (
+        signal.SANDBOX_NAMES.intersection(inspect.signature(function).parameters)
+        if inspect.isfunction(function)
+        else ()
+    )
     return any(reads_parameter(function, name, besides_super=True) for name in names)

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel
 
 from vfnb.loading.importer import import_loaded, module_name
-from vfnb.records.config import Config, as_config
+from vfnb.records.config import Config, T, as_config
 from vfnb.records.errors import ConfigError
 from vfnb.support.text import did_you_mean
-
-T = TypeVar("T")
 
 _ADVICE = {
     "A hosted runtime is left to a class of your own: subclass vfnb.Runtime, and name it with CustomRuntimeConfig.": (
