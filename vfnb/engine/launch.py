@@ -207,7 +207,7 @@ class RunRequest:
         context, plan, settings, runner = prepared.context, prepared.plan, prepared.config, self.runner(prepared)
         writer = RunWriter(prepared.path)
         try:
-            manifest = layout.read_manifest(writer.path) or layout.Manifest(name=writer.path.name)
+            manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
             context.setups.count_edits(manifest.edits)
             found = ResumeState()
             if any(item.name != layout.LOCK for item in writer.path.iterdir()):
@@ -232,7 +232,7 @@ class RunRequest:
         refuse_if_foreign(prepared.path)
         if (prepared.path / layout.TRACES).exists():
             with contextlib.closing(RunWriter(prepared.path)) as writer:
-                manifest = layout.read_manifest(writer.path) or layout.Manifest(name=writer.path.name)
+                manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
                 SavedEpisodes(writer, manifest.id).check(prepared.config[RECORD], self.resume)
 
 

@@ -64,7 +64,7 @@ class SavedEpisodes:
 
     def check(self, now: Settings, resume: Resume) -> list[str]:
         """Refuse to mix unlike episodes. Returns caveats about what is let through."""
-        path, manifest = self._writer.path, layout.read_manifest(self._writer.path)
+        path, manifest = self._writer.path, self._writer.saved_manifest()
         if not resume:
             self.refuse_if_any("pass resume=True to continue it")
         if manifest and manifest.repeats > 1:

@@ -57,9 +57,7 @@ class Manifest(BaseModel):
     """How often each signal was edited in mid-run. It is part of the version, so that a resume scores again."""
 
 
-def read_manifest(path: Path) -> Manifest | None:
-    if not (path / MANIFEST).exists():
-        return None
+def read_manifest(path: Path) -> Manifest:
     saved = _read_json(path / MANIFEST)
     if isinstance(saved.get("format"), int) and saved["format"] > FORMAT:
         raise StorageError(f"{path} has run format {saved['format']}, and this vfnb reads up to {FORMAT}. Upgrade it.")

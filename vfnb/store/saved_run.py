@@ -54,7 +54,9 @@ class SavedRun:
                 f"{layout.RESULTS}."
             )
         run = cls(path)
-        if layout.read_manifest(path) is None and run.reader.is_unreadable():
+        if (path / layout.MANIFEST).exists():
+            run.manifest()
+        elif run.reader.is_unreadable():
             raise StorageError(f"{path} was not written by vfnb, nor by a release of verifiers that it can read.")
         return run
 
@@ -74,11 +76,12 @@ class SavedRun:
     def manifest(self) -> layout.Manifest:
         if self.foreign:
             return self.foreign.manifest(self.reader.entries())
-        saved = layout.read_manifest(self.path)
-        # A full disk may have kept the writer from saving how the run ended.
-        if saved and saved.state == "running" and self.writers_manifest and self.writers_manifest.state == "failed":
-            return self.writers_manifest
-        return saved or self.writers_manifest or layout.Manifest(name=self.path.name, state="stopped")
+        if (self.path / layout.MANIFEST).exists():
+            saved = layout.read_manifest(self.path)
+            # A full disk may have kept the writer from saving how the run ended.
+            is_behind = self.writers_manifest and self.writers_manifest.state == "failed" and saved.state == "running"
+            return self.writers_manifest if self.writers_manifest and is_behind else saved
+        return self.writers_manifest or layout.Manifest(name=self.path.name, state="stopped")
 
     def settings(self) -> dict[str, Any]:
         return self.foreign.settings() if self.foreign else layout.read_settings(self.path)

@@ -125,6 +125,9 @@ class RunWriter(LockedFolder):
         self._is_new = not path.exists()
         super().__init__(path, "run")
 
+    def saved_manifest(self) -> layout.Manifest | None:
+        return layout.read_manifest(self.path) if (self.path / layout.MANIFEST).exists() else None
+
     def begin(self, manifest: layout.Manifest, settings: dict[str, Any]) -> None:
         """Save what the run is, and get ready to append."""
         self.manifest = manifest
