@@ -65,7 +65,7 @@ def test_tasks_are_loaded_lazily_and_once():
     assert (len(tasks), tasks[-1].data.idx, positions(tasks.shuffle().take(0)), tasks.made) == (10, 9, [], 10)
     with pytest.raises(IndexError, match="has 10 tasks"):
         tasks[10]
-    with pytest.raises(TypeError, match="by position.*to_frame"):
+    with pytest.raises(TypeError, match=r"by position.*to_frame"):
         tasks["answer"]
 
 
