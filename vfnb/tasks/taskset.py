@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, cast, overload
 
 from typing_extensions import TypeVar
 
-from vfnb.records.config import BaseConfig, as_config, generic_argument
+from vfnb.records.config import BaseConfig, T, as_config, generic_argument
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
@@ -27,8 +27,6 @@ from vfnb.tasks.task import Task, TaskConfig
 
 if TYPE_CHECKING:
     import pandas as pd
-
-T = TypeVar("T")
 
 _SELECT_ORDER = ("include", "exclude", "shuffle", "skip", "limit")
 
@@ -243,6 +241,8 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
     def __getitem__(self, index: int | slice) -> TaskT | Self:
         if isinstance(index, slice):
             return self._slice(index)
+        if not hasattr(index, "__index__"):
+            raise TypeError(f"Tasks go by position, not by {index!r}. For a column, use tasks.to_frame().")
         position = operator.index(index) + (len(self) if index < 0 else 0)
         if self.bounded and 0 <= position < len(self._memo.items):
             return self._memo.items[position]
