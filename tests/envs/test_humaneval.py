@@ -43,6 +43,11 @@ async def test_bodies_pass_and_the_tasks_are_valid(tmp_path):
     assert (await load().validate(progress=False)).counts["valid"] == 2
 
 
+def test_a_timeout_of_0_is_refused():
+    with pytest.raises(vf.ConfigError, match="timeout: Input should be greater than 0"):
+        vf.load("humaneval", path="problems.jsonl", timeout=0)
+
+
 def test_a_missing_column_is_named(tmp_path):
     with pytest.raises(vf.ConfigError, match="has no test"):
         loader(tmp_path, [{"prompt": "def f():", "entry_point": "f"}])()

@@ -92,7 +92,7 @@ async def test_a_replay_is_never_scored_against_what_json_made_of_an_entry():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dataset": "chain_sums"}, "Try one of: chain_sum"),
+        ({"dataset": "chain_sums"}, "Did you mean 'chain_sum'"),
         ({"settings": {"terms": 3}}, "It has: min_terms"),
         ({"settings": {"min_terms": 0}}, "min_terms must be"),
         ({"size": 0}, "size: .*greater than 0"),

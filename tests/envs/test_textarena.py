@@ -151,7 +151,7 @@ async def test_it_is_valid(load):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"game": "TicTacToe"}, "Try one of: TicTacToe-v0"),
+        ({"game": "TicTacToe"}, "Did you mean 'TicTacToe-v0'"),
         ({"game": "TicTacToe-v0"}, "has to be 2.*players="),
         ({"settings": {"highest": 5}}, "highest"),
         ({"players": 0}, "players: .*greater than 0"),

@@ -17,6 +17,13 @@ def test_a_bundled_environment_brings_its_extra_and_a_note_about_its_private_cod
     assert vf.Env(["?"]).export("plain").notes == []
 
 
+def test_a_grader_brings_its_extra_even_if_a_variable_is_called_graders(no_fresh_process, monkeypatch):
+    needs_package("math_verify")
+    monkeypatch.setattr("__main__.graders", [vf.graders.math], raising=False)
+    export = vf.Env([{"prompt": "?", "answer": "1"}], rewards=[vf.graders.math]).export("sums")
+    assert [line.startswith("math-verify") for line in export.dependencies] == [True]
+
+
 def test_every_install_line_names_vfnb_by_its_path(no_fresh_process):
     export = vf.Env(["?"]).export("out")
     text = all_text(export) + export._repr_html_()

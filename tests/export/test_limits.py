@@ -7,6 +7,7 @@ import socket
 import sqlite3
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,29 @@ from tests.support import ROOT, cell
 
 def length(reply):
     return len(reply)
+
+
+RING = list(range(1000))
+RING.append(RING)
+
+
+def test_a_large_list_that_holds_itself_is_named():
+    export = export_incomplete(vf.Env(["?"], rewards={"ring": lambda reply: len(RING)}), "ring")
+    assert "`RING`" in export.problems[0]
+
+
+class Locked:
+    def __init__(self):
+        self.lock = threading.Lock()
+
+    def __call__(self, reply):
+        with self.lock:
+            return len(reply)
+
+
+def test_a_lock_that_no_line_of_its_own_makes_is_named():
+    export = export_incomplete(vf.Env(["?"], rewards={"locked": Locked()}), "locked")
+    assert export.problems[0].startswith("The reward locked could not be carried: a thread.lock")
 
 
 def test_a_reward_with_no_source_is_named_and_the_package_refuses_to_load():

@@ -357,6 +357,13 @@ async def test_a_policy_gains_nothing_by_writing_more_than_its_judge_can_read(se
     assert (await judged(judge, "x", {"prompt": "q" * 5000}))[0].status == "unscored"
 
 
+@pytest.mark.parametrize("field", ["rival", "答案"])
+async def test_a_rival_that_is_too_long_for_the_judge_is_not_the_policys_fault(serve, field):
+    endpoint = serve(lambda body: refusal(400, "maximum context length is 100 tokens", code="context_length_exceeded"))
+    judge = vf.PairwiseJudge(vf.Model("j", base_url=endpoint.url), against=field)
+    assert (await judged(judge, "x" * 1000, {"prompt": "q", field: "r" * 5000}))[0].status == "unscored"
+
+
 async def test_a_policy_escapes_no_penalty_by_writing_more_than_its_judge_can_read(serve):
     endpoint = serve(lambda body: refusal(400, "maximum context length is 100 tokens", code="context_length_exceeded"))
     rude = vf.Judge(vf.Model("j", base_url=endpoint.url), "Rude? {reply}", grades={"yes": 1, "no": 0})

@@ -3,6 +3,8 @@
 import functools
 from pathlib import Path
 
+from pydantic import PositiveFloat
+
 import vfnb as vf
 
 SYSTEM_PROMPT = "Complete the Python function. Reply with the whole function in one fenced code block."
@@ -22,7 +24,7 @@ def as_row(task: vf.Task) -> dict[str, str | None]:
     }
 
 
-def load(*, path: str | Path | None = None, timeout: float = 10.0) -> vf.Env:
+def load(*, path: str | Path | None = None, timeout: PositiveFloat = 10.0) -> vf.Env:
     """The reward is 1 if the reply's function, or its body, passes the problem's tests in a sandbox, else 0.
 
     Args:
@@ -30,8 +32,6 @@ def load(*, path: str | Path | None = None, timeout: float = 10.0) -> vf.Env:
             Without it, openai/openai_humaneval comes from the hub.
         timeout: Seconds for one problem's tests.
     """
-    if not timeout > 0:
-        raise vf.ConfigError(f"timeout must be seconds above 0, not {timeout!r}.")
     if path is None:
         found = vf.Taskset.from_file("openai/openai_humaneval", prompt="prompt", format="hub", split="test")
     else:

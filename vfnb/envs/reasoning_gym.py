@@ -1,7 +1,6 @@
 """Reasoning Gym's generated problems, scored by its own scorers: an adapter for a library of single-turn tasks."""
 
 import contextlib
-import difflib
 import re
 import signal
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pydantic import Field, PositiveInt
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
 from vfnb.support.importing import require
+from vfnb.support.text import on_offer
 
 SYSTEM_PROMPT = (
     "Work the problem out, then give the final answer alone in <answer></answer>, in the form that is asked."
@@ -48,8 +48,7 @@ class Problem(vf.TaskData):
 def create(name: str, size: int, seed: int, settings: dict[str, Any]) -> Any:
     gym = require("reasoning_gym", extra="reasoning-gym", purpose="The reasoning-gym environment")
     if name not in (names := sorted(gym.factory.DATASETS)):
-        close = difflib.get_close_matches(name, names) or names
-        raise vf.ConfigError(f"Reasoning Gym has no dataset {name!r}. Try one of: {', '.join(close)}.")
+        raise vf.ConfigError(f"Reasoning Gym has no dataset {name!r}.{on_offer(name, names)}")
     try:
         return OwnRandom(seed).call(gym.create_dataset, name, size=size, seed=seed, **settings)
     except (TypeError, ValueError, AssertionError) as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import difflib
 import functools
 import random
 from typing import Any, Literal
@@ -12,6 +11,7 @@ from pydantic import PositiveInt
 import vfnb as vf
 from vfnb.envs.own_random import OwnRandom
 from vfnb.support.importing import require
+from vfnb.support.text import did_you_mean
 
 # Characters of a move that the other players are shown, so that none can win by filling their contexts.
 MAX_RELAYED = 4000
@@ -135,8 +135,9 @@ def check(deal: Deal) -> None:
     """Start one game, so that a mistake shows now and not in every episode."""
     arena = require("textarena", extra="textarena", purpose="The textarena environment")
     if deal.game not in (ids := arena.envs.registration.ENV_REGISTRY):
-        close = difflib.get_close_matches(deal.game, ids) or ["GuessTheNumber-v0", "TicTacToe-v0"]
-        raise vf.ConfigError(f"TextArena has no game {deal.game!r}. Try one of: {', '.join(close)}.")
+        raise vf.ConfigError(
+            f"TextArena has no game {deal.game!r}.{did_you_mean(deal.game, ids)} Give an id such as GuessTheNumber-v0."
+        )
     try:
         Table(deal)
     except (AssertionError, TypeError, ValueError) as error:

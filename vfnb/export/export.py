@@ -26,10 +26,10 @@ from vfnb.tasks.taskset import RowTaskset, as_taskset
 from vfnb.views import html
 from vfnb.views.html import tag
 
-# By each extra of vfnb, the source that needs it.
+# By each extra of vfnb, the source that needs it. A module is imported under a numbered name if its own is taken.
 _EXTRAS = {
-    "math": rb"graders(\.| import .*\b)math",
-    "schema": rb"graders(\.| import .*\b)json_schema",
+    "math": rb"graders((_\d+)?\.| import .*\b)math",
+    "schema": rb"graders((_\d+)?\.| import .*\b)json_schema",
     "mcp": rb"MCPServer",
     "local": rb"Model\.local|vllm_tokens",
     "reasoning-gym": rb"vfnb\.envs\.reasoning_gym",
@@ -98,17 +98,24 @@ def export(env: vf.Env, folder: str | os.PathLike[str], name: str | None = None,
     destination.check(["pyproject.toml", "README.md", f"{module}/__init__.py", f"{module}/environment.py"])
     survey = check.EnvDigest(env)
     package = _checked_package(env, module, survey, keeps_decorators=True)
-    if package.differences and re.search(rb"(?m)^@", package.files.get("environment.py", b"")):
+    if package.problems and re.search(rb"(?m)^@", package.files.get("environment.py", b"")):
         undecorated = _checked_package(env, module, survey, keeps_decorators=False)
-        if not undecorated.problems and not undecorated.differences:
+        if not undecorated.problems:
             package = undecorated
     _name_what_the_check_cannot_see(env, survey, package)
     dependencies = _requirements(package)
-    problems = list(map(package.keys.redacted, dict.fromkeys([*package.problems, *package.differences])))
+    problems = list(map(package.keys.redacted, dict.fromkeys(package.problems)))
     notes = list(map(package.keys.redacted, dict.fromkeys([*env_spec_of(env).redefinitions(), *package.notes])))
+    test = project.EXPORT_TEST.format(
+        module=module,
+        limit=None if as_taskset(env.tasks).bounded else check.ENDLESS_SAMPLE,
+        number=len(survey.task_hashes),
+        digest=hashlib.sha256("".join(survey.task_hashes).encode()).hexdigest()[:16],
+        weights={signal.name: signal.weight for signal in env_spec_of(env).rewards},
+    )
     python = f"{sys.version_info.major}.{sys.version_info.minor}"
     variables = [f"`{name}`: {use}." for name, use in package.keys.purposes.items()]
-    files = project.project_files(module, _test(env, module, survey), python, dependencies, problems, variables, notes)
+    files = project.project_files(module, test, python, dependencies, problems, variables, notes)
     files |= {f"{module}/{name}": content for name, content in package.files.items()}
     destination.write(files)
     if problems:
@@ -135,7 +142,7 @@ def _checked_package(env: vf.Env, module: str, survey: check.EnvDigest, *, keeps
         del files[name]
         package.problems.append(f"{name} was left out, since it holds a key.")
     if not writer.has_gaps:
-        package.differences = check.differences(env, package, module, [script.parent for script in scripts])
+        package.problems += check.differences(env, package, module, [script.parent for script in scripts])
     return package
 
 
@@ -214,15 +221,3 @@ def _requirements(package: Package) -> list[str]:
             else:
                 found.add(f"{name}>={distribution.version.partition('+')[0]}")
     return sorted(found, key=str.lower)
-
-
-def _test(env: vf.Env, module: str, survey: check.EnvDigest) -> str:
-    weights = {signal.name: signal.weight for signal in env_spec_of(env).rewards}
-    test = project.EXPORT_TEST.format(
-        module=module,
-        limit=None if as_taskset(env.tasks).bounded else check.ENDLESS_SAMPLE,
-        number=len(survey.task_hashes),
-        digest=hashlib.sha256("".join(survey.task_hashes).encode()).hexdigest()[:16],
-        weights=weights,
-    )
-    return test if weights else test.partition("\n\ndef test_the_rewards")[0]

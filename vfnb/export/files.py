@@ -67,8 +67,6 @@ class Package:
         """By path inside the package."""
         self.problems: list[str] = []
         self.notes: list[str] = []
-        self.differences: list[str] = []
-        """What a fresh process found to differ from the Env."""
         self.moved: dict[str, str] = {}
         """The path inside the package, for each path that the user's code gave."""
         self.helpers: dict[str, Path] = {}

@@ -263,19 +263,16 @@ def module_name(name: str) -> str:
         raise ConfigError(
             f"{name!r} cannot name a package. Use ASCII letters, digits, - and _, from a letter on, as in word-games."
         )
-    if keyword.iskeyword(module) or module in sys.stdlib_module_names or module in ("vfnb", "tests"):
-        raise ConfigError(f"Python already has a meaning for {module!r}. Choose another name, such as {name}-env.")
-    if _is_taken(module):
-        raise ConfigError(f"{module} is a bundled environment or an installed library. Choose another name.")
-    return module
-
-
-def _is_taken(module: str) -> bool:
-    """`vf.load` would find the bundled one first, and pip would replace the library. An earlier export is neither."""
-    bundled = Path(__file__).parents[1] / "envs" / module
     installed = location(module) if is_library(module) else None
-    is_a_library = installed is not None and not (installed / "environment.py").is_file()
-    return is_a_library or bundled.with_suffix(".py").exists() or (bundled / "__init__.py").exists()
+    is_a_library = installed is not None and not (installed / "environment.py").is_file()  # An earlier export has one.
+    is_pythons = keyword.iskeyword(module) or module in sys.stdlib_module_names or module in ("vfnb", "tests")
+    is_bundled = (Path(__file__).parents[1] / "envs" / f"{module}.py").exists()
+    if is_a_library or is_pythons or is_bundled:
+        raise ConfigError(
+            f"{module!r} already has a meaning: in Python, or as a bundled environment or an installed library. "
+            f"Choose another name, such as {name}-env."
+        )
+    return module
 
 
 def project_name(module: str) -> str:

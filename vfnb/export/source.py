@@ -23,6 +23,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from vfnb.scoring.code.replies import parsed
 from vfnb.support.fingerprint import JUMPS, PADDING, enclosed
 from vfnb.support.notebook import running_shell
 
@@ -105,7 +106,7 @@ def namespace_of(kind: type) -> Namespace:
 
 
 def compiled(source: str | ast.Module, flags: int = 0) -> Any:
-    """Code, or with `ast.PyCF_ONLY_AST` a tree. The user saw any warning when the cell ran."""
+    """Its code, with no warnings: the user saw those when the cell ran."""
     with warnings.catch_warnings(action="ignore"):
         return compile(source, "<export>", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
 
@@ -140,10 +141,7 @@ class Source:
     def __init__(self, text: str) -> None:
         # A node's columns count bytes.
         self.lines = text.encode(errors="surrogatepass").split(b"\n")
-        try:
-            nodes = ast.walk(compiled(text, ast.PyCF_ONLY_AST))
-        except (SyntaxError, ValueError):
-            nodes = iter(())
+        nodes = ast.walk(parsed(text))
         self.parents: dict[Any, Any] = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
 
     def enclosing(self, node: ast.AST, kinds: Any = _SCOPES) -> Any:
@@ -264,7 +262,7 @@ def _with_magic_bodies(cell: str, shell: Any) -> Iterator[Source]:
 def _compiles_to(node: Any, codes: list[CodeType]) -> bool:
     """Whether the node gives all of this code, when compiled inside a function that has the code's free variables."""
     free = {name for code in codes for name in code.co_freevars} - {"__class__"}
-    tree = compiled(f"def _({', '.join(free)}): pass", ast.PyCF_ONLY_AST)
+    tree: Any = ast.parse(f"def _({', '.join(free)}): pass")
     tree.body[0].body = [node if isinstance(node, ast.stmt) else ast.copy_location(ast.Expr(node), node)]
     if hasattr(node, "name") and node.name not in free:
         tree.body[0].body.insert(0, ast.Global([node.name]))

@@ -116,7 +116,7 @@ class Writer:
         except Uncarried as cause:
             return self._gap(label, cause)
 
-    def _gap(self, label: str, cause: Uncarried) -> Code:
+    def _gap(self, label: str, cause: Exception) -> Code:
         """An expression that raises, so that the package cannot run without what it lacks."""
         self.has_gaps = True
         self.package.problems.append(f"{label} could not be carried: {cause}")
@@ -390,7 +390,7 @@ class Writer:
             try:
                 if (text := self._made(value, name)) != name:
                     self.module.add(name, f"{name} = {text}")
-            except Uncarried as cause:
+            except (Uncarried, RecursionError) as cause:
                 if found:
                     self.package.notes.append(f"`{name}` is made anew by its own line, at each import of the package.")
                     self.module.add(name, found.text(), namespace)

@@ -68,11 +68,9 @@ def _make(module: ModuleType, taskset: dict[str, Any], table: dict[str, Any]) ->
     """The Env that a module's `load` returns, and its `env` table with text converted."""
     label, load = taskset["id"], getattr(module, "load", None)
     if not callable(load):
-        if hasattr(module, "load_environment"):
-            raise ConfigError(f"{label} is written for verifiers 0.1, which is not supported. Port it to verifiers.v1.")
         raise ConfigError(
             f"{label} is not an environment: it has neither `def load(**settings) -> vf.Env` nor, as a package for "
-            "verifiers has, a Taskset class in its `__all__`."
+            "verifiers has, a Taskset class in its `__all__`. Port one for verifiers 0.1 (`load_environment`) to v1."
         )
     settings = {key: value for key, value in taskset.items() if key != "id"}
     declared = inspect.signature(load).parameters
@@ -113,11 +111,8 @@ def _typed(value: Any, parameter: inspect.Parameter, function: Callable[..., Any
         hint = get_type_hints(holder, scope, scope, include_extras=True)["hint"]
     except (NameError, TypeError, AttributeError):
         hint = parameter.empty
-    if (
-        hint is parameter.empty
-        and isinstance(value, str)
-        and type(parameter.default) in (bool, int, float, list, tuple, dict)
-    ):
+    has_plain_default = type(parameter.default) in (bool, int, float, list, tuple, dict)
+    if hint is parameter.empty and isinstance(value, str) and has_plain_default:
         hint = int | float if type(parameter.default) is int else type(parameter.default)
     return value if hint is parameter.empty else converted(value, hint, parameter.name)
 
@@ -165,9 +160,8 @@ def _saved(value: Any, place: tuple[str, ...]) -> Any:
 
 
 def _saved_text(text: str, place: tuple[str, ...]) -> str:
-    if text and _SECRET.fullmatch(place[-1]) and place[-2:-1] != ("headers_from_env",):
-        raise ValueError("may be a key")
-    if place[-1] == "base_url" and re.search(r"[@?]", text):
+    is_named_as_key = _SECRET.fullmatch(place[-1]) and place[-2:-1] != ("headers_from_env",)
+    if (text and is_named_as_key) or (place[-1] == "base_url" and re.search(r"[@?]", text)):
         raise ValueError("may be a key")
     dotted = ".".join(place)
     if _FILES.fullmatch(dotted) and os.path.isfile(os.path.expanduser(text)):

@@ -276,9 +276,8 @@ def _source(path: Path) -> Path:
     """The .py file or the package, which may lie inside a project's folder."""
     if path.is_file() and path.suffix != ".py":
         raise ConfigError(f"{path} is not a .py file. For a file of tasks, write vf.Env(path, rewards=[...]).")
-    if path.is_file():
-        return path.parent if path.name == "__init__.py" else path
-    if (path / "__init__.py").is_file():
+    path = path.parent if path.name == "__init__.py" else path
+    if path.is_file() or (path / "__init__.py").is_file():
         return path
     inits = [*path.glob("*/__init__.py"), *path.glob("src/*/__init__.py")]
     found = [init.parent for init in inits if init.parent.name not in ("tests", "test")]

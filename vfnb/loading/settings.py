@@ -9,7 +9,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -73,8 +73,7 @@ def without_nulls(value: Any, label: str) -> dict[str, Any]:
     return {key: item for key, item in items if item is not None and not (isinstance(item, str) and item == "None")}
 
 
-def refuse_unknown(keys: Iterable[str], known: Iterable[str], label: str) -> None:
-    known = list(known)
+def refuse_unknown(keys: Iterable[str], known: Collection[str], label: str) -> None:
     for key in keys:
         if key not in known:
             raise ConfigError(f"{label} has no setting {key!r}.{on_offer(key, known)}")
@@ -212,12 +211,11 @@ def model_from(name: Any, client: Any, label: str, dialect: Any = "auto") -> Mod
     refuse_unknown(
         table, [*_CLIENT_KEYS, "renderer_model_name"] if table.get("type") == "train" else _CLIENT_KEYS, label
     )
-    if not table.get("base_url"):
+    if not (table.get("base_url") and name and isinstance(name, str)):
         raise ConfigError(
-            f"{label} needs a base_url, and api_key_var if that takes a key: there is no default endpoint."
+            f"{label} needs a base_url, and api_key_var if that takes a key: there is no default endpoint. "
+            f"It needs `model` set too: the name of the model at {label}.base_url."
         )
-    if not name or not isinstance(name, str):
-        raise ConfigError(f"{label} needs `model` set too: the name of the model at {label}.base_url.")
     table |= {key: as_table(table.get(key), f"{label}.{key}") for key in ("headers", "headers_from_env")}
     if missing := [header for header, text in table["headers"].items() if text is None]:
         raise ConfigError(f"{label}.headers: values are never saved. Give the value of {', '.join(missing)} again.")
@@ -391,10 +389,11 @@ class ScoreConfig(BaseConfig):
 
 def agentic_judge(solver: Role, judge: Role, task: JudgeTaskConfig, score: ScoreConfig) -> AgenticJudge:
     """The flow `agentic-judge`. A judge with no model of its own gets the run's."""
-    if task.prompt is not None:
-        raise ConfigError("env.task.prompt is not supported. Put what the judge should know in env.task.hint.")
-    if task.include_hidden_reasoning:
-        raise ConfigError("env.task.include_hidden_reasoning is not supported: the judge never sees reasoning.")
+    if task.prompt is not None or task.include_hidden_reasoning:
+        raise ConfigError(
+            "env.task.prompt and env.task.include_hidden_reasoning are not supported: the judge never sees reasoning. "
+            "Put what it should know in env.task.hint."
+        )
     hint = task.hint.get("path", "") if isinstance(task.hint, Mapping) else task.hint
     hint = read_file(hint, "env.task.hint.path") if isinstance(task.hint, Mapping | Path) else hint
     # It works in the solver's sandbox, so its own settings for one are never used.

@@ -180,4 +180,4 @@ class AgenticJudge(Flow):
         fields = field_values(task.data) | {"prompt": task.data.prompt_text}
         if missing := [name for text in texts for name in prompts.placeholders(text) if fields.get(name) is None]:
             raise ConfigError(f"The judge's hint or criteria hold {{{missing[0]}}}, which is no field of the task.")
-        return [prompts.fill(text, fields) for text in texts]
+        return [prompts.without_images(prompts.pieces(text, fields)) for text in texts]

@@ -320,9 +320,7 @@ class Tests(Channel):
             self.referee.fail("its process ended, or sent back something unreadable or too large")
         self.referee.end_copying()
         self.hint, kind = "", type(error)
-        if error is None:
-            return value, error, cause
-        if not (issubclass(kind, BaseException) and self.has_crossed(error)):
+        if error is not None and not (issubclass(kind, BaseException) and self.has_crossed(error)):
             self.referee.fail("it raised something that is no exception")
         # With these the solution could end or skip the tests, so they reach only tests that name them.
         for unusual in (SystemExit, KeyboardInterrupt, ImportError):

@@ -138,26 +138,24 @@ def _checked(answer: object) -> dict[str, Any]:
         _check_parts(root, referencing.Registry().resolver_with_root(root), list(kind.VALIDATORS))
         if not schema.keys() & kind.VALIDATORS.keys() - {"format"}:
             raise ValueError("it has no keyword such as 'type', so everything would fit")
-    except (ValueError, jsonschema.SchemaError) as error:
+    except (ValueError, jsonschema.SchemaError, referencing.exceptions.Unresolvable) as error:
         cause = getattr(error, "message", error)
-        fix = "Give a dict such as {'type': 'object'}, or a pydantic model's model_json_schema()"
+        fix = (
+            "Give a dict such as {'type': 'object'}, or a pydantic model's model_json_schema(). "
+            "Any $ref must name a part of it, since other documents are never fetched"
+        )
         raise unreadable(answer, f"is no JSON schema ({cause})", fix) from None
     implied = [name for keyword, name in _IMPLIED_TYPES.items() if keyword in schema]
     return {"type": sorted(set(implied))} | schema if implied else schema
 
 
 def _check_parts(part: Any, resolver: Any, keywords: list[str]) -> None:
-    """Raise ValueError for a misspelt keyword, which the standard ignores, or a `$ref` that names nothing."""
-    from referencing.exceptions import Unresolvable
-
+    """Raise ValueError for a misspelt keyword, which the standard ignores, and Unresolvable for a broken `$ref`."""
     if not isinstance(part.contents, dict):
         return
     for name in part.contents.keys() - keywords:
         if meant := difflib.get_close_matches(name, keywords, cutoff=0.85):
             raise ValueError(f"{name!r} would be ignored; did you mean {meant[0]!r}?")
-    try:
-        resolver.lookup(part.contents.get("$ref", "#"))
-    except Unresolvable:
-        raise ValueError("a $ref names nothing in it, and other documents are never fetched") from None
+    resolver.lookup(part.contents.get("$ref", "#"))
     for inner in part.subresources():
         _check_parts(inner, resolver.in_subresource(inner), keywords)

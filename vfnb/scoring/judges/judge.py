@@ -15,7 +15,7 @@ from vfnb.records.config import explain, merge_sampling
 from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
 from vfnb.records.images import joined
 from vfnb.records.messages import Message, SystemMessage, UserMessage
-from vfnb.records.trace import Forfeit, Score, Trace, as_score, running_signal
+from vfnb.records.trace import Forfeit, Score, Trace, checked_number, running_signal
 from vfnb.scoring.graders import json_values
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.scoring.judges import prompts
@@ -94,14 +94,12 @@ def filled_in(schema: type[Filled], text: str) -> Filled:
 
 
 def checked_grades(grades: object) -> dict[str, float]:
-    if not isinstance(grades, Mapping) or len(grades) < 2:
-        raise ConfigError(f'Give two or more different grades, as in {{"no": 0, "yes": 1}}, not {grades!r}.')
-    try:
-        scores = {str(grade).strip(): as_score(score) for grade, score in grades.items()}
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"Check the grades: {error}.") from None
-    if len({grade.casefold() for grade in scores if grade}) < len(grades):
-        raise ConfigError(f"Grades must differ by more than letter case, unlike {list(grades)}.")
+    given = grades if isinstance(grades, Mapping) else {}
+    scores = {str(grade).strip(): checked_number(given[grade], f"The score for {grade!r}", 1) for grade in given}
+    if len({grade.casefold() for grade in scores if grade}) < max(len(given), 2):
+        raise ConfigError(
+            f'Give two or more different grades, letter case aside, as in {{"no": 0, "yes": 1}}, not {grades!r}.'
+        )
     return scores
 
 
@@ -195,7 +193,12 @@ class Judge(Asker):
         super().__init__(model, sampling, name)
         if grades is not None and (schema or parse):
             raise ConfigError("Give a judge grades, or else schema and parse.")
-        _check_reader(schema, parse)
+        if schema is not None and not (isinstance(schema, type) and issubclass(schema, BaseModel)):
+            raise ConfigError(f"A judge's schema must be a pydantic model class, not {schema!r}.")
+        if parse is not None and (not callable(parse) or inspect.iscoroutinefunction(parse)):
+            raise ConfigError(f"A judge's parse must be a plain function, not {parse!r}.")
+        if schema and not parse and "score" not in schema.model_fields and not hasattr(schema, "score"):
+            raise ConfigError(f"{schema.__name__} has no `score`. Add one, or give parse= to turn it into a score.")
         self.prompt, self.schema, self.parse = prompt, schema, parse
         self.grades = None if schema or parse else checked_grades({"C": 1, "I": 0} if grades is None else grades)
         prompts.check(prompt)
@@ -232,7 +235,8 @@ class Judge(Asker):
 
     def _is_mostly_the_policys(self, fields: Mapping[str, Any], trace: Trace | None) -> bool:
         """Whether the policy's part of the request is longer than the rest, which is the task author's."""
-        whole = len(self.prompt) + sum(len(prompts.fill(f"{{{name}}}", fields)) for name in self._fields())
+        texts = (prompts.without_images(prompts.field_pieces(name, fields[name])) for name in self._fields())
+        whole = len(self.prompt) + sum(map(len, texts))
         written = sum(len(value) for value in fields.values() if isinstance(value, Untrusted))
         if trace and "transcript" in fields:
             written -= len(trace.task.data.prompt_text)
@@ -273,12 +277,3 @@ def _with_reason(verdict: Any, said: str) -> Any:
         return verdict if isinstance(verdict, Score) else Score(verdict, said)
     except (TypeError, ValueError, OverflowError):
         return verdict
-
-
-def _check_reader(schema: Any, parse: Any) -> None:
-    if schema is not None and not (isinstance(schema, type) and issubclass(schema, BaseModel)):
-        raise ConfigError(f"A judge's schema must be a pydantic model class, not {schema!r}.")
-    if parse is not None and (not callable(parse) or inspect.iscoroutinefunction(parse)):
-        raise ConfigError(f"A judge's parse must be a plain function, not {parse!r}.")
-    if schema and not parse and "score" not in schema.model_fields and not hasattr(schema, "score"):
-        raise ConfigError(f"{schema.__name__} has no `score`. Add one, or give parse= to turn it into a score.")

@@ -63,11 +63,6 @@ def check(template: object) -> None:
         )
 
 
-def fill(template: str, values: Mapping[str, Any]) -> str:
-    """The filled-in template as text alone."""
-    return without_images(pieces(template, values))
-
-
 def without_images(filled: list[Any]) -> str:
     return "".join(piece if isinstance(piece, str) else "[image]" for piece in filled)
 
@@ -77,8 +72,7 @@ def pieces(template: str, values: Mapping[str, Any]) -> list[Any]:
     filled, end = [], 0
     for match in _PLACEHOLDER.finditer(template):
         if not match[1]:
-            pieces_of = _task_prompt if match[2] == "prompt" else _pieces_of
-            filled += [template[end : match.start()], *pieces_of(values[match[2]])]
+            filled += [template[end : match.start()], *field_pieces(match[2], values[match[2]])]
             end = match.end()
     return [*filled, template[end:]]
 
@@ -93,10 +87,10 @@ def fenced(value: Any) -> Untrusted:
     return text
 
 
-def _task_prompt(prompt: Any) -> list[Any]:
-    """A task's prompt as `TaskData.prompt_text` has it, with its images in their places."""
-    messages = parse_prompt(prompt)
-    if not isinstance(messages, list):
+def field_pieces(name: str, value: Any) -> list[Any]:
+    """A field's texts and images. The task's prompt is as `TaskData.prompt_text` has it, with its images in place."""
+    messages = parse_prompt(value) if name == "prompt" else value
+    if name != "prompt" or not isinstance(messages, list):
         return _pieces_of(messages)
     filled: list[Any] = []
     for message in messages:
