@@ -67,8 +67,6 @@ def judge():
  S['calls'] += 10
  return ask(S['limit'])
 """,
-    "Counter": "import collections as c\nN = c.Counter()\ndef judge():\n N.update('n')\n return ask(LIMIT)",
-    "defaults": "T = {'limit': LIMIT}\ndef judge(prompt):\n T.setdefault(prompt, 0)\n return ask(T['limit'])",
     "list cell": "S = [0, LIMIT]\ndef judge():\n S[0] = S[0] + 1\n return ask(S[1])",
     "closure": """
 def make(limit, n=0):
@@ -104,42 +102,6 @@ async def test_a_judges_own_counters_and_caches_are_no_edit_but_its_settings_are
 
     notebook, restarted, edited = (cell(f"LIMIT = {limit}\n{ASK}{JUDGES[kind]}") for limit in (1, 1, 5))
     assert [await bill_and_mean(item) for item in (notebook, notebook, restarted, edited)] == [(2, 1)] * 3 + [(4, 5)]
-
-
-async def test_what_a_reward_notes_in_other_runs_and_in_debugging_is_no_edit(tmp_path):
-    env = vf.Env(sums(2), rewards=[cell(f"LIMIT = 1\n{ASK}{JUDGES['Counter']}")["judge"]])
-    await resume(env, says(""))
-    await env.run(says(""), n=1)
-    await env.debug(says(""))
-    await resume(env, says(""))
-    assert (tmp_path / "bill").read_text() == "xxxx"
-
-
-async def test_an_edit_to_a_table_that_the_reward_also_adds_to_is_an_edit():
-    notebook = cell(f"LIMIT = 1\n{ASK}{JUDGES['defaults']}")
-    env = vf.Env(sums(3), rewards=[notebook["judge"]])
-    await resume(env, says(""), n=2)
-    notebook["T"]["limit"] = 5
-    assert list((await resume(env, says(""))).episodes.reward) == [5, 5, 5]
-
-
-async def test_what_a_tool_a_hook_and_a_flow_note_is_no_edit():
-    notebook = cell("""
-LOG = []
-def look(): return LOG.append("tool")
-class Mine(vf.Task):
-    def setup(self): LOG.append("setup")
-class Noting(vf.Flow):
-    async def run(self, task, agents):
-        LOG.append("run")
-        await agents.agent.run(task)
-    def finalize(self, task, episode): LOG.append("finalize")
-""")
-    tasks = [notebook["Mine"](vf.TaskData(prompt="q"))]
-    env = vf.Env(tasks, tools=[notebook["look"]], rewards=[lambda: 1], flow=notebook["Noting"])
-    for _ in range(2):
-        await resume(env, says(""))
-    assert notebook["LOG"] == ["run", "setup", "finalize"]
 
 
 def test_the_code_graders_version_does_not_depend_on_where_it_is_installed(monkeypatch):

@@ -37,7 +37,7 @@ from vfnb.rollout.sandbox import NOTHING_HANDED
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.store import layout
 from vfnb.store.writer import LockedFolder, run_path, write_json, write_whole
-from vfnb.support.fingerprint import Depth, as_version, fingerprint
+from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count, figure, one_line
 from vfnb.support.version import __version__
@@ -111,7 +111,7 @@ class Validator:
     def version(self, task: AnyTask) -> str:
         task_setup = self.unsaved.task_setup(task)
         if task_setup not in self._versions:
-            parts: list[Any] = [{name: as_version(hook.digest()) for name, hook in task_setup.hooks.items()}]
+            parts: list[Any] = [{name: hook.version for name, hook in task_setup.hooks.items()}]
             parts += [self.env_spec.agent.model_dump(include={"runtime", "scoring", "artifacts"}, exclude_unset=True)]
             for role in self.env_spec.flow.roles or ["agent"]:
                 parts += [(role, fingerprint(source)) for source in task_setup.for_role(role).toolbox.sources]

@@ -377,15 +377,15 @@ class NewEpisodes(EpisodeSource):
             )
         if not isinstance(self.runner, LocalRunner):
             return  # Other runners work on copies, which no cell can change.
-        depth = Depth.CONSTANTS if self.context.ran_alone else Depth.EVERYTHING
+        # No cell runs during a run in the foreground, so data that changed then was changed by the run's own tools.
+        depth = Depth.EVERYTHING if self._scheduler.is_in_background else Depth.CONSTANTS
         for task_setup in self.context.setups.all():
             for bound in task_setup.scorer.signals.values():
                 if bound.was_edited(depth):
                     self.manifest.edits[bound.key] = self.manifest.edits.get(bound.key, 0) + 1
                     self._scheduler.notify(
                         f"Something that the {bound.label} reads was changed during the run, so its scores may "
-                        f"come from two versions, unless it made the change itself. To score them all again, "
-                        f"{self._how_to_resume}."
+                        f"come from two versions. To score them all again, {self._how_to_resume}."
                     )
 
     def _work(self) -> Generator[Work, None, None]:

@@ -118,6 +118,7 @@ class Scheduler:
         self.subscribers: list[Subscriber] = []
         self.ended = threading.Event()
         self.concurrency = concurrency
+        self.is_in_background = False
         self._source = source
         self._loop: asyncio.AbstractEventLoop | None = None
         self._driver: asyncio.Task[None] | None = None
@@ -162,6 +163,7 @@ class Scheduler:
 
     def start(self) -> None:
         """Run on the background loop."""
+        self.is_in_background = True
         atexit.register(self.stop)
         future = asyncio.run_coroutine_threadsafe(self.run(), background_loop())
         future.add_done_callback(lambda _: atexit.unregister(self.stop))

@@ -11,7 +11,7 @@ from vfnb.models.model import Model, ModelSpec, describe_model, spec_of
 from vfnb.records.trace import LIMITS
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec, RunContext
-from vfnb.rollout.flows.base import flow_name
+from vfnb.rollout.flows.base import SingleAgent, flow_name, has_hook
 from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
@@ -33,10 +33,24 @@ _NO_ORIGIN = "its Env was built in Python, or loaded with an object or a secret 
 
 
 def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]) -> Settings:
-    env_spec, flow, client = context.env_spec, context.flow, describe_model(model)
-    controls = (control for task_setup in context.setups.all() for control in task_setup.controls.all)
-    code: dict[str, str | None] = {f"{item.signal.kind}/{item.signal.name}": item.version for item in controls}
-    code |= {f"flow/{name}": flow._version(name, Depth.CONSTANTS) for name in context.flow_hooks}
+    env_spec, flow, setups = context.env_spec, context.flow, context.setups.all()
+    client = describe_model(model)
+    tools = {name: tool for task_setup in setups for name, tool in task_setup.toolbox.describe().items()}
+    for role, toolbox in context.setups.role_tools.items():
+        tools |= {f"{role}/{name}": tool for name, tool in toolbox.describe().items()}
+    controls = {
+        f"{item.signal.kind}/{item.signal.name}": item for task_setup in setups for item in task_setup.controls.all
+    }
+    code: dict[str, str | None] = {key: item.version for key, item in controls.items()}
+    used = (
+        hook for task_setup in setups for hook in task_setup.hooks.values() if hook.name not in ("validate", "solve")
+    )
+    hooks: dict[str, str | None] = {f"hook/{hook.label}": hook.version for hook in used}
+    hooks |= {key: item.version_with_data for key, item in controls.items()}
+    flow_hooks = [] if type(flow) is SingleAgent else [name for name in ("setup", "run") if has_hook(flow, name)]
+    for name in flow_hooks:
+        code[f"flow/{name}"] = flow._version(name, Depth.CONSTANTS)
+        hooks[f"flow/{name}"] = flow._version(name, Depth.EVERYTHING)
     env = {
         "id": env_spec.name,
         "flow": flow_name(flow),
@@ -44,9 +58,9 @@ def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]
         "system_prompt": env_spec.system_prompt,
         "agent": env_spec.agent.model_dump(),
         "roles": {name: _describe_role(role) for name, role in flow.roles.items()},
-        "tools": context.describe_tools(),
+        "tools": tools,
         "code": code,
-        "hooks": context.hook_versions(),
+        "hooks": hooks,
         **describe_scoring(context)["env"],
     }
     settings = {"model": client.pop("name"), "client": client, "sampling": sampling, "env": env, "python": _PYTHON}

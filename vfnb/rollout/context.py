@@ -30,9 +30,8 @@ from vfnb.rollout.sandbox import SandboxPlan
 from vfnb.rollout.task_setup import TaskSetups
 from vfnb.scoring.plugged import SignalSettings, read_signal_settings
 from vfnb.scoring.signal import Signal, as_signals
-from vfnb.support.concurrency import call_user, is_async, is_in_background
-from vfnb.support.fingerprint import Depth, as_version, fingerprint, note_own_changes
-from vfnb.support.notebook import running_shell
+from vfnb.support.concurrency import call_user, is_async
+from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
@@ -163,9 +162,6 @@ class RunContext:
         self.connections: dict[Model, Connection] = {}
         self.warn: Callable[[str], None] = lambda text: None
         self.grader_type = Grader
-        self.notes_changes = True
-        self.ran_alone = False
-        """Once it has closed: whether the user's cell or script waited for it, and so can have edited nothing."""
         self._model, self._sampling = model, sampling
         self._renamed: dict[tuple[Model, str], Model] = {}
         self._agent_contexts: dict[str, AgentContext] = {}
@@ -215,8 +211,6 @@ class RunContext:
         """Get ready to score and, if `to_play`, to make episodes, for as long as `stack` lasts."""
         self.warn = warn
         stack.callback(self._pool.close)
-        if self.notes_changes:
-            stack.callback(self._note_changes, self._versions(), getattr(running_shell(), "execution_count", None))
         if has_hook(self.flow, "start"):
             await call_user(self.flow.start, is_async(self.flow.start))
         if has_hook(self.flow, "stop"):
@@ -229,41 +223,6 @@ class RunContext:
             for task_setup in self.setups.all():
                 await self._host.start(task_setup.for_role(name).toolbox)
         await self.connect(stack)
-
-    @property
-    def flow_hooks(self) -> list[str]:
-        """The flow's methods that shape a transcript."""
-        return [name for name in ("setup", "run") if has_hook(self.flow, name) and type(self.flow) is not SingleAgent]
-
-    def describe_tools(self) -> dict[str, dict[str, Any]]:
-        tools = {name: tool for setup in self.setups.all() for name, tool in setup.toolbox.describe().items()}
-        for role, toolbox in self.setups.role_tools.items():
-            tools |= {f"{role}/{name}": tool for name, tool in toolbox.describe().items()}
-        return tools
-
-    def hook_versions(self) -> dict[str, str]:
-        """The present version of each hook, stop and intercept, with the data that it reads."""
-        digests = {f"flow/{name}": self.flow._version(name, Depth.EVERYTHING) or "" for name in self.flow_hooks}
-        for setup in self.setups.all():
-            hooks = (hook for hook in setup.hooks.values() if hook.name not in ("validate", "solve"))
-            digests |= {f"hook/{hook.label}": hook.digest() for hook in hooks}
-            digests |= {f"{item.signal.kind}/{item.signal.name}": item.digest() for item in setup.controls.all}
-        return {key: as_version(digest) for key, digest in digests.items()}
-
-    def _versions(self) -> dict[str, str]:
-        versions = self.hook_versions() | {name: tool["data"] for name, tool in self.describe_tools().items()}
-        versions["flow/finalize"] = FlowFinalizer(self.flow).version or ""
-        for number, setup in enumerate(self.setups.all()):
-            for bound in setup.scorer.signals.values():
-                # A changed constant is an edit whoever made it, so it gives another key.
-                key = f"{number}/{bound.key}/{bound.digest(Depth.CONSTANTS)}"
-                versions[key] = as_version(bound.digest(Depth.EVERYTHING))
-        return versions
-
-    def _note_changes(self, before: dict[str, str], cells_before: int | None) -> None:
-        self.ran_alone = getattr(running_shell(), "execution_count", None) == cells_before and not is_in_background()
-        if self.ran_alone:
-            note_own_changes(before, self._versions())
 
     async def connect(self, stack: contextlib.AsyncExitStack) -> None:
         for name in [] if self._agent_contexts and self.connections else self.role_names or ["agent"]:

@@ -1,6 +1,5 @@
 """Stops and intercepts, ready to run."""
 
-import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -25,8 +24,9 @@ class Control:
         self.label = f"{signal.kind} {signal.name}"
         self._is_method = owner is not None and signal.takes_self
         self._on_loop = is_async(signal.function)
-        self.digest = functools.partial(fingerprint, signal.function, owner=owner if self._is_method else None)
-        self.version = self.digest(Depth.CONSTANTS) + ("+skip_scoring" if signal.skip_scoring else "")
+        code = fingerprint(signal.function, Depth.CONSTANTS, owner=owner if self._is_method else None)
+        self.version = code + ("+skip_scoring" if signal.skip_scoring else "")
+        self.version_with_data = fingerprint(signal.function, owner=owner if self._is_method else None)
         parameters = inspect.signature(signal.function).parameters.values()
         self._given = {item.name: meaning for item in parameters if (meaning := _meaning(item))}
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._is_method, given=self._given)

@@ -29,7 +29,7 @@ from vfnb.records.trace import (
 )
 from vfnb.scoring.signal import SKIP, Arguments, Signal, by_priority
 from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
-from vfnb.support.fingerprint import Depth, as_version, fingerprint
+from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.processes import ProcessPool, WorkerFailure, pack
 from vfnb.support.text import redact
@@ -60,9 +60,9 @@ class BoundSignal:
         self._owner = owner if signal.takes_self else None
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._owner is not None)
         self.reaches_state = self.arguments.takes_all or not {"state", "trace"}.isdisjoint(self.arguments.names)
-        self._digests = {depth: self.digest(depth) for depth in (Depth.EVERYTHING, Depth.CONSTANTS)}
+        self._digests = {depth: self._digest(depth) for depth in (Depth.EVERYTHING, Depth.CONSTANTS)}
         # Saved runs hold versions of this form.
-        self.version: str = _short_digest((as_version(self._digests[Depth.EVERYTHING]), []))
+        self.version: str = _short_digest((self._digests[Depth.EVERYTHING], []))
         if signal.process and self.arguments.uses_sandbox:
             raise ConfigError(f"The {self.label} uses a sandbox, which cannot be sent to a process. Drop process=True.")
         if signal.process:
@@ -80,7 +80,8 @@ class BoundSignal:
             check()
 
     def was_edited(self, depth: Depth) -> bool:
-        return self.digest(depth) != self._digests[depth]
+        """Whether something that this signal reads has changed since it was bound."""
+        return self._digest(depth) != self._digests[depth]
 
     async def call(self, task: object, trace: Trace, pool: ProcessPool) -> Any:
         signal = self.signal
@@ -106,7 +107,7 @@ class BoundSignal:
                 raise _Offline("it reads state that was not saved with the episode") from None
             raise
 
-    def digest(self, depth: Depth) -> str:
+    def _digest(self, depth: Depth) -> str:
         return fingerprint(self.signal.function, depth, owner=self._owner)
 
 

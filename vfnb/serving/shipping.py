@@ -24,7 +24,7 @@ from vfnb.records.errors import ConfigError, describe
 from vfnb.records.task_data import field_values
 from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import flow_name
-from vfnb.support.fingerprint import Walk, enclosed, fingerprint, installed_packages, reach, use_of
+from vfnb.support.fingerprint import Depth, Walk, enclosed, fingerprint, installed_packages, use_of, walk
 from vfnb.support.pickling import CACHED, at, dump, goes_by_value, load, name_of
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import TaskConfig
@@ -169,7 +169,7 @@ class OwnModules:
 
     def __init__(self, roots: Iterable[Any], packages: set[str], refer: Callable[[Any], Any]) -> None:
         """Collect all that these functions, classes and modules use. Installed `packages` count as the user's too."""
-        found = reach(roots, packages)
+        found = walk(list(roots), Depth.EVERYTHING, packages)
         late = {name.partition(".")[0] for name in found.imported}
         places = (place for place in _places(found) if place.module != "__main__" and place.get() is not _MISSING)
         kept = sorted(
@@ -227,7 +227,7 @@ class OwnModules:
 def _places(found: Walk) -> Iterator[_Place]:
     """The places in modules that the code reads.
 
-    A global that a function assigns counts only if it is plain data: a model that it loads is each worker's own.
+    What a function writes to counts only if it is plain data: a model that it loads is each worker's own.
     """
     met = (value for _, value in found.seen.values() if isinstance(value, FunctionType | type | ModuleType))
     for value in filter(found.is_own, met):
@@ -238,7 +238,7 @@ def _places(found: Walk) -> Iterator[_Place]:
                 names = (
                     name
                     for name in use_of(value.__code__).read
-                    if name not in found.assigned or _is_plain(scope.get(name))
+                    if (id(scope), name) not in found.scratch or _is_plain(scope.get(name))
                 )
                 yield from (_Place(home, "", name) for name in names if not name.startswith("__"))
         if at(module, path) is not value:
@@ -253,7 +253,7 @@ def _places(found: Walk) -> Iterator[_Place]:
         else:
             # A reference to a module does not say which of its values are used, and the rest may be whole data sets.
             names = (name for name in found.words.intersection(vars(value)) if not name.startswith("__"))
-            yield from (_Place(module, path, name) for name in names)
+            yield from (_Place(module, path, name) for name in names if (id(vars(value)), name) not in found.scratch)
 
 
 def _is_plain(value: Any) -> bool:
@@ -270,7 +270,7 @@ def _members(holder: Any) -> Any:
 def _code(places: Iterable[_Place], packages: set[str]) -> dict[tuple[str, str], set[str]]:
     """The digests of the functions that these places lead to, by module and name. Lambdas share a name."""
     code: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
-    for value in reach([place.get() for place in places], packages).functions:
+    for value in walk([place.get() for place in places], Depth.EVERYTHING, packages).functions:
         # pytest compiles a test module's assertions in a way of its own.
         if "@pytest_ar" not in value.__globals__:
             name = value.__globals__.get("__name__", ""), value.__code__.co_qualname
@@ -283,8 +283,9 @@ def _code(places: Iterable[_Place], packages: set[str]) -> dict[tuple[str, str],
 def _digest(value: Any) -> str:
     """A digest of a value. For a function, class or module it leaves out code, and what has a place of its own."""
     if isinstance(value, FunctionType):
-        assigned = use_of(value.__code__).assigned
-        held = [item for name, item in enclosed(value).items() if name not in assigned and not isinstance(item, type)]
+        use = use_of(value.__code__)
+        scratch = {path[0] for path in use.assigned | use.filled}
+        held = [item for name, item in enclosed(value).items() if name not in scratch and not isinstance(item, type)]
         value = name_of(value), [name_of(item) if isinstance(item, FunctionType) else item for item in held]
     elif isinstance(value, type) and issubclass(value, BaseModel):
         value = name_of(value), {name: field.default for name, field in value.model_fields.items()}

@@ -171,11 +171,6 @@ def _run_for_ever(loop: asyncio.AbstractEventLoop) -> None:
             loop.run_forever()
 
 
-def is_in_background() -> bool:
-    """Whether the user's own code may be running beside this."""
-    return threading.current_thread() is not threading.main_thread() and not caller_is_blocked.get()
-
-
 def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
         return asyncio.get_running_loop()

@@ -31,7 +31,7 @@ from vfnb.records.task_data import TaskData
 from vfnb.records.trace import Trace
 from vfnb.runtimes.base import Runtime
 from vfnb.support.concurrency import call_user, in_thread, is_async
-from vfnb.support.fingerprint import as_version, may_await
+from vfnb.support.fingerprint import may_await
 from vfnb.support.images import file_url, image_url, is_image
 from vfnb.support.jsonable import clean_text, jsonable
 from vfnb.support.text import keep_ends
@@ -146,7 +146,7 @@ class FunctionTool:
 
     def describe(self, code: str, data: str) -> dict[str, Any]:
         """What a resume compares, given the digests of its code and of that with the data that it reads."""
-        return self.live.definition.model_dump(exclude={"name", "type"}) | {"code": code, "data": as_version(data)}
+        return self.live.definition.model_dump(exclude={"name", "type"}) | {"code": code, "data": data}
 
     def bind(self, function: Callable[..., Any], arguments: str, trace: Trace) -> Callable[[], Any]:
         """`function`, which has this tool's signature, with the model's arguments and ours."""

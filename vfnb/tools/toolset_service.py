@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import inspect
 import queue
-import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -132,11 +131,11 @@ class ToolsetPlan:
             raise ConfigError(f"{self.name} takes arguments, so pass an instance: tools=[{self.name}(...)].")
         # The check at run time sees an attribute being set, but not an item inside one.
         code = getattr(inspect.unwrap(self.kind.setup_task), "__code__", None)
-        for target in use_of(code).assigned if code and self.shared else ():
-            if assigned := re.match(r"self\.(?!state\b)(\w+)", target):
+        for path in use_of(code).assigned if code and self.shared else ():
+            if path[0] == "self" and len(path) > 1 and path[1] != "state":
                 raise ConfigError(
-                    f"{self.name} is shared, so {assigned[0]}, which setup_task sets, would be overwritten by other "
-                    f"episodes. Keep it in self.state.{assigned[1]}, or remove SHARED."
+                    f"{self.name} is shared, so self.{path[1]}, which setup_task sets, would be overwritten by other "
+                    f"episodes. Keep it in self.state.{path[1]}, or remove SHARED."
                 )
 
 

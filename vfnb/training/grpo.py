@@ -179,7 +179,6 @@ class GRPOReward:
         """Each batch opens and closes its own connections, since nothing tells a reward that training is over."""
         context = RunContext(self._context.env_spec, _TRAINER)
         context.setups = self._context.setups
-        context.notes_changes = False  # It would digest a reward's tables twice at each step.
 
         def jobs() -> Iterator[Work]:
             for task, response in zip(tasks, responses, strict=True):

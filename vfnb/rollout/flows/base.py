@@ -18,7 +18,7 @@ from vfnb.rollout.stalls import endpoint_stall
 from vfnb.scoring.scorer import forget_judge_calls
 from vfnb.scoring.signal import Signal
 from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
-from vfnb.support.fingerprint import Depth, as_version, fingerprint, use_of, walk
+from vfnb.support.fingerprint import Depth, fingerprint, use_of, walk
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.selection import AnyTask
@@ -127,13 +127,14 @@ class Flow:
         if not has_hook(self, hook):
             return None
         # What `start` assigns, such as a client or a port, differs from run to run, so its code stands in for that.
-        uses = (use_of(inspect.unwrap(getattr(type(self), name)).__code__) for name in ("start", "stop"))
-        assigned = {target.removeprefix("self.") for use in uses for target in use.assigned if "." in target}
-        owner = copy.copy(self)
+        owner, assigned = copy.copy(self), set()
+        for name in (hook for hook in ("start", "stop") if has_hook(self, hook)):
+            paths = use_of(inspect.unwrap(getattr(type(self), name)).__code__).assigned
+            assigned |= {str(path[1]) for path in paths if path[0] == "self" and len(path) == 2}
         for name in assigned:
             vars(owner).pop(name, None)
         own = fingerprint(hook_code(self, hook), depth, owner=owner)
-        if assigned and assigned & walk(hook_code(self, hook), depth, owner).words:
+        if assigned and assigned & walk(hook_code(self, hook), depth, owner=owner).words:
             return own + fingerprint(type(self).start, depth, owner=owner)
         return own
 
@@ -240,8 +241,7 @@ class FlowFinalizer:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        digest = flow._version("finalize", Depth.EVERYTHING)
-        self.version = digest and as_version(digest)
+        self.version = flow._version("finalize", Depth.EVERYTHING)
         """None if the flow has no `finalize`."""
 
     async def run(self, task: AnyTask, episode: Episode) -> None:
