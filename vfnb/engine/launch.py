@@ -94,19 +94,15 @@ class Recorder:
 
 def warn_of_notices(event: Event) -> None:
     if type(event) is Notice and event.is_warning:
-        _warn(event.text)
+        # The user's filter may make warnings errors, but episodes in flight are paid for. The run saves the text.
+        with contextlib.suppress(VfnbWarning):
+            notify(event.text)
 
 
 def warn_of_failure(event: Event) -> None:
     """For a background run with no display, whose error would otherwise be seen only by awaiting it."""
     if type(event) is RunEnded and event.error:
-        _warn(f"A background run failed: {describe(event.error)}")
-
-
-def _warn(text: str) -> None:
-    # The user's filter may make warnings errors, but episodes in flight are paid for. The text is saved with the run.
-    with contextlib.suppress(VfnbWarning):
-        notify(text)
+        warn_of_notices(Notice(f"A background run failed: {describe(event.error)}"))
 
 
 class Launch:
@@ -279,7 +275,7 @@ class NewEpisodes(EpisodeSource):
         self._breakers: defaultdict[Model, Breaker] = defaultdict(Breaker)
         self._replies: Counter[str] = Counter()
         self._failed = 0
-        self._ended = 0
+        self._finished = 0
         self._how_to_resume = f"run again with name={self.prepared.path.name!r} and resume=True"
 
     @contextlib.asynccontextmanager
@@ -314,11 +310,11 @@ class NewEpisodes(EpisodeSource):
             return True
         if self.budget:
             self._count_spending(episode, self.budget)
-        self._ended += 1
         self._replies.update(_replies(episode))
         if episode.ok:
             self._explain_missing_rewards(episode)
         if episode.ok or episode.status != "failed":
+            self._finished += 1
             return True
         self._failed += 1
         self._last_failure = episode.last_error
@@ -328,23 +324,21 @@ class NewEpisodes(EpisodeSource):
         fatal = self.runner.fatal
         if fatal is None:
             return True
-        has_results = self.reused or self._ended > self._failed
-        way_on = f" Finished episodes are saved; {self._how_to_resume}." if has_results else ""
+        way_on = f" Finished episodes are saved; {self._how_to_resume}." if self.reused or self._finished else ""
         patience = None if fatal.status_code in _STILL_ANSWERING else _PATIENCE_WITH_A_DEAD_ENDPOINT
         self._scheduler.halt(EndpointError(f"{fatal}{way_on}", fatal.status_code), patience)
         # Only the endpoint is at fault, so an episode that it never spoke in is simply still owed.
         return any(trace.num_turns for trace in episode.traces)
 
     def _check_endpoint(self, slot: Slot, trace: Trace) -> None:
-        role = trace.agent.name
-        model = self.context.role_settings(role)[1]
+        model = self.context.role_settings(trace.agent.name)[1]
         if model is None:
             return
         replies = self._replies + Counter(name for live in self._scheduler.in_flight for name in _replies(live))
         successes = sum(n for name, n in replies.items() if self.context.role_settings(name)[1] is model)
         # What an earlier start saved also shows that the endpoint takes these requests.
         if fatal := self._breakers[model].check(slot, trace.last_error, self._saved_before + successes):
-            self.runner.give_up(role, fatal)
+            self.runner.give_up(trace.agent.name, fatal)
 
     def _explain_missing_rewards(self, episode: Episode) -> None:
         for trace in episode.traces:
@@ -370,7 +364,7 @@ class NewEpisodes(EpisodeSource):
             self._scheduler.halt(ConfigError(f"The budget cannot be kept: this endpoint reports no cost. {fix}"))
 
     def _say_what_went_wrong(self) -> None:
-        if self._failed and self._failed == self._ended and not self.runner.fatal:
+        if self._failed and not self._finished and not self.runner.fatal:
             which = "new episode" if self._saved_before else "episode"
             self._scheduler.notify(
                 f"No {which} finished: {count(self._failed, 'episode')} failed. {self._last_failure}"
@@ -405,10 +399,9 @@ class NewEpisodes(EpisodeSource):
 
     def _owed_slots(self) -> Iterator[tuple[AnyTask, Slot]]:
         """Those that failed before come last, so that a few hopeless tasks cannot stop the run again and again."""
-        found = self.found
-        present = {*found.reused, *found.to_rescore, *found.failed}
+        present = {*self.found.reused, *self.found.to_rescore, *self.found.failed}
         yield from (item for item in self.plan if item[1] not in present)
-        yield from (item for item in self.plan if item[1] in found.failed)
+        yield from (item for item in self.plan if item[1] in self.found.failed)
 
 
 def _replies(episode: Episode) -> list[str]:

@@ -7,7 +7,7 @@ import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
 
 from pydantic import ValidationError
@@ -127,8 +127,9 @@ class ReplayRequest:
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
 
     def prepare(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> Launch:
-        scoring = env_spec if self.rewards is None else env_spec.with_rewards(as_signals(self.rewards, "reward"))
-        context = RunContext(scoring.for_taskset(taskset))
+        if self.rewards is not None:
+            env_spec = replace(env_spec, rewards=as_signals(self.rewards, "reward"), replace_rewards=True)
+        context = RunContext(env_spec.for_taskset(taskset))
         context.check()
         saved_tasks: dict[str, Row] = {}
         entries = self.source.collect(lambda row, entry: _note_task(row, entry, saved_tasks))
@@ -290,7 +291,11 @@ class ReplayedEpisodes(EpisodeSource):
             trace.state = restore_state(task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
             return
         if trace.timing.scoring.start and len(trace.rewards) > sum(len(run.rewards) for run in trace.signals.values()):
-            self._settle_hook_rewards(trace)
+            # Hooks and flows are not run again, so what they recorded is carried over, unless rewards are replaced.
+            owned = {name for run in trace.signals.values() for name in run.rewards}
+            if self._inheritance.is_replaced(trace):
+                trace.rewards = {name: reward for name, reward in trace.rewards.items() if name in owned}
+            self._inheritance.mark_carried(trace, [name for name in trace.rewards if name not in owned])
         failed = unfinished(trace)
         at_risk = [key for key, bound in scorer.signals.items() if bound.reaches_state or bound.arguments.uses_sandbox]
         before = {key: scores_of(trace, key) for key in at_risk if key in trace.signals and key not in failed}
@@ -300,15 +305,6 @@ class ReplayedEpisodes(EpisodeSource):
             put_back(trace, key, before[key])
             self._inheritance.mark_carried(trace, before[key].run.rewards)
             scorer.settle(trace)
-
-    def _settle_hook_rewards(self, trace: Trace) -> None:
-        """Hooks and flows are not run again, so what they recorded is carried over, unless rewards are replaced."""
-        owned = {name for run in trace.signals.values() for name in run.rewards}
-        from_hooks = [name for name in trace.rewards if name not in owned]
-        if self._inheritance.is_replaced(trace):
-            trace.rewards = {name: reward for name, reward in trace.rewards.items() if name in owned}
-        else:
-            self._inheritance.mark_carried(trace, from_hooks)
 
 
 @dataclass

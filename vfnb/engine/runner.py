@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,7 +34,6 @@ class Plan:
     """The episodes that a run is to have: `rollouts` for each task."""
 
     tasks: list[AnyTask]
-    occurrences: list[int]
     rollouts: int
 
     def __len__(self) -> int:
@@ -43,7 +41,9 @@ class Plan:
 
     def __iter__(self) -> Iterator[tuple[AnyTask, Slot]]:
         """Task by task, so that a run that is stopped early has whole groups."""
-        for task, occurrence in zip(self.tasks, self.occurrences, strict=True):
+        seen: dict[str, int] = {}
+        for task in self.tasks:
+            occurrence = seen[task.hash] = seen.get(task.hash, -1) + 1
             for rollout in range(self.rollouts):
                 yield task, Slot(task.hash, occurrence, rollout)
 
@@ -51,8 +51,7 @@ class Plan:
 def make_plan(taskset: Taskset, n: int | None, rollouts: int, context: RunContext, abandoned: threading.Event) -> Plan:
     if n is None and not taskset.bounded:
         raise ConfigError("The taskset is infinite. Say how many tasks to run, with n=.")
-    plan = Plan([], [], rollouts)
-    seen: Counter[str] = Counter()
+    plan = Plan([], rollouts)
     for task in taskset if n is None else taskset.take(n):
         if abandoned.is_set():
             raise Abandoned
@@ -65,8 +64,6 @@ def make_plan(taskset: Taskset, n: int | None, rollouts: int, context: RunContex
             )
         context.check_task(task)
         plan.tasks.append(task)
-        plan.occurrences.append(seen[task.hash])
-        seen[task.hash] += 1
     if not plan.tasks:
         raise ConfigError("There are no tasks to run: the taskset, or this selection of it, is empty.")
     return plan

@@ -23,7 +23,7 @@ from vfnb.rollout.agent import Agents, EpisodeContext
 from vfnb.rollout.config import Role, stage_seconds
 from vfnb.rollout.context import AgentContext, EnvSpec, RunContext
 from vfnb.rollout.episode import play
-from vfnb.rollout.flows.base import FlowFinalizer, flow_name, has_hook
+from vfnb.rollout.flows.base import Flow, FlowFinalizer, flow_name, has_hook
 from vfnb.rollout.fork import Fork
 from vfnb.rollout.grading import run_stage
 from vfnb.rollout.rollout import AgentTask, Rollout, RolloutOptions
@@ -51,9 +51,7 @@ class UnsavedRun:
         self._context = context
         self._show = show
         self.notes: list[str] = []
-        flow = context.flow
-        trainable = (name for name, role in flow.roles.items() if role.trainable)
-        self._lead = flow.headline or next(trainable, "agent")
+        self._lead = _lead_role(context.flow) or "agent"
 
     @classmethod
     def open(
@@ -397,6 +395,10 @@ def _is_mid_turn(trace: Trace) -> bool:
     return not (has_replied or trace.stop_condition or trace.is_completed)
 
 
+def _lead_role(flow: Flow) -> str | None:
+    return flow.headline or next((name for name, role in flow.roles.items() if role.trainable), None)
+
+
 def _role_to_take(env_spec: EnvSpec, role: str | None, model: Model | None) -> str | None:
     roles = env_spec.flow.roles
     if role is not None and (not isinstance(role, str) or (roles and role not in roles)):
@@ -407,7 +409,7 @@ def _role_to_take(env_spec: EnvSpec, role: str | None, model: Model | None) -> s
             raise ConfigError(f"Every role has a model of its own. Take one with role=: {', '.join(roles)}.")
         return None
     if role is None:
-        role = env_spec.flow.headline or next((name for name, settings in roles.items() if settings.trainable), None)
+        role = _lead_role(env_spec.flow)
         if role is None:
             raise ConfigError("model= plays the roles that you do not, so say which is yours, with role=.")
     others = [name for name in free if name != role]

@@ -30,8 +30,6 @@ from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, is_from_env, task_record
 from vfnb.tasks.taskset import Taskset
 
-_UNLIMITED = contextlib.nullcontext()
-
 
 @dataclass(frozen=True, repr=False)
 class Segment:
@@ -380,7 +378,9 @@ class EpisodeContext:
         self.flow_touched: set[str] = set()
         self._weights: list[tuple[Reward, float]] = []
         limit = context.flow.max_concurrent_agents
-        self.gate: contextlib.AbstractAsyncContextManager[Any] = asyncio.Semaphore(limit) if limit else _UNLIMITED
+        self.gate: contextlib.AbstractAsyncContextManager[Any] = (
+            asyncio.Semaphore(limit) if limit else contextlib.nullcontext()
+        )
         self._task, self._fork = task, fork
         self._workers: list[asyncio.Task[Any] | None] = []
         self._has_ended = False

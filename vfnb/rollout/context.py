@@ -77,9 +77,6 @@ class EnvSpec:
     def role(self, name: str) -> Role:
         return overlaid(overlaid(Role(), self.agent), self.flow.roles.get(name) or Role())
 
-    def with_rewards(self, rewards: Sequence[Signal]) -> "EnvSpec":
-        return replace(self, rewards=rewards, replace_rewards=True)
-
     def for_taskset(self, taskset: Taskset) -> "EnvSpec":
         config = getattr(taskset, "config", None)
         if not config:

@@ -21,12 +21,11 @@ async def play(
 ) -> None:
     """An episode that fails starts afresh as often as `config` allows, keeping its errors."""
     episode.headline = context.flow.headline
-    retries = None
+    retries = Retries(config if config.model_fields_set else context.flow._retries or config)
     while True:
         await _run_flow(EpisodeContext(context, task, episode, fork))
         if episode.ok or episode.status != "failed" or context.fatal:
             break
-        retries = retries or Retries(config if config.model_fields_set else context.flow._retries or config)
         errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
         if not await retries.allow_another(errors):
             break

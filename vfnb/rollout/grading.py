@@ -1,6 +1,7 @@
 """The stages after the agent: the task's `finalize`, then scoring."""
 
 import asyncio
+import contextlib
 import copy
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -56,11 +57,8 @@ async def run_stage(
         span.start = time.time()
     deadline = None if seconds is None else asyncio.timeout(seconds and seconds - spent)
     try:
-        if deadline is None:
+        async with deadline or contextlib.nullcontext():
             await work()
-        else:
-            async with deadline:
-                await work()
         return True
     except (Exception, SystemExit, StateNotSaved, asyncio.CancelledError) as error:
         if isinstance(error, asyncio.CancelledError) and is_being_cancelled():
@@ -174,7 +172,11 @@ class Grader:
                 if not (is_finalized or await blame_full_disk(trace, trace.errors[-1])):
                     return []
             trace.saved_state = save_state(trace.state)
-            self._note_skipping(task, trace)
+            policy = scoring_policy(task.data, self.role)
+            if policy.skip_on_timeout and trace.stop_condition == "agent_timeout":
+                trace.info.setdefault("scoring_skipped", "skip_on_timeout")
+            elif policy.skip_on_truncated and trace.is_truncated:
+                trace.info.setdefault("scoring_skipped", "skip_on_truncated")
         if "scoring_skipped" in trace.info:
             trace.timing.scoring.start = trace.timing.scoring.end = time.time()
             trace.rewards, trace.ok = {}, True
@@ -207,13 +209,6 @@ class Grader:
             return await self.grade(task_setup, task_copy, trace, plan)
         finally:
             task_copy.end()
-
-    def _note_skipping(self, task: AnyTask, trace: Trace) -> None:
-        policy = scoring_policy(task.data, self.role)
-        if policy.skip_on_timeout and trace.stop_condition == "agent_timeout":
-            trace.info.setdefault("scoring_skipped", "skip_on_timeout")
-        elif policy.skip_on_truncated and trace.is_truncated:
-            trace.info.setdefault("scoring_skipped", "skip_on_truncated")
 
 
 class SandboxScoring:

@@ -142,7 +142,6 @@ class Rollout:
     async def _take_failure(self, error: Error, seconds: float | None) -> None:
         """Decide whether what ended the agent's stage fails the attempt, or is the policy's to be scored for."""
         trace = self.trace
-        is_too_long = trace.stop_condition == ReplyTooLong.stop_condition and trace.agent.trainable
         if trace.stop_condition == "agent_timeout" and seconds:
             stall = endpoint_stall(trace, seconds)
             stall = stall or tool_stall(trace, seconds, self.tools.waits_on_backend)
@@ -151,7 +150,7 @@ class Rollout:
                 trace.errors.pop()
                 return
             error.message, error.owner = f"{error.message}: {stall}", "outside"
-        elif is_too_long:
+        elif trace.stop_condition == ReplyTooLong.stop_condition and trace.agent.trainable:
             error.owner = "policy"
             return
         elif not trace.num_turns:

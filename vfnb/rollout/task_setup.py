@@ -16,7 +16,7 @@ from vfnb.rollout.config import HarnessConfig
 from vfnb.rollout.controls import Control, Controls
 from vfnb.rollout.harnesses.chat import HarnessAdapter
 from vfnb.scoring.plugged import SignalSettings, plug
-from vfnb.scoring.scorer import Scorer, unfinished
+from vfnb.scoring.scorer import BoundSignal, Scorer, unfinished
 from vfnb.scoring.signal import Arguments, Signal, by_priority, signals_of
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import fingerprint
@@ -138,11 +138,13 @@ class TaskSetup:
 
     def check(self, data: TaskData) -> None:
         """Raise ConfigError if anything asks for a name that this task does not supply."""
-        self.scorer.check(data)
-        for hook in self.hooks.values():
-            hook.arguments.check(data)
-        for control in self.controls.all:
-            control.arguments.check(data)
+        asking: list[BoundSignal | Hook | Control] = [
+            *self.scorer.signals.values(),
+            *self.hooks.values(),
+            *self.controls.all,
+        ]
+        for item in asking:
+            item.arguments.check(data)
 
 
 class TaskSetups:

@@ -54,8 +54,12 @@ class JudgeConfig(BaseConfig):
         from vfnb.models.model import Model
         from vfnb.scoring.judges import builtin, judge
 
-        kinds: dict[str, Any] = {"reference": builtin.ReferenceJudge, "pairwise": builtin.PairwiseJudge}
-        kind: Any = (kinds | {"judge": judge.Judge, "rubric": builtin.RubricJudge})[self.id]
+        kind: Any = {
+            "judge": judge.Judge,
+            "reference": builtin.ReferenceJudge,
+            "rubric": builtin.RubricJudge,
+            "pairwise": builtin.PairwiseJudge,
+        }[self.id]
         model, options = self.model, dict(self.model_extra or {})
         if isinstance(model, str):
             model = Model(model, **{key: options.pop(key) for key in _MODEL_KEYS if key in options})

@@ -60,6 +60,7 @@ class BoundSignal:
         self._owner = owner if signal.takes_self else None
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._owner is not None)
         self.reaches_state = self.arguments.takes_all or not {"state", "trace"}.isdisjoint(self.arguments.names)
+        self._digest = functools.partial(fingerprint, signal.function, owner=self._owner)
         self._digests = {depth: self._digest(depth) for depth in (Depth.EVERYTHING, Depth.CONSTANTS)}
         # Saved runs hold versions of this form.
         self.version: str = _short_digest((self._digests[Depth.EVERYTHING], []))
@@ -106,9 +107,6 @@ class BoundSignal:
             if error.kind == StateNotSaved.__name__:
                 raise _Offline("it reads state that was not saved with the episode") from None
             raise
-
-    def _digest(self, depth: Depth) -> str:
-        return fingerprint(self.signal.function, depth, owner=self._owner)
 
 
 def _short_digest(value: object) -> str:
@@ -395,12 +393,13 @@ def _record(bound: BoundSignal, trace: Trace, result: Any) -> None:
         return
     if isinstance(result, Mapping) and not result:
         raise TaskError("returned an empty dict (vf.SKIP means 'does not apply')")
+    inherited = trace.signals[INHERITED].metrics if signal.kind == "metric" and INHERITED in trace.signals else ()
     problems = []
     for key, value in result.items() if isinstance(result, Mapping) else [(signal.name, result)]:
         name = str(key)
         if value is SKIP:
             continue
-        if name in scores and not _is_inherited_metric(trace, signal, name):
+        if name in scores and name not in inherited:
             raise TaskError(f"another {signal.kind} has already recorded {name!r}; give each score its own name")
         try:
             score = as_score(value)
@@ -416,10 +415,6 @@ def _record(bound: BoundSignal, trace: Trace, result: Any) -> None:
         (run.rewards if signal.kind == "reward" else run.metrics).append(name)
     if problems:
         trace.errors.append(_error(bound, TaskError("; ".join(problems))))
-
-
-def _is_inherited_metric(trace: Trace, signal: Signal, name: str) -> bool:
-    return signal.kind == "metric" and INHERITED in trace.signals and name in trace.signals[INHERITED].metrics
 
 
 def _fail(bound: BoundSignal, trace: Trace, error: BaseException) -> None:

@@ -420,8 +420,16 @@ class Walk:
             self.visit_code(value)
         elif isinstance(value, FunctionType):
             self.visit_function(value)
-        elif isinstance(value, ModuleType | type | BuiltinFunctionType):
-            self._visit_named_thing(value)
+        elif isinstance(value, BuiltinFunctionType):
+            self.write(value.__qualname__)
+            if not isinstance(value.__self__, ModuleType):
+                self.visit(value.__self__)
+        elif isinstance(value, ModuleType | type) and not self.is_own(value):
+            self._write_library_name(value)
+        elif isinstance(value, ModuleType):
+            self.namespaces.append(vars(value))
+        elif isinstance(value, type):
+            self.visit_class(value)
         elif isinstance(value, MethodType):
             self.visit_all([value.__func__, value.__self__])
         elif isinstance(value, functools.partial):
@@ -459,18 +467,6 @@ class Walk:
             scope, holder = (held, cells[name]) if name in cells else (function.__globals__, function.__globals__)
             if name in scope and (id(holder), name) not in self.scratch:
                 self.visit_named(name, scope[name])
-
-    def _visit_named_thing(self, value: Any) -> None:
-        if isinstance(value, BuiltinFunctionType):
-            self.write(value.__qualname__)
-            if not isinstance(value.__self__, ModuleType):
-                self.visit(value.__self__)
-        elif not self.is_own(value):
-            self._write_library_name(value)
-        elif isinstance(value, ModuleType):
-            self.namespaces.append(vars(value))
-        else:
-            self.visit_class(value)
 
     def visit_class(self, kind: type) -> None:
         self.visit_all(kind.__bases__)
@@ -516,10 +512,9 @@ class Walk:
         elif hasattr(kind, "__vfnb_fingerprint__"):
             self.visit(value.__vfnb_fingerprint__())
         elif self.depth == Depth.EVERYTHING:
-            self._visit_object(value)
+            self._visit_object(value, kind)
 
-    def _visit_object(self, value: Any) -> None:
-        kind = type(value)
+    def _visit_object(self, value: Any, kind: type) -> None:
         if isinstance(value, enum.Enum):
             self.visit_all([value.name, value.value])
         elif isinstance(value, BaseModel):

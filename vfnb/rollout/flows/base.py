@@ -143,18 +143,7 @@ class Flow:
             raise ConfigError(f"The flow {flow_name(self)} needs `async def run(self, task, agents)`.")
         for hook, names in {"run": ("task", "agents"), "setup": ("agents",), "finalize": ("task", "episode")}.items():
             check_takes(getattr(self, hook), f"{flow_name(self)}.{hook}", *names)
-        self._check_members()
-        if self.headline is not None and self.roles and self.headline not in self.roles:
-            raise ConfigError(f"headline must be one of the roles ({', '.join(self.roles)}), not {self.headline!r}.")
-        for name in ("episode_timeout", "finalize_timeout"):
-            if not isinstance(seconds := getattr(self, name) or 0, int | float) or seconds < 0:
-                raise ConfigError(f"{name} must be seconds or None, not {seconds!r}.")
-        limit = self.max_concurrent_agents
-        if limit is not None and (type(limit) is not int or limit < 1):
-            raise ConfigError(f"max_concurrent_agents must be None or a whole number above 0, not {limit!r}.")
-
-    def _check_members(self) -> None:
-        """These would be ignored, and the run scored without them."""
+        # These would be ignored, and the run scored without them.
         for name, member in inspect.getmembers_static(self):
             where = f"{flow_name(self)}.{name}"
             if isinstance(member, Signal):
@@ -163,6 +152,14 @@ class Flow:
                 raise ConfigError(f"{where} is a tuple. Remove the comma after the role.")
             if (meant := _MEANT.get(name)) and not has_hook(self, meant):
                 raise ConfigError(f"{where} would never be called. Did you mean {meant!r}?")
+        if self.headline is not None and self.roles and self.headline not in self.roles:
+            raise ConfigError(f"headline must be one of the roles ({', '.join(self.roles)}), not {self.headline!r}.")
+        for name in ("episode_timeout", "finalize_timeout"):
+            if not isinstance(seconds := getattr(self, name) or 0, int | float) or seconds < 0:
+                raise ConfigError(f"{name} must be seconds or None, not {seconds!r}.")
+        limit = self.max_concurrent_agents
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise ConfigError(f"max_concurrent_agents must be None or a whole number above 0, not {limit!r}.")
 
     def _check_keys(self) -> None:
         """Raise ConfigError if a model that `finalize` asks has no key."""

@@ -57,8 +57,7 @@ class ModelSession:
     ) -> tuple[Response, int]:
         """Record a reply as the intercepts leave it, and test what may stop on it. Returns it with its node."""
         trace, controls = self._trace, self._controls
-        if response.message.tool_calls:
-            give_distinct_ids(response.message, len(trace.nodes))
+        give_distinct_ids(response.message, len(trace.nodes))
         try:
             if controls and not is_saved:
                 response = await controls.rewrite_response(self._task, trace, response)

@@ -403,12 +403,11 @@ class ProgramSession:
 
     async def _judge(self, launch: "asyncio.Task[Any]", *, has_spoken: bool) -> None:
         """Raise unless the transcript is whole."""
-        pending = self._session.pending
-        if isinstance(pending, ContextLengthError) and self._session.recorder.turns:
+        if isinstance(self._session.pending, ContextLengthError) and self._session.recorder.turns:
             self._trace.stop("context_length")
             return
-        if pending:  # Also after exit code 0: many programs print a model's error and call that an end.
-            raise pending
+        if self._session.pending:  # Also after exit code 0: many programs print a model's error and call that an end.
+            raise self._session.pending
         if launch.cancelled():
             raise HarnessError(f"Something that the {self._name} harness was waiting for was cancelled.")
         result = launch.result()
