@@ -172,6 +172,45 @@ async def test_a_changed_value_that_cannot_be_sent_is_named(mine):
         await vf.Env(sums(1), rewards=[mine.locked]).run(says("1"), executor=ONE, progress=False)
 
 
+LAZY = """
+import sqlite3
+db = None
+
+def score():
+    global db
+    db = db or sqlite3.connect(":memory:", check_same_thread=False)
+    return db.execute("select 1").fetchone()[0]
+"""
+
+
+async def test_what_a_module_loads_on_first_use_is_each_workers_own(mine, recwarn):
+    Path("late.py").write_text(LAZY)
+    names = cell("import late\ndef through_its_module(reply): return late.score()")
+    env = vf.Env(sums(1), rewards=[names["through_its_module"]])
+    runs = [await env.run(says("1"), executor=executor, progress=False) for executor in (None, ONE)]
+    names["late"].db.close()
+    assert [run[0].reward for run in runs] == [1, 1]
+    assert not [str(item.message) for item in recwarn if item.category is vf.VfnbWarning]
+
+
+async def test_a_value_is_sent_though_other_code_assigns_a_variable_of_its_name(mine):
+    Path("late.py").write_text("n = set()\ndef known(reply): return reply in n")
+    late = importlib.import_module("late")
+    late.n = {"1"}
+    run = await vf.Env(sums(1), rewards=[late.known, mine.honest]).run(says("1"), executor=ONE, progress=False)
+    assert run[0].reward == 2
+
+
+async def test_a_module_may_have_a_name_that_is_no_identifier(mine):
+    Path("01-rewards.py").write_text("import vfnb as vf\n@vf.reward\ndef one(reply): return 1")
+    module = importlib.import_module("01-rewards")
+    try:
+        run = await vf.Env(sums(1), rewards=[module.one]).run(says("1"), executor=ONE, progress=False)
+    finally:
+        del sys.modules["01-rewards"]
+    assert run[0].reward == 1
+
+
 async def test_the_code_grader_runs_in_a_worker():
     env = vf.Env([{"prompt": "a", "tests": ["assert double(2) == 4"]}], rewards=[vf.graders.code])
     run = await env.run(says("```python\ndef double(x): return 2 * x\n```"), executor=ONE, progress=False)

@@ -1,6 +1,8 @@
 import itertools
 import json
 import statistics
+import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -352,3 +354,10 @@ def test_rows_keep_the_template_options_of_their_own_replies():
         row["traces"][0]["calls"][0]["sampling"] = {"extra_body": {"chat_template_kwargs": {"think": row["rollout"]}}}
 
     assert edited(run, think_in_one).to_preferences().left_out == {"with no common prompt": 2}
+
+
+def test_a_datasets_release_with_no_json_columns_is_named(monkeypatch):
+    samples = run_of(vf.Env(["a"], rewards=[number]), says("1")).to_sft()
+    monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(__version__="3.6.0"))
+    with pytest.raises(ImportError, match=r"datasets 4\.7 or later, not 3\.6\.0"):
+        samples.to_dataset()

@@ -1,9 +1,9 @@
 """Pickling for another process: cloudpickle, with references to objects that travel apart."""
 
 import functools
+import importlib
 import io
 import pickle
-import pkgutil
 import sys
 from collections.abc import Callable
 from types import FunctionType, ModuleType
@@ -30,7 +30,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # A copy would have globals of its own, and not see what the rest of its module writes.
         is_decorated = kind is FunctionType and name_of(value)[1] != value.__qualname__
         if is_decorated and not self.copies_decorated and _has_a_name(value):
-            return pkgutil.resolve_name, (":".join(name_of(value)),)
+            return _imported, name_of(value)
         reduced = super().reducer_override(value)
         if reduced is NotImplemented:
             has_own_way = (
@@ -88,6 +88,10 @@ def goes_by_value(module: str) -> bool:
 def _has_a_name(value: Any) -> bool:
     module, path = name_of(value)
     return not goes_by_value(module) and at(module, path) is value
+
+
+def _imported(module: str, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), importlib.import_module(module))
 
 
 def _cache(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -89,6 +89,8 @@ def as_chat(message: Message) -> Row:
 def as_dataset(rows: Sequence[Row], columns: Mapping[str, str]) -> Any:
     """`columns` gives each one's type: `json` or an Arrow type's name, with `[]` after it for a list."""
     datasets = require("datasets", extra="data", purpose="Making a Dataset")
+    if not hasattr(datasets, "Json"):
+        raise ImportError(f"Chat messages need datasets 4.7 or later, not {datasets.__version__}. Upgrade it.")
 
     def feature(kind: str) -> Any:
         if kind.endswith("[]"):

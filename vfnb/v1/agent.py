@@ -123,11 +123,11 @@ class Agent(agent.Agent):
                 mark_from_env(task)
         return task
 
-    async def _on_its_own(self, task: Any, stack: Any, *, is_awaited: bool = False) -> tuple[agent.Agent, Any]:
+    async def _on_its_own(self, task: Any, stack: Any) -> tuple[agent.Agent, Any]:
         own, config = self, self._config
         if not names_harness(config) and isinstance(task, Task) and task_uses_runtime(task):
             own = Agent(overlaid(config, AgentConfig(harness=HarnessConfig(id="bash"))))
-        native_agent, task = await agent.Agent._on_its_own(own, task, stack, is_awaited=is_awaited)
+        native_agent, task = await agent.Agent._on_its_own(own, task, stack)
         twin = object.__new__(type(self))
         vars(twin).update(vars(self) | vars(native_agent))
         return twin, task
