@@ -199,11 +199,11 @@ def test_a_gap_is_refused(lost):
         stream.answer()
         stream.flush()
     ending, assembly = stream.sender.finish(), Assembly()
-    with pytest.raises(BrokenStream, match="never opened" if lost == 0 else "6 nodes, and 4 arrived"):
+    with pytest.raises(BrokenStream, match="never opened" if lost == 0 else "did not arrive whole"):
         for delta in stream.sent[:lost] + stream.sent[lost + 1 :]:
             assembly.apply(delta)
         assembly.finish(ending)
-    with pytest.raises(BrokenStream, match="never arrived"):
+    with pytest.raises(BrokenStream, match="did not arrive whole"):
         Assembly().finish(ending)
 
 

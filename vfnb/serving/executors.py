@@ -54,7 +54,8 @@ class Processes(Executor):
     workers: int | None = None
 
     def __post_init__(self) -> None:
-        _check_workers(self.workers)
+        if self.workers is not None:
+            whole_number(self.workers, "workers", least=1)
 
     def _runner(self, prepared: PreparedRun) -> EpisodeRunner:
         return WorkerRunner(prepared, self._open)
@@ -83,16 +84,12 @@ class Ray(Executor):
     def __post_init__(self) -> None:
         if not isinstance(self.address, str | None):
             raise ConfigError(f'address must be text such as "10.0.0.1:6379", not {self.address!r}. Is it workers=?')
-        _check_workers(self.workers)
+        if self.workers is not None:
+            whole_number(self.workers, "workers", least=1)
 
     def _runner(self, prepared: PreparedRun) -> EpisodeRunner:
         launcher = RayLauncher(RunWorker.main, self.address, self.workers, self.options or {})
         return WorkerRunner(prepared, launcher.open)
-
-
-def _check_workers(workers: int | None) -> None:
-    if workers is not None:
-        whole_number(workers, "workers", least=1)
 
 
 @dataclass

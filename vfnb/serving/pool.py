@@ -127,12 +127,12 @@ class WorkerPool:
         *,
         most: int = 0,
         multiplex: float = math.inf,
-        concurrency: float = math.inf,
+        concurrency: int | None = None,
     ) -> None:
         self._shipment, self._launch, self.notify = shipment, launch, notify
         self._most = most
-        self._concurrency = concurrency
-        self._multiplex = min(multiplex, concurrency)
+        self._concurrency = concurrency or math.inf
+        self._multiplex = min(multiplex, self._concurrency)
         self.recovers = False
         """Whether it keeps trying to start workers after a fault. Otherwise the first fault ends it."""
         self.settings: dict[str, Any] = {"version": __version__, "path": list(map(os.path.abspath, sys.path))}

@@ -254,11 +254,9 @@ class Assembly:
     def finish(self, ending: Row) -> Row:
         """The episode's row, given what `DeltaSender.finish` returned."""
         for size in ending["traces"]:
-            if (trace := self.traces.get(size["id"])) is None:
-                raise BrokenStream(f"trace {size['id']} never arrived")
-            for field in APPENDED:
-                if size[field] != len(trace[field]):
-                    raise BrokenStream(f"trace {size['id']} has {size[field]} {field}, and {len(trace[field])} arrived")
+            trace = self.traces.get(size["id"])
+            if trace is None or any(size[field] != len(trace[field]) for field in APPENDED):
+                raise BrokenStream(f"trace {size['id']} did not arrive whole")
         return {**ending["head"], "traces": [self.traces[size["id"]] for size in ending["traces"]]}
 
 

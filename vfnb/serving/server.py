@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import functools
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -70,7 +69,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         least = 1 if workers is None else whole_number(workers, "workers", least=1)
         most = (workers or cores()) if max_workers is None else whole_number(max_workers, "max_workers", least=least)
         multiplex = whole_number(multiplex, "multiplex", least=1)
-        limit = math.inf if concurrency is None else whole_number(concurrency, "concurrency", least=1)
+        limit = None if concurrency is None else whole_number(concurrency, "concurrency", least=1)
         check_installed()
         address, is_private = checked_address(address)
         keys = keys_for(address, secret_var)
@@ -226,15 +225,9 @@ def _admit_only(public_key: bytes, context: Any) -> Any:
     """CURVE by itself lets in anyone who knows the server's public key."""
     from zmq.auth.asyncio import AsyncioAuthenticator
 
-    class OneKey:
-        """The check of a client's key."""
-
-        def callback(self, domain: str, key: bytes) -> bool:
-            return key == public_key
-
     authenticator = AsyncioAuthenticator(context)
     authenticator.start()
-    authenticator.configure_curve_callback("vfnb", OneKey())
+    authenticator.certs["vfnb"] = {public_key: True}
     return authenticator
 
 

@@ -271,12 +271,9 @@ def _code(places: Iterable[_Place], packages: set[str]) -> dict[tuple[str, str],
     """The digests of the functions that these places lead to, by module and name. Lambdas share a name."""
     code: defaultdict[tuple[str, str], set[str]] = defaultdict(set)
     for value in walk([place.get() for place in places], Depth.EVERYTHING, packages).functions:
-        # pytest compiles a test module's assertions in a way of its own.
-        if "@pytest_ar" not in value.__globals__:
-            name = value.__globals__.get("__name__", ""), value.__code__.co_qualname
-            # Methods that a library generates have no file to edit.
-            if not value.__code__.co_filename.startswith("<"):
-                code[name].add(fingerprint(value.__code__))
+        # Methods that a library generates have no file to edit, and pytest compiles a test module in a way of its own.
+        if not value.__code__.co_filename.startswith("<") and "@pytest_ar" not in value.__globals__:
+            code[value.__globals__.get("__name__", ""), value.__code__.co_qualname].add(fingerprint(value.__code__))
     return dict(code)
 
 

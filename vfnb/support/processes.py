@@ -295,7 +295,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shared.idle.clear)
 
 
-def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Callable[[], Any] = tuple) -> Any:
+def call_in_shared_worker(
+    call: Callable[[], Any], timeout: float, prepare: Callable[[], Any] = tuple, *, is_retry: bool = False
+) -> Any:
     """Run a call in a shared worker, and block until it ends. Any thread may do so.
 
     `timeout` is the CPU time of the call itself, so a busy machine does not use it up; 0 means none. Past it, this
@@ -303,22 +305,20 @@ def call_in_shared_worker(call: Callable[[], Any], timeout: float, prepare: Call
     or load the call raises RuntimeError. `prepare` runs first and is not timed, for imports that take seconds.
     """
     packed = [pack(prepare), pack(functools.partial(_timed, call, min(timeout or _LONGEST_TIMER, _LONGEST_TIMER)))]
-    is_retry = False
-    while True:
-        with _shared_places[os.getpid()], _shared.borrow() as worker:
-            try:
-                worker.ask(packed)
-            except WorkerFailure as error:
-                raise RuntimeError(f"A worker process could not start: {error}") from error
-            try:
-                return worker.ask()
-            except WorkerFailure as failure:
-                if worker.process.poll() == -getattr(signal, "SIGPROF", signal.NSIG):
-                    raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
-                if failure.kind or is_retry:
-                    raise
-        # The worker may have been killed from outside, and a call that really kills it will do so again.
-        is_retry = True
+    with _shared_places[os.getpid()], _shared.borrow() as worker:
+        try:
+            worker.ask(packed)
+        except WorkerFailure as error:
+            raise RuntimeError(f"A worker process could not start: {error}") from error
+        try:
+            return worker.ask()
+        except WorkerFailure as failure:
+            if worker.process.poll() == -getattr(signal, "SIGPROF", signal.NSIG):
+                raise TimeoutError(f"the comparison took longer than {timeout:g} s") from None
+            if failure.kind or is_retry:
+                raise
+    # The worker may have been killed from outside, and a call that really kills it will do so again.
+    return call_in_shared_worker(call, timeout, prepare, is_retry=True)
 
 
 def _timed(call: Callable[[], Any], seconds: float) -> Any:

@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import pandas as pd
-
-from vfnb.analysis.outcomes import Measure, grouped, training_rewards
+from vfnb.analysis.outcomes import Measure, collated, grouped, steady_mean, training_rewards
 from vfnb.analysis.rows import named_scores, scores_row
 from vfnb.checks.marks import Marks
 from vfnb.engine.runner import make_plan
@@ -263,9 +261,9 @@ def _log(episodes: Sequence[Episode], log_metric: Callable[[str, float], None], 
     if getattr(accelerator, "num_processes", 1) > 1 and _trl_is_before(_FIRST_TRL_TO_MATCH_METRICS_BY_NAME):
         return
     for kind in ("reward", "metric"):
-        scores = pd.DataFrame([named_scores(row["traces"], f"{kind}s") for row in scored])
-        for name, mean in scores.mean().dropna().items():
-            log_metric(f"vfnb/{kind}_{name}", mean)
+        scores = (item for row in scored for item in named_scores(row["traces"], f"{kind}s").items())
+        for name, values in collated(item for item in scores if not math.isnan(item[1])).items():
+            log_metric(f"vfnb/{kind}_{name}", steady_mean(values))
 
 
 def _warn_of_sampling(role: Role) -> None:

@@ -96,8 +96,7 @@ class _Searcher:
         self, env: "Env", new_env: Callable[..., "Env"], request: SearchRequest, plan: SearchPlan, journal: Journal
     ) -> None:
         self._env, self._new_env, self._request, self._plan, self._journal = env, new_env, request, plan, journal
-        self._tasks = plan.splits
-        start, sizes = Candidate(0, None, plan.prompt), {name: len(self._tasks[name]) for name in _WORDS}
+        start, sizes = Candidate(0, None, plan.prompt), {name: len(plan.splits[name]) for name in _WORDS}
         self.found = SearchState(plan.path, [start], sizes, request.max_rollouts)
         self._round = self._blank_batches = self._idle_reflections = 0
         self._lowest = math.inf
@@ -147,7 +146,7 @@ class _Searcher:
         if self._idle_reflections >= _IDLE_REFLECTIONS_IN_A_ROW:
             found.notes["end"] = f"Ended early: {self._idle_reflections} reflections in a row gave no new prompt."
             return False
-        return self._fits(2 * self._plan.batch_size + len(self._tasks["val"]))
+        return self._fits(2 * self._plan.batch_size + len(self._plan.splits["val"]))
 
     async def evaluate(self, prompt: str, split: str, tasks: list[AnyTask]) -> tuple[list[float], Examples]:
         """The prompt's score on each task, and for train tasks what the reflection model is to see."""
@@ -176,7 +175,10 @@ class _Searcher:
         columns = DEFAULT_COLUMNS if named is None else named
         return scores, [describe_episode(episode, prompt, columns) for episode in episodes if split == "train"]
 
-    async def propose(self, request: str) -> str | None:
+    async def propose(self, current: str, examples: Examples) -> str | None:
+        from gepa.strategies.instruction_proposal import InstructionProposalSignature as Proposal
+
+        request = str(Proposal.prompt_renderer({"current_instruction_doc": current, "dataset_with_feedback": examples}))
         (parent, parent_reward), name = self._parent, f"{self._round:03d}/reflection"
         self.found.activity = f"reflecting on candidate {parent.candidate}"
         asking, model = self._new_env([request], name="reflection"), self._request.reflection_model
@@ -185,7 +187,7 @@ class _Searcher:
             raise EndpointError(f"The reflection model failed: {why_missing(episode)}\n{self._way_on}")
         self._journal.finish(name)
         trace = episode.traces[0]
-        prompt = _prompt_in(trace.last_reply)
+        prompt = Proposal.output_extractor(_after_reasoning(trace.last_reply).strip())["new_instruction"]
         faults = {
             "cut off by the reflection model's max_tokens": trace.is_truncated,
             "empty": not prompt,
@@ -200,7 +202,7 @@ class _Searcher:
         return prompt
 
     async def _test(self, *candidates: Candidate) -> None:
-        tasks = self._tasks["test"]
+        tasks = self._plan.splits["test"]
         names = {f"test/candidate-{candidate.candidate}": candidate for candidate in candidates}
         owed = len(tasks) * len(names.keys() - self._journal.steps.keys())
         least = self._journal.rollouts + owed
@@ -237,7 +239,9 @@ class _Searcher:
     def _rank(self) -> None:
         """Work out every candidate's `rank_score` again, since the lowest reward may have fallen."""
         for candidate in self.found.candidates:
-            share = (candidate.val_missing - candidate.val_outages) / (len(self._tasks["val"]) - candidate.val_outages)
+            share = (candidate.val_missing - candidate.val_outages) / (
+                len(self._plan.splits["val"]) - candidate.val_outages
+            )
             candidate.rank_score = candidate.val_reward + (share and share * (self._lowest - candidate.val_reward))
 
     async def _play(self, name: str, candidate: Candidate, split: str, tasks: list[AnyTask]) -> Run:
@@ -268,7 +272,7 @@ class _Searcher:
 
     def _fits(self, rollouts: int) -> bool:
         tests = 1 if "test/candidate-0" in self._journal.steps else 2
-        return self._journal.rollouts + rollouts + tests * len(self._tasks["test"]) <= self._request.max_rollouts
+        return self._journal.rollouts + rollouts + tests * len(self._plan.splits["test"]) <= self._request.max_rollouts
 
     def _accepted(self, prompt: str) -> Candidate | None:
         return next((one for one in self.found.candidates if one.status == "accepted" and one.prompt == prompt), None)
@@ -339,11 +343,7 @@ class _Adapter:
     def propose_new_texts(
         self, candidate: dict[str, str], dataset: Mapping[str, Examples], parts: list[str]
     ) -> dict[str, str]:
-        from gepa.strategies.instruction_proposal import InstructionProposalSignature
-
-        given = {"current_instruction_doc": candidate[_PART], "dataset_with_feedback": dataset[_PART]}
-        request = str(InstructionProposalSignature.prompt_renderer(given))
-        prompt = self._ask(lambda: self._searcher.propose(request))
+        prompt = self._ask(lambda: self._searcher.propose(candidate[_PART], dataset[_PART]))
         return {} if prompt is None else {_PART: prompt}
 
     def _optimize(self, plan: SearchPlan, request: SearchRequest) -> None:
@@ -372,12 +372,6 @@ class _Adapter:
         if answer is _Unwind:
             raise _Unwind
         return answer
-
-
-def _prompt_in(reply: str) -> str:
-    from gepa.strategies.instruction_proposal import InstructionProposalSignature
-
-    return InstructionProposalSignature.output_extractor(_after_reasoning(reply).strip())["new_instruction"]
 
 
 def _after_reasoning(reply: str) -> str:

@@ -29,9 +29,8 @@ from vfnb.records.trace import checked_number
 from vfnb.rollout.context import EnvSpec, env_spec_of
 from vfnb.run import Run
 from vfnb.store.layout import SEARCH_JOURNAL, RunState
-from vfnb.store.writer import LockedFolder, run_path, write_whole
+from vfnb.store.writer import LockedFolder, run_path, write_json, write_whole
 from vfnb.support.importing import require
-from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task
@@ -252,7 +251,7 @@ class Journal(LockedFolder):
     def publish(self, search: "SearchState") -> None:
         """Write the candidates, for people to read. A resume works them out again."""
         with self._explained():
-            write_whole(self.path / "candidates.json", json.dumps(jsonable(search.rows()), indent=2).encode())
+            write_json(self.path / "candidates.json", search.rows())
             write_whole(self.path / BEST_PROMPT, search.best.prompt.encode(errors="replace"))
 
     def _save(self) -> None:

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +17,7 @@ from vfnb.analysis.outcomes import (
     Measure,
     Outcome,
     average,
+    collated,
     grouped,
     is_right,
     training_rewards,
@@ -216,9 +217,8 @@ def groups_of(run: SavedRun, measure: Measure, left_out: Counter[str]) -> Iterat
         for of_task in grouped(entries, lambda entry: entry.slot[:2]).values():
             rollouts = [[*map(load, repeats)] for repeats in grouped(of_task, lambda entry: entry.slot[:3]).values()]
             keys = _group_keys([repeats[0] for repeats in rollouts])
-            groups: defaultdict[Hashable, list[Candidate]] = defaultdict(list)
-            for found in (found for repeats in rollouts for found in _candidates(repeats, measure, left_out)):
-                groups[keys[id(found.trace)]].append(found)
+            candidates = (found for repeats in rollouts for found in _candidates(repeats, measure, left_out))
+            groups = collated((keys[id(found.trace)], found) for found in candidates)
             yield from filter(None, (_rewarded(group, left_out) for group in groups.values()))
 
 
@@ -291,9 +291,7 @@ def sft(run: SavedRun, measure: Measure, best: int | None, threshold: float | No
     def choose(group: list[Candidate], left_out: Counter[str]) -> Iterator[Row]:
         taken = 0
         for found in _best_first(group):
-            if found.score.status != "scored":
-                left_out[found.score.status] += 1
-            elif least is not None and not is_right(found.reward, least):
+            if least is not None and found.score.status == "scored" and not is_right(found.reward, least):
                 left_out[f"below threshold={least:g}"] += 1
             elif reason := found.why_not_to_imitate or ("not the best" if taken == most else None):
                 left_out[reason] += 1
@@ -367,9 +365,14 @@ def _replies(found: Candidate) -> Iterator[Row]:
     for index, node in enumerate(nodes):
         if node.sampled:
             path = path_to(nodes, index)
-            row: Row = {"prompt": [chat[i] for i in path[:-1]], "completion": [chat[index]]}
-            row[_OPTIONS] = _template_options(found.trace, index)
-            yield row | {"tools": _tools(found.trace, nodes[path[0]]), "reward": found.reward} | found.source
+            yield {
+                "prompt": [chat[i] for i in path[:-1]],
+                "completion": [chat[index]],
+                "tools": _tools(found.trace, nodes[path[0]]),
+                _OPTIONS: _template_options(found.trace, index),
+                "reward": found.reward,
+                **found.source,
+            }
 
 
 def _pair(better: Candidate, worse: Candidate) -> Row | None:
