@@ -2,6 +2,7 @@ import re
 from collections import Counter
 from functools import partial
 
+import numpy as np
 import pytest
 
 import vfnb as vf
@@ -94,7 +95,7 @@ async def test_it_is_valid(opening_marks):
     await assert_valid_and_beyond_audit(load(size=5, opening_marks=opening_marks))
 
 
-@pytest.mark.parametrize(("name", "value"), [("size", 0), ("opening_marks", 3)])
+@pytest.mark.parametrize(("name", "value"), [("size", 0), ("size", np.int64(0)), ("opening_marks", 3)])
 def test_a_bad_setting(name, value):
     with pytest.raises(vf.ConfigError, match=f"{name}: Input should be"):
         vf.load("tic-tac-toe", **{name: value})

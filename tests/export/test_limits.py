@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import vfnb as vf
-from tests.export.exporting import export_incomplete
+from tests.export.exporting import all_text, export_incomplete
 from tests.support import ROOT, cell
 
 
@@ -39,9 +39,9 @@ class Locked:
             return len(reply)
 
 
-def test_a_lock_that_no_line_of_its_own_makes_is_named():
-    export = export_incomplete(vf.Env(["?"], rewards={"locked": Locked()}), "locked")
-    assert export.problems[0].startswith("The reward locked could not be carried: a thread.lock")
+def test_a_lock_inside_a_reward_is_made_anew():
+    export = vf.Env(["?"], rewards={"locked": Locked()}).export("locked")
+    assert (export.problems, "threading.Lock()" in all_text(export)) == ([], True)
 
 
 def test_a_reward_with_no_source_is_named_and_the_package_refuses_to_load():

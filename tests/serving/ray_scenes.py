@@ -62,7 +62,10 @@ def private_cluster():
     env = vf.Env(sums(4), rewards=[correct], metrics=metrics, tools=[where])
     run = env.start(model, executor=vf.Ray(workers=2), rollouts=2, progress=False)
     until(
-        lambda: [episode.num_turns for episode in list(run._scheduler.in_flight)] == [1] * 8 or has_failed(run), SECONDS
+        lambda: (
+            [episode.num_turns for episode in list(run._scheduler.in_flight.values())] == [1] * 8 or has_failed(run)
+        ),
+        SECONDS,
     )
     until(lambda: endpoint.in_flight == 8)
     seen["listening"] = [line.split()[3].rpartition(":")[0] for line in shell("ss -Hltn").splitlines()]

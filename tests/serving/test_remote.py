@@ -126,7 +126,7 @@ env = vf.Env(["a"], rewards={"one": lambda reply: 1}, flow=vf.Flow.from_function
         def shown():
             return [
                 message.text
-                for item in list(run._scheduler.in_flight)
+                for item in list(run._scheduler.in_flight.values())
                 for trace in item.traces
                 for message in trace.messages
             ]

@@ -217,7 +217,7 @@ class _Checks:
 
     async def _score_reference(self) -> Check:
         if "solve" in self._task_setup.hooks and not self._reference.was_given:
-            marks = Marks(await self._unsaved.solved(self._task))
+            marks = Marks(await self._unsaved.with_reply(self._task, "", self._task_setup.hooks["solve"]))
             return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "what solve did")
         if not self._validator.env_spec.flow.scores_a_reply:
             return Check(reason="unchecked", detail=f"{NO_REPLY_IS_SCORED}, or give the Task a solve or a validate")

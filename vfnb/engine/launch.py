@@ -334,7 +334,9 @@ class NewEpisodes(EpisodeSource):
         model = self.context.role_settings(trace.agent.name)[1]
         if model is None:
             return
-        replies = self._replies + Counter(name for live in self._scheduler.in_flight for name in _replies(live))
+        replies = self._replies + Counter(
+            name for live in self._scheduler.in_flight.values() for name in _replies(live)
+        )
         successes = sum(n for name, n in replies.items() if self.context.role_settings(name)[1] is model)
         # What an earlier start saved also shows that the endpoint takes these requests.
         if fatal := self._breakers[model].check(slot, trace.last_error, self._saved_before + successes):

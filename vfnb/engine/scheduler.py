@@ -123,7 +123,7 @@ class Scheduler:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._driver: asyncio.Task[None] | None = None
         self._work: Iterator[Work] = iter(())
-        self._in_flight: dict[asyncio.Future[bytes | None], Episode] = {}
+        self.in_flight: dict[asyncio.Future[bytes | None], Episode] = {}
         self.unstarted = source.owed
         self.recorded = 0
         self._halted = False
@@ -132,10 +132,6 @@ class Scheduler:
         self._stopping = False
         self._ramp: asyncio.Handle | None = None
         self._notices: dict[str, Notice] = {}
-
-    @property
-    def in_flight(self) -> Iterable[Episode]:
-        return self._in_flight.values()
 
     async def run(self) -> None:
         """Returns when the work is done or stopped. Raises what halted it; a cancel stops it first."""
@@ -199,7 +195,7 @@ class Scheduler:
             self._halted = True
             self._error = error
             self._deadline = None if patience is None else time.monotonic() + patience
-            if error and patience is None and self._in_flight:
+            if error and patience is None and self.in_flight:
                 self.notify("Stopping once the episodes in flight have ended.", is_warning=False)
 
     def notify(self, text: str, is_warning: bool = True) -> None:
@@ -212,7 +208,7 @@ class Scheduler:
         self._stopping = True
         if self._driver and not self._driver.cancelling() and not self._idle.is_set():
             self._driver.cancel()
-            for task, episode in self._in_flight.items():
+            for task, episode in self.in_flight.items():
                 if not awaits_only_scoring(episode):
                     task.cancel()
 
@@ -236,26 +232,26 @@ class Scheduler:
                 episode, work = next(self._work)
                 self.unstarted -= 1
                 task = asyncio.ensure_future(work)
-                self._in_flight[task] = episode
+                self.in_flight[task] = episode
                 task.add_done_callback(self._on_done)
                 self._publish(EpisodeStarted(episode))
             else:
                 self._ramp = asyncio.get_running_loop().call_soon(self._fill)
         except Exception as error:
             self.halt(error)
-        if not self._in_flight and not self._stopping:
+        if not self.in_flight and not self._stopping:
             self._idle.set()
 
     def _may_start(self) -> bool:
         if self._halted or self._stopping or not self.unstarted:
             return False
-        return len(self._in_flight) < self.concurrency and self._source.admits(len(self._in_flight))
+        return len(self.in_flight) < self.concurrency and self._source.admits(len(self.in_flight))
 
     def _on_done(self, task: asyncio.Future[bytes | None]) -> None:
         error = None if task.cancelled() else task.exception()
         if isinstance(error, Exception):
             self.halt(error)
-        if (episode := self._in_flight.pop(task, None)) is not None:
+        if (episode := self.in_flight.pop(task, None)) is not None:
             ran_to_end = not task.cancelled() and error is None
             self._conclude(episode, ran_to_end=ran_to_end, row=task.result() if ran_to_end else None)
             if self._ramp is None:
@@ -270,17 +266,17 @@ class Scheduler:
             self._publish(EpisodeAbandoned(episode))
 
     async def _wind_down(self) -> None:
-        if self._in_flight:
-            await asyncio.wait(self._in_flight, timeout=SCORING_GRACE_SECONDS)
-        for task in self._in_flight:
+        if self.in_flight:
+            await asyncio.wait(self.in_flight, timeout=SCORING_GRACE_SECONDS)
+        for task in self.in_flight:
             task.cancel()
-        if self._in_flight:
-            await asyncio.wait(self._in_flight, timeout=_CANCEL_SECONDS)
+        if self.in_flight:
+            await asyncio.wait(self.in_flight, timeout=_CANCEL_SECONDS)
 
     def _end(self) -> None:
         # What is left has ignored its cancellation.
-        while self._in_flight:
-            self._conclude(self._in_flight.popitem()[1], ran_to_end=False)
+        while self.in_flight:
+            self._conclude(self.in_flight.popitem()[1], ran_to_end=False)
         self._stopping, self._work = True, iter(())
         state: RunState = "failed" if self._error else "finished" if self.recorded == self._source.owed else "stopped"
         ending = RunEnded(state, self._error)

@@ -88,10 +88,6 @@ class UnsavedRun:
         await work
         return episode
 
-    async def solved(self, task: AnyTask) -> Episode:
-        """One attempt in which the task's own `solve` does the agent's work."""
-        return await self.with_reply(task, "", self.task_setup(task).hooks["solve"])
-
     async def shell(self, task: AnyTask, argv: list[str], timeout: float | None) -> ProgramResult:
         """Run a command where the agent would start."""
         rollout = self._rollout(self._context.agent_context(self._lead), task, needs_sandbox=True)

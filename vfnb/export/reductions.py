@@ -4,11 +4,14 @@ That is the call which pickle would make, with a few exceptions. vfnb's own obje
 constructors, so that a package holds none of vfnb's insides and still loads in a later release.
 """
 
+import asyncio
+import datetime
 import functools
 import inspect
 import os
 import re
 import sys
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -38,6 +41,12 @@ from vfnb.tools.toolset import ToolOptions
 
 if TYPE_CHECKING:
     from vfnb.export.writer import Writer
+
+_LOCKS = {
+    type(threading.Lock()): (threading, "Lock"),
+    type(threading.RLock()): (threading, "RLock"),
+    asyncio.Lock: (asyncio, "Lock"),
+}
 
 
 def constructed(writer: "Writer", value: Any) -> Code | None:
@@ -75,10 +84,14 @@ def constructed(writer: "Writer", value: Any) -> Code | None:
             return marked(writer, writer.call(kind, value.func, *value.args, **value.keywords), vars(value))
         case re.Pattern():
             return writer.call(re.compile, value.pattern, *filter(None, [value.flags & ~re.UNICODE.value]))
+        case datetime.date() if kind in (datetime.date, datetime.datetime) and not getattr(value, "tzinfo", None):
+            return writer.call(writer.member(kind, "fromisoformat"), value.isoformat())
         case Path():
             return writer.call(Path, str(value))
         case _ if kind is CACHED:
             return writer.call(writer.call(functools.lru_cache, **value.cache_parameters()), value.__wrapped__)
+        case _ if kind in _LOCKS:
+            return writer.call(writer.member(*_LOCKS[kind]))
         case _ if kind.__module__ == "openai" and kind.__name__ in ("OpenAI", "AsyncOpenAI"):
             chosen = {"api_key": writer.variable(value.api_key, "api_key", "the key of an OpenAI client")}
             chosen |= {"timeout": value.timeout} if isinstance(value.timeout, int | float) else {}

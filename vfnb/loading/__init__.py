@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
+from numbers import Real
 from pathlib import Path
 from types import ModuleType
 from typing import Any, get_type_hints
@@ -102,7 +103,7 @@ def _arguments_for(function: Callable[..., Any], settings: dict[str, Any], label
 
 def _typed(value: Any, parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
     """The value as its annotation's type, else as its default's. Objects pass as they are."""
-    if not isinstance(value, str | int | float | list | dict | None) or value is parameter.default:
+    if not isinstance(value, str | Real | list | dict | None) or value is parameter.default:
         return value
     # One hint at a time, since another may name what is imported only for a type checker.
     holder = type("Holder", (), {"__annotations__": {"hint": parameter.annotation}})

@@ -21,13 +21,12 @@ import traceback as tracebacks
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any, Literal, TypeVar, cast
 
 from pydantic import BaseModel
 
 from vfnb.support.jsonable import clean_text
-from vfnb.support.notebook import users_part, with_cells_named
+from vfnb.support.notebook import first_users_frame, users_part, with_cells_named
 from vfnb.support.text import keep_ends, printable, redact
 
 Owner = Literal["policy", "outside", "unknown"]
@@ -43,8 +42,6 @@ _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 
 Stage = Literal["setup", "agent", "finalize", "scoring", "flow", "tool"]
 Failure = TypeVar("Failure", bound="RolloutError")
-
-_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 
 
 def owner_of(error: Mapping[str, Any]) -> Owner:
@@ -270,9 +267,7 @@ def describe(error: BaseException) -> str:
 
 
 def user_traceback(error: BaseException) -> str:
-    frame = error.__traceback__
-    while frame and frame.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.tb_next
+    frame = first_users_frame(error.__traceback__)
     return with_cells_named("".join(tracebacks.format_exception(type(error), error, frame or error.__traceback__)))
 
 

@@ -3,7 +3,6 @@
 import math
 import numbers
 import os
-import random
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -30,10 +29,6 @@ TIMED_STAGES: tuple[Stage, ...] = ("setup", "agent", "finalize", "scoring")
 LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "max_turn_tokens")
 """An agent's settings of these names are also the stop conditions of reaching them."""
 TRUNCATING_STOPS = frozenset({"agent_timeout", "compaction_failed", "context_length", "reply_too_long", *LIMITS})
-
-
-# Its own generator, which a user's `random.seed` cannot make repeat.
-_ids = random.Random()
 
 
 class Score(float):
@@ -101,12 +96,8 @@ def checked_number(value: Any, name: str, example: float) -> float:
         raise ConfigError(f"{name} must be a number, such as {example}, not {value!r}.") from None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_ids.seed)
-
-
 def new_id() -> str:
-    return _ids.randbytes(16).hex()
+    return os.urandom(16).hex()
 
 
 class Reward(BaseModel):

@@ -178,11 +178,6 @@ class HarnessConfig(BaseConfig):
         dumped |= {name: self._saved(name) for name in ("env", "skills", "command", "install") if dumped.get(name)}
         return dumped | ({} if self.program is None else {"program": self.program._version()})
 
-    def __repr__(self) -> str:
-        chosen = (item for item in self if item[0] in self.model_fields_set)
-        shown = (f"{name}={dict.fromkeys(value, '…') if name == 'env' else value!r}" for name, value in chosen)
-        return f"{type(self).__name__}({', '.join(shown)})"
-
     def _saved(self, name: str) -> Any:
         if name == "env":
             return {key: _digest(value) for key, value in self.env.items()}

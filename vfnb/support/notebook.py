@@ -1,9 +1,9 @@
 """What lower layers need of IPython: its shell, tracebacks that name cells, and rich reprs."""
 
 import importlib
+import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -20,9 +20,7 @@ def running_shell() -> Any:
 def with_cells_named(traceback: str) -> str:
     """`Cell In[3]`, in place of the temporary file name under which the kernel compiled that cell."""
     compiler = getattr(running_shell(), "compile", None)
-    label = getattr(compiler, "format_code_name", None)
-    if label is None:
-        return traceback
+    label = getattr(compiler, "format_code_name", lambda name: None)
     return _FILE.sub(lambda found: " ".join(label(found[1]) or [found[0]]), traceback)
 
 
@@ -56,7 +54,7 @@ def _users_frames(entry: TracebackType | None) -> TracebackType | None:
 
 def _is_users(entry: TracebackType) -> bool:
     top = str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0]
-    is_standard = entry.tb_frame.f_code.co_filename.startswith(("<frozen", sysconfig.get_path("stdlib")))
+    is_standard = entry.tb_frame.f_code.co_filename.startswith(("<frozen", os.path.dirname(os.__file__)))
     return top not in ("vfnb", "IPython", "pydantic") and not (is_standard and top in sys.stdlib_module_names)
 
 

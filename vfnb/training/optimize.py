@@ -14,9 +14,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from vfnb.analysis.outcomes import grouped, is_right
-from vfnb.engine.scheduler import RunEnded, RunStarted, Subscriber, Tick
+from vfnb.engine.launch import warn_of_notices
+from vfnb.engine.scheduler import Notice, RunEnded, RunStarted, Subscriber, Tick
 from vfnb.records.episode import Episode, fault_owner
-from vfnb.records.errors import EndpointError, ResumeError, StorageError, TaskError, VfnbWarning, notify
+from vfnb.records.errors import EndpointError, ResumeError, StorageError, TaskError
 from vfnb.records.task_data import field_values
 from vfnb.records.trace import Trace
 from vfnb.run import Run, compare, open_run
@@ -279,10 +280,8 @@ class _Searcher:
 
     def _warn(self, topic: str, text: str) -> None:
         is_new, self.found.notes[topic] = topic not in self.found.notes, text
-        # The user's filter may make warnings errors, but the search is paid for.
-        with contextlib.suppress(VfnbWarning):
-            if is_new:
-                notify(one_line(text, 1000))
+        if is_new:
+            warn_of_notices(Notice(one_line(text, 1000)))
 
     async def _tick(self, publish: Subscriber) -> None:
         while True:

@@ -196,7 +196,8 @@ def _mount_plan(workdir: str, mounts: list[Mount]) -> tuple[list[str], dict[str,
         arguments += _bind(mount)
     targets = {mount.target for mount in mounts}
     arguments += [word for folder in hidden if folder not in targets for word in ("--remount-ro", folder)]
-    folders = _with_parents(workdir, HOME, "/tmp", "/var/tmp", *map(os.path.dirname, targets))
+    needed = (workdir, HOME, "/tmp", "/var/tmp", *map(os.path.dirname, targets))
+    folders = sorted({str(folder) for path in needed for folder in (path, *PurePosixPath(path).parents)})
     return arguments, {"files": files, "folders": folders}
 
 
@@ -271,8 +272,3 @@ def _private_folders(*paths: str) -> list[str]:
 
 def _within(path: str | Path, roots: Iterable[str]) -> bool:
     return any(f"{path}/".startswith(f"{root}/") for root in roots)
-
-
-@functools.lru_cache(maxsize=8)
-def _with_parents(*paths: str) -> list[str]:
-    return sorted({str(folder) for path in paths for folder in (path, *PurePosixPath(path).parents)})
