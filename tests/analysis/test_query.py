@@ -34,6 +34,8 @@ def run(tmp_path_factory):
         ("level != 3", [2, 3, 4, 5, 6, 7]),
         ("level < 3 or level.isna()", [3, 4]),
         ("level == None", [3]),
+        ("level != level", [3]),
+        ("level == level", [0, 1, 2, 4, 5, 6, 7]),
         ("level is not None and level > 100", [6, 7]),
         ('level == 2.5 or level.str.startswith("h")', [2, 4]),
         ('~level.str.contains("a")', [0, 1, 3, 4, 6, 7]),

@@ -133,7 +133,8 @@ def test_a_killed_worker_is_replaced_and_each_episode_is_recorded_once(serve):
     # The turns so far can be seen from here.
     until(
         lambda: (
-            [episode.num_turns for episode in list(live._scheduler.in_flight)] == [1] * 8 and endpoint.in_flight == 8
+            [episode.num_turns for episode in list(live._scheduler.in_flight.values())] == [1] * 8
+            and endpoint.in_flight == 8
         )
     )
     os.kill(*waiting, signal.SIGKILL)

@@ -155,7 +155,7 @@ async def test_an_endpoints_failure_is_raised(serve):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [((0,), "must be a vf.Model"), (("gpt-4.1",), "must be a vf.Model"), ((says("x"), 5), "no task at position 5")],
+    [((0,), "the model first"), (("gpt-4.1",), "must be a vf.Model"), ((says("x"), 5), "no task at position 5")],
 )
 async def test_bad_arguments_are_named(arguments, message):
     with pytest.raises(vf.ConfigError, match=message):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from vfnb.analysis import rows
 from vfnb.analysis.outcomes import Measure, Ranges, planned_episodes, scores_with_fields
@@ -139,8 +139,7 @@ class Comparison(Shown):
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each task's mean reward in `b` against that in `a`."""
-        drawn: Axes = view("plots.draw_comparison")(ax, self, self._pairs)
-        return drawn
+        return cast("Axes", view("plots.draw_comparison")(ax, self, self._pairs))
 
     def __repr__(self) -> str:
         interval = interval_in_words(self.interval, show=signed)

@@ -210,7 +210,9 @@ def _compare(comparison: ast.cmpop, left: Any, right: Any) -> Any:
         return _each(lambda wanted, cell: _member_test(cell if _is_collection(cell) else [cell])(wanted), left, right)
     if _is_collection(left):
         return _compare(ast.In(), right, left) if isinstance(right, pd.Series) else False
-    return _each(lambda one, other: one is other or _holds(operator.eq, one, other), left, right)
+    # As in pandas, one gap does not equal another, so `error == error` finds the rows that have an error.
+    names_none = left is None or right is None
+    return _each(lambda one, other: one is other if names_none else _holds(operator.eq, one, other), left, right)
 
 
 def _each(test: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:

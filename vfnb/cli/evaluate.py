@@ -182,7 +182,7 @@ def _check_unchanged(
     elif changes:
         raise ResumeError(
             f"{saved.label} cannot be rebuilt as it was, so nothing was changed:"
-            f"{listed}\nEither its Env was changed in Python, or its package has been edited since. "
+            f"{listed}\nEither its Env was changed in Python, or its package or vfnb has changed since. "
             "Go on where it was started, or pass --force to use the environment as it loads now."
         )
 

@@ -274,14 +274,16 @@ class _Survey:
         for key in [*outdated, *scorer.reweighted(trace)]:
             obstacle = None
             if self._context.flow_read(episode, key):
-                obstacle = "the flow's run read its old score (a comparison in finalize can be made again)"
+                read = "may have read" if episode.flow_touched is None else "read"
+                obstacle = f"the flow's run {read} its old score (a comparison in finalize can be made again)"
             elif key in outdated and key in scorer.signals:
                 obstacle = self._obstacle(scorer.signals[key], trace, agent_task)
             if obstacle:
                 raise ResumeError(
                     f"The {key.replace('/', ' ', 1)} has changed, and the saved episodes cannot be scored again: "
                     f"{obstacle}. Nothing was changed. To resume, undo the edit, or go back to the Python and the "
-                    "libraries that it had. Or run under another name."
+                    "libraries that it had. Or run under another name. env.replay(run) scores the saved transcripts "
+                    "into a new run, wherever that can be done."
                 )
 
     def _obstacle(self, bound: BoundSignal, trace: Trace, agent_task: AgentTask) -> str | None:

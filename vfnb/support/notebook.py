@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, cast
 
 _FILE = re.compile(r'File "([^"\n]+)"(?=, line \d)')
 
@@ -64,8 +64,7 @@ def view(name: str) -> Callable[..., Any]:
     Views are above the objects that they draw and import heavy packages, so they are looked up only when one is used.
     """
     module, _, function = name.rpartition(".")
-    found: Callable[..., Any] = getattr(importlib.import_module(f"vfnb.views.{module}"), function)
-    return found
+    return cast(Callable[..., Any], getattr(importlib.import_module(f"vfnb.views.{module}"), function))
 
 
 class Shown:
@@ -74,8 +73,7 @@ class Shown:
     __slots__ = ()
 
     def _repr_html_(self) -> str | None:
-        page: str = view("cards.objects.to_html")(self)
-        return page
+        return cast(str, view("cards.objects.to_html")(self))
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))

@@ -36,6 +36,8 @@ async def debug(
     env_spec: EnvSpec, taskset: Taskset, model: Model, i: int, sampling: Mapping[str, Any] | None
 ) -> Episode:
     __tracebackhide__ = True
+    if isinstance(model, int):
+        raise ConfigError("debug takes the model first, and then the task's position: env.debug(model, 0).")
     session = _Session()
     show = guarded("episode", _CellTranscript if kernel_version() else PlainTranscript)
     work = asyncio.create_task(session.run(env_spec, taskset, checked_model(model), i, sampling))

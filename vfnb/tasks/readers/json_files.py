@@ -86,7 +86,8 @@ def _syntax_fault(text: str, start: int, error: json.JSONDecodeError) -> Fault:
     near = one_line(text[max(line_start, position - 30) : position + 30].partition("\n")[0])
     return Fault(
         f"{line_at(text, position)}: it is not valid JSON near `{near}` ({error.msg}). JSON has straight double "
-        'quotes, and no comment, spare comma or line break in a text. If the file is a table, pass format="csv".'
+        "quotes, and no comment, spare comma or line break in a text; from Python, write it with json.dumps. "
+        'If the file is a table, pass format="csv".'
     )
 
 
