@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from vfnb.records.config import RetryConfig, as_config
 from vfnb.rollout.config import AgentConfig
-from vfnb.rollout.flows.base import Flow, flow_name
 from vfnb.scoring.signal import Function, as_signals
 from vfnb.support.text import did_you_mean, explaining_arguments, missing_attribute, printable
 from vfnb.tasks.rows import PromptSource
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from vfnb.records.episode import Episode
     from vfnb.records.trace import Trace
     from vfnb.rollout.context import EnvSpec
+    from vfnb.rollout.flows.base import Flow
     from vfnb.run import Run
     from vfnb.runtimes.process import ProgramResult
     from vfnb.serving.server import Server
@@ -520,6 +520,8 @@ class Env:
             super().__setattr__(name, value)
 
     def __repr__(self) -> str:
+        from vfnb.rollout.flows.base import flow_name
+
         env_spec = self._env_spec()
         parts: dict[str, Sequence[Any]] = {
             "rewards": env_spec.rewards,

@@ -29,7 +29,7 @@ def race(folder, rounds):
     problems = list(vf.Taskset.from_file(DATA, prompt="prompt"))
     replies = {task.data.prompt_text: task["answer"] for task in env.tasks}
     model = vf.Model.from_function(lambda messages: replies[messages[-1].text])
-    python = shutil.which("python3", path=bubblewrap.PATH) or shutil.which("python3")
+    python = shutil.which("python3", path=bubblewrap._SYSTEM_PATH) or shutil.which("python3")
 
     def program(task):
         return f"{task.prompt}{task.canonical_solution}\n{task.test}\ncheck({task.entry_point})\n"

@@ -241,11 +241,9 @@ def _wide_frame(run: SavedRun, name: str, found: Sequence[Cells]) -> pd.DataFram
 
 
 def _frame(run: SavedRun, table: str, cells: list[Cells]) -> pd.DataFrame:
-    columns = TABLES[table]
-    by_column = zip(*cells, strict=True) if cells else ([] for _ in columns)
     series = {
-        name: pd.Series(values, dtype=_DTYPES.get(name))
-        for name, values in zip(columns, by_column, strict=True)
+        name: pd.Series([row[place] for row in cells], dtype=_DTYPES.get(name))
+        for place, name in enumerate(TABLES[table])
         if name != "repeat" or repeats_of(run) > 1
     }
     complete = [name for name in (*_TOKENS, "tool_errors") if name in series and series[name].notna().all()]

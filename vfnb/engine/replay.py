@@ -19,7 +19,7 @@ from vfnb.engine.scheduler import EpisodeSource, Scheduler, Work
 from vfnb.engine.settings import replayed_config
 from vfnb.models.model import sharing_connections
 from vfnb.records.config import explain
-from vfnb.records.episode import Episode, RunRef, slot_of
+from vfnb.records.episode import Episode, RunRef
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import State, StateNotSaved, restore_state
 from vfnb.records.task_data import FRAMEWORK_FIELDS, RowData, prompt_identity, to_json
@@ -194,7 +194,7 @@ def _note_task(row: Row, entry: Entry, tasks: dict[str, Row]) -> Entry:
 
 def _give_task(episode: Episode, task: AnyTask, assigned: Assigned) -> None:
     """The Env's task holds values that JSON changed, and may be a corrected one."""
-    is_corrected = task.hash != slot_of(episode).hash
+    is_corrected = task.hash != episode.task.hash
     if is_corrected:
         episode.task = task_record(task)
     episode.task.data = task.data
@@ -248,13 +248,13 @@ class ReplayedEpisodes(EpisodeSource):
         return episode, self._rescore(episode)
 
     async def _rescore(self, episode: Episode) -> None:
-        if slot_of(episode).hash in self.tasks:
-            await self._rescore_episode(self.tasks[slot_of(episode).hash], episode)
+        if (task := self.tasks.get(episode.task.hash or "")) is not None:
+            await self._rescore_episode(task, episode)
         self._unfinished.discard(episode.id)
 
     async def _rescore_episode(self, task: AnyTask, episode: Episode) -> None:
         finalizer = self.context.finalizer
-        if task.hash == slot_of(episode).hash and task.data.idx != episode.task.data.idx:
+        if task.hash == episode.task.hash and task.data.idx != episode.task.data.idx:
             task = task.with_data(idx=episode.task.data.idx)
         assigned = list(agent_tasks(self.context, task, episode))
         _give_task(episode, task, assigned)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import random
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -96,8 +97,14 @@ def checked_number(value: Any, name: str, example: float) -> float:
         raise ConfigError(f"{name} must be a number, such as {example}, not {value!r}.") from None
 
 
+# A generator of its own, which a user's `random.seed` cannot make repeat. os.urandom costs a system call for each id.
+_ids = random.Random()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ids.seed)
+
+
 def new_id() -> str:
-    return os.urandom(16).hex()
+    return _ids.randbytes(16).hex()
 
 
 class Reward(BaseModel):

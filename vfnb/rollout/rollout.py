@@ -51,9 +51,6 @@ class Rollout:
     `earlier` are the errors of the attempts that this one retries.
     """
 
-    tools: ToolSession
-    """Open from `set_up` until the agent has finished."""
-
     def __init__(
         self,
         agent: AgentContext,
@@ -69,9 +66,12 @@ class Rollout:
         self._role_setup = agent_task.task_setup.for_role(record.name)
         self._data = agent_task.task.data
         self._options = options
+        # Plain functions are ready. Toolsets and servers are open from `set_up` until the agent has finished.
+        self.tools = self._role_setup.toolbox.tool_session or ToolSession(())
         self.trace = Trace(
             task=agent_task.record,
             agent=record,
+            tools=self.tools.definitions,
             state=self._role_setup.state_type(),
             errors=earlier,
             tool_errors=[],
@@ -103,7 +103,7 @@ class Rollout:
             (plan is None or await self._setup_step(lambda: self._start_sandbox(plan), SandboxError))
             and await self.agent.grader.run_hook("setup", self.task_setup, self.task, self.trace)
             and (plan is None or await self._setup_step(lambda: self._set_up_harness(plan), HarnessError))
-            and await self._setup_step(self._open_tools, ToolsetError)
+            and (self._role_setup.toolbox.tool_session or await self._setup_step(self._open_tools, ToolsetError))
         )
         return not self.has_failed
 
@@ -181,8 +181,7 @@ class Rollout:
     async def _open_tools(self) -> None:
         """As part of the setup, so that a rollout that never takes a turn is scored on the same state."""
         self.tools = await self.agent.host.open(self._role_setup.toolbox, self.trace)
-        if self.tools is not self._role_setup.toolbox.tool_session:
-            self.clean_ups.append((self.tools.close, "A toolset's teardown"))
+        self.clean_ups.append((self.tools.close, "A toolset's teardown"))
         self.trace.tools = self.tools.definitions
 
     async def _say(self, messages: list[Message]) -> None:

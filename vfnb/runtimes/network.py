@@ -18,8 +18,6 @@ from fnmatch import fnmatchcase
 from typing import Any
 from urllib.parse import urlsplit
 
-import h11
-
 from vfnb.records.errors import ConfigError, SandboxError
 from vfnb.records.task_data import NetworkPolicy
 from vfnb.runtimes.process import CHUNK, Lifetime, RuntimeProcess
@@ -164,11 +162,12 @@ class Egress:
             client.cancel()
 
     async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
+        import h11  # Imported here, since every Env loads this module.
+
         self._clients.add(asyncio.current_task())
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
-                request, rest = await _read_request(reader)
-            to, head = _route(request)
+                to, is_tunnel, to_send = await _read_request(reader)
             server = await self._connect(to)
         except (ValueError, h11.ProtocolError):
             _refuse(
@@ -177,9 +176,9 @@ class Egress:
         except OSError as error:
             _refuse(writer, "403 Forbidden" if isinstance(error, PermissionError) else "502 Bad Gateway", str(error))
         else:
-            if request.method == b"CONNECT":
+            if is_tunnel:
                 writer.write(b"HTTP/1.1 200 Connection established\r\n\r\n")
-            server[1].write(head + rest)
+            server[1].write(to_send)
             await splice((reader, writer), server)
 
     async def _connect(self, to: Destination) -> Stream:
@@ -205,20 +204,18 @@ async def resolve(host: str) -> list[str]:
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
-async def _read_request(reader: StreamReader) -> tuple[h11.Request, bytes]:
+async def _read_request(reader: StreamReader) -> tuple[Destination, bool, bytes]:
+    """Where a request goes, whether it asks for a tunnel, and the first bytes that the server there should get."""
+    import h11
+
     parser = h11.Connection(h11.SERVER)
-    while (event := parser.next_event()) is h11.NEED_DATA:
+    while (request := parser.next_event()) is h11.NEED_DATA:
         parser.receive_data(await reader.read(CHUNK))
-    if not isinstance(event, h11.Request):
+    if not isinstance(request, h11.Request):
         raise ValueError("not a request")
-    return event, parser.trailing_data[0]
-
-
-def _route(request: h11.Request) -> tuple[Destination, bytes]:
-    """Where a request goes, and its head as that server should get it."""
     if request.method == b"CONNECT":
         url = urlsplit(f"//{request.target.decode()}")
-        return Destination.of("https", url.hostname or "", url.port or 0), b""
+        return Destination.of("https", url.hostname or "", url.port or 0), True, parser.trailing_data[0]
     url = urlsplit(request.target.decode())
     if url.scheme != "http":
         raise ValueError(url.scheme)
@@ -227,8 +224,8 @@ def _route(request: h11.Request) -> tuple[Destination, bytes]:
     headers = [(b"Host", url.netloc.rpartition("@")[2].encode()), (b"Connection", b"close")]
     headers += [(name, value) for name, value in request.headers.raw_items() if name.lower() not in _FOR_THIS_HOP]
     target = (url.path or "/") + (f"?{url.query}" if url.query else "")
-    forwarded = h11.Request(method=request.method, target=target, headers=headers)
-    return to, h11.Connection(h11.CLIENT).send(forwarded) or b""
+    head = h11.Connection(h11.CLIENT).send(h11.Request(method=request.method, target=target, headers=headers))
+    return to, False, (head or b"") + parser.trailing_data[0]
 
 
 # Each costs this process file descriptors, which a sandbox must not be able to use up.

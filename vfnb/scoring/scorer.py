@@ -276,7 +276,8 @@ def forget(trace: Trace, keys: Collection[str]) -> None:
         if run.dropped:
             trace.dropped = None
         forget_judge_calls(trace, run.version)
-    trace.errors = [error for error in trace.errors if error.retried or error.signal not in keys]
+    if trace.errors:
+        trace.errors = [error for error in trace.errors if error.retried or error.signal not in keys]
 
 
 def forget_judge_calls(trace: Trace, version: str) -> None:

@@ -164,14 +164,12 @@ def _settle(episode: Episode, *, was_ok: bool, traces_were_ok: bool) -> None:
             last.retried = None
             last.stage = "finalize" if last.message.partition("(")[0].endswith(".finalize") else "flow"
             for trace in episode.traces if last.stage == "finalize" else ():
-                _withhold(trace)
+                # As a failed `finalize` of ours leaves it: unscored, with its own scores kept for another try.
+                trace.own_scores = OwnScores(
+                    rewards=trace.rewards, metrics=trace.metrics, dropped=trace.dropped, ok=trace.ok
+                )
+                trace.rewards, trace.ok = trace.rewards | {"finalize": None}, False
     settle_episode(episode)
-
-
-def _withhold(trace: Trace) -> None:
-    """As a failed `finalize` of ours leaves it: unscored, with its own scores kept for another try."""
-    trace.own_scores = OwnScores(rewards=trace.rewards, metrics=trace.metrics, dropped=trace.dropped, ok=trace.ok)
-    trace.rewards, trace.ok = trace.rewards | {"finalize": None}, False
 
 
 def read_task(saved: Row) -> TraceTask:

@@ -167,7 +167,7 @@ class RowReader:
 
 def parse_row(line: bytes) -> Any:
     try:
-        return from_json(line)
+        return from_json(line, cache_strings="keys")
     except ValueError:
         # A byte-order mark or an escaped lone surrogate, left by another program.
         return jsonable(json.loads(line))

@@ -7,8 +7,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
-
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Import `module`, or raise an ImportError that gives the line which installs it."""
@@ -23,6 +21,8 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
 
 def import_file(file: Path) -> ModuleType:
     """Run a .py file afresh, so that an edit shows without a kernel restart."""
+    import cloudpickle
+
     file = file.expanduser().resolve()
     module = ModuleType(f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}")
     module.__file__ = str(file)

@@ -292,9 +292,11 @@ class FlowFinalizer:
                 }
                 forget_judge_calls(trace, _OWED)
                 trace.own_scores = None
-        episode.errors = [error for error in episode.errors if error.retried or error.stage != "finalize"]
-        episode.finalized = None
-        episode.is_timeout &= episode.status == "failed"
+        # Most episodes have none of these, and assigning to a pydantic model is slow.
+        if episode.errors or episode.finalized or episode.is_timeout:
+            episode.errors = [error for error in episode.errors if error.retried or error.stage != "finalize"]
+            episode.finalized = None
+            episode.is_timeout &= episode.status == "failed"
 
     async def _call(self, task: AnyTask, episode: Episode) -> None:
         token = running_signal.set(SignalRun(_OWED))
