@@ -5,7 +5,7 @@ import functools
 import posixpath
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import AfterValidator, Field, field_serializer, field_validator, model_validator
 
@@ -154,7 +154,7 @@ def backend_of(config: RuntimeConfig) -> builtins.type[Runtime]:
     if not isinstance(kind, str):
         return kind
     if kind in BUILT_IN:
-        kind = f"vfnb.runtimes.backends.{kind}:{BUILT_IN[kind]}"
+        return cast(builtins.type[Runtime], _imported(f"vfnb.runtimes.backends.{kind}:{BUILT_IN[kind]}", None))
     try:
         file = Path(kind.rpartition(":")[0]).expanduser()
         found = _imported(kind, file.stat().st_mtime_ns if file.suffix == ".py" and file.exists() else None)
@@ -193,7 +193,7 @@ def _default_type(config: RuntimeConfig) -> str:
         return "docker"
     problems = []
     for kind in ("bubblewrap", "docker"):
-        problems.append(import_object(f"vfnb.runtimes.backends.{kind}:problem")())
+        problems.append(_imported(f"vfnb.runtimes.backends.{kind}:problem", None)())
         if not problems[-1]:
             return kind
     raise ConfigError(f"No sandbox works on this machine. {' '.join(problems)} {OPT_IN}")

@@ -96,7 +96,9 @@ class _Pipe:
     def __init__(self, fd: int, mode: str) -> None:
         os.set_blocking(fd, False)
         self.file = io.FileIO(fd, mode)
-        self._loop = asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
+        self._watch = loop.add_reader if mode == "r" else loop.add_writer
+        self._unwatch = loop.remove_reader if mode == "r" else loop.remove_writer
         self._unsent = bytearray()
         self._woken = asyncio.Event()
 
@@ -104,7 +106,7 @@ class _Pipe:
         data = None
         while data is None:
             # Always through the loop, so that endless output cannot hold it.
-            await self._wait(self._loop.add_reader)
+            await self._wait()
             data = b"" if self.file.closed else self.file.read(n)
         if not data:
             self.close()
@@ -118,7 +120,7 @@ class _Pipe:
             while self._unsent and not self.file.closed:
                 del self._unsent[: self.file.write(self._unsent) or 0]
                 if self._unsent:
-                    await self._wait(self._loop.add_writer)
+                    await self._wait()
         self._unsent.clear()  # Nobody will read what is left.
 
     def close(self) -> None:
@@ -126,15 +128,14 @@ class _Pipe:
             self._wake()
             self.file.close()
 
-    async def _wait(self, watch: Callable[..., None]) -> None:
+    async def _wait(self) -> None:
         if not self.file.closed:
             self._woken.clear()
-            watch(self.file.fileno(), self._wake)
+            self._watch(self.file.fileno(), self._wake)
             await self._woken.wait()
 
     def _wake(self) -> None:
-        self._loop.remove_reader(self.file.fileno())
-        self._loop.remove_writer(self.file.fileno())
+        self._unwatch(self.file.fileno())
         self._woken.set()
 
 

@@ -19,7 +19,6 @@ from vfnb.support.text import count, figure, one_line
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
-from vfnb.views.cards.objects import task_card
 from vfnb.views.cards.run import dotted, histogram, line_end, status_stats
 from vfnb.views.cards.transcript import episode_card, fields_of
 from vfnb.views.html import Markup, tag
@@ -220,12 +219,14 @@ class EpisodeExplorer(Browser):
         self._role.layout.display = None if self._role.options[2:] else "none"
         self._stop.offer([*frame["stop_condition"].dropna().unique(), *[_TRUNCATED] * int(frame["truncated"].any())])
         # The slider tells its stops apart by their labels, so it works on the rewards as those show them.
-        rounded = frame["reward"].map("{:.4g}".format).astype(float)
+        rounded = frame["reward"].map({reward: float(f"{reward:.4g}") for reward in frame["reward"].unique()})
         self._fit_range(sorted(rounded.dropna().unique().tolist()))
-        scores = averaged(list(map(Outcome, self._slots, frame["task_idx"], frame["status"], frame["reward"])))
-        statuses = Counter(score.status for score in scores)
-        counts = status_stats(statuses, sum(score.unscored_repeats for score in scores))
-        rewards = Counter(score.reward for score in scores if score.status == "scored")
+        scores = frame.assign(unscored_repeats=0)
+        if self.noun == "repeats":
+            repeats = map(Outcome, self._slots, frame["task_idx"], frame["status"], frame["reward"])
+            scores = pd.DataFrame(averaged(list(repeats)), columns=Outcome._fields)
+        counts = status_stats(Counter(scores["status"].value_counts().to_dict()), scores["unscored_repeats"].sum())
+        rewards: Any = scores["reward"].value_counts().to_dict()
         state = self._state()
         aside = count(len(scores), "episode") + (", listed by repeat" if self.noun == "repeats" else "")
         aside += " so far; Refresh for more" if state == "running" else ""
@@ -233,7 +234,7 @@ class EpisodeExplorer(Browser):
             html.head(self._frames.run.path.name, html.pill(state), tag("span.right.dim", aside)),
             tag("div.stats", *counts, histogram(rewards, "reward")),
         )
-        return frame.assign(length=frame["reply"].fillna("").map(len), rounded=rounded), glance
+        return frame.assign(length=frame["reply"].fillna("").str.len(), rounded=rounded), glance
 
     def narrowed(self, frame: pd.DataFrame) -> pd.DataFrame:
         if self._status.value:
@@ -331,6 +332,8 @@ class TaskExplorer(Browser):
         return f"{place}  {one_line(row['prompt'], 72):<72}  {one_line(row['fields'], 38)}"
 
     def detail(self, position: int) -> Markup:
+        from vfnb.views.cards.objects import task_card
+
         return task_card(self._rows[position]["task"])
 
     def _card(self, frame: pd.DataFrame, is_complete: bool) -> Markup:

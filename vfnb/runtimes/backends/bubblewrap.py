@@ -197,7 +197,7 @@ def _mount_plan(workdir: str, mounts: list[Mount]) -> tuple[list[str], dict[str,
     targets = {mount.target for mount in mounts}
     arguments += [word for folder in hidden if folder not in targets for word in ("--remount-ro", folder)]
     needed = (workdir, HOME, "/tmp", "/var/tmp", *map(os.path.dirname, targets))
-    folders = sorted({str(folder) for path in needed for folder in (path, *PurePosixPath(path).parents)})
+    folders = sorted({folder for path in needed for folder in (path, *_parents(path))})
     return arguments, {"files": files, "folders": folders}
 
 
@@ -235,7 +235,7 @@ def _system() -> tuple[list[str], list[Mount], dict[str, str]]:
 
 def _bind(mount: Mount) -> list[str]:
     # Left to itself, bwrap makes the parents for its own user alone.
-    parents = [word for parent in PurePosixPath(mount.target).parents[-2::-1] for word in ("--dir", str(parent))]
+    parents = [word for parent in _parents(mount.target)[-2::-1] for word in ("--dir", parent)]
     return [*parents, "--ro-bind" if mount.read_only else "--bind", mount.source, mount.target]
 
 
@@ -268,6 +268,11 @@ def _private_folders(*paths: str) -> list[str]:
     folders = {Path(path).resolve() for path in paths}
     inside = {folder for folder in folders - _NEEDED if _within(folder, _SYSTEM) and folder.is_dir()}
     return sorted(str(folder) for folder in inside if not inside & set(folder.parents))
+
+
+@functools.lru_cache(maxsize=256)
+def _parents(path: str) -> list[str]:
+    return [str(parent) for parent in PurePosixPath(path).parents]
 
 
 def _within(path: str | Path, roots: Iterable[str]) -> bool:

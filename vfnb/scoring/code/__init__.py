@@ -8,6 +8,7 @@ import importlib.util
 import marshal
 import math
 import weakref
+import zlib
 from collections.abc import AsyncIterator, Iterable, Mapping
 from importlib import resources
 from typing import Any
@@ -30,8 +31,10 @@ gc.disable()
 rest = data = memoryview(bytearray(int(sys.argv.pop())))
 while rest:
     rest = rest[posix.readv(0, [rest]) or sys.exit("the checker was cut short") :]
-magic, bytecode, source = marshal.loads(data)
-for name, program in marshal.loads(bytecode if magic == getattr(machinery, "MAGIC_NUMBER", 0) else source):
+magic, programs, source = marshal.loads(data)
+if magic != getattr(machinery, "MAGIC_NUMBER", 0):
+    programs = __import__("zlib").decompress(source)
+for name, program in marshal.loads(programs):
     exec(program, vars(sys.modules.setdefault(name, type(sys)(name))))
 """
 _MARSHAL_VERSION = 4  # One that every Python reads.
@@ -208,5 +211,5 @@ def _checker() -> bytes:
     files = {f"{__name__}.wire": "wire.py", f"{__name__}.references": "references.py", "__main__": "checker.py"}
     sources = [(name, resources.files(__name__).joinpath(file).read_bytes()) for name, file in files.items()]
     bytecode = [(name, compile(source, "checker", "exec", dont_inherit=True, optimize=2)) for name, source in sources]
-    forms = [marshal.dumps(modules, _MARSHAL_VERSION) for modules in (bytecode, sources)]
-    return marshal.dumps((importlib.util.MAGIC_NUMBER, *forms), _MARSHAL_VERSION)
+    programs, source = (marshal.dumps(modules, _MARSHAL_VERSION) for modules in (bytecode, sources))
+    return marshal.dumps((importlib.util.MAGIC_NUMBER, programs, zlib.compress(source)), _MARSHAL_VERSION)

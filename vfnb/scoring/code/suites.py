@@ -43,13 +43,15 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     # Parsing takes as long as running most tests.
     is_plain = entry_point and not any(word in tests for word in _TELLING_WORDS)
     is_plain = is_plain and all(map(mentioned.isdisjoint, _TOP_LEVEL.findall(tests)))
-    tree = parsed("" if is_plain else tests)
+    tree, shared, unrun = ast.Module([], []), set[str](), list[str]()
     if not is_plain:
+        tree = parsed(tests)
         _refuse_unsupported(tests, tree)
-    records = filter(_is_record, parsed(starter if "class " in starter else "").body)
+        shared, unrun = _shared_names(tree), _unrun(tree, entry_point)
+    records = filter(_is_record, parsed(starter).body if "class " in starter else ())
     settings = [
         *(f"starter.{name}" for record in records for name in bound_names(record) & mentioned),
-        *(f"__main__.{name}" for name in sorted(_shared_names(tree) & mentioned)),
+        *(f"__main__.{name}" for name in sorted(shared & mentioned)),
         *(path for path, word in _SETTINGS.items() if word in tests),
         *(["random", "numpy.random"] if "random" in code and ("seed" in tests or "state(" in tests) else []),
     ]
@@ -59,7 +61,7 @@ def plan(tests: str, entry_point: str | None, code: str, starter: str) -> dict[s
     modules = {name: name for name in sys.stdlib_module_names.intersection(_OWNER.findall(tests))}
     shadowed = set() if entry_point else _BUILTINS & defined(code)
     return {
-        "unrun": _unrun(tree, entry_point),
+        "unrun": unrun,
         "imports": tuple(
             ast.unparse(node) for node in imports if bound_names(node) & mentioned or node.names[0].name == "*"
         ),
