@@ -1,6 +1,5 @@
 """A run, or a folder of runs, as DataFrames."""
 
-import functools
 import itertools
 import json
 import math
@@ -99,7 +98,7 @@ def table(run: SavedRun, name: str) -> pd.DataFrame:
         traces = run.collect(lambda row, entry: [_trace_cells(trace, row, entry) for trace in row["traces"]])
         return _wide_frame(run, name, list(itertools.chain.from_iterable(traces)))
     cells_of = {"rewards": _reward_cells, "messages": _message_cells, "calls": _call_cells}.get(name)
-    found = run.collect(functools.partial(_each_trace, cells_of) if cells_of else _error_cells)
+    found = run.collect((lambda row, entry: _each_trace(cells_of, row, entry)) if cells_of else _error_cells)
     return _frame(run, name, list(itertools.chain.from_iterable(found)))
 
 

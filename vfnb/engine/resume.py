@@ -19,10 +19,9 @@ from vfnb.rollout.rescoring import agent_tasks, owes_scores, update_roles
 from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import BoundSignal, lost_state_read_by, unfinished
 from vfnb.store import layout
-from vfnb.store import writer as rescue
 from vfnb.store.reader import Entry, RowReader, parse_episode, parse_row
 from vfnb.store.saved_run import SavedRun, describe_damage
-from vfnb.store.writer import RunWriter
+from vfnb.store.writer import RunWriter, release_rescued, rescued_rows
 from vfnb.support.concurrency import wait
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
@@ -53,7 +52,7 @@ class SavedEpisodes:
     def __init__(self, writer: RunWriter, run_id: str) -> None:
         self._writer = writer
         self._run_id = run_id
-        self._current = RowReader(writer.path / layout.TRACES, rescue.find(run_id))
+        self._current = RowReader(writer.path / layout.TRACES, rescued_rows(run_id))
         self._parked = RowReader(writer.path / layout.PARKED)
 
     def refuse_if_any(self, *ways_on: str) -> None:
@@ -128,7 +127,7 @@ class SavedEpisodes:
             if not self._is_tidy(survey, current, current_line):
                 to_park = {entry.offset for entry in left_out}
                 self._writer.rewrite(survey.kept, to_park, survey.added_rows(), reading.close)
-        rescue.release(self._run_id)
+        release_rescued(self._run_id)
         return self._annotated(survey, sum(entry.status != "failed" for entry, _ in sources.values()))
 
     def _is_tidy(self, survey: "_Survey", current: list[Entry], line_of: LineOf) -> bool:

@@ -280,8 +280,7 @@ def _endpoint_gaps(spec: ModelSpec) -> Gaps:
 def replayed_config(source: dict[str, Any], context: RunContext, output_dir: str, name: str) -> Settings:
     """The source's config, with the Env and the signals that score it again."""
     env_spec, record = context.env_spec, source.get(RECORD, {})
-    env = {"id": env_spec.name} | record.get("env", {})
-    env |= describe_scoring(context)["env"]
+    env = {"id": env_spec.name} | record.get("env", {}) | describe_scoring(context)["env"]
     gaps = {key: why for key, why in record.get("unsaved", {}).items() if key != "env"}
     gaps |= {} if env_spec.origin else {"env": _NO_ORIGIN}
     place = {"output_dir": output_dir, "run": {"name": name}}

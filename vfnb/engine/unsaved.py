@@ -63,8 +63,7 @@ class UnsavedRun:
         task: AnyTask | None = None,
     ) -> contextlib.AbstractAsyncContextManager[Self]:
         """With no `model`, no agent speaks. The tools of `task` are started now, and checked against the model."""
-        context = RunContext(env_spec.for_taskset(taskset), model, sampling)
-        return cls(context, task).opened()
+        return cls(RunContext(env_spec.for_taskset(taskset), model, sampling), task).opened()
 
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:

@@ -191,7 +191,7 @@ class ServiceGroup:
 
     async def start(self) -> None:
         self.check(None)
-        self.workspace = self._config.make()
+        self.workspace = backend_of(self._config)(self._config)
         self.services.update({name: self._config_of(service).make() for name, service in self._specs.items()})
         await self.workspace.start()
         # In the order given, so that each can count on those before it.

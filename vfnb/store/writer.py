@@ -241,13 +241,13 @@ class RunWriter(LockedFolder):
         return f" {count(len(self.unsaved), 'finished episode')} could not be written and wait {where}."
 
 
-def find(run_id: str) -> list[bytes]:
+def rescued_rows(run_id: str) -> list[bytes]:
     """The rescued rows of a run: those that the disk would not take, and that wait for a resume."""
     saved = [line for file in _files(run_id) for line in file.read_bytes().splitlines(keepends=True)]
     return list(dict.fromkeys([*(line for line in saved if line.endswith(b"\n")), *_rescued.get(run_id, ())]))
 
 
-def release(run_id: str) -> None:
+def release_rescued(run_id: str) -> None:
     _rescued.pop(run_id, None)
     for file in _files(run_id):
         with contextlib.suppress(OSError):

@@ -195,11 +195,10 @@ class ProxyRecorder(ModelSession):
         if self.connection.backend.extends_tokens:
             request = with_past(request, self._trace.nodes, leaf)
         calls = self._trace.calls
-        first = len(calls)
         response = await self.connection.complete(request, calls)
         # Calls overlap, but each is claimed as it succeeds, so there is only one such.
         call = next(
-            call for call in calls[first:] if call.time.end and not call.error and id(call) not in self._claimed
+            call for call in reversed(calls) if call.time.end and not call.error and id(call) not in self._claimed
         )
         self._claimed.add(id(call))
         return response, call

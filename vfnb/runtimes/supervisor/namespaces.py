@@ -255,7 +255,7 @@ class BubblewrapSandbox:
         while any(self._names()):
             if time.monotonic() > deadline:
                 return False
-            time.sleep(0.001)
+            time.sleep(0.0003)
         return bool(self._snapshot and self._snapshot.still_holds())
 
     def watch(self) -> None:
