@@ -15,7 +15,7 @@ from vfnb.support.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from vfnb import extract, graders
-    from vfnb.engine.runner import Budget
+    from vfnb.engine.budget import Budget
     from vfnb.env import Env
     from vfnb.loading import load
     from vfnb.models.connection import Prices
@@ -171,7 +171,7 @@ __all__ = [
 ]
 
 _MODULES = {
-    "engine.runner": "Budget",
+    "engine.budget": "Budget",
     "env": "Env",
     "loading": "load",
     "models.connection": "Prices",

@@ -19,10 +19,11 @@ from vfnb.tasks.taskset import Taskset, as_taskset, size_in_words
 if TYPE_CHECKING:
     from vfnb.checks.audit import Audit
     from vfnb.checks.validation import Validation
+    from vfnb.engine.budget import Budget
     from vfnb.engine.launch import Launch
     from vfnb.engine.replay import Only, Tasks
     from vfnb.engine.resume import Resume
-    from vfnb.engine.runner import Budget, Executor
+    from vfnb.engine.runner import Executor
     from vfnb.export.export import Export
     from vfnb.models.model import Model
     from vfnb.records.episode import Episode
@@ -147,6 +148,7 @@ class Env:
         retries: int | RetryConfig | Mapping[str, Any] | None = None,
         budget: Budget | Mapping[str, float] | None = None,
         executor: Executor | None = None,
+        reuse: Run | str | os.PathLike[str] | None = None,
     ) -> Run:
         """Run the model on the tasks, scoring and saving each episode as it ends. Await it, or use `vf.wait`.
 
@@ -157,16 +159,18 @@ class Env:
             sampling: Laid over the model's own, as in `{"temperature": 0.7, "max_tokens": 512}`.
             name: The run's folder under `output_dir`. A name that has results is refused, unless you resume.
             resume: Start the named run or continue it, so that the cell can be run again and again. Missing and
-                failed episodes are made; unscored ones, and those whose reward has changed, are scored without the
-                model. Another model, sampling, system prompt, tool or limit is refused, unless it is `"force"`.
+                failed episodes go on from their saved replies; unscored ones, and those whose reward has changed, are
+                scored without the model. A change to what shapes a transcript is refused, unless it is `"force"`.
             retries: How often a failed episode starts afresh. Single calls are retried by the Model already.
             budget: A cap on tokens or cost; see `vf.Budget`.
             executor: Where episodes are made, if not in this process: `vf.Processes`, `vf.Ray` or `vf.Remote`.
+            reuse: An earlier run, or its path. After any edit, each episode gets that run's replies for as long as
+                its requests are the same, and pays only from the first that differs.
         """
         from vfnb.engine.launch import RunRequest
 
         request = RunRequest(
-            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor
+            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor, reuse
         )
         return await self._await(request.prepare, progress)
 
@@ -186,6 +190,7 @@ class Env:
         retries: int | RetryConfig | Mapping[str, Any] | None = None,
         budget: Budget | Mapping[str, float] | None = None,
         executor: Executor | None = None,
+        reuse: Run | str | os.PathLike[str] | None = None,
     ) -> Run:
         """As `run`, but in the background: it returns once the tasks are loaded and checked.
 
@@ -194,7 +199,7 @@ class Env:
         from vfnb.engine.launch import RunRequest, warn_of_failure
 
         request = RunRequest(
-            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor
+            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor, reuse
         )
         launch = request.prepare(self._env_spec(), as_taskset(self.tasks), threading.Event())
         run = self._open(launch, progress, in_background=True)
@@ -216,10 +221,13 @@ class Env:
         name: str | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         progress: bool = True,
+        budget: Budget | Mapping[str, float] | None = None,
+        resume: bool = False,
     ) -> Run:
         """Score a run's transcripts again, into a new Run, with no call to the policy. The source stays untouched.
 
-        A reward that cannot run on a saved episode keeps its old score, marked `carried_over` in `run.rewards`.
+        A reward that cannot run on a saved episode keeps its old score, marked `carried_over` in `run.rewards`. A
+        judge is not asked again what it has answered, except with `repeats`.
 
         >>> await vf.Env(run).replay(run, rewards=[fixed])  # without the Env that made it
 
@@ -230,11 +238,14 @@ class Env:
                 get a `repeat` column, and every statistic averages the repeats first.
             tasks: `"current"` scores against this Env's task with the same prompt, as after correcting an answer.
             output_dir: By default, the folder that holds the source; for a run that verifiers made, `"runs"`.
+            budget: A cap on what its judges spend; see `vf.Budget`.
+            resume: Start the named replay or finish it.
         """
         from vfnb.engine.replay import ReplayRequest
         from vfnb.store.saved_run import SavedRun
 
-        request = ReplayRequest(SavedRun.of(run_or_path), rewards, only, tasks, repeats, concurrency, name, output_dir)
+        source = SavedRun.of(run_or_path)
+        request = ReplayRequest(source, rewards, only, tasks, repeats, concurrency, name, output_dir, budget, resume)
         return await self._await(request.prepare, progress)
 
     @_explained

@@ -19,6 +19,7 @@ from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import VfnbWarning
 from vfnb.records.task_data import RowData
 from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX
+from vfnb.store.journal import Spending
 from vfnb.store.layout import RunState
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import count, missing_attribute, printable
@@ -76,6 +77,14 @@ class Run:
     def config(self) -> dict[str, Any]:
         """The settings that it was last started with."""
         return self._saved.settings()
+
+    @property
+    def cost(self) -> float:
+        """All that it has paid for, judges, other roles and stopped or failed episodes too. NaN if a price is unknown.
+
+        Replies that it reused, and a replay's transcripts, were paid for by their own run.
+        """
+        return Spending.of(self._saved).total().whole_cost
 
     @property
     def episodes(self) -> "pd.DataFrame":

@@ -109,11 +109,12 @@ def test_repeats_are_averaged_without_a_manifest_and_when_some_are_absent():
     assert "0.625" in opened._repr_html_()
 
 
-async def test_a_card_counts_the_tokens_of_a_transcript_once(serve):
+async def test_a_card_counts_a_transcript_once_and_its_tokens_in_the_run_that_paid(serve):
     reply = completion("a", usage={"prompt_tokens": 30, "completion_tokens": 2}, finish="length")
     env = vf.Env(["q"], rewards=[lambda: 1])
-    run = await env.replay(await env.run(vf.Model("m", base_url=serve(lambda request: reply).url)), repeats=3)
-    assert "<b>30 / 2</b>" in run._repr_html_()
+    source = await env.run(vf.Model("m", base_url=serve(lambda request: reply).url))
+    run = await env.replay(source, repeats=3)
+    assert ("<b>30 / 2</b>" in source._repr_html_(), "tokens in" in run._repr_html_()) == (True, False)
     assert "<b>1</b> <span>truncated" in run._repr_html_()
 
 

@@ -67,6 +67,8 @@ def judge():
  S['calls'] += 10
  return ask(S['limit'])
 """,
+    "Counter": "import collections\nN = collections.Counter()\ndef judge(prompt):\n N.update([prompt])\n return ask(LIMIT)",
+    "table with defaults": "T = {'limit': LIMIT}\ndef judge(prompt):\n T.setdefault(prompt, 0)\n return ask(T['limit'])",
     "list cell": "S = [0, LIMIT]\ndef judge():\n S[0] = S[0] + 1\n return ask(S[1])",
     "closure": """
 def make(limit, n=0):
@@ -91,7 +93,8 @@ class Judge:
 judge = Judge()
 """,
 }
-ASK = "def ask(limit):\n with open('bill', 'a') as bill:\n  bill.write('x')\n return limit\n"
+# Slow, as a paid call is. A resume runs a quick reward again.
+ASK = "import time\ndef ask(limit):\n time.sleep(0.06)\n with open('bill', 'a') as bill:\n  bill.write('x')\n return limit\n"
 
 
 @pytest.mark.parametrize("kind", JUDGES)
@@ -159,22 +162,29 @@ def test_data_edited_during_a_background_run_is_scored_again_even_if_the_edit_is
 
 
 @pytest.mark.parametrize(
-    ("edit", "warning"), [("STOCK['jam'] = 7", "the tool look reads"), ("def check(): return 2", "Mine.finalize")]
+    ("edit", "cause"),
+    [
+        ("STOCK['jam'] = 7", "that look reads"),
+        ("def check(): return 2", "Mine.finalize"),
+        ("VARIABLES['A'] = 'b'", "Mine.runtime_env"),
+        ("Mine.setup = lambda self: None", "Mine.setup is new"),
+    ],
 )
-async def test_a_change_to_what_a_tool_or_hook_reads_is_a_warning_that_stays_with_the_run(edit, warning):
+async def test_a_change_to_what_a_tool_or_hook_reads_is_refused_and_its_replies_can_be_reused(edit, cause):
     notebook = cell("""
-STOCK = {"jam": 1}
+STOCK, VARIABLES = {"jam": 1}, {}
 def look(): return STOCK["jam"]
 def check(): return 1
 class Mine(vf.Task):
     def finalize(self, state): state.ok = check()
+    def runtime_env(self): return VARIABLES
 """)
-    env = vf.Env([notebook["Mine"](vf.TaskData(prompt="q"))], tools=[notebook["look"]])
-    await resume(env, says(""))
+    env, policy = vf.Env([notebook["Mine"](vf.TaskData(prompt="q"))], tools=[notebook["look"]]), Policy()
+    await resume(env, policy.model)
     cell(edit, notebook)
-    with pytest.warns(vf.VfnbWarning, match=warning):
-        await resume(env, says(""), rollouts=2)
-    assert warning in (await resume(env, says(""), rollouts=2))._repr_html_()
+    with pytest.raises(vf.ResumeError, match=rf"(?s){cause}.*reuse='runs/a'"):
+        await resume(env, policy.model, rollouts=2)
+    assert (len(await env.run(policy.model, rollouts=2, reuse="runs/a")), len(policy.prompts)) == (2, 2)
 
 
 async def test_a_reward_defined_again_after_the_env_was_made_is_a_warning():
@@ -218,12 +228,12 @@ async def test_comparing_a_resumed_run_with_its_earlier_self_warns():
 
 
 async def test_a_reward_is_the_same_in_a_cell_and_in_a_file():
-    source = "def digits(reply):\n    CALLS.append(1)\n    return len(re.findall('[0-9]', reply)) if reply else 0"
-    in_cell = cell(source, cell("import re\nCALLS = []"))
-    in_file = cell(f"import re\nCALLS = []\n{source}")
+    source = "def digits(reply):\n    CALLS.append(time.sleep(0.06))\n    return len(re.findall('[0-9]', reply)) if reply else 0"
+    in_cell = cell(source, cell("import re, time\nCALLS = []"))
+    in_file = cell(f"import re, time\nCALLS = []\n{source}")
     for namespace in (in_cell, in_file):
         await resume(vf.Env(["q"], rewards=[namespace["digits"]]), vf.Model.from_function(lambda _: "12", name="m"))
-    assert (in_cell["CALLS"], in_file["CALLS"]) == ([1], [])
+    assert (in_cell["CALLS"], in_file["CALLS"]) == ([None], [])
 
 
 USES_A_LIBRARY = """
@@ -234,28 +244,28 @@ def done(): return bool(library.answer())
 """
 
 
-async def test_upgrading_a_library_or_vfnb_is_a_warning_and_no_refusal(monkeypatch):
+async def test_upgrading_vfnb_is_no_edit_but_upgrading_a_tools_library_is(monkeypatch):
     library = types.ModuleType("library")
     vars(library).update(__version__="1.0", answer=int)
     monkeypatch.setitem(sys.modules, "library", library)
     notebook = cell(USES_A_LIBRARY, {"__name__": "__main__", "vf": vf, "library": library})
     env = vf.Env(["q"], tools=[notebook["look"]], stops=[notebook["done"]])
     await resume(env, says(""))
-    for rollouts, module in enumerate([library, vf], 2):
-        monkeypatch.setattr(module, "__version__", "99.0")
-        with pytest.warns(vf.VfnbWarning) as warned:
-            assert len(await resume(env, says(""), rollouts=rollouts)) == rollouts
-        assert "a library that the tool look reads has changed" in str(warned[-1].message)
+    monkeypatch.setattr(vf, "__version__", "99.0")
+    assert len(await resume(env, says(""), rollouts=2)) == 2
+    monkeypatch.setattr(library, "__version__", "99.0")
+    with pytest.raises(vf.ResumeError, match="a library that look reads changed"):
+        await resume(env, says(""))
     cell(USES_A_LIBRARY.replace("int = 0", "int = 1"), notebook)
     with pytest.raises(vf.ResumeError, match="the code of look changed"):
         await resume(vf.Env(["q"], tools=[notebook["look"]], stops=[notebook["done"]]), says(""))
 
 
-async def test_a_resume_on_another_python_says_that_code_was_not_compared(monkeypatch):
-    def env(source):
-        return vf.Env(["q"], tools=[cell(source)["look"]])
-
-    await resume(env("def look(): return 1"), says(""))
+async def test_a_resume_on_another_python_is_refused_if_code_shapes_its_transcripts(monkeypatch):
+    plain, with_a_tool = vf.Env(["q"]), vf.Env(["q"], tools=[cell("def look(): return 1")["look"]])
+    await resume(plain, says(""), name="plain")
+    await resume(with_a_tool, says(""))
     monkeypatch.setattr("vfnb.engine.settings._PYTHON", "3.99")
-    with pytest.warns(vf.VfnbWarning, match=r"later ones on 3\.99.*gone unnoticed"):
-        assert len(await resume(env("def look(): return 2"), says(""), rollouts=2)) == 2
+    assert len(await resume(plain, says(""), name="plain", rollouts=2)) == 2
+    with pytest.raises(vf.ResumeError, match=r"now 3\.99, and code cannot be compared"):
+        await resume(with_a_tool, says(""))

@@ -2,6 +2,7 @@ import functools
 import itertools
 import math
 import sys
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -120,10 +121,12 @@ async def test_only_the_signals_that_failed_or_changed_run_again():
 
     def judge(answer):
         calls.append("judge")
+        time.sleep(0.06)  # A quick one would be run again.
         return 1
 
     def flaky(answer):
         calls.append("flaky")
+        time.sleep(0.06)
         return None if outage.exists() and answer == "1" else 1
 
     outage.touch()
@@ -249,13 +252,13 @@ async def test_a_resume_that_stops_halfway_through_scoring_never_mixes_versions(
     assert len(rows_in(TRACES)) == 6
 
 
-async def test_a_constant_edited_during_a_run_is_reported():
+def test_a_constant_edited_during_a_run_is_reported():
     notebook = cell("LIMIT = 1\ndef score(): return LIMIT")
     policy = Policy(lambda prompt: notebook.update(LIMIT=len(policy.prompts)) or "")
     env = vf.Env(sums(2), rewards=[notebook["score"]])
     with pytest.warns(vf.VfnbWarning, match="changed during the run"):
-        await resume(env, policy.model, concurrency=1)
-    assert list((await resume(env, policy.model)).episodes.reward) == [2, 2]
+        vf.wait(env.start(policy.model, name="a", concurrency=1))
+    assert list(vf.wait(resume(env, policy.model)).episodes.reward) == [2, 2]
 
 
 async def test_a_changed_reward_that_needs_unsaved_state_is_refused_and_nothing_changes():

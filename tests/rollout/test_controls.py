@@ -179,7 +179,7 @@ async def test_a_control_that_cannot_work_is_refused_before_any_call(parts, mess
 
 async def test_a_resume_refuses_a_changed_stop():
     await resume(vf.Env(["go"], stops={"done": lambda trace: trace.num_turns > 1}), says("x"))
-    with pytest.raises(vf.ResumeError, match="the stop done, or a setting that it reads, changed"):
+    with pytest.raises(vf.ResumeError, match="the stop done, or something that it reads, changed"):
         await resume(vf.Env(["go"], stops={"done": lambda trace: trace.num_turns > 2}), says("x"))
 
 

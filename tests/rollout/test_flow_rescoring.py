@@ -1,5 +1,7 @@
 """A replay or resume gives a flow's episodes the scores that they had live, or says why it cannot."""
 
+import time
+
 import pytest
 
 import vfnb as vf
@@ -106,7 +108,7 @@ async def test_a_resume_notices_a_dict_that_run_reads_and_what_start_gives_final
     notebook["BONUS"] = 50
     assert (await resume(env, MODEL))[0].reward == 51
     notebook["PAY"]["deal"] = 7
-    with pytest.warns(vf.VfnbWarning, match="The flow's run, or something that it reads, has changed"):
+    with pytest.raises(vf.ResumeError, match="the flow's run, or something that it reads, changed"):
         await resume(env, MODEL)
 
 
@@ -211,6 +213,7 @@ async def test_a_reward_follows_the_metrics_only_if_it_depended_on_them():
 
     def mentions(trace):
         calls.append("metrics, state and info")
+        time.sleep(0.06)  # A quick one would be run again.
         return 1
 
     def reads(trace):

@@ -290,7 +290,7 @@ async def test_a_corrected_answer_reaches_copies_of_the_task_and_stays():
 @pytest.mark.parametrize(
     ("flow", "message"),
     [
-        (vf.BestOfN(3), "the flow's run, or a setting that it reads, changed"),
+        (vf.BestOfN(3), "the flow's run, or something that it reads, changed"),
         (vf.BestOfN(2, agent={"max_turns": 2}), "limit max_turns of role agent: was not set, now 2"),
         (vf.BestOfN(2, agent=says("x")), "model of role agent"),
         (None, "flow: was"),

@@ -256,7 +256,7 @@ class TestInASandbox:
         run = await fix(agent={"timeout": {"rollout": 1}}).run(runs("sleep 60"), progress=False)
         assert (run[0].reward, run.episodes.stop_condition[0]) == (0, "agent_timeout")
 
-    async def test_a_reward_that_the_agent_broke_is_not_rolled_again_unless_it_is_mended(self):
+    async def test_a_reward_that_the_agent_broke_is_not_rolled_again_even_if_it_is_mended(self):
         def reading(read):
             return vf.Env([vf.Task(vf.SandboxData(prompt="q"))], tools=fix().tools, rewards={"read": read})
 
@@ -269,4 +269,5 @@ class TestInASandbox:
         await resume(reading(strict), runs("echo one > answer"))
         kept = await resume(reading(strict), runs("echo 1 > answer"))
         assert (math.isnan(kept[0].reward), "invalid literal" in kept.episodes.error[0]) == (True, True)
-        assert (await resume(reading(mended), runs("echo 1 > answer")))[0].reward == 1
+        # Its saved replies rebuild the sandbox, so the model's first answer is what the mended reward gets.
+        assert (await resume(reading(mended), runs("echo 1 > answer")))[0].reward == 0

@@ -1,7 +1,6 @@
 """The totals that a run's card and its live displays show, in memory that does not grow with its episodes' size."""
 
 import dataclasses
-import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -9,7 +8,9 @@ from collections.abc import Iterable, Sequence
 from vfnb.analysis import rows
 from vfnb.analysis.outcomes import Measure, Outcome, average, by_role, repeats_of
 from vfnb.analysis.summary import Summary, Tally, summarise
+from vfnb.records.calls import Spent
 from vfnb.records.episode import Episode, Slot, slot_of
+from vfnb.store.journal import Spending, slot_and_spent
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 
@@ -31,8 +32,8 @@ class Overview:
         self.rewards: Counter[float] = Counter()
         """Episodes by reward, which is rounded so that there are few different ones."""
         self._causes: dict[str, tuple[str, str, int]] = {}
-        self.input_tokens = self.output_tokens = self.failed_calls = self.tool_errors = self.truncated = 0
-        self.cost: float | None = None
+        self.failed_calls = self.tool_errors = self.truncated = 0
+        self.spent = Spent()
         self._waiting: defaultdict[tuple[str, int, int], list[tuple[Outcome, str | None]]] = defaultdict(list)
         for entry in entries:
             self._take(entry.slot, entry.status, entry.reward, "")
@@ -46,21 +47,21 @@ class Overview:
     def add_saved(self, run: SavedRun) -> None:
         roles: set[str] = set()
 
-        def glance(row: Row, entry: Entry) -> tuple[Entry, str | None, bool, int, int, tuple[int, float, float, float]]:
+        def glance(row: Row, entry: Entry) -> tuple[Entry, str | None, bool, int, int, tuple[Slot, Spent]]:
             traces = row["traces"]
             roles.update(trace["agent"]["name"] for trace in traces)
             truncated = rows.is_truncated(rows.counted_traces(row))
             failed = sum("error" in call for trace in traces for call in trace["calls"])
             tool_errors = sum(len(trace.get("tool_errors", ())) for trace in traces)
-            return entry, rows.standing_error(row), truncated, failed, tool_errors, rows.billed(traces)
+            return entry, rows.standing_error(row), truncated, failed, tool_errors, slot_and_spent(row, entry)
 
-        for entry, error, truncated, failed, tool_errors, (_, read, written, cost) in run.collect(glance):
+        found = run.collect(glance)
+        self.spent = Spending.of(run, (glanced[-1] for glanced in found)).total()
+        for entry, error, truncated, failed, tool_errors, _ in found:
             if entry.slot[:3] not in self._waiting:
                 self.truncated += truncated
                 self.failed_calls += failed
                 self.tool_errors += tool_errors
-                if not math.isnan(read):
-                    self._add_usage(int(read), int(written), None if math.isnan(cost) else cost)
             self._take(entry.slot, entry.status, entry.reward, error)
         self.settle()
         if len(roles) > 1:
@@ -76,8 +77,6 @@ class Overview:
                 self.tool_errors += len(trace.tool_errors or ())
                 for call in trace.calls:
                     self.failed_calls += call.error is not None
-                    if usage := call.usage:
-                        self._add_usage(usage.input_tokens, usage.completion_tokens, usage.cost)
         error = None if lone and not lone.errors and not episode.errors else episode.last_error
         self._take(slot, episode.status, episode.reward, str(error) if error else None)
 
@@ -123,12 +122,6 @@ class Overview:
         self.tally.add(slot[:2], status, reward)
         if status == "scored":
             self.rewards[reward if reward in self.rewards else float(f"{reward:.3g}")] += 1
-
-    def _add_usage(self, read: int, written: int, cost: float | None) -> None:
-        self.input_tokens += read
-        self.output_tokens += written
-        if cost is not None:
-            self.cost = (self.cost or 0.0) + cost
 
     def _note_cause(self, message: str, status: str) -> None:
         key = _kind_of(message)

@@ -15,12 +15,12 @@ from vfnb.records.errors import ConfigError
 from vfnb.records.task_data import INJECTED_NAMES, TaskData, TraceTask, field_values, opening_messages, private_copy
 from vfnb.records.trace import Trace
 from vfnb.rollout.task_setup import TaskSetup
+from vfnb.rollout.versions import Versions
 from vfnb.scoring.graders import graders
 from vfnb.scoring.graders.numerals import NUMERAL, bare_quantity, quantity_of
 from vfnb.scoring.graders.reader import declarations, plain
 from vfnb.scoring.signal import SKIP, Arguments
 from vfnb.support.concurrency import call_user, is_async
-from vfnb.support.fingerprint import fingerprint
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean, one_line
 
@@ -223,7 +223,10 @@ class Reference:
         self.was_given = source is not None
         self._column = source if isinstance(source, str) else "answer"
         self._template = self._column if "{" in self._column else None
-        self.version = fingerprint(source) if callable(source) else repr(source)
+        self._source = source
+
+    def version(self, versions: Versions) -> str:
+        return versions.of(self._source) if callable(self._source) else repr(self._source)
 
     def check(self, tasks: Sequence[TaskData]) -> None:
         """Raise ConfigError for a name that the tasks lack. A task whose value is missing just has no reference."""

@@ -37,7 +37,7 @@ from vfnb.rollout.sandbox import NOTHING_HANDED
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.store import layout
 from vfnb.store.writer import LockedFolder, run_path, write_json, write_whole
-from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.fingerprint import Depth, as_version
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count, figure, one_line
 from vfnb.support.version import __version__
@@ -109,18 +109,18 @@ class Validator:
     _versions: dict[TaskSetup, str] = field(default_factory=dict)
 
     def version(self, task: AnyTask) -> str:
-        task_setup = self.unsaved.task_setup(task)
+        task_setup, versions = self.unsaved.task_setup(task), self.unsaved.versions
         if task_setup not in self._versions:
-            parts: list[Any] = [{name: hook.version for name, hook in task_setup.hooks.items()}]
+            parts: list[Any] = [{name: as_version(hook.digest()) for name, hook in task_setup.hooks.items()}]
             parts += [self.env_spec.agent.model_dump(include={"runtime", "scoring", "artifacts"}, exclude_unset=True)]
             for role in self.env_spec.flow.roles or ["agent"]:
-                parts += [(role, fingerprint(source)) for source in task_setup.for_role(role).toolbox.sources]
+                parts += [(role, versions.of(source)) for source in task_setup.for_role(role).toolbox.sources]
             if self.mode != "setup":
                 parts += [
                     {key: (bound.version, bound.signal.weight) for key, bound in task_setup.scorer.signals.items()}
                 ]
-                parts += [self.reference.version, self.threshold, *_flow_versions(self.env_spec.flow)]
-                parts += [control.version for control in task_setup.controls.all]
+                parts += [self.reference.version(versions), self.threshold, *_flow_versions(self.env_spec.flow)]
+                parts += [as_version(control.code_digest()) for control in task_setup.controls.all]
                 parts += [self.env_spec.system_prompt, rewards_tool_use(self.env_spec, task_setup)]
             self._versions[task_setup] = hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
         return self._versions[task_setup]
@@ -143,7 +143,8 @@ class Validator:
 
 
 def _flow_versions(flow: Flow) -> list[object]:
-    hooks = [flow._version(hook, Depth.EVERYTHING) for hook in ("start", "setup", "run", "finalize")]
+    digests = (flow._version(hook, Depth.EVERYTHING) for hook in ("start", "setup", "run", "finalize"))
+    hooks = [digest and as_version(digest) for digest in digests]
     settings = {name: value for name, value in vars(flow).items() if isinstance(value, str | int | float)}
     roles = {name: role.trainable for name, role in flow.roles.items()}
     return [type(flow).__name__, hooks, settings, roles, flow.headline, flow.scores_a_reply]
@@ -290,7 +291,7 @@ class ValidationStore(LockedFolder):
 
     def begin(self, validator: Validator, tasks: Sequence[AnyTask], *, resume: bool) -> list[Verdict | None]:
         """Save the settings. Returns, for each task, the saved verdict that still holds."""
-        with self._explained():
+        with self.explained():
             saved = self._read(resume=resume)
             kept = []
             for position, task in enumerate(tasks):
@@ -303,12 +304,12 @@ class ValidationStore(LockedFolder):
         return kept
 
     def append(self, verdict: Verdict) -> None:
-        with self._explained(), (self.path / layout.RESULTS).open("ab") as file:
+        with self.explained(), (self.path / layout.RESULTS).open("ab") as file:
             file.write(_line(verdict))
 
     def settle(self, verdicts: Sequence[Verdict | None], mode: Mode) -> None:
         """Leave one row for each task that has a verdict. Any other row is first made safe beside them."""
-        with self._explained():
+        with self.explained():
             rows, aside = [_line(verdict) for verdict in verdicts if verdict], self._lines(layout.SET_ASIDE)
             safe = {*rows, *aside}
             if others := [line for line in self._lines(layout.RESULTS) if line not in safe]:

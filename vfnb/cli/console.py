@@ -23,7 +23,12 @@ _WORDING: dict[str, Any] = {
     r'resume="force"': "--force",
     r'resume=True needs a name, (.*): name="(\w+)"': r"--resume needs a name, \1: --run.name \2",
     r"name='([^']*)' and resume=True": lambda match: f"--run.name {shlex.quote(match[1])} --resume",
+    r"env\.replay\(source, name='([^']*)', resume=True\)": lambda match: (
+        f"vfnb replay SOURCE --run.name {shlex.quote(match[1])} --resume"
+    ),
     r"resume=True": "--resume",
+    r"with reuse='([^']*)'": lambda match: f"with --reuse {shlex.quote(match[1])}",
+    r"\breuse=": "--reuse",
     r"name=('[^']*') must be": r"--run.name \1 must be",
     r"(with|another) output_dir\b": r"\1 -o",
     r"with n=\.": "with -n.",

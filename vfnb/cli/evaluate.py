@@ -32,16 +32,16 @@ from vfnb.rollout.context import RunContext, env_spec_of
 from vfnb.store import layout
 from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter, run_path, write_json
-from vfnb.support.text import count, one_line
+from vfnb.support.text import count, one_line, short_path
 from vfnb.tasks.selection import SelectConfig
 from vfnb.tasks.taskset import Taskset
-from vfnb.views.cards.run import short_path
 
 _BEFORE_A_START = {"configs", "logs", layout.LOCK}
 # The manifest goes last, so that what a failure leaves can still be cleaned.
 _OURS = (
     *("logs/latest", "logs/attempt_[0-9]*/eval.log", "logs/attempt_[0-9]*/", "logs/"),
     *(layout.SETTINGS, "configs/resolved/eval.tmp", "configs/resolved/", "configs/"),
+    *(f"{layout.IMAGES}/{'[0-9a-f]' * 64}.*", f"{layout.IMAGES}/", layout.SOURCE, layout.JOURNAL),
     *(layout.TRACES, f"{layout.TRACES}.tmp", layout.SET_ASIDE, layout.PARKED, "vfnb.tmp", layout.MANIFEST),
 )
 
@@ -72,6 +72,7 @@ def eval_command(arguments: Sequence[str]) -> int:
             retries=keys.retries,
             budget=keys.budget,
             executor=None if keys.workers is None else vf.Processes(keys.workers),
+            reuse=keys.reuse,
             by_command=True,
         )
         loaded, given = env.tasks, sources.given
@@ -230,7 +231,11 @@ def _clean(folder: Path) -> None:
 def _written_by_us(folder: Path) -> list[Path]:
     """The run's own files, and each folder after what it holds. Nothing behind a link is among them."""
     found = [item for pattern in _OURS for item in folder.glob(pattern) if item.parent.resolve() == item.parent]
-    return [item for item in found if not (item.is_symlink() and item.name in ("configs", "resolved", "logs"))]
+    return [
+        item
+        for item in found
+        if not (item.is_symlink() and item.name in ("configs", "resolved", "logs", layout.IMAGES))
+    ]
 
 
 def _is_our_run(folder: Path) -> bool:
@@ -272,6 +277,8 @@ def replay_command(arguments: Sequence[str]) -> int:
             concurrency=keys.max_concurrent,
             name=keys.run.name,
             output_dir=keys.output_dir,
+            budget=keys.budget,
+            resume=keys.resume,
         )
         launch = request.prepare(env_spec_of(env), env.tasks, threading.Event())
     return monitor(launch, keys)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from vfnb.cli.console import warn
 from vfnb.cli.sources import MISSING, Key, SavedConfig, Sources, Table, flag, has, merged, tables_in
-from vfnb.engine.runner import Budget
+from vfnb.engine.budget import Budget
 from vfnb.engine.settings import digest_of
 from vfnb.env import Env
 from vfnb.loading import load_config
@@ -135,6 +135,7 @@ class EvalKeys(PolicyKeys):
     workers: int | None = Field(default=None, ge=1)
     retries: RetryConfig = RetryConfig()
     budget: Budget | None = None
+    reuse: str | None = None
     clean: bool = False
     rich: RichConfig | None = RichConfig()
     verbose: bool = False
@@ -147,6 +148,8 @@ class ReplayKeys(CommonKeys):
     repeats: int = Field(default=1, ge=1)
     only: Literal["all", "unscored"] = "all"
     tasks: Literal["saved", "current"] = "saved"
+    budget: Budget | None = None
+    resume: bool = False
     output_dir: str | None = None
     run: RunConfig = RunConfig()
     rich: RichConfig | None = RichConfig()

@@ -70,6 +70,7 @@ run:
   --budget.tokens N        stop at a cap; also --budget.cost X
   -o DIR, --run.name NAME  the run goes in DIR/NAME (default: runs, a made-up name)
   --resume [RUN]           make only what the run still owes, with its saved config
+  --reuse RUN              make a new run that pays only for what RUN did not ask
   --force                  go on although the settings or the environment differ
   --clean                  delete the named run first
   --dry-run                check everything, print the config, call no model
@@ -99,6 +100,8 @@ options:
   --taskset.task.* VALUE   change rewards, metrics and judges
   -c N                     episodes in flight (default: 64)
   -o DIR, --run.name NAME  where the new run goes (default: beside RUN)
+  --resume                 finish the replay that --run.name names
+  --budget.tokens N        stop at a cap on what judges spend; also --budget.cost X
   --no-rich, --rich.show-logs, -v, --json   as for eval
 {_SYNTAX}"""
 

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -11,11 +12,36 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mappin
 from dataclasses import dataclass, field
 from typing import Any
 
-from vfnb.engine.resume import Resume, ResumeState, SavedEpisodes
-from vfnb.engine.runner import Budget, EpisodeRunner, Executor, LocalRunner, PreparedRun, make_plan
-from vfnb.engine.scheduler import EpisodeEnded, EpisodeSource, Event, Notice, RunEnded, Scheduler, Tick, Work
-from vfnb.engine.settings import MOVED, RECORD, model_keys, resolve_settings, task_keys
+from vfnb.engine.budget import Budget, BudgetKeeper
+from vfnb.engine.journal import Journal, saved_replies
+from vfnb.engine.resume import Resume, ResumeState, SavedEpisodes, adopt_versions
+from vfnb.engine.reuse import ReusedRun
+from vfnb.engine.runner import EpisodeRunner, Executor, LocalRunner, PreparedRun, make_plan
+from vfnb.engine.scheduler import (
+    EpisodeAbandoned,
+    EpisodeEnded,
+    EpisodeSource,
+    Event,
+    Notice,
+    RunEnded,
+    RunStarted,
+    Scheduler,
+    Tick,
+    Work,
+)
+from vfnb.engine.settings import (
+    RECORD,
+    in_words,
+    model_keys,
+    moves,
+    resolve_settings,
+    saved_model_digest,
+    task_keys,
+    with_unselected_hooks,
+)
+from vfnb.models.journal import judge_replies
 from vfnb.models.model import Model, checked_model, sharing_connections
+from vfnb.records.calls import Spent
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, RunRef, Slot, slot_of, to_row
 from vfnb.records.errors import (
@@ -33,12 +59,12 @@ from vfnb.records.trace import Trace
 from vfnb.rollout.config import capped_sampling
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.store import layout
-from vfnb.store.saved_run import SavedRun
+from vfnb.store.journal import Spending, spent_on
+from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter, refuse_if_foreign, run_path
 from vfnb.support.concurrency import in_thread
-from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import count, redact
+from vfnb.support.text import count, redact, short_path
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset, whole_number
@@ -57,6 +83,7 @@ class Recorder:
     """Writes a run's events to its folder. With `supersedes`, rows replace earlier ones, and the file is compacted."""
 
     writer: RunWriter
+    journal: Journal
     supersedes: bool
     _appended: bool = False
     _unsynced: bool = False
@@ -66,9 +93,18 @@ class Recorder:
     def __call__(self, event: Event) -> None:
         if type(event) is EpisodeEnded:
             self._appended = self._unsynced = True
-            self.writer.append(event.row or to_row(event.episode))
+            has_row = False
+            try:
+                self.writer.append(event.row or to_row(event.episode))
+                has_row = True
+            finally:
+                self.journal.close(event.episode, has_row=has_row)
+        elif type(event) is EpisodeAbandoned:
+            self.journal.close(event.episode, has_row=False)
         elif type(event) is Tick:
             self._sync_now_and_then()
+        elif type(event) is RunStarted:
+            self.journal.start()
         elif type(event) is Notice and event.text not in self.writer.manifest.notes:
             self.writer.manifest.notes.append(event.text)
         elif type(event) is RunEnded:
@@ -78,13 +114,18 @@ class Recorder:
         if self._syncing and self._syncing.done():
             finished, self._syncing = self._syncing, None
             finished.result()
-        if self._unsynced and self._syncing is None and time.monotonic() - self._synced_at > _SYNC_SECONDS:
-            self._unsynced, self._synced_at = False, time.monotonic()
-            self._syncing = in_thread(self.writer.sync)
+        if self.journal.fault:
+            with self.writer.explained():
+                raise self.journal.fault
+        is_due = self._syncing is None and time.monotonic() - self._synced_at > _SYNC_SECONDS
+        if is_due and (self._unsynced or self.journal.file.is_unsynced):
+            self._unsynced = self.journal.file.is_unsynced = False
+            self._synced_at, self._syncing = time.monotonic(), in_thread(self.writer.sync)
 
     def _finish(self, event: RunEnded) -> None:
         if self._syncing and not self._syncing.cancel():
             self._syncing.exception()  # Marks it as seen; `finish` syncs again.
+        self.journal.end()
         manifest, error = self.writer.manifest, event.error
         manifest.state = event.state
         if error:
@@ -108,14 +149,22 @@ def warn_of_failure(event: Event) -> None:
 class Launch:
     """A run that is ready to start: its scheduler, and its folder, which is locked."""
 
-    def __init__(self, source: EpisodeSource, concurrency: int, writer: RunWriter, *, supersedes: bool = False) -> None:
+    def __init__(
+        self, source: EpisodeSource, concurrency: int, writer: RunWriter, journal: Journal, *, supersedes: bool
+    ) -> None:
         self.scheduler = Scheduler(source, concurrency)
-        self.scheduler.subscribers += [Recorder(writer, supersedes), warn_of_notices]
+        self.scheduler.subscribers += [Recorder(writer, journal, supersedes), warn_of_notices]
         self.saved = SavedRun(writer.path, writer.manifest, writer.unsaved)
 
     def discard(self) -> None:
         for subscriber in self.scheduler.subscribers:
             subscriber(RunEnded("stopped"))
+
+
+def open_journal(writer: RunWriter) -> Journal:
+    """Call it once the run's rows are in order."""
+    with writer.explained():
+        return Journal(writer.path, Spending.of(SavedRun(writer.path, writer.manifest)))
 
 
 async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Launch:
@@ -146,6 +195,7 @@ class RunRequest:
     retries: Any
     budget: Any
     executor: Executor | None = None
+    reuse: Any = None
     by_command: bool = field(default=False, kw_only=True)
     """Whether the Env is just what its config makes. In Python it may have been changed after it was loaded."""
 
@@ -160,6 +210,7 @@ class RunRequest:
                 "executor must be vf.Processes(2), vf.Ray() or, for an env server, vf.Remote(server.address); "
                 f"not {self.executor!r}."
             )
+        self.reuse = None if self.reuse is None else SavedRun.of(self.reuse)
         self.n = None if self.n is None else whole_number(self.n, "n", least=1)
         self.rollouts = whole_number(self.rollouts, "rollouts", least=1)
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
@@ -172,10 +223,12 @@ class RunRequest:
 
     def resolve(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> PreparedRun:
         """Check all that can be checked without touching the disk."""
+        path = run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])
+        if self.resume:
+            adopt_versions(path)
         context = RunContext(env_spec.for_taskset(taskset), self.model, self.sampling)
         plan = make_plan(taskset, self.n, self.rollouts, context, abandoned)
         context.check()
-        path = run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])
         sampling = merge_sampling(self.model.sampling, self.sampling)
         about_model, model_gaps = model_keys(self.model)
         about_tasks, selection, task_gaps = task_keys(env_spec, taskset, self.n, plan.tasks)
@@ -200,27 +253,54 @@ class RunRequest:
         return self.executor._runner(prepared) if self.executor else LocalRunner(prepared)
 
     def launch(self, prepared: PreparedRun, abandoned: threading.Event) -> Launch:
-        context, plan, settings, runner = prepared.context, prepared.plan, prepared.config, self.runner(prepared)
+        context, runner = prepared.context, self.runner(prepared)
         writer = RunWriter(prepared.path)
         try:
             manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
             context.setups.count_edits(manifest.edits)
-            found = ResumeState()
+            found, before = ResumeState(), {}
             if any(item.name != layout.LOCK for item in writer.path.iterdir()):
-                found = SavedEpisodes(writer, manifest.id).resume(prepared, self.resume, abandoned)
-            manifest.caveats += found.caveats
-            fresh = {"name": writer.path.name, "state": "running", "planned": len(plan), "error": None, "notes": []}
+                found = SavedEpisodes(writer, manifest).resume(prepared, self.resume, abandoned)
+                before = layout.read_settings(writer.path).get(RECORD, {})
+            reused = self._reused_run(prepared, manifest, found)
+            manifest.caveats = list(dict.fromkeys([*manifest.caveats, *found.caveats, *found.moves]))
+            manifest.versions |= context.versions.aliases
+            fresh: dict[str, Any] = {"name": writer.path.name, "state": "running", "error": None, "notes": []}
+            fresh |= {"planned": len(prepared.plan), "is_resumed": bool(manifest.source)}
+            settings = prepared.config | {RECORD: with_unselected_hooks(before, prepared.config[RECORD])}
             writer.begin(manifest.model_copy(update=fresh), settings)
+            journal = open_journal(writer)
         except BaseException:
             writer.close(tidy=True)
             raise
-        source = NewEpisodes(prepared, runner, found, self.budget, writer.manifest)
-        launch = Launch(source, self.concurrency, writer, supersedes=bool(found.failed or found.to_rescore))
+        source = NewEpisodes(prepared, runner, found, self.budget, writer.manifest, journal, reused, before)
+        launch = Launch(source, self.concurrency, writer, journal, supersedes=bool(found.failed or found.to_rescore))
         for text in [*found.caveats, *found.warnings, *context.env_spec.redefinitions()]:
-            launch.scheduler.notify(text, is_warning=not text.startswith(MOVED))
-        for text in found.notes:
+            launch.scheduler.notify(text)
+        for text in [*found.moves, *found.notes]:
             launch.scheduler.notify(text, is_warning=False)
         return launch
+
+    def _reused_run(self, prepared: PreparedRun, manifest: layout.Manifest, found: ResumeState) -> ReusedRun | None:
+        """The run that `reuse` names, or else that an earlier start drew on. What is to be said goes in `found`."""
+        source, owes = self.reuse, len(found.reused) + len(found.to_rescore) < len(prepared.plan)
+        if source and source.path != prepared.path:
+            manifest.reuse = os.path.relpath(source.path, prepared.path)
+        elif owes and (earlier := manifest.reuse or (manifest.source and os.path.join("..", manifest.source))):
+            path = (prepared.path / earlier).resolve()
+            source = SavedRun.open(path) if is_run(path) else None
+            if manifest.reuse and not source:
+                found.warnings.append(f"{short_path(path)} is gone, so its replies cannot be reused. See reuse=.")
+        if not (source and owes) or source.path == prepared.path:
+            return None
+        reused = ReusedRun(source, prepared)
+        found.moves += moves(source.settings().get(RECORD, {}), prepared.config[RECORD], with_tools=False)
+        found.notes += [
+            f"No reply of the function {name} is reused, since something that it reads has changed. If it is the "
+            "same model, give from_function a name."
+            for name in sorted(reused.edited_models)
+        ]
+        return reused
 
     def check_folder(self, prepared: PreparedRun) -> None:
         """Raise what `launch` would about the executor and the run's folder, and leave its rows as they are."""
@@ -229,7 +309,7 @@ class RunRequest:
         if (prepared.path / layout.TRACES).exists():
             with contextlib.closing(RunWriter(prepared.path)) as writer:
                 manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
-                SavedEpisodes(writer, manifest.id).check(prepared.config[RECORD], self.resume)
+                SavedEpisodes(writer, manifest).check(prepared.config[RECORD], self.resume)
 
 
 @dataclass
@@ -264,8 +344,15 @@ class NewEpisodes(EpisodeSource):
     found: ResumeState
     budget: Budget | None
     manifest: layout.Manifest
+    journal: Journal
+    reused_run: ReusedRun | None
+    saved_record: dict[str, Any]
+    """That of the start before this one."""
 
     def __post_init__(self) -> None:
+        self.spent = self.journal.spent
+        self._keepers: dict[bool, BudgetKeeper] = {}
+        """One for the episodes that are only scored again, which cost far less, and one for the rest."""
         self.context, self.plan = self.prepared.context, self.prepared.plan
         self._rescorer = self.runner if self.runner.can_rescore else LocalRunner(self.prepared)
         self.reused = list(self.found.reused.values())
@@ -281,6 +368,10 @@ class NewEpisodes(EpisodeSource):
     @contextlib.asynccontextmanager
     async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
         self._scheduler = scheduler
+        if self.budget:
+            keeper = functools.partial(BudgetKeeper, self.budget, self.journal, scheduler, self._how_to_resume)
+            self._keepers = {is_played: keeper(knows_earlier=is_played) for is_played in (False, True)}
+            self.journal.on_close = self._count
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             stack.callback(self._say_what_went_wrong)
             if self.found.to_rescore and self._rescorer is not self.runner:
@@ -290,26 +381,13 @@ class NewEpisodes(EpisodeSource):
             yield stack.enter_context(contextlib.closing(self._work()))
 
     def admits(self, in_flight: int) -> bool:
-        # Those that are only to be scored again come first, and no budget holds them back.
-        if (
-            self.budget is None
-            or self._scheduler.unstarted > self._to_play
-            or self.found.spending.has_room(self.budget, in_flight)
-        ):
-            return True
-        if not in_flight:
-            used = self.found.spending.in_words(self.budget)
-            self._scheduler.notify(
-                f"Stopped at the budget, having used {used}. To go on, raise it and {self._how_to_resume}."
-            )
-            self._scheduler.halt()
-        return False
+        # Those that are only to be scored again come first.
+        return not self._keepers or self._keepers[self._scheduler.unstarted <= self._to_play].admits(in_flight)
 
     def review(self, episode: Episode) -> bool:
+        self.context.versions.note_an_episode()
         if slot_of(episode) in self.found.to_rescore:
             return True
-        if self.budget:
-            self._count_spending(episode, self.budget)
         self._replies.update(_replies(episode))
         if episode.ok:
             self._explain_missing_rewards(episode)
@@ -354,16 +432,8 @@ class NewEpisodes(EpisodeSource):
                     )
                 self._scheduler.notify(f"Some episodes are unscored because {cause}.", is_warning=False)
 
-    def _count_spending(self, episode: Episode, budget: Budget) -> None:
-        usage = episode.usage
-        self.found.spending.add(usage)
-        if episode.status == "failed" or not any(trace.num_turns for trace in episode.traces):
-            return
-        if usage is None:
-            self._scheduler.halt(ConfigError("The budget cannot be kept: this model reports no token counts."))
-        elif budget.cost and usage.cost is None:
-            fix = 'Give prices per million tokens: vf.Model(..., prices={"input": 0.4, "output": 1.6}).'
-            self._scheduler.halt(ConfigError(f"The budget cannot be kept: this endpoint reports no cost. {fix}"))
+    def _count(self, episode: Episode, paid: Spent) -> None:
+        self._keepers[slot_of(episode) not in self.found.to_rescore].count(episode, paid)
 
     def _say_what_went_wrong(self) -> None:
         if self._failed and not self._finished and not self.runner.fatal:
@@ -371,33 +441,44 @@ class NewEpisodes(EpisodeSource):
             self._scheduler.notify(
                 f"No {which} finished: {count(self._failed, 'episode')} failed. {self._last_failure}"
             )
-        if not isinstance(self.runner, LocalRunner):
-            return  # Other runners work on copies, which no cell can change.
-        # No cell runs during a run in the foreground, so data that changed then was changed by the run's own tools.
-        depth = Depth.EVERYTHING if self._scheduler.is_in_background else Depth.CONSTANTS
-        for task_setup in self.context.setups.all():
-            for bound in task_setup.scorer.signals.values():
-                if bound.was_edited(depth):
-                    self.manifest.edits[bound.key] = self.manifest.edits.get(bound.key, 0) + 1
-                    self._scheduler.notify(
-                        f"Something that the {bound.label} reads was changed during the run, so its scores may "
-                        f"come from two versions. To score them all again, {self._how_to_resume}."
-                    )
+        self.manifest.versions |= self.context.versions.aliases
+        for _, key in self.context.versions.edited:
+            kind = key.partition("/")[0]
+            change = f"Something that the {in_words(key)} reads changed during the run. Unless it did that itself,"
+            if kind in ("reward", "metric"):
+                self.manifest.edits[key] = self.manifest.edits.get(key, 0) + 1
+                text = f"{change} its scores come from two versions. To score them all again, {self._how_to_resume}."
+            else:
+                text = f"{change} the episodes come from two versions. Run under another name with reuse= to be sure."
+                self.manifest.caveats.append(text)
+            self._scheduler.notify(text)
 
     def _work(self) -> Generator[Work, None, None]:
-        if self.found.to_rescore:
-            with SavedRun(self.prepared.path, self.manifest).snapshot() as (entries, load):
-                by_slot = {entry.slot: entry for entry in entries}
-                for task, slot in self.plan:
-                    if slot in self.found.to_rescore:
-                        episode = load(by_slot[slot])
-                        yield episode, self._rescorer.rescore(task, episode)
+        found, open_journal = self.found, self.journal.open
         env, run = EnvRef(id=self.context.env_spec.name), RunRef(id=self.manifest.id, name=self.manifest.name)
-        for task, slot in self._owed_slots():
-            episode = Episode(
-                env=env, run=run, task=task_record(task), occurrence=slot.occurrence, rollout=slot.rollout
-            )
-            yield episode, self.runner.play(task, episode)
+        with contextlib.ExitStack() as stack:
+            reused_for = stack.enter_context(self.reused_run.opened()) if self.reused_run else lambda slot: ()
+            if found.to_rescore or found.failed:
+                entries, load = stack.enter_context(SavedRun(self.prepared.path, self.manifest).snapshot())
+                rows = {entry.slot: entry for entry in entries}
+            for task, slot in (item for item in self.plan if item[1] in found.to_rescore) if found.to_rescore else ():
+                episode = load(rows[slot])
+                episode.spent = spent_on(episode)
+                journal = open_journal(slot, episode, (), judge_replies(episode), is_new=False)
+                yield episode, self._rescorer.rescore(task, journal)
+            for task, slot in self._owed_slots():
+                episode = Episode(
+                    env=env, run=run, task=task_record(task), occurrence=slot.occurrence, rollout=slot.rollout
+                )
+                in_row = []
+                if slot in found.failed:
+                    failed = load(rows[slot])
+                    episode.spent = spent_on(failed)
+                    in_row = saved_replies(failed, functools.partial(saved_model_digest, self.saved_record))
+                journal = open_journal(
+                    slot, episode, reused_for(slot), in_row, is_new=True, from_scratch=slot in found.from_scratch
+                )
+                yield episode, self.runner.play(task, journal)
 
     def _owed_slots(self) -> Iterator[tuple[AnyTask, Slot]]:
         """Those that failed before come last, so that a few hopeless tasks cannot stop the run again and again."""

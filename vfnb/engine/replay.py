@@ -8,19 +8,25 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from pydantic import ValidationError
 
-from vfnb.engine.launch import Launch
-from vfnb.engine.resume import SavedEpisodes
+from vfnb.engine.budget import Budget, BudgetKeeper
+from vfnb.engine.journal import Journal
+from vfnb.engine.launch import Launch, open_journal
+from vfnb.engine.recheck import changed_signals
+from vfnb.engine.resume import SavedEpisodes, adopt_versions
 from vfnb.engine.runner import Abandoned
 from vfnb.engine.scheduler import EpisodeSource, Scheduler, Work
-from vfnb.engine.settings import replayed_config
+from vfnb.engine.settings import RECORD, in_words, replayed_config, scoring_differences
+from vfnb.models.journal import SlotJournal, judge_replies
 from vfnb.models.model import sharing_connections
-from vfnb.records.config import explain
-from vfnb.records.episode import Episode, RunRef
-from vfnb.records.errors import ConfigError
+from vfnb.records.calls import Spent
+from vfnb.records.config import as_config, explain
+from vfnb.records.episode import Episode, RunRef, Slot
+from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.records.state import State, StateNotSaved, restore_state
 from vfnb.records.task_data import FRAMEWORK_FIELDS, RowData, prompt_identity, to_json
 from vfnb.records.trace import INHERITED, Reward, SignalRun, Trace, has_whole_transcript, new_id
@@ -34,6 +40,7 @@ from vfnb.scoring.signal import as_signals
 from vfnb.store import layout
 from vfnb.store.foreign_folder import plugged_rewards
 from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX, WEIGHTS_FOLDED_IN
+from vfnb.store.journal import spent_on
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import RunWriter, run_path
@@ -112,6 +119,8 @@ class ReplayRequest:
     concurrency: int
     name: str | None
     output_dir: str | os.PathLike[str] | None
+    budget: Any = None
+    resume: bool = False
 
     def __post_init__(self) -> None:
         if self.only not in ("all", "unscored"):
@@ -125,10 +134,16 @@ class ReplayRequest:
                 "that there are, so the run would mix two ways of scoring."
             )
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
+        self.budget = None if self.budget is None else as_config(Budget, self.budget, "budget")
+        if self.resume not in (True, False) or (self.resume and self.name is None):
+            raise ConfigError('A replay is resumed with resume=True and its name, such as name="rescored".')
 
     def prepare(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> Launch:
         if self.rewards is not None:
             env_spec = replace(env_spec, rewards=as_signals(self.rewards, "reward"), replace_rewards=True)
+        path = self._path()
+        if self.resume:
+            adopt_versions(path)
         context = RunContext(env_spec.for_taskset(taskset))
         context.check()
         saved_tasks: dict[str, Row] = {}
@@ -144,9 +159,19 @@ class ReplayRequest:
         tasks, edited = match_tasks(saved_tasks, taskset, abandoned, use_edited=self.tasks == "current")
         for task in tasks.values():
             context.setups.of(task).scorer.check(task.data)
-        writer = self._begin(context, len(entries) * self.repeats, copies * self.repeats)
-        run = RunRef(id=writer.manifest.id, name=writer.manifest.name)
-        launch = Launch(ReplayedEpisodes(self, entries, tasks, context, run), self.concurrency, writer)
+        source = self.source.manifest()
+        planned = max(len(entries), self.source.planned() // source.repeats * copies) * self.repeats
+        manifest = layout.Manifest(name=path.name, source=self.source.path.name, caveats=source.caveats)
+        manifest.planned, manifest.repeats = planned, copies * self.repeats
+        writer = RunWriter(path)
+        try:
+            self._begin(writer, manifest, context, tasks, abandoned)
+            journal = open_journal(writer)
+            episodes = ReplayedEpisodes(self, entries, tasks, context, SavedRun(path, writer.manifest), journal)
+        except BaseException:
+            writer.close(tidy=True)
+            raise
+        launch = Launch(episodes, self.concurrency, writer, journal, supersedes=bool(episodes.unscored))
         if edited and self.tasks == "saved":
             launch.scheduler.notify(
                 f"This Env has other fields for {count(edited, 'saved task')} with the same prompt. The saved fields "
@@ -156,34 +181,68 @@ class ReplayRequest:
             launch.scheduler.notify(text)
         return launch
 
-    def _begin(self, context: RunContext, rows: int, repeats: int) -> RunWriter:
-        source, source_folder = self.source.path, self.source.path.parent
-        usual = "runs" if self.source.foreign else source_folder
-        output_dir = usual if self.output_dir is None else self.output_dir
-        path = run_path(output_dir, self.name, *source.name.split("--")[:2], "replay")
+    def _output_dir(self) -> str | os.PathLike[str]:
+        usual = "runs" if self.source.foreign else self.source.path.parent
+        return usual if self.output_dir is None else self.output_dir
+
+    def _path(self) -> Path:
+        source = self.source.path
+        path = run_path(self._output_dir(), self.name, *source.name.split("--")[:2], "replay")
         if path == source or (self.source.foreign and path.is_relative_to(source)):
             raise ConfigError(
                 "A replay makes a new run and leaves its source untouched. Choose another name or output_dir."
             )
-        config = self.source.settings()
-        if output_dir is source_folder:
+        return path
+
+    def _begin(
+        self,
+        writer: RunWriter,
+        manifest: layout.Manifest,
+        context: RunContext,
+        tasks: dict[str, AnyTask],
+        abandoned: threading.Event,
+    ) -> None:
+        config, output_dir = self.source.settings(), self._output_dir()
+        if self.output_dir is None and not self.source.foreign:
             # As the user wrote it, so that a run that is shared does not name a folder of this machine.
             output_dir = config.get("output_dir", output_dir)
-        settings = replayed_config(config, context, str(output_dir), path.name)
-        writer = RunWriter(path)
-        try:
-            before = self.source.manifest()
-            planned = max(rows, self.source.planned() // before.repeats * repeats)
-            manifest = layout.Manifest(
-                name=path.name, source=source.name, planned=planned, repeats=repeats, caveats=before.caveats
-            )
-            SavedEpisodes(writer, manifest.id).refuse_if_any()
-            writer.rewrite(kept=())
-            writer.begin(manifest, settings)
-        except BaseException:
-            writer.close(tidy=True)
-            raise
-        return writer
+        settings = replayed_config(config, context, str(output_dir), writer.path.name)
+        settings[RECORD]["replay"] = {"source": self.source.manifest().id, "only": self.only, "tasks": self.tasks}
+        earlier, saved = writer.saved_manifest(), SavedRun(writer.path, manifest)
+        if not (self.resume and earlier):
+            SavedEpisodes(writer, manifest).refuse_if_any("choose another name", "pass resume=True to continue it")
+        elif saved.entries():
+            if changes := self._differences(saved, earlier, manifest, settings[RECORD]) or [
+                f"the {in_words(key)} now gives other scores" for key in _recheck(saved, context, tasks, abandoned)
+            ]:
+                listed = "".join(f"\n  {change}" for change in changes)
+                raise ResumeError(
+                    f"Replay {writer.path.name!r} cannot be resumed, because its settings differ:{listed}\n"
+                    "Restore them, or replay under another name."
+                )
+            manifest.id, manifest.created, manifest.versions = earlier.id, earlier.created, earlier.versions
+        writer.rewrite(kept={entry.offset for entry in saved.entries()})
+        manifest.versions |= context.versions.aliases
+        writer.begin(manifest, settings)
+
+    def _differences(self, saved: SavedRun, earlier: layout.Manifest, now: layout.Manifest, record: Row) -> list[str]:
+        before = saved.settings().get(RECORD, {})
+        if earlier.source != now.source or earlier.is_resumed or "signals" not in before.get("env", {}):
+            return [f"it is not a replay of {now.source!r} alone"]
+        old = before.get("replay", record["replay"]) | {"repeats": earlier.repeats}
+        new = record["replay"] | {"repeats": now.repeats}
+        if self.source.foreign or not (self.source.path / layout.MANIFEST).exists():
+            new["source"] = old["source"]  # It has no id of its own.
+        lines = [f"{key}: was {old.get(key)}, now {value}" for key, value in new.items() if old.get(key) != value]
+        return lines + scoring_differences(before, record)
+
+
+def _recheck(saved: SavedRun, context: RunContext, tasks: dict[str, AnyTask], abandoned: threading.Event) -> list[str]:
+    by_hash = {task.hash: task for task in tasks.values()}
+    with saved.snapshot() as (entries, load):
+        known = (entry for entry in entries if entry.slot.hash in by_hash)
+        episodes = ((by_hash[entry.slot.hash], functools.partial(load, entry)) for entry in known)
+        return sorted(changed_signals(context, episodes, abandoned))
 
 
 def _note_task(row: Row, entry: Entry, tasks: dict[str, Row]) -> Entry:
@@ -213,43 +272,77 @@ class ReplayedEpisodes(EpisodeSource):
     entries: list[Entry]
     tasks: dict[str, AnyTask]
     context: RunContext
-    run: RunRef
+    saved: SavedRun
+    """The replay's own folder, which has rows if it is resumed."""
+    journal: Journal
 
     def __post_init__(self) -> None:
-        self.owed = len(self.entries) * self.request.repeats
+        rows = {entry.slot: entry for entry in self.saved.entries()}
+        self.unscored = {slot: entry for slot, entry in rows.items() if entry.status == "unscored"}
+        self.reused = [entry for slot, entry in rows.items() if slot not in self.unscored]
+        self._done = rows.keys() - self.unscored.keys()
+        self.owed, self.spent = sum(1 for _ in self._copies()), self.journal.spent
+        self._manifest = self.saved.writers_manifest or self.saved.manifest()
+        self._run = RunRef(id=self._manifest.id, name=self._manifest.name)
         self._unfinished: set[str] = set()
+        self._keeper: BudgetKeeper | None = None
         self._inheritance = Inheritance(self.context, plugged_rewards(self.request.source.settings()))
+
+    def _copies(self) -> Iterator[tuple[Slot, Slot]]:
+        """The source's slot and the replay's, for each that is owed."""
+        for entry, repeat in itertools.product(self.entries, range(self.request.repeats)):
+            slot, task = entry.slot, self.tasks.get(entry.slot.hash)
+            own = Slot(
+                task.hash if task else slot.hash, *slot[1:3], repeat if self.request.only == "all" else slot.repeat
+            )
+            if own not in self._done:
+                yield slot, own
 
     @contextlib.asynccontextmanager
     async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
+        if budget := self.request.budget:
+            way_on = f"replay again with name={self.saved.path.name!r} and resume=True"
+            self._keeper = BudgetKeeper(budget, self.journal, scheduler, way_on, knows_earlier=True)
+            self.journal.on_close = self._keeper.count
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             entries, load = stack.enter_context(self.request.source.snapshot())
+            self._load_own = stack.enter_context(self.saved.snapshot())[1]
+            stack.callback(lambda: self._manifest.versions.update(self.context.versions.aliases))
             await self.context.open(stack, scheduler.notify, to_play=False)
             # A live source may have grown or been compacted since it was checked.
             current = {entry.slot: entry for entry in entries}
-            copies = itertools.product(self.entries, range(self.request.repeats))
-            yield (self._work(load(current[entry.slot]), repeat) for entry, repeat in copies if entry.slot in current)
+            yield (self._work(load(current[slot]), own) for slot, own in self._copies() if slot in current)
         for text in self._inheritance.notices():
             scheduler.notify(text)
+
+    def admits(self, in_flight: int) -> bool:
+        return self._keeper is None or self._keeper.admits(in_flight)
 
     def review(self, episode: Episode) -> bool:
         """One that a stop cut short may still hold the source's scores, and the source has its transcript."""
         return episode.id not in self._unfinished
 
-    def _work(self, episode: Episode, repeat: int) -> Work:
+    def _work(self, episode: Episode, slot: Slot) -> Work:
         if self.request.only == "all":
-            episode.repeat = repeat if self.request.repeats > 1 else None
-        if repeat:
-            episode.id = new_id()
-            for trace in episode.traces:
-                trace.id = new_id()
+            episode.repeat = slot.repeat if self.request.repeats > 1 else None
+            if slot.repeat:
+                episode.id = new_id()
+                for trace in episode.traces:
+                    trace.id = new_id()
         self._unfinished.add(episode.id)
-        episode.run = self.run
-        return episode, self._rescore(episode)
+        # Repeats are there to ask the same question again.
+        reused = [replace(one, is_reused=True) for one in judge_replies(episode) if self.request.repeats == 1]
+        earlier = self._load_own(self.unscored[slot]) if slot in self.unscored else None
+        episode.run, episode.spent = self._run, spent_on(earlier) if earlier else Spent()
+        own = judge_replies(earlier) if earlier else []
+        journal = self.journal.open(slot, episode, reused, own, is_new=False)
+        return episode, self._rescore(journal)
 
-    async def _rescore(self, episode: Episode) -> None:
+    async def _rescore(self, journal: SlotJournal) -> None:
+        episode = journal.episode
         if (task := self.tasks.get(episode.task.hash or "")) is not None:
-            await self._rescore_episode(task, episode)
+            with journal:
+                await self._rescore_episode(task, episode)
         self._unfinished.discard(episode.id)
 
     async def _rescore_episode(self, task: AnyTask, episode: Episode) -> None:

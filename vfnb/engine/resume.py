@@ -1,20 +1,24 @@
 """Works out what a saved run still owes, and puts its files in order."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
-from vfnb.engine.runner import Abandoned, Plan, PreparedRun, Spending
-from vfnb.engine.settings import MOVED, RECORD, Settings, cautions, differences
+from vfnb.engine.recheck import SavedEpisode, changed_signals
+from vfnb.engine.runner import Abandoned, Plan, PreparedRun
+from vfnb.engine.settings import RECORD, Settings, differences, doubts, in_words, moves
+from vfnb.models.journal import judge_replies, keep_replies
 from vfnb.records.episode import Episode, Slot, fault_owner, to_row
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.state import restore_state
 from vfnb.records.task_data import prompt_identity, to_json
 from vfnb.records.trace import Trace
 from vfnb.rollout.context import RunContext
-from vfnb.rollout.flows.base import flow_name
+from vfnb.rollout.flows.base import flow_name, judge_was_down
 from vfnb.rollout.rescoring import agent_tasks, owes_scores, update_roles
 from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import BoundSignal, lost_state_read_by, unfinished
@@ -23,7 +27,8 @@ from vfnb.store.reader import Entry, RowReader, parse_episode, parse_row
 from vfnb.store.saved_run import SavedRun, describe_damage
 from vfnb.store.writer import RunWriter, release_rescued, rescued_rows
 from vfnb.support.concurrency import wait
-from vfnb.support.text import count
+from vfnb.support.fingerprint import aliases
+from vfnb.support.text import count, short_path
 from vfnb.tasks.selection import AnyTask
 
 Resume = bool | Literal["force"]
@@ -37,80 +42,123 @@ class ResumeState:
     reused: dict[Slot, Entry] = field(default_factory=dict)
     to_rescore: set[Slot] = field(default_factory=set)
     failed: set[Slot] = field(default_factory=set)
-    spending: Spending = field(default_factory=Spending)
+    from_scratch: set[Slot] = field(default_factory=set)
+    """Those of the failed that are to have another try, and not their saved replies."""
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     """Warnings that stay with the run."""
+    moves: list[str] = field(default_factory=list)
+    """Notes that stay with the run."""
     suspect: int = 0
     """Episodes that scoring alone cannot finish, and whose fault may be the policy's."""
+
+
+def adopt_versions(path: Path) -> None:
+    """Learn which digests stood for which versions in a saved run. Call it before this start takes its own."""
+    if (path / layout.MANIFEST).exists():
+        aliases.update(layout.read_manifest(path).versions)
 
 
 class SavedEpisodes:
     """Everything that a run's directory holds, and anything that its disk would not take."""
 
-    def __init__(self, writer: RunWriter, run_id: str) -> None:
-        self._writer = writer
-        self._run_id = run_id
+    def __init__(self, writer: RunWriter, manifest: layout.Manifest) -> None:
+        self._writer, self._edits = writer, manifest.edits
+        self._run_id = run_id = manifest.id
+        self._is_forced = False
+        self._moves: list[str] = []
+        place = short_path(writer.path)
+        self._with_reuse = f"run under another name with reuse={place!r}, which pays only for requests that differ"
         self._current = RowReader(writer.path / layout.TRACES, rescued_rows(run_id))
         self._parked = RowReader(writer.path / layout.PARKED)
 
     def refuse_if_any(self, *ways_on: str) -> None:
         if rows := self._count_rows():
             path = self._writer.path
-            ways = [*ways_on, "choose another name", f"read it with vf.open_run({str(path)!r})"]
+            ways = [*ways_on, f"read it with vf.open_run({str(path)!r})"]
             raise ResumeError(f"Run {path.name!r} already has {count(rows, 'episode')}. Either {', or '.join(ways)}.")
 
     def check(self, now: Settings, resume: Resume) -> list[str]:
         """Refuse to mix unlike episodes. Returns caveats about what is let through."""
         path, manifest = self._writer.path, self._writer.saved_manifest()
         if not resume:
-            self.refuse_if_any("pass resume=True to continue it")
+            self.refuse_if_any("pass resume=True to continue it", self._with_reuse)
         if manifest and manifest.repeats > 1:
             raise ResumeError(f"Run {path.name!r} is a replay with repeats. Resume its source, {manifest.source!r}.")
+        if resume and manifest and manifest.source and manifest.state != "finished" and not manifest.is_resumed:
+            raise ResumeError(
+                f"Run {path.name!r} is a replay of {manifest.source!r} that has not finished, and a run would ask the "
+                f"model for the rest. Finish it with env.replay(source, name={path.name!r}, resume=True)."
+            )
         if manifest is None and self._count_rows():
             SavedRun.open(path)  # Raises for rows that neither vfnb nor verifiers wrote.
         if all(entry.status == "failed" for entry in [*self._parked.entries(), *self._current.entries()]):
             return []
         before = layout.read_settings(path).get(RECORD, {})
         changes = differences(before, now) if before else [f"everything may: {layout.SETTINGS} is missing"]
-        if changes and resume != "force":
-            listed = "".join(f"\n  {change}" for change in changes)
-            raise ResumeError(
-                f"Run {path.name!r} cannot be resumed, because its settings differ:{listed}\n"
-                'Restore them, or use another name. To mix the episodes all the same, pass resume="force".'
-            )
-        forced = [f"Resumed by force, so its episodes were made with different settings: {'; '.join(changes)}."]
-        return [*cautions(before, now), *(forced if changes else [])]
+        self._moves = list(moves(before, now))
+        return self._unless_forced(changes, resume)
 
     def resume(self, prepared: PreparedRun, resume: Resume, abandoned: threading.Event) -> ResumeState:
         """Check that the run can go on, and put its files in order for that."""
         caveats = self.check(prepared.config[RECORD], resume)
-        # An edit to a hook, a tool or the flow may have mended what failed.
-        was_edited = any(not text.startswith(MOVED) for text in caveats)
-        found = self._put_in_order(prepared.plan, prepared.context, abandoned, force=was_edited or resume == "force")
-        found.caveats = caveats
-        if found.suspect and resume == "force" and not was_edited:
-            found.caveats.append(
-                f"Resumed by force, so {count(found.suspect, 'episode')} that the policy may have broken got "
+        caveats += doubts(layout.read_settings(self._writer.path).get(RECORD, {}), prepared.context)
+        # Without an edit that may have mended what failed, the saved replies would only fail again.
+        survey = _Survey(prepared.context, self._with_reuse, resume == "force", rolls_again=not self._is_forced)
+        caveats += self._put_in_order(prepared.plan, survey, resume, abandoned)
+        if survey.found.suspect and survey.force and survey.rolls_again:
+            caveats.append(
+                f"Resumed by force, so {count(survey.found.suspect, 'episode')} that the policy may have broken got "
                 "another try, which can flatter the mean."
             )
-        return found
+        survey.found.caveats, survey.found.moves = caveats, self._moves
+        return survey.found
+
+    def _unless_forced(self, changes: list[str], resume: Resume) -> list[str]:
+        """Refuse these changes, or give the caveat for going on in spite of them."""
+        if not changes:
+            return []
+        if resume != "force":
+            listed = "".join(f"\n  {change}" for change in changes)
+            raise ResumeError(
+                f"Run {self._writer.path.name!r} cannot be resumed, because its settings differ:{listed}\n"
+                f'Restore them, or {self._with_reuse}. To mix the episodes all the same, pass resume="force".'
+            )
+        self._is_forced = True
+        return [f"Resumed by force, so its episodes were made with different settings: {'; '.join(changes)}."]
+
+    def _recheck(
+        self, context: RunContext, saved: Iterable[SavedEpisode], resume: Resume, abandoned: threading.Event
+    ) -> list[str]:
+        """Give a new version to each quick signal whose scores have changed. Returns caveats."""
+        changed = changed_signals(context, saved, abandoned)
+        signals = (bound for setup in context.setups.all() for bound in setup.scorer.signals.values())
+        # What it reads may be what an episode left behind, and then only playing that again gives the right score.
+        leaves_things = any([context.versions.tools, *map(context.versions.table, ("hooks", "more"))])
+        unsure = changed & {one.key for one in signals if leaves_things or one.reaches_state or one.has_changed_itself}
+        caveats = self._unless_forced(
+            [f"the {in_words(key)} now gives saved episodes other scores" for key in sorted(unsure)], resume
+        )
+        self._edits.update({key: self._edits.get(key, 0) + 1 for key in changed - unsure})
+        context.setups.count_edits(self._edits)
+        return caveats
 
     def _count_rows(self) -> int:
         return len(self._current.entries()) + len(self._current.damaged_lines) + len(self._parked.entries())
 
-    def _put_in_order(self, plan: Plan, context: RunContext, abandoned: threading.Event, *, force: bool) -> ResumeState:
+    def _put_in_order(self, plan: Plan, survey: "_Survey", resume: Resume, abandoned: threading.Event) -> list[str]:
         """Leave `traces.jsonl` with one row for each slot that has any, and no score from another version.
 
-        With `force`, episodes that the policy may have broken are played again too.
+        Returns caveats.
         """
         with contextlib.ExitStack() as reading:
             current, current_line = reading.enter_context(self._current.snapshot())
             parked, parked_line = reading.enter_context(self._parked.snapshot())
             sources = {entry.slot: (entry, parked_line) for entry in parked}
             sources |= {entry.slot: (entry, current_line) for entry in current}
-            survey = _Survey(context, force)
+            saved = ((task, functools.partial(_load, *sources[slot])) for task, slot in plan if slot in sources)
+            caveats = self._recheck(survey.context, saved, resume, abandoned)
             for task, slot in plan:
                 if abandoned.is_set():
                     raise Abandoned
@@ -120,7 +168,7 @@ class SavedEpisodes:
             if edited := _count_edited(plan, survey.found, sources.values()):
                 survey.found.warnings.append(
                     f"{count(edited, 'task')} will be run again: the prompt is saved, but with other fields. To keep "
-                    'those replies instead, resume with the old rows, then use env.replay(run, tasks="current").'
+                    f"those replies instead, resume with the old rows, then {self._with_reuse}."
                 )
             left_out = [entry for entry, line_of in sources.values() if line_of is current_line]
             self._writer.park(current_line(entry) for entry in left_out if entry.offset < 0)
@@ -128,7 +176,8 @@ class SavedEpisodes:
                 to_park = {entry.offset for entry in left_out}
                 self._writer.rewrite(survey.kept, to_park, survey.added_rows(), reading.close)
         release_rescued(self._run_id)
-        return self._annotated(survey, sum(entry.status != "failed" for entry, _ in sources.values()))
+        self._annotate(survey, sum(entry.status != "failed" for entry, _ in sources.values()))
+        return caveats
 
     def _is_tidy(self, survey: "_Survey", current: list[Entry], line_of: LineOf) -> bool:
         file = self._current.file
@@ -137,7 +186,7 @@ class SavedEpisodes:
             return False
         return not current or line_of(max(current, key=lambda entry: entry.offset)).endswith(b"\n")
 
-    def _annotated(self, survey: "_Survey", parked: int) -> ResumeState:
+    def _annotate(self, survey: "_Survey", parked: int) -> None:
         found = survey.found
         if lines := self._current.damaged_lines:
             found.warnings.append(describe_damage(self._writer.path, lines))
@@ -147,8 +196,8 @@ class SavedEpisodes:
             found.notes.append(f"Scored again, because they changed: {', '.join(sorted(survey.changed))}.")
         if survey.beyond_scoring:
             found.notes.append(
-                f"{count(survey.beyond_scoring, 'episode')} with a missing score will be run again: it needs the "
-                "agent's sandbox, which is gone, or the flow went on without it."
+                f"{count(survey.beyond_scoring, 'episode')} with a missing score will be run again, on the saved "
+                "replies: it needs the agent's sandbox, which is gone, or the flow went on without it."
             )
         if found.suspect and not survey.force:
             found.notes.append(
@@ -160,15 +209,17 @@ class SavedEpisodes:
                 f"{count(parked, 'saved episode')} outside this selection of tasks and rollouts: kept in "
                 f"{layout.PARKED}, and used again by a resume that selects them."
             )
-        return found
 
 
 @dataclass
 class _Survey:
     """Sorts saved episodes into those to keep, to score again and to play again."""
 
-    _context: RunContext
+    context: RunContext
+    with_reuse: str
     force: bool
+    """Whether episodes that the policy may have broken are played again."""
+    rolls_again: bool
     found: ResumeState = field(default_factory=ResumeState)
     kept: set[int] = field(default_factory=set)
     added: list[tuple[AnyTask, Entry, LineOf, bool]] = field(default_factory=list)
@@ -183,15 +234,19 @@ class _Survey:
         except StorageError:
             self.unreadable += 1
             return
-        is_kept = self._context.flow.complete(episode)
+        is_kept = self.context.flow.complete(episode)
         if type(is_kept).__name__ not in ("bool", "bool_"):
             raise ConfigError(
-                f"{flow_name(self._context.flow)}.complete must be sync and return True or False, not {is_kept!r}."
+                f"{flow_name(self.context.flow)}.complete must be sync and return True or False, not {is_kept!r}."
             )
         is_stuck = is_kept and not self._can_be_finished(task, episode)
+        if not is_kept and fault_owner(episode) != "outside" and not judge_was_down(episode):
+            self.found.from_scratch.add(entry.slot)
         if is_stuck and self._is_suspect(task, episode):
             self.found.suspect += 1
             is_kept = not self.force
+            if self.force and self.rolls_again:
+                self.found.from_scratch.add(entry.slot)
         elif is_stuck and episode.status != "failed":
             self.beyond_scoring += 1
             is_kept = False
@@ -200,8 +255,7 @@ class _Survey:
             self.added.append((task, entry, line_of, is_kept))
         else:
             self.kept.add(entry.offset)
-        self.found.spending.add(episode.usage)
-        is_owed = episode.finalized != self._context.finalizer.version or any(map(owes_scores, episode.traces))
+        is_owed = episode.finalized != self.context.finalizer.version or any(map(owes_scores, episode.traces))
         if not is_kept:
             self.found.failed.add(entry.slot)
         elif episode.status != "failed" and is_owed and (is_revised or not is_stuck):
@@ -222,11 +276,11 @@ class _Survey:
         if revised:
             for record in [episode.task, *(trace.task for trace in episode.traces if trace.task.origin != "flow")]:
                 record.data = record.data.model_copy(update={"idx": task.data.idx})
-        revised |= update_roles(self._context, episode)
-        finalizer = self._context.finalizer
+        revised |= update_roles(self.context, episode)
+        finalizer = self.context.finalizer
         scored = [
             (trace, agent_task, agent_task.task_setup.scorer)
-            for trace, agent_task in agent_tasks(self._context, task, episode)
+            for trace, agent_task in agent_tasks(self.context, task, episode)
             if agent_task and trace.timing.scoring.start
         ]
         is_finalized = episode.finalized == finalizer.version or episode.status == "failed"
@@ -234,6 +288,7 @@ class _Survey:
             return revised
         if episode.finalized and not is_finalized:
             self.changed.add("the flow's finalize")
+        judged = judge_replies(episode)
         finalizer.undo(episode)
         for trace, agent_task, scorer in scored:
             if is_kept and episode.status != "failed":
@@ -243,6 +298,7 @@ class _Survey:
                 self.changed.update(key.replace("/", " ", 1) for key in keys if key in scorer.signals)
             scorer.reweight(trace)
         finalizer.withhold(episode)
+        keep_replies(episode, judged)
         return True
 
     def _can_be_finished(self, task: AnyTask, episode: Episode) -> bool:
@@ -250,11 +306,11 @@ class _Survey:
             return False
         if not any(map(owes_scores, episode.traces)):
             return True
-        for trace, agent_task in agent_tasks(self._context, task, episode):
+        for trace, agent_task in agent_tasks(self.context, task, episode):
             is_lost = (
                 trace.workspace and owes_scores(trace) and not (agent_task and agent_task.task_setup.can_finish(trace))
             )
-            if is_lost or any(self._context.flow_read(episode, key) for key in unfinished(trace)):
+            if is_lost or any(self.context.flow_read(episode, key) for key in unfinished(trace)):
                 return False
         return True
 
@@ -264,7 +320,7 @@ class _Survey:
             return False
         return episode.status == "failed" or not any(
             agent_task and set(unfinished(trace)) & set(agent_task.task_setup.scorer.outdated(trace))
-            for trace, agent_task in agent_tasks(self._context, task, episode)
+            for trace, agent_task in agent_tasks(self.context, task, episode)
         )
 
     def _check_can_rescore(self, episode: Episode, trace: Trace, agent_task: AgentTask) -> None:
@@ -272,7 +328,7 @@ class _Survey:
         outdated = scorer.outdated(trace)
         for key in [*outdated, *scorer.reweighted(trace)]:
             obstacle = None
-            if self._context.flow_read(episode, key):
+            if self.context.flow_read(episode, key):
                 read = "may have read" if episode.flow_touched is None else "read"
                 obstacle = f"the flow's run {read} its old score (a comparison in finalize can be made again)"
             elif key in outdated and key in scorer.signals:
@@ -281,8 +337,7 @@ class _Survey:
                 raise ResumeError(
                     f"The {key.replace('/', ' ', 1)} has changed, and the saved episodes cannot be scored again: "
                     f"{obstacle}. Nothing was changed. To resume, undo the edit, or go back to the Python and the "
-                    "libraries that it had. Or run under another name. env.replay(run) scores the saved transcripts "
-                    "into a new run, wherever that can be done."
+                    f"libraries that it had. Or {self.with_reuse}."
                 )
 
     def _obstacle(self, bound: BoundSignal, trace: Trace, agent_task: AgentTask) -> str | None:
@@ -296,6 +351,10 @@ class _Survey:
         state = restore_state(agent_task.task_setup.for_role(trace.agent.name).state_type, trace.saved_state)
         scratch = trace.model_copy(deep=True, update={"state": state})
         return wait(lost_state_read_by(bound, agent_task.task, scratch))
+
+
+def _load(entry: Entry, line_of: LineOf) -> Episode:
+    return parse_episode(line_of(entry))
 
 
 def _count_edited(plan: Plan, found: ResumeState, left_out: Iterable[tuple[Entry, LineOf]]) -> int:

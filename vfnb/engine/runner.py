@@ -1,4 +1,4 @@
-"""A run's plan of episodes, its budget, and the interface of whatever plays them."""
+"""A run's plan of episodes, and the interface of whatever plays them."""
 
 import contextlib
 import threading
@@ -6,13 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol
 
-from pydantic import Field, model_validator
-
+from vfnb.models.journal import SlotJournal
 from vfnb.models.model import Model
-from vfnb.records.calls import Usage
-from vfnb.records.config import BaseConfig, RetryConfig
+from vfnb.records.config import RetryConfig
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import ConfigError, EndpointError
 from vfnb.rollout.context import RunContext
@@ -69,54 +67,6 @@ def make_plan(taskset: Taskset, n: int | None, rollouts: int, context: RunContex
     return plan
 
 
-class Budget(BaseConfig):
-    """A cap on a run's billed tokens or cost, counting what it used before a resume. A dict works too.
-
-    No episode starts unless the average one would still fit, and none is cut off. So the cap can be passed by
-    as much as the last episodes exceed the average.
-
-    >>> await env.run(model, budget=Budget(cost=5.00))
-    """
-
-    tokens: int | None = Field(default=None, gt=0)
-    cost: float | None = Field(default=None, gt=0)
-    """Needs an endpoint that reports cost, or `vf.Model(..., prices=...)`."""
-
-    @model_validator(mode="after")
-    def _has_a_cap(self) -> Self:
-        if self.tokens is None and self.cost is None:
-            raise ValueError("give tokens or cost")
-        return self
-
-
-@dataclass
-class Spending:
-    """What a run has used so far, to hold against its Budget."""
-
-    episodes: int = 0
-    tokens: int = 0
-    cost: float = 0.0
-
-    def add(self, usage: Usage | None) -> None:
-        if usage:
-            self.episodes += 1
-            self.tokens += usage.total_tokens
-            self.cost += usage.cost or 0.0
-
-    def has_room(self, budget: Budget, in_flight: int) -> bool:
-        """Whether one more episode fits. The average is trusted only for a few times as many as it rests on."""
-        if not self.episodes:
-            return in_flight == 0
-        expected = 1 + (in_flight + 1) / self.episodes
-        caps = ((budget.tokens, self.tokens), (budget.cost, self.cost))
-        fits = all(cap is None or used * expected <= cap * (1 + 1e-9) for cap, used in caps)
-        return fits and in_flight < 4 * self.episodes
-
-    def in_words(self, budget: Budget) -> str:
-        tokens = [f"{self.tokens:,} of {budget.tokens:,} tokens"] if budget.tokens else []
-        return " and ".join(tokens + ([f"a cost of {self.cost:.4g} of {budget.cost:g}"] if budget.cost else []))
-
-
 class Notify(Protocol):
     """Tells the user something, once."""
 
@@ -151,14 +101,14 @@ class EpisodeRunner(ABC):
         """Get ready, on the run's loop, for as long as `stack` lasts. Without `to_play` there is only scoring to do."""
 
     @abstractmethod
-    async def play(self, task: AnyTask, episode: Episode) -> bytes | None:
-        """Fill `episode` in, in place: the display watches it. An exception halts the run, and leaves it owed.
+    async def play(self, task: AnyTask, journal: SlotJournal) -> bytes | None:
+        """Fill the journal's episode in, in place: the display watches it. An exception halts the run.
 
         A stop cancels this, twice if it lingers. The episode is then recorded only if it `is_whole`.
         It may return the episode's row, to save the run from writing that again.
         """
 
-    async def rescore(self, task: AnyTask, episode: Episode) -> None:
+    async def rescore(self, task: AnyTask, journal: SlotJournal) -> None:
         """Give a saved episode the scores that it lacks, in place."""
         raise NotImplementedError
 
@@ -186,13 +136,15 @@ class LocalRunner(EpisodeRunner):
                     is_warning=False,
                 )
 
-    async def play(self, task: AnyTask, episode: Episode) -> None:
-        await play(self._context, task, episode, self._prepared.retries)
-        if not episode.ok:
+    async def play(self, task: AnyTask, journal: SlotJournal) -> None:
+        with journal:
+            await play(self._context, task, journal.episode, self._prepared.retries)
+        if not journal.episode.ok:
             self.fatal = self.fatal or self._context.fatal
 
-    async def rescore(self, task: AnyTask, episode: Episode) -> None:
-        await rescore_episode(self._context, task, episode)
+    async def rescore(self, task: AnyTask, journal: SlotJournal) -> None:
+        with journal:
+            await rescore_episode(self._context, task, journal.episode)
 
     def give_up(self, role: str, error: EndpointError) -> None:
         super().give_up(role, error)

@@ -7,8 +7,9 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from vfnb.records.calls import Spent
 from vfnb.records.episode import Episode, awaits_only_scoring
 from vfnb.records.errors import TaskError
 from vfnb.store.layout import RunState
@@ -41,6 +42,8 @@ class RunStarted:
     owed: int
     reused: Sequence[Entry]
     """Episodes that a resume found finished."""
+    spent: Spent = field(default_factory=Spent)
+    """Live: all that the run has paid for, but for the episodes in flight."""
 
 
 @dataclass(slots=True)
@@ -98,6 +101,7 @@ class EpisodeSource(ABC):
 
     owed: int
     reused: Sequence[Entry] = ()
+    spent = Spent()
 
     @abstractmethod
     def serving(self, scheduler: "Scheduler") -> contextlib.AbstractAsyncContextManager[Iterator[Work]]:
@@ -136,7 +140,7 @@ class Scheduler:
     async def run(self) -> None:
         """Returns when the work is done or stopped. Raises what halted it; a cancel stops it first."""
         self._loop, self._idle = asyncio.get_running_loop(), asyncio.Event()
-        self._publish(RunStarted(self._source.owed, self._source.reused))
+        self._publish(RunStarted(self._source.owed, self._source.reused, self._source.spent))
         for notice in list(self._notices.values()):
             self._publish(notice)
         self._driver = asyncio.create_task(self._drive())

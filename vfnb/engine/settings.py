@@ -7,23 +7,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from vfnb.models.model import Model, ModelSpec, describe_model, spec_of
+from vfnb.models.model import DECISIVE, Model, ModelSpec, describe_model, model_digest, spec_of
 from vfnb.records.trace import LIMITS
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec, RunContext
-from vfnb.rollout.flows.base import SingleAgent, flow_name, has_hook
-from vfnb.support.fingerprint import Depth
+from vfnb.rollout.flows.base import flow_name
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset, inexpressible, select_table, steps_of
+from vfnb.tools.toolbox import MCP_SERVER
 
 Settings = dict[str, Any]
 
-MOVED = "The endpoint moved"
-
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-_OF_A_MODEL = ("dialect", "tokens", "tokenizer", "weights")
+_CODE_TABLES = ("code", "hooks", "more")
 
 RECORD = "vfnb"
 
@@ -33,24 +31,8 @@ _NO_ORIGIN = "its Env was built in Python, or loaded with an object or a secret 
 
 
 def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]) -> Settings:
-    env_spec, flow, setups = context.env_spec, context.flow, context.setups.all()
-    client = describe_model(model)
-    tools = {name: tool for task_setup in setups for name, tool in task_setup.toolbox.describe().items()}
-    for role, toolbox in context.setups.role_tools.items():
-        tools |= {f"{role}/{name}": tool for name, tool in toolbox.describe().items()}
-    controls = {
-        f"{item.signal.kind}/{item.signal.name}": item for task_setup in setups for item in task_setup.controls.all
-    }
-    code: dict[str, str | None] = {key: item.version for key, item in controls.items()}
-    used = (
-        hook for task_setup in setups for hook in task_setup.hooks.values() if hook.name not in ("validate", "solve")
-    )
-    hooks: dict[str, str | None] = {f"hook/{hook.label}": hook.version for hook in used}
-    hooks |= {key: item.version_with_data for key, item in controls.items()}
-    flow_hooks = [] if type(flow) is SingleAgent else [name for name in ("setup", "run") if has_hook(flow, name)]
-    for name in flow_hooks:
-        code[f"flow/{name}"] = flow._version(name, Depth.CONSTANTS)
-        hooks[f"flow/{name}"] = flow._version(name, Depth.EVERYTHING)
+    env_spec, flow, versions, client = context.env_spec, context.flow, context.versions, describe_model(model)
+    code, data = versions.table("tool code"), versions.table("tool data")
     env = {
         "id": env_spec.name,
         "flow": flow_name(flow),
@@ -58,13 +40,35 @@ def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]
         "system_prompt": env_spec.system_prompt,
         "agent": env_spec.agent.model_dump(),
         "roles": {name: _describe_role(role) for name, role in flow.roles.items()},
-        "tools": tools,
-        "code": code,
-        "hooks": hooks,
+        "tools": {
+            name: tool | {"code": code[f"tool/{name}"], "data": data[f"tool/{name}"]}
+            for name, tool in versions.tools.items()
+        },
+        "task_types": sorted({task_setup.task_type for task_setup in context.setups.all()}),
+        **{table: versions.table(table) for table in _CODE_TABLES},
         **describe_scoring(context)["env"],
     }
+    models = (context.role_settings(name)[1] for name in context.role_names or ["agent"])
+    unnamed = {one.name for one in models if one and not spec_of(one).named}
+    functions = {name: version for name, version in versions.table("functions").items() if name in unnamed}
     settings = {"model": client.pop("name"), "client": client, "sampling": sampling, "env": env, "python": _PYTHON}
-    return dict(jsonable(settings))
+    return dict(jsonable(settings | {"functions": functions}))
+
+
+def saved_model_digest(record: Settings, role: str) -> str:
+    """The digest of the model that played a role, from its run's record."""
+    own = record.get("env", {}).get("roles", {}).get(role, {})
+    client = own.get("client") or {"name": record.get("model"), **(record.get("client") or {})}
+    return model_digest(client | {"name": own.get("model_name") or client["name"]})
+
+
+def with_unselected_hooks(saved: Settings, now: Settings) -> Settings:
+    """The record to save. It keeps the hooks of the classes of task that are left out now, whose episodes remain."""
+    before, env = saved.get("env", {}), dict(now["env"])
+    absent = set(before.get("task_types", ())) - set(env["task_types"])
+    for table in _CODE_TABLES:
+        env[table] = {key: old for key, old in before.get(table, {}).items() if _task_type(key) in absent} | env[table]
+    return now | {"env": env | {"task_types": sorted({*absent, *env["task_types"]})}}
 
 
 def _describe_role(role: Role) -> dict[str, Any]:
@@ -98,7 +102,7 @@ def scoring_differences(saved: Settings, now: Settings) -> list[str]:
     before, after = saved["env"]["signals"], now["env"]["signals"]
     lines = []
     for key in before | after:
-        label = f"the {_in_words(key)}"
+        label = f"the {in_words(key)}"
         if key not in before or key not in after:
             lines.append(f"{label} is {'new' if key in after else 'gone'}")
         elif before[key]["weight"] != after[key]["weight"]:
@@ -116,32 +120,25 @@ def env_differences(saved: Settings, now: Settings) -> list[str]:
     """Every change to the Env, also those that a resume lets through."""
     same_model = saved | {key: now[key] for key in ("model", "client", "sampling")}
     lines = [*differences(same_model, now), *scoring_differences(saved, now)]
-    others = [key for key in ("agent", "roles", "hooks") if saved["env"].get(key) != now["env"][key]]
+    others = [key for key in ("agent", "roles") if saved["env"].get(key) != now["env"][key]]
     return lines or [f"the settings of its {key} changed" for key in others]
 
 
-def cautions(saved: Settings, now: Settings) -> Iterator[str]:
-    """Changes that are usually harmless, such as a server on a new port or a mended hook."""
-    old_url, new_url = (settings.get("client", {}).get("base_url") for settings in (saved, now))
+def doubts(saved: Settings, context: RunContext) -> Iterator[str]:
+    """What may have changed in a run of the first release, whose digests of a flow's data held its roles and vfnb."""
+    for key, version in context.versions.table("with roles").items():
+        if saved.get("env", {}).get("hooks", {}).get(key, version) != version:
+            yield f"Data that the {in_words(key)} reads may have changed since the first release made these episodes."
+
+
+def moves(saved: Settings, now: Settings, *, with_tools: bool = True) -> Iterator[str]:
+    """The servers that are at another address now. A resume lets that through, as for a server on a new port."""
+    old_url, new_url = ((settings.get("client") or {}).get("base_url") for settings in (saved, now))
     if old_url and new_url and old_url != new_url:
-        yield f"{MOVED}: earlier episodes came from {old_url}, later ones from {new_url}."
-    old_hooks = saved.get("env", {}).get("hooks", {})
-    for key, version in now["env"]["hooks"].items():
-        if old_hooks.get(key) != version and _same_python(saved, now):
-            yield (
-                f"The {_in_words(key)}, or something that it reads, has changed; episodes that it has seen are kept."
-            )
-    for name, old in saved.get("env", {}).get("tools", {}).items():
-        new = now["env"]["tools"].get(name, {})
-        if old.get("code") == new.get("code") and old.get("data") != new.get("data"):
-            yield f"Data or a library that the tool {name} reads has changed; episodes that used it are kept."
-    env = now["env"]
-    has_code = env["tools"] or env["hooks"] or "program" in env["agent"]["harness"] or now["client"].get("code")
-    if saved.get("python") and not _same_python(saved, now) and has_code:
-        yield (
-            f"Earlier episodes were made on Python {saved['python']}, later ones on {now['python']}. Code cannot be "
-            "compared between the two, so an edit to a tool, hook, stop, flow or harness would have gone unnoticed."
-        )
+        yield f"The endpoint moved: earlier episodes came from {old_url}, later ones from {new_url}."
+    for name, old in saved.get("env", {}).get("tools", {}).items() if with_tools else ():
+        if name.rpartition("/")[2].startswith(MCP_SERVER) and old["data"] != now["env"]["tools"].get(name, old)["data"]:
+            yield f"The {name} moved: earlier episodes used it at another address or path."
 
 
 def _decisive(settings: Settings, with_code: bool) -> dict[str, Any]:
@@ -149,7 +146,7 @@ def _decisive(settings: Settings, with_code: bool) -> dict[str, Any]:
     return {
         "model": settings.get("model"),
         "kind of model": client.get("kind"),
-        **{key: client.get(key) for key in _OF_A_MODEL},
+        **{key: client.get(key) for key in DECISIVE},
         **{f"sampling {key}": value for key, value in settings.get("sampling", {}).items()},
         "system prompt (system_prompt)": env.get("system_prompt"),
         "flow": env.get("flow"),
@@ -178,7 +175,7 @@ def _decisive_for_role(role: dict[str, Any], with_code: bool) -> dict[str, Any]:
     return {
         "model": client.get("name"),
         "model's code": client.get("code") if with_code else None,
-        **{key: client.get(key) for key in _OF_A_MODEL},
+        **{key: client.get(key) for key in DECISIVE},
         "sampling": role.get("model_sampling", {}) | (role.get("sampling") or {}) or None,
         **{key: role.get(key) for key in ("model_name", "system_prompt", "has_own_tools")},
         **_decisive_limits(role, with_code),
@@ -186,15 +183,31 @@ def _decisive_for_role(role: dict[str, Any], with_code: bool) -> dict[str, Any]:
 
 
 def _code_differences(saved: Settings, now: Settings) -> Iterator[str]:
-    before, after = saved.get("env", {}).get("code", {}), now["env"]["code"]
-    for key in before | after:
-        if key not in before or key not in after:
-            yield f"the {_in_words(key)} is {'new' if key in after else 'gone'}"
-        elif before[key] != after[key] and _same_python(saved, now):
-            yield f"the {_in_words(key)}, or a setting that it reads, changed"
-    old, new = saved.get("client", {}).get("code"), now["client"].get("code")
-    if old and new and old != new and saved["model"] == now["model"] and _same_python(saved, now):
+    old_env, env = saved.get("env", {}), now["env"]
+    old_code, code = saved.get("client", {}).get("code"), now["client"].get("code")
+    if not _same_python(saved, now):
+        programs = (role.get("harness", {}).get("program") for role in (env["agent"], *env["roles"].values()))
+        if any([code, now["functions"], env["tools"], env["hooks"], env["more"], *programs]):
+            yield f"Python: was {saved.get('python')}, now {now['python']}, and code cannot be compared between the two"
+    elif old_code and code and old_code != code and saved["model"] == now["model"]:
         yield f"model: its function's code changed (if it is the same model, give from_function name={now['model']!r})"
+    # A class of task that only one of the two selections has is no change.
+    unshared = set(old_env.get("task_types", env["task_types"])) ^ set(env["task_types"])
+    lines = {}
+    for table in _CODE_TABLES:
+        before, after = old_env.get(table, env[table]), env[table]
+        for key in (key for key in before | after if _task_type(key) not in unshared):
+            if table == "hooks" and key.startswith("flow/"):
+                continue  # See `doubts`.
+            if key not in before or key not in after:
+                lines[key] = f"the {in_words(key)} is {'new' if key in after else 'gone'}"
+            elif before[key] != after[key] and _same_python(saved, now):
+                lines[key] = f"the {in_words(key)}, or something that it reads, changed"
+    yield from lines.values()
+
+
+def _task_type(key: str) -> str | None:
+    return key.removeprefix("hook/").rpartition(".")[0] if key.startswith("hook/") else None
 
 
 def _tool_differences(saved: Settings, now: Settings) -> Iterator[str]:
@@ -202,9 +215,12 @@ def _tool_differences(saved: Settings, now: Settings) -> Iterator[str]:
     if before.keys() != after.keys():
         yield f"tools: were {', '.join(before) or 'none'}, now {', '.join(after) or 'none'}"
     for name in before.keys() & after.keys():
-        parts = ["description", "parameters", *(["code"] if _same_python(saved, now) else [])]
-        if changed := [part for part in parts if before[name].get(part) != after[name][part]]:
-            yield f"tools: the {' and '.join(changed)} of {name} changed"
+        parts = ["description", "parameters", *(["code", "data"] if _same_python(saved, now) else [])]
+        changed = [part for part in parts if before[name].get(part) != after[name][part]]
+        if changed[:1] not in ([], ["data"]):
+            yield f"tools: the {' and '.join(part for part in changed if part != 'data')} of {name} changed"
+        elif changed and not name.rpartition("/")[2].startswith(MCP_SERVER):
+            yield f"tools: data or a library that {name} reads changed"
 
 
 def _same_python(saved: Settings, now: Settings) -> bool:
@@ -212,7 +228,7 @@ def _same_python(saved: Settings, now: Settings) -> bool:
     return bool(saved.get("python") == now["python"])
 
 
-def _in_words(key: str) -> str:
+def in_words(key: str) -> str:
     """`stop/solved` as `stop solved`, and `flow/run` as `flow's run`."""
     kind, _, name = key.partition("/")
     return f"flow's {name}" if kind == "flow" else f"{kind} {name}"

@@ -48,7 +48,7 @@ class UnsavedRun:
         if task is not None:
             context.check_task(task)
         context.check()
-        self._context = context
+        self._context, self.versions = context, context.versions
         self._show = show
         self.notes: list[str] = []
         self._lead = _lead_role(context.flow) or "agent"
@@ -74,12 +74,20 @@ class UnsavedRun:
     def task_setup(self, task: AnyTask) -> TaskSetup:
         """Raises ConfigError if no episode can be made of the task."""
         self._context.check_task(task)
+        self.versions.cover_new_tasks()
         return self._context.setups.of(task)
 
-    def begin(self, task: AnyTask, fork: Fork | None = None) -> tuple[Episode, Awaitable[None]]:
+    def begin(self, task: AnyTask) -> tuple[Episode, Awaitable[None]]:
         """An episode of the Env's flow, and the work that fills it in."""
         episode = self._episode(task)
-        return episode, play(self._context, task, episode, RetryConfig(), fork)
+        return episode, play(self._context, task, episode, RetryConfig())
+
+    async def fork(self, task: AnyTask, source: Episode, target: int, end: int, edits: Mapping[int, Message]) -> Fork:
+        """The fork, once its episode has been played."""
+        fork = Fork(self._episode(task), source, target, end, edits)
+        with fork, interruptible():
+            await play(self._context, task, fork.episode, RetryConfig(), fork)
+        return fork
 
     async def untouched(self, task: AnyTask) -> Episode:
         """An episode in which no agent speaks. The run must have no model."""
@@ -223,19 +231,19 @@ async def fork_episode(
         source = Episode(task=source.task, traces=[source])
     if not isinstance(source, Episode):
         raise ConfigError(f"fork takes an episode, such as run[0], not a {type(source).__name__}.")
-    fork = _plan(source, _choose(source, trace), turn, edits or {})
+    target = _choose(source, trace)
+    end, changed = _plan(source.traces[target], turn, edits or {})
     saved = {slot_of(source).hash: to_json(source.task.data)}
     tasks, _ = await in_thread(lambda: match_tasks(saved, taskset, threading.Event(), use_edited=False))
     task = tasks[slot_of(source).hash]
     async with UnsavedRun.open(env_spec, taskset, checked_model(model), sampling, task) as unsaved:
-        episode, work = unsaved.begin(task, fork)
-        with interruptible():
-            await work
+        fork = await unsaved.fork(task, source, target, end, changed)
         if fork.drift:
             unsaved.warn(
                 f"{count(len(fork.drift), 'message')} before the fork came out differently this time. The model was "
                 "shown the saved text, but the state is that of this time."
             )
+    episode = fork.episode
     episode.rollout = source.rollout
     if fork.target < len(episode.traces):
         origin = {"trace": source.traces[fork.target].id, "messages_kept": fork.end, "edited": sorted(fork.edits)}
@@ -256,8 +264,9 @@ def _choose(episode: Episode, wanted: int | str | None) -> int:
     return matches[0]
 
 
-def _plan(episode: Episode, target: int, turn: int | None, edits: Mapping[int, Any]) -> Fork:
-    nodes = episode.traces[target].nodes
+def _plan(trace: Trace, turn: int | None, edits: Mapping[int, Any]) -> tuple[int, dict[int, Message]]:
+    """How many of its nodes are kept, and the edited ones."""
+    nodes = trace.nodes
     replies = [index for index, node in enumerate(nodes) if node.sampled]
     if not isinstance(edits, Mapping) or any(type(index) is not int or not 0 <= index < len(nodes) for index in edits):
         raise ConfigError(f'edit maps a message\'s number, 0 to {len(nodes) - 1}, to its new text, as in {{0: "Hi"}}.')
@@ -273,8 +282,7 @@ def _plan(episode: Episode, target: int, turn: int | None, edits: Mapping[int, A
         end = replies[turn] if turn < len(replies) else len(nodes)
     if edits and max(edits) >= end:
         raise ConfigError(f"Message {max(edits)} comes after turn {turn}, so it is not kept. Leave turn= out.")
-    changed = {index: _edited(nodes[index].message, new, index) for index, new in edits.items()}
-    return Fork(episode.traces, target, end, changed)
+    return end, {index: _edited(nodes[index].message, new, index) for index, new in edits.items()}
 
 
 def _edited(old: Message, new: Any, index: int) -> Message:

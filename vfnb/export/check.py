@@ -72,7 +72,7 @@ class EnvDigest(Walk):
         moved: Mapping[str, str] | None = None,
         roots: Sequence[str] = (),
     ) -> None:
-        super().__init__(Depth.EVERYTHING, (), set())
+        super().__init__(Depth.EVERYTHING)
         self.parts: dict[str, str] = {}
         self.signals: list[Signal] = []
         self.unreadable: dict[str, str] = {}

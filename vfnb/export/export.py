@@ -181,7 +181,7 @@ def _name_what_the_check_cannot_see(env: vf.Env, survey: check.EnvDigest, packag
     holders = Counter(id(cell) for function in survey.functions for cell in function.__closure__ or ())
     for function in survey.functions:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if holders[id(cell)] > 1 and (name,) in use_of(function.__code__).assigned:
+            if holders[id(cell)] > 1 and name in use_of(function.__code__).assigned:
                 package.problems.append(
                     f"{function.__name__} shares the nonlocal `{name}` with another function, and in the package each "
                     "has its own. Keep it in `state`, or in a dict."

@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
+from vfnb.models.journal import slot_journal
 from vfnb.records.calls import ModelCall, Request, Response, Span, Usage
 from vfnb.records.config import BaseConfig, RetryConfig, grant_retry, rule_for
 from vfnb.records.errors import (
@@ -97,7 +98,7 @@ class FunctionBackend(Backend):
         if self._on_loop:
             await asyncio.sleep(0)  # A function that never waits would otherwise starve timeouts and interrupts.
         extras = {name: getattr(request, name).copy() for name in self._wanted}
-        message = _as_message(await call_user(self._function, self._on_loop, request.messages, **extras))
+        message = _as_message(await call_user(self._function, self._on_loop, request.messages.copy(), **extras))
         return Response(message=message, finish_reason="tool_calls" if message.tool_calls else "stop")
 
 
@@ -126,9 +127,9 @@ class Prices(BaseConfig):
     >>> Prices(input=0.40, output=1.60, cached_input=0.10)
     """
 
-    input: float = Field(ge=0)
-    output: float = Field(ge=0)
-    cached_input: float | None = Field(default=None, ge=0)
+    input: float = Field(ge=0, allow_inf_nan=False)
+    output: float = Field(ge=0, allow_inf_nan=False)
+    cached_input: float | None = Field(default=None, ge=0, allow_inf_nan=False)
 
 
 def _cost(usage: Usage, prices: Prices) -> float:
@@ -234,13 +235,13 @@ class Throttle:
 class Connection:
     """A backend with throttling, retries and a record of each attempt. It belongs to one event loop.
 
-    Once `fatal` is set, no further call is made.
+    Once `fatal` is set, no further call is made. Saved replies are given only where `identity` is the same.
     """
 
     def __init__(
         self, name: str, backend: Backend, retries: RetryConfig, prices: Prices | None, pace: Pace | None
     ) -> None:
-        self.name = name
+        self.name = self.identity = name
         self.backend = backend
         self.successes = 0
         self.fatal: EndpointError | None = None
@@ -249,7 +250,11 @@ class Connection:
         self._throttle = Throttle(pace)
 
     async def complete(self, request: Request, calls: list[ModelCall]) -> Response:
-        """Get a reply. Every attempt is appended to `calls`, so the last one there is the one that succeeded."""
+        """Get a reply, from the journal if it has one. Every attempt is appended to `calls`, the good one last."""
+        if (journal := slot_journal.get()) and journal.has_replies:
+            await asyncio.sleep(0)  # Or else a long episode would keep timeouts and interrupts waiting.
+            if saved := journal.take(self.identity, request, calls):
+                return saved
         retries = CallRetries(self._retries)
         while True:
             await self._throttle.acquire()
@@ -280,7 +285,7 @@ class Connection:
                 self._throttle.note_rate_limit()
             raise
         finally:
-            call.time.end = time.time()
+            call.time.end = call.time.end or time.time()
         self.successes += 1
         self._throttle.note_success()
         return response
@@ -296,9 +301,14 @@ class Connection:
         call.finish_reason, call.usage = response.finish_reason, response.usage
         if self._prices and call.usage and call.usage.cost is None:
             call.usage.cost = _cost(call.usage, self._prices)
-        message = response.message
+        call.time.end, message = time.time(), response.message
         size = len(message.content or "") + len(message.reasoning_content or "")
-        if size + sum(len(item.arguments) for item in message.tool_calls or ()) > MAX_REPLY_CHARACTERS:
+        is_too_long = size + sum(len(item.arguments) for item in message.tool_calls or ()) > MAX_REPLY_CHARACTERS
+        if journal := slot_journal.get():
+            journal.spent.add_call(call.usage, is_billed=self.backend.endpoint is not None)
+            if not is_too_long:
+                journal.add(self.identity, request, call, response)
+        if is_too_long:
             raise ReplyTooLong(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters; set max_tokens")
         return response
 

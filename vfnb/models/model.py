@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 import functools
+import hashlib
 import os
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -19,11 +20,13 @@ from vfnb.models.dialects.base import OPENAI
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
 from vfnb.records.errors import ConfigError
 from vfnb.records.messages import Tool
-from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.fingerprint import Depth, fingerprint, own_changes
 from vfnb.support.notebook import Shown
 from vfnb.support.text import printable
 
 PLACES = {"local": "on this machine", "function": "from a function", "transformers": "in memory"}
+DECISIVE = ("dialect", "tokens", "tokenizer", "weights")
+"""The keys of `describe_model`, besides the name, kind and code, that decide what a reply is."""
 
 
 @dataclass
@@ -215,6 +218,13 @@ def describe_model(model: Model) -> dict[str, Any]:
     }
 
 
+def model_digest(described: Mapping[str, Any]) -> str:
+    """Equal for two models, as `describe_model` gives them, that a resume takes for the same."""
+    usual = {} if "kind" in described else {"kind": "endpoint", "dialect": "chat_completions"}
+    parts = [described.get(key, usual.get(key)) for key in ("name", "kind", "code", *DECISIVE)]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:12]
+
+
 def check_keys(model: Model) -> None:
     """Raise ConfigError now for a missing key or variable, before a run's folder is made."""
     spec = spec_of(model)
@@ -239,7 +249,18 @@ async def open_connection(model: Model, tools: Sequence[Tool], sampling: dict[st
     spec = spec_of(model)
     async with contextlib.aclosing(_new_backend(model.name, spec)) as backend:
         await backend.open(tools, sampling)
-        yield Connection(model.name, backend, spec.retries, spec.prices, spec.pace)
+        connection = Connection(model.name, backend, spec.retries, spec.prices, spec.pace)
+        connection.identity = model_digest(describe_model(model))
+        yield connection
+
+
+@contextlib.asynccontextmanager
+async def _open_judge(model: Model, sampling: dict[str, Any]) -> AsyncIterator[Connection]:
+    """As in its reward's version, a judge is another at another address, or if its function reads other values."""
+    async with open_connection(model, (), sampling) as connection:
+        with own_changes(spec_of(model).function) as version:
+            connection.identity += f"{describe_model(model).get('base_url')}{version}"
+            yield connection
 
 
 def _new_backend(name: str, spec: ModelSpec) -> Backend:
@@ -320,8 +341,8 @@ async def connect(model: Model, sampling: dict[str, Any]) -> AsyncIterator[Conne
     if shared and shared.loop is asyncio.get_running_loop():
         async with shared.opening:
             if model not in shared.open:
-                shared.open[model] = await shared.stack.enter_async_context(open_connection(model, (), sampling))
+                shared.open[model] = await shared.stack.enter_async_context(_open_judge(model, sampling))
         yield shared.open[model]
     else:
-        async with open_connection(model, (), sampling) as connection:
+        async with _open_judge(model, sampling) as connection:
             yield connection

@@ -1,5 +1,6 @@
 """One exchange with a model: what goes out, what comes back, and what is saved of it."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -62,6 +63,55 @@ def sum_usage(usages: Iterable[Usage | None]) -> Usage | None:
             if value is not None:
                 totals[name] = totals.get(name, 0) + value
     return Usage(**totals)
+
+
+@dataclass(slots=True)
+class Spent:
+    """What was paid for an episode or a run: every call that got a reply, whoever made it and whatever became of it."""
+
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None
+    """Of the calls that have a price."""
+    unpriced: int = 0
+    """Calls to an endpoint that have none."""
+    reused: int = 0
+    """Calls that another run's replies spared, which count in nothing above. The next two are what they once took."""
+    reused_tokens: int = 0
+    reused_cost: float | None = None
+
+    @property
+    def whole_cost(self) -> float:
+        """NaN unless the cost is all of it."""
+        return math.nan if self.unpriced or (self.calls and self.cost is None) else self.cost or 0.0
+
+    def add_call(self, usage: Usage | None, *, is_billed: bool) -> None:
+        self.calls += 1
+        if usage:
+            self.input_tokens += usage.input_tokens
+            self.output_tokens += usage.completion_tokens
+        if usage and usage.cost is not None:
+            self.cost = (self.cost or 0.0) + usage.cost
+        else:
+            self.unpriced += is_billed
+
+    def add_reused(self, usage: Usage | None) -> None:
+        self.reused += 1
+        if usage:
+            self.add(Spent(reused_tokens=usage.total_tokens, reused_cost=usage.cost))
+
+    def add(self, other: "Spent", times: int = 1) -> None:
+        self.calls += times * other.calls
+        self.input_tokens += times * other.input_tokens
+        self.output_tokens += times * other.output_tokens
+        self.unpriced += times * other.unpriced
+        self.reused += times * other.reused
+        self.reused_tokens += times * other.reused_tokens
+        if other.cost is not None:
+            self.cost = (self.cost or 0.0) + times * other.cost
+        if other.reused_cost is not None:
+            self.reused_cost = (self.reused_cost or 0.0) + times * other.reused_cost
 
 
 class Request(BaseModel):

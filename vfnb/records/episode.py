@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, computed_field
 
-from vfnb.records.calls import Usage, sum_usage
+from vfnb.records.calls import Spent, Usage, sum_usage
 from vfnb.records.errors import Error, Owner, owner_of_missing_score
+from vfnb.records.replies import SavedReply
 from vfnb.records.task_data import TraceTask
 from vfnb.records.trace import Status, Trace, has_whole_transcript, new_id
 from vfnb.support.jsonable import jsonable
@@ -64,6 +65,10 @@ class Episode(Shown, BaseModel):
     """Failures of the flow, and those of earlier attempts. A trace's failure is on the trace."""
     retry_usage: Usage | None = None
     """What abandoned attempts used."""
+    spent: Spent | None = None
+    """What its run has paid for this slot, in every start. None in an episode that no run counted."""
+    other_replies: list[SavedReply] | None = None
+    """Replies that were paid for and that no trace holds, such as those of a judge that was since edited."""
     traces: list[Trace] = Field(default_factory=list)
     """In the order in which they began."""
     finalized: str | None = None
@@ -112,7 +117,7 @@ class Episode(Shown, BaseModel):
 
     @property
     def usage(self) -> Usage | None:
-        """Everything that was billed for this episode, scoring and abandoned attempts included."""
+        """What its calls were billed, scoring and abandoned attempts included, whichever run paid."""
         calls = [call.usage for trace in self.traces for call in trace.calls]
         return sum_usage([*calls, *(usage for trace in self.traces for usage in trace.extra_usage), self.retry_usage])
 

@@ -136,6 +136,8 @@ class SignalRun:
     """Those of its metrics. A reward holds its own."""
     inputs: str | None = None
     """For a reward that read a metric or what one wrote: the version of the metrics, taken together."""
+    seconds: float | None = None
+    """How long it took, apart from waiting for judges. A resume checks a quick one by running it again."""
     wrote_state: bool | None = None
     """For a metric that could: whether the metrics changed the trace's `state` or `info`."""
 
@@ -228,6 +230,8 @@ class TraceAgent(BaseModel):
     config: dict[str, Any] = Field(default_factory=dict)
     name: str = "agent"
     trainable: bool = True
+    model_digest: str | None = None
+    """Of all that makes its model the one that it is, by which its replies are reused."""
 
 
 class Trace(Shown, BaseModel):

@@ -332,7 +332,7 @@ class Agent:
             if has_whole_transcript(trace) and can_rescore:
                 await self._agent_context.grader.regrade(agent_task.task_setup, agent_task.task, trace, failed_signals)
             else:
-                abandon(episode_context.episode, [trace])
+                abandon(episode_context.episode, trace)
                 trace = await self._rollout(episode_context, agent_task, trace.errors, options)
         return trace
 
@@ -408,7 +408,7 @@ class EpisodeContext:
         if self._has_ended:
             raise ConfigError("This agent's episode has ended. A flow must await all that it starts.")
         if self._fork:
-            rollout.saved_replies = self._fork.saved_replies(len(self.episode.traces), rollout.trace.agent.name)
+            rollout.forked_from = self._fork.follow(len(self.episode.traces), rollout.trace)
         self.episode.traces.append(rollout.trace)
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from vfnb.records.trace import LIMITS
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.support.concurrency import in_thread
+from vfnb.support.fingerprint import as_version
 from vfnb.support.text import did_you_mean, remember
 
 _MAX_BYTES = 64 * 2**20
@@ -176,7 +177,7 @@ class HarnessConfig(BaseConfig):
         """What is saved shows a change to a resume, and holds nothing that could be a key."""
         dumped = handler(self)
         dumped |= {name: self._saved(name) for name in ("env", "skills", "command", "install") if dumped.get(name)}
-        return dumped | ({} if self.program is None else {"program": self.program._version()})
+        return dumped | ({} if self.program is None else {"program": as_version(self.program._version())})
 
     def _saved(self, name: str) -> Any:
         if name == "env":

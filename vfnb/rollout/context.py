@@ -28,6 +28,7 @@ from vfnb.rollout.flows.base import (
 from vfnb.rollout.grading import Grader, clean_up
 from vfnb.rollout.sandbox import SandboxPlan
 from vfnb.rollout.task_setup import TaskSetups
+from vfnb.rollout.versions import Versions
 from vfnb.scoring.plugged import SignalSettings, read_signal_settings
 from vfnb.scoring.signal import Signal, as_signals
 from vfnb.support.concurrency import call_user, is_async
@@ -159,10 +160,17 @@ class RunContext:
         self.connections: dict[Model, Connection] = {}
         self.warn: Callable[[str], None] = lambda text: None
         self.grader_type = Grader
+        self.watches_versions = True
+        """False in a worker, whose copies of the Env's functions end with it."""
         self._model, self._sampling = model, sampling
         self._renamed: dict[tuple[Model, str], Model] = {}
         self._agent_contexts: dict[str, AgentContext] = {}
         self._pool, self._host = ProcessPool(), ToolHost()
+
+    @functools.cached_property
+    def versions(self) -> Versions:
+        """Taken on first use, which must come once the tasks are checked and before any of their code runs."""
+        return Versions(self)
 
     @property
     def fatal(self) -> EndpointError | None:
@@ -208,6 +216,9 @@ class RunContext:
         """Get ready to score and, if `to_play`, to make episodes, for as long as `stack` lasts."""
         self.warn = warn
         stack.callback(self._pool.close)
+        if self.watches_versions:
+            self.versions.begin()
+            stack.callback(self.versions.end)
         if has_hook(self.flow, "start"):
             await call_user(self.flow.start, is_async(self.flow.start))
         if has_hook(self.flow, "stop"):
@@ -246,6 +257,7 @@ class RunContext:
             config = {"model": model.name, "sampling": sampling} if model else {}
             record = TraceAgent(config=config | saved_settings(role), name=name, trainable=role.trainable)
             connection = self.connections.get(model) if model else None
+            record.model_digest = connection.identity if connection else None
             grader = self.grader_type(role, self.setups, self._pool)
             self._agent_contexts[name] = AgentContext(role, connection, sampling, record, grader, self._host, self.warn)
         return self._agent_contexts[name]

@@ -1,5 +1,6 @@
 """Stops and intercepts, ready to run."""
 
+import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -24,9 +25,7 @@ class Control:
         self.label = f"{signal.kind} {signal.name}"
         self._is_method = owner is not None and signal.takes_self
         self._on_loop = is_async(signal.function)
-        code = fingerprint(signal.function, Depth.CONSTANTS, owner=owner if self._is_method else None)
-        self.version = code + ("+skip_scoring" if signal.skip_scoring else "")
-        self.version_with_data = fingerprint(signal.function, owner=owner if self._is_method else None)
+        self.digest = functools.partial(fingerprint, signal.function, owner=owner if self._is_method else None)
         parameters = inspect.signature(signal.function).parameters.values()
         self._given = {item.name: meaning for item in parameters if (meaning := _meaning(item))}
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._is_method, given=self._given)
@@ -36,6 +35,10 @@ class Control:
             amount = "at most" if signal.kind == "stop" else "exactly"
             raise ConfigError(f"The {self.label} must ask for {amount} one of: {', '.join(allowed)}.")
         self.subject = subjects[0] if subjects else "trace"
+
+    def code_digest(self) -> str:
+        """Without the containers that it reads."""
+        return self.digest(Depth.CONSTANTS) + ("+skip_scoring" if self.signal.skip_scoring else "")
 
     async def call(self, task: object, trace: Trace, subject: object) -> Any:
         named = {name: trace if meaning == "trace" else subject for name, meaning in self._given.items()}

@@ -30,7 +30,7 @@ async def play(
         if not await retries.allow_another(errors):
             break
         episode.errors = errors
-        abandon(episode, episode.traces)
+        abandon(episode)
     if type(context.flow) is not SingleAgent:
         for trace in episode.traces:
             trace.final_state = state if (state := save_state(trace.state)) != trace.saved_state else None

@@ -1,94 +1,94 @@
-"""A fork's saved replies. They are played again, so that tools and flows rebuild their state with no model call."""
+"""A fork: an episode that is played again from a journal of its own replies, up to the place where it is left."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
-from vfnb.records.calls import ModelCall, Response
+from vfnb.models.journal import SlotJournal, judge_replies, replies_of
+from vfnb.records.calls import ModelCall, Request, Response
+from vfnb.records.episode import Episode
 from vfnb.records.errors import TaskError
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.records.trace import Trace
 
+MessageT = TypeVar("MessageT", bound=Message)
 
-@dataclass
-class Fork:
-    """Where a saved episode is to be left: `traces[target]` keeps its nodes before `end`, with `edits`.
 
-    From there on, every agent asks its model.
+class Fork(SlotJournal):
+    """The journal of a fork. `source.traces[target]` keeps its nodes before `end`, with `edits`.
+
+    From there on, every agent asks its model. That may be another model, so replies go by their place in a trace and
+    not by their request.
     """
 
-    traces: list[Trace]
-    target: int
-    end: int
-    edits: Mapping[int, Message]
-    is_reached: bool = False
-    drift: list[int] = field(default_factory=list)
-    """Nodes that came out otherwise this time, and were given their saved text."""
+    def __init__(self, episode: Episode, source: Episode, target: int, end: int, edits: Mapping[int, Message]) -> None:
+        super().__init__(episode, judge_replies(source))
+        self.has_replies = True
+        self.traces, self.target, self.end, self.edits = source.traces, target, end, edits
+        self.is_reached = False
+        self.drift: list[int] = []
+        """Nodes that came out otherwise this time, and were given their saved text."""
+        self._following: dict[int, SavedTrace] = {}
 
-    def saved_replies(self, position: int, role: str) -> "SavedReplies | None":
-        matches = position < len(self.traces) and self.traces[position].agent.name == role
-        return SavedReplies(self, position) if matches and not self.is_reached else None
+    def follow(self, position: int, trace: Trace) -> "SavedTrace | None":
+        """The saved trace that a new one is to follow, if any."""
+        if self.is_reached or position >= len(self.traces) or self.traces[position].agent.name != trace.agent.name:
+            return None
+        return self._following.setdefault(id(trace.calls), SavedTrace(self, position, trace))
+
+    def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
+        saved = self._following.get(id(calls))
+        return saved.next_reply() if saved else super().take(model, request, calls)
 
 
-class SavedReplies:
-    """One saved trace's replies, given in place of the model's until the fork is reached.
+class SavedTrace:
+    """A saved trace that a new one follows until the fork is reached.
 
-    They come without their tokens, which this episode's model did not sample, so the new trace has no copied nodes.
+    Its replies come without their tokens, which this episode's model did not sample, so the new trace has no copies.
     """
 
-    def __init__(self, fork: Fork, position: int) -> None:
-        self._fork = fork
-        self._saved = fork.traces[position]
+    def __init__(self, fork: Fork, position: int, trace: Trace) -> None:
+        self._fork, self._trace, saved = fork, trace, fork.traces[position]
         self._is_target = position == fork.target
-        nodes = self._saved.nodes
-        self._saved_numbers = [number for number, node in enumerate(nodes) if node.copy_of is None]
-        edits = fork.edits.items() if self._is_target else ()
-        self._edits = {self._saved_numbers.index(number): message for number, message in edits}
-        self._end = sum(number < fork.end or not self._is_target for number in self._saved_numbers)
+        self._nodes = [(number, node) for number, node in enumerate(saved.nodes) if node.copy_of is None]
+        self._replies = {reply.call.node: reply for reply in replies_of(saved)}
+        self._edits = fork.edits if self._is_target else {}
+        self._end = sum(number < fork.end or not self._is_target for number, _ in self._nodes)
 
-    def input(self, message: Message, node: int) -> Message:
-        if not self._covers(node):
+    def as_saved(self, message: MessageT, position: int) -> MessageT:
+        """The saved or edited message that stands for this one, which is to be the new trace's node `position`."""
+        if not self._covers(position):
             return message
-        saved = self._saved.nodes[self._saved_numbers[node]]
-        if saved.sampled or saved.message.role != message.role:
-            self._part(node)
+        number, node = self._nodes[position]
+        if node.message.role != message.role or node.is_summary:
+            self._part(number)
             return message
-        if node not in self._edits and saved.message != message:
-            self._fork.drift.append(self._saved_numbers[node])
-        return self._edits.get(node, saved.message)
+        if number not in self._edits and node.message != message:
+            self._fork.drift.append(number)
+        self._fork.is_reached |= node.sampled and number in self._edits and position + 1 == self._end
+        return cast(MessageT, self._edits.get(number, node.message))
 
-    def reply(self, trace: Trace, *, is_summary: bool) -> Response | None:
-        """The saved reply that comes next, with its call put on the trace; None once the model must be asked."""
-        node = len(trace.nodes)
-        if not self._covers(node):
+    def next_reply(self) -> Response | None:
+        """With its call put on the new trace. None once the model must be asked."""
+        position = len(self._trace.nodes)
+        if not self._covers(position):
             self._fork.is_reached |= self._is_target
             return None
-        number = self._saved_numbers[node]
-        saved = self._saved.nodes[number]
-        message = self._edits.get(node, saved.message)
-        if not isinstance(message, AssistantMessage) or not saved.sampled or bool(saved.is_summary) != is_summary:
-            self._part(node)
+        number, node = self._nodes[position]
+        saved = self._replies.get(number)
+        message = self._edits.get(number, saved.message if saved else node.message)
+        if not node.sampled or not isinstance(message, AssistantMessage):
+            self._part(number)
             return None
-        call = next((call for call in self._saved.calls if call.node == number), ModelCall())
-        if node in self._edits:
-            call = ModelCall(finish_reason="tool_calls" if message.tool_calls else "stop")
-            self._fork.is_reached |= node + 1 == self._end
-        trace.calls.append(call.model_copy(deep=True))
+        call = ModelCall(finish_reason="tool_calls" if message.tool_calls else "stop")
+        if saved and number not in self._edits:
+            call = saved.call.model_copy(deep=True)
+        self._trace.calls.append(call)
         return Response(message=message.model_copy(deep=True), finish_reason=call.finish_reason, usage=call.usage)
 
-    def as_it_came(self, response: Response, node: int) -> Response | None:
-        """A saved reply as it was before any intercept; None for one that was edited."""
-        rewrites = (item for item in self._saved.response_rewrites if item.node == self._saved_numbers[node])
-        originals = (item.original for item in rewrites if item.original)
-        return (
-            None if node in self._edits else response.model_copy(update={"message": next(originals, response.message)})
-        )
+    def _covers(self, position: int) -> bool:
+        return position < self._end and (self._is_target or not self._fork.is_reached)
 
-    def _covers(self, node: int) -> bool:
-        return node < self._end and (self._is_target or not self._fork.is_reached)
-
-    def _part(self, node: int) -> None:
+    def _part(self, number: int) -> None:
         if self._is_target:
-            raise TaskError(
-                f"the saved conversation cannot be followed: it went another way at message {self._saved_numbers[node]}"
-            )
+            raise TaskError(f"the saved conversation cannot be followed: it went another way at message {number}")
         self._end = 0

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 
 from vfnb.models.connection import back_off
+from vfnb.models.journal import slot_journal
 from vfnb.records.calls import sum_usage
 from vfnb.records.config import RetryConfig, grant_retry
 from vfnb.records.episode import Episode
@@ -26,6 +27,7 @@ from vfnb.records.task_data import TaskData, private_copy
 from vfnb.records.trace import Trace, policy_fault
 from vfnb.rollout.config import Role, scoring_policy, stage_seconds
 from vfnb.rollout.sandbox import NOTHING_HANDED, OnScore, SandboxPlan, blame_full_disk
+from vfnb.rollout.stalls import AgentClock
 from vfnb.rollout.task_setup import TaskSetup, TaskSetups
 from vfnb.runtimes.artifacts import Archive, collect, restore
 from vfnb.runtimes.deployment import ManagedDeployment
@@ -46,16 +48,19 @@ async def run_stage(
     work: Callable[[], Awaitable[object]],
     boundary: type[RolloutError],
     where: str = "",
-    spent: float = 0.0,
+    clock: AgentClock | None = None,
 ) -> bool:
     """Time a stage, and record its failure or timeout on the trace. Returns whether it ran to its end.
 
-    `spent` is the time that earlier parts of the same stage took.
+    A stage that comes in several parts has a `clock`.
     """
+    spent = clock.spent if clock else 0.0
     span = getattr(trace.timing, stage)
     if not spent and not (stage == "setup" and span.start):
         span.start = time.time()
     deadline = None if seconds is None else asyncio.timeout(seconds and seconds - spent)
+    if clock:
+        clock.deadline = deadline
     try:
         async with deadline or contextlib.nullcontext():
             await work()
@@ -132,8 +137,11 @@ class Retries:
         return True
 
 
-def abandon(episode: Episode, traces: list[Trace]) -> None:
-    """Take traces off the episode, keeping count of what they used."""
+def abandon(episode: Episode, only: Trace | None = None) -> None:
+    """Take one trace off the episode, or else all, for a retry from scratch. What they used is still counted."""
+    traces = [only] if only else episode.traces
+    if (journal := slot_journal.get()) and (only or journal.episode is episode):
+        journal.discard(only.calls if only else None)
     used = (usage for trace in traces for usage in (trace.usage, *trace.extra_usage))
     episode.retry_usage = sum_usage([episode.retry_usage, *used])
     episode.traces = [trace for trace in episode.traces if not any(trace is other for other in traces)]

@@ -11,11 +11,11 @@ from vfnb.records.task_data import TraceTask, opening_messages
 from vfnb.records.trace import Timing, Trace, TraceAgent, add_history
 from vfnb.rollout.config import stage_seconds
 from vfnb.rollout.context import AgentContext
-from vfnb.rollout.fork import SavedReplies
+from vfnb.rollout.fork import SavedTrace
 from vfnb.rollout.grading import TaskCopy, clean_up, run_stage
 from vfnb.rollout.harnesses.chat import ChatSession, HarnessSession
 from vfnb.rollout.sandbox import OnScore, SandboxPlan, blame_full_disk
-from vfnb.rollout.stalls import endpoint_stall, tool_stall
+from vfnb.rollout.stalls import AgentClock, endpoint_stall, tool_stall
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.deployment import ManagedDeployment
@@ -60,7 +60,7 @@ class Rollout:
         options: RolloutOptions,
     ) -> None:
         self.agent = agent
-        self.saved_replies: SavedReplies | None = None
+        self.forked_from: SavedTrace | None = None
         self.has_failed = False
         self.task_setup = agent_task.task_setup
         self._role_setup = agent_task.task_setup.for_role(record.name)
@@ -87,7 +87,7 @@ class Rollout:
         self._session: HarnessSession | None = None
         self.clean_ups: list[tuple[Callable[[], Awaitable[object]], str]] = []
         """What closes each thing that is open, and its name in a warning. They run last to first, before finalize."""
-        self._spent = 0.0
+        self.clock = AgentClock()
 
     def opening(self, *, with_prompt: bool = True) -> list[Message]:
         own = self.agent.role.system_prompt
@@ -111,9 +111,9 @@ class Rollout:
         """Let the agent work until it has replied. The clock runs only meanwhile."""
         trace, began = self.trace, time.perf_counter()
         seconds = stage_seconds(self.agent.role.timeout, "agent", self._data)
-        if not await run_stage(trace, "agent", seconds, lambda: self._say(messages), HarnessError, spent=self._spent):
+        if not await run_stage(trace, "agent", seconds, lambda: self._say(messages), HarnessError, clock=self.clock):
             await self._take_failure(trace.errors[-1], seconds)
-        self._spent += time.perf_counter() - began
+        self.clock.spent += time.perf_counter() - began
 
     async def finish(self, condition: str) -> None:
         """End the agent's work and score it. `condition` is why it ended, unless something stopped it before."""

@@ -1,8 +1,12 @@
-"""Tells a policy that used up its time from one that was kept waiting by its endpoint or a tool's backend."""
+"""An agent's time: its clock, and whether it used that up or was kept waiting by its endpoint or a tool's backend."""
 
+import asyncio
+import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 
+from vfnb.records.calls import Span
 from vfnb.records.graph import MessageNode
 from vfnb.records.messages import AssistantMessage, ToolCall
 from vfnb.records.trace import Trace
@@ -11,6 +15,23 @@ _SHARE_LOST = 0.1
 """A time limit was unfair if more than this share of it went to waiting."""
 _OVERHEAD_SECONDS = 0.01
 """A shorter delay before a call is the harness's own work."""
+
+
+@dataclass(slots=True)
+class AgentClock:
+    """The seconds that an agent has worked before its present turn, and the deadline of that turn."""
+
+    spent: float = 0.0
+    deadline: asyncio.Timeout | None = None
+    _counted_until: float = 0.0
+
+    def count_saved(self, call: Span) -> None:
+        """A saved reply takes the time that it once took, or an episode would gain time by being resumed."""
+        seconds = max(0.0, call.end - max(call.start, self._counted_until))  # A program's calls may overlap.
+        self.spent, self._counted_until = self.spent + seconds, max(call.end, self._counted_until)
+        if self.deadline and (when := self.deadline.when()):
+            with contextlib.suppress(RuntimeError):  # It has passed already.
+                self.deadline.reschedule(when - seconds)
 
 
 def endpoint_stall(trace: Trace, limit: float) -> str | None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from vfnb.rollout.context import EnvSpec
 
 _HOOKS = ("setup", "finalize", "stage_verifier", "finalize_services", "validate", "solve")
+_SANDBOX_METHODS = ("runtime_env", "deployment_spec", "grading_task")
 
 
 class Hook:
@@ -38,7 +39,7 @@ class Hook:
         self.name = name
         self.label = f"{type(task).__name__}.{name}"
         self.arguments = Arguments(method, self.label, given=["targets"] * (name == "finalize_services"))
-        self.version = fingerprint(getattr(type(task), name), owner=task)
+        self.digest = functools.partial(fingerprint, getattr(type(task), name), owner=task)
         self._on_loop = is_async(method)
 
     async def call(self, task: AnyTask, trace: Trace, **given: Any) -> Any:
@@ -91,6 +92,12 @@ class TaskSetup:
         signals = by_priority(methods, functions, task)
         self.controls = Controls([Control(*pair) for pair in signals if pair[0].kind in ("stop", "intercept")])
         self.hooks = {name: Hook(task, name) for name in _HOOKS if getattr(kind, name) is not getattr(Task, name)}
+        self.sandbox_methods = {
+            f"{kind.__name__}.{name}": functools.partial(fingerprint, getattr(kind, name), owner=task)
+            for name in _SANDBOX_METHODS
+            if getattr(kind, name) is not getattr(Task, name)
+        }
+        self.task_type = kind.__name__
         self.system_prompt = env_spec.system_prompt if env_spec else None
         self._tools = [*(env_spec.all_tools if env_spec else ()), *task._tools()]
         self.toolbox = Toolbox(self._tools)
@@ -175,7 +182,8 @@ class TaskSetups:
         """Scores made while a signal was being edited carry a version that they may not have come from."""
         for task_setup in self.all():
             for key in edits.keys() & task_setup.scorer.signals.keys():
-                task_setup.scorer.signals[key].version += f"+{edits[key]}"
+                bound = task_setup.scorer.signals[key]
+                bound.version = f"{bound.version.partition('+')[0]}+{edits[key]}"
 
     def all(self) -> list[TaskSetup]:
         """Those of the Env's own tasks."""

@@ -8,9 +8,13 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from vfnb.models.journal import SlotJournal, slot_journal
+from vfnb.records.calls import Spent
+from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, Error, RolloutError, TaskError, capture_error, describe, owned_by
+from vfnb.records.replies import SavedReply
 from vfnb.records.state import StateNotSaved, save_state
-from vfnb.records.task_data import TaskData
+from vfnb.records.task_data import TaskData, TraceTask
 from vfnb.records.trace import (
     INHERITED,
     EarlierScores,
@@ -28,10 +32,10 @@ from vfnb.records.trace import (
     unwatched,
 )
 from vfnb.scoring.signal import SKIP, Arguments, Signal, by_priority
-from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
-from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.concurrency import in_thread, is_async, is_being_cancelled
+from vfnb.support.fingerprint import as_version, fingerprint
 from vfnb.support.jsonable import jsonable
-from vfnb.support.processes import ProcessPool, WorkerFailure, pack
+from vfnb.support.processes import ProcessPool, WorkerFailure, outcome_of, pack
 from vfnb.support.text import redact
 
 Prepare = Callable[[], Awaitable[tuple["Scorer", object]]]
@@ -60,10 +64,11 @@ class BoundSignal:
         self._owner = owner if signal.takes_self else None
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._owner is not None)
         self.reaches_state = self.arguments.takes_all or not {"state", "trace"}.isdisjoint(self.arguments.names)
-        self._digest = functools.partial(fingerprint, signal.function, owner=self._owner)
-        self._digests = {depth: self._digest(depth) for depth in (Depth.EVERYTHING, Depth.CONSTANTS)}
+        self.digest = functools.partial(fingerprint, signal.function, owner=self._owner)
+        digest = self.digest()
+        self.has_changed_itself = digest != as_version(digest)
         # Saved runs hold versions of this form.
-        self.version: str = _short_digest((self._digests[Depth.EVERYTHING], []))
+        self.version: str = _short_digest((as_version(digest), []))
         if signal.process and self.arguments.uses_sandbox:
             raise ConfigError(f"The {self.label} uses a sandbox, which cannot be sent to a process. Drop process=True.")
         if signal.process:
@@ -75,28 +80,27 @@ class BoundSignal:
                     f"({describe(error)}). Create that object inside the function, or drop process=True."
                 ) from None
         # A grader's package or a judge's key must not turn out to be missing after the policy has been paid.
-        check = getattr(getattr(signal.function, "func", signal.function), "__vfnb_check__", None)
+        inner = getattr(signal.function, "func", signal.function)
+        check = getattr(inner, "__vfnb_check__", None)
         self.is_built_in = check is not None
+        self.is_ours = str(getattr(inner, "__module__", "")).startswith("vfnb.scoring.")
         if check:
             check()
 
-    def was_edited(self, depth: Depth) -> bool:
-        """Whether something that this signal reads has changed since it was bound."""
-        return self._digest(depth) != self._digests[depth]
-
-    async def call(self, task: object, trace: Trace, pool: ProcessPool) -> Any:
+    async def call(self, task: object, trace: Trace, pool: ProcessPool, run: SignalRun) -> Any:
+        """Its result. The time that it takes is added to `run.seconds`."""
         signal = self.signal
         positional = () if self._owner is None else (task,)
         if signal.process and trace.deployment:
             trace = trace.model_copy(update={"deployment": None})
-        named = self.arguments.build(trace)
+        call = functools.partial(signal.function, *positional, **self.arguments.build(trace))
         try:
             if signal.process:
-                return await pool.call(pack(functools.partial(signal.function, *positional, **named)), signal.timeout)
+                return await _timed(run, _call_in_process(pool, call, signal.timeout))
             if signal.timeout is None:
-                return await call_user(signal.function, self._on_loop, *positional, **named)
+                return await _call_timed(call, self._on_loop, run)
             async with asyncio.timeout(signal.timeout) as deadline:
-                return await call_user(signal.function, self._on_loop, *positional, **named)
+                return await _call_timed(call, self._on_loop, run)
         except TimeoutError:
             if signal.timeout and (signal.process or deadline.expired()):
                 raise SignalTimeout(f"timed out after {signal.timeout:g} s") from None
@@ -107,6 +111,44 @@ class BoundSignal:
             if error.kind == StateNotSaved.__name__:
                 raise _Offline("it reads state that was not saved with the episode") from None
             raise
+
+
+async def _call_timed(call: Callable[[], Any], on_loop: bool, run: SignalRun) -> Any:
+    """As `call_user`. A sync function is timed in its thread, since a busy loop is slow to take its result."""
+
+    def timed() -> Any:
+        began = time.perf_counter()
+        result = call()
+        run.seconds = (run.seconds or 0.0) + time.perf_counter() - began
+        return result
+
+    result = call() if on_loop else await in_thread(timed)
+    return await _timed(run, result) if hasattr(result, "__await__") else result
+
+
+async def _timed(run: SignalRun, work: Awaitable[Any]) -> Any:
+    began = time.perf_counter()
+    result = await work
+    run.seconds = (run.seconds or 0.0) + time.perf_counter() - began
+    return result
+
+
+async def _call_in_process(pool: ProcessPool, call: Callable[[], Any], timeout: float | None) -> Any:
+    """A judge that it asks there gets the journal's saved replies, and adds to them."""
+    journal = slot_journal.get()
+    packed = pack(functools.partial(_with_journal, call, journal.saved if journal else ()))
+    (succeeded, result), spent, replies = await pool.call(packed, timeout)
+    if journal:
+        journal.add_all(spent, replies)
+    if not succeeded:
+        raise WorkerFailure(*result)
+    return result
+
+
+def _with_journal(call: Callable[[], Any], saved: Sequence[SavedReply]) -> tuple[object, Spent, list[SavedReply]]:
+    journal = SlotJournal(Episode(task=TraceTask(type="", data=TaskData())), saved)
+    with journal:
+        return outcome_of(call), journal.spent, journal.replies()
 
 
 def _short_digest(value: object) -> str:
@@ -348,7 +390,7 @@ async def _run(
             return
         if bound.arguments.uses_sandbox and not trace.deployment and (trace.workspace or bound.arguments.needs_sandbox):
             raise _Offline("it needs the agent's sandbox, which a saved episode no longer has")
-        _record(bound, trace, await bound.call(task, trace, pool))
+        _record(bound, trace, await bound.call(task, trace, pool, run))
     except asyncio.CancelledError as error:
         if is_being_cancelled():
             forget(trace, [bound.key])
@@ -363,6 +405,7 @@ async def _run(
         _fail(bound, trace, error)
     finally:
         running_signal.reset(token)
+        run.seconds = run.seconds and max(0.0, round(run.seconds, 3))
         scores_read.reset(reading)
     could_read = bound.reaches_state and bound.signal.kind == "reward"
     if could_read and ("metrics" in read or any(other.wrote_state for other in trace.signals.values())):
@@ -381,7 +424,7 @@ async def lost_state_read_by(bound: BoundSignal, task: object, trace: Trace) -> 
     """Try a signal on a copy of a saved trace. Returns why it cannot run, if it reads state that was not saved."""
     with contextlib.closing(ProcessPool()) as pool:
         try:
-            await bound.call(task, trace, pool)
+            await bound.call(task, trace, pool, SignalRun(bound.version))
         except (Exception, SystemExit) as error:
             return str(error) if isinstance(error, _Offline) else None
     return None

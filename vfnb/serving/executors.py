@@ -9,12 +9,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from vfnb.engine.journal import saved_replies
 from vfnb.engine.runner import EpisodeRunner, Executor, Notify, PreparedRun, fill
 from vfnb.engine.scheduler import SCORING_GRACE_SECONDS
-from vfnb.records.calls import Usage, sum_usage
+from vfnb.models.journal import SlotJournal
 from vfnb.records.config import RetryConfig
 from vfnb.records.episode import Episode, awaits_only_scoring, to_row
 from vfnb.records.errors import ConfigError, EndpointError, EnvError, StorageError, TaskError, capture_error, owned_by
+from vfnb.records.replies import JournalEntry, merged, read_entry
 from vfnb.records.state import save_state
 from vfnb.records.trace import has_whole_transcript
 from vfnb.rollout.context import RunContext
@@ -123,7 +125,7 @@ def ship(prepared: PreparedRun) -> Shipment:
 class _EpisodeJob(Job):
     """An episode to play or to score again, which is filled in from what its worker sends."""
 
-    episode: Episode
+    journal: SlotJournal
     is_new: bool
     runner: "WorkerRunner"
     outcome: asyncio.Future[tuple[str, bytes]] = field(default_factory=asyncio.Future)
@@ -131,13 +133,24 @@ class _EpisodeJob(Job):
     assembly: Assembly = field(default_factory=Assembly)
     transcript: bytes = b""
     """Its row as it was before scoring. It is parsed only if no better comes."""
-    lost_usage: Usage | None = None
-    earlier_try: tuple[bytes, Usage | None] | None = None
-    """Those two from an earlier try, for a stop that comes before this one has got as far."""
+    earlier_try: bytes = b""
+    """The same from an earlier try, for a stop that comes before this one has got as far."""
+
+    def __post_init__(self) -> None:
+        self.episode = self.journal.episode
+        self._address()
+
+    def _address(self) -> None:
+        """Say what to play or to score, and with which saved replies."""
+        episode, journal = self.episode, self.journal
+        sent = episode.model_dump(include=_PLACE) if self.is_new else to_row(episode)
+        self.detail = self.is_new, sent, journal.spent, journal.replies(with_unused=True)
 
     def update(self, message: Message) -> None:
         if message.kind == "transcript":
             self.transcript = message.body
+        elif message.kind == "journal":
+            self.journal.absorb(read_entry(message.body))
         elif message.kind == "give_up":
             self.runner.give_up(message.detail[0], EndpointError(*message.detail[1:]))
         else:
@@ -148,30 +161,29 @@ class _EpisodeJob(Job):
 
     def restart(self) -> None:
         self.assembly = Assembly()
-        if not self.is_new:
-            return
-        used = [self.episode.usage]
-        if self.transcript:
-            self.earlier_try = self.transcript, self.lost_usage
-            with contextlib.suppress(StorageError):
-                used.append(parse_episode(self.transcript).usage)
-        most = max(filter(None, used), key=lambda usage: usage.total_tokens, default=None)
-        self.lost_usage = sum_usage([self.lost_usage, most])
-        self.episode.traces, self.transcript = [], b""
+        with contextlib.suppress(StorageError):
+            # Its last replies may have come only with that.
+            last = parse_episode(self.transcript) if self.transcript else None
+            if last and last.spent and last.spent.calls > self.journal.spent.calls:
+                known = self.journal.replies(with_unused=True)
+                replies = merged(known, saved_replies(last, lambda role: ""))[len(known) :]
+                self.journal.absorb(JournalEntry(last.spent, replies))
+        if self.is_new:
+            self.episode.traces, self.transcript, self.earlier_try = [], b"", self.transcript or self.earlier_try
+        self._address()
 
     def end(self, message: Message) -> None:
         kind, _, why, row = message
-        if kind == "dropped" and self.earlier_try and not (row or self.transcript):
-            self.transcript, self.lost_usage = self.earlier_try
+        if kind == "dropped":
+            self.transcript = self.transcript or self.earlier_try
         if row or self.transcript:
             try:
                 fill(self.episode, parse_episode(row or self.transcript))
             except StorageError:
                 row = b""
                 self._record_error("its worker sent a record that cannot be read; was a trace's field set by hand?")
-        if self.lost_usage:
-            row = b""
-            self.episode.retry_usage = sum_usage([self.episode.retry_usage, self.lost_usage])
+        if not row:
+            self.journal.adopt()
         if kind == "failed":
             if self.is_new:
                 self._record_error(why)
@@ -209,13 +221,13 @@ class WorkerRunner(EpisodeRunner):
         # Or else the first to start would be given every episode.
         await pool.wait_for(pool.size, _WAIT_FOR_THE_REST_SECONDS)
 
-    async def play(self, task: AnyTask, episode: Episode) -> bytes | None:
+    async def play(self, task: AnyTask, journal: SlotJournal) -> bytes | None:
         # Until a worker says so, what is shown of it is never taken for whole.
-        episode.flow_is_running = True
-        return await self._run(task, episode, episode.model_dump(include=_PLACE), is_new=True)
+        journal.episode.flow_is_running = True
+        return await self._run(task, journal, is_new=True)
 
-    async def rescore(self, task: AnyTask, episode: Episode) -> None:
-        await self._run(task, episode, to_row(episode), is_new=False)
+    async def rescore(self, task: AnyTask, journal: SlotJournal) -> None:
+        await self._run(task, journal, is_new=False)
 
     def give_up(self, role: str, error: EndpointError) -> None:
         if self.fatal is None:
@@ -223,16 +235,16 @@ class WorkerRunner(EpisodeRunner):
             for worker in self.pool.workers:
                 worker.send("give_up", 0, (role, str(error), error.status_code))
 
-    async def _run(self, task: AnyTask, episode: Episode, sent: Any, *, is_new: bool) -> bytes | None:
+    async def _run(self, task: AnyTask, journal: SlotJournal, *, is_new: bool) -> bytes | None:
         pool, body = self.pool, self._shipment.tasks[id(task)]
-        job = _EpisodeJob(detail=(is_new, sent), body=body, episode=episode, is_new=is_new, runner=self)
+        job = _EpisodeJob(detail=None, body=body, journal=journal, is_new=is_new, runner=self)
         pool.submit(job)
         while not job.outcome.done():
             try:
                 await asyncio.shield(job.outcome)
             except asyncio.CancelledError:
                 pool.cancel(job)
-        pool.settings["has_worked"] |= episode.ok
+        pool.settings["has_worked"] |= journal.episode.ok
         kind, row = job.outcome.result()
         if kind != "dropped":
             return row or None
@@ -252,18 +264,19 @@ class RunWorker(Worker):
             context.setups.of(task).scorer = scorer
         context.finalizer = _SendingFinalizer(context.flow)
         context.finalizer.version = cargo.finalizer_version
-        context.grader_type = _SendingGrader
+        context.grader_type, context.watches_versions = _SendingGrader, False
         await context.open(stack, self.warn, to_play=settings["to_play"])
         # A replacement must be as patient with a blip as those that have seen the endpoint work.
         for connection in context.connections.values():
             connection.successes += settings["has_worked"]
 
     def start(self, message: Message) -> Coroutine[None, None, None]:
-        task, (is_new, sent) = load(message.body, self._cargo.shared.__getitem__), message.detail
+        task, (is_new, sent, spent, saved) = load(message.body, self._cargo.shared.__getitem__), message.detail
         self.watchdog.allow(freeze_seconds(self.context, task))
         episode = Episode(task=task_record(task), **sent) if is_new else parse_episode(sent)
-        self._episodes[message.number] = episode
-        return self._play(message.number, task, episode) if is_new else rescore_episode(self.context, task, episode)
+        self._episodes[message.number], episode.spent = episode, spent
+        journal = self.journals.open[message.number] = SlotJournal(episode, saved, keeps_unused=not is_new)
+        return self._play(message.number, task, journal) if is_new else self._rescore(task, journal)
 
     def on_message(self, message: Message) -> None:
         kind, number, detail, _ = message
@@ -277,6 +290,7 @@ class RunWorker(Worker):
     def report(self, number: int, work: "asyncio.Task[None]") -> None:
         episode = self._episodes.pop(number)
         try:
+            self.close_journal(number)
             for role in episode.by_agent:
                 connection = self.context.agent_context(role).connection
                 if connection and connection.fatal:
@@ -290,10 +304,16 @@ class RunWorker(Worker):
             self.report_fault(error)
             self.send("dropped", number)
 
-    async def _play(self, number: int, task: AnyTask, episode: Episode) -> None:
+    async def _play(self, number: int, task: AnyTask, journal: SlotJournal) -> None:
+        episode = journal.episode
         _playing.set((self, number, episode))
         sender = DeltaSender(episode, functools.partial(self.send, "delta", number))
-        await sender.follow(play(self.context, task, episode, self._cargo.retries), _LIVE_SECONDS)
+        with journal:
+            await sender.follow(play(self.context, task, episode, self._cargo.retries), _LIVE_SECONDS)
+
+    async def _rescore(self, task: AnyTask, journal: SlotJournal) -> None:
+        with journal:
+            await rescore_episode(self.context, task, journal.episode)
 
 
 _playing: ContextVar[tuple[RunWorker, int, Episode] | None] = ContextVar("playing", default=None)

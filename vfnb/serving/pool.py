@@ -18,20 +18,23 @@ import threading
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vfnb.engine.runner import Notify
 from vfnb.models.connection import Pace
+from vfnb.models.journal import JournalFlusher
 from vfnb.models.model import sharing_connections
 from vfnb.records import errors
 from vfnb.records.errors import ConfigError, VfnbError, describe
+from vfnb.records.replies import JournalEntry, as_json
 from vfnb.rollout.config import DEFAULT_AGENT_SECONDS, stage_seconds
 from vfnb.rollout.context import RunContext
 from vfnb.serving.shipping import Shipment, unpack
 from vfnb.support.concurrency import is_being_cancelled
+from vfnb.support.fingerprint import aliases
 from vfnb.support.processes import Channel
 from vfnb.support.text import redact
 from vfnb.support.version import __version__
@@ -136,6 +139,7 @@ class WorkerPool:
         self.recovers = False
         """Whether it keeps trying to start workers after a fault. Otherwise the first fault ends it."""
         self.settings: dict[str, Any] = {"version": __version__, "path": list(map(os.path.abspath, sys.path))}
+        self.settings["aliases"] = dict(aliases)
         """What each new worker is told."""
         self.size = 0
         self.workers: list[WorkerHandle] = []
@@ -314,6 +318,8 @@ class Worker(ABC):
         self._closing = asyncio.Event()
         self.turns: dict[int, concurrent.futures.Future[None]] = {}
         """Those under a rate limit that it has asked the pool for."""
+        self.journals: JournalFlusher[int] = JournalFlusher(self._post)
+        self._entries: deque[tuple[int, bytes]] = deque()
 
     @classmethod
     async def main(cls, channel: Channel) -> None:
@@ -341,7 +347,10 @@ class Worker(ABC):
         if settings["version"] != __version__:
             raise ConfigError(f"A worker has vfnb {__version__}, and the run has {settings['version']}. Install one.")
         sys.path += [folder for folder in settings["path"] if folder not in sys.path and os.path.exists(folder)]
+        aliases.update(settings["aliases"])
         async with contextlib.AsyncExitStack() as stack:
+            self.journals.start()
+            stack.callback(self.journals.stop)
             await stack.enter_async_context(sharing_connections())
             stack.callback(asyncio.create_task(self._listen()).cancel)
             await self.open(
@@ -358,6 +367,23 @@ class Worker(ABC):
 
     def send(self, *message: Any) -> None:
         self.channel.send(pickle.dumps(Message(*message)))
+
+    def close_journal(self, number: int) -> None:
+        """Before a job's last message. Unless its episode went well, that may not be saved, so its entries are sent."""
+        with self.journals.lock:
+            if number in self.journals.open and not self.journals.open[number].episode.ok:
+                self.journals.flush(number)
+            self.journals.open.pop(number, None)
+        self._send_entries()
+
+    def _post(self, entries: dict[int, JournalEntry]) -> None:
+        self._entries += [(number, as_json(entry)) for number, entry in entries.items()]
+        self.loop.call_soon_threadsafe(self._send_entries)
+
+    def _send_entries(self) -> None:
+        while self._entries:
+            number, entry = self._entries.popleft()
+            self.send("journal", number, None, entry)
 
     def warn(self, text: str) -> None:
         self.loop.call_soon_threadsafe(self.send, "notice", 0, text)

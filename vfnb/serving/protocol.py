@@ -68,6 +68,8 @@ class Extras(BaseModel):
     is_exact: bool = True
     """False if JSON has changed the task's data, so that only the server's own copy of the task will do."""
     retries: RetryConfig = RetryConfig()
+    journal: bytes | None = None
+    """A JournalEntry with the slot's saved replies. Those that are paid for then come back in `journal` frames."""
 
 
 class Client(BaseModel):

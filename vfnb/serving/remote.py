@@ -9,10 +9,12 @@ from typing import Any
 from vfnb.engine.runner import EpisodeRunner, Executor, Notify, PreparedRun, fill
 from vfnb.engine.settings import env_differences
 from vfnb.models.address import public_url
+from vfnb.models.journal import SlotJournal
 from vfnb.models.model import spec_of
 from vfnb.records.config import merge_sampling
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, EndpointError, EnvError, VfnbError, capture_error, describe
+from vfnb.records.replies import JournalEntry, as_json, read_entry
 from vfnb.records.task_data import to_json
 from vfnb.rollout.rescoring import survives_saving
 from vfnb.serving.protocol import (
@@ -32,6 +34,7 @@ from vfnb.serving.protocol import (
     zmq_asyncio,
 )
 from vfnb.serving.server_worker import describe_env, has_url, options_of
+from vfnb.store.journal import spent_on
 from vfnb.support.concurrency import wait
 from vfnb.tasks.selection import AnyTask
 
@@ -58,7 +61,12 @@ class Connection:
         self.receiver = asyncio.create_task(self._receive())
 
     async def ask(
-        self, method: str, payload: Row, on_delta: Callable[[Delta], None] | None = None, request_id: str | None = None
+        self,
+        method: str,
+        payload: Row,
+        on_delta: Callable[[Delta], None] | None = None,
+        request_id: str | None = None,
+        journal: SlotJournal | None = None,
     ) -> Row:
         """The reply, successful or not. A run that is given up is cancelled there, and `on_delta` hears no more."""
         request_id = request_id or uuid.uuid4().hex
@@ -67,7 +75,7 @@ class Connection:
         try:
             while not (self.receiver.done() and inbox.empty()):
                 frames = await inbox.get()
-                if frames is not None and (reply := _take(frames, on_delta)) is not None:
+                if frames is not None and (reply := _take(frames, on_delta, journal)) is not None:
                     return reply
             raise ServerLost(f"The connection to the env server at {self._address} was lost. {_WAY_ON}")
         except BaseException:
@@ -99,10 +107,13 @@ class Connection:
                 inbox.put_nowait(None)
 
 
-def _take(frames: list[bytes], on_delta: Callable[[Delta], None] | None) -> Row | None:
+def _take(frames: list[bytes], on_delta: Callable[[Delta], None] | None, journal: SlotJournal | None) -> Row | None:
     """Hand on a delta, or return a reply. A bad frame fails its own request, which would otherwise have a gap."""
     try:
         kind, data = frames
+        if kind == b"journal" and journal:
+            journal.absorb(read_entry(data))
+            return None
         payload = dict({b"delta": unpack_delta, b"reply": unpack}[kind](data))
         if kind == b"delta" and on_delta:
             on_delta(payload)
@@ -188,8 +199,9 @@ class _RemoteRunner(EpisodeRunner):
         # Again, on the connection that makes the episodes: the server may have been started anew since.
         await self._compare(self._connection)
 
-    async def play(self, task: AnyTask, episode: Episode) -> None:
-        assembly, request_id = Assembly(), uuid.uuid4().hex
+    async def play(self, task: AnyTask, journal: SlotJournal) -> None:
+        episode, assembly, request_id, request = journal.episode, Assembly(), uuid.uuid4().hex, self._request_for(task)
+        request["vfnb"]["journal"] = as_json(JournalEntry(journal.spent, list(journal.saved)))
 
         def show(delta: Delta) -> None:
             assembly.apply(delta)
@@ -199,7 +211,7 @@ class _RemoteRunner(EpisodeRunner):
 
         # What the deltas have shown is not the whole record, so a stop must not save it.
         episode.flow_is_running = True
-        asking = asyncio.ensure_future(self._connection.ask("run", self._request_for(task), show, request_id))
+        asking = asyncio.ensure_future(self._connection.ask("run", request, show, request_id, journal))
         try:
             self._settle(task, episode, assembly, await asyncio.shield(asking))
         except asyncio.CancelledError:
@@ -211,6 +223,8 @@ class _RemoteRunner(EpisodeRunner):
             raise
         except BrokenStream as error:
             _fail(episode, f"its stream from the env server broke: {error}")
+        if not episode.traces:
+            journal.adopt()
 
     def _request_for(self, task: AnyTask) -> Row:
         extras = self._extras | {"is_exact": survives_saving(task, None)}
@@ -246,6 +260,7 @@ class _RemoteRunner(EpisodeRunner):
         row, about = assembly.finish(self._accepted(task, reply)), reply["vfnb"]
         self._check_scorer(task, row)
         fill(episode, Episode.model_validate(row))
+        episode.spent = spent_on(episode)  # A server of the first release counts nothing.
         for text in about["warnings"]:
             self._notify(text)
         if about["fatal"]:

@@ -183,7 +183,7 @@ class Front:
                     self._pool.cancel(job)
                 answer(b"reply", reply(cancelled=job is not None))
             else:
-                job = self._open[origin] = RequestJob(detail=method, body=b"", pool=self._pool, answer=answer)
+                job = self._open[origin] = RequestJob(detail=(method, []), body=b"", pool=self._pool, answer=answer)
                 job.body = await self._catalogue.pack(RunRequest.model_validate(payload))
                 if job.is_cancelled:  # While the tasks were being loaded.
                     raise ConfigError(CANCELLED)
@@ -240,8 +240,12 @@ class RequestJob(Job):
     traces: set[str] = field(default_factory=set)
 
     def update(self, message: Message) -> None:
-        self.traces.add(message.detail)
-        self.answer(b"delta", message.body)
+        if message.kind == "journal":
+            self.answer(b"journal", message.body)
+            self.detail[1].append(message.body)  # For the next worker, should this one die.
+        else:
+            self.traces.add(message.detail)
+            self.answer(b"delta", message.body)
 
     def restart(self) -> None:
         while self.traces:

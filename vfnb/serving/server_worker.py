@@ -12,10 +12,12 @@ from urllib.parse import urlsplit
 from vfnb.analysis.outcomes import grouped
 from vfnb.engine.settings import Settings, resolve_settings
 from vfnb.models.address import Address, public_url
+from vfnb.models.journal import SlotJournal
 from vfnb.models.model import Model, describe_model, revive_shared, spec_of
 from vfnb.records.config import RetryConfig, merge_sampling
 from vfnb.records.episode import EnvRef, Episode, awaits_only_scoring
 from vfnb.records.errors import ConfigError
+from vfnb.records.replies import joined, read_entry
 from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, content_hash, to_json
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.episode import play
@@ -35,7 +37,7 @@ from vfnb.serving.protocol import (
 from vfnb.serving.shipping import Cargo
 from vfnb.store.foreign_rows import authored
 from vfnb.support.concurrency import in_thread
-from vfnb.support.fingerprint import fingerprint
+from vfnb.support.fingerprint import as_version, fingerprint
 from vfnb.support.jsonable import clean_text
 from vfnb.support.pickling import dump, load
 from vfnb.support.text import one_line, redact
@@ -280,7 +282,7 @@ def describe_env(env_spec: EnvSpec, task: AnyTask, model: Model) -> Settings:
 def function_digest(model: Model | None) -> str | None:
     """A resume goes by a function Model's code or name. A server's copy must also read the same values."""
     function = model and spec_of(model).function
-    return fingerprint(function) if function else None
+    return as_version(fingerprint(function)) if function else None
 
 
 class ServerWorker(Worker):
@@ -292,12 +294,14 @@ class ServerWorker(Worker):
         self._functions = {model.name: function_digest(model) for model in cargo.models if spec_of(model).function}
         self._descriptions: dict[TaskSetup, Settings] = {}
         self._held: list[_Connections] = []
+        self.context.watches_versions = False
         for task in cargo.samples:
             self._describe(task)
         await self.context.open(stack, lambda text: None, to_play=True)
         stack.push_async_callback(self._close)
 
     def report(self, number: int, work: "asyncio.Task[bytes]") -> None:
+        self.close_journal(number)
         error = CANCELLED if work.cancelled() else work.exception()
         self.send("ended", number, None, refusal(error) if error else work.result())
 
@@ -308,7 +312,7 @@ class ServerWorker(Worker):
         async with self._connections_for(request) as held:
             context = held.context = held.context.with_model(held.model, self._endpoints.sampling_for(request))
             context.check_task(task)
-            if message.detail == "describe":
+            if message.detail[0] == "describe":
                 context.check()
                 client = describe_model(held.model)
                 name = client.pop("name")
@@ -316,19 +320,27 @@ class ServerWorker(Worker):
                 return reply(settings=description | {"model": name, "client": client, "function": function})
             async with held.opening:
                 await context.connect(held.stack)
-            return await self._play(message.number, request, task, context, held)
+            return await self._play(message, request, task, context, held)
 
     async def _play(
-        self, number: int, request: RunRequest, task: AnyTask, context: RunContext, held: _Connections
+        self, message: Message, request: RunRequest, task: AnyTask, context: RunContext, held: _Connections
     ) -> bytes:
+        number, (_, later_entries) = message.number, message.detail
+
         def send(delta: Delta) -> None:
             self.send("delta", number, delta["trace"], pack_delta(delta))
 
         revive_shared()
         episode = Episode(env=EnvRef(id=context.env_spec.name), task=task_record(task))
         sender, outcome = DeltaSender(episode, send), {}
+        retries, journal = request.vfnb.retries if request.vfnb else RetryConfig(), None
+        if request.vfnb and request.vfnb.journal:
+            saved = joined(map(read_entry, [request.vfnb.journal, *later_entries]))
+            episode.spent = saved.spent
+            journal = self.journals.open[number] = SlotJournal(episode, saved.replies)
         try:
-            await sender.follow(play(context, task, episode, request.vfnb.retries if request.vfnb else RetryConfig()))
+            with journal or contextlib.nullcontext():
+                await sender.follow(play(context, task, episode, retries))
         except asyncio.CancelledError:
             if not (request.vfnb and awaits_only_scoring(episode)):
                 raise

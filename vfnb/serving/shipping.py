@@ -227,18 +227,17 @@ class OwnModules:
 def _places(found: Walk) -> Iterator[_Place]:
     """The places in modules that the code reads.
 
-    What a function writes to counts only if it is plain data: a model that it loads is each worker's own.
+    A global that a function assigns counts only if it is plain data: a model that it loads is each worker's own.
     """
     met = (value for _, value in found.seen.values() if isinstance(value, FunctionType | type | ModuleType))
+    assigned = {name for function in found.functions for name in use_of(function.__code__).assigned}
     for value in filter(found.is_own, met):
         module, path = name_of(value)
         if isinstance(value, FunctionType):
             home, scope = value.__globals__.get("__name__", ""), value.__globals__
             if _members(sys.modules.get(home)) is scope:
                 names = (
-                    name
-                    for name in use_of(value.__code__).read
-                    if (id(scope), name) not in found.scratch or _is_plain(scope.get(name))
+                    name for name in use_of(value.__code__).read if name not in assigned or _is_plain(scope.get(name))
                 )
                 yield from (_Place(home, "", name) for name in names if not name.startswith("__"))
         if at(module, path) is not value:
@@ -253,7 +252,7 @@ def _places(found: Walk) -> Iterator[_Place]:
         else:
             # A reference to a module does not say which of its values are used, and the rest may be whole data sets.
             names = (name for name in found.words.intersection(vars(value)) if not name.startswith("__"))
-            yield from (_Place(module, path, name) for name in names if (id(vars(value)), name) not in found.scratch)
+            yield from (_Place(module, path, name) for name in names if name not in assigned)
 
 
 def _is_plain(value: Any) -> bool:
@@ -280,9 +279,8 @@ def _code(places: Iterable[_Place], packages: set[str]) -> dict[tuple[str, str],
 def _digest(value: Any) -> str:
     """A digest of a value. For a function, class or module it leaves out code, and what has a place of its own."""
     if isinstance(value, FunctionType):
-        use = use_of(value.__code__)
-        scratch = {path[0] for path in use.assigned | use.filled}
-        held = [item for name, item in enclosed(value).items() if name not in scratch and not isinstance(item, type)]
+        assigned = use_of(value.__code__).assigned
+        held = [item for name, item in enclosed(value).items() if name not in assigned and not isinstance(item, type)]
         value = name_of(value), [name_of(item) if isinstance(item, FunctionType) else item for item in held]
     elif isinstance(value, type) and issubclass(value, BaseModel):
         value = name_of(value), {name: field.default for name, field in value.model_fields.items()}

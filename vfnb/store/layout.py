@@ -16,6 +16,10 @@ FORMAT = 1
 TRACES = "traces.jsonl"
 MANIFEST = "vfnb.json"
 SETTINGS = "configs/resolved/eval.json"
+JOURNAL = "journal.jsonl"
+"""The replies of episodes that have no row yet."""
+IMAGES = "images"
+SOURCE = "source.txt"
 SET_ASIDE = "set_aside.jsonl"
 """Torn, damaged and superseded lines, byte for byte. Only ever appended to."""
 PARKED = "parked.jsonl"
@@ -42,6 +46,10 @@ class Manifest(BaseModel):
     name: str
     source: str | None = None
     """For a replay, the name of the run that it re-scored."""
+    is_resumed: bool = False
+    """Whether `Env.run` has gone on with what began as a replay."""
+    reuse: str | None = None
+    """The path, from this run's folder, of the run whose replies it reuses."""
     created: float = Field(default_factory=time.time)
     state: RunState = "running"
     """A killed process leaves `running` behind."""
@@ -55,6 +63,8 @@ class Manifest(BaseModel):
     """Ways in which its episodes are unlike each other. They stay for good."""
     edits: dict[str, int] = Field(default_factory=dict)
     """How often each signal was edited in mid-run. It is part of the version, so that a resume scores again."""
+    versions: dict[str, str] = Field(default_factory=dict)
+    """The version that each digest stands for, of those that the run's code had as it began and ended."""
 
 
 def read_manifest(path: Path) -> Manifest:

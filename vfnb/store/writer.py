@@ -83,7 +83,7 @@ class LockedFolder:
     def __init__(self, path: Path, kind: Kind) -> None:
         self.path = path
         self._lock = filelock.FileLock(path / layout.LOCK, thread_local=False)
-        with self._explained():
+        with self.explained():
             refuse_if_foreign(path, kind)
             path.mkdir(parents=True, exist_ok=True)
             try:
@@ -98,7 +98,7 @@ class LockedFolder:
         self._lock.release()
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         """Turn an OSError into a StorageError that says what to do."""
         try:
             yield
@@ -131,7 +131,7 @@ class RunWriter(LockedFolder):
     def begin(self, manifest: layout.Manifest, settings: dict[str, Any]) -> None:
         """Save what the run is, and get ready to append."""
         self.manifest = manifest
-        with self._explained():
+        with self.explained():
             write_json(self.path / layout.SETTINGS, settings)
             write_json(self.path / layout.MANIFEST, manifest)
             self._file = (self.path / layout.TRACES).open("a+b", buffering=0)
@@ -156,8 +156,11 @@ class RunWriter(LockedFolder):
 
     def sync(self) -> None:
         """Make what was appended outlive a power cut. It may be called from another thread."""
-        with self._explained(), (self.path / layout.TRACES).open("r+b") as file:
-            os.fsync(file.fileno())
+        with self.explained():
+            with (self.path / layout.TRACES).open("r+b") as file:
+                os.fsync(file.fileno())
+            with contextlib.suppress(FileNotFoundError), (self.path / layout.JOURNAL).open("r+b") as file:
+                os.fsync(file.fileno())
 
     def rewrite(
         self,
@@ -181,7 +184,7 @@ class RunWriter(LockedFolder):
                 elif offset not in parked:
                     yield line
 
-        with self._explained(), _replacing(traces) as draft:
+        with self.explained(), _replacing(traces) as draft:
             if parked:
                 self.park(line for offset, line in _lines(traces) if offset in parked and offset not in kept)
             _append(self.path / layout.SET_ASIDE, sort_out(draft))
@@ -190,7 +193,7 @@ class RunWriter(LockedFolder):
         _sync_folder(self.path)
 
     def park(self, rows: Iterable[bytes]) -> None:
-        with self._explained():
+        with self.explained():
             _append(self.path / layout.PARKED, iter(rows))
 
     def finish(self, *, compact: bool) -> None:
@@ -217,13 +220,13 @@ class RunWriter(LockedFolder):
             self.close(tidy=self.manifest.state == "failed" and not self.unsaved)
 
     def close(self, *, tidy: bool = False) -> None:
-        """Release the lock. `tidy` removes the folder if this writer made it and it has no rows."""
+        """Release the lock. `tidy` removes the folder if this writer made it and it has no replies."""
         super().close()
-        traces = self.path / layout.TRACES
+        paid_for = (self.path / name for name in (layout.TRACES, layout.JOURNAL))
         with contextlib.suppress(OSError):
-            if tidy and self._is_new and not (traces.exists() and traces.stat().st_size):
+            if tidy and self._is_new and not any(file.exists() and file.stat().st_size for file in paid_for):
                 shutil.rmtree(self.path / "configs", ignore_errors=True)
-                for name in (layout.TRACES, layout.MANIFEST, layout.LOCK):
+                for name in (layout.TRACES, layout.MANIFEST, layout.SOURCE, layout.LOCK):
                     (self.path / name).unlink(missing_ok=True)
                 self.path.rmdir()
 

@@ -249,6 +249,13 @@ def show_briefly(
     vars(interrupt)["_render_traceback_"] = lambda: [text]
 
 
+def cells_run() -> int | None:
+    """A count that stays the same while the user waits for this task. None in the background, where nobody does."""
+    if running_loop() is _loops.get(os.getpid(), False) and not caller_is_blocked.get():
+        return None
+    return int(getattr(running_shell(), "execution_count", 0))
+
+
 def kernel_version() -> tuple[int, ...] | None:
     shell = running_shell()
     if getattr(shell, "kernel", None) is None or "ipykernel" not in sys.modules:

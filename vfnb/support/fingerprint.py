@@ -1,11 +1,12 @@
 """A digest of what a function does: its code, and the helpers and values of the user's own that it reads.
 
 File names and line numbers are left out, so that the digest survives a kernel restart and moving a cell.
-Installed libraries count by name, and at full depth by version. What the function itself writes to is left out; see
-`scratch_places`. Saved runs hold these digests, so a change to how they are made can get a resume refused.
+Installed libraries count by name, and at full depth by version. A function's own counters and caches are part of its
+digest, and `as_version` looks past them. Saved runs hold these, so a change to how they are made can refuse a resume.
 """
 
 import bisect
+import contextlib
 import dis
 import enum
 import functools
@@ -17,38 +18,34 @@ import re
 import site
 import sys
 import sysconfig
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from os.path import isdir
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
+from vfnb.support.concurrency import cells_run
 from vfnb.support.jsonable import stable_repr
 
-NamePath = tuple[Hashable, ...]
-"""A name, then the attributes and constant keys after it, as in `stats["calls"]` or `self.calls`."""
+Key = TypeVar("Key")
 
 _OUTER_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 PADDING = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL"})
 JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _IMPORTERS = ("__import__", "import_module")
-_GROWING_METHODS = frozenset({"add", "append", "appendleft", "extend", "setdefault"})
-
-
-Place = tuple[int, Hashable]
-"""The id of a dict, list or closure cell, and a key in it."""
-
 _SCALARS = (str, bytes, int, float, complex, type(None), type(...))
 # Locks, events, queues, counters and bars change as a run goes, and hold no setting.
 _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "itertools", "logging", "queue", "threading", "tqdm"})
 _COUNTED_BY_CODE = ("vfnb.scoring.graders", "vfnb.scoring.code", "vfnb.rollout.flows.bundled", "vfnb.envs")
 # Every saved flow's digest names this module, so a move must not read as an edit to the flow.
 _MODULE_IN_DIGESTS = {("vfnb", "Role"): "vfnb.agents.role"}
+# Nor must an upgrade of vfnb read as an edit to every Toolset. Its judges do count by the release.
+_RELEASE_IN_DIGESTS = "0.1.0"
 _LIBRARY_ROOTS = tuple(
     str(Path(str(folder)) / "_")[:-1]
     for folder in (
@@ -58,6 +55,9 @@ _LIBRARY_ROOTS = tuple(
         Path(__file__).parents[1],
     )
 )
+
+aliases: dict[str, str] = {}
+"""The version that a digest stands for, where code was seen to change from the one to the other by itself."""
 
 
 class Import(NamedTuple):
@@ -74,9 +74,8 @@ class CodeUse:
 
     read: tuple[str, ...]
     imported: tuple[Import, ...]
-    assigned: frozenset[NamePath]
-    filled: frozenset[NamePath]
-    """Containers that it adds to, or stores in under a key that varies: logs and caches."""
+    assigned: frozenset[str]
+    """The targets of its assignments that outlive a call: `global` and `nonlocal` names, `self.x` and `self.x.y`."""
     shape: str
     """Its own instructions, the same whether it was compiled in a cell or in a file."""
 
@@ -84,27 +83,36 @@ class CodeUse:
 @functools.lru_cache(maxsize=4096)
 def use_of(code: CodeType) -> CodeUse:
     """What a code object uses, together with those nested in it."""
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in PADDING]
     nested = [use_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    writes = list(_writes(list(_one_load_each(steps))))
-    assigned = {path for path, is_filled in writes if not is_filled}.union(*(use.assigned for use in nested))
-    filled = {path for path, is_filled in writes if is_filled}.union(*(use.filled for use in nested))
     read = [
         *(step.argval for step in steps if step.opname in _OUTER_LOADS),
         *(name for use in nested for name in use.read),
     ]
-    local = set(code.co_cellvars) - {"self"}
     return CodeUse(
         tuple(name for name in dict.fromkeys(read) if name not in code.co_cellvars),
         (*_imports(steps), *(name for use in nested for name in use.imported)),
-        frozenset(path for path in assigned if path[0] not in local),
-        frozenset(path for path in filled if path[0] not in local),
+        frozenset(_assigned(steps)).union(*(use.assigned for use in nested)).difference(code.co_cellvars),
         _shape(code, steps),
     )
 
 
+def _assigned(steps: Sequence[dis.Instruction]) -> Iterator[str]:
+    yield from (step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_DEREF"))
+    for step, first, second, third in zip(steps, steps[1:], steps[2:], [*steps[3:], steps[0]], strict=False):
+        # Newer Pythons load two names in one instruction.
+        loaded = step.argval[-1] if "_FAST_" in step.opname and type(step.argval) is tuple else step.argval
+        if loaded != "self" or "LOAD" not in step.opname:
+            continue
+        if first.opname == "STORE_ATTR":
+            yield f"self.{first.argval}"
+        elif first.opname == "COPY" and second.opname == "LOAD_ATTR":  # As in `self.calls += 1`.
+            yield f"self.{second.argval}"
+        elif second.opname == "STORE_ATTR" or (second.opname in _CONSTANT_LOADS and third.opname == "STORE_SUBSCR"):
+            yield f"self.{first.argval}.{second.argval}"
+
+
 def _imports(steps: Sequence[dis.Instruction]) -> Iterator[Import]:
-    steps = [step for step in steps if step.opname not in PADDING]
     for first, second, step in zip(steps, steps[1:], steps[2:], strict=False):
         if step.opname == "IMPORT_NAME":
             yield Import("." * first.argval + step.argval, second.argval or ())
@@ -114,7 +122,6 @@ def _imports(steps: Sequence[dis.Instruction]) -> Iterator[Import]:
 
 def _shape(code: CodeType, steps: Sequence[dis.Instruction]) -> str:
     """A digest of the instructions. It looks past how `re.match(…)` compiles beside `import re`, and in a cell."""
-    steps = [step for step in steps if step.opname not in PADDING]
     place = functools.partial(bisect.bisect_left, [step.offset for step in steps])
 
     def argument(step: dis.Instruction) -> object:
@@ -161,105 +168,6 @@ def _innermost(function: Callable[..., Any]) -> Any:
     return inspect.unwrap(function)
 
 
-def _one_load_each(steps: Sequence[dis.Instruction]) -> Iterator[dis.Instruction]:
-    """Python 3.13 joins two steps on local names into one, and the second loses its place in the source."""
-    for step, following in zip(steps, [*steps[1:], steps[-1]], strict=True):
-        if "_FAST_" in step.opname and "_LOAD_FAST" in step.opname:
-            first, second = step.argval
-            yield step._replace(argval=first)
-            yield step._replace(opname="LOAD_FAST", argval=second, positions=following.positions)
-        else:
-            yield step
-
-
-def _writes(steps: Sequence[dis.Instruction]) -> Iterator[tuple[NamePath, bool]]:
-    for position, step in enumerate(steps):
-        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") and step.argval != "self":
-            yield (step.argval,), False
-        elif step.opname in _ATTRIBUTE_LOADS and step.argval in _GROWING_METHODS:
-            if path := _target(steps, position)[0]:
-                yield path, True
-        elif step.opname in ("STORE_ATTR", "STORE_SUBSCR"):
-            path, is_exact = _target(steps, position)
-            if path:
-                yield (*path, step.argval) if is_exact and step.opname == "STORE_ATTR" else path, not is_exact
-
-
-def _target(steps: Sequence[dis.Instruction], position: int) -> tuple[NamePath, bool]:
-    """The path that the expression at `position` starts with, and whether no varying key follows it.
-
-    The parts of `a.b["c"]` all start at the same place in the source, which is how its root is found.
-    """
-    start = _start(steps[position])
-    roots = (at for at in range(position - 1, -1, -1) if _start(steps[at]) == start and _root_name(steps[at]))
-    root = next(roots, None) if start[1] is not None else None
-    if root is None:
-        return (), False
-    path: list[Hashable] = [_root_name(steps[root])]
-    at = root + 1
-    while at < position:
-        step, following = steps[at], steps[at + 1]
-        if step.opname in _ATTRIBUTE_LOADS or (
-            step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and _start(following) == start
-        ):
-            path.append(step.argval)
-        elif step.opname == "COPY":
-            break  # What follows is the right-hand side of `+=`.
-        elif _start(step) != start:
-            return tuple(path), False
-        at += 1
-    return tuple(path), True
-
-
-def _root_name(step: dis.Instruction) -> str | None:
-    is_self = step.opname.startswith("LOAD_FAST") and step.argval == "self"
-    return step.argval if is_self or step.opname in _OUTER_LOADS else None
-
-
-def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
-    return (step.positions.lineno, step.positions.col_offset) if step.positions else (None, None)
-
-
-def scratch_places(functions: Iterable[FunctionType], instances: Iterable[object]) -> set[Place]:
-    """Where these functions write: among their globals, in their closures, and on those `instances` that are `self`."""
-    places: set[Place | None] = set()
-    instances = list(instances)
-    for function in functions:
-        use = use_of(function.__code__)
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-        for path in use.assigned | use.filled:
-            is_filled, root = path not in use.assigned, str(path[0])
-            if root == "self":
-                owners = (item for item in instances if _is_method(function, type(item)))
-                places.update(
-                    _follow(getattr(item, "__dict__", {}), path[1:], is_filled) for item in owners if path[1:]
-                )
-            elif root in cells:
-                holder = {root: cells[root].cell_contents} if "empty>" not in repr(cells[root]) else {}
-                place = _follow(holder, path, is_filled)
-                places.add((id(cells[root]), root) if place and not path[1:] else place)
-            else:
-                places.add(_follow(function.__globals__, path, is_filled))
-    return {place for place in places if place}
-
-
-def _is_method(function: FunctionType, kind: type) -> bool:
-    return any(function.__qualname__.startswith(f"{base.__qualname__}.") for base in kind.__mro__)
-
-
-def _follow(holder: Any, path: NamePath, is_filled: bool) -> Place | None:
-    try:
-        for step in path[:-1]:
-            value = holder[step]
-            holder = value if isinstance(value, dict | list) else vars(value)
-        # `numpy.add` fills nothing.
-        if is_filled and not isinstance(holder[path[-1]], dict | list | set | deque):
-            return None
-    except (LookupError, TypeError):
-        return None
-    return id(holder), path[-1]
-
-
 class Depth(enum.IntEnum):
     """How much of what a function reads goes into its digest."""
 
@@ -271,20 +179,40 @@ class Depth(enum.IntEnum):
 
 def fingerprint(function: Any, depth: Depth = Depth.EVERYTHING, *, owner: object = None) -> str:
     """The digest of a function. `owner` is an unbound method's `self`, of which only what the code names counts."""
-    return walk(function, depth, owner=owner).hasher.hexdigest()[:16]
+    return walk(function, depth, owner=owner).digest
 
 
-def walk(root: Any, depth: Depth, packages: Collection[str] = (), owner: object = None) -> "Walk":
+def walk(
+    root: Any, depth: Depth, packages: Collection[str] = (), owner: object = None, ignored: tuple[type, ...] = ()
+) -> "Walk":
     """A finished walk over all that `root` leads to. Its own package counts as the user's, as the `packages` do."""
-    packages = {_package(root), *packages}
-    # The first walk follows only the methods that are called, so that a setter or a constructor marks no scratch.
-    survey = Walk(Depth.EVERYTHING, packages, None).over(root, owner)
-    return Walk(depth, packages, scratch_places(survey.functions, survey.instances)).over(root, owner)
+    return Walk(depth, {_package(root), *packages}, ignored).over(root, owner)
+
+
+def as_version(digest: str) -> str:
+    """The digest that the code had before it changed its own counters, caches and logs."""
+    return aliases.get(digest, digest)
+
+
+def note_own_changes(before: Mapping[Key, str], after: Mapping[Key, str]) -> None:
+    """Take what changed between these two sets of digests for the code's own doing, and so for no edit."""
+    aliases.update({after[key]: as_version(before[key]) for key in after if before[key] != after[key]})
+
+
+@contextlib.contextmanager
+def own_changes(function: Any) -> Iterator[str]:
+    """Gives the function's version, which stays the same if it changes in the block while no cell can run."""
+    before, cells = fingerprint(function), cells_run()
+    try:
+        yield as_version(before)
+    finally:
+        if cells is not None and cells == cells_run():
+            note_own_changes({"": before}, {"": fingerprint(function)})
 
 
 def installed_packages(values: Iterable[Any]) -> set[str]:
     """Those of other authors that these functions and classes come from, and whose code their digests cover."""
-    stranger = Walk(Depth.CODE, (), None)
+    stranger = Walk(Depth.CODE)
     names = {_package(value) for value in values} - {"", "vfnb", *sys.stdlib_module_names}
     return {name for name in names if name in sys.modules and not stranger.is_own(sys.modules[name])}
 
@@ -315,17 +243,14 @@ def _own_modules(statement: Import, function: FunctionType, packages: Collection
 class Walk:
     """A walk over code and all the values that it reads, which hashes what it meets. An export's check extends it.
 
-    `scratch` has the places that the code writes to, which are left out. With None, the walk is a survey: it hashes
-    nothing, and finds the functions and instances from which those places are worked out.
+    Names that hold an instance of an `ignored` class are passed over.
     """
 
     max_nesting = 60
 
-    def __init__(self, depth: Depth, packages: Collection[str], scratch: set[Place] | None) -> None:
-        self.is_survey = scratch is None
-        self.scratch = scratch or set()
+    def __init__(self, depth: Depth, packages: Collection[str] = (), ignored: tuple[type, ...] = ()) -> None:
+        self._ignored = ignored
         self.functions: list[FunctionType] = []
-        self.instances: list[object] = []
         self.depth = depth
         self.packages = packages
         self.hasher = hashlib.sha256()
@@ -335,23 +260,20 @@ class Walk:
         self.seen: dict[int, tuple[object, object]] = {}
         self._nesting = 0
 
+    @property
+    def digest(self) -> str:
+        return self.hasher.hexdigest()[:16]
+
     def over(self, function: Any, owner: object) -> "Walk":
         if owner is not None:
-            self.instances.append(owner)
             self.namespaces += [vars(base) for base in type(owner).__mro__ if self.is_own(base)]
-            self.namespaces.append({name: value for name, value in self.settled(vars(owner)) if name != "data"})
+            self.namespaces.append({name: value for name, value in vars(owner).items() if name != "data"})
         self.visit(function)
         self.visit_namespaces()
         return self
 
-    def settled(self, holder: Mapping[Any, Any] | list[Any] | tuple[Any, ...]) -> list[tuple[Any, Any]]:
-        """Its keys and values, without the function's own scratch."""
-        items = list(holder.items() if isinstance(holder, Mapping) else enumerate(holder))
-        return [item for item in items if (id(holder), item[0]) not in self.scratch] if self.scratch else items
-
     def write(self, *parts: object) -> None:
-        if not self.is_survey:
-            self.hasher.update(ascii(parts).encode())
+        self.hasher.update(ascii(parts).encode())
 
     def is_own(self, value: Any) -> bool:
         """Whether a function, class or module is the user's, or in one of the packages."""
@@ -377,10 +299,11 @@ class Walk:
         ]:
             done.update(fresh)
             for position, word in fresh:
-                if (id(self.namespaces[position]), word) not in self.scratch:
-                    self.visit_named(word, self.namespaces[position][word])
+                self.visit_named(word, self.namespaces[position][word])
 
     def visit_named(self, name: str, value: Any) -> None:
+        if isinstance(value, self._ignored):
+            return
         is_code = callable(value) or isinstance(value, ModuleType | property | classmethod)
         is_constant = isinstance(value, (*_SCALARS, tuple, frozenset, re.Pattern))
         if self.depth >= (Depth.CODE if is_code else Depth.CONSTANTS if is_constant else Depth.EVERYTHING):
@@ -450,7 +373,6 @@ class Walk:
         self.visit_all(code.co_consts)
 
     def visit_function(self, function: FunctionType) -> None:
-        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
         held = enclosed(function)
         if not self.is_own(function):
             self._write_library_name(function)
@@ -464,16 +386,16 @@ class Walk:
         self.imported.update(module.__name__ for module in modules)
         self.visit_all(modules)
         for name in use.read:
-            scope, holder = (held, cells[name]) if name in cells else (function.__globals__, function.__globals__)
-            if name in scope and (id(holder), name) not in self.scratch:
+            scope = held if name in function.__code__.co_freevars else function.__globals__
+            if name in scope:
                 self.visit_named(name, scope[name])
+        # Such as the overloads of a `singledispatch`.
+        for name, value in list(vars(function).items()):
+            if not name.startswith("_"):
+                self.visit_named(name, value)
 
     def visit_class(self, kind: type) -> None:
         self.visit_all(kind.__bases__)
-        if self.is_survey:
-            self.namespaces.append(vars(kind))
-            self.visit(vars(kind).get("__call__"))
-            return
         if issubclass(kind, BaseModel):
             # Fields that only a library's base class declares count as that class does.
             libraries = (base for base in kind.__mro__ if not self.is_own(base))
@@ -488,12 +410,10 @@ class Walk:
         module = value.__name__ if isinstance(value, ModuleType) else value.__module__
         package, name = module.partition(".")[0], getattr(value, "__qualname__", module)
         self.write(package, name)
-        # A change at a lower depth gets a resume refused, which upgrading a library, vfnb included, must not.
         if self.depth == Depth.EVERYTHING:
-            self.write(
-                _MODULE_IN_DIGESTS.get((package, name), module),
-                str(getattr(sys.modules.get(package), "__dict__", {}).get("__version__")),
-            )
+            release = str(getattr(sys.modules.get(package), "__dict__", {}).get("__version__"))
+            is_pinned = package == "vfnb" and not module.startswith("vfnb.scoring")
+            self.write(_MODULE_IN_DIGESTS.get((package, name), module), _RELEASE_IN_DIGESTS if is_pinned else release)
 
     def _visit_data(self, value: Any) -> None:
         kind = type(value)
@@ -502,11 +422,13 @@ class Walk:
         if kind.__module__.partition(".")[0] in _PLUMBING:
             return
         if isinstance(value, dict):
-            self.visit_all(itertools.chain.from_iterable(self.settled(value)))
+            self.visit_all(itertools.chain.from_iterable(list(value.items())))
+            if isinstance(value, defaultdict):
+                self.visit(value.default_factory)
         elif isinstance(value, Set):
             self.visit_all(sorted(value, key=stable_repr))
         elif isinstance(value, list | tuple):
-            self.visit_all(item for _, item in self.settled(value))
+            self.visit_all(list(value))
         elif isinstance(value, re.Pattern):
             self.write(value.pattern, value.flags)
         elif hasattr(kind, "__vfnb_fingerprint__"):
@@ -520,10 +442,11 @@ class Walk:
         elif isinstance(value, BaseModel):
             self.visit_all([value.__dict__, value.__pydantic_extra__])
         elif self.is_own(kind):
-            self.instances.append(value)
             names = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
             slots = (getattr(value, name, None) for name in names)
             self.visit_all([getattr(value, "__dict__", None), *slots])
+        elif isinstance(getattr(value, "_fingerprint", None), str):
+            self.write(value._fingerprint)  # A `datasets.Dataset` keeps its own digest, and may not fit in memory.
         elif hasattr(kind, "to_csv"):
             self.write(value.to_csv())
         elif hasattr(kind, "tolist"):

@@ -232,14 +232,23 @@ def _serve_calls() -> None:
             call = pickle.loads(packed)
             _send(answers, (True, None))
             pickle.load(requests)
-            result = call()
-            if inspect.isawaitable(result):
-                result = asyncio.run(asyncio.wait_for(result, None))
-            _send(answers, (True, result))
+            _send(answers, outcome_of(call))
         except BaseException as error:
-            kind, frames = type(error), error.__traceback__ and error.__traceback__.tb_next
-            lines = "".join(traceback.format_exception(kind, error, frames))
-            _send(answers, (False, (f"{kind.__name__}: {error}", lines, kind.__name__)))
+            _send(answers, _failure(error))
+
+
+def outcome_of(call: Callable[[], Any]) -> tuple[bool, Any]:
+    """True and its result, awaited if need be; or False and the arguments of a WorkerFailure."""
+    try:
+        result = call()
+        return True, asyncio.run(asyncio.wait_for(result, None)) if inspect.isawaitable(result) else result
+    except BaseException as error:
+        return _failure(error)
+
+
+def _failure(error: BaseException) -> tuple[bool, Any]:
+    kind, frames = type(error), error.__traceback__ and error.__traceback__.tb_next
+    return False, (f"{kind.__name__}: {error}", "".join(traceback.format_exception(kind, error, frames)), kind.__name__)
 
 
 class ProcessPool(contextlib.ExitStack):

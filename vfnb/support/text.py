@@ -5,6 +5,7 @@ import inspect
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -77,6 +78,12 @@ def duration(seconds: float) -> str:
         return f"{seconds:.{2 if seconds < 1 else 1 if seconds < 10 else 0}f} s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes} min {rest:02d} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60:02d} min"
+
+
+def short_path(path: Path) -> str:
+    """The path from the working folder, if it is inside it, so that a shared notebook shows no home folder."""
+    here = Path().resolve()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def missing_attribute(owner: object, name: str, instead: Mapping[str, str]) -> Any:

@@ -40,6 +40,8 @@ from vfnb.tools.toolset_service import ToolsetPlan, ToolsetService
 if TYPE_CHECKING:
     from vfnb.tools.mcp.config import McpSpec
 
+MCP_SERVER = "MCP server"
+
 
 class Toolbox:
     """An agent's tools, checked: functions, Toolset classes or instances, and MCP servers."""
@@ -76,7 +78,7 @@ class Toolbox:
                 described |= part.describe()
             else:
                 servers.append(part.describe())
-        return described | {f"MCP server {number}": server for number, server in enumerate(servers, 1)}
+        return described | {f"{MCP_SERVER} {number}": server for number, server in enumerate(servers, 1)}
 
 
 def _check_names(definitions: Iterable[Tool], error: type[Exception]) -> None:

@@ -131,7 +131,8 @@ class ToolsetPlan:
             raise ConfigError(f"{self.name} takes arguments, so pass an instance: tools=[{self.name}(...)].")
         # The check at run time sees an attribute being set, but not an item inside one.
         code = getattr(inspect.unwrap(self.kind.setup_task), "__code__", None)
-        for path in use_of(code).assigned if code and self.shared else ():
+        for target in use_of(code).assigned if code and self.shared else ():
+            path = target.split(".")
             if path[0] == "self" and len(path) > 1 and path[1] != "state":
                 raise ConfigError(
                     f"{self.name} is shared, so self.{path[1]}, which setup_task sets, would be overwritten by other "

@@ -250,13 +250,13 @@ class Journal(LockedFolder):
 
     def publish(self, search: "SearchState") -> None:
         """Write the candidates, for people to read. A resume works them out again."""
-        with self._explained():
+        with self.explained():
             write_json(self.path / "candidates.json", search.rows())
             write_whole(self.path / BEST_PROMPT, search.best.prompt.encode(errors="replace"))
 
     def _save(self) -> None:
         # Twice a step, so not indented, which only the slow encoder can do.
-        with self._explained():
+        with self.explained():
             write_whole(self.path / SEARCH_JOURNAL, json.dumps(self._saved.model_dump()).encode())
 
     def _take_over(self, resume: Resume) -> None:

@@ -21,7 +21,7 @@ from vfnb.rollout.rollout import Rollout
 from vfnb.rollout.sandbox import OnScore
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.signal import signals_of
-from vfnb.support.fingerprint import fingerprint
+from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.tasks.task import Task, is_from_env, mark_from_env
 from vfnb.v1.configs import AgentConfig, HarnessConfig, names_harness, runtime_table, what_is_set
 from vfnb.v1.plugins import find_plugin, refusal
@@ -197,10 +197,10 @@ class Harness(program.Harness[Any], Generic[ConfigT]):
         checked = as_config(native.HarnessConfig, shared, f"{kind.__name__}'s config")
         return checked.model_copy(update={"id": kind.__name__, "program": self})
 
-    def _version(self) -> str:
+    def _version(self, depth: Depth = Depth.CONSTANTS) -> str:
         """A setting of the author's may have the name of one of vfnb's, which the base class leaves out."""
         own = self.config.model_dump(mode="json", exclude={"id", "env", "skills", "tool_timeout"})
-        return fingerprint([super()._version(), own])
+        return fingerprint([super()._version(depth), own])
 
 
 def import_harness(harness_id: str) -> ModuleType:

@@ -149,10 +149,10 @@ class Env(Flow, Generic[ConfigT]):
 
     serving = slots = run_slot = run_episode = _refuse_to_drive
 
-    def _version(self, hook: str, depth: Depth) -> str | None:
+    def _version(self, hook: str, depth: Depth, ignored: tuple[type, ...] = ()) -> str | None:
         """The code reads its settings through `config`, which is not followed at every depth."""
         own = {name: value for name, value in self.config if name not in (*COMMON_KEYS, *self._roles)}
-        code = super()._version(hook, depth)
+        code = super()._version(hook, depth, ignored)
         return code and fingerprint([code, type(self).__name__, own])
 
     def _check_keys(self) -> None:

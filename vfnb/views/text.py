@@ -15,8 +15,8 @@ from vfnb.records.errors import Error
 from vfnb.records.trace import Trace
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.text import count, figure, keep_ends, one_line, printable
-from vfnb.views.cards.run import cause_lines, dotted, line_end, short_path, usage
+from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path
+from vfnb.views.cards.run import cause_lines, dotted, line_end, savings, usage
 from vfnb.views.cards.transcript import message_text, place_of, result_of
 
 _LONGEST_TEXT = 10_000
@@ -99,7 +99,9 @@ def run_report(run: SavedRun, *, with_notes: bool) -> tuple[dict[str, Any], str]
         "model": facts.get("model"),
         **{key: value for key, value in vars(summary).items() if key != "missing"},
         **{kind: {name: each.mean for name, each in found.items()} for kind, found in parts.items()},
-        **{key: getattr(overview, key) for key in ("truncated", "input_tokens", "output_tokens", "cost")},
+        "truncated": overview.truncated,
+        **{key: getattr(overview.spent, key) for key in ("input_tokens", "output_tokens", "reused", "reused_cost")},
+        "cost": None if overview.spent.unpriced else overview.spent.cost,
         "causes": [dict(zip(("message", "status", "episodes"), cause, strict=True)) for cause in overview.causes],
         "error": manifest.error,
         "notes": notes,
@@ -117,6 +119,7 @@ def run_report(run: SavedRun, *, with_notes: bool) -> tuple[dict[str, Any], str]
         f"{summary.headline.capitalize()}; {counts_in_words(summary)}",
         *(f"  {line}" for line in [*_aligned(cells, right=(2, 3)), *cause_lines(overview)]),
         dotted(*(f"{value} {label}" for value, label in usage(overview))),
+        *savings(overview.spent),
         *(one_line(note, 1000) for note in (manifest.error, *notes) if note and with_notes),
         f"Saved in {short_path(run.path)}",
     ]

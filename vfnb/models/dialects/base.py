@@ -370,4 +370,6 @@ def write_openai_usage(usage: Usage, input_key: str, output_key: str) -> Json:
 
 
 def reported_cost(usage: Json) -> float | None:
-    return usage["cost"] if isinstance(usage.get("cost"), int | float) else None
+    """None for what is no price, such as NaN, or so large that a sum of them could overflow."""
+    cost = usage.get("cost")
+    return cost if isinstance(cost, int | float) and 0 <= cost < 1e100 else None

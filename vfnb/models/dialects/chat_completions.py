@@ -264,6 +264,10 @@ def _join_content(deltas: list[Any]) -> str | list[Json]:
     return [_merged(parts) | {"thinking": [thought]}, {"type": "text", "text": text}]
 
 
+def _join_text(deltas: list[Any]) -> str:
+    return "".join(delta for delta in deltas if isinstance(delta, str))
+
+
 def _merged(pieces: list[Json]) -> Json:
     return pieces[0] | {key: value for piece in pieces for key, value in piece.items() if value}
 
@@ -274,7 +278,7 @@ _JOINS: dict[str, Callable[[list[Any]], Any]] = {
     "tool_calls": _join_calls,
     "reasoning_details": _join_details,
     "extra_content": lambda deltas: deltas[-1],
-    **dict.fromkeys(("refusal", *_REASONING_KEYS), lambda deltas: "".join(map(text_in, deltas))),
+    **dict.fromkeys(("refusal", *_REASONING_KEYS), _join_text),
 }
 
 

@@ -17,7 +17,7 @@ from vfnb.records.task_data import RowData, field_values
 from vfnb.records.trace import Reward, Score, Trace, checked_number, policy_fault
 from vfnb.rollout.agent import Agent, Agents
 from vfnb.rollout.config import Role
-from vfnb.rollout.flows.base import Flow
+from vfnb.rollout.flows.base import Flow, judge_was_down
 from vfnb.runtimes.base import Runtime
 from vfnb.scoring.judges import prompts
 from vfnb.scoring.judges.builtin import RubricJudge, Verdicts, weighted_mean
@@ -127,8 +127,7 @@ class AgenticJudge(Flow):
 
     def complete(self, episode: Episode) -> bool:
         """The sandbox is gone, so an episode whose judge was down can only be played again."""
-        was_down = any(trace.info.get("judge", {}).get("owner") == "outside" for trace in episode.traces)
-        return super().complete(episode) and not was_down
+        return super().complete(episode) and not judge_was_down(episode)
 
     async def _inspect(self, judge: "Agent", task: AnyTask, trace: Trace, runtime: Runtime) -> Verdicts:
         # With nothing of the solver's left running, and names that it could not know, it has planted neither file.

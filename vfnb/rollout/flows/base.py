@@ -18,7 +18,7 @@ from vfnb.rollout.stalls import endpoint_stall
 from vfnb.scoring.scorer import forget_judge_calls
 from vfnb.scoring.signal import Signal
 from vfnb.support.concurrency import call_user, is_async, is_being_cancelled
-from vfnb.support.fingerprint import Depth, fingerprint, use_of, walk
+from vfnb.support.fingerprint import Depth, as_version, use_of, walk
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean
 from vfnb.tasks.selection import AnyTask
@@ -123,20 +123,18 @@ class Flow:
         """Whether `finalize` may add rewards."""
         return has_hook(self, "finalize")
 
-    def _version(self, hook: str, depth: Depth) -> str | None:
+    def _version(self, hook: str, depth: Depth, ignored: tuple[type, ...] = ()) -> str | None:
         if not has_hook(self, hook):
             return None
         # What `start` assigns, such as a client or a port, differs from run to run, so its code stands in for that.
-        owner, assigned = copy.copy(self), set()
-        for name in (hook for hook in ("start", "stop") if has_hook(self, hook)):
-            paths = use_of(inspect.unwrap(getattr(type(self), name)).__code__).assigned
-            assigned |= {str(path[1]) for path in paths if path[0] == "self" and len(path) == 2}
+        uses = (use_of(inspect.unwrap(getattr(type(self), name)).__code__) for name in ("start", "stop"))
+        assigned = {target.removeprefix("self.") for use in uses for target in use.assigned if "." in target}
+        owner = copy.copy(self)
         for name in assigned:
             vars(owner).pop(name, None)
-        own = fingerprint(hook_code(self, hook), depth, owner=owner)
-        if assigned and assigned & walk(hook_code(self, hook), depth, owner=owner).words:
-            return own + fingerprint(type(self).start, depth, owner=owner)
-        return own
+        own = walk(hook_code(self, hook), depth, owner=owner, ignored=ignored)
+        start = walk(type(self).start, depth, owner=owner, ignored=ignored).digest if assigned & own.words else ""
+        return own.digest + start
 
     def _check(self) -> None:
         if not has_hook(self, "run") or not is_async(hook_code(self, "run")):
@@ -174,6 +172,12 @@ def hook_code(flow: Flow, hook: str) -> Any:
 
 def has_hook(flow: Flow, hook: str) -> bool:
     return getattr(type(flow), hook) is not getattr(Flow, hook)
+
+
+def judge_was_down(episode: Episode) -> bool:
+    """Whether an outage kept an agentic judge from its verdict."""
+    notes = (trace.info.get("judge") for trace in episode.traces)
+    return any(isinstance(note, dict) and note.get("owner") == "outside" for note in notes)
 
 
 def flow_name(flow: Flow) -> str:
@@ -238,7 +242,7 @@ class FlowFinalizer:
 
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
-        self.version = flow._version("finalize", Depth.EVERYTHING)
+        self.version = as_version(flow._version("finalize", Depth.EVERYTHING) or "") or None
         """None if the flow has no `finalize`."""
 
     async def run(self, task: AnyTask, episode: Episode) -> None:

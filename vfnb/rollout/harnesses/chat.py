@@ -31,7 +31,7 @@ class ModelSession:
         self._agent_context, self.connection = rollout.agent, rollout.agent.connection
         self._trace, self._task = rollout.trace, rollout.task
         self._controls = rollout.task_setup.controls if rollout.task_setup.controls.all else None
-        self._tool_session, self._saved_replies = rollout.tools, rollout.saved_replies
+        self._tool_session, self._forked_from, self._clock = rollout.tools, rollout.forked_from, rollout.clock
         self.turns = 0
         self._input_tokens = 0
         self._output_tokens = 0
@@ -52,20 +52,17 @@ class ModelSession:
             await self._controls.stops(self._task, self._trace, "trace")
         return self._trace.stop_condition is not None
 
-    async def _accept(
-        self, response: Response, call: ModelCall, parent: int | None, *, is_saved: bool = False
-    ) -> tuple[Response, int]:
+    async def _accept(self, response: Response, call: ModelCall, parent: int | None) -> tuple[Response, int]:
         """Record a reply as the intercepts leave it, and test what may stop on it. Returns it with its node."""
         trace, controls = self._trace, self._controls
         give_distinct_ids(response.message, len(trace.nodes))
+        if call.time.start < trace.timing.start:
+            self._clock.count_saved(call.time)
         try:
-            if controls and not is_saved:
+            if controls:
                 response = await controls.rewrite_response(self._task, trace, response)
-            elif controls and self._saved_replies:
-                # For what the intercepts do to the state. The conversation keeps the saved text.
-                original = self._saved_replies.as_it_came(response, len(trace.nodes))
-                if original:
-                    await controls.rewrite_response(self._task, trace, original)
+            if self._forked_from:
+                response.message = self._forked_from.as_saved(response.message, len(trace.nodes))
         finally:
             # The reply is paid for, so it is recorded even if an intercept fails on it.
             call.node = node = self._record_reply(response, parent)
@@ -81,7 +78,7 @@ class ModelSession:
     def _record_reply(self, response: Response, parent: int | None) -> int:
         """Count a reply's tokens, and add it to the graph.
 
-        Only a reply as the model gave it is a TokenResponse: not one that was rewritten, or played again.
+        Only a reply as the model gave it is a TokenResponse: not one that was rewritten, or that a fork kept.
         """
         if response.usage:
             counted = self._last_usage.total_tokens if self._last_usage else 0
@@ -186,8 +183,8 @@ class ChatSession(ModelSession):
         trace = self._trace
         if self._controls:
             new = await self._controls.rewrite_request(self._task, trace, self._request(*new), len(new))
-        if self._saved_replies:
-            new = [self._saved_replies.input(message, node) for node, message in enumerate(new, len(trace.nodes))]
+        if self._forked_from:
+            new = [self._forked_from.as_saved(message, node) for node, message in enumerate(new, len(trace.nodes))]
         if self._leaf is None:
             self._leaf = add_history(trace, new, self._tool_session.definitions)
         else:
@@ -218,9 +215,8 @@ class ChatSession(ModelSession):
                 return None
 
     async def _reply(self) -> AssistantMessage:
-        saved = self._saved_replies and self._saved_replies.reply(self._trace, is_summary=False)
-        response = saved or await self._complete()
-        response, self._leaf = await self._accept(response, self._trace.calls[-1], self._leaf, is_saved=bool(saved))
+        response = await self._complete()
+        response, self._leaf = await self._accept(response, self._trace.calls[-1], self._leaf)
         self._messages.append(response.message)
         return response.message
 
@@ -266,8 +262,7 @@ class ChatSession(ModelSession):
         trace, policy = self._trace, self._agent_context.role.harness.compaction or CompactionConfig()
         self._branch([*messages, UserMessage(content=policy.prompt)])
         try:
-            saved = self._saved_replies and self._saved_replies.reply(trace, is_summary=True)
-            response = saved or await self._complete()
+            response = await self._complete()
         except ContextLengthError:
             return None
         # The summary is the harness's doing, so it costs the agent tokens but no turn.

@@ -156,9 +156,9 @@ class Harness(Generic[ConfigT]):
     def _as_config(self) -> HarnessConfig:
         return self.config.model_copy(update={"id": type(self).__name__, "program": self})
 
-    def _version(self) -> str:
+    def _version(self, depth: Depth = Depth.CONSTANTS) -> str:
         kind = type(self)
-        code = [fingerprint(getattr(kind, name), Depth.CONSTANTS, owner=self) for name in filter(self._has, METHODS)]
+        code = [fingerprint(getattr(kind, name), depth, owner=self) for name in filter(self._has, METHODS)]
         flags = [getattr(self, name) for name in vars(Harness) if name.isupper()]
         settings = jsonable(self.config.model_dump(exclude=set(HarnessConfig.model_fields)))
         return hashlib.sha256(repr([code, flags, settings]).encode()).hexdigest()[:16]
@@ -307,7 +307,7 @@ class ProgramAdapter(HarnessAdapter):
         self.check(rollout.task)
         if rollout.tools.definitions:
             self.check_tools()
-        if rollout.saved_replies:
+        if rollout.forked_from:
             raise HarnessError(f"The {self.config.id} harness keeps its own history, so its episodes cannot be forked.")
         return ProgramSession(self._harness, self._methods, rollout).carry_on
 

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import re
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -15,6 +16,7 @@ from vfnb.records.config import explain, merge_sampling
 from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
 from vfnb.records.images import joined
 from vfnb.records.messages import Message, SystemMessage, UserMessage
+from vfnb.records.replies import ReplyMaker
 from vfnb.records.trace import Forfeit, Score, Trace, checked_number, running_signal
 from vfnb.scoring.graders import json_values
 from vfnb.scoring.graders.thinking import without_thinking
@@ -52,24 +54,36 @@ async def call_judge(
     that were sent.
     """
     calls: list[ModelCall] = []
-    messages = saved_messages or request.messages
+    messages, began, signal = saved_messages or request.messages, time.time(), running_signal.get()
     record: dict[str, Any] = {"name": name, "request": {"model": model.name, "messages": messages}}
     try:
         async with connect(model, request.sampling) as connection:
-            response = await connection.complete(request, calls)
-        record["response"] = {"message": response.message, "usage": response.usage, "parsed": None}
-        if read:
-            if response.finish_reason == "length":
-                raise NoVerdict(
-                    "the judge was cut off before it had finished; raise its max_tokens, unless a filter did it"
-                )
-            record["response"]["parsed"] = read(response)
-        return response, record["response"]["parsed"]
+            digest = ReplyMaker().digest(connection.identity, request.sampling, request.messages)
+            while True:
+                response = await connection.complete(request, calls)
+                record["response"] = {"message": response.message, "usage": response.usage, "parsed": None}
+                record |= {"digest": digest, "call": calls[-1]} | ({} if read else {"unread": True})
+                try:
+                    record["response"]["parsed"] = read and _read_whole(response, read)
+                    return response, record["response"]["parsed"]
+                except Exception:
+                    # A saved reply that still gives no verdict is no answer to the question, which is asked anew.
+                    if calls[-1].time.start >= began:
+                        raise
     finally:
+        if signal:
+            signal.seconds = (signal.seconds or 0.0) - (time.time() - began)
         if trace is not None:
-            signal = running_signal.get()
             trace.info.setdefault("judge_calls", []).append(record | {"version": signal and signal.version})
-            trace.extra_usage += [call.usage for call in calls if call.usage]
+            # A saved reply from this trace's own earlier scoring is counted there already.
+            uncounted = (call for call in calls if not trace.timing.start <= call.time.start < began)
+            trace.extra_usage += [call.usage for call in uncounted if call.usage]
+
+
+def _read_whole(response: Response, read: Callable[[Response], Any]) -> Any:
+    if response.finish_reason == "length":
+        raise NoVerdict("the judge was cut off before it had finished; raise its max_tokens, unless a filter did it")
+    return read(response)
 
 
 async def gather_calls(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from vfnb.support.text import count, figure, keep_ends, one_line, printable
+from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path
 from vfnb.tasks.selection import AnyTask
 from vfnb.views import html
-from vfnb.views.cards.run import dotted, line_end, short_path
+from vfnb.views.cards.run import dotted, line_end
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:

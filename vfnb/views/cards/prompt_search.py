@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING
 
 from vfnb.analysis.comparison import Comparison, signed
 from vfnb.analysis.summary import interval_in_words
-from vfnb.support.text import count, figure, keep_ends, one_line, printable
+from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path
 from vfnb.views import html
-from vfnb.views.cards.run import dotted, short_path
+from vfnb.views.cards.run import dotted
 from vfnb.views.html import Markup, tag
 
 if TYPE_CHECKING:

@@ -1,15 +1,15 @@
 """The card of a run, live or finished, and the short forms of texts and figures that other views share."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from vfnb.analysis.outcomes import planned_episodes
 from vfnb.analysis.overview import Overview
 from vfnb.analysis.summary import Summary, bounds_in_words, interval_in_words
+from vfnb.records.calls import Spent
 from vfnb.records.trace import STATUSES
 from vfnb.store.saved_run import SavedRun, describe_damage
-from vfnb.support.text import count, figure, one_line
+from vfnb.support.text import count, figure, one_line, short_path
 from vfnb.views import html
 from vfnb.views.html import Markup, tag
 
@@ -65,7 +65,7 @@ def run_card(
             tag(f"div.note.{hue}", line) if hue else tag("div.dim", f"{line}; see run.errors")
             for line, hue in cause_lines(overview).items()
         ),
-        *(tag("div.note", note) for note in notes),
+        *(tag("div.note", note) for note in (*savings(overview.spent), *notes)),
         in_flight or tag("div.dim", dotted(run.facts().get("model"), place)),
     )
 
@@ -92,16 +92,26 @@ def status_stats(counts: Mapping[Any, int], unscored_repeats: int) -> Iterator[M
 
 def usage(overview: Overview) -> list[tuple[str, str]]:
     """Each figure that the run has besides its scores, with its label."""
-    tokens = f"{overview.input_tokens:,} / {overview.output_tokens:,}"
-    cost = overview.cost or 0
+    spent = overview.spent
+    unpriced = f", without {count(spent.unpriced, 'call')} with no price" if spent.unpriced else ""
     optional = [
         (overview.truncated, f"{overview.truncated:,}", "truncated"),
         (overview.failed_calls, f"{overview.failed_calls:,}", "failed calls"),
         (overview.tool_errors, f"{overview.tool_errors:,}", "tool errors"),
-        (overview.input_tokens, tokens, "tokens in / out"),
-        (overview.cost is not None, f"{cost:,.{2 if cost >= 1 else 4}f}", "cost"),
+        (spent.input_tokens, f"{spent.input_tokens:,} / {spent.output_tokens:,}", "tokens in / out"),
+        (spent.cost is not None or spent.reused_cost, _money(spent.cost or 0), f"cost{unpriced}"),
     ]
     return [(value, label) for is_present, value, label in optional if is_present]
+
+
+def savings(spent: Spent) -> list[str]:
+    """A sentence on what another run's replies spared, if they spared anything."""
+    cost = "" if spent.reused_cost is None else f", which saved a cost of {_money(spent.reused_cost)}"
+    return [f"Reused {count(spent.reused, 'call')}{cost}; made {spent.calls:,}."] if spent.reused else []
+
+
+def _money(cost: float) -> str:
+    return f"{cost:,.{2 if cost >= 1 else 4}f}"
 
 
 def _roles(overview: Overview) -> Markup | None:
@@ -150,9 +160,3 @@ def line_end(text: str, width: int) -> str:
     """The end of a reply, where its answer is, on one line."""
     line = one_line(text[-4 * width :], 32 * width)
     return line if len(line) <= width and len(text) <= 4 * width else "…" + line[1 - width :]
-
-
-def short_path(path: Path) -> str:
-    """The path from the working folder, if it is inside it, so that a shared notebook shows no home folder."""
-    here = Path().resolve()
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -30,11 +30,11 @@ from vfnb.records.errors import VfnbWarning, describe
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.concurrency import caller_is_blocked, kernel_version
 from vfnb.support.notebook import running_shell
-from vfnb.support.text import count, duration, figure, one_line, printable
+from vfnb.support.text import count, duration, figure, one_line, printable, short_path
 from vfnb.views import html
 from vfnb.views.cards import prompt_search as search_card
 from vfnb.views.cards.checks import HUES
-from vfnb.views.cards.run import cause_lines, dotted, run_card, short_path
+from vfnb.views.cards.run import cause_lines, dotted, run_card, savings
 from vfnb.views.cards.transcript import message_text, place_of
 from vfnb.views.html import Markup, tag
 
@@ -138,8 +138,11 @@ class RunProgress(Progress):
                 self.overview.add(event.episode)
             case RunStarted():
                 self.overview = Overview(event.reused, self._run.manifest().repeats)
+                self.overview.spent = event.spent
                 # The scheduler counts each repeat, and the display counts episodes.
-                event = RunStarted((event.owed + len(event.reused)) // self.overview.repeats - self.done, ())
+                event = RunStarted(
+                    (event.owed + len(event.reused)) // self.overview.repeats - self.done, (), event.spent
+                )
             case RunEnded():
                 self.overview.settle()
         super().__call__(event)
@@ -157,7 +160,7 @@ class RunProgress(Progress):
         repeats = f" ({self.overview.repeats} repeats each)" if self.overview.repeats > 1 else ""
         results = ", ".join(filter(None, [summary.headline, f"{summary.scored:,} scored{repeats}", summary.left_out]))
         head = f"{self.ending.state.capitalize()} ({self.effort()}): {results}.{_saved_in(self._run.path)}"
-        return printable("\n  ".join([head, *cause_lines(self.overview), *self.notes]))
+        return printable("\n  ".join([head, *savings(self.overview.spent), *cause_lines(self.overview), *self.notes]))
 
     def card(self) -> Markup:
         card = functools.partial(run_card, self._run, self.overview, self.planned, self.notes)
