@@ -22,6 +22,7 @@ from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX
 from vfnb.store.journal import Spending
 from vfnb.store.layout import RunState
 from vfnb.store.saved_run import SavedRun
+from vfnb.store.source import SourceText, read_sections
 from vfnb.support.text import count, missing_attribute, printable
 from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
@@ -85,6 +86,11 @@ class Run:
         Replies that it reused, and a replay's transcripts, were paid for by their own run.
         """
         return Spending.of(self._saved).total().whole_cost
+
+    @property
+    def source(self) -> str:
+        """The text of its rewards, tools, flow and judge prompts, with packages and the git commit, and no key."""
+        return SourceText.of(read_sections(self.path))
 
     @property
     def episodes(self) -> "pd.DataFrame":

@@ -151,7 +151,7 @@ def test_clean_deletes_only_what_vfnb_wrote_for_that_run(vfnb, at):
     assert "stays: configs, logs, nested, notes.txt." in vfnb("eval", at, "--run.name a --clean -n 2").err
     assert ({Path(name).read_text() for name in notes}, files_in("runs/a/nested")) == ({"keep"}, nested)
     assert (len(vf.open_run("runs/a")), Path("runs/a/logs/attempt_1").exists()) == (2, False)
-    assert {item.name for item in Path("runs/a").glob("*.json*")} == {"traces.jsonl", "vfnb.json"}
+    assert {item.name for item in Path("runs/a").glob("*.json*")} == {"source.json", "traces.jsonl", "vfnb.json"}
 
 
 def test_a_file_is_laid_over_a_saved_config_key_by_key(vfnb, at):

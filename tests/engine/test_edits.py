@@ -67,8 +67,18 @@ def judge():
  S['calls'] += 10
  return ask(S['limit'])
 """,
-    "Counter": "import collections\nN = collections.Counter()\ndef judge(prompt):\n N.update([prompt])\n return ask(LIMIT)",
-    "table with defaults": "T = {'limit': LIMIT}\ndef judge(prompt):\n T.setdefault(prompt, 0)\n return ask(T['limit'])",
+    "Counter": """
+N = __import__('collections').Counter()
+def judge(prompt):
+ N.update([prompt])
+ return ask(LIMIT)
+""",
+    "table with defaults": """
+T = {'limit': LIMIT}
+def judge(prompt):
+ T.setdefault(prompt, 0)
+ return ask(T['limit'])
+""",
     "list cell": "S = [0, LIMIT]\ndef judge():\n S[0] = S[0] + 1\n return ask(S[1])",
     "closure": """
 def make(limit, n=0):
@@ -94,7 +104,14 @@ judge = Judge()
 """,
 }
 # Slow, as a paid call is. A resume runs a quick reward again.
-ASK = "import time\ndef ask(limit):\n time.sleep(0.06)\n with open('bill', 'a') as bill:\n  bill.write('x')\n return limit\n"
+ASK = """
+import time
+def ask(limit):
+ time.sleep(0.06)
+ with open('bill', 'a') as bill:
+  bill.write('x')
+ return limit
+"""
 
 
 @pytest.mark.parametrize("kind", JUDGES)
@@ -228,7 +245,7 @@ async def test_comparing_a_resumed_run_with_its_earlier_self_warns():
 
 
 async def test_a_reward_is_the_same_in_a_cell_and_in_a_file():
-    source = "def digits(reply):\n    CALLS.append(time.sleep(0.06))\n    return len(re.findall('[0-9]', reply)) if reply else 0"
+    source = "def digits(reply):\n    CALLS.append(time.sleep(0.06))\n    return len(re.findall('[0-9]', reply))"
     in_cell = cell(source, cell("import re, time\nCALLS = []"))
     in_file = cell(f"import re, time\nCALLS = []\n{source}")
     for namespace in (in_cell, in_file):

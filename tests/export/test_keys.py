@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 import vfnb as vf
 from tests.export.exporting import all_text, assert_same_scores, export_incomplete, scores
+from vfnb.engine.source import literal, shifted
 from vfnb.export.keys import looks_secret
-from vfnb.export.source import literal, shifted
 
 SEARCH_API_KEY = "plain-words"
 SIGNING_SECRET = b"b7f3a91c44de0871"

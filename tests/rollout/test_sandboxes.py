@@ -162,7 +162,7 @@ async def test_variables_reach_the_agent_or_only_the_grader_and_are_not_saved(mo
 
         @vf.reward
         async def passes(self, runtime):
-            return await sh("echo $SHARED $TOKEN", runtime) == "for-both for-the-grader\n"
+            return await sh("echo $SHARED $TOKEN", runtime) == "for~both for~the-grader\n".replace("~", "-")
 
     monkeypatch.setenv("GRADER_TOKEN", "for-the-grader")
     env = fix(Secretive, scoring={"env": {"TOKEN": "${GRADER_TOKEN}"}})

@@ -235,9 +235,9 @@ async def test_a_file_saved_again_by_an_editor_still_opens_and_resumes():
 async def test_a_newer_format_is_refused_and_a_lost_manifest_costs_no_episode():
     await vf.Env(sums(2)).run(says(""), name="a")
     manifest = Path("runs/a/vfnb.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 3}))
     for opening in (lambda: vf.open_run("runs/a"), lambda: vf.Env(sums(2)).start(says(""), name="a", resume=True)):
-        with pytest.raises(vf.StorageError, match="format 2"):
+        with pytest.raises(vf.StorageError, match="format 3"):
             opening()
     manifest.unlink()
     assert len(vf.open_run("runs/a")) == 2

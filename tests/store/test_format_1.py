@@ -21,10 +21,8 @@ REWARDS = [1.5, 1, NAN, NAN, NAN, 1, 0, 0]
 JAM = "7f758d739f9a399533aaf4ac31802e58796ea937d630495a4a79abd02144a031"
 PICTURED = "616747564f5a85d3cb5c615256f86dd28b62863d40b45191faf7bbcb9bc56ddb"
 
-# Another Python, or another release of vfnb, is worth a warning when a run is resumed.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Earlier episodes were made on Python", "ignore:Data or a library that the tool price"
-)
+# Another Python is worth a warning when a run is resumed.
+pytestmark = pytest.mark.filterwarnings("ignore:Earlier episodes were made on Python")
 
 
 @pytest.fixture

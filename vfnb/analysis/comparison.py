@@ -1,7 +1,9 @@
 """Two runs, paired by task."""
 
+import difflib
+import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from vfnb.analysis import rows
@@ -19,6 +21,7 @@ from vfnb.analysis.summary import (
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
+from vfnb.store.source import Section, Sections, SourceText, read_sections
 from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, figure, printable
 
@@ -63,6 +66,7 @@ class Side:
             "sampling": ", ".join(f"{key}={value}" for key, value in sampling if value is not None),
             "rewards": ", ".join(name + f" × {weight:g}" * (weight != 1) for name, weight in sorted(weights.items())),
         }
+        self.code = _code_of(run, facts.get("env") or {})
         self.summary: Summary = tally.summary(planned_episodes(run))
         self.tasks: dict[Hashable, TaskResult] = {}
         means = tally.task_means()
@@ -81,6 +85,31 @@ class Side:
             )
 
 
+def _code_of(run: SavedRun, env: Row) -> Sections:
+    """A run of the first release has only the versions of its signals."""
+    signals = env.get("signals") or {}
+    versions = {key.replace("/", " ", 1): Section(version=signal.get("version")) for key, signal in signals.items()}
+    return read_sections(run.path) or versions
+
+
+def _diff(a: Side, b: Side) -> Iterator[str]:
+    """The lines of a unified diff, a section at a time, of the settings and the code that differ."""
+    are_whole = "packages" in a.code and "packages" in b.code
+    old, new = ({name: Section(text=text) for name, text in side.settings.items()} | side.code for side in (a, b))
+    for title in (title for title in old | new if are_whole or (title in old and title in new)):
+        before, after = old.get(title, Section()), new.get(title, Section())
+        # Under one version, texts differ only by what the code's own counters and logs held.
+        if before.version == after.version and (before.version or before.text == after.text):
+            continue
+        first, second = (
+            section.text.splitlines() if are_whole or not section.version else [] for section in (before, after)
+        )
+        lines = itertools.islice(difflib.unified_diff(first, second, lineterm=""), 2, None)
+        changes = [" …" if line.startswith("@@") else line for line in lines][1:]
+        yield f"@@ {title} @@"
+        yield from changes or ["  Its version differs: other data, or code that was not saved."]
+
+
 class Comparison(Shown):
     """`b` minus `a`, over the tasks that both have scored. Pairing cancels out how hard each task is.
 
@@ -94,6 +123,7 @@ class Comparison(Shown):
         unscored: Tasks left out because one side, or both, has no score for them.
         a: The Summary of that whole run; likewise `b`.
         names: Those of the two runs.
+        diff: What differs in their settings and their `source`, as a diff from `a` to `b`. Empty if nothing does.
     """
 
     def __init__(self, a: Side, b: Side, label: str) -> None:
@@ -102,6 +132,7 @@ class Comparison(Shown):
         self._changes = {name: (old, b.settings[name]) for name, old in a.settings.items() if old != b.settings[name]}
         differences = [new.mean - old.mean for old, new in pairs]
         self.names = a.name, b.name
+        self.diff: str = SourceText("\n".join(_diff(a, b)))
         self.a, self.b = a.summary, b.summary
         self.difference = mean_of(differences)
         self.stderr, units = standard_error(differences, [old.cluster for old, _ in pairs])

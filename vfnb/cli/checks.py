@@ -15,7 +15,8 @@ from vfnb.env import Env
 from vfnb.loading.settings import EVERY_ROLE, read_file
 from vfnb.records.errors import ConfigError, RolloutError
 from vfnb.support.concurrency import wait
-from vfnb.support.text import printable, redact
+from vfnb.support.keys import redact
+from vfnb.support.text import printable
 
 _AS_A_FILE = 'file=$(mktemp) && printf %s "$1" > "$file" && chmod +x "$file" && { "$file"; s=$?; rm "$file"; exit $s; }'
 

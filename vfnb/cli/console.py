@@ -14,8 +14,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from vfnb.support.keys import redact
 from vfnb.support.notebook import first_users_frame
-from vfnb.support.text import printable, redact
+from vfnb.support.text import printable
 
 _CLEAN_UP_SECONDS = 6.0
 # The SDK's messages name its arguments, and the command has flags for them.

@@ -20,7 +20,8 @@ from vfnb.models.dialects import client_class
 from vfnb.models.model import Model
 from vfnb.records.config import BaseConfig, RetryConfig, as_config
 from vfnb.records.errors import ConfigError
-from vfnb.support.text import did_you_mean, printable, remember
+from vfnb.support.keys import remember
+from vfnb.support.text import did_you_mean, printable
 from vfnb.tasks.selection import SelectConfig
 from vfnb.tasks.taskset import Taskset
 

@@ -18,7 +18,8 @@ from vfnb.engine.scheduler import EpisodeAbandoned, EpisodeEnded, Event, Notice,
 from vfnb.records.episode import Episode
 from vfnb.store import layout
 from vfnb.support.concurrency import wait
-from vfnb.support.text import one_line, printable, redact, short_path
+from vfnb.support.keys import redact
+from vfnb.support.text import one_line, printable, short_path
 from vfnb.support.version import __version__
 from vfnb.views.cards.transcript import errors_of, place_of, result_of
 from vfnb.views.live.progress import LineRenderer, RunProgress, guarded

@@ -14,6 +14,7 @@ from typing import Any
 
 from vfnb.engine.budget import Budget, BudgetKeeper
 from vfnb.engine.journal import Journal, saved_replies
+from vfnb.engine.provenance import sections_of
 from vfnb.engine.resume import Resume, ResumeState, SavedEpisodes, adopt_versions
 from vfnb.engine.reuse import ReusedRun
 from vfnb.engine.runner import EpisodeRunner, Executor, LocalRunner, PreparedRun, make_plan
@@ -64,7 +65,8 @@ from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter, refuse_if_foreign, run_path
 from vfnb.support.concurrency import in_thread
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import count, redact, short_path
+from vfnb.support.keys import redact
+from vfnb.support.text import count, short_path
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
 from vfnb.tasks.taskset import Taskset, whole_number
@@ -268,7 +270,7 @@ class RunRequest:
             fresh: dict[str, Any] = {"name": writer.path.name, "state": "running", "error": None, "notes": []}
             fresh |= {"planned": len(prepared.plan), "is_resumed": bool(manifest.source)}
             settings = prepared.config | {RECORD: with_unselected_hooks(before, prepared.config[RECORD])}
-            writer.begin(manifest.model_copy(update=fresh), settings)
+            writer.begin(manifest.model_copy(update=fresh), settings, sections_of(context))
             journal = open_journal(writer)
         except BaseException:
             writer.close(tidy=True)

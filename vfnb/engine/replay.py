@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from vfnb.engine.budget import Budget, BudgetKeeper
 from vfnb.engine.journal import Journal
 from vfnb.engine.launch import Launch, open_journal
+from vfnb.engine.provenance import SCORING, sections_of
 from vfnb.engine.recheck import changed_signals
 from vfnb.engine.resume import SavedEpisodes, adopt_versions
 from vfnb.engine.runner import Abandoned
@@ -43,6 +44,7 @@ from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX, WEIGHTS_FOLDED_IN
 from vfnb.store.journal import spent_on
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
+from vfnb.store.source import read_sections
 from vfnb.store.writer import RunWriter, run_path
 from vfnb.support.text import count
 from vfnb.tasks.selection import AnyTask
@@ -223,7 +225,10 @@ class ReplayRequest:
             manifest.id, manifest.created, manifest.versions = earlier.id, earlier.created, earlier.versions
         writer.rewrite(kept={entry.offset for entry in saved.entries()})
         manifest.versions |= context.versions.aliases
-        writer.begin(manifest, settings)
+        played_by = {
+            title: one for title, one in read_sections(self.source.path).items() if not title.startswith(SCORING)
+        }
+        writer.begin(manifest, settings, played_by | sections_of(context, only_scoring=True))
 
     def _differences(self, saved: SavedRun, earlier: layout.Manifest, now: layout.Manifest, record: Row) -> list[str]:
         before = saved.settings().get(RECORD, {})

@@ -103,7 +103,8 @@ class SavedEpisodes:
     def resume(self, prepared: PreparedRun, resume: Resume, abandoned: threading.Event) -> ResumeState:
         """Check that the run can go on, and put its files in order for that."""
         caveats = self.check(prepared.config[RECORD], resume)
-        caveats += doubts(layout.read_settings(self._writer.path).get(RECORD, {}), prepared.context)
+        before = layout.read_settings(self._writer.path).get(RECORD, {})
+        caveats += doubts(before, prepared.config[RECORD], prepared.context.flow)
         # Without an edit that may have mended what failed, the saved replies would only fail again.
         survey = _Survey(prepared.context, self._with_reuse, resume == "force", rolls_again=not self._is_forced)
         caveats += self._put_in_order(prepared.plan, survey, resume, abandoned)

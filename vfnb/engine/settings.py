@@ -11,7 +11,8 @@ from vfnb.models.model import DECISIVE, Model, ModelSpec, describe_model, model_
 from vfnb.records.trace import LIMITS
 from vfnb.rollout.config import Role
 from vfnb.rollout.context import EnvSpec, RunContext
-from vfnb.rollout.flows.base import flow_name
+from vfnb.rollout.flows.base import Flow, flow_name
+from vfnb.support.fingerprint import Depth
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
 from vfnb.tasks.selection import AnyTask
@@ -124,11 +125,19 @@ def env_differences(saved: Settings, now: Settings) -> list[str]:
     return lines or [f"the settings of its {key} changed" for key in others]
 
 
-def doubts(saved: Settings, context: RunContext) -> Iterator[str]:
-    """What may have changed in a run of the first release, whose digests of a flow's data held its roles and vfnb."""
-    for key, version in context.versions.table("with roles").items():
-        if saved.get("env", {}).get("hooks", {}).get(key, version) != version:
-            yield f"Data that the {in_words(key)} reads may have changed since the first release made these episodes."
+def doubts(saved: Settings, now: Settings, flow: Flow) -> Iterator[str]:
+    """What cannot be compared in a run of the first release, which promised to resume all the same."""
+    if not saved or "more" in saved["env"]:
+        return
+    if not _same_python(saved, now) and _has_code(now):
+        yield (
+            f"Earlier episodes were made on Python {saved.get('python')}, later ones on {now['python']}. Code cannot "
+            "be compared between the two, so an edit to a tool, hook, stop, flow or harness would have gone unnoticed."
+        )
+    # Its digests of a flow's data also cover the roles, and parts of vfnb that have changed since.
+    for key, version in saved["env"].get("hooks", {}).items() if _same_python(saved, now) else ():
+        if key.startswith("flow/") and flow._version(key.removeprefix("flow/"), Depth.EVERYTHING) != version:
+            yield f"Data that the {in_words(key)} reads may have changed; episodes that it has seen are kept."
 
 
 def moves(saved: Settings, now: Settings, *, with_tools: bool = True) -> Iterator[str]:
@@ -186,8 +195,7 @@ def _code_differences(saved: Settings, now: Settings) -> Iterator[str]:
     old_env, env = saved.get("env", {}), now["env"]
     old_code, code = saved.get("client", {}).get("code"), now["client"].get("code")
     if not _same_python(saved, now):
-        programs = (role.get("harness", {}).get("program") for role in (env["agent"], *env["roles"].values()))
-        if any([code, now["functions"], env["tools"], env["hooks"], env["more"], *programs]):
+        if "more" in old_env and _has_code(now):
             yield f"Python: was {saved.get('python')}, now {now['python']}, and code cannot be compared between the two"
     elif old_code and code and old_code != code and saved["model"] == now["model"]:
         yield f"model: its function's code changed (if it is the same model, give from_function name={now['model']!r})"
@@ -204,6 +212,13 @@ def _code_differences(saved: Settings, now: Settings) -> Iterator[str]:
             elif before[key] != after[key] and _same_python(saved, now):
                 lines[key] = f"the {in_words(key)}, or something that it reads, changed"
     yield from lines.values()
+
+
+def _has_code(settings: Settings) -> bool:
+    """Whether any code shapes its transcripts."""
+    env = settings["env"]
+    programs = (role.get("harness", {}).get("program") for role in (env["agent"], *env["roles"].values()))
+    return any([settings["functions"], env["tools"], env["hooks"], env["more"], *programs])
 
 
 def _task_type(key: str) -> str | None:

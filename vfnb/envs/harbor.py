@@ -28,7 +28,7 @@ from pydantic import (
 import vfnb as vf
 from vfnb.records.config import read_document
 from vfnb.runtimes.process import KILLED
-from vfnb.support.text import redact, remember
+from vfnb.support.keys import redact, remember
 
 COMPOSE_FILE = "environment/docker-compose.yaml"
 _SCORES = TypeAdapter(dict[str, FiniteFloat])

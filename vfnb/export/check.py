@@ -24,9 +24,9 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 
 import vfnb as vf
+from vfnb.engine.source import Namespace, code_digest, codes_in, is_installed_at, is_own, is_users_global, namespace_of
 from vfnb.export.files import Package
 from vfnb.export.project import write_files
-from vfnb.export.source import Namespace, code_digest, codes_in, is_installed_at, is_own, is_users_global, namespace_of
 from vfnb.models.model import Model, spec_of
 from vfnb.records.images import images_as_labels
 from vfnb.records.task_data import field_values

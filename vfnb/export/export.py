@@ -13,9 +13,9 @@ from importlib import metadata
 from pathlib import Path
 
 import vfnb as vf
+from vfnb.engine.source import listed, location, quoted
 from vfnb.export import check, project
 from vfnb.export.files import Package
-from vfnb.export.source import listed, location, quoted
 from vfnb.export.writer import Writer
 from vfnb.rollout.context import env_spec_of
 from vfnb.support.fingerprint import use_of

@@ -17,8 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vfnb.export.keys import Keys
-from vfnb.export.source import (
+from vfnb.engine.source import (
     Source,
     code_digest,
     codes_in,
@@ -32,6 +31,7 @@ from vfnb.export.source import (
     quoted,
     text_of,
 )
+from vfnb.export.keys import Keys
 
 _MOST_BYTES = 200 * 2**20
 _GENERATED = ("environment", "_support", "_data", "_scripts", "_elsewhere", "load")

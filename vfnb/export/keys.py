@@ -1,4 +1,4 @@
-"""Recognises keys and passwords, and puts an environment variable in the place of each."""
+"""Finds the keys and passwords in what is exported, and puts an environment variable in the place of each."""
 
 import ast
 import os
@@ -6,35 +6,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from vfnb.export.source import Source, numbered, quoted, text_of, variable_read_by
-from vfnb.support.text import remembered
+from vfnb.engine.source import Source, numbered, quoted, text_of, variable_read_by
+from vfnb.support.keys import SHAPES, looks_secret, remembered
 
 # A shorter value is hidden only where its name or place gives it away, since it may be an ordinary word.
 _UNMISTAKABLE = 10
 _SHORTEST = 6
-_SHAPES = re.compile(
-    r"(?<![\w-])(?:sk-(?=[\w-]*\d)[\w-]{20,}|hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}"
-    r"|xox[abprs]-[\w-]{20,}|AKIA[A-Z0-9]{16}|AIza[\w-]{35}|gsk_[A-Za-z0-9]{30,}|eyJ[\w-]{10,}\.eyJ[\w-]{10,}\.[\w-]+)"
-    r"|(?<=://)[\w.%-]+:[^\s/@:{}\"']+(?=@\w)|-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]+?PRIVATE KEY-----"
-)
-_SURE_NAME = re.compile(
-    r"(.*_)?(api_?key|(access|secret|private)_key|(access|auth|api|bearer|hf|github)_token|client_secret|authorization)"
-)
-_PASSWORD_NAME = re.compile(r"(.*_)?(password|passwd|cookie)")
-_LIKELY_NAME = re.compile(r"(.*_)?(key|token|secret|credentials?|auth)")
-_ONE_WORD = re.compile(r"((Bearer|Basic|Token) )?[!-z|~]+")
 _READ = re.compile(r"""(^\w+ = (?:\w+\()?)?os\.environ\[["'](\w+)["']\]""", re.MULTILINE)
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w./+=:-]{12,}")
-
-
-def looks_secret(name: str, value: str, *, in_data: bool = False) -> bool:
-    """In data, a column called `key` or `password` is more often a puzzle's than an account's."""
-    name = re.sub(r"\W", "_", name.lower())
-    if _SURE_NAME.fullmatch(name):
-        return bool(_ONE_WORD.fullmatch(value))
-    if _PASSWORD_NAME.fullmatch(name):
-        return bool(_RANDOM.fullmatch(value) if in_data else value)
-    return not in_data and bool(_LIKELY_NAME.fullmatch(name) and _RANDOM.fullmatch(value))
 
 
 def holds_a_key(value: Any) -> bool:
@@ -81,7 +59,7 @@ class Keys:
 
     def found_in(self, text: str) -> list[str]:
         """The secrets in a text, the longest first."""
-        found = {value for value in self._known if value in text} | set(_SHAPES.findall(text))
+        found = {value for value in self._known if value in text} | set(SHAPES.findall(text))
         return sorted(found, key=lambda value: (-len(value), value))
 
     def are_in(self, value: Any) -> bool:
@@ -111,7 +89,7 @@ class Keys:
         for node in (*strings, *blobs):
             value = getattr(node, "value", "")  # An f-string has none.
             text, suffix = (value.decode("latin-1"), '.encode("latin-1")') if type(value) is bytes else (value, "")
-            if text and _is_named_as_secret(source, node, text):
+            if text and source.is_secret(node, text):
                 edits[node] = self._read(text, source.name_of(node)) + suffix
         for node in strings:
             is_docstring = isinstance(source.parents[node], ast.Expr)
@@ -142,12 +120,3 @@ class Keys:
         what = f"the value of {name}" if name else "a key in the code"
         variable = self.variable(value, name or "key", f"{what}, which was not written into the package")
         return f'os.environ["{variable}"]'
-
-
-def _is_named_as_secret(source: Source, node: ast.AST, text: str) -> bool:
-    parent = source.parents[node]
-    is_entry = isinstance(parent, ast.Dict) and node in parent.values
-    holder = source.name_of(parent).lower() if is_entry else ""
-    if holder.endswith("headers") or holder == "headers_from_env":
-        return holder != "headers_from_env"
-    return looks_secret(source.name_of(node), text, in_data=is_entry)

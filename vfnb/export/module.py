@@ -12,9 +12,7 @@ from types import ModuleType
 from typing import Any
 
 import vfnb
-from vfnb.export.check import EnvDigest
-from vfnb.export.files import Package
-from vfnb.export.source import (
+from vfnb.engine.source import (
     POSTPONED_ANNOTATIONS,
     Namespace,
     Source,
@@ -24,6 +22,8 @@ from vfnb.export.source import (
     last_name,
     numbered,
 )
+from vfnb.export.check import EnvDigest
+from vfnb.export.files import Package
 from vfnb.scoring.signal import Signal
 from vfnb.support.fingerprint import use_of
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from vfnb.export.source import is_library, location
+from vfnb.engine.source import is_library, location
 from vfnb.records.errors import ConfigError
 from vfnb.support.version import __version__
 

@@ -20,9 +20,9 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel
 
 import vfnb as vf
+from vfnb.engine.source import Code, Uncarried, is_installed_at, is_own
 from vfnb.export.check import attributes_of, pickle_reduction
 from vfnb.export.files import is_users_file
-from vfnb.export.source import Code, Uncarried, is_installed_at, is_own
 from vfnb.models.model import spec_of
 from vfnb.records.config import BaseConfig
 from vfnb.records.images import images_in

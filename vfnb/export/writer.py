@@ -22,12 +22,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import vfnb as vf
-from vfnb.export.check import EnvDigest
-from vfnb.export.files import Package
-from vfnb.export.keys import holds_a_key
-from vfnb.export.module import Module, names_read
-from vfnb.export.reductions import constructed, marked
-from vfnb.export.source import (
+from vfnb.engine.source import (
     SCALARS,
     Code,
     Found,
@@ -52,6 +47,11 @@ from vfnb.export.source import (
     shifted,
     variable_read_by,
 )
+from vfnb.export.check import EnvDigest
+from vfnb.export.files import Package
+from vfnb.export.keys import holds_a_key
+from vfnb.export.module import Module, names_read
+from vfnb.export.reductions import constructed, marked
 from vfnb.rollout.context import env_spec_of
 from vfnb.scoring.plugged import read_signal_settings
 from vfnb.scoring.signal import Kind, Signal, as_signals

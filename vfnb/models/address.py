@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from vfnb.models.dialects import client_class
 from vfnb.models.dialects.base import OPENAI, Vendor
 from vfnb.records.errors import ConfigError
-from vfnb.support.text import remember
+from vfnb.support.keys import remember
 
 
 @dataclass(frozen=True, repr=False)

@@ -45,6 +45,7 @@ _GAIN = 0.125
 _GAIN_PER_SUCCESS_IN_A_ROW = 0.01
 
 MAX_REPLY_CHARACTERS = 16_000_000
+_MOST_TOKENS = 10**12
 
 
 class Unreachable(ProviderError):
@@ -135,6 +136,14 @@ class Prices(BaseConfig):
 def _cost(usage: Usage, prices: Prices) -> float:
     cached = (usage.cached_input_tokens or 0) * (prices.input if prices.cached_input is None else prices.cached_input)
     return (usage.prompt_tokens * prices.input + cached + usage.completion_tokens * prices.output) / 1e6
+
+
+def _is_a_count(usage: Usage) -> bool:
+    """What no server can have counted is as good as no count, and would overflow a sum or a frame."""
+    least = min(
+        usage.prompt_tokens, usage.completion_tokens, usage.cached_input_tokens or 0, usage.reasoning_tokens or 0
+    )
+    return least >= 0 and usage.total_tokens + (usage.reasoning_tokens or 0) < _MOST_TOKENS
 
 
 def back_off(failures: int, first: float = 0.1, longest: float = 8.0) -> float:
@@ -298,6 +307,8 @@ class Connection:
         except Exception as error:
             note_user_error(error)
             raise ProviderError(f"model {self.name}: {describe(error)}") from error
+        if response.usage and not _is_a_count(response.usage):
+            response.usage = None
         call.finish_reason, call.usage = response.finish_reason, response.usage
         if self._prices and call.usage and call.usage.cost is None:
             call.usage.cost = _cost(call.usage, self._prices)

@@ -33,7 +33,8 @@ from vfnb.records.calls import Request, Response
 from vfnb.records.errors import ConfigError, ContextLengthError, EndpointError, ProviderError, describe
 from vfnb.records.messages import AssistantMessage, Message
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import one_line, redact, remember
+from vfnb.support.keys import redact, remember
+from vfnb.support.text import one_line
 from vfnb.support.version import __version__
 
 LONGEST_RETRY_AFTER = 15 * 60

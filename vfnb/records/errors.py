@@ -26,8 +26,9 @@ from typing import Any, Literal, TypeVar, cast
 from pydantic import BaseModel
 
 from vfnb.support.jsonable import clean_text
+from vfnb.support.keys import redact, without_keys
 from vfnb.support.notebook import first_users_frame, users_part, with_cells_named
-from vfnb.support.text import keep_ends, printable, redact
+from vfnb.support.text import keep_ends, printable
 
 Owner = Literal["policy", "outside", "unknown"]
 
@@ -238,7 +239,7 @@ def capture_error(
 ) -> Error:
     """Record an exception. One that is not yet a RolloutError is labelled with the boundary that it crossed."""
     typed = isinstance(error, RolloutError)
-    text = str(error) if typed else describe(error)
+    text = without_keys(str(error)) if typed else describe(error)
     origin = error.__cause__ if typed else error
     if origin and not isinstance(error, ProviderError):
         note_user_error(origin)
@@ -258,9 +259,9 @@ def capture_error(
 
 
 def describe(error: BaseException) -> str:
-    """`KeyError: 'gold'`."""
+    """`KeyError: 'gold'`, with no key in it."""
     try:
-        text = str(error)
+        text = without_keys(str(error))
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
@@ -268,7 +269,8 @@ def describe(error: BaseException) -> str:
 
 def user_traceback(error: BaseException) -> str:
     frame = first_users_frame(error.__traceback__)
-    return with_cells_named("".join(tracebacks.format_exception(type(error), error, frame or error.__traceback__)))
+    lines = tracebacks.format_exception(type(error), error, frame or error.__traceback__)
+    return without_keys(with_cells_named("".join(lines)))
 
 
 def _recorded_name(kind: type) -> str:

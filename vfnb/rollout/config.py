@@ -17,7 +17,8 @@ from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.support.concurrency import in_thread
 from vfnb.support.fingerprint import as_version
-from vfnb.support.text import did_you_mean, remember
+from vfnb.support.keys import remember
+from vfnb.support.text import did_you_mean
 
 _MAX_BYTES = 64 * 2**20
 

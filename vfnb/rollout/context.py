@@ -33,6 +33,7 @@ from vfnb.scoring.plugged import SignalSettings, read_signal_settings
 from vfnb.scoring.signal import Signal, as_signals
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.keys import hide_variables
 from vfnb.support.processes import ProcessPool
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
@@ -215,6 +216,7 @@ class RunContext:
     async def open(self, stack: contextlib.AsyncExitStack, warn: Callable[[str], None], *, to_play: bool) -> None:
         """Get ready to score and, if `to_play`, to make episodes, for as long as `stack` lasts."""
         self.warn = warn
+        hide_variables()
         stack.callback(self._pool.close)
         if self.watches_versions:
             self.versions.begin()

@@ -16,7 +16,7 @@ from vfnb.rollout.config import Role, scoring_policy
 from vfnb.runtimes.base import Runtime
 from vfnb.runtimes.config import RuntimeConfig, backend_of, check_runtime, runtime_for_task
 from vfnb.runtimes.deployment import ManagedDeployment
-from vfnb.support.text import remember
+from vfnb.support.keys import remember
 from vfnb.tasks.selection import AnyTask
 
 _FROM_HOST = re.compile(r"\$\{(\w+)(?::-(.*))?\}", re.DOTALL)

@@ -39,7 +39,8 @@ class Hook:
         self.name = name
         self.label = f"{type(task).__name__}.{name}"
         self.arguments = Arguments(method, self.label, given=["targets"] * (name == "finalize_services"))
-        self.digest = functools.partial(fingerprint, getattr(type(task), name), owner=task)
+        self.function = getattr(type(task), name)
+        self.digest = functools.partial(fingerprint, self.function, owner=task)
         self._on_loop = is_async(method)
 
     async def call(self, task: AnyTask, trace: Trace, **given: Any) -> Any:

@@ -118,7 +118,6 @@ class Versions:
                 yield Part("code", key), flow._version(name, Depth.CONSTANTS) or ""
                 # Roles have settings that shape no transcript, and are compared one by one.
                 yield Part("more", key), flow._version(name, Depth.EVERYTHING, (AgentConfig,)) or ""
-                yield Part("with roles", key), flow._version(name, Depth.EVERYTHING) or ""
         yield Part("finalize", "flow/finalize"), flow._version("finalize", Depth.EVERYTHING) or ""
         for name in context.role_names or ["agent"]:
             role, model, _ = context.role_settings(name)

@@ -35,8 +35,8 @@ from vfnb.scoring.signal import SKIP, Arguments, Signal, by_priority
 from vfnb.support.concurrency import in_thread, is_async, is_being_cancelled
 from vfnb.support.fingerprint import as_version, fingerprint
 from vfnb.support.jsonable import jsonable
+from vfnb.support.keys import without_keys
 from vfnb.support.processes import ProcessPool, WorkerFailure, outcome_of, pack
-from vfnb.support.text import redact
 
 Prepare = Callable[[], Awaitable[tuple["Scorer", object]]]
 """Readies a sandbox, within the time for scoring, and gives the scorer and task to go on with."""
@@ -61,10 +61,10 @@ class BoundSignal:
         self.key = f"{signal.kind}/{signal.name}"
         self.label = f"{signal.kind} {signal.name}"
         self._on_loop = is_async(signal.function)
-        self._owner = owner if signal.takes_self else None
-        self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._owner is not None)
+        self.owner = owner if signal.takes_self else None
+        self.arguments = Arguments(signal.function, f"The {self.label}", skip=self.owner is not None)
         self.reaches_state = self.arguments.takes_all or not {"state", "trace"}.isdisjoint(self.arguments.names)
-        self.digest = functools.partial(fingerprint, signal.function, owner=self._owner)
+        self.digest = functools.partial(fingerprint, signal.function, owner=self.owner)
         digest = self.digest()
         self.has_changed_itself = digest != as_version(digest)
         # Saved runs hold versions of this form.
@@ -73,7 +73,7 @@ class BoundSignal:
             raise ConfigError(f"The {self.label} uses a sandbox, which cannot be sent to a process. Drop process=True.")
         if signal.process:
             try:
-                pack((signal.function, self._owner))
+                pack((signal.function, self.owner))
             except Exception as error:
                 raise ConfigError(
                     f"The {self.label} has process=True, but something that it uses cannot be sent to a process "
@@ -90,7 +90,7 @@ class BoundSignal:
     async def call(self, task: object, trace: Trace, pool: ProcessPool, run: SignalRun) -> Any:
         """Its result. The time that it takes is added to `run.seconds`."""
         signal = self.signal
-        positional = () if self._owner is None else (task,)
+        positional = () if self.owner is None else (task,)
         if signal.process and trace.deployment:
             trace = trace.model_copy(update={"deployment": None})
         call = functools.partial(signal.function, *positional, **self.arguments.build(trace))
@@ -482,5 +482,5 @@ def _error(bound: BoundSignal, error: BaseException) -> Error:
     if isinstance(cause, SignalTimeout) and bound.is_built_in and hasattr(bound.signal.function, "model"):
         record.owner = "outside"  # A judge that falls silent is down.
     if remote and remote.traceback:
-        record.traceback = redact(remote.traceback)
+        record.traceback = without_keys(remote.traceback)
     return record

@@ -35,8 +35,8 @@ from vfnb.rollout.context import RunContext
 from vfnb.serving.shipping import Shipment, unpack
 from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.fingerprint import aliases
+from vfnb.support.keys import redact
 from vfnb.support.processes import Channel
-from vfnb.support.text import redact
 from vfnb.support.version import __version__
 from vfnb.tasks.selection import AnyTask
 

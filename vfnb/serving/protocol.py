@@ -26,7 +26,7 @@ from vfnb.records.trace import Trace
 from vfnb.store.reader import parse_row
 from vfnb.support.importing import require
 from vfnb.support.jsonable import clean_text
-from vfnb.support.text import redact, remember
+from vfnb.support.keys import redact, remember
 
 
 class _Extra:

@@ -23,8 +23,9 @@ from vfnb.records.errors import ConfigError, VfnbError, describe
 from vfnb.serving.pool import GRACE_SECONDS, Launch, Message
 from vfnb.support.concurrency import is_being_cancelled
 from vfnb.support.importing import require
+from vfnb.support.keys import redact
 from vfnb.support.processes import BUFFER_BYTES, Channel, Child
-from vfnb.support.text import one_line, redact
+from vfnb.support.text import one_line
 
 WorkerMain = Callable[[Channel], Awaitable[None]]
 Mailbox = asyncio.Queue[bytes | None]

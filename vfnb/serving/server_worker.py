@@ -39,8 +39,9 @@ from vfnb.store.foreign_rows import authored
 from vfnb.support.concurrency import in_thread
 from vfnb.support.fingerprint import as_version, fingerprint
 from vfnb.support.jsonable import clean_text
+from vfnb.support.keys import redact
 from vfnb.support.pickling import dump, load
-from vfnb.support.text import one_line, redact
+from vfnb.support.text import one_line
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, TaskConfig, copy_with, task_record
 from vfnb.tasks.taskset import Taskset

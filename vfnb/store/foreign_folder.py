@@ -13,7 +13,7 @@ from vfnb.records.config import read_document
 from vfnb.store.layout import MANIFEST, RESULTS, TRACES, Manifest, RunState
 from vfnb.store.reader import Entry, Row, parse_row
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import redact, remember
+from vfnb.support.keys import redact, remember
 
 _HIDDEN = "[redacted]"
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|secret|password|(auth|access|hf)_token)$|^token$", re.IGNORECASE)

@@ -11,7 +11,8 @@ from vfnb.records.errors import StorageError
 from vfnb.records.trace import new_id
 from vfnb.support.version import __version__
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A run has it only once its rows refer to `images/`, which an older reader would not follow."""
 
 TRACES = "traces.jsonl"
 MANIFEST = "vfnb.json"
@@ -19,7 +20,7 @@ SETTINGS = "configs/resolved/eval.json"
 JOURNAL = "journal.jsonl"
 """The replies of episodes that have no row yet."""
 IMAGES = "images"
-SOURCE = "source.txt"
+SOURCE = "source.json"
 SET_ASIDE = "set_aside.jsonl"
 """Torn, damaged and superseded lines, byte for byte. Only ever appended to."""
 PARKED = "parked.jsonl"
@@ -39,7 +40,7 @@ class Manifest(BaseModel):
     # A resume writes the file again, and must keep what a later release put there.
     model_config = ConfigDict(extra="allow")
 
-    format: int = FORMAT
+    format: int = 1
     vfnb: str = __version__
     """The release that began the run."""
     id: str = Field(default_factory=new_id)

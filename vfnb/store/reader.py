@@ -16,6 +16,7 @@ from pydantic_core import from_json
 from vfnb.records.episode import Episode, Slot
 from vfnb.records.errors import StorageError
 from vfnb.records.trace import STATUSES, Status
+from vfnb.store.images import ImageFolder
 from vfnb.support.concurrency import collecting_less_often
 from vfnb.support.jsonable import jsonable
 
@@ -47,7 +48,7 @@ class RowReader:
     def __init__(
         self, file: Path, unsaved: list[bytes] | None = None, on_damage: Callable[[list[int]], None] | None = None
     ) -> None:
-        self.file = file
+        self.file, self._images = file, ImageFolder(file.parent)
         self._reported: list[int] = []
         self._unsaved = [] if unsaved is None else unsaved
         self._on_damage = on_damage
@@ -101,7 +102,7 @@ class RowReader:
         if entry.offset < 0:
             return self._unsaved[-entry.offset - 1]
         stream.seek(entry.offset)
-        return stream.read(entry.length)
+        return self._images.with_images(stream.read(entry.length))
 
     def _stamp_of(self, stream: BinaryIO) -> tuple[int, ...]:
         status = os.fstat(stream.fileno())
@@ -152,7 +153,7 @@ class RowReader:
 
     def _parse(self, line: bytes, offset: int, needs_row: bool) -> tuple[Entry, Row]:
         """Raises one of BAD_SHAPE for a line that is no row."""
-        row = parse_row(line)
+        row = parse_row(self._images.with_images(line) if needs_row else line)
         task, status = row["task"], _STATUSES[row["status"]]
         slot = Slot(sys.intern(task["hash"]), row["occurrence"], row["rollout"], row.get("repeat", 0))
         idx = task["data"].get("idx", 0)

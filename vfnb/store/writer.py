@@ -21,7 +21,9 @@ from vfnb.records.errors import ConfigError, ResumeError, StorageError
 from vfnb.records.trace import new_id
 from vfnb.store import layout
 from vfnb.store.foreign_folder import Folder
+from vfnb.store.images import ImageFolder
 from vfnb.store.reader import RowReader
+from vfnb.store.source import Sections
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count
 
@@ -122,17 +124,21 @@ class RunWriter(LockedFolder):
         self.unsaved: list[bytes] = []
         """Rows that could not be written."""
         self._fault: OSError | None = None
+        self._images = ImageFolder(path)
         self._is_new = not path.exists()
         super().__init__(path, "run")
 
     def saved_manifest(self) -> layout.Manifest | None:
         return layout.read_manifest(self.path) if (self.path / layout.MANIFEST).exists() else None
 
-    def begin(self, manifest: layout.Manifest, settings: dict[str, Any]) -> None:
+    def begin(self, manifest: layout.Manifest, settings: dict[str, Any], source: Sections) -> None:
         """Save what the run is, and get ready to append."""
         self.manifest = manifest
+        if (self.path / layout.IMAGES).exists():
+            manifest.format = layout.FORMAT
         with self.explained():
             write_json(self.path / layout.SETTINGS, settings)
+            write_json(self.path / layout.SOURCE, source)
             write_json(self.path / layout.MANIFEST, manifest)
             self._file = (self.path / layout.TRACES).open("a+b", buffering=0)
             self._size = self._file.tell()
@@ -142,9 +148,10 @@ class RunWriter(LockedFolder):
         """Hand the row to the operating system, so that it outlives this process. If that fails, it is kept."""
         if self._fault is None:
             try:
-                written = os.write(self._file.fileno(), row)
-                while written < len(row):
-                    written += os.write(self._file.fileno(), row[written:])
+                line = self._images.without_images(row, self._write_image)
+                written = os.write(self._file.fileno(), line)
+                while written < len(line):
+                    written += os.write(self._file.fileno(), line[written:])
                 self._size += written
                 return
             except OSError as error:
@@ -153,6 +160,14 @@ class RunWriter(LockedFolder):
                     self._file.truncate(self._size)
         self.unsaved.append(row)
         raise self._error(self._fault)
+
+    def _write_image(self, file: Path, data: bytes) -> None:
+        file.parent.mkdir(exist_ok=True)  # Which fails, as it should, if the run's folder is gone.
+        manifest = getattr(self, "manifest", None) or self.saved_manifest()
+        if manifest and manifest.format < layout.FORMAT:
+            manifest.format = layout.FORMAT
+            write_json(self.path / layout.MANIFEST, manifest)
+        write_whole(file, data)
 
     def sync(self) -> None:
         """Make what was appended outlive a power cut. It may be called from another thread."""
@@ -188,7 +203,7 @@ class RunWriter(LockedFolder):
             if parked:
                 self.park(line for offset, line in _lines(traces) if offset in parked and offset not in kept)
             _append(self.path / layout.SET_ASIDE, sort_out(draft))
-            draft.writelines(added)
+            draft.writelines(self._images.without_images(row, self._write_image) for row in added)
             stop_reading()
         _sync_folder(self.path)
 

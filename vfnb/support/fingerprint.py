@@ -441,7 +441,8 @@ class Walk:
             self.visit_all([value.name, value.value])
         elif isinstance(value, BaseModel):
             self.visit_all([value.__dict__, value.__pydantic_extra__])
-        elif self.is_own(kind):
+        # A compiled class may name a module that is none, as `regex.Pattern` does, and so pass for the user's.
+        elif self.is_own(kind) and (hasattr(value, "__dict__") or hasattr(kind, "__slots__")):
             names = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ()) if name[:2] != "__"]
             slots = (getattr(value, name, None) for name in names)
             self.visit_all([getattr(value, "__dict__", None), *slots])

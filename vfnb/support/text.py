@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -11,17 +10,6 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-# Below this length a value is a placeholder such as "x" or "1", and hiding it would garble messages.
-_SHORTEST = 4
-# So would hiding these, which are given to a client that insists on a key, for a server that takes none.
-_NO_KEY = ("none", "null", "empty")
-# Below this length a value may be an ordinary word, so it is hidden only where it stands alone.
-_UNMISTAKABLE = 10
-
-_lock = threading.Lock()
-_known: frozenset[str] = frozenset()
-_pattern: re.Pattern[str] | None = None
 
 
 def count(number: int, noun: str) -> str:
@@ -119,28 +107,3 @@ def explaining_arguments(place_of: Callable[[str, list[str]], str]) -> Callable[
         return cast(F, call_async if inspect.iscoroutinefunction(method) else call)
 
     return decorate
-
-
-def remember(*values: str | None) -> None:
-    """Hide these values, and the token in a value like `Bearer token`, from now on."""
-    global _known, _pattern
-    whole = {value for value in values if value}
-    tokens = {value.partition(" ")[2] for value in whole if value.lower().startswith(("bearer ", "basic "))}
-    with _lock:
-        fresh = {value for value in whole | tokens if len(value) >= _SHORTEST and value.lower() not in _NO_KEY} - _known
-        if fresh:
-            _known |= fresh
-            _pattern = re.compile("|".join(map(_matcher, sorted(_known, key=len, reverse=True))))
-
-
-def remembered() -> frozenset[str]:
-    return _known
-
-
-def redact(text: str) -> str:
-    """The text without any remembered value."""
-    return _pattern.sub("[redacted]", text) if _pattern else text
-
-
-def _matcher(value: str) -> str:
-    return re.escape(value) if len(value) >= _UNMISTAKABLE else rf"(?<!\w){re.escape(value)}(?!\w)"

@@ -6,7 +6,7 @@ import functools
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 from vfnb.records.errors import (
@@ -31,7 +31,8 @@ from vfnb.support.concurrency import in_thread, is_being_cancelled
 from vfnb.support.fingerprint import Depth, fingerprint
 from vfnb.support.importing import require
 from vfnb.support.jsonable import clean_text
-from vfnb.support.text import keep_ends, redact
+from vfnb.support.keys import without_keys
+from vfnb.support.text import keep_ends
 from vfnb.tools.function import FunctionTool, LiveTool
 from vfnb.tools.service import Service
 from vfnb.tools.toolset import Toolset, options_of
@@ -66,6 +67,14 @@ class Toolbox:
         self.needs_runtime = any(tool.live.uses_runtime for tool in known)
         self.tool_session = ToolSession(tool.live for tool in functions) if len(functions) == len(self.parts) else None
         """Plain functions keep nothing for an episode, so one session serves them all."""
+
+    def names_by_source(self) -> Iterator[tuple[Any, list[str]]]:
+        """Each function and Toolset class, with the names of its tools."""
+        for part in self.parts:
+            if isinstance(part, FunctionTool):
+                yield part.function, [part.name]
+            elif isinstance(part, ToolsetPlan):
+                yield part.kind, [tool.name for tool in part.methods.values()]
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """What a resume compares: by tool, and by server for the tools that only a server knows."""
@@ -290,7 +299,7 @@ def standing_outage(trace: Trace) -> Error | None:
 
 def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseException | None = None) -> ToolFailure:
     """Record a call's error, and word it for the model."""
-    kind = ToolError if raised is None else type(raised)
+    kind, text = ToolError if raised is None else type(raised), without_keys(clean_text(text))
     record = Error(type=kind.__name__, message=savable(text), stage="tool", signal=f"tool/{call.name}", owner=owner)
     if trace.tool_errors is not None:
         # A model can repeat one failing call hundreds of times.
@@ -298,7 +307,7 @@ def _failed(call: ToolCall, trace: Trace, text: str, owner: Owner, raised: BaseE
         if raised is not None and is_first:
             record.traceback = savable(user_traceback(raised))
         trace.tool_errors.append(record)
-    failure = ToolFailure(f"Error: {redact(clean_text(text))}")
+    failure = ToolFailure(f"Error: {text}")
     failure.is_outage = owner == "outside"
     return failure
 

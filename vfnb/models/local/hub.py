@@ -20,7 +20,8 @@ from typing import Any, NamedTuple, TypeVar
 from vfnb.records.errors import ConfigError, EndpointError, describe
 from vfnb.support.concurrency import in_thread
 from vfnb.support.importing import require
-from vfnb.support.text import one_line, redact
+from vfnb.support.keys import redact
+from vfnb.support.text import one_line
 
 T = TypeVar("T")
 

@@ -18,7 +18,8 @@ from vfnb.records.messages import SystemMessage, ToolCall
 from vfnb.rollout.harnesses.chat import size_in_tokens
 from vfnb.rollout.proxy.session import ProxySession
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import one_line, redact
+from vfnb.support.keys import redact
+from vfnb.support.text import one_line
 from vfnb.support.version import __version__
 from vfnb.tools.function import mcp_blocks
 from vfnb.tools.toolbox import ToolFailure

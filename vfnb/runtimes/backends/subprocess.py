@@ -8,7 +8,7 @@ from vfnb.records.errors import ConfigError
 from vfnb.runtimes.config import RuntimeConfig
 from vfnb.runtimes.process import Spawned
 from vfnb.runtimes.supervised import SupervisedRuntime
-from vfnb.support.text import redact
+from vfnb.support.keys import redact
 
 _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|COOKIE|AUTH(?!OR_)|(^|_)(PASS|PAT)$", re.IGNORECASE)
 _URL_WITH_LOGIN = re.compile(r"://[^/@\s]+@")

@@ -19,7 +19,7 @@ from vfnb.records.task_data import TaskData
 from vfnb.support.concurrency import wait
 from vfnb.support.fingerprint import fingerprint
 from vfnb.support.importing import require
-from vfnb.support.text import redact, remember
+from vfnb.support.keys import redact, remember
 from vfnb.tools.service import Service
 from vfnb.tools.toolbox import stop_all
 

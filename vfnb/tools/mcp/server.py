@@ -27,7 +27,7 @@ from vfnb.records.state import combine_states
 from vfnb.records.task_data import TaskData, TraceTask
 from vfnb.records.trace import Trace
 from vfnb.support.concurrency import kernel_version, wait
-from vfnb.support.text import redact
+from vfnb.support.keys import redact
 from vfnb.support.version import __version__
 from vfnb.tools.function import MCP_OUTAGE, mcp_blocks
 from vfnb.tools.service import Service

@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 
 _EXAMPLES = 4
 _WIDTH = 76
+_DIFF_LINES = {"+": "div.added", "-": "div.removed"}
+_DIFF_LINES_OPEN = 40
 _TASKS_SHOWN = 5
 _FIELDS_SHOWN = 4
 _VERDICT_HUES = {"b is ahead": "scored", "a is ahead": "failed", "no clear difference": "dropped"}
@@ -189,10 +192,25 @@ def comparison_page(
             *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
         ),
         html.facts(_sides(comparison, changes)),
+        _code_diff(comparison.diff, changes),
         tag("div.note.unscored", f"b − a could be {caution}{also_bounded}.") if caution else None,
         tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
         html.table(["task", "a", "b", "b − a", "prompt; the largest changes first"], changed) if changed else None,
     )
+
+
+def _code_diff(diff: str, changes: dict[str, tuple[str, str]]) -> Markup | None:
+    """The diff, without the settings that are short enough to have been shown whole."""
+    shown = {name for name, values in changes.items() if all(one_line(value, 300) == value for value in values)}
+    sections = re.findall(r"^@@ (.*) @@\n((?:[-+ ].*\n?)*)", diff, re.MULTILINE)
+    blocks = {
+        title: tag("div.diff", *(tag(_DIFF_LINES.get(line[0], "div"), line) for line in text.rstrip("\n").split("\n")))
+        for title, text in sections
+        if title not in shown
+    }
+    label = f"What differs: {one_line(', '.join(blocks), 200)}"
+    is_short = diff.count("\n") <= _DIFF_LINES_OPEN
+    return html.folded(label, html.facts(blocks.items()), is_open=is_short) if blocks else None
 
 
 def _sides(comparison: Comparison, changes: dict[str, tuple[str, str]]) -> Iterator[tuple[str, Markup]]:

@@ -25,6 +25,7 @@ from typing import Any
 
 from vfnb.scoring.code.replies import parsed
 from vfnb.support.fingerprint import JUMPS, PADDING, enclosed
+from vfnb.support.keys import looks_secret
 from vfnb.support.notebook import running_shell
 
 Namespace = Mapping[str, Any]
@@ -152,6 +153,15 @@ class Source:
     def strings(self) -> list[Any]:
         """The string literals and f-strings, without the parts of the latter."""
         return [node for node in self.parents if text_of(node) is not None and not self.enclosing(node, ast.JoinedStr)]
+
+    def is_secret(self, node: ast.AST, text: str) -> bool:
+        """Whether the name or place of a literal says that it is a key."""
+        parent = self.parents[node]
+        is_entry = isinstance(parent, ast.Dict) and node in parent.values
+        holder = self.name_of(parent).lower() if is_entry else ""
+        if holder.endswith("headers") or holder == "headers_from_env":
+            return holder != "headers_from_env"
+        return looks_secret(self.name_of(node), text, in_data=is_entry)
 
     def name_of(self, node: ast.AST) -> str:
         """The name of the variable, keyword, key or parameter whose value it is, or an empty string."""
