@@ -7,6 +7,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -235,8 +236,8 @@ async def test_a_function_that_reads_other_values_is_another_model_unless_it_is_
         return vf.Model.from_function(lambda messages: text, name=name)
 
     env = vf.Env(["q"])
-    again = await env.run(saying("b"), reuse=await env.run(saying("a")))
-    assert (again.episodes.reply[0], "give from_function a name" in again._repr_html_()) == ("b", True)
+    with pytest.warns(vf.VfnbWarning, match="give from_function a name"):
+        assert (await env.run(saying("b"), reuse=await env.run(saying("a")))).episodes.reply[0] == "b"
     assert (await env.run(saying("b", "m"), reuse=await env.run(saying("a", "m")))).episodes.reply[0] == "a"
 
 
@@ -340,7 +341,7 @@ async def test_a_judge_inside_a_reward_is_counted_and_reused_without_the_trace(s
 async def test_a_replay_stops_at_its_budget_and_is_finished_without_the_policy(shop):
     source = await vf.Env(sums(10)).run(shop.model)
     env = vf.Env(sums(10), rewards=[shop.judge()])
-    with pytest.warns(vf.VfnbWarning, match="Stopped at the budget.*replay again with name='b' and resume=True"):
+    with pytest.warns(vf.VfnbWarning, match="Stopped at the budget.*the same settings, name='b' and resume=True"):
         stopped = await env.replay(source, name="b", budget={"cost": 4})
     assert (len(stopped), stopped.cost, stopped.state) == (4, 4, "stopped")
     with pytest.raises(vf.ResumeError, match=r"env\.replay\(source, name='b', resume=True\)"):
@@ -412,3 +413,46 @@ async def test_tokens_come_back_exactly_from_the_journal_and_from_rows(serve):
     reused, requests = await env.run(model, reuse=resumed), len(endpoint.bodies)
     assert (requests, tokens(resumed)) == (6, tokens(await env.run(model)))
     assert tokens(reused) == tokens(resumed)
+
+
+async def test_a_model_of_the_same_name_at_another_address_may_be_another_checkpoint(shop, serve):
+    env, other = vf.Env(["q"]), vf.Model("policy", base_url=serve(lambda body: "new").url)
+    with pytest.warns(vf.VfnbWarning, match="No reply of policy is reused, since it was served at"):
+        assert (await env.run(other, reuse=await env.run(shop.model))).episodes.reply[0] == "new"
+
+
+async def test_parked_replies_and_a_ranking_judges_are_reused(serve):
+    endpoint = serve(
+        lambda body: completion('{"tiers": [[1], [2], [3]]}' if body["model"] == "judge" else os.urandom(4).hex())
+    )
+    model, judge = (vf.Model(name, base_url=endpoint.url) for name in ("policy", "judge"))
+    env = vf.Env(sums(6), flow=vf.RankedBestOfN(judge, n=3))
+    rewards = list((await resume(env, model)).traces.reward)
+    await resume(env, model, n=2)
+    assert (list((await env.run(model, reuse="runs/a")).traces.reward), len(endpoint.bodies)) == (rewards, 24)
+
+
+async def test_a_judge_that_a_reward_asks_from_its_own_threads_is_counted(shop):
+    judge = shop.judge()
+
+    def votes(reply):
+        with ThreadPoolExecutor() as pool:
+            return sum(pool.map(lambda _: vf.wait(judge(reply=reply)), range(2)))
+
+    run = await vf.Env(sums(3), rewards=[votes]).run(shop.model)
+    assert (run.summary().mean, run.cost, shop.paid.total()) == (2, 9, 9)
+
+
+@pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
+async def test_a_spent_budget_is_not_passed_by_resuming_again_and_again(shop):
+    await resume(vf.Env(sums(3), rewards=[shop.judge()]), shop.model)
+    edited = vf.Env(sums(3), rewards=[shop.judge("Other? {reply}")])
+    assert [(await resume(edited, shop.model, budget={"cost": 7})).cost for _ in range(3)] == [7] * 3
+
+
+@pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
+async def test_calls_from_before_there_were_prices_count_against_a_budget(serve):
+    endpoint, env = serve(), vf.Env(sums(8))
+    await resume(env, vf.Model("m", base_url=endpoint.url), n=2)
+    priced = vf.Model("m", base_url=endpoint.url, prices={"input": 100_000, "output": 0})
+    assert len(await resume(env, priced, budget={"cost": 4.5})) == 4

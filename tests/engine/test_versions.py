@@ -1,5 +1,6 @@
 """A run never mixes two versions of anything."""
 
+import asyncio
 import contextlib
 import random
 import shutil
@@ -140,19 +141,41 @@ def test_what_code_does_to_its_own_counters_and_logs_is_no_edit(way):
     assert ((notebook["COUNTS"].total(), len(notebook["LOG"])), restarted["LOG"]) == (before, [])
 
 
-def test_a_tools_data_edited_during_a_background_run_stays_on_its_card_and_refuses_the_resume():
-    notebook, go = cell("STOCK = {'jam': 1}\ndef look(): return STOCK"), Path("go")
-    model = vf.Model.from_function(lambda messages: str("0 +" in messages[0].text or until(go.exists)), name="m")
-    env = vf.Env(sums(2), tools=[notebook["look"]])
-    with pytest.warns(vf.VfnbWarning, match="the tool look reads changed during the run"):
+@pytest.mark.parametrize("done_before", [0, 1])
+@pytest.mark.parametrize("edit", ["STOCK['jam'] = 2", "K = 2"])
+def test_an_edit_during_a_background_run_is_told_from_a_log_and_refuses_the_resume(edit, done_before):
+    notebook, go = cell("STOCK, K, LOG = {'jam': 1}, 1, []\ndef look(): return LOG.append(1), STOCK, K"), Path("go")
+
+    def policy(messages):
+        if len(messages) == 1:
+            return vf.AssistantMessage(tool_calls=[vf.ToolCall(name="look")])
+        return str((done_before and "0 +" in messages[0].text) or until(go.exists))
+
+    env, model = vf.Env(sums(2), tools=[notebook["look"]]), vf.Model.from_function(policy)
+    name = edit.partition("[")[0].partition(" ")[0]
+    with pytest.warns(vf.VfnbWarning, match=f"^{name}, which the tool look reads, changed during the run"):
         run = env.start(model, name="a")
-        until(lambda: len(run) == 1)
-        notebook["STOCK"]["jam"] = 2
+        until(lambda: len(run) == done_before and len(notebook["LOG"]) == 2)
+        cell(edit, notebook)
         go.touch()
         vf.wait(run)
     assert "changed during the run" in vf.open_run(run.path)._repr_html_()
-    with pytest.raises(vf.ResumeError, match="that look reads changed"):
+    with pytest.raises(vf.ResumeError, match=rf"that look reads changed \(.*{name}"):
         vf.wait(resume(env, model))
+
+
+async def test_a_latency_and_a_sum_in_another_order_are_no_change():
+    notebook = cell("""
+import pathlib, time
+def look(): return 1
+def latency(trace): return round(time.time() - trace.timing.start)
+def total(): return sum([0.1, 0.2, 0.3][:: -1 if pathlib.Path("again").exists() else 1])
+""")
+    env = vf.Env(["q"], tools=[notebook["look"]], rewards=[notebook["total"]], metrics=[notebook["latency"]])
+    await resume(env, says(""))
+    Path("again").touch()
+    await asyncio.sleep(0.6)
+    assert list((await resume(env, says(""))).episodes.metric_latency) == [0]
 
 
 async def test_a_hook_is_compared_even_after_a_resume_that_left_its_tasks_out():

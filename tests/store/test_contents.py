@@ -197,11 +197,12 @@ async def test_no_key_in_an_exception_is_saved_or_shown_to_the_model(monkeypatch
 SOURCE = """
 import re, pandas
 import vfnb as vf
-API_KEY, LIMIT, PRICES = "abcd1234efgh5678", 3, {"jam": 2, "token": "zzzz9999yyyy0000"}
+API_KEY, LIMIT, PRICES = "abcd1234efgh5678", 3, {"jam": 2, "accessToken": "zzzz9999yyyy0000"}
+DSN, SERP = "host=db password=opensesame", "0123456789abcdef" * 2
 def words(text):
     return len(re.findall("[a-z]+", text))
 def brief(reply):
-    pandas, API_KEY, dict(password="swordfish")
+    pandas, API_KEY, DSN, SERP, dict(password="swordfish")
     return words(reply) < LIMIT
 class Shop(vf.Toolset):
     @vf.tool
@@ -235,7 +236,7 @@ async def test_a_run_keeps_its_source_and_commit_without_keys():
     assert [
         text for text in [*wanted, "vfnb's number", "pandas ", f"vfnb {vf.__version__}"] if text not in source
     ] == []
-    assert [key for key in ("abcd1234", "zzzz9999", "swordfish") if key in source] == []
+    assert [key for key in ("abcd1234", "zzzz9999", "swordfish", "opensesame", "9abcdef0") if key in source] == []
     assert ("class Shop(" in replayed.source, "12345" in replayed.source, "def brief" in replayed.source) == (1, 1, 0)
 
 
@@ -261,3 +262,9 @@ async def test_source_is_never_the_text_of_a_file_that_was_edited_after_it_was_l
     Path("one.py").write_text(SOURCE.replace("[a-z]", "[A-Z]"))
     source = (await env.run(says("a"))).source
     assert ("[A-Z]" in source, "The source of words was not found" in source) == (False, True)
+
+
+async def test_a_key_in_a_global_is_hidden_in_the_exceptions_of_the_code_that_reads_it():
+    notebook = cell("API_KEY = 'from' + 'afile12345'\ndef look(): raise RuntimeError(f'401 for {API_KEY}')")
+    run = await vf.Env(["q"], tools=[notebook["look"]]).run(calls_tools(("look", {})))
+    assert b"afile12345" not in b"".join(files_in(run.path).values())

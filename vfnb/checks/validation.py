@@ -111,7 +111,7 @@ class Validator:
     def version(self, task: AnyTask) -> str:
         task_setup, versions = self.unsaved.task_setup(task), self.unsaved.versions
         if task_setup not in self._versions:
-            parts: list[Any] = [{name: as_version(hook.digest()) for name, hook in task_setup.hooks.items()}]
+            parts: list[Any] = [{name: as_version(hook.code.digest()) for name, hook in task_setup.hooks.items()}]
             parts += [self.env_spec.agent.model_dump(include={"runtime", "scoring", "artifacts"}, exclude_unset=True)]
             for role in self.env_spec.flow.roles or ["agent"]:
                 parts += [(role, versions.of(source)) for source in task_setup.for_role(role).toolbox.sources]

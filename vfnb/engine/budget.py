@@ -1,5 +1,6 @@
 """A cap on what a run spends, and the rule by which episodes start under it."""
 
+import math
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -35,12 +36,21 @@ class Budget(BaseConfig):
 class BudgetKeeper:
     """Lets episodes start while the average one fits a budget, and then halts the scheduler.
 
-    With `knows_earlier`, the average begins as that of the run's earlier starts. `way_on` says how to resume.
+    With `knows_earlier`, the average begins as that of the run's earlier starts. With `may_be_free`, one episode is
+    tried even if the budget is used up. `way_on` says how to resume.
     """
 
     def __init__(
-        self, budget: Budget, journal: Journal, scheduler: Scheduler, way_on: str, *, knows_earlier: bool
+        self,
+        budget: Budget,
+        journal: Journal,
+        scheduler: Scheduler,
+        way_on: str,
+        *,
+        knows_earlier: bool = False,
+        may_be_free: bool = False,
     ) -> None:
+        self._may_be_free = may_be_free
         self._budget, self._used, self._scheduler, self._way_on = budget, journal.spent, scheduler, way_on
         self._seen, self._episodes = Spent(), 0
         if knows_earlier:
@@ -63,7 +73,7 @@ class BudgetKeeper:
             self._episodes += 1
         if episode.status == "failed" or not paid.calls:
             return
-        if not paid.input_tokens + paid.output_tokens:
+        if not _tokens(paid):
             self._scheduler.halt(ConfigError("The budget cannot be kept: this model reports no token counts."))
         elif self._budget.cost and (paid.unpriced or paid.cost is None):
             cause = "the endpoint of the model, a role or a judge reports no cost"
@@ -72,21 +82,32 @@ class BudgetKeeper:
 
     def _has_room(self, in_flight: int) -> bool:
         """The average is trusted only for a few times as many episodes as it rests on."""
-        seen, used = self._seen, self._used
-        if not seen.calls and not in_flight:
-            return True  # Nothing shows that an episode will pay at all.
+        seen, budget = self._seen, self._budget
+        caps = [(budget.tokens or math.inf, _tokens(self._used)), (budget.cost or math.inf, _cost(self._used))]
+        if not seen.calls or (budget.cost and seen.unpriced and seen.cost is None):
+            # Nothing shows yet what an episode will pay.
+            if not (self._may_be_free or all(used < cap for cap, used in caps)):
+                return False
+            if seen.calls or not in_flight:
+                return not in_flight
         # The next one may find no saved replies, so those count at what they once cost.
-        tokens = seen.input_tokens + seen.output_tokens + seen.reused_tokens
-        cost = (seen.cost or 0) + (seen.reused_cost or 0)
+        sizes = _tokens(seen) + seen.reused_tokens, _cost(seen) + (seen.reused_cost or 0)
         share = (in_flight + 1) / max(1, self._episodes)
-        caps = (
-            (self._budget.tokens, used.input_tokens + used.output_tokens, tokens),
-            (self._budget.cost, used.cost or 0, cost),
+        fits = all(
+            not size or used + size * share <= cap * (1 + 1e-9) for (cap, used), size in zip(caps, sizes, strict=True)
         )
-        fits = all(not (cap and more) or spent + more * share <= cap * (1 + 1e-9) for cap, spent, more in caps)
         return fits and in_flight < 4 * self._episodes
 
     def _in_words(self) -> str:
         budget, used = self._budget, self._used
-        tokens = [f"{used.input_tokens + used.output_tokens:,} of {budget.tokens:,} tokens"] if budget.tokens else []
-        return " and ".join(tokens + ([f"a cost of {used.cost or 0:.4g} of {budget.cost:g}"] if budget.cost else []))
+        tokens = [f"{_tokens(used):,} of {budget.tokens:,} tokens"] if budget.tokens else []
+        return " and ".join(tokens + ([f"a cost of {_cost(used):.4g} of {budget.cost:g}"] if budget.cost else []))
+
+
+def _tokens(spent: Spent) -> int:
+    return spent.input_tokens + spent.output_tokens
+
+
+def _cost(spent: Spent) -> float:
+    """Calls from before there were prices count at the average of the rest."""
+    return (spent.cost or 0.0) * spent.calls / max(1, spent.calls - spent.unpriced)

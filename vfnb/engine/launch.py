@@ -34,7 +34,6 @@ from vfnb.engine.settings import (
     RECORD,
     in_words,
     model_keys,
-    moves,
     resolve_settings,
     saved_model_digest,
     task_keys,
@@ -296,12 +295,7 @@ class RunRequest:
         if not (source and owes) or source.path == prepared.path:
             return None
         reused = ReusedRun(source, prepared)
-        found.moves += moves(source.settings().get(RECORD, {}), prepared.config[RECORD], with_tools=False)
-        found.notes += [
-            f"No reply of the function {name} is reused, since something that it reads has changed. If it is the "
-            "same model, give from_function a name."
-            for name in sorted(reused.edited_models)
-        ]
+        found.warnings += [f"No reply of {name} is reused, since {why}." for name, why in reused.other_models.items()]
         return reused
 
     def check_folder(self, prepared: PreparedRun) -> None:
@@ -372,7 +366,7 @@ class NewEpisodes(EpisodeSource):
         self._scheduler = scheduler
         if self.budget:
             keeper = functools.partial(BudgetKeeper, self.budget, self.journal, scheduler, self._how_to_resume)
-            self._keepers = {is_played: keeper(knows_earlier=is_played) for is_played in (False, True)}
+            self._keepers = {True: keeper(knows_earlier=True), False: keeper(may_be_free=not self.found.has_judges)}
             self.journal.on_close = self._count
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             stack.callback(self._say_what_went_wrong)
@@ -387,7 +381,6 @@ class NewEpisodes(EpisodeSource):
         return not self._keepers or self._keepers[self._scheduler.unstarted <= self._to_play].admits(in_flight)
 
     def review(self, episode: Episode) -> bool:
-        self.context.versions.note_an_episode()
         if slot_of(episode) in self.found.to_rescore:
             return True
         self._replies.update(_replies(episode))
@@ -444,9 +437,11 @@ class NewEpisodes(EpisodeSource):
                 f"No {which} finished: {count(self._failed, 'episode')} failed. {self._last_failure}"
             )
         self.manifest.versions |= self.context.versions.aliases
-        for _, key in self.context.versions.edited:
-            kind = key.partition("/")[0]
-            change = f"Something that the {in_words(key)} reads changed during the run. Unless it did that itself,"
+        for key, names in self.context.versions.edited.items():
+            kind, what = key.partition("/")[0], ", ".join(names) or "Something"
+            if key in self.context.versions.table("functions"):
+                continue  # A function Model is the same for as long as its code is.
+            change = f"{what}, which the {in_words(key)} reads, changed during the run. Unless it did that itself,"
             if kind in ("reward", "metric"):
                 self.manifest.edits[key] = self.manifest.edits.get(key, 0) + 1
                 text = f"{change} its scores come from two versions. To score them all again, {self._how_to_resume}."
@@ -469,9 +464,8 @@ class NewEpisodes(EpisodeSource):
                 journal = open_journal(slot, episode, (), judge_replies(episode), is_new=False)
                 yield episode, self._rescorer.rescore(task, journal)
             for task, slot in self._owed_slots():
-                episode = Episode(
-                    env=env, run=run, task=task_record(task), occurrence=slot.occurrence, rollout=slot.rollout
-                )
+                record, (_, occurrence, rollout, _) = task_record(task), slot
+                episode = Episode(env=env, run=run, task=record, occurrence=occurrence, rollout=rollout, spent=Spent())
                 in_row = []
                 if slot in found.failed:
                     failed = load(rows[slot])

@@ -27,6 +27,8 @@ from vfnb.support.text import count, keep_ends
 
 _LONGEST_TEXT = 20_000
 _MOST_ITEMS = 50
+# A whole string of this kind may be a key under any name, and a reader loses little without it.
+_LONG_TOKEN = re.compile(r"""(?<=["'])(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{32,}(?=["'])""")
 _GIT_SECONDS = 2.0
 _GIT_STATUS = ("git", "--no-optional-locks", "-c", "core.fsmonitor=", "status", "--porcelain=v2", "--branch", "-uno")
 SCORING = ("reward ", "metric ", "packages", "git")
@@ -58,7 +60,7 @@ def _parts(context: RunContext) -> Iterator[tuple[str, Any, object, str | None]]
         for control in setup.controls.all:
             yield control.label, control.signal.function, None, hooks.get(control.label.replace(" ", "/", 1))
         for hook in setup.hooks.values():
-            yield f"hook {hook.label}", hook.function, None, hooks.get(f"hook/{hook.label}")
+            yield f"hook {hook.label}", hook.code.function, None, hooks.get(f"hook/{hook.label}")
     for toolbox in [*(setup.toolbox for setup in context.setups.all()), *context.setups.role_tools.values()]:
         for source, names in toolbox.names_by_source():
             yield f"tool {', '.join(names)}", source, None, "".join(data.get(f"tool/{name}", "") for name in names)
@@ -80,7 +82,7 @@ class _Reader(Walk):
         self._values: dict[str, None] = {}
         self.over(code, owner)
         pieces = [*self._definitions, "\n".join(self._values)]
-        self.text = without_keys(clean_text("\n\n".join(filter(None, pieces))))
+        self.text = _LONG_TOKEN.sub(HIDDEN, without_keys(clean_text("\n\n".join(filter(None, pieces)))))
 
     def is_own(self, value: Any) -> bool:
         """Not so a method that a library has generated or wrapped, as for a dataclass."""

@@ -30,6 +30,7 @@ QUICK_SECONDS = 0.05
 _SLOW_RERUNS = 3
 _REPEATS = 12
 """A signal that tosses a coin gives one outcome this often in a row once in 4,000 times."""
+_CLOCK_SECONDS = 1.0
 _LARGEST_BATCH = 64
 
 SavedEpisode = tuple[AnyTask, Callable[[], Episode]]
@@ -91,7 +92,13 @@ class _Recheck:
 
     async def _decide(self, saved: SavedEpisode, place: tuple[int, str], outcome: object) -> None:
         """One that differs from each run to the next has not changed: it is random, or counts something."""
-        for _ in range(_REPEATS):
+        setups = self._context.setups.all()
+        has_the_time = any(
+            bound.key == place[1] and bound.reaches_state for one in setups for bound in one.scorer.signals.values()
+        )
+        for repeat in range(_REPEATS):
+            # One that reads the clock, as for a latency, shows that only after a while.
+            await asyncio.sleep(_CLOCK_SECONDS if has_the_time and repeat == _REPEATS - 1 else 0)
             if (await self._rerun(saved, [place[1]]))[1].get(place, outcome) != outcome:
                 break
         else:
@@ -119,9 +126,12 @@ class _Recheck:
                 if not all(_was_quick(trace, scorer.signals[one]) for one in scorer.with_prerequisites(trace, [key])):
                     continue
                 old[position, key], journal.missed, self.has_run = _outcome(trace, key), [], True
+                paid = journal.spent.calls
                 with journal:
                     await grader.regrade(agent_task.task_setup, agent_task.task, trace, [key])
-                if (trace.signals[key].seconds or 0) > 10 * QUICK_SECONDS:
+                if journal.spent.calls > paid:  # From a thread of its own, which no saved reply reaches.
+                    self._keys.discard(key)
+                elif (trace.signals[key].seconds or 0) > 10 * QUICK_SECONDS:
                     self._slow[key] += 1
                     self._keys -= {key} if self._slow[key] >= _SLOW_RERUNS else set()
                 elif journal.missed or key not in unfinished(trace):
@@ -142,5 +152,7 @@ def _was_quick(trace: Trace, bound: BoundSignal) -> bool:
 
 def _outcome(trace: Trace, key: str) -> object:
     run = trace.signals[key]
-    rewards = {name: reward and reward.score for name in run.rewards for reward in [trace.rewards.get(name)]}
-    return rewards, {name: trace.metrics.get(name) for name in run.metrics}, run.dropped
+    rewards = {name: reward.score for name in run.rewards if (reward := trace.rewards.get(name))}
+    scores = rewards | {name: score for name in run.metrics if (score := trace.metrics.get(name)) is not None}
+    # A sum over a set is rounded otherwise in another process.
+    return {name: f"{round(score, 12) + 0.0:.9g}" for name, score in scores.items()}, run.dropped

@@ -286,7 +286,8 @@ class ReplayedEpisodes(EpisodeSource):
         self.unscored = {slot: entry for slot, entry in rows.items() if entry.status == "unscored"}
         self.reused = [entry for slot, entry in rows.items() if slot not in self.unscored]
         self._done = rows.keys() - self.unscored.keys()
-        self.owed, self.spent = sum(1 for _ in self._copies()), self.journal.spent
+        self.owed = sum(1 for _ in self._copies()) if self._done else len(self.entries) * self.request.repeats
+        self.spent = self.journal.spent
         self._manifest = self.saved.writers_manifest or self.saved.manifest()
         self._run = RunRef(id=self._manifest.id, name=self._manifest.name)
         self._unfinished: set[str] = set()
@@ -306,7 +307,7 @@ class ReplayedEpisodes(EpisodeSource):
     @contextlib.asynccontextmanager
     async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
         if budget := self.request.budget:
-            way_on = f"replay again with name={self.saved.path.name!r} and resume=True"
+            way_on = f"replay again with the same settings, name={self.saved.path.name!r} and resume=True"
             self._keeper = BudgetKeeper(budget, self.journal, scheduler, way_on, knows_earlier=True)
             self.journal.on_close = self._keeper.count
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:

@@ -50,6 +50,8 @@ class ResumeState:
     """Warnings that stay with the run."""
     moves: list[str] = field(default_factory=list)
     """Notes that stay with the run."""
+    has_judges: bool = False
+    """Whether scoring has ever called a model."""
     suspect: int = 0
     """Episodes that scoring alone cannot finish, and whose fault may be the policy's."""
 
@@ -169,7 +171,7 @@ class SavedEpisodes:
             if edited := _count_edited(plan, survey.found, sources.values()):
                 survey.found.warnings.append(
                     f"{count(edited, 'task')} will be run again: the prompt is saved, but with other fields. To keep "
-                    f"those replies instead, resume with the old rows, then {self._with_reuse}."
+                    f"those replies instead, stop, and {self._with_reuse}."
                 )
             left_out = [entry for entry, line_of in sources.values() if line_of is current_line]
             self._writer.park(current_line(entry) for entry in left_out if entry.offset < 0)
@@ -251,6 +253,7 @@ class _Survey:
         elif is_stuck and episode.status != "failed":
             self.beyond_scoring += 1
             is_kept = False
+        self.found.has_judges |= bool(episode.other_replies) or any(trace.extra_usage for trace in episode.traces)
         is_revised = self._revise(task, episode, is_kept)
         if is_revised or not in_place:
             self.added.append((task, entry, line_of, is_kept))

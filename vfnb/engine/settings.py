@@ -52,8 +52,10 @@ def resolve_settings(context: RunContext, model: Model, sampling: dict[str, Any]
     models = (context.role_settings(name)[1] for name in context.role_names or ["agent"])
     unnamed = {one.name for one in models if one and not spec_of(one).named}
     functions = {name: version for name, version in versions.table("functions").items() if name in unnamed}
+    reads = {key: names for key, names in versions.reads.items() if not key.startswith(("reward/", "metric/"))}
+    reads = {key: names for key, names in reads.items() if key not in versions.table("functions")}
     settings = {"model": client.pop("name"), "client": client, "sampling": sampling, "env": env, "python": _PYTHON}
-    return dict(jsonable(settings | {"functions": functions}))
+    return dict(jsonable(settings | {"functions": functions, "reads": reads}))
 
 
 def saved_model_digest(record: Settings, role: str) -> str:
@@ -140,12 +142,12 @@ def doubts(saved: Settings, now: Settings, flow: Flow) -> Iterator[str]:
             yield f"Data that the {in_words(key)} reads may have changed; episodes that it has seen are kept."
 
 
-def moves(saved: Settings, now: Settings, *, with_tools: bool = True) -> Iterator[str]:
+def moves(saved: Settings, now: Settings) -> Iterator[str]:
     """The servers that are at another address now. A resume lets that through, as for a server on a new port."""
     old_url, new_url = ((settings.get("client") or {}).get("base_url") for settings in (saved, now))
     if old_url and new_url and old_url != new_url:
         yield f"The endpoint moved: earlier episodes came from {old_url}, later ones from {new_url}."
-    for name, old in saved.get("env", {}).get("tools", {}).items() if with_tools else ():
+    for name, old in saved.get("env", {}).get("tools", {}).items():
         if name.rpartition("/")[2].startswith(MCP_SERVER) and old["data"] != now["env"]["tools"].get(name, old)["data"]:
             yield f"The {name} moved: earlier episodes used it at another address or path."
 
@@ -210,8 +212,35 @@ def _code_differences(saved: Settings, now: Settings) -> Iterator[str]:
             if key not in before or key not in after:
                 lines[key] = f"the {in_words(key)} is {'new' if key in after else 'gone'}"
             elif before[key] != after[key] and _same_python(saved, now):
-                lines[key] = f"the {in_words(key)}, or something that it reads, changed"
+                lines[key] = f"the {in_words(key)}, or something that it reads, changed{_names(saved, now, key)}"
     yield from lines.values()
+
+
+def _names(saved: Settings, now: Settings, key: str) -> str:
+    """The names that this code reads and whose values differ, in brackets."""
+    before, after = (settings.get("reads", {}).get(key, {}) for settings in (saved, now))
+    names = [name for name in before if before[name] != after.get(name, before[name])]
+    return f" ({one_line(', '.join(names), 100)})" if names else ""
+
+
+def other_models(saved: Settings, now: Settings) -> dict[str, str]:
+    """The models that may be others under the same name, each with the reason."""
+    before, after = saved.get("functions", {}), now["functions"]
+    edited = (name for name in after if before.get(name, after[name]) != after[name])
+    why = dict.fromkeys(
+        edited, "something that it reads has changed. If it is the same model, give from_function a name"
+    )
+    old, new = _addresses(saved), _addresses(now)
+    for name in (name for name in new if name in old and old[name] != new[name]):
+        why[name] = f"it was served at {old[name]}, and {new[name]} may have other weights"
+    return why
+
+
+def _addresses(settings: Settings) -> dict[str, str]:
+    roles = settings.get("env", {}).get("roles", {}).values()
+    usual = {"name": settings.get("model"), **(settings.get("client") or {})}
+    clients = [(None, usual), *((role.get("model_name"), role.get("client") or usual) for role in roles)]
+    return {name or client["name"]: client["base_url"] for name, client in clients if client.get("base_url")}
 
 
 def _has_code(settings: Settings) -> bool:
@@ -235,7 +264,7 @@ def _tool_differences(saved: Settings, now: Settings) -> Iterator[str]:
         if changed[:1] not in ([], ["data"]):
             yield f"tools: the {' and '.join(part for part in changed if part != 'data')} of {name} changed"
         elif changed and not name.rpartition("/")[2].startswith(MCP_SERVER):
-            yield f"tools: data or a library that {name} reads changed"
+            yield f"tools: data or a library that {name} reads changed{_names(saved, now, f'tool/{name}')}"
 
 
 def _same_python(saved: Settings, now: Settings) -> bool:

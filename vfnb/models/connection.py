@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
-from vfnb.models.journal import slot_journal
+from vfnb.models.journal import journal_for_a_stray_call, slot_journal
 from vfnb.records.calls import ModelCall, Request, Response, Span, Usage
 from vfnb.records.config import BaseConfig, RetryConfig, grant_retry, rule_for
 from vfnb.records.errors import (
@@ -315,7 +315,7 @@ class Connection:
         call.time.end, message = time.time(), response.message
         size = len(message.content or "") + len(message.reasoning_content or "")
         is_too_long = size + sum(len(item.arguments) for item in message.tool_calls or ()) > MAX_REPLY_CHARACTERS
-        if journal := slot_journal.get():
+        if journal := slot_journal.get() or journal_for_a_stray_call():
             journal.spent.add_call(call.usage, is_billed=self.backend.endpoint is not None)
             if not is_too_long:
                 journal.add(self.identity, request, call, response)

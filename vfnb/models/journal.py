@@ -19,6 +19,7 @@ from vfnb.records.graph import TokenResponse, Tokens, path_to
 from vfnb.records.messages import AssistantMessage
 from vfnb.records.replies import JournalEntry, ReplyMaker, SavedReply, merged
 from vfnb.records.trace import Trace
+from vfnb.support.concurrency import is_called_from_a_thread
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -33,9 +34,13 @@ class SlotJournal:
     `other_replies`, so that its row alone has all that was paid for.
     """
 
+    _lock = threading.RLock()
+    """For all journals, since the usual episode never takes it."""
+
     def __init__(self, episode: Episode, saved: Sequence[SavedReply] = (), *, keeps_unused: bool = False) -> None:
-        self.episode, self.spent = episode, episode.spent or Spent()
-        episode.spent = self.spent
+        if episode.spent is None:
+            episode.spent = Spent()
+        self.episode, self.spent = episode, episode.spent
         self.saved, self.keeps_unused = saved, keeps_unused
         """The second is for an episode that is only scored again, and so does not ask for all that it has."""
         self.has_replies = bool(saved)
@@ -51,8 +56,7 @@ class SlotJournal:
         # Making a SavedReply is put off until one is needed, which for a short episode is never.
         self._new: deque[tuple[str, Request, ModelCall, Response]] = deque()
         self._calls_written = self.spent.calls
-        self._maker = ReplyMaker()
-        self._lock = threading.RLock()
+        self._maker: ReplyMaker | None = None
 
     def __enter__(self) -> None:
         self._token = slot_journal.set(self)
@@ -68,6 +72,7 @@ class SlotJournal:
             keep_replies(episode, self.replies(with_unused=self.keeps_unused or episode.status == "failed"))
 
     def digest(self, model: str, request: Request) -> str:
+        self._maker = self._maker or ReplyMaker()
         return self._maker.digest(model, request.sampling, [*request.tools, *request.messages])
 
     def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
@@ -96,14 +101,15 @@ class SlotJournal:
             if calls is None:
                 self._new.clear()
                 self._unused = {}
-            self.replaces, self._maker = True, ReplyMaker()
+            self.replaces, self._maker = True, None
 
     def replies(self, *, with_unused: bool = False) -> list[SavedReply]:
         with self._lock:
             while self._new:
                 model, request, call, response = self._new[0]
                 tokens = response.tokens if type(response) is TokenResponse else None
-                reply = self._maker.reply(self.digest(model, request), call, response.message, tokens)
+                maker = self._maker = self._maker or ReplyMaker()
+                reply = maker.reply(self.digest(model, request), call, response.message, tokens)
                 self._used.append(reply)
                 self._unwritten.append(reply)
                 self._new.popleft()
@@ -147,6 +153,15 @@ class SlotJournal:
 
 
 slot_journal: ContextVar[SlotJournal | None] = ContextVar("slot_journal", default=None)
+
+
+in_sync_signals: dict[int, SlotJournal | None] = {}
+"""The journals of the episodes for which a sync signal is running, in a thread."""
+
+
+def journal_for_a_stray_call() -> SlotJournal | None:
+    """For a call from a thread that such a signal started, which has no context. Its cost must count somewhere."""
+    return next(filter(None, list(in_sync_signals.values())), None) if is_called_from_a_thread() else None
 
 
 class JournalFlusher(Generic[Key]):
@@ -200,7 +215,7 @@ def judge_replies(episode: Episode) -> list[SavedReply]:
     """The replies that scoring an episode again may ask for: its judges', and its `other_replies`."""
     replies = []
     for trace in episode.traces:
-        for record in _judge_records(trace):
+        for record in _judge_records(trace) if trace.info else ():
             with contextlib.suppress(ValidationError, LookupError, TypeError):
                 if not (record.get("unread") and _has_failed(trace, record["version"])):
                     message = AssistantMessage.model_validate(record["response"]["message"])

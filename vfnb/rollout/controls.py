@@ -1,6 +1,5 @@
 """Stops and intercepts, ready to run."""
 
-import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ from vfnb.records.messages import AssistantMessage, Message, ToolCall, ToolMessa
 from vfnb.records.trace import Rewrite, Trace
 from vfnb.scoring.signal import Arguments, Signal
 from vfnb.support.concurrency import call_user, is_async
-from vfnb.support.fingerprint import Depth, fingerprint
+from vfnb.support.fingerprint import Code, Depth
 from vfnb.support.text import one_line
 
 _SUBJECTS = {"Request": "request", "Response": "response", "ToolCall": "tool_call", "ToolMessage": "tool_result"}
@@ -25,7 +24,7 @@ class Control:
         self.label = f"{signal.kind} {signal.name}"
         self._is_method = owner is not None and signal.takes_self
         self._on_loop = is_async(signal.function)
-        self.digest = functools.partial(fingerprint, signal.function, owner=owner if self._is_method else None)
+        self.code = Code(signal.function, owner if self._is_method else None)
         parameters = inspect.signature(signal.function).parameters.values()
         self._given = {item.name: meaning for item in parameters if (meaning := _meaning(item))}
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self._is_method, given=self._given)
@@ -38,7 +37,7 @@ class Control:
 
     def code_digest(self) -> str:
         """Without the containers that it reads."""
-        return self.digest(Depth.CONSTANTS) + ("+skip_scoring" if self.signal.skip_scoring else "")
+        return self.code.digest(Depth.CONSTANTS) + ("+skip_scoring" if self.signal.skip_scoring else "")
 
     async def call(self, task: object, trace: Trace, subject: object) -> Any:
         named = {name: trace if meaning == "trace" else subject for name, meaning in self._given.items()}

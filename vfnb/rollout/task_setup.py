@@ -19,7 +19,7 @@ from vfnb.scoring.plugged import SignalSettings, plug
 from vfnb.scoring.scorer import BoundSignal, Scorer, unfinished
 from vfnb.scoring.signal import Arguments, Signal, by_priority, signals_of
 from vfnb.support.concurrency import call_user, is_async
-from vfnb.support.fingerprint import fingerprint
+from vfnb.support.fingerprint import Code
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import Task, changes_signals
 from vfnb.tools.toolbox import Toolbox
@@ -39,8 +39,7 @@ class Hook:
         self.name = name
         self.label = f"{type(task).__name__}.{name}"
         self.arguments = Arguments(method, self.label, given=["targets"] * (name == "finalize_services"))
-        self.function = getattr(type(task), name)
-        self.digest = functools.partial(fingerprint, self.function, owner=task)
+        self.code = Code(getattr(type(task), name), task)
         self._on_loop = is_async(method)
 
     async def call(self, task: AnyTask, trace: Trace, **given: Any) -> Any:
@@ -94,7 +93,7 @@ class TaskSetup:
         self.controls = Controls([Control(*pair) for pair in signals if pair[0].kind in ("stop", "intercept")])
         self.hooks = {name: Hook(task, name) for name in _HOOKS if getattr(kind, name) is not getattr(Task, name)}
         self.sandbox_methods = {
-            f"{kind.__name__}.{name}": functools.partial(fingerprint, getattr(kind, name), owner=task)
+            f"{kind.__name__}.{name}": Code(getattr(kind, name), task)
             for name in _SANDBOX_METHODS
             if getattr(kind, name) is not getattr(Task, name)
         }

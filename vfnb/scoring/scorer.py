@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from vfnb.models.journal import SlotJournal, slot_journal
+from vfnb.models.journal import SlotJournal, in_sync_signals, slot_journal
 from vfnb.records.calls import Spent
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, Error, RolloutError, TaskError, capture_error, describe, owned_by
@@ -33,7 +33,7 @@ from vfnb.records.trace import (
 )
 from vfnb.scoring.signal import SKIP, Arguments, Signal, by_priority
 from vfnb.support.concurrency import in_thread, is_async, is_being_cancelled
-from vfnb.support.fingerprint import as_version, fingerprint
+from vfnb.support.fingerprint import Code, as_version
 from vfnb.support.jsonable import jsonable
 from vfnb.support.keys import without_keys
 from vfnb.support.processes import ProcessPool, WorkerFailure, outcome_of, pack
@@ -64,8 +64,8 @@ class BoundSignal:
         self.owner = owner if signal.takes_self else None
         self.arguments = Arguments(signal.function, f"The {self.label}", skip=self.owner is not None)
         self.reaches_state = self.arguments.takes_all or not {"state", "trace"}.isdisjoint(self.arguments.names)
-        self.digest = functools.partial(fingerprint, signal.function, owner=self.owner)
-        digest = self.digest()
+        self.code = Code(signal.function, self.owner)
+        digest = self.code.digest()
         self.has_changed_itself = digest != as_version(digest)
         # Saved runs hold versions of this form.
         self.version: str = _short_digest((as_version(digest), []))
@@ -117,10 +117,13 @@ async def _call_timed(call: Callable[[], Any], on_loop: bool, run: SignalRun) ->
     """As `call_user`. A sync function is timed in its thread, since a busy loop is slow to take its result."""
 
     def timed() -> Any:
-        began = time.perf_counter()
-        result = call()
-        run.seconds = (run.seconds or 0.0) + time.perf_counter() - began
-        return result
+        began, journal = time.perf_counter(), slot_journal.get()
+        in_sync_signals[id(run)] = journal
+        try:
+            return call()
+        finally:
+            del in_sync_signals[id(run)]
+            run.seconds = (run.seconds or 0.0) + time.perf_counter() - began
 
     result = call() if on_loop else await in_thread(timed)
     return await _timed(run, result) if hasattr(result, "__await__") else result

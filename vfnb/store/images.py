@@ -39,7 +39,7 @@ class ImageFolder:
                     return b'"vfnb-image:%s"' % name.encode()
             return url[0]
 
-        return self._replaced(_URL, reference, row) if b'"data:image/' in row else row
+        return self._replaced(_URL, reference, row) if b";" in row and b"data:image/" in row else row
 
     def with_images(self, row: bytes) -> bytes:
         def url(reference: re.Match[bytes]) -> bytes:

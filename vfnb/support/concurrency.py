@@ -30,6 +30,8 @@ _CLEAN_UP_SECONDS = 5.0
 caller_is_blocked: contextvars.ContextVar[bool] = contextvars.ContextVar("caller_is_blocked", default=False)
 """True inside `wait`, where the kernel cannot handle a click."""
 
+_waiting_thread: contextvars.ContextVar[threading.Thread | None] = contextvars.ContextVar("waiting", default=None)
+
 _lock = threading.Lock()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
@@ -221,8 +223,11 @@ def wait(awaitable: Awaitable[T]) -> T:
         raise RuntimeError("vf.wait inside an async function would block the loop that it waits for. Use await.")
     settled: concurrent.futures.Future[T] = concurrent.futures.Future()
 
+    caller = threading.current_thread()
+
     async def work() -> None:
         caller_is_blocked.set(True)
+        _waiting_thread.set(caller)
         try:
             settled.set_result(await awaitable)
         except BaseException as error:
@@ -254,6 +259,12 @@ def cells_run() -> int | None:
     if running_loop() is _loops.get(os.getpid(), False) and not caller_is_blocked.get():
         return None
     return int(getattr(running_shell(), "execution_count", 0))
+
+
+def is_called_from_a_thread() -> bool:
+    """Whether this task works for neither the main thread nor the background loop."""
+    thread = _waiting_thread.get() or threading.current_thread()
+    return thread is not threading.main_thread() and thread.name != "vfnb-loop"
 
 
 def kernel_version() -> tuple[int, ...] | None:

@@ -472,3 +472,36 @@ def _is_setting(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(isinstance(item, _SCALARS) for item in value)
     return isinstance(value, (*_SCALARS, FunctionType))
+
+
+class Code(NamedTuple):
+    """A function, with its `self` if it is an unbound method."""
+
+    function: Any
+    owner: object = None
+
+    def digest(self, depth: Depth = Depth.EVERYTHING) -> str:
+        return fingerprint(self.function, depth, owner=self.owner)
+
+
+class NamedValues(Walk):
+    """A walk that does not enter data, and collects by name all that some code reads."""
+
+    def __init__(self, code: Code) -> None:
+        super().__init__(Depth.CODE, {_package(code.function)})
+        self.values: defaultdict[str, list[Any]] = defaultdict(list)
+        self.over(*code)
+        self.assigned = {name.removeprefix("self.") for one in self.functions for name in use_of(one.__code__).assigned}
+
+    def visit_named(self, name: str, value: Any) -> None:
+        if isinstance(value, FunctionType):
+            self.values[name] += value.__code__, value.__defaults__
+        elif not (callable(value) or isinstance(value, ModuleType | property | classmethod)):
+            self.values[name].append(value)
+        super().visit_named(name, value)
+
+    def visit_by_kind(self, value: Any) -> None:
+        super().visit_by_kind(value)
+        if not isinstance(value, FunctionType | ModuleType | type) and self.is_own(type(value)):
+            for name, item in list(getattr(value, "__dict__", {}).items()):
+                self.visit_named(name, item)

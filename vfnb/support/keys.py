@@ -31,9 +31,10 @@ _SECRET_VARIABLE = re.compile(
     r"(KEY|TOKEN|SECRET|PASSW(OR)?D|CREDENTIAL|COOKIE|AUTH(ORIZATION)?)S?(_|\d|$)|(^|_)(PASS|PAT)$", re.IGNORECASE
 )
 _LOGIN_IN_URL = re.compile(r"(?<=://)[^\s/?#'\"]+(?=@[\w\[])")
-# Some clients leave the host out of the URL that they quote.
+# Some clients leave the host out of the URL that they quote. A database's connection string is no URL.
 _KEY_IN_QUERY = re.compile(
-    r"([?&][\w.-]*(?:key|token|secret|password|passwd|signature|credential|auth|(?<=[?&])sig|(?<=[?&])appid)=)[^&#\s'\"]+",
+    r"((?:[?&][\w.-]*(?:key|token|secret|passw(?:or)?d|signature|credential|auth)|[?&](?:sig|appid)"
+    r"|(?<=[;\s])(?:password|pwd)(?==\w))=)[^&#;\s'\"]+",
     re.IGNORECASE,
 )
 
@@ -45,7 +46,7 @@ _pattern: re.Pattern[str] | None = None
 
 def looks_secret(name: str, value: str, *, in_data: bool = False) -> bool:
     """In data, a column called `key` or `password` is more often a puzzle's than an account's."""
-    name = re.sub(r"\W", "_", name.lower())
+    name = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
     if _SURE_NAME.fullmatch(name):
         return bool(_ONE_WORD.fullmatch(value))
     if _PASSWORD_NAME.fullmatch(name):

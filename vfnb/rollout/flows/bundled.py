@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vfnb.models.model import Model
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, slot_of
 from vfnb.records.errors import ConfigError
 from vfnb.records.images import joined, prompt_images
 from vfnb.records.messages import Message, UserMessage
@@ -60,7 +60,7 @@ class BestOfN(Flow):
 
 
 class RankedBestOfN(BestOfN):
-    """`n` attempts, which `judge` ranks, shuffled and unnamed. A replay asks it again.
+    """`n` attempts, which `judge` ranks, shuffled and unnamed.
 
     Each gets the reward `judge`: the share of its rivals that it beat, a tie counting half.
 
@@ -97,7 +97,8 @@ class RankedBestOfN(BestOfN):
             for trace in rivals:
                 trace.drop("it has no rival to be ranked against")
             return
-        for trace, share in zip(rivals, await self.judge.rank(rivals, episode.id), strict=True):
+        # The order follows from the slot, so that the same attempts in another run make the same question.
+        for trace, share in zip(rivals, await self.judge.rank(rivals, str(tuple(slot_of(episode)))), strict=True):
             if trace.rewards:
                 trace.record_metric("task_reward", trace.reward)
             for reward in filter(None, trace.rewards.values()):
