@@ -456,3 +456,18 @@ async def test_calls_from_before_there_were_prices_count_against_a_budget(serve)
     await resume(env, vf.Model("m", base_url=endpoint.url), n=2)
     priced = vf.Model("m", base_url=endpoint.url, prices={"input": 100_000, "output": 0})
     assert len(await resume(env, priced, budget={"cost": 4.5})) == 4
+
+
+async def test_agents_that_asked_the_same_each_go_on_from_their_own_reply(shop):
+    async def pair(task, agents):
+        async def converse():
+            async with agents.agent.interaction(task) as chat:
+                await chat.turn()
+                await chat.turn("Go on.")
+
+        await asyncio.gather(agents.agent.run(task), converse())
+
+    shop.hold = lambda body, turn: "hang" if shop.endpoint.requests == 1 else None
+    env = vf.Env(["q"], flow=pair, rewards=[lambda: 1])
+    await shop.stop_once(1, resume(env, shop.model))
+    assert (list((await resume(env, shop.model)).traces.reply), shop.paid) == (["reply 3", "reply 2"], {"policy": 3})

@@ -90,5 +90,9 @@ class Journal:
 
 def saved_replies(episode: Episode, model_of: Callable[[str], str]) -> list[SavedReply]:
     """All that a row holds. `model_of` gives the digest of a role's model, for a trace that was saved without it."""
-    spoken = (replies_of(trace, trace.agent.model_digest or model_of(trace.agent.name)) for trace in episode.traces)
-    return [*(reply for replies in spoken for reply in replies), *judge_replies(episode)]
+    replies = []
+    for position, trace in enumerate(episode.traces):
+        for reply in replies_of(trace, trace.agent.model_digest or model_of(trace.agent.name)):
+            reply.trace = position
+            replies.append(reply)
+    return replies + judge_replies(episode)

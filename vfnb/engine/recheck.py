@@ -60,8 +60,8 @@ class _SavedOnly(SlotJournal):
         self.has_replies = True
         self.missed: list[str] = []
 
-    def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
-        if response := super().take(model, request, calls):
+    async def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
+        if response := await super().take(model, request, calls):
             return response
         self.missed.append(self.digest(model, request))
         raise TaskError("this question was not asked before")

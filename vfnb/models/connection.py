@@ -260,10 +260,9 @@ class Connection:
 
     async def complete(self, request: Request, calls: list[ModelCall]) -> Response:
         """Get a reply, from the journal if it has one. Every attempt is appended to `calls`, the good one last."""
-        if (journal := slot_journal.get()) and journal.has_replies:
-            await asyncio.sleep(0)  # Or else a long episode would keep timeouts and interrupts waiting.
-            if saved := journal.take(self.identity, request, calls):
-                return saved
+        journal = slot_journal.get()
+        if journal and journal.has_replies and (saved := await journal.take(self.identity, request, calls)):
+            return saved
         retries = CallRetries(self._retries)
         while True:
             await self._throttle.acquire()
@@ -287,7 +286,7 @@ class Connection:
         )
         calls.append(call)
         try:
-            response = await self._ask(request, call)
+            response = await self._ask(request, calls, call)
         except ProviderError as error:
             call.error = capture_error(error, ProviderError, stage="agent")
             if error.status_code == 429 or isinstance(error, Crowded):
@@ -299,7 +298,7 @@ class Connection:
         self._throttle.note_success()
         return response
 
-    async def _ask(self, request: Request, call: ModelCall) -> Response:
+    async def _ask(self, request: Request, calls: list[ModelCall], call: ModelCall) -> Response:
         try:
             response = await self.backend.complete(request)
         except ProviderError:
@@ -318,7 +317,7 @@ class Connection:
         if journal := slot_journal.get() or journal_for_a_stray_call():
             journal.spent.add_call(call.usage, is_billed=self.backend.endpoint is not None)
             if not is_too_long:
-                journal.add(self.identity, request, call, response)
+                journal.add(self.identity, request, calls, call, response)
         if is_too_long:
             raise ReplyTooLong(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters; set max_tokens")
         return response

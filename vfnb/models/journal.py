@@ -3,12 +3,14 @@
 A reply to the same request is a fair sample, so an episode that is played again pays only from where it differs.
 """
 
+import asyncio
 import contextlib
 import copy
 import threading
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from pydantic import ValidationError
@@ -25,6 +27,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Half of the 0.1 s of calls that a kill may cost. Most short episodes end sooner, and then only their row is written.
 FLUSH_SECONDS = 0.05
+_SECONDS_FOR_ITS_OWNER = 0.02
 
 
 class SlotJournal:
@@ -48,13 +51,13 @@ class SlotJournal:
         """Called after `absorb`, to write at once what has waited in another process already."""
         self.replaces = False
         """Whether the next entry is to void the earlier ones."""
-        self._unused: dict[str, deque[SavedReply]] = {}
+        self._unused: dict[str, list[SavedReply]] = {}
         for reply in saved:
-            self._unused.setdefault(reply.request, deque()).append(reply)
+            self._unused.setdefault(reply.request, []).append(reply)
         self._used: list[SavedReply] = []
         self._unwritten: list[SavedReply] = []
         # Making a SavedReply is put off until one is needed, which for a short episode is never.
-        self._new: deque[tuple[str, Request, ModelCall, Response]] = deque()
+        self._new: deque[tuple[str, Request, list[ModelCall], ModelCall, Response]] = deque()
         self._calls_written = self.spent.calls
         self._maker: ReplyMaker | None = None
 
@@ -75,12 +78,18 @@ class SlotJournal:
         self._maker = self._maker or ReplyMaker()
         return self._maker.digest(model, request.sampling, [*request.tools, *request.messages])
 
-    def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
-        """A saved reply to this request, with its call added to `calls`. None is given twice."""
-        waiting = self._unused.get(self.digest(model, request)) if self._unused else None
+    async def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
+        """A saved reply to this request, with its call added to `calls`. None is given twice.
+
+        Where several agents asked the same, each gets its own, since its later requests follow from that.
+        """
+        await asyncio.sleep(0)  # Or else a long episode would keep timeouts and interrupts waiting.
+        waiting, position = self._unused.get(self.digest(model, request), []), self._position_of(calls)
+        if waiting and all(reply.trace != position for reply in waiting):
+            await asyncio.sleep(_SECONDS_FOR_ITS_OWNER)
         if not waiting:
             return None
-        reply = waiting.popleft()
+        reply = waiting.pop(next((index for index, one in enumerate(waiting) if one.trace == position), 0))
         response = reply.response({other.id: other for other in self.saved} if reply.tokens else {})
         if response:
             self._used.append(reply)
@@ -89,9 +98,12 @@ class SlotJournal:
                 self.spent.add_reused(reply.call.usage)
         return response
 
-    def add(self, model: str, request: Request, call: ModelCall, response: Response) -> None:
+    def _position_of(self, calls: list[ModelCall]) -> int | None:
+        return next((position for position, trace in enumerate(self.episode.traces) if trace.calls is calls), None)
+
+    def add(self, model: str, request: Request, calls: list[ModelCall], call: ModelCall, response: Response) -> None:
         """Count the call in `spent` first, so that no entry holds a reply that its `spent` lacks."""
-        self._new.append((model, request, call, response))
+        self._new.append((model, request, calls, call, response))
 
     def discard(self, calls: Collection[ModelCall] | None = None) -> None:
         """Forget the replies to these calls, or else all replies, before a retry from scratch."""
@@ -106,10 +118,11 @@ class SlotJournal:
     def replies(self, *, with_unused: bool = False) -> list[SavedReply]:
         with self._lock:
             while self._new:
-                model, request, call, response = self._new[0]
+                model, request, calls, call, response = self._new[0]
                 tokens = response.tokens if type(response) is TokenResponse else None
                 maker = self._maker = self._maker or ReplyMaker()
                 reply = maker.reply(self.digest(model, request), call, response.message, tokens)
+                reply.trace = self._position_of(calls)
                 self._used.append(reply)
                 self._unwritten.append(reply)
                 self._new.popleft()
@@ -235,7 +248,7 @@ def keep_replies(episode: Episode, replies: Sequence[SavedReply]) -> None:
     for trace in episode.traces if replies else ():
         held.update(_time_of(ModelCall.model_validate(record["call"])) for record in _judge_records(trace))
     others = [reply for reply in replies if _time_of(reply.call) not in held]
-    episode.other_replies = [SavedReply(one.request, one.call, one.message, one.tokens) for one in others] or None
+    episode.other_replies = [replace(one, is_reused=None) for one in others] or None
 
 
 def _replies_held(episode: Episode) -> int:

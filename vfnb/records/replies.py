@@ -38,6 +38,8 @@ class SavedReply:
     call: ModelCall
     message: AssistantMessage
     tokens: SavedTokens | None = None
+    trace: int | None = None
+    """The position, in its episode, of the trace that asked."""
     is_reused: bool | None = None
     """True if another run paid for it."""
 

@@ -35,9 +35,9 @@ class Fork(SlotJournal):
             return None
         return self._following.setdefault(id(trace.calls), SavedTrace(self, position, trace))
 
-    def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
+    async def take(self, model: str, request: Request, calls: list[ModelCall]) -> Response | None:
         saved = self._following.get(id(calls))
-        return saved.next_reply() if saved else super().take(model, request, calls)
+        return saved.next_reply() if saved else await super().take(model, request, calls)
 
 
 class SavedTrace:
