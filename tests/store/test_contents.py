@@ -72,11 +72,11 @@ async def test_a_missing_or_swapped_image_is_a_warning_and_no_other_file_is_read
     image.unlink()
     image.symlink_to(Path("private").resolve())
     with pytest.warns(vf.VfnbWarning, match="An image is missing"):
-        assert urls_in(vf.open_run(run.path)[0])[0].startswith("vfnb-image:")
+        assert urls_in(vf.open_run(run.path)[0])[0].startswith("vfnb-image~")
 
 
 async def test_text_that_only_looks_like_an_image_comes_back_as_it_was():
-    texts = ["data:image/png;base64," + "A" * 4001, "data:image/png;base64," + "A" * 4002 + "B=", 'x "vfnb-image:a']
+    texts = ["data:image/png;base64," + "A" * 4001, "data:image/png;base64," + "A" * 4002 + "B=", 'x "vfnb-image~a']
     texts += ['"data:image/png;base64,' + "A" * 4000]
     run = await vf.Env([str(number) for number in range(4)]).run(Policy(lambda prompt: texts[int(prompt)]).model)
     assert list(vf.open_run(run.path).episodes.reply) == texts

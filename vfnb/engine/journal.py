@@ -1,8 +1,6 @@
 """A run's journal: it gives each episode the replies that are saved for its slot, and counts what the run spends."""
 
 import contextlib
-import copy
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -46,15 +44,15 @@ class Journal:
         It offers the replies that are `reused` from another run, those in its own row, and those written since.
         """
         saved = merged(reused, in_row) if reused or in_row else []
-        if entry := self.earlier.pop(slot, None):
-            episode.spent = copy.copy(entry.spent)
+        if self.earlier and (entry := self.earlier.pop(slot, None)):
+            episode.spent = entry.spent.copy()
             saved = entry.replies if entry.replaces else merged(saved, entry.replies)
             # What was written since its row was already another try.
             from_scratch &= not entry.replaces
-        journal = SlotJournal(episode, () if from_scratch else saved, keeps_unused=not is_new)
-        journal.replaces, journal.on_entry = from_scratch, functools.partial(self._flusher.flush, slot)
+        journal = SlotJournal(episode, () if from_scratch else saved, not is_new)
+        journal.replaces, journal.flusher = from_scratch, self._flusher
         is_first = not (journal.spent.calls or journal.spent.reused)
-        self._opened[id(episode)] = slot, None if is_first else copy.copy(journal.spent)
+        self._opened[id(episode)] = slot, None if is_first else journal.spent.copy()
         self._flusher.open[slot] = journal
         return journal
 
@@ -68,7 +66,7 @@ class Journal:
             journal = self._flusher.open.pop(slot)
         paid = episode.spent or journal.spent
         if before:
-            paid = copy.copy(paid)
+            paid = paid.copy()
             paid.add(before, -1)
         self.spent.add(paid)
         if self.on_close:

@@ -298,10 +298,12 @@ class ReplayedEpisodes(EpisodeSource):
         """The source's slot and the replay's, for each that is owed."""
         for entry, repeat in itertools.product(self.entries, range(self.request.repeats)):
             slot, task = entry.slot, self.tasks.get(entry.slot.hash)
-            own = Slot(
-                task.hash if task else slot.hash, *slot[1:3], repeat if self.request.only == "all" else slot.repeat
-            )
-            if own not in self._done:
+            own = slot
+            if repeat or slot.repeat or (task and task.hash != slot.hash):
+                own = Slot(
+                    task.hash if task else slot.hash, *slot[1:3], repeat if self.request.only == "all" else slot.repeat
+                )
+            if not self._done or own not in self._done:
                 yield slot, own
 
     @contextlib.asynccontextmanager
@@ -337,8 +339,10 @@ class ReplayedEpisodes(EpisodeSource):
                     trace.id = new_id()
         self._unfinished.add(episode.id)
         # Repeats are there to ask the same question again.
-        reused = [replace(one, is_reused=True) for one in judge_replies(episode) if self.request.repeats == 1]
-        earlier = self._load_own(self.unscored[slot]) if slot in self.unscored else None
+        reused = judge_replies(episode) if self.request.repeats == 1 else []
+        for reply in reused:
+            reply.is_reused = True
+        earlier = self._load_own(self.unscored[slot]) if self.unscored and slot in self.unscored else None
         episode.run, episode.spent = self._run, spent_on(earlier) if earlier else Spent()
         own = judge_replies(earlier) if earlier else []
         journal = self.journal.open(slot, episode, reused, own, is_new=False)

@@ -29,7 +29,7 @@ _CANCEL_SECONDS = 0.3
 _STOP_SECONDS = 5.0
 # Started all at once, a thousand episodes would move in step: the CPU busy while no request is out, then idle.
 _STARTS_PER_TURN = 16
-_OBJECTS_PER_EPISODE = 250
+_OBJECTS_PER_EPISODE = 750
 
 Work = tuple[Episode, Awaitable[bytes | None]]
 """An episode, and what fills it in. That may give the episode's row, if it has it already."""

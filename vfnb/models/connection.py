@@ -45,7 +45,6 @@ _GAIN = 0.125
 _GAIN_PER_SUCCESS_IN_A_ROW = 0.01
 
 MAX_REPLY_CHARACTERS = 16_000_000
-_MOST_TOKENS = 10**12
 
 
 class Unreachable(ProviderError):
@@ -140,10 +139,9 @@ def _cost(usage: Usage, prices: Prices) -> float:
 
 def _is_a_count(usage: Usage) -> bool:
     """What no server can have counted is as good as no count, and would overflow a sum or a frame."""
-    least = min(
-        usage.prompt_tokens, usage.completion_tokens, usage.cached_input_tokens or 0, usage.reasoning_tokens or 0
-    )
-    return least >= 0 and usage.total_tokens + (usage.reasoning_tokens or 0) < _MOST_TOKENS
+    cached, reasoning = usage.cached_input_tokens or 0, usage.reasoning_tokens or 0
+    # One negative count, or one of over 40 bits, shows in all of them put together.
+    return 0 <= usage.prompt_tokens | usage.completion_tokens | cached | reasoning < 2**40
 
 
 def back_off(failures: int, first: float = 0.1, longest: float = 8.0) -> float:
@@ -219,6 +217,9 @@ class Throttle:
         self._released = asyncio.Event()
 
     async def acquire(self) -> None:
+        if self._limit == math.inf and not self._pace:  # Nothing has ever had to wait.
+            self._in_flight += 1
+            return
         async with self._queue:
             while self._in_flight + 1 > self._limit:
                 self._released.clear()
@@ -315,9 +316,7 @@ class Connection:
         size = len(message.content or "") + len(message.reasoning_content or "")
         is_too_long = size + sum(len(item.arguments) for item in message.tool_calls or ()) > MAX_REPLY_CHARACTERS
         if journal := slot_journal.get() or journal_for_a_stray_call():
-            journal.spent.add_call(call.usage, is_billed=self.backend.endpoint is not None)
-            if not is_too_long:
-                journal.add(self.identity, request, calls, call, response)
+            journal.add(self.identity, request, calls, call, None if is_too_long else response)
         if is_too_long:
             raise ReplyTooLong(f"the reply is longer than {MAX_REPLY_CHARACTERS:,} characters; set max_tokens")
         return response

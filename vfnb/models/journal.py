@@ -5,10 +5,10 @@ A reply to the same request is a fair sample, so an episode that is played again
 
 import asyncio
 import contextlib
-import copy
+import math
 import threading
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
@@ -16,7 +16,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import ValidationError
 
 from vfnb.records.calls import ModelCall, Request, Response, Spent
-from vfnb.records.episode import Episode
+from vfnb.records.episode import Episode, slot_of
 from vfnb.records.graph import TokenResponse, Tokens, path_to
 from vfnb.records.messages import AssistantMessage
 from vfnb.records.replies import JournalEntry, ReplyMaker, SavedReply, merged
@@ -25,8 +25,10 @@ from vfnb.support.concurrency import is_called_from_a_thread
 
 Key = TypeVar("Key", bound=Hashable)
 
-# Half of the 0.1 s of calls that a kill may cost. Most short episodes end sooner, and then only their row is written.
-FLUSH_SECONDS = 0.05
+# A reply is written once it is this old, and at most one look later: well within the 0.1 s that a kill may cost.
+# Most short episodes end sooner, and then only their row is written.
+_OLDEST_SECONDS = 0.055
+_LOOK_SECONDS = 0.015
 _SECONDS_FOR_ITS_OWNER = 0.02
 
 
@@ -37,29 +39,30 @@ class SlotJournal:
     `other_replies`, so that its row alone has all that was paid for.
     """
 
+    # On the class, since one is made for every episode and most never change these.
+    has_replies = False
+    replaces = False
+    """Whether the next entry is to void the earlier ones."""
+    unwritten_since = math.inf
+    flusher: "JournalFlusher[Any] | None" = None
+    """Is asked, after `absorb`, to write at once what has waited in another process already."""
+    _unused: Mapping[str, list[SavedReply]] = {}
+    _maker: ReplyMaker | None = None
     _lock = threading.RLock()
-    """For all journals, since the usual episode never takes it."""
 
-    def __init__(self, episode: Episode, saved: Sequence[SavedReply] = (), *, keeps_unused: bool = False) -> None:
+    def __init__(self, episode: Episode, saved: Sequence[SavedReply] = (), keeps_unused: bool = False) -> None:
+        """`keeps_unused` is for an episode that is only scored again, and so does not ask for all that it has."""
         if episode.spent is None:
             episode.spent = Spent()
-        self.episode, self.spent = episode, episode.spent
-        self.saved, self.keeps_unused = saved, keeps_unused
-        """The second is for an episode that is only scored again, and so does not ask for all that it has."""
-        self.has_replies = bool(saved)
-        self.on_entry: Callable[[], None] | None = None
-        """Called after `absorb`, to write at once what has waited in another process already."""
-        self.replaces = False
-        """Whether the next entry is to void the earlier ones."""
-        self._unused: dict[str, list[SavedReply]] = {}
-        for reply in saved:
-            self._unused.setdefault(reply.request, []).append(reply)
+        self.episode, self.spent, self.saved, self.keeps_unused = episode, episode.spent, saved, keeps_unused
+        if saved:
+            self.has_replies, self._unused = True, {reply.request: [] for reply in saved}
+            for reply in saved:
+                self._unused[reply.request].append(reply)
         self._used: list[SavedReply] = []
         self._unwritten: list[SavedReply] = []
         # Making a SavedReply is put off until one is needed, which for a short episode is never.
-        self._new: deque[tuple[str, Request, list[ModelCall], ModelCall, Response]] = deque()
-        self._calls_written = self.spent.calls
-        self._maker: ReplyMaker | None = None
+        self._new: list[tuple[str, Request, list[ModelCall], ModelCall, Response]] = []
 
     def __enter__(self) -> None:
         self._token = slot_journal.set(self)
@@ -101,9 +104,16 @@ class SlotJournal:
     def _position_of(self, calls: list[ModelCall]) -> int | None:
         return next((position for position, trace in enumerate(self.episode.traces) if trace.calls is calls), None)
 
-    def add(self, model: str, request: Request, calls: list[ModelCall], call: ModelCall, response: Response) -> None:
-        """Count the call in `spent` first, so that no entry holds a reply that its `spent` lacks."""
-        self._new.append((model, request, calls, call, response))
+    def add(
+        self, model: str, request: Request, calls: list[ModelCall], call: ModelCall, response: Response | None
+    ) -> None:
+        """Count a call that was answered, and keep its `response` if there is one to keep."""
+        # In this order, so that no entry holds a reply that its `spent` lacks.
+        self.spent.add_call(call.usage, is_billed=call.endpoint is not None)
+        if response:
+            self._new.append((model, request, calls, call, response))
+        if self.unwritten_since == math.inf:
+            self.unwritten_since = time.monotonic()
 
     def discard(self, calls: Collection[ModelCall] | None = None) -> None:
         """Forget the replies to these calls, or else all replies, before a retry from scratch."""
@@ -113,7 +123,7 @@ class SlotJournal:
             if calls is None:
                 self._new.clear()
                 self._unused = {}
-            self.replaces, self._maker = True, None
+            self.replaces, self._maker, self.unwritten_since = True, None, 0.0
 
     def replies(self, *, with_unused: bool = False) -> list[SavedReply]:
         with self._lock:
@@ -125,20 +135,20 @@ class SlotJournal:
                 reply.trace = self._position_of(calls)
                 self._used.append(reply)
                 self._unwritten.append(reply)
-                self._new.popleft()
+                del self._new[0]
             unused = [reply for waiting in self._unused.values() for reply in list(waiting)] if with_unused else []
             return merged(self._used, unused)
 
     def flush(self) -> JournalEntry | None:
         """What has not been written yet, if anything. Any thread may ask."""
-        if self.spent.calls == self._calls_written and not (self._new or self._unwritten or self.replaces):
+        if self.unwritten_since == math.inf:
             return None
         with self._lock:
-            replaces = self.replaces
+            replaces, self.unwritten_since = self.replaces, math.inf
             replies = self.replies(with_unused=replaces)
-            spent = copy.copy(self.spent)
+            spent = self.spent.copy()
             entry = JournalEntry(spent, replies if replaces else self._unwritten, replaces or None)
-            self._unwritten, self.replaces, self._calls_written = [], False, spent.calls
+            self._unwritten, self.replaces = [], False
             return entry
 
     def absorb(self, entry: JournalEntry) -> None:
@@ -148,9 +158,10 @@ class SlotJournal:
                 self.discard()
             self._used += entry.replies
             self._unwritten += entry.replies
+            self.unwritten_since = 0.0
             self.episode.spent = self.spent = entry.spent
-        if self.on_entry:
-            self.on_entry()
+        if self.flusher:
+            self.flusher.flush(slot_of(self.episode))
 
     def add_all(self, spent: Spent, replies: Sequence[SavedReply]) -> None:
         """Add the calls that one signal made in another process."""
@@ -158,6 +169,7 @@ class SlotJournal:
             self.spent.add(spent)
             self._used += replies
             self._unwritten += merged(self.saved, replies)[len(self.saved) :]
+            self.unwritten_since = min(self.unwritten_since, time.monotonic() if spent.calls else math.inf)
 
     def adopt(self) -> None:
         """The episode was filled in from an early copy, so give it the replies and the count that this has of later."""
@@ -201,8 +213,10 @@ class JournalFlusher(Generic[Key]):
                 self._write(entries)
 
     def _keep_flushing(self) -> None:
-        while not self._stopping.wait(FLUSH_SECONDS):
-            self.flush()
+        while not self._stopping.wait(_LOOK_SECONDS):
+            oldest = time.monotonic() - _OLDEST_SECONDS
+            if due := [key for key, journal in self.open.copy().items() if journal.unwritten_since < oldest]:
+                self.flush(*due)
 
 
 def replies_of(trace: Trace, model: str = "") -> Iterator[SavedReply]:
@@ -252,7 +266,7 @@ def keep_replies(episode: Episode, replies: Sequence[SavedReply]) -> None:
 
 
 def _replies_held(episode: Episode) -> int:
-    return sum(call.node is not None for trace in episode.traces for call in trace.calls)
+    return len([call for trace in episode.traces for call in trace.calls if call.node is not None])
 
 
 def _judge_records(trace: Trace) -> list[dict[str, Any]]:

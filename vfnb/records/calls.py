@@ -86,10 +86,15 @@ class Spent:
         """NaN unless the cost is all of it."""
         return math.nan if self.unpriced or (self.calls and self.cost is None) else self.cost or 0.0
 
+    def copy(self) -> "Spent":
+        copied = Spent()
+        copied.add(self)
+        return copied
+
     def add_call(self, usage: Usage | None, *, is_billed: bool) -> None:
         self.calls += 1
         if usage:
-            self.input_tokens += usage.input_tokens
+            self.input_tokens += usage.prompt_tokens + (usage.cached_input_tokens or 0)
             self.output_tokens += usage.completion_tokens
         if usage and usage.cost is not None:
             self.cost = (self.cost or 0.0) + usage.cost

@@ -124,7 +124,7 @@ def merged(*sources: Sequence[SavedReply]) -> list[SavedReply]:
     replies: list[SavedReply] = []
     for source in filter(None, sources):
         known = {reply.id for reply in replies}
-        replies += (reply for reply in source if reply.id not in known)
+        replies += [reply for reply in source if reply.id not in known] if known else source
     return replies
 
 

@@ -373,7 +373,7 @@ class EpisodeContext:
 
     def __init__(self, context: RunContext, task: AnyTask, episode: Episode, fork: Fork | None = None) -> None:
         self.context, self.episode = context, episode
-        self.flow_task = copy_for_flow(task)
+        self.flow_task = task if type(context.flow) is SingleAgent else copy_for_flow(task)
         self.open_interactions: list[Interaction] = []
         self.flow_touched: set[str] = set()
         self._weights: list[tuple[Reward, float]] = []

@@ -97,10 +97,10 @@ class BoundSignal:
         try:
             if signal.process:
                 return await _timed(run, _call_in_process(pool, call, signal.timeout))
-            if signal.timeout is None:
-                return await _call_timed(call, self._on_loop, run)
-            async with asyncio.timeout(signal.timeout) as deadline:
-                return await _call_timed(call, self._on_loop, run)
+            async with _NOTHING if signal.timeout is None else (deadline := asyncio.timeout(signal.timeout)):
+                result = call() if self._on_loop else await in_thread(functools.partial(_call_timed, run, call))
+                # A lambda or a sync decorator around a coroutine function also gives an awaitable.
+                return await _timed(run, result) if hasattr(result, "__await__") else result
         except TimeoutError:
             if signal.timeout and (signal.process or deadline.expired()):
                 raise SignalTimeout(f"timed out after {signal.timeout:g} s") from None
@@ -113,20 +113,14 @@ class BoundSignal:
             raise
 
 
-async def _call_timed(call: Callable[[], Any], on_loop: bool, run: SignalRun) -> Any:
-    """As `call_user`. A sync function is timed in its thread, since a busy loop is slow to take its result."""
-
-    def timed() -> Any:
-        began, journal = time.perf_counter(), slot_journal.get()
-        in_sync_signals[id(run)] = journal
-        try:
-            return call()
-        finally:
-            del in_sync_signals[id(run)]
-            run.seconds = (run.seconds or 0.0) + time.perf_counter() - began
-
-    result = call() if on_loop else await in_thread(timed)
-    return await _timed(run, result) if hasattr(result, "__await__") else result
+def _call_timed(run: SignalRun, call: Callable[[], Any]) -> Any:
+    """A sync signal is timed in its thread, since a busy loop is slow to take its result."""
+    began, in_sync_signals[id(run)] = time.perf_counter(), slot_journal.get()
+    try:
+        return call()
+    finally:
+        del in_sync_signals[id(run)]
+        run.seconds = (run.seconds or 0.0) + time.perf_counter() - began
 
 
 async def _timed(run: SignalRun, work: Awaitable[Any]) -> Any:
@@ -408,7 +402,7 @@ async def _run(
         _fail(bound, trace, error)
     finally:
         running_signal.reset(token)
-        run.seconds = run.seconds and max(0.0, round(run.seconds, 3))
+        run.seconds = run.seconds and (round(run.seconds, 3) if run.seconds > 0.0005 else 0.0)
         scores_read.reset(reading)
     could_read = bound.reaches_state and bound.signal.kind == "reward"
     if could_read and ("metrics" in read or any(other.wrote_state for other in trace.signals.values())):

@@ -13,8 +13,9 @@ from vfnb.records.errors import VfnbWarning
 from vfnb.store import layout
 
 # Both work on a row's bytes, so that no other code has to know. A smaller image is not worth a file.
+# Most rows have no ";" or "~", and a search for one byte is ten times as fast as for several.
 _URL = re.compile(rb'"data:image/(png|jpeg|gif|webp);base64,([A-Za-z0-9+/=]{2000,})"')
-_REFERENCE = re.compile(rb'"vfnb-image:([0-9a-f]{64}\.(png|jpeg|gif|webp))"')
+_REFERENCE = re.compile(rb'"vfnb-image~([0-9a-f]{64}\.(png|jpeg|gif|webp))"')
 _REMEMBERED = 16
 
 
@@ -36,7 +37,7 @@ class ImageFolder:
                     name = f"{hashlib.sha256(data).hexdigest()}.{url[1].decode()}"
                     if self._read(name) is None:
                         write(self._path / name, data)
-                    return b'"vfnb-image:%s"' % name.encode()
+                    return b'"vfnb-image~%s"' % name.encode()
             return url[0]
 
         return self._replaced(_URL, reference, row) if b";" in row and b"data:image/" in row else row
@@ -49,7 +50,7 @@ class ImageFolder:
             warnings.warn(text, VfnbWarning, stacklevel=1)
             return reference[0]
 
-        return self._replaced(_REFERENCE, url, row) if b'"vfnb-image:' in row else row
+        return self._replaced(_REFERENCE, url, row) if b"~" in row and b"vfnb-image~" in row else row
 
     def _replaced(self, pattern: re.Pattern[bytes], replace: Callable[[re.Match[bytes]], bytes], row: bytes) -> bytes:
         def remembered(match: re.Match[bytes]) -> bytes:

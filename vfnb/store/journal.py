@@ -77,7 +77,7 @@ class JournalFile:
 
     def supersede(self, slot: Slot) -> None:
         """The slot's row has been written."""
-        if slot in self._lines:
+        if self._lines and slot in self._lines:
             self._stale += sum(map(len, self._lines.pop(slot)))
 
     def compact(self) -> None:

@@ -93,8 +93,10 @@ class Client(DialectClient):
 
     def _reply(self, message: AssistantMessage, has_tools: bool) -> Json:
         encoded = _write_reply(message, arguments_text)
-        state = next((item for item in message.provider_state or () if item.get("type") == _STATE_TYPE), {})
-        _restore_state(encoded, state)
+        state: Json = {}
+        if message.provider_state:
+            state = next((item for item in message.provider_state if item.get("type") == _STATE_TYPE), {})
+            _restore_state(encoded, state)
         # Only a tool loop needs earlier reasoning. Elsewhere servers ignore it or refuse it.
         in_state = "thinking" in state or "reasoning_details" in state
         if message.reasoning_content and (has_tools or message.tool_calls) and not in_state:

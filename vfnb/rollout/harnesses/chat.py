@@ -317,7 +317,8 @@ class HarnessAdapter:
             raise ConfigError(f'The task has skills, which the {self.config.id} harness cannot use. Try "bash".')
         for skill in skills:
             skill.files()
-        harness_variables(self.config)
+        if self.config.env or self.config.forward_env:
+            harness_variables(self.config)
 
     def check_tools(self) -> None:
         """Called if the agent has tools. Raise ConfigError if they could not reach it."""
