@@ -331,7 +331,7 @@ class ReplayedEpisodes(EpisodeSource):
         return episode.id not in self._unfinished
 
     def _work(self, episode: Episode, slot: Slot) -> Work:
-        if self.request.only == "all":
+        if self.request.only == "all" and (self.request.repeats > 1 or episode.repeat is not None):
             episode.repeat = slot.repeat if self.request.repeats > 1 else None
             if slot.repeat:
                 episode.id = new_id()
@@ -362,9 +362,7 @@ class ReplayedEpisodes(EpisodeSource):
         assigned = list(agent_tasks(self.context, task, episode))
         _give_task(episode, task, assigned)
         update_roles(self.context, episode)
-        is_final = episode.finalized or (
-            finalizer.version and any(INHERITED in item.signals for item in episode.traces)
-        )
+        is_final = episode.finalized or (finalizer.version and any(INHERITED in one.signals for one in episode.traces))
         if self.request.only == "unscored" and is_final and episode.status != "unscored":
             is_current = all(item.task_setup.scorer.is_current(trace) for trace, item in assigned if item)
             if not is_current or episode.finalized != finalizer.version:
@@ -400,7 +398,7 @@ class ReplayedEpisodes(EpisodeSource):
                 trace.rewards = {name: reward for name, reward in trace.rewards.items() if name in owned}
             self._inheritance.mark_carried(trace, [name for name in trace.rewards if name not in owned])
         failed = unfinished(trace)
-        at_risk = [key for key, bound in scorer.signals.items() if bound.reaches_state or bound.arguments.uses_sandbox]
+        at_risk = scorer.needing_an_episode
         before = {key: scores_of(trace, key) for key in at_risk if key in trace.signals and key not in failed}
         keys = list(trace.signals) if self.request.only == "all" else [*failed, *scorer.outdated(trace)]
         grader = self.context.agent_context(trace.agent.name).grader

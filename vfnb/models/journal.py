@@ -213,10 +213,15 @@ class JournalFlusher(Generic[Key]):
                 self._write(entries)
 
     def _keep_flushing(self) -> None:
-        while not self._stopping.wait(_LOOK_SECONDS):
-            oldest = time.monotonic() - _OLDEST_SECONDS
-            if due := [key for key, journal in self.open.copy().items() if journal.unwritten_since < oldest]:
+        # Each waking takes the interpreter from the loop, so it sleeps until some reply can be due.
+        wait = _OLDEST_SECONDS
+        while not self._stopping.wait(max(wait, _LOOK_SECONDS)):
+            now = time.monotonic()
+            ages = {key: now - journal.unwritten_since for key, journal in self.open.copy().items()}
+            if due := [key for key, age in ages.items() if age >= _OLDEST_SECONDS]:
                 self.flush(*due)
+            oldest = max([0.0, *(age for age in ages.values() if age < _OLDEST_SECONDS)])
+            wait = now + _OLDEST_SECONDS - oldest - time.monotonic()
 
 
 def replies_of(trace: Trace, model: str = "") -> Iterator[SavedReply]:

@@ -181,6 +181,8 @@ class RunContext:
         """`episode.flow_touched`. Where that was not recorded, a user's own flow may have done any of it."""
         if episode.flow_touched is not None:
             return episode.flow_touched
+        if type(self.flow) is SingleAgent:
+            return ()
         is_bundled = str(getattr(hook_code(self.flow, "run"), "__module__", "")).startswith("vfnb.")
         return () if is_bundled else ("rewards", "metrics", "weights", "trainable")
 

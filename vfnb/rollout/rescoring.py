@@ -100,9 +100,10 @@ def _restore_final_states(episode: Episode) -> None:
 
 def update_roles(context: RunContext, episode: Episode) -> bool:
     """Give it the flow's present `headline` and `trainable`, which shape no transcript. Returns whether any changed."""
-    flow, before = context.flow, (episode.headline, [trace.agent.trainable for trace in episode.traces])
+    flow = context.flow
     if type(flow) is SingleAgent or any(INHERITED in trace.signals for trace in episode.traces):
         return False
+    before = episode.headline, [trace.agent.trainable for trace in episode.traces]
     if flow.headline is None or flow.headline in episode.by_agent:
         episode.headline = flow.headline
     for trace in episode.traces:

@@ -164,6 +164,10 @@ class Scorer:
             if self.signals.setdefault(bound.key, bound) is not bound:
                 kind, name = bound.signal.kind, bound.signal.name
                 raise ConfigError(f'Two {kind}s are called {name!r}. Name one with vf.{kind}(fn, name="other").')
+        self.needing_an_episode = [
+            key for key, bound in self.signals.items() if bound.reaches_state or bound.arguments.uses_sandbox
+        ]
+        """Keys of the signals that may need what a saved episode lacks."""
         self._turn: Any = next(filter(None, (bound.arguments.turn for bound in self.signals.values())), None)
 
     @property
@@ -247,12 +251,12 @@ class Scorer:
         return not self.outdated(trace) and not self.reweighted(trace)
 
     def reweighted(self, trace: Trace) -> list[str]:
-        saved = ((bound, trace.signals.get(bound.key)) for bound in self.rewards)
-        return [bound.key for bound, run in saved if run and run.weight != bound.signal.weight]
+        runs = trace.signals
+        return [one.key for one in self.rewards if one.key in runs and runs[one.key].weight != one.signal.weight]
 
     def with_prerequisites(self, trace: Trace, keys: Collection[str]) -> list[str]:
         """The keys, and the metrics that wrote state which they can read, since saved state is from before those."""
-        if not any(self.signals[key].reaches_state for key in keys if key in self.signals):
+        if not self.metrics or not any(self.signals[key].reaches_state for key in keys if key in self.signals):
             return list(keys)
         saved = {metric.key: trace.signals.get(metric.key) for metric in self.metrics if metric.reaches_state}
         return [*keys, *(key for key, run in saved.items() if run and run.wrote_state is not False)]
@@ -303,6 +307,8 @@ def put_back(trace: Trace, key: str, scores: EarlierScores) -> None:
 
 def unfinished(trace: Trace) -> list[str]:
     """Keys of the signals that failed on this trace."""
+    if not trace.errors:
+        return []
     return list(dict.fromkeys(error.signal for error in trace.errors if error.signal and not error.retried))
 
 
