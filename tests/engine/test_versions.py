@@ -8,11 +8,14 @@ import warnings
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import vfnb as vf
 from tests.endpoint import sums
 from tests.support import Policy, cell, resume, says, until
+from vfnb.support.fingerprint import fingerprint, walking_tables_once
 
 SLOW = "import time\ndef slowly(score):\n    time.sleep(0.06)\n    return score\n"
 
@@ -46,9 +49,9 @@ UNSEEN = {
 @pytest.mark.parametrize("kind", [*READS, *UNSEEN])
 async def test_an_edit_to_what_a_reward_reads_scores_every_episode_again(kind, monkeypatch):
     monkeypatch.setenv("WEIGHT", "")
-    given, score, edit = (READS | UNSEEN)[kind]
+    data, score, edit = (READS | UNSEEN)[kind]
     # Slow where a digest has to see the edit.
-    notebook = cell(f"{SLOW}{given}\ndef score(prompt): return {'slowly' * (kind in READS)}({score})")
+    notebook = cell(f"{SLOW}{data}\ndef score(prompt): return {'slowly' * (kind in READS)}({score})")
     env, policy = vf.Env([f"q{number}" for number in range(4)], rewards=[notebook["score"]]), Policy()
     assert list((await resume(env, policy.model, n=2)).episodes.reward) == [1, 1]
     cell(edit, notebook)
@@ -273,3 +276,21 @@ async def test_any_edits_stops_and_resumes_end_as_a_fresh_run_would_or_are_refus
             columns = ["task_key", "rollout", "status", "reply", "reward"]
             fresh = await go(name="fresh")
             assert run.episodes[columns].values.tolist() == fresh.episodes[columns].values.tolist(), history
+
+
+TABLES = st.recursive(
+    st.integers() | st.text(max_size=2) | st.frozensets(st.integers(), max_size=1),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=1), inner, max_size=3) | st.tuples(inner)
+    ),
+)
+
+
+@given(TABLES, TABLES)
+def test_a_table_that_is_walked_once_for_many_digests_gives_each_what_it_would_have_had(first, second):
+    inner, outer = [first], {"a": second}
+    shared = [outer, [inner]]
+    values = [[inner, shared], [shared, inner], [outer, outer, shared], shared, [shared, len]]
+    with walking_tables_once():
+        together = [fingerprint(value) for value in values]
+    assert together == [fingerprint(value) for value in values]

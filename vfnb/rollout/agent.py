@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from dataclasses import dataclass
 from typing import Any, Self
 
+from vfnb.models.journal import slot_journal
 from vfnb.models.model import Model, checked_model
 from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError, Error, notify
@@ -288,6 +289,7 @@ class Agent:
         task, context = as_task(task), RunContext(self._env_spec, self._model)
         context.check_task(task)
         context.check()
+        context.watches_versions = slot_journal.get() is None  # Inside an episode, that one's run does.
         await context.open(stack, notify, to_play=True)
         episode_context = EpisodeContext(context, task, Episode(task=task_record(task)))
         return Agents(episode_context)[self.name], episode_context.flow_task

@@ -162,7 +162,7 @@ class RunContext:
         self.warn: Callable[[str], None] = lambda text: None
         self.grader_type = Grader
         self.watches_versions = True
-        """False in a worker, whose copies of the Env's functions end with it."""
+        """False, for one, in a worker, whose copies of the Env's functions end with it."""
         self._model, self._sampling = model, sampling
         self._renamed: dict[tuple[Model, str], Model] = {}
         self._agent_contexts: dict[str, AgentContext] = {}

@@ -10,7 +10,15 @@ from vfnb.models.model import spec_of
 from vfnb.rollout.config import AgentConfig
 from vfnb.rollout.flows.base import SingleAgent, has_hook, hook_code
 from vfnb.support.concurrency import cells_run
-from vfnb.support.fingerprint import Code, Depth, NamedValues, as_version, fingerprint, note_own_changes
+from vfnb.support.fingerprint import (
+    Code,
+    Depth,
+    NamedValues,
+    as_version,
+    fingerprint,
+    note_own_changes,
+    walking_tables_once,
+)
 from vfnb.support.keys import looks_secret, remember
 
 if TYPE_CHECKING:
@@ -56,8 +64,9 @@ class Versions:
     def cover_new_tasks(self) -> None:
         """Take the digests of the classes of task that the context has met since."""
         if self._setups != len(self._context.setups.all()):
-            self._setups, self.tools = len(self._context.setups.all()), self._describe_tools()
-            self._add(dict(self._take(self.tools)))
+            with walking_tables_once():
+                self._setups, self.tools = len(self._context.setups.all()), self._describe_tools()
+                self._add(dict(self._take(self.tools)))
 
     def of(self, function: Any) -> str:
         """The version of other code that the run calls, which is watched from now on."""
@@ -84,7 +93,8 @@ class Versions:
         """With `is_own`, the caller knows that nothing else has run."""
         if self._next_look:
             self._next_look.cancel()
-        now = dict(self._take(self._describe_tools()))
+        with walking_tables_once():
+            now = dict(self._take(self._describe_tools()))
         changed = {part: digest for part, digest in now.items() if self._digests.get(part, digest) != digest}
         if changed and not (is_own or (self._cells is not None and self._cells == cells_run())):
             self._look()

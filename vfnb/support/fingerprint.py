@@ -20,6 +20,7 @@ import sys
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextvars import ContextVar
 from dataclasses import dataclass
 from os.path import isdir
 from pathlib import Path
@@ -39,6 +40,8 @@ PADDING = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL"})
 JUMPS = frozenset({*dis.hasjrel, *dis.hasjabs})
 _IMPORTERS = ("__import__", "import_module")
 _SCALARS = (str, bytes, int, float, complex, type(None), type(...))
+_PLAIN = frozenset({*_SCALARS, bool, dict, list, tuple})
+_TABLE_DEPTH = 8
 # Locks, events, queues, counters and bars change as a run goes, and hold no setting.
 _PLUMBING = frozenset({"_thread", "asyncio", "concurrent", "itertools", "logging", "queue", "threading", "tqdm"})
 _COUNTED_BY_CODE = ("vfnb.scoring.graders", "vfnb.scoring.code", "vfnb.rollout.flows.bundled", "vfnb.envs")
@@ -315,6 +318,8 @@ class Walk:
             self.write(hex(value) if type(value) is int else value)
         elif id(value) in self.seen:
             self.write("again", self.seen[id(value)][0])
+        elif type(value) in (dict, list) and self._nesting < _TABLE_DEPTH and self._write_table(value):
+            pass
         elif self._nesting < self.max_nesting:
             # Equal immutable values may or may not be one object, which must not show in the digest.
             if not isinstance(value, tuple | frozenset | CodeType):
@@ -325,6 +330,20 @@ class Walk:
             except Exception:
                 self.visit_unreadable(value)
             self._nesting -= 1
+
+    def _write_table(self, value: Any) -> bool:
+        """Write plain data as a visit would, from what an earlier one wrote. Returns whether it could."""
+        tables = _tables.get()
+        if tables is None or isinstance(self, _TableWalk):
+            return False
+        if id(value) not in tables:
+            tables[id(value)] = _TableWalk(value)
+        table = tables[id(value)]
+        if not table.is_plain or not self.seen.keys().isdisjoint(table.seen):
+            return False
+        self.hasher.update(table.written)
+        self.seen |= {key: (mark, held) for mark, (key, (_, held)) in enumerate(table.seen.items(), len(self.seen))}
+        return True
 
     def next_mark(self) -> object:
         """What stands for the next object in the digest, if it is met again."""
@@ -460,6 +479,39 @@ class Walk:
             is_client = isinstance(getattr(kind, "base_url", None), property)
             self.write(stable_repr(value), str(value.base_url) if is_client else "")
             self.visit(settings)
+
+
+class _TableWalk(Walk):
+    """What a walk writes of one list or dict. That is the same in any walk if it holds only plain data."""
+
+    max_nesting = Walk.max_nesting - _TABLE_DEPTH
+
+    def __init__(self, table: object) -> None:
+        super().__init__(Depth.EVERYTHING)
+        self._table, self.written, self.is_plain = table, bytearray(), True
+        self.visit(table)
+
+    def write(self, *parts: object) -> None:
+        self.written += ascii(parts).encode()
+
+    def visit(self, value: Any) -> None:
+        is_usual = type(value) in _PLAIN and id(value) not in self.seen and self._nesting < self.max_nesting
+        self.is_plain = self.is_plain and is_usual
+        if self.is_plain:
+            super().visit(value)
+
+
+_tables: ContextVar[dict[int, _TableWalk] | None] = ContextVar("tables", default=None)
+
+
+@contextlib.contextmanager
+def walking_tables_once() -> Iterator[None]:
+    """For digests that are taken at one moment, of many tools that may all read one large table."""
+    token = _tables.set({})
+    try:
+        yield
+    finally:
+        _tables.reset(token)
 
 
 def _field_text(field: Any) -> str:
