@@ -1,7 +1,10 @@
 """Replies with their right scores, model-labelled. A line is `reply ¦ reference ¦ score`, and ⏎ is a line break."""
 
+import re
+
 import pytest
 
+from tests.support import ROOT
 from vfnb import graders
 
 BOXED = r"""
@@ -637,3 +640,9 @@ TABLES = {
 )
 def test_a_reply_gets_its_score(grader, reply, answer, score):
     assert getattr(graders, grader)(reply, answer) == int(score)
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    """Before 3.11.5, as on Debian 12, Python matches `(?:x)*+` wrongly. `(?>(?:x)*)` means the same, and works."""
+    possessive = re.compile(r"(?<!\\)\)([*+?]|\{[\d,]+\})\+")
+    assert [path.name for path in ROOT.glob("vfnb/**/*.py") if possessive.search(path.read_text("utf-8"))] == []

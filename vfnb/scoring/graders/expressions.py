@@ -38,7 +38,7 @@ _FORMULA = re.compile(
 # An English word, unlike the `ab` of `ab + 1` or the name in `area = 5`.
 _WORD = re.compile(r"(?<![\w^{])(?:[A-Za-z]{4,}+|[Aa] (?=[a-z]{3})|[A-Za-z]{2,3}(?= [\w#]|\W*\Z))(?! ?=)")
 _COMMENT = re.compile(r"(?:, | \()(?!and\b)(?=[a-z]{2,}[ .])| (?:when|at|in|is) ")  # "$5$, attained at $x = 2$"
-_OPTION = re.compile(r"(?:\\\w+\{ ?)?\(([A-J])\)(?: ?\})?(?:\\?[ ,;]|\.?\Z)++(?![-+*/=^,(]|.*\([A-J]\))")  # (C) 12
+_OPTION = re.compile(r"(?:\\\w+\{ ?)?\(([A-J])\)(?: ?\})?(?>(?:\\?[ ,;]|\.?\Z)+)(?![-+*/=^,(]|.*\([A-J]\))")  # (C) 12
 # "for all real x" only says what a variable ranges over, unlike "for all odd n". It ends where another answer starts.
 _RANGE = re.compile(
     r"""
@@ -83,7 +83,7 @@ _SET = re.compile(r"\\\{(?: ?[a-z] ?(?:\\in ?\\mathbb ?\{?R\}? ?)?[|:])?(.*)\\\}
 _THOUSANDS = re.compile(r"([^,(\[\d]*)([1-9]\d{0,2}(?:[, ]\d{3})+)(?!\d)([^,]*)")  # 1,000 is no list
 # Words that end a value. They are surely no variables if they are in \text, long, or a common abbreviation.
 _UNIT_START = re.compile(r"(?<=[\w})\]!])(?: ?(?:\\text|°)| [A-Za-z])|(?<=\d)[A-Za-z]{2}")
-_UNIT = re.compile(r"(?: ?(?:\\text\{[^{}]*+\}|[A-Za-z]++\.?|°)(?: ?\^(?:\d|\{-?\d\}))?(?: ?/| ?\\cdot)?)++")
+_UNIT = re.compile(r"(?>(?: ?(?:\\text\{[^{}]*+\}|[A-Za-z]++\.?|°)(?: ?\^(?:\d|\{-?\d\}))?(?: ?/| ?\\cdot)?)+)")
 _SURE_UNIT = re.compile(r" ?(?:\\text|°|[A-Za-z]{4}|[ckm]m\b|kg|ft|lb|mph|min|sec|[Dd]ay|deg|sq )")
 # As algebra, "seat" would be "east", 4:30 would be 2:15, 1:2:3 would be 1:3:2, and 52_8 would be 52.
 _TEXT_ONLY = re.compile(

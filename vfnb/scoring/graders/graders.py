@@ -28,7 +28,7 @@ _DECORATED = re.compile(
 )
 # Chinese and Japanese have no spaces, so each character counts as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_SIGNED_NUMBER = r"(?<![\w.])-?(?:\d++(?:[.,]\d++)*+|\.\d++)"
+_SIGNED_NUMBER = r"(?<![\w.])-?(?:\d++(?>(?:[.,]\d++)*)|\.\d++)"
 _OPTION_AND_TEXT = re.compile(r"(?:option |choice )?[(\[]?([a-z])(?:[.):\]]{0,2}|[.):\]] .*)", re.I)
 
 
@@ -233,7 +233,7 @@ def _words(text: str) -> Counter[str]:
     text = _comparable(text, False)
     marks = "".join(sorted(character for character in set(text) if unicodedata.category(character)[0] == "M"))
     letter = rf"(?![{_UNSPACED}])[\w{marks}]"
-    return Counter(re.findall(rf"[{_UNSPACED}]|{_SIGNED_NUMBER}(?!{letter})|(?:{letter})++(?:[+#]++(?!\w))?", text))
+    return Counter(re.findall(rf"[{_UNSPACED}]|{_SIGNED_NUMBER}(?!{letter})|(?>(?:{letter})+)(?:[+#]++(?!\w))?", text))
 
 
 def _comparable(text: str, case_sensitive: bool) -> str:

@@ -20,7 +20,7 @@ _OPENER = re.compile(
 )
 _TOKEN = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*"?|[\[\]{}]', re.DOTALL)
 # `[1]`, `[2, 3]` and `[ ]` are citations and tick boxes, unless they stand apart or follow "is" or a colon.
-_CITATION = re.compile(r"\[(?: |\d{1,3}(?:, ?\d{1,3})*+)\]")
+_CITATION = re.compile(r"\[(?: |\d{1,3}(?>(?:, ?\d{1,3})*))\]")
 _INTRODUCTION = re.compile(r"(?:[:=>`]|\b(?:is|are)) ?\**\Z")
 _WORD = re.compile(r"\b(?!json)[A-Za-z]+")
 # By the standard, `[]` fits {"required": ["age"]}, since that binds only objects.

@@ -52,7 +52,7 @@ NUMERAL = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_ONLY_WORDS = re.compile(r"""(?:[^\W\d_]|[-/'](?=[A-Za-z])|(?<=[a-z]) ?\^\{?-?\d\}?|[ ,.:°¢"*}])*+""")  # km/h, cm^2
+_ONLY_WORDS = re.compile(r"""(?>(?:[^\W\d_]|[-/'](?=[A-Za-z])|(?<=[a-z]) ?\^\{?-?\d\}?|[ ,.:°¢"*}])*)""")  # km/h, cm^2
 _GLUED = re.compile(r"(?!(?:st|nd|rd|th|[ap]m)\b)[A-Za-z]| [ix-z]\b| and\b|[-/][b-z]\b|\.\.")  # 5k, 2 x, 2 and up
 # Left sides that give no one result: `2x = 6`, `x + 1 = 6`, `x >= 6`, `x = 1, x = 2` and `1 + 1 = 2 or 1 + 2 = 3`.
 _UNSOLVED = re.compile(

@@ -45,8 +45,8 @@ _REFUSAL = any_of(
 )
 # Words between "the answer is" and the answer.
 _FILLER = re.compile(
-    r"(?:[\s:]|(?:about|approximately|roughly|exactly|equal to|therefore|thus|then|just|simply|indeed|actually|clearly"
-    r"|definitely|still|probably|(?:most )?likely)\b,?)*+"
+    r"(?>(?:[\s:]|(?:about|approximately|roughly|exactly|equal to|therefore|thus|then|just|simply|indeed|actually"
+    r"|clearly|definitely|still|probably|(?:most )?likely)\b,?)*)"
 )
 # What follows an answer to explain it.
 _REASON = re.compile(
@@ -81,13 +81,13 @@ _NOT_DECLARING = re.compile(
 )
 _REMARK = re.compile(r"correct|\w+ed (?:by|on|in|from|with)\b")  # "The answer is based on the table."
 # Space, a bullet or the end of bold, as after `**Answer:**`.
-_BEFORE_STATEMENT = re.compile(r"(?:\n[-*•] |[\s:]|\*\*(?=[\s:]))*+")
+_BEFORE_STATEMENT = re.compile(r"(?>(?:\n[-*•] |[\s:]|\*\*(?=[\s:]))*)")
 _FURTHER_ITEMS = re.compile(r"(?:\n(?:[-*•]|\(?[A-Z][.)]) .*)*")  # a list under "Answer:"
 _SENTENCE = re.compile(
     r"""
-    (?: \$\$[^$]{1,500}\$\$ | \$[^$\n]{1,500}\$(?!\d) | \\\[.{1,500}?\\\] | \\\(.{1,500}?\\\) | \{[^{}\n]{0,99}\}
+    (?>(?: \$\$[^$]{1,500}\$\$ | \$[^$\n]{1,500}\$(?!\d) | \\\[.{1,500}?\\\] | \\\(.{1,500}?\\\) | \{[^{}\n]{0,99}\}
       | [^.!?。\n] | [.?](?![*"”]*(?:\s|\Z)) | !(?![*"”]*\s+[A-Z])  # not the stops in 1.5, 5! or a formula
-    )++ [.!?。]?[*"”]*
+    )+) [.!?。]?[*"”]*
     """,
     re.DOTALL | re.VERBOSE,
 )
@@ -502,7 +502,9 @@ _CHARACTERS = str.maketrans(
     | {"℃": "°C", "ℝ": r"\mathbb{R}", "\u200b": ""}
 )
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻ⁿ", "0123456789-n")
-FONT = re.compile(r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox|operatorname|boldsymbol) ?\{((?:[^{}]|\{[^{}]*+\})*+)\}")
+FONT = re.compile(
+    r"\\(?:text[a-z]{0,6}|math(?:rm|bf|it)|mbox|operatorname|boldsymbol) ?\{((?>(?:[^{}]|\{[^{}]*+\})*))\}"
+)
 _PLAIN_SPELLINGS = {
     re.compile(r"<<[^<>\n]*+>>"): "",  # GSM8K's calculator notes
     re.compile(r"(?<=\d)(?:,\\! ?|\{,\}|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))"): "",  # 10{,}000
