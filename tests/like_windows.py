@@ -36,4 +36,4 @@ def import_(name, globals=None, *rest, **options):
 def run(script):
     builtins.__import__ = import_
     runpy.run_path(script, run_name="__main__")
-    assert sys.modules["vfnb.models.http"].sys.platform == "win32"
+    assert sys.modules["vfnb.models.transport"].sys.platform == "win32"

@@ -78,7 +78,7 @@ def downloaded_model():
 def start_llama_server():
     """Yield the base URL of a server that answers as `MODEL`, and stop it afterwards."""
     binary = _find_binary()
-    weights = _gguf_file()
+    weights = gguf_file()
     port = _free_port()
     with tempfile.TemporaryDirectory() as scratch:
         template, log = Path(scratch, "template.jinja"), Path(scratch, "server.log")
@@ -144,7 +144,7 @@ def _wait_until_healthy(process, port, log):
     raise RuntimeError(f"llama-server did not start:\n{log.read_text(errors='replace')[-3000:]}")
 
 
-def _gguf_file():
+def gguf_file():
     checkpoint = downloaded_model()
     entry = cache_entry("gguf", MODEL, f"q8_0 {checkpoint.folder.name}")
     build_once(entry, lambda folder: _write_gguf(checkpoint, folder / "model.gguf"))

@@ -73,7 +73,7 @@ class Env:
     """Tasks, the signals that score them, and the tools that a model may use on them.
 
     >>> env = vf.Env("gsm8k.jsonl", rewards=[vf.graders.number, vf.reward(brief, weight=0.1)])
-    >>> run = await env.run(vf.Model("gpt-4.1-mini"), n=50, rollouts=4)
+    >>> run = await env.run(model, n=50, rollouts=4)
 
     Its attributes may be changed between runs, as in `env.system_prompt = "Be brief."`.
 
@@ -337,7 +337,7 @@ class Env:
     ) -> PromptSearch:
         """Search for a better system prompt with GEPA, then test it on unseen tasks. Needs the `optimize` extra.
 
-        >>> search = await env.optimize_prompt(model, reflection_model=vf.Model("gpt-4.1"), max_reward=1)
+        >>> search = await env.optimize_prompt(model, reflection_model=stronger_model, max_reward=1)
         >>> env.system_prompt = search.best_prompt  # the search leaves the Env as it is
 
         Args:

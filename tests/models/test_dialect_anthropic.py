@@ -9,6 +9,7 @@ from tests.models.dialect_server import ADD, PICTURE, play, streamed_or_not
 pytestmark = pytest.mark.usefixtures("brief_back_off")
 
 QUESTION = vf.UserMessage(content="2 + 3?")
+UNCACHED = {"cache_control": False}
 THINKING = {"type": "enabled", "budget_tokens": 20_000}
 
 
@@ -21,7 +22,7 @@ def image(media_type):
 
 
 async def test_a_request_has_the_version_the_key_a_cap_and_the_system_prompt_apart():
-    _, _, provider = await play(Anthropic, Reply("5"), system_prompt="Be brief.", api_key="key-1234")
+    _, _, provider = await play(Anthropic, Reply("5"), system_prompt="Be brief.", api_key="key-1234", sampling=UNCACHED)
     body, headers = provider.bodies[0], provider.requests[0].headers
     assert (headers["anthropic-version"], headers["x-api-key"]) == ("2023-06-01", "key-1234")
     assert (body["max_tokens"], body["system"]) == (16_384, [text("Be brief.")])
@@ -30,7 +31,9 @@ async def test_a_request_has_the_version_the_key_a_cap_and_the_system_prompt_apa
 
 
 async def test_a_later_system_message_stays_in_its_place():
-    _, _, provider = await play(Anthropic, Reply("5"), prompt=[QUESTION, vf.SystemMessage(content="Be brief.")])
+    _, _, provider = await play(
+        Anthropic, Reply("5"), prompt=[QUESTION, vf.SystemMessage(content="Be brief.")], sampling=UNCACHED
+    )
     assert provider.history[1] == {"role": "system", "content": [text("Be brief.")]}
 
 
@@ -63,13 +66,13 @@ async def test_sampling_is_mapped_on_every_turn(sampling, expected):
 async def test_images_go_out_by_address_or_as_data():
     urls = ["https://example.com/cat.png", PICTURE, "data:image/jpg;name=cat;base64,aGk=", "data:image/gif,h%69"]
     prompt = [{"role": "user", "content": [{"type": "image_url", "image_url": url} for url in urls]}]
-    _, _, provider = await play(Anthropic, Reply("5"), prompt=prompt)
+    _, _, provider = await play(Anthropic, Reply("5"), prompt=prompt, sampling=UNCACHED)
     by_address = {"type": "image", "source": {"type": "url", "url": urls[0]}}
     assert provider.history[0]["content"] == [by_address, *map(image, ("image/png", "image/jpeg", "image/gif"))]
 
 
 async def test_the_results_of_one_turn_share_a_message():
-    _, _, provider = await play(Anthropic, Reply(calls=(ADD, ("photo", "{}"))), Reply("5"))
+    _, _, provider = await play(Anthropic, Reply(calls=(ADD, ("photo", "{}"))), Reply("5"), sampling=UNCACHED)
     results = [
         {"type": "tool_result", "tool_use_id": "call_0", "content": "5"},
         {"type": "tool_result", "tool_use_id": "call_1", "content": [text("A cat."), image("image/png")]},
@@ -101,7 +104,9 @@ async def test_blank_text_and_unfinished_thinking_do_not_go_back():
 
 
 async def test_an_empty_reply_is_left_out_of_the_history():
-    _, _, provider = await play(Anthropic, Reply("5"), prompt=[QUESTION, vf.AssistantMessage(), QUESTION])
+    _, _, provider = await play(
+        Anthropic, Reply("5"), prompt=[QUESTION, vf.AssistantMessage(), QUESTION], sampling=UNCACHED
+    )
     assert provider.history == [{"role": "user", "content": [text("2 + 3?")] * 2}]
 
 

@@ -6,6 +6,7 @@ import gzip
 import json
 import ssl
 import sys
+import types
 import zlib
 
 import pytest
@@ -134,7 +135,7 @@ def hang_up_on(endpoint_of, numbers, after=0.0):
 
 
 async def test_a_connection_that_closes_as_it_is_reused_uses_up_no_retry(serve, monkeypatch):
-    monkeypatch.setattr("vfnb.models.http._CLOSING_SECONDS", 60)
+    monkeypatch.setattr("vfnb.models.transport._CLOSING_SECONDS", 60)
     endpoint = serve(hang_up_on(lambda: endpoint, {2}))
     run = await ENV.run(vf.Model("m", base_url=endpoint.url, retries=0), concurrency=1)
     assert (run.summary().scored, len(run.calls), len(endpoint.bodies)) == (2, 3, 3)
@@ -144,7 +145,7 @@ async def test_a_connection_that_closes_as_it_is_reused_uses_up_no_retry(serve, 
     ("numbers", "after", "requests"), [({1}, 0, 2), ({2}, 0.1, 2), ({2, 3}, 0, 3)], ids=["new", "late", "twice"]
 )
 async def test_any_other_hang_up_is_a_failed_call(serve, monkeypatch, numbers, after, requests):
-    monkeypatch.setattr("vfnb.models.http._CLOSING_SECONDS", after / 2 or 60)
+    monkeypatch.setattr("vfnb.models.transport._CLOSING_SECONDS", after / 2 or 60)
     endpoint = serve(hang_up_on(lambda: endpoint, numbers, after))
     run = await ENV.run(vf.Model("m", base_url=endpoint.url, retries=0), concurrency=1)
     assert (run.summary().failed, len(endpoint.bodies)) == (1, requests)
@@ -156,8 +157,8 @@ async def test_a_silent_generation_outlasts_every_short_timeout(serve, monkeypat
         await asyncio.sleep(0.6)
         return solve(body)
 
-    monkeypatch.setattr("vfnb.models.http._CONNECT_SECONDS", 0.2)
-    monkeypatch.setattr("vfnb.models.http._KEEP_ALIVE_SECONDS", 0.1)
+    monkeypatch.setattr("vfnb.models.transport._CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr("vfnb.models.transport._KEEP_ALIVE_SECONDS", 0.1)
     run = await ENV.run(vf.Model("m", base_url=serve(respond).url))
     assert (run.summary().mean, len(run.calls)) == (1, 2)
 
@@ -183,3 +184,14 @@ async def test_a_connect_timeout_does_not_show_a_key_in_the_query(monkeypatch, p
     with pytest.raises(vf.EndpointError, match="Cannot connect") as raised:
         await ENV.run(vf.Model("m", base_url="http://127.0.0.1:1/v1?code=hush%2Bhush%3D%3D", retries=0))
     assert "hush" not in str(raised.value)
+
+
+async def test_off_linux_the_systems_store_is_asked_through_truststore(secure, monkeypatch):
+    """truststore's own Linux side stands in for the others, with the test's authority as the system's."""
+    monkeypatch.setattr("vfnb.models.transport.sys", types.SimpleNamespace(platform="darwin"))
+    model = vf.Model("m", base_url=secure.url)
+    with pytest.raises(vf.EndpointError, match="not trusted"):
+        await ENV.run(model)
+    monkeypatch.setattr(ssl.SSLContext, "set_default_verify_paths", lambda self: self.load_verify_locations("ca.pem"))
+    monkeypatch.setattr(ssl, "create_default_context", None)
+    assert (await ENV.run(model)).summary().mean == 1

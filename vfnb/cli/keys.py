@@ -16,8 +16,8 @@ from vfnb.engine.settings import digest_of
 from vfnb.env import Env
 from vfnb.loading import load_config
 from vfnb.loading.settings import ClientConfig
-from vfnb.models.dialects import client_class
-from vfnb.models.model import Model
+from vfnb.models.address import Address
+from vfnb.models.model import Model, is_claude
 from vfnb.records.config import BaseConfig, RetryConfig, as_config
 from vfnb.records.errors import ConfigError
 from vfnb.support.keys import remember
@@ -73,7 +73,7 @@ class ClientKeys(ClientConfig):
         """A config written for verifiers leaves the URL out to mean its own host, whose key must not go elsewhere."""
         if self.type == "train" or self.dialect == "vllm_tokens":
             raise ConfigError("The train client needs --client.base-url: the address of a vLLM server.")
-        vendor = client_class(self.dialect).vendor.url_variable.removesuffix("_BASE_URL")
+        vendor = Address(self.dialect, is_for_claude=is_claude(name)).vendor.url_variable.removesuffix("_BASE_URL")
         if self.api_key_var not in (None, f"{vendor}_API_KEY") or self.headers or self.headers_from_env:
             raise ConfigError("A key variable or header needs --client.base-url, to say where it may be sent.")
         if not os.environ.get(f"{vendor}_BASE_URL") and ("/" in name or not os.environ.get(f"{vendor}_API_KEY")):

@@ -157,8 +157,8 @@ _OPTIMIZE = f"""\
 Search for a better system prompt with GEPA, then compare it with the starting one
 on tasks that the search never saw. Needs the optimize extra.
 
-  vfnb optimize ./my_env -m gpt-4.1-mini --reflection-model gpt-4.1 --run.name first
-  vfnb optimize @ eval.toml --reflection-model gpt-4.1 --max-rollouts 2000
+  vfnb optimize ./my_env -m MODEL --reflection-model STRONGER_MODEL --run.name first
+  vfnb optimize @ eval.toml --reflection-model STRONGER_MODEL --max-rollouts 2000
 
 tasks:
 {_ENVIRONMENT}{_SELECTION}\

@@ -332,6 +332,31 @@ class Breaker:
 
 
 @dataclass
+class JudgeBreaker:
+    """Finds a judge that has only ever been refused, before more is spent on episodes that it will not score."""
+
+    _have_answered: set[str] = field(default_factory=set)
+    _refused_tasks: defaultdict[str, set[tuple[str, int]]] = field(default_factory=lambda: defaultdict(set))
+
+    def check(self, episode: Episode) -> EndpointError | None:
+        for call in (call for trace in episode.traces for call in trace.info.get("judge_calls", ())):
+            match call:
+                case {"request": {"model": name}, "response": _}:
+                    self._have_answered.add(name)
+                case {"request": {"model": name}, "error": error} if name not in self._have_answered:
+                    is_final = error["type"] == EndpointError.__name__
+                    if is_final or (
+                        error["type"] == ProviderError.__name__ and error["status_code"] in REFUSED_REQUEST
+                    ):
+                        self._refused_tasks[name].add(slot_of(episode)[:2])
+                    if is_final or len(self._refused_tasks[name]) >= _TASKS_REFUSED_BEFORE_ANY_REPLY:
+                        fix = "" if is_final else " Check its sampling settings."
+                        message = f"The judge's model, {name}, has given no reply. {error['message']}{fix}"
+                        return EndpointError(message, error["status_code"])
+        return None
+
+
+@dataclass
 class NewEpisodes(EpisodeSource):
     """The source of a run's episodes: those that it owes, made by `runner`."""
 
@@ -356,6 +381,7 @@ class NewEpisodes(EpisodeSource):
         self._to_play = self.owed - len(self.found.to_rescore)
         self._saved_before = len(self.reused) + len(self.found.to_rescore)
         self._breakers: defaultdict[Model, Breaker] = defaultdict(Breaker)
+        self._judge_breaker = JudgeBreaker()
         self._replies: Counter[str] = Counter()
         self._failed = 0
         self._finished = 0
@@ -381,6 +407,9 @@ class NewEpisodes(EpisodeSource):
         return not self._keepers or self._keepers[self._scheduler.unstarted <= self._to_play].admits(in_flight)
 
     def review(self, episode: Episode) -> bool:
+        if (refusal := self._judge_breaker.check(episode)) and self._scheduler.unstarted:
+            way_on = f"The policy's replies are saved; mend the judge, and {self._how_to_resume}."
+            self._scheduler.halt(EndpointError(f"{refusal} {way_on}", refusal.status_code), None)
         if slot_of(episode) in self.found.to_rescore:
             return True
         self._replies.update(_replies(episode))

@@ -312,7 +312,8 @@ def model_keys(model: Model) -> tuple[Settings, Gaps]:
     described, retries = describe_model(model), spec.retries
     client: Settings = {
         "type": "eval",
-        **{key: described[key] for key in ("base_url", "api_key_var", "headers_from_env", "dialect")},
+        **{key: described[key] for key in ("base_url", "api_key_var", "headers_from_env")},
+        "dialect": spec.address.portable_dialect,
         **{key: described[key] for key in ("tokens", "tokenizer") if key in described},
         "headers": dict.fromkeys(described["header_names"]),
         "stream": spec.stream,

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from vfnb.engine.replay import match_tasks
 from vfnb.models.connection import Connection, FunctionBackend
+from vfnb.models.dialects.base import NO_CONVERSATION, Conversation
 from vfnb.models.model import Model, checked_model, open_connection, sharing_connections
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import RetryConfig
@@ -464,7 +465,9 @@ class _Person(Connection):
         super().__init__(_NAME, FunctionBackend(ask), RetryConfig(), None, None)
         self._ask_person = ask
 
-    async def complete(self, request: Request, calls: list[ModelCall]) -> Response:
+    async def complete(
+        self, request: Request, calls: list[ModelCall], conversation: Conversation = NO_CONVERSATION
+    ) -> Response:
         async def reply(messages: list[Message]) -> AssistantMessage:
             return await self._ask_person(calls, request.tools)
 

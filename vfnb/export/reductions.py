@@ -179,7 +179,7 @@ def _model(writer: "Writer", model: vf.Model) -> Code:
         "api_key_var": address.api_key_var,
         "headers": _variables(writer, address.headers, owner) or None,
         "headers_from_env": dict(address.headers_from_env) or None,
-        "dialect": address.dialect,
+        "dialect": address.chosen_dialect,
         "retries": spec.retries if spec.retries.model_fields_set else None,
         "requests_per_minute": spec.pace and round(60 / spec.pace.interval, 9),
     }

@@ -171,7 +171,7 @@ class ClientConfig(BaseConfig):
     api_key_var: str | None = None
     headers: dict[str, str] = Field(default_factory=dict)
     headers_from_env: dict[str, str] = Field(default_factory=dict)
-    dialect: DialectName = "chat_completions"
+    dialect: DialectName | None = None
     stream: bool = False
     timeout: Timeouts = Timeouts()
     retries: Retries = RetryConfig()

@@ -16,12 +16,13 @@ from vfnb.support.keys import remember
 class Address:
     """An endpoint's URL, key and headers as the user gave them. Variables are read when a run starts, not before."""
 
-    dialect: str
+    chosen_dialect: str | None
     base_url: str | None = None
     api_key: str | None = None
     api_key_var: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     headers_from_env: Mapping[str, str] = field(default_factory=dict)
+    is_for_claude: bool = False
 
     def __post_init__(self) -> None:
         if self.api_key is not None and self.api_key_var is not None:
@@ -35,6 +36,17 @@ class Address:
         if self.base_url is not None:
             _check_url(self.base_url, "base_url")
         remember(self.api_key, *self.headers.values())
+
+    @property
+    def dialect(self) -> str:
+        """A Claude model is Anthropic's, unless a URL names a gateway that serves it."""
+        is_anthropics = self.is_for_claude and not (self.base_url or os.environ.get(OPENAI.url_variable))
+        return self.chosen_dialect or ("anthropic_messages" if is_anthropics else "chat_completions")
+
+    @property
+    def portable_dialect(self) -> str | None:
+        """The `dialect=` for a Model that is given this one's URL: None where that would find out the same."""
+        return self.chosen_dialect or (None if self.dialect == "chat_completions" else self.dialect)
 
     @property
     def vendor(self) -> Vendor:

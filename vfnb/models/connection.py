@@ -7,13 +7,15 @@ import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import Field
 
+from vfnb.models.dialects.base import NO_CONVERSATION, Conversation
 from vfnb.models.journal import journal_for_a_stray_call, slot_journal
-from vfnb.records.calls import ModelCall, Request, Response, Span, Usage
+from vfnb.records.calls import CacheWriteUsage, ModelCall, Request, Response, Span, Usage
 from vfnb.records.config import BaseConfig, RetryConfig, grant_retry, rule_for
 from vfnb.records.errors import (
     ContextLengthError,
@@ -46,6 +48,12 @@ _GAIN_PER_SUCCESS_IN_A_ROW = 0.01
 
 MAX_REPLY_CHARACTERS = 16_000_000
 
+# What Anthropic charges to write a token to its cache, for 5 minutes and for an hour, in input prices.
+_CACHE_WRITE, _CACHE_WRITE_FOR_AN_HOUR = 1.25, 2.0
+
+current_conversation: ContextVar[Conversation] = ContextVar("current_conversation", default=NO_CONVERSATION)
+"""That of the request that a backend is being asked."""
+
 
 class Unreachable(ProviderError):
     """A failure to connect to the endpoint."""
@@ -77,6 +85,9 @@ class Backend(ABC):
 
     async def open(self, tools: Sequence[Tool], sampling: dict[str, Any]) -> None:  # noqa: B027
         """Get ready, and raise ConfigError if requests with these tools or settings could not be honoured."""
+
+    def endpoint_for(self, request: Request) -> str | None:
+        return self.endpoint
 
     @abstractmethod
     async def complete(self, request: Request) -> Response:
@@ -122,7 +133,9 @@ def _as_message(result: Any) -> AssistantMessage:
 
 
 class Prices(BaseConfig):
-    """Prices per million tokens, for an endpoint that does not report cost. Cache reads default to the input price.
+    """Prices per million tokens, for an endpoint that does not report cost.
+
+    Cache reads default to the input price, and cache writes to 1.25 times that. A write for an hour costs 1.6 writes.
 
     >>> Prices(input=0.40, output=1.60, cached_input=0.10)
     """
@@ -130,11 +143,17 @@ class Prices(BaseConfig):
     input: float = Field(ge=0, allow_inf_nan=False)
     output: float = Field(ge=0, allow_inf_nan=False)
     cached_input: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    cache_write: float | None = Field(default=None, ge=0, allow_inf_nan=False)
 
 
 def _cost(usage: Usage, prices: Prices) -> float:
     cached = (usage.cached_input_tokens or 0) * (prices.input if prices.cached_input is None else prices.cached_input)
-    return (usage.prompt_tokens * prices.input + cached + usage.completion_tokens * prices.output) / 1e6
+    cost = usage.prompt_tokens * prices.input + cached + usage.completion_tokens * prices.output
+    if type(usage) is CacheWriteUsage:
+        write = prices.input * _CACHE_WRITE if prices.cache_write is None else prices.cache_write
+        cost += usage.written * (write - prices.input)
+        cost += usage.written_for_an_hour * write * (_CACHE_WRITE_FOR_AN_HOUR / _CACHE_WRITE - 1)
+    return cost / 1e6
 
 
 def _is_a_count(usage: Usage) -> bool:
@@ -179,7 +198,8 @@ class CallRetries:
     ) -> bool:
         if rule_for(self.config, record) is not None:
             return grant_retry(self.config, record, self._used)
-        if isinstance(error, EndpointError | ContextLengthError) or not is_transient_status(error.status_code or 0):
+        may_pass = is_transient_status(error.status_code or 0) if error.should_retry is None else error.should_retry
+        if isinstance(error, EndpointError | ContextLengthError) or not may_pass:
             return False
         if "max_retries" in self.config.model_fields_set:
             return grant_retry(self.config, record, self._used)
@@ -259,11 +279,14 @@ class Connection:
         self._prices = prices
         self._throttle = Throttle(pace)
 
-    async def complete(self, request: Request, calls: list[ModelCall]) -> Response:
+    async def complete(
+        self, request: Request, calls: list[ModelCall], conversation: Conversation = NO_CONVERSATION
+    ) -> Response:
         """Get a reply, from the journal if it has one. Every attempt is appended to `calls`, the good one last."""
         journal = slot_journal.get()
         if journal and journal.has_replies and (saved := await journal.take(self.identity, request, calls)):
             return saved
+        current_conversation.set(conversation)
         retries = CallRetries(self._retries)
         while True:
             await self._throttle.acquire()
@@ -307,11 +330,15 @@ class Connection:
         except Exception as error:
             note_user_error(error)
             raise ProviderError(f"model {self.name}: {describe(error)}") from error
+        finally:
+            call.endpoint = self.backend.endpoint_for(request)
         if response.usage and not _is_a_count(response.usage):
             response.usage = None
+        if self._prices and response.usage and response.usage.cost is None:
+            response.usage.cost = _cost(response.usage, self._prices)
+        if type(response.usage) is CacheWriteUsage:
+            response.usage = Usage(**dict(response.usage))
         call.finish_reason, call.usage = response.finish_reason, response.usage
-        if self._prices and call.usage and call.usage.cost is None:
-            call.usage.cost = _cost(call.usage, self._prices)
         call.time.end, message = time.time(), response.message
         size = len(message.content or "") + len(message.reasoning_content or "")
         is_too_long = size + sum(len(item.arguments) for item in message.tool_calls or ()) > MAX_REPLY_CHARACTERS

@@ -54,7 +54,8 @@ class ModelSpec:
 class Model(Shown):
     """A model behind an OpenAI-compatible or Anthropic endpoint. See also `Model.local` and `Model.from_function`.
 
-    >>> Model("gpt-4.1-mini")  # OPENAI_API_KEY, and OPENAI_BASE_URL if it is set
+    >>> Model("gpt-6-luna")  # OPENAI_API_KEY, and OPENAI_BASE_URL if it is set
+    >>> Model("claude-sonnet-5-6")  # ANTHROPIC_API_KEY
     >>> Model("Qwen/Qwen3-8B", base_url="http://localhost:8000/v1", sampling={"temperature": 0.7})
 
     Args:
@@ -65,7 +66,8 @@ class Model(Shown):
             They override `headers`, whatever the letter case.
         sampling: Sent with each request: temperature, max_tokens, and any other key that the server takes.
         client: Your own `AsyncOpenAI` or `AsyncAzureOpenAI`, or a function that makes one.
-        dialect: The API that the endpoint speaks. Write `sampling` in chat completions' terms for all of them.
+        dialect: The API that the endpoint speaks, found out if you leave it out. Write `sampling` in chat
+            completions' terms for all of them.
         stream: Ask for replies as streams, for an endpoint that drops a long silent call. Each is read to its end.
         timeout: Seconds of silence after which a call is given up and retried; 0 means never.
         retries: A number or a RetryConfig, in place of the automatic retries of a failed call.
@@ -87,7 +89,7 @@ class Model(Shown):
         headers_from_env: Mapping[str, str] | None = None,
         sampling: Mapping[str, Any] | None = None,
         client: Any = None,
-        dialect: DialectName = "chat_completions",
+        dialect: DialectName | None = None,
         stream: bool = False,
         timeout: float = 3600.0,
         retries: int | RetryConfig | Mapping[str, Any] | None = None,
@@ -97,17 +99,24 @@ class Model(Shown):
         tokenizer: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
-            raise ConfigError('A Model needs a name, as in vf.Model("gpt-4.1-mini"). For a function use from_function.')
-        if dialect not in get_args(DialectName):
+            raise ConfigError(
+                "A Model needs a name, as its provider or server gives it. For a function use from_function."
+            )
+        if dialect not in (None, *get_args(DialectName)):
             raise ConfigError(f"dialect must be one of {', '.join(get_args(DialectName))}, not {dialect!r}.")
-        address = Address(dialect, base_url, api_key, api_key_var, dict(headers or {}), dict(headers_from_env or {}))
+        # Only chat completions gives token ids.
+        dialect = dialect or ("chat_completions" if tokens else None)
+        is_for_claude = client is None and is_claude(name)
+        address = Address(
+            dialect, base_url, api_key, api_key_var, dict(headers or {}), dict(headers_from_env or {}), is_for_claude
+        )
         if client is not None and (base_url or api_key or api_key_var or address.vendor != OPENAI):
             raise ConfigError("A client has its own base_url and key, and speaks OpenAI's dialects. Set them on it.")
         if not (isinstance(timeout, Real) and timeout >= 0):
             raise ConfigError(f"timeout is a number of seconds, or 0 for no limit, not {timeout!r}.")
         if requests_per_minute is not None and not (isinstance(requests_per_minute, Real) and requests_per_minute > 0):
             raise ConfigError(f"requests_per_minute is a number above 0, not {requests_per_minute!r}.")
-        _check_token_settings(dialect, tokens, tokenizer, stream, base_url)
+        _check_token_settings(address.dialect, tokens, tokenizer, stream, base_url)
         self.name: str = name
         self.sampling: dict[str, Any] = merge_sampling(sampling)
         self._spec: ModelSpec = ModelSpec(
@@ -189,6 +198,10 @@ class Model(Shown):
         settings = "".join(f", {key}={value!r}" for key, value in self.sampling.items())
         place = PLACES.get(self._spec.kind) or f"at {describe_model(self)['base_url'] or 'your client'}"
         return printable(f"<Model {self.name} {place}{settings}>")
+
+
+def is_claude(name: str) -> bool:
+    return name.startswith("claude-")
 
 
 def spec_of(model: Model) -> ModelSpec:

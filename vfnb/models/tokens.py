@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from vfnb.models.address import Address
-from vfnb.models.dialects.base import DialectClient, Json, broken_off, finish_reason
-from vfnb.models.http import HttpBackend, PooledTransport, parse_reply
+from vfnb.models.dialects.base import Conversation, DialectClient, Json, broken_off, finish_reason
+from vfnb.models.http import HttpBackend, parse_reply
 from vfnb.models.local.hub import delay_exit, find_checkpoint, in_stoppable_thread
 from vfnb.models.local.renderer import Renderer
+from vfnb.models.transport import PooledTransport
 from vfnb.records.calls import Request, Response, Usage
 from vfnb.records.errors import ConfigError, EndpointError, ProviderError
 from vfnb.records.graph import TokenResponse, Tokens
@@ -72,8 +73,7 @@ class ChatTokensBackend(HttpBackend):
         return (await self._ask("/tokenize", body))["tokens"]
 
     async def _ask(self, path: str, body: Json | None = None) -> Any:
-        answer = await self._transport.send(self._address.route(path, at_root=True), body)
-        return parse_reply(answer.body)
+        return parse_reply((await self._send_beside(path, body)).body)
 
 
 class _GenerateClient(DialectClient):
@@ -81,7 +81,7 @@ class _GenerateClient(DialectClient):
 
     path = "/inference/v1/generate"
 
-    def _body(self, request: Request, stream: bool) -> Json:
+    def _body(self, request: Request, stream: bool, conversation: Conversation) -> Json:
         return request.sampling
 
     def decode(self, payload: Json) -> Response:

@@ -52,6 +52,14 @@ class Usage(BaseModel):
         return self.input_tokens + self.completion_tokens
 
 
+class CacheWriteUsage(Usage):
+    """A Usage on its way to being priced, with how many of its `prompt_tokens` the provider wrote to its cache."""
+
+    written: int
+    written_for_an_hour: int = 0
+    """Of `written`."""
+
+
 def sum_usage(usages: Iterable[Usage | None]) -> Usage | None:
     """The total. A field is None only if no item reports it, and so is the whole."""
     reported = [usage for usage in usages if usage is not None]

@@ -1,5 +1,6 @@
 """Settings that are plain data: the base class, retry rules and sampling."""
 
+import functools
 import json
 import re
 import tomllib
@@ -192,11 +193,27 @@ def merge_sampling(*layers: Mapping[str, Any] | None) -> dict[str, Any]:
     return {key: _sampling_value(key, value) for key, value in merged.items() if value is not None}
 
 
+@functools.lru_cache(maxsize=64)
+def _response_format(schema: type[BaseModel]) -> dict[str, Any]:
+    strict = json.loads(json.dumps(schema.model_json_schema()), object_hook=_closed)
+    name = re.sub(r"[^\w-]", "_", schema.__name__)
+    return {"type": "json_schema", "json_schema": {"name": name, "schema": strict, "strict": True}}
+
+
+def _closed(node: dict[str, Any]) -> dict[str, Any]:
+    """Strict mode wants every object of a schema closed, with all its properties required."""
+    if node.get("type") == "object" and "properties" in node:
+        node |= {"additionalProperties": False, "required": list(node["properties"])}
+    return {key: value for key, value in node.items() if (key, value) != ("default", None)}
+
+
 def _sampling_value(key: str, value: Any) -> Any:
     name = str(key).lower().replace("-", "_")
     if _NOT_SAMPLING_KEY.fullmatch(name) and (key, value) != ("n", 1):
         advice = next(text for pattern, text in _NOT_SAMPLING.items() if re.fullmatch(pattern, name))
         raise ConfigError(f"{key!r} is not a sampling setting. {advice}")
+    if key == "response_format" and isinstance(value, type) and issubclass(value, BaseModel):
+        value = _response_format(value)
     try:
         # A sweep over np.linspace gives numpy scalars.
         value = json.loads(json.dumps(value, allow_nan=False, default=lambda item: item.tolist()))

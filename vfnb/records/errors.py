@@ -149,6 +149,8 @@ class ProviderError(RolloutError):
     """A model call failed. `status_code` is the server's, or 502 (malformed), 503 (connection) or 504 (timeout)."""
 
     stop_condition = "provider_error"
+    should_retry: bool | None = None
+    """The server's `x-should-retry` header, which outranks the status."""
 
     def __init__(self, message: str, status_code: int | None = None, retry_after: float | None = None) -> None:
         super().__init__(redact(message))

@@ -189,7 +189,7 @@ class Agent:
     A task is a Task, a prompt, a list of messages, or a dict of fields. What goes wrong in an attempt is recorded
     on its trace, not raised. The traces of an Agent that you make yourself are not saved.
 
-    >>> agent = vf.Agent(vf.Model("gpt-4.1-mini"), tools=[search], max_turns=5)
+    >>> agent = vf.Agent(model, tools=[search], max_turns=5)
     >>> trace = await agent.run("Who wrote Middlemarch?")
 
     Args:

@@ -273,7 +273,7 @@ class Role(AgentConfig):
 
     >>> class Review(vf.Flow):
     ...     author = vf.Role(max_turns=4)
-    ...     critic = vf.Role(model=vf.Model("gpt-4.1"), system_prompt="Find the flaw.", trainable=False)
+    ...     critic = vf.Role(model=stronger_model, system_prompt="Find the flaw.", trainable=False)
     """
 
     model: Model | None = None

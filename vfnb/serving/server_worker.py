@@ -206,7 +206,7 @@ def options_of(model: Model) -> dict[str, Any]:
     """A Model's options that hold no secret, as `Model` takes them."""
     spec = spec_of(model)
     return {
-        "dialect": spec.address.dialect,
+        "dialect": spec.address.portable_dialect,
         "stream": spec.stream,
         "timeout": spec.timeout,
         "retries": spec.retries.model_dump(exclude_unset=True),

@@ -156,7 +156,7 @@ class Judge(Generic[ParsedT, ConfigT]):
         model = _model_of(self.config)
         sent = [UserMessage(content=messages)] if isinstance(messages, str) else parse_messages(messages)
         own = self.config.sampling.model_dump(exclude_none=True)
-        shape = {"response_format": _format_of(schema)} if schema else None
+        shape = {"response_format": schema} if schema else None
         sampling = merge_sampling(model.sampling, own, sampling, shape)
         request = Request(messages=list(sent), sampling=sampling)
 
@@ -422,20 +422,6 @@ def _model_of(config: JudgeConfig) -> Model:
 def _shared_model(settings: str) -> Model:
     """Rewards often make their judge anew for each call, and a run opens a connection for each Model."""
     return model_from(*json.loads(settings))
-
-
-@functools.lru_cache(maxsize=64)
-def _format_of(schema: type[BaseModel]) -> dict[str, Any]:
-    strict = json.loads(json.dumps(schema.model_json_schema()), object_hook=_closed)
-    name = re.sub(r"[^\w-]", "_", schema.__name__)
-    return {"type": "json_schema", "json_schema": {"name": name, "schema": strict, "strict": True}}
-
-
-def _closed(node: dict[str, Any]) -> dict[str, Any]:
-    """Strict mode wants every object of a schema closed, with all its properties required."""
-    if node.get("type") == "object" and "properties" in node:
-        node |= {"additionalProperties": False, "required": list(node["properties"])}
-    return {key: value for key, value in node.items() if (key, value) != ("default", None)}
 
 
 def _case(judge: ReferenceJudge | RubricJudge, task: TaskData, trace: Trace) -> dict[str, str]:

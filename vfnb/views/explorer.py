@@ -22,7 +22,7 @@ from vfnb.views import html
 from vfnb.views.cards.run import dotted, histogram, line_end, status_stats
 from vfnb.views.cards.transcript import episode_card, fields_of
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.progress import button
+from vfnb.views.live.progress import button, widget_view
 
 PAGE = 10
 
@@ -168,11 +168,13 @@ class Browser(widgets.VBox):  # type: ignore[misc]
         self._counter.value = html.root(tag("div.dim.counter", place))
         self.show_detail()
 
+    _ipython_display_ = None  # That of ipywidgets 7 would be used in place of the method below.
+
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """The widget and a still picture, for wherever a saved notebook is read without its kernel."""
         lines = "\n".join([self.heading, *(label for label, _ in self._list.options)])
         still = html.style() + self._glance.value + html.root(html.card(html.text_block(lines, code=True)))
-        return {**super()._repr_mimebundle_(**options), "text/html": still, "text/plain": repr(self)}
+        return {**widget_view(self), "text/html": still, "text/plain": repr(self)}
 
     def __repr__(self) -> str:
         return f"<Explorer of {len(self._matches):,} {self.noun}; run this cell in a notebook to use it>"

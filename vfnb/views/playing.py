@@ -26,7 +26,7 @@ from vfnb.views import html
 from vfnb.views.cards import transcript
 from vfnb.views.cards.run import dotted
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.progress import button, close_widgets
+from vfnb.views.live.progress import button, close_widgets, widget_view
 
 T = TypeVar("T")
 
@@ -333,10 +333,12 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         except Exception as error:
             self._complain(error)
 
+    _ipython_display_ = None  # That of ipywidgets 7 would be used in place of the method below.
+
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
         """The widget and a still picture, for wherever a saved notebook is read without its kernel."""
         concurrent.futures.wait([self._first_picture], timeout=0.5)
-        live = super()._repr_mimebundle_(**options) if self in _open else {}
+        live = widget_view(self) if self in _open else {}
         return {**live, "text/html": html.style() + self._board.value, "text/plain": repr(self)}
 
     def __repr__(self) -> str:

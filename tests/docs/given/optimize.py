@@ -6,7 +6,7 @@ BETTER = "Give only the number."
 
 
 def respond(body):
-    if body["model"] == "gpt-4.1":
+    if body["model"] == "gpt-6.2-sol":
         return f"```\n{BETTER}\n```"
     return solve(body) if body["messages"][0]["content"] == BETTER else "Let me think."
 

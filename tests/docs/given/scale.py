@@ -5,7 +5,7 @@ from tests.endpoint import sums
 from tests.support import correct
 
 env = vf.Env(sums(2), rewards=[correct], metrics={"pid": lambda reply: os.getpid()})
-model = vf.Model("gpt-4.1-mini")
+model = vf.Model("gpt-6-luna")
 
 
 def check(page):

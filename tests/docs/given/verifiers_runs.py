@@ -10,7 +10,7 @@ def load():
     return vf.Env(rows, rewards=[vf.graders.exact])
 """
 
-folder([single(0, "1"), single(1, "wrong", {"exact": 0.5})], "sums--gpt-4.1-mini--null--1a2b3c4d")
+folder([single(0, "1"), single(1, "wrong", {"exact": 0.5})], "sums--gpt-6-luna--null--1a2b3c4d")
 Path("sums.py").write_text(PACKAGE, encoding="utf-8")
 
 

@@ -3,11 +3,15 @@
 import base64
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import unquote_to_bytes
 
 from vfnb.models.dialects.base import (
+    EPHEMERAL,
     Asked,
+    CacheMark,
+    Conversation,
     DialectClient,
     DialectServer,
     Json,
@@ -28,14 +32,17 @@ from vfnb.models.dialects.base import (
     read_content,
     receipt_state,
     refuse_keys,
+    rejects,
     reported_cost,
     server_event,
     stop_strings,
     type_of,
     user_or_system_message,
+    with_cache_writes,
     without_nulls,
 )
 from vfnb.records.calls import Request, Response, Usage
+from vfnb.records.errors import ProviderError
 from vfnb.records.messages import (
     AssistantMessage,
     Content,
@@ -49,6 +56,7 @@ from vfnb.records.messages import (
 # The API requires a cap. This one leaves room for thinking, and Anthropic's SDK allows it without streaming.
 _MAX_TOKENS = 16_384
 _THINKING_TYPES = ("thinking", "redacted_thinking")
+_BAD_SIGNATURE = re.compile(r"messages\.(\d+)\.content\.\d+: Invalid `(signature|data)` in `\w*thinking` block")
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -68,24 +76,68 @@ class Client(DialectClient):
     path = "/messages"
     vendor = Vendor("https://api.anthropic.com/v1", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", version="/v1")
 
+    _takes_marks = True
+
+    def __init__(self, model: str = "", host: str = "") -> None:
+        super().__init__(model, host)
+        self._stale_thinking: set[int] = set()
+
     def headers(self, api_key: str | None) -> dict[str, str]:
         # The version after this one refuses temperature, top_p and top_k.
         headers = {"anthropic-version": "2023-06-01"} | ({"x-api-key": api_key} if api_key else {})
         # Anthropic reads either header, but the servers that imitate it may read only one.
         return headers if self.host == "api.anthropic.com" else headers | super().headers(api_key)
 
-    def _body(self, request: Request, stream: bool) -> Json:
-        opening = list(itertools.takewhile(lambda message: message.role == "system", request.messages))
-        system = [block for message in opening for block in _write_message(message)]
+    def _body(self, request: Request, stream: bool, conversation: Conversation) -> Json:
+        written = [_write_message(message) for message in request.messages]
+        if self._stale_thinking:
+            written = [[block for block in blocks if not self._is_stale(block)] for blocks in written]
+        for mark in self._marks(request, conversation):
+            if mark.message is not None:
+                _put_mark(written[mark.message], mark)
+        opening = len(list(itertools.takewhile(lambda message: message.role == "system", request.messages)))
+        system = [block for blocks in written[:opening] for block in blocks]
         turns: list[Json] = []
-        for message in request.messages[len(opening) :]:
-            role, blocks = "user" if message.role == "tool" else message.role, _write_message(message)
+        for message, blocks in zip(request.messages[opening:], written[opening:], strict=True):
+            role = "user" if message.role == "tool" else message.role
             # The results of one turn's calls must be in one message, and no message may be empty.
             if turns and turns[-1]["role"] == role:
                 turns[-1]["content"] += blocks
             elif blocks or role == "user":
                 turns.append({"role": role, "content": blocks})
         return without_nulls({"system": system or None, "messages": turns}) | _write_sampling(request.sampling)
+
+    def _marks(self, request: Request, conversation: Conversation) -> Sequence[CacheMark]:
+        if not self._takes_marks or "cache_control" in request.sampling:
+            return ()
+        if conversation.marks or not conversation.goes_on:
+            return conversation.marks
+        # The cache is searched only 20 blocks back from a mark, so the end of the request before gets one too.
+        ends = [i - 1 for i, message in enumerate(request.messages) if i and message.role == "assistant"]
+        return [CacheMark(end, -1, EPHEMERAL) for end in (*ends[-1:], len(request.messages) - 1)]
+
+    def _tools(self, request: Request, conversation: Conversation) -> list[Json]:
+        tools = super()._tools(request, conversation)
+        for mark in self._marks(request, conversation):
+            if mark.message is None:
+                _put_mark(tools, mark)
+        return tools
+
+    def _is_stale(self, block: Json) -> bool:
+        return block["type"] in _THINKING_TYPES and _signature(block) in self._stale_thinking
+
+    def adapt(self, refused: Json, error: ProviderError) -> bool:
+        # A signature covers all that came before it. So after a compaction or a rewrite, no later one holds either.
+        if found := _BAD_SIGNATURE.search(str(error)):
+            blocks = [block for turn in refused["messages"][int(found[1]) :] for block in turn["content"]]
+            stale = {_signature(block) for block in of_type(blocks, *_THINKING_TYPES)}
+            self._stale_thinking |= stale
+            return bool(stale)
+        if rejects(error, "cache_control"):
+            self._takes_marks = False
+            blocks = [block for turn in refused["messages"] for block in turn["content"]]
+            return any("cache_control" in item for item in (*blocks, *refused.get("tools", ())))
+        return False
 
     def _tool(self, tool: Tool) -> Json:
         schema = {"type": "object", **tool.parameters}
@@ -121,6 +173,18 @@ class Client(DialectClient):
         if "stop_reason" not in message:
             raise broken_off("the stream ended before the reply did")
         return message | {"content": [_join_block(*blocks[index]) for index in sorted(blocks)], "usage": usage}
+
+
+def _signature(thinking: Json) -> int:
+    """A hash, since signatures are long and a run may meet many."""
+    return hash(thinking.get("signature") or thinking.get("data"))
+
+
+def _put_mark(items: list[Json], mark: CacheMark) -> None:
+    position = min(mark.position, len(items) - 1)
+    if items and items[position].get("type") not in _THINKING_TYPES:
+        # A new dict, because a reply's blocks are those of its trace.
+        items[position] = items[position] | {"cache_control": mark.control}
 
 
 def _join_block(start: Json, deltas: list[Json]) -> Json:
@@ -238,6 +302,8 @@ def _read_usage(usage: Json | None) -> Usage | None:
         reasoning_tokens=(usage.get("output_tokens_details") or {}).get("thinking_tokens"),
         cost=reported_cost(usage),
     )
+    for_an_hour = (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens")
+    counted = with_cache_writes(counted, usage.get("cache_creation_input_tokens"), for_an_hour)
     return counted if counted.input_tokens else None
 
 
@@ -253,9 +319,10 @@ class Server(DialectServer):
         choice = body.get("tool_choice") or {"type": "auto"}
         form = (body.get("output_config") or {}).get("format") or body.get("output_format")
         schema = form and {"type": "json_schema", "json_schema": {"name": "reply", "schema": form["schema"]}}
-        return asked(
+        read = [pair for item in [*system, *body["messages"]] for pair in self._messages(item)]
+        parsed = asked(
             body,
-            [message for item in [*system, *body["messages"]] for message in self._messages(item)],
+            [message for message, _ in read],
             [
                 function_tool(tool.get("type"), tool, "input_schema", (None, "custom"))
                 for tool in body.get("tools") or ()
@@ -268,8 +335,17 @@ class Server(DialectServer):
             response_format=schema,
             stop=list(body.get("stop_sequences") or ()),
         )
+        marked = [(None, body.get("tools") or []), *enumerate(blocks for _, blocks in read), (len(read) - 1, [body])]
+        parsed.cache_marks = [
+            CacheMark(index, -1 if item is items[-1] else position, item["cache_control"])
+            for index, items in marked
+            for position, item in enumerate(items)
+            if item.get("cache_control")
+        ]
+        return parsed
 
-    def _messages(self, item: Json) -> Iterator[Message]:
+    def _messages(self, item: Json) -> Iterator[tuple[Message, list[Json]]]:
+        """Each with the blocks that it was read from."""
         role, content = item["role"], item["content"]
         blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
         if role == "assistant":
@@ -277,13 +353,14 @@ class Server(DialectServer):
                 if block["type"] not in ("text", "thinking", "tool_use"):
                     raise cannot_carry(f"content of type {block['type']!r}")
             state = receipt_state(block.get("signature") for block in of_type(blocks, "thinking"))
-            yield _read_reply(blocks, _text(blocks), state)
+            yield _read_reply(blocks, _text(blocks), state), blocks
         else:
             for is_result, group in itertools.groupby(blocks, lambda block: block["type"] == "tool_result"):
+                alike = list(group)
                 if is_result:
-                    yield from map(self._result, group)
+                    yield from ((self._result(block), [block]) for block in alike)
                 else:
-                    yield user_or_system_message(role, group)
+                    yield user_or_system_message(role, alike), alike
 
     def _result(self, block: Json) -> ToolMessage:
         content = read_content(block.get("content"))

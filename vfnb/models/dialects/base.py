@@ -3,13 +3,13 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import pydantic_core
 
-from vfnb.records.calls import FinishReason, Request, Response, Usage
+from vfnb.records.calls import CacheWriteUsage, FinishReason, Request, Response, Usage
 from vfnb.records.errors import ProviderError
 from vfnb.records.messages import (
     AssistantMessage,
@@ -55,6 +55,32 @@ class Vendor(NamedTuple):
 OPENAI: Vendor = Vendor("https://api.openai.com/v1", "OPENAI_BASE_URL", "OPENAI_API_KEY")
 
 
+EPHEMERAL = {"type": "ephemeral"}
+
+
+class CacheMark(NamedTuple):
+    """A place up to which a prompt is to be cached."""
+
+    message: int | None
+    """None for the tools."""
+    position: int
+    """Of the block in that message, or of the tool. -1 is the last."""
+    control: Json
+
+
+class Conversation(NamedTuple):
+    """What a provider's cache needs to know of the conversation that a request belongs to."""
+
+    id: str | None = None
+    goes_on: bool = False
+    """Whether a later request is likely to start as this one does."""
+    marks: Sequence[CacheMark] = ()
+    """An agent program's own."""
+
+
+NO_CONVERSATION = Conversation()
+
+
 @dataclass
 class DialectClient(ABC):
     """The calling side of an API: writes one run's requests, and reads the replies.
@@ -72,10 +98,12 @@ class DialectClient(ABC):
     def headers(self, api_key: str | None) -> dict[str, str]:
         return {"authorization": f"Bearer {api_key}"} if api_key else {}
 
-    def encode(self, request: Request, stream: bool) -> Json:
-        body = {"model": self.model, **self._body(request, stream)}
+    def encode(self, request: Request, stream: bool, conversation: Conversation = NO_CONVERSATION) -> Json:
+        body = {"model": self.model, **self._body(request, stream, conversation)}
+        if body.get("cache_control") is False:
+            del body["cache_control"]
         if request.tools:
-            body["tools"] = [self._tool(tool) for tool in request.tools]
+            body["tools"] = self._tools(request, conversation)
         else:
             # Servers refuse these with no tools, and a run's sampling also reaches the roles that have none.
             body.pop("tool_choice", None)
@@ -85,8 +113,11 @@ class DialectClient(ABC):
         return body
 
     @abstractmethod
-    def _body(self, request: Request, stream: bool) -> Json:
+    def _body(self, request: Request, stream: bool, conversation: Conversation) -> Json:
         """The messages and the sampling, which comes in chat completions' terms."""
+
+    def _tools(self, request: Request, conversation: Conversation) -> list[Json]:
+        return [self._tool(tool) for tool in request.tools]
 
     def _tool(self, tool: Tool) -> Json:
         return {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
@@ -140,6 +171,7 @@ class Asked:
     request: Request
     left_out: list[str]
     takes_reasoning: bool
+    cache_marks: Sequence[CacheMark] = ()
 
 
 @dataclass(frozen=True)
@@ -344,19 +376,28 @@ def read_openai_usage(usage: Json | None, input_key: str, output_key: str) -> Us
     if not usage or not usage.get(input_key) or usage.get(output_key) is None:
         return None
     read, written = usage[input_key], usage[output_key]
-    cached = (usage.get(f"{input_key}_details") or {}).get("cached_tokens")
+    details = usage.get(f"{input_key}_details") or {}
+    cached = details.get("cached_tokens")
     reasoning = (usage.get(f"{output_key}_details") or {}).get("reasoning_tokens")
     # Gemini and xAI bill reasoning, and count it in the total, but leave it out of the completion.
     unlisted = (usage.get("total_tokens") or 0) - read - written
     if unlisted > 0 and unlisted != cached and reasoning in (None, unlisted):
         written, reasoning = written + unlisted, unlisted
-    return Usage(
+    counted = Usage(
         prompt_tokens=max(0, read - (cached or 0)),
         completion_tokens=written,
         cached_input_tokens=cached,
         reasoning_tokens=reasoning,
         cost=reported_cost(usage),
     )
+    return with_cache_writes(counted, details.get("cache_write_tokens"))
+
+
+def with_cache_writes(usage: Usage, written: int | None, for_an_hour: int | None = None) -> Usage:
+    if not written:
+        return usage
+    written = max(0, min(written, usage.prompt_tokens))
+    return CacheWriteUsage(**dict(usage), written=written, written_for_an_hour=max(0, min(for_an_hour or 0, written)))
 
 
 def write_openai_usage(usage: Usage, input_key: str, output_key: str) -> Json:
@@ -370,6 +411,14 @@ def write_openai_usage(usage: Usage, input_key: str, output_key: str) -> Json:
 
 
 def reported_cost(usage: Json) -> float | None:
+    """With the user's own key for the provider, OpenRouter's `cost` is only its fee."""
+    cost = _price(usage.get("cost"))
+    if cost is None or not usage.get("is_byok"):
+        return cost
+    upstream = _price((usage.get("cost_details") or {}).get("upstream_inference_cost"))
+    return None if upstream is None else cost + upstream
+
+
+def _price(cost: object) -> float | None:
     """None for what is no price, such as NaN, or so large that a sum of them could overflow."""
-    cost = usage.get("cost")
     return cost if isinstance(cost, int | float) and 0 <= cost < 1e100 else None

@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from vfnb.models.dialects.base import (
+    EPHEMERAL,
     SHAPING,
     Asked,
+    Conversation,
     DialectClient,
     DialectServer,
     Json,
@@ -40,6 +42,8 @@ _DETAIL_TEXT_KEYS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _USAGE_KEYS = ("prompt_tokens", "completion_tokens")
 _CUT = ("length", "max_tokens", "model_length", "content_filter", "repetition")
 _BROKEN_OFF = ("error", "abort", "insufficient_system_resource")
+# DeepSeek and Kimi want the field even on a turn with no reasoning. Their words for that, and what each will take.
+_WANTS_REASONING = {"must be passed back": "", "reasoning_content is missing": " "}
 _WITH_USAGE = {"include_usage": True}
 
 
@@ -51,14 +55,17 @@ class Client(DialectClient):
     # What has been learnt. Reasoning goes back under the name that the server gave it.
     _reasoning_key = _REASONING_KEYS[0]
     _refused_keys: frozenset[str] = frozenset()
-    _needs_reasoning = False
+    _stand_in_for_reasoning: str | None = None
     _images_stay_in_results = False
 
-    def _body(self, request: Request, stream: bool) -> Json:
+    def _body(self, request: Request, stream: bool, conversation: Conversation) -> Json:
         body = {"messages": self.encode_messages(request), **request.sampling}
         # Some servers silently ignore the newer name, but those that dislike the older one say so.
         if "max_tokens" in body and (self.host == "api.openai.com" or "max_tokens" in self._refused_keys):
             body["max_completion_tokens"] = body.pop("max_tokens")
+        # OpenRouter passes this on to Anthropic, which caches nothing unasked.
+        if self.host == "openrouter.ai" and "claude" in self.model and (conversation.goes_on or conversation.marks):
+            body.setdefault("cache_control", EPHEMERAL)
         if stream and "stream_options" not in self._refused_keys:
             body.setdefault("stream_options", _WITH_USAGE)
         return body
@@ -101,8 +108,8 @@ class Client(DialectClient):
         in_state = "thinking" in state or "reasoning_details" in state
         if message.reasoning_content and (has_tools or message.tool_calls) and not in_state:
             encoded[self._reasoning_key] = message.reasoning_content
-        if self._needs_reasoning:
-            encoded["reasoning_content"] = message.reasoning_content or ""
+        if self._stand_in_for_reasoning is not None:
+            encoded["reasoning_content"] = message.reasoning_content or self._stand_in_for_reasoning
         for key in self._refused_keys:
             encoded.pop(key, None)
         return encoded
@@ -112,6 +119,7 @@ class Client(DialectClient):
         replies = [message for message in messages if message["role"] == "assistant"]
         sent_back = [key for key in (*_REASONING_KEYS, *_OPAQUE_KEYS) if any(key in reply for reply in replies)]
         unwanted = [key for key in sent_back if rejects(error, key)]
+        stand_ins = [text for words, text in _WANTS_REASONING.items() if words in said]
         prefers_newer_cap = "max_completion_tokens" in said and "instead" in said
         if "max_tokens" in refused and (prefers_newer_cap or rejects(error, "max_tokens")):
             self._refused_keys |= {"max_tokens"}
@@ -120,9 +128,8 @@ class Client(DialectClient):
             self._refused_keys |= {"stream_options"}
         elif unwanted:
             self._refused_keys |= {unwanted[0]}
-        # DeepSeek wants the field even on a turn in which it did not reason.
-        elif "must be passed back" in said and "reasoning_content" not in self._refused_keys:
-            self._needs_reasoning = True
+        elif stand_ins and "reasoning_content" not in self._refused_keys:
+            self._stand_in_for_reasoning = stand_ins[0]
             return any("reasoning_content" not in reply for reply in replies)
         # Mistral allows no user message there, and takes the images in the result itself.
         elif "role 'user' after role 'tool'" in said and any(isinstance(item, _MovedImages) for item in messages):
@@ -156,9 +163,9 @@ class Client(DialectClient):
 
     def assemble(self, events: Iterable[Json]) -> Json:
         pieces: dict[str, list[Any]] = {}
-        reason = usage = None
+        reason = usage = fingerprint = None
         for event in events:
-            usage = event.get("usage") or usage
+            usage, fingerprint = event.get("usage") or usage, event.get("system_fingerprint") or fingerprint
             for choice in event.get("choices") or ():
                 if choice.get("error"):
                     raise broken_off(choice["error"])
@@ -169,7 +176,8 @@ class Client(DialectClient):
         if reason is None:
             raise broken_off("the stream ended before the reply did")
         message = {key: join(pieces[key]) for key, join in _JOINS.items() if key in pieces}
-        return {"choices": [{"message": message, "finish_reason": reason}], "usage": usage}
+        choice = {"message": message, "finish_reason": reason}
+        return {"choices": [choice], "usage": usage, "system_fingerprint": fingerprint}
 
 
 class _MovedImages(Json):

@@ -6,6 +6,7 @@ from typing import Any
 
 from vfnb.models.dialects.base import (
     Asked,
+    Conversation,
     DialectClient,
     DialectServer,
     Json,
@@ -64,7 +65,7 @@ class Client(DialectClient):
     _encrypts_reasoning = True
     _caps: frozenset[int] = frozenset()
 
-    def _body(self, request: Request, stream: bool) -> Json:
+    def _body(self, request: Request, stream: bool, conversation: Conversation) -> Json:
         body = {"store": False, **_write_sampling(request.sampling)}
         body["input"] = [item for message in request.messages for item in _write_message(message, body["store"])]
         include = [name for name in body.pop("include", ()) if name != _ENCRYPTED_REASONING]

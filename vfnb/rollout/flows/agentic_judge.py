@@ -50,7 +50,7 @@ class AgenticJudge(Flow):
     `judge/<criterion>`. With no usable verdict, the episode is unscored. A replay works from the saved verdicts.
 
     >>> rubric = [{"name": "works", "text": "app.py runs and prints {answer}."}]
-    >>> vf.Env(rows, agent={"harness": "bash"}, flow=vf.AgenticJudge(vf.Model("gpt-4.1"), rubric))
+    >>> vf.Env(rows, agent={"harness": "bash"}, flow=vf.AgenticJudge(judge_model, rubric))
 
     Args:
         judge: Its Model, or the settings of a `vf.Role` that include one.
@@ -76,7 +76,7 @@ class AgenticJudge(Flow):
     ) -> None:
         super().__init__(judge=judge, **settings)
         if self.judge.model is None:
-            raise ConfigError('The judge needs a model of its own, as in vf.AgenticJudge(vf.Model("gpt-4.1")).')
+            raise ConfigError("The judge needs a model of its own, as in vf.AgenticJudge(vf.Model(name)).")
         if self.judge.trainable:
             raise ConfigError("The judge cannot be trainable, since nothing rewards it.")
         prompts.check(hint)

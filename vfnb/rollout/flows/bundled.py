@@ -64,7 +64,7 @@ class RankedBestOfN(BestOfN):
 
     Each gets the reward `judge`: the share of its rivals that it beat, a tie counting half.
 
-    >>> vf.Env(rows, flow=vf.RankedBestOfN(vf.Model("gpt-4.1"), n=4, criterion="Prefer the clearest."))
+    >>> vf.Env(rows, flow=vf.RankedBestOfN(judge_model, n=4, criterion="Prefer the clearest."))
 
     Args:
         task_weight: Multiplies the weights of the Env's own rewards, whose sum is kept as the metric `task_reward`.
@@ -125,7 +125,7 @@ class SimulatedUser(Flow):
     The assistant does not see that prompt. The two talk until the user writes `done_marker` and nothing else, or one
     of them reaches a limit; the user has 8 turns. The assistant gets the metric `user_turns`.
 
-    >>> vf.Env(rows, rewards=[booked], tools=[book], flow=vf.SimulatedUser(user={"model": vf.Model("gpt-4.1")}))
+    >>> vf.Env(rows, rewards=[booked], tools=[book], flow=vf.SimulatedUser(user={"model": user_model}))
 
     Args:
         persona: The user's system prompt, with `{scenario}` for the task's prompt and `{done}` for the marker.

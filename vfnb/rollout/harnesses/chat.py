@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from vfnb.models.dialects.base import Conversation
 from vfnb.records.calls import ModelCall, Request, Response, Usage
 from vfnb.records.errors import ConfigError, ContextLengthError
 from vfnb.records.graph import TokenResponse, record_sampled, with_past
@@ -36,6 +37,10 @@ class ModelSession:
         self._input_tokens = 0
         self._output_tokens = 0
         self._last_usage: Usage | None = None
+
+    def _goes_on(self, request: Request) -> bool:
+        """Writing a prompt to the cache costs extra, so a first request with no tools is taken to be the only one."""
+        return bool(self.turns or (request.tools and self._agent_context.role.max_turns != 1))
 
     async def is_over(self) -> bool:
         if self.turns:
@@ -282,7 +287,8 @@ class ChatSession(ModelSession):
         request = self._request()
         if self.connection.backend.extends_tokens:
             request = with_past(request, self._trace.nodes, self._leaf)
-        response = await self.connection.complete(request, self._trace.calls)
+        conversation = Conversation(self._trace.id, self._goes_on(request))
+        response = await self.connection.complete(request, self._trace.calls, conversation)
         self._check_usage(response.usage, self._last_usage)
         return response
 

@@ -12,7 +12,16 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from vfnb.models.dialects.base import RECEIPT, Asked, Refusal, Reply, arguments_object, finish_reason
+from vfnb.models.dialects.base import (
+    RECEIPT,
+    Asked,
+    CacheMark,
+    Conversation,
+    Refusal,
+    Reply,
+    arguments_object,
+    finish_reason,
+)
 from vfnb.records.calls import ModelCall, Request, Response, Usage
 from vfnb.records.errors import (
     REFUSED_REQUEST,
@@ -168,7 +177,7 @@ class ProxyRecorder(ModelSession):
                 return None
             self._in_flight += 1
         try:
-            response, call = await self._complete(request, leaf)
+            response, call = await self._complete(request, leaf, asked.cache_marks)
             async with self._recording:
                 return await self._commit(asked, request, response, call, place, leaf)
         finally:
@@ -191,11 +200,13 @@ class ProxyRecorder(ModelSession):
         async with contextlib.nullcontext() if may_overlap else self._tool_turn:
             return await self._tool_session.run(call, trace, config.tool_timeout or None)
 
-    async def _complete(self, request: Request, leaf: int) -> tuple[Response, ModelCall]:
+    async def _complete(self, request: Request, leaf: int, marks: Sequence[CacheMark]) -> tuple[Response, ModelCall]:
         if self.connection.backend.extends_tokens:
             request = with_past(request, self._trace.nodes, leaf)
         calls = self._trace.calls
-        response = await self.connection.complete(request, calls)
+        response = await self.connection.complete(
+            request, calls, Conversation(self._trace.id, self._goes_on(request), marks)
+        )
         # Calls overlap, but each is claimed as it succeeds, so there is only one such.
         call = next(
             call for call in reversed(calls) if call.time.end and not call.error and id(call) not in self._claimed

@@ -80,7 +80,7 @@ class ReferenceJudge(Judge):
     An empty reply scores 0 with no call. A missing `answer` leaves the episode unscored. A `prompt` of your own is
     written as a `Judge`'s is, and is graded C or I.
 
-    >>> vf.Env(rows, rewards=[ReferenceJudge(vf.Model("gpt-4.1"))])
+    >>> vf.Env(rows, rewards=[ReferenceJudge(judge_model)])
     """
 
     def __init__(
@@ -107,7 +107,7 @@ class PairwiseJudge(Judge):
     The judge is asked in both orders and the results are averaged, so one that always prefers the first gives 0.5.
     An empty reply scores 0 with no call. Unless `criterion` says otherwise, the more correct and useful reply wins.
 
-    >>> PairwiseJudge(vf.Model("gpt-4.1"), against="baseline_reply", criterion="Prefer the clearer one.")
+    >>> PairwiseJudge(judge_model, against="baseline_reply", criterion="Prefer the clearer one.")
     """
 
     def __init__(
@@ -188,7 +188,7 @@ class Verdicts(BaseModel):
 class RubricJudge(Judge):
     """The weighted mean of the criteria's scores. Each is also recorded as the metric `<name>/<criterion>`.
 
-    >>> RubricJudge(vf.Model("gpt-4.1"), [{"name": "cites", "text": "It names a source.", "weight": 2}])
+    >>> RubricJudge(judge_model, [{"name": "cites", "text": "It names a source.", "weight": 2}])
 
     Args:
         criteria: A list, or a TOML or JSON file with one called `criteria`. Each has `name` and `text`, and may have

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from vfnb.models.model import Model, check_keys, connect
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import explain, merge_sampling
-from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
+from vfnb.records.errors import ConfigError, ContextLengthError, ProviderError, TaskError
 from vfnb.records.images import joined
 from vfnb.records.messages import Message, SystemMessage, UserMessage
 from vfnb.records.replies import ReplyMaker
@@ -70,6 +70,9 @@ async def call_judge(
                     # A saved reply that still gives no verdict is no answer to the question, which is asked anew.
                     if calls[-1].time.start >= began:
                         raise
+    except ProviderError as error:
+        record["error"] = {"type": type(error).__name__, "message": str(error), "status_code": error.status_code}
+        raise
     finally:
         if signal:
             signal.seconds = (signal.seconds or 0.0) - (time.time() - began)
@@ -144,7 +147,7 @@ class Asker:
 
     def __init__(self, model: Model, sampling: Mapping[str, Any] | None, name: str) -> None:
         if not isinstance(model, Model):
-            raise ConfigError(f'A judge needs a Model of its own, such as vf.Model("gpt-4.1"), not {model!r}.')
+            raise ConfigError(f"A judge needs a Model of its own, as vf.Model(name) makes, not {model!r}.")
         self.model, self.sampling, self.__name__ = model, merge_sampling(model.sampling, sampling), name
 
     async def _verdict(self, prompt: list[Any], read: Callable[[str], Any], trace: Trace | None) -> tuple[Any, str]:
@@ -181,7 +184,7 @@ class Judge(Asker):
     images. The first three are fenced in, so that the policy's text cannot pass for yours. The score's `reason` is what
     the judge said. A reply with no usable verdict leaves the episode unscored.
 
-    >>> judge = Judge(vf.Model("gpt-4.1"), "Is this polite?\\n{reply}", grades={"yes": 1, "no": 0})
+    >>> judge = Judge(judge_model, "Is this polite?\\n{reply}", grades={"yes": 1, "no": 0})
     >>> await judge(reply="Thank you.")  # try it
 
     Args:

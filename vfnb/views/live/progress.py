@@ -283,6 +283,11 @@ def button(label: str, action: Callable[[], None], width: int, **options: Any) -
     return made
 
 
+def widget_view(widget: Any) -> dict[str, Any]:
+    """A widget's part of a MIME bundle, for which ipywidgets 7 has no method."""
+    return {_WIDGET: {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}}
+
+
 def close_widgets(widget: Any) -> None:
     """Close a widget and its parts. Until then the kernel keeps them, and all that their callbacks hold."""
     for child in getattr(widget, "children", ()):
@@ -309,8 +314,7 @@ class NotebookRenderer:
             control = ipywidgets.HTML(html.root(tag("div.dim", f"To stop, interrupt the kernel (■). {hint}")))
         self._box = ipywidgets.VBox([ipywidgets.HTML(html.style(), layout={"display": "none"}), self._card, control])
         # Shown at once, since a background run draws from a thread that belongs to no cell.
-        view = {"model_id": self._box.model_id, "version_major": 2, "version_minor": 0}
-        self._output = CellOutput({_WIDGET: view, "text/plain": printable(f"Running {name}")})
+        self._output = CellOutput({**widget_view(self._box), "text/plain": printable(f"Running {name}")})
 
     def __call__(self, progress: Progress) -> None:
         if not progress.ending:
