@@ -25,7 +25,9 @@ class Kernel:
     def __init__(self, folder):
         self.manager, self.client = start_new_kernel(cwd=str(folder))
         self.outputs = {}
-        self.run(f"import sys; sys.path.append({str(ROOT)!r})")
+        # IPython 7 puts its extensions on the path, and has a `tests` package among them.
+        self.run("import sys; sys.path[:] = [path for path in sys.path if not path.endswith('extensions')]")
+        self.run(f"sys.path.append({str(ROOT)!r})")
 
     def send(self, code):
         cell = self.client.execute(textwrap.dedent(code), stop_on_error=False)

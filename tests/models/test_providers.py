@@ -272,7 +272,7 @@ async def test_thinking_whose_signature_a_compaction_broke_is_left_out(at_anthro
     (episode,) = await env.run(vf.Model("claude-sonnet-5-6"))
     assert (episode.status, episode.traces[0].stop_condition) == ("scored", "max_turns")
     sent = [json.dumps(body["messages"]) for body in endpoint.bodies]
-    assert any("Sum up." in text and "tool_use" in text and '"thinking"' not in text for text in sent)
+    assert any("Sum up." in text and text.count('"signature"') < text.count('"tool_use"') for text in sent)
     assert any("context was cleared" in text and '"thinking"' in text for text in sent)
 
 

@@ -9,7 +9,7 @@ from typing import Literal
 import ipywidgets
 import psutil
 import pytest
-from ipywidgets.widgets.widget import _instances
+from ipywidgets.widgets import widget
 from pydantic import BaseModel
 
 import vfnb as vf
@@ -20,6 +20,8 @@ from vfnb.support.concurrency import background_loop
 from vfnb.views.playing import ToolForm
 
 ROWS = [{"prompt": "Count to two.", "answer": "two"}, {"prompt": "Count to three.", "answer": "three"}]
+
+OPEN_WIDGETS = widget._instances if hasattr(widget, "_instances") else widget.Widget.widgets  # ipywidgets 8, or 7
 
 
 class Count(vf.State):
@@ -234,7 +236,7 @@ def test_a_tool_that_declares_no_arguments_takes_them_as_json():
 
 
 async def test_stopping_restarting_and_closing_leave_nothing_behind():
-    log, tasks_before, widgets_before = [], asyncio.all_tasks(background_loop()), set(_instances)
+    log, tasks_before, widgets_before = [], asyncio.all_tasks(background_loop()), set(OPEN_WIDGETS)
     server = vf.MCPServer([sys.executable, str(ROOT / "tests/tools/small_server.py")], env={"PLACE": "attic"})
     game = vf.Env(ROWS, tools=[counter(log), server]).play()
     first = int(await game.call("pid"))
@@ -254,7 +256,7 @@ async def test_stopping_restarting_and_closing_leave_nothing_behind():
     third = int(await game.call("pid"))
     game.close()
     assert (log, psutil.pid_exists(third)) == (["setup", "teardown"] * 3, False)
-    assert set(_instances) <= widgets_before
+    assert set(OPEN_WIDGETS) <= widgets_before
     await soon(lambda: asyncio.all_tasks(background_loop()) <= tasks_before)
     with pytest.raises(vf.ConfigError, match="closed"):
         await game.reply("hello")
