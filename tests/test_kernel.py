@@ -5,6 +5,7 @@ import importlib.util
 import time
 
 import ipykernel
+import IPython
 import pytest
 
 from tests.endpoint import question_in, solve, tool_call
@@ -237,5 +238,8 @@ def test_a_saved_traceback_names_the_cell(kernel):
     """)
     kernel.run("run = await vf.Env([{'prompt': 'a'}], rewards=[parsed]).run(says('no'), progress=False)")
     saved = kernel.value("vf.open_run(run.path).errors.traceback[0]")
-    assert f"Cell In[{kernel.value('cell_number')}], line 5, in parsed\n    return json.loads(reply)" in saved
+    place = f"Cell In[{kernel.value('cell_number')}]"
+    if IPython.version_info[0] < 8:  # It has no names for cells, and shows their files in its own tracebacks too.
+        place = f'File "{kernel.value("parsed.__code__.co_filename")}"'
+    assert f"{place}, line 5, in parsed\n    return json.loads(reply)" in saved
     assert 'decoder.py", line' in saved

@@ -377,3 +377,9 @@ async def test_response_format_takes_a_pydantic_class(serve):
     run = await env.run(vf.Model("m", base_url=endpoint.url), sampling={"response_format": Answer})
     assert run.summary().mean == 5
     assert endpoint.bodies[0]["response_format"] == openai.lib._parsing.type_to_response_format_param(Answer)
+
+
+async def test_ollama_behind_a_gateway_is_asked_once_for_its_context_and_for_no_second_reply(serve):
+    endpoint = serve(lambda body: completion(solve(body)) | {"system_fingerprint": "fp_ollama"})
+    run = await vf.Env(sums(3), rewards=[correct]).run(vf.Model("m", base_url=endpoint.url), concurrency=1)
+    assert (run.summary().mean, endpoint.requests, len(endpoint.bodies)) == (1, 4, 3)

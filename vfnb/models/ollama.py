@@ -23,12 +23,15 @@ class CutCheck:
     def __init__(self, send: Callable[[str, Json | None], Awaitable[Answer]]) -> None:
         self._send = send
         self._context: int | None = None
-        """In tokens; 0 if the server does not say."""
+        """In tokens. 0 behind a gateway, which has no route to ask."""
 
     async def check(self, body: Json, response: Response) -> None:
         """Raise ContextLengthError if the prompt was cut, and mark a reply that outgrew the context as cut."""
         if self._context is None:
             self._context = await self._context_of(body["model"])
+        # A model that is not loaded there runs in Ollama's cloud, where a second request would be charged for.
+        if not self._context:
+            return
         used = response.usage.total_tokens if response.usage else self._context
         # What was cut had no more tokens than bytes.
         if used + len(json.dumps(body["messages"])) < self._context:
@@ -39,13 +42,15 @@ class CutCheck:
         if answer.status >= 500:
             raise ProviderError(f"Ollama answered {answer.status} when asked whether the prompt fitted.", answer.status)
         # It goes on generating past the end of the context, and forgets the start of the prompt to make room.
-        if 0 < self._context < used:
+        if used > self._context:
             response.finish_reason = "length"
 
-    async def _context_of(self, model: str) -> int:
-        loaded = parse_object((await self._send("/api/ps", None)).body.decode(errors="replace")) or {}
-        named = [item for item in loaded.get("models") or () if item.get("name") in (model, f"{model}:latest")]
-        return int(named[0].get("context_length") or 0) if named else 0
+    async def _context_of(self, model: str) -> int | None:
+        listed = parse_object((await self._send("/api/ps", None)).body.decode(errors="replace")) or {}
+        if "models" not in listed:
+            return 0
+        contexts = {item["name"].lower(): item.get("context_length") for item in listed["models"] or ()}
+        return contexts.get(model.lower()) or contexts.get(f"{model.lower()}:latest")
 
 
 def _whole_or_refused(body: Json) -> Json:
