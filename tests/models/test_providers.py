@@ -177,7 +177,7 @@ async def test_a_judge_that_is_only_ever_refused_stops_the_run_and_nothing_is_bo
     policy = serve()
     model = vf.Model("m", base_url=policy.url)
     refused = judged_by(vf.Model("gpt-6-luna", sampling={"temperature": 0}))
-    with pytest.raises(vf.EndpointError, match=r"judge's model, gpt-6-luna.*temperature.*resume=True"):
+    with pytest.raises(vf.EndpointError, match=r"judge has given no reply.*temperature.*resume=True"):
         await resume(refused, model, concurrency=4, executor=executor)
     assert 20 <= policy.requests < 40
     run = await resume(judged_by(vf.Model("gpt-6-luna")), model)
@@ -186,16 +186,55 @@ async def test_a_judge_that_is_only_ever_refused_stops_the_run_and_nothing_is_bo
 
 async def test_a_judge_with_a_wrong_key_stops_the_run_at_once(serve):
     policy, judge = serve(), serve(lambda body: refusal(401, "Incorrect API key provided"))
-    with pytest.raises(vf.EndpointError, match=r"judge's model.*Check the key"):
+    with pytest.raises(vf.EndpointError, match=r"judge has given no reply.*Check the key"):
         await judged_by(vf.Model("j", base_url=judge.url)).run(vf.Model("m", base_url=policy.url), concurrency=2)
     assert policy.requests < 6
 
 
 @pytest.mark.filterwarnings("ignore::vfnb.VfnbWarning")
-async def test_a_judge_that_has_answered_does_not_stop_the_run(serve):
+async def test_a_judge_that_has_answered_stops_neither_the_run_nor_its_resume(serve):
     judge = serve(in_turn("5", lambda: refusal(400, "flagged")))
-    run = await judged_by(vf.Model("j", base_url=judge.url), 40).run(vf.Model("m", base_url=serve().url), concurrency=1)
-    assert (len(run), run.summary().scored) == (40, 1)
+    env, model = judged_by(vf.Model("j", base_url=judge.url), 60), vf.Model("m", base_url=serve().url)
+    for size in (40, 60):
+        run = await resume(env, model, n=size, concurrency=1)
+        assert (len(run), run.summary().scored) == (size, 1)
+
+
+@pytest.mark.parametrize("how", ["beside one of the same name", "inside a reward", "after an empty reply"])
+async def test_a_refused_judge_stops_the_run_however_it_is_called(at_openai, serve, how):
+    refused, sound = vf.Model("gpt-6-luna", sampling={"temperature": 0}), vf.Model("gpt-6-luna")
+    judge = vf.Judge(refused, "{reply}", parse=float, name="refused")
+
+    async def own(reply):
+        return await judge(reply=reply)
+
+    rewards = {
+        "beside one of the same name": [vf.Judge(sound, "{reply}", parse=float), judge],
+        "inside a reward": [own],
+        "after an empty reply": [vf.ReferenceJudge(refused)],
+    }
+    policy = serve(in_turn("", "5"))
+    with pytest.raises(vf.EndpointError, match="judge has given no reply"):
+        await vf.Env(sums(60), rewards=rewards[how]).run(vf.Model("m", base_url=policy.url), concurrency=2)
+    assert policy.requests < 30
+
+
+@pytest.mark.parametrize("key", [{"api_key_var": "ANTHROPIC_API_KEY"}, {"api_key": "sk-ant-for-tests"}])
+async def test_anthropics_key_does_not_follow_openais_variable(at_openai, at_anthropic, key):
+    theirs = at_anthropic()
+    await vf.Env(["2 + 3?"], rewards=[five]).run(vf.Model("claude-sonnet-5-6", **key))
+    assert (at_openai.requests, theirs.requests) == (0, 1)
+
+
+async def test_anthropic_gets_a_schemas_bounds_in_words(at_anthropic):
+    class Grade(pydantic.BaseModel):
+        minimum: int = pydantic.Field(ge=0, le=5, description="The lowest.")
+
+    endpoint = at_anthropic()
+    await vf.Env(["2 + 3?"], rewards=[five]).run(vf.Model("claude-sonnet-5-6", sampling={"response_format": Grade}))
+    sent = endpoint.bodies[0]["output_config"]["format"]["schema"]
+    assert sent == anthropic.transform_schema(sent)
+    assert sent["properties"]["minimum"]["description"] == 'The lowest. {"maximum": 5, "minimum": 0}'
 
 
 async def test_a_long_episode_is_read_from_the_cache_and_writes_are_priced(at_anthropic):
@@ -370,6 +409,7 @@ async def test_response_format_takes_a_pydantic_class(serve):
 
     class Answer(pydantic.BaseModel):
         steps: list[Step]
+        last: Step | None = pydantic.Field(None, description="The last.")
         value: int
 
     endpoint = serve(lambda body: '{"steps": [], "value": 5}')

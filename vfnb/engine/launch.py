@@ -333,26 +333,27 @@ class Breaker:
 
 @dataclass
 class JudgeBreaker:
-    """Finds a judge that has only ever been refused, before more is spent on episodes that it will not score."""
+    """Finds a signal whose judge has only ever been refused, before more is spent on episodes that it cannot score."""
 
-    _have_answered: set[str] = field(default_factory=set)
+    _have_scored: set[str] = field(default_factory=set)
     _refused_tasks: defaultdict[str, set[tuple[str, int]]] = field(default_factory=lambda: defaultdict(set))
 
     def check(self, episode: Episode) -> EndpointError | None:
-        for call in (call for trace in episode.traces for call in trace.info.get("judge_calls", ())):
-            match call:
-                case {"request": {"model": name}, "response": _}:
-                    self._have_answered.add(name)
-                case {"request": {"model": name}, "error": error} if name not in self._have_answered:
-                    is_final = error["type"] == EndpointError.__name__
-                    if is_final or (
-                        error["type"] == ProviderError.__name__ and error["status_code"] in REFUSED_REQUEST
-                    ):
-                        self._refused_tasks[name].add(slot_of(episode)[:2])
-                    if is_final or len(self._refused_tasks[name]) >= _TASKS_REFUSED_BEFORE_ANY_REPLY:
-                        fix = "" if is_final else " Check its sampling settings."
-                        message = f"The judge's model, {name}, has given no reply. {error['message']}{fix}"
-                        return EndpointError(message, error["status_code"])
+        for trace in episode.traces:
+            failures = {error.signal: error for error in trace.errors if error.signal and not error.retried}
+            # A judge scores an empty reply with no call, which shows nothing of its endpoint.
+            if "judge_calls" in trace.info or episode.other_replies:
+                self._have_scored |= trace.signals.keys() - failures.keys()
+            for key, error in failures.items():
+                if key in self._have_scored or key not in trace.signals:
+                    continue
+                if error.type == EndpointError.__name__:
+                    return EndpointError(f"A judge has given no reply. {error.message}", error.status_code)
+                if error.type == ProviderError.__name__ and error.status_code in REFUSED_REQUEST:
+                    self._refused_tasks[key].add(slot_of(episode)[:2])
+                if len(self._refused_tasks[key]) >= _TASKS_REFUSED_BEFORE_ANY_REPLY:
+                    message = f"A judge has given no reply. {error.message} Check its sampling settings."
+                    return EndpointError(message, error.status_code)
         return None
 
 
@@ -407,7 +408,8 @@ class NewEpisodes(EpisodeSource):
         return not self._keepers or self._keepers[self._scheduler.unstarted <= self._to_play].admits(in_flight)
 
     def review(self, episode: Episode) -> bool:
-        if (refusal := self._judge_breaker.check(episode)) and self._scheduler.unstarted:
+        # An episode that an earlier start scored shows that its judges answer.
+        if not self.reused and (refusal := self._judge_breaker.check(episode)) and self._scheduler.unstarted:
             way_on = f"The policy's replies are saved; mend the judge, and {self._how_to_resume}."
             self._scheduler.halt(EndpointError(f"{refusal} {way_on}", refusal.status_code), None)
         if slot_of(episode) in self.found.to_rescore:

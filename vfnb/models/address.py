@@ -39,8 +39,10 @@ class Address:
 
     @property
     def dialect(self) -> str:
-        """A Claude model is Anthropic's, unless a URL names a gateway that serves it."""
-        is_anthropics = self.is_for_claude and not (self.base_url or os.environ.get(OPENAI.url_variable))
+        """A Claude model is Anthropic's, unless a URL names a gateway. Anthropic's key is not for OpenAI's variable."""
+        has_their_key = self.api_key_var == "ANTHROPIC_API_KEY" or (self.api_key or "").startswith("sk-ant-")
+        is_elsewhere = self.base_url or (os.environ.get(OPENAI.url_variable) and not has_their_key)
+        is_anthropics = self.is_for_claude and not is_elsewhere
         return self.chosen_dialect or ("anthropic_messages" if is_anthropics else "chat_completions")
 
     @property

@@ -119,10 +119,13 @@ class HttpBackend(Backend):
                     await self._ollama.check(body, response)
                 return response, payload
             refusal = self._classify(answer.status, answer.body[:20_000].decode(errors="replace"), answer)
+            if is_moved:
+                refusal.args = (f"{refusal} This was at /responses, to which its chat completions referred.",)
             refusal.should_retry = _should_retry(answer)
             if dialect.path == "/chat/completions" and _WANTS_RESPONSES.search(str(refusal)):
                 if self._address.chosen_dialect:
-                    raise EndpointError(f'{refusal} Leave dialect= out, or set dialect="responses".', answer.status)
+                    fix = 'Leave dialect= and tokens= out, or set dialect="responses".'
+                    raise EndpointError(f"{refusal} {fix}", answer.status)
                 self._moved.add(bool(request.tools))
                 continue
             if answer.status not in (400, 422):

@@ -195,16 +195,11 @@ def merge_sampling(*layers: Mapping[str, Any] | None) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _response_format(schema: type[BaseModel]) -> dict[str, Any]:
-    strict = json.loads(json.dumps(schema.model_json_schema()), object_hook=_closed)
+    import openai
+
+    strict = openai.pydantic_function_tool(schema)["function"]["parameters"]
     name = re.sub(r"[^\w-]", "_", schema.__name__)
     return {"type": "json_schema", "json_schema": {"name": name, "schema": strict, "strict": True}}
-
-
-def _closed(node: dict[str, Any]) -> dict[str, Any]:
-    """Strict mode wants every object of a schema closed, with all its properties required."""
-    if node.get("type") == "object" and "properties" in node:
-        node |= {"additionalProperties": False, "required": list(node["properties"])}
-    return {key: value for key, value in node.items() if (key, value) != ("default", None)}
 
 
 def _sampling_value(key: str, value: Any) -> Any:

@@ -57,6 +57,10 @@ from vfnb.records.messages import (
 _MAX_TOKENS = 16_384
 _THINKING_TYPES = ("thinking", "redacted_thinking")
 _BAD_SIGNATURE = re.compile(r"messages\.(\d+)\.content\.\d+: Invalid `(signature|data)` in `\w*thinking` block")
+_BOUNDS = frozenset(
+    "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems maxItems "  # noqa: SIM905
+    "uniqueItems".split()
+)
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -211,7 +215,9 @@ def _write_sampling(sampling: Json) -> Json:
     if "reasoning_effort" in settings:
         nest(settings, "output_config", effort=settings.pop("reasoning_effort"))
     if type_of(settings.get("response_format")) == "json_schema":
-        schema = flat(settings.pop("response_format")).get("schema")
+        schema = json.loads(
+            json.dumps(flat(settings.pop("response_format")).get("schema")), object_hook=_bounds_in_words
+        )
         nest(settings, "output_config", format={"type": "json_schema", "schema": schema})
     choice = settings.get("tool_choice")
     if isinstance(choice, str):
@@ -223,6 +229,15 @@ def _write_sampling(sampling: Json) -> Json:
         if type_of(choice) not in (None, "none"):
             settings["tool_choice"] = choice | {"disable_parallel_tool_use": True}
     return settings
+
+
+def _bounds_in_words(schema: Json) -> Json:
+    """Anthropic refuses a schema with bounds. As in its SDK, they go in the description."""
+    bounds = {key: value for key, value in schema.items() if key in _BOUNDS and isinstance(value, int | float)}
+    if not bounds or "type" not in schema:
+        return schema
+    description = f"{schema.get('description', '')} {json.dumps(bounds)}".strip()
+    return {key: value for key, value in schema.items() if key not in bounds} | {"description": description}
 
 
 def _write_message(message: Message) -> list[Json]:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, ValidationError
 from vfnb.models.model import Model, check_keys, connect
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import explain, merge_sampling
-from vfnb.records.errors import ConfigError, ContextLengthError, ProviderError, TaskError
+from vfnb.records.errors import ConfigError, ContextLengthError, TaskError
 from vfnb.records.images import joined
 from vfnb.records.messages import Message, SystemMessage, UserMessage
 from vfnb.records.replies import ReplyMaker
@@ -70,9 +70,6 @@ async def call_judge(
                     # A saved reply that still gives no verdict is no answer to the question, which is asked anew.
                     if calls[-1].time.start >= began:
                         raise
-    except ProviderError as error:
-        record["error"] = {"type": type(error).__name__, "message": str(error), "status_code": error.status_code}
-        raise
     finally:
         if signal:
             signal.seconds = (signal.seconds or 0.0) - (time.time() - began)
