@@ -26,8 +26,10 @@ def test_it_runs_saves_and_reports(vfnb, at, endpoint):
 def test_workers_make_the_episodes_and_a_resume_needs_none(vfnb, at, adds):
     adds.write_text(adds.read_text().replace("reply == answer", f"__import__('os').getpid() != {os.getpid()}"))
     vfnb("eval", at, "-n 2 --workers 1 --run.name a")
+    assert [episode.reward for episode in vf.open_run("runs/a")] == [1, 1]
     vfnb("eval --resume runs/a -n 3")
-    assert [episode.reward for episode in vf.open_run("runs/a")] == [1, 1, 0]
+    # The reward gives other scores in this process, and a run never mixes the two.
+    assert [episode.reward for episode in vf.open_run("runs/a")] == [0, 0, 0]
 
 
 def test_json_is_all_that_reaches_stdout(vfnb, at):

@@ -104,6 +104,8 @@ def test_a_resume_keeps_what_workers_made_and_rescores_in_them(serve):
     first = run(env, model, name="a")
     assert len(workers_of(first) - {os.getpid()}) == 2
     until(lambda: not any(map(is_alive, workers_of(first))))
+    env.metrics = []  # A resume would find that this one gives other values here, and score again.
+    vf.wait(resume(env, model))
     before = (first.path / "traces.jsonl").read_bytes()
     vf.wait(resume(env, model))
     assert (first.path / "traces.jsonl").read_bytes() == before
@@ -143,7 +145,8 @@ def test_a_killed_worker_is_replaced_and_each_episode_is_recorded_once(serve):
     vf.wait(live)
     assert slots(live) == list(itertools.product(range(4), range(2)))
     assert (live.summary().scored, live.summary().mean) == (8, 1)
-    assert {episode.usage.total_tokens for episode in live} == {45}
+    # The first turn's reply is not bought again.
+    assert {(episode.usage.total_tokens, episode.spent.calls) for episode in live} == {(30, 2)}
     assert "A worker died (SIGKILL)" in (live.path / "vfnb.json").read_text()
 
 

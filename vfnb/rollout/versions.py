@@ -50,7 +50,7 @@ class Versions:
         """By key, the digest of each value that the code names, so that a message can say which one differs."""
         self.edited: dict[str, list[str]] = {}
         """By key, the names of the values."""
-        self._digests: dict[Part, str] = {}
+        self.digests: dict[Part, str] = {}
         self._versions: dict[Part, str] = {}
         self._seen: dict[str, str] = {}
         self._others: dict[str, Code] = {}
@@ -95,7 +95,7 @@ class Versions:
             self._next_look.cancel()
         with walking_tables_once():
             now = dict(self._take(self._describe_tools()))
-        changed = {part: digest for part, digest in now.items() if self._digests.get(part, digest) != digest}
+        changed = {part: digest for part, digest in now.items() if self.digests.get(part, digest) != digest}
         if changed and not (is_own or (self._cells is not None and self._cells == cells_run())):
             self._look()
             for key in {part.key for part in changed}:
@@ -104,13 +104,13 @@ class Versions:
                 if unexplained or not names:
                     self.edited[key] = unexplained
             changed = {part: digest for part, digest in changed.items() if part.key not in self.edited}
-        note_own_changes(self._digests, changed)
-        self._digests |= changed
+        note_own_changes(self.digests, changed)
+        self.digests |= changed
         self._seen |= {digest: self._versions[part] for part, digest in changed.items()}
 
     def _add(self, digests: dict[Part, str]) -> None:
-        for part in digests.keys() - self._digests.keys():
-            self._digests[part] = digests[part]
+        for part in digests.keys() - self.digests.keys():
+            self.digests[part] = digests[part]
             self._versions[part] = self._seen[digests[part]] = as_version(digests[part])
         self._versions = dict(sorted(self._versions.items()))
         self.reads = self._read(is_first=True) | self.reads

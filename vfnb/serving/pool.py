@@ -353,9 +353,12 @@ class Worker(ABC):
             stack.callback(self.journals.stop)
             await stack.enter_async_context(sharing_connections())
             stack.callback(asyncio.create_task(self._listen()).cancel)
-            await self.open(
-                stack, unpack(settings["private"], cargo, functools.partial(_PoolPace, self), self.warn), settings
-            )
+            warnings: list[str] = []
+            unpacked = unpack(settings["private"], cargo, functools.partial(_PoolPace, self), warnings.append)
+            self.has_own_values = bool(warnings)
+            for text in warnings:
+                self.warn(text)
+            await self.open(stack, unpacked, settings)
             self.watchdog = _Watchdog(self.loop)
             stack.callback(self.watchdog.stop)
             self.send("ready")

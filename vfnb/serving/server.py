@@ -34,7 +34,7 @@ from vfnb.serving.protocol import (
     zmq,
     zmq_asyncio,
 )
-from vfnb.serving.server_worker import Catalogue, ServerWorker
+from vfnb.serving.server_worker import Catalogue, ServerWorker, digests_of
 from vfnb.serving.shipping import Cargo, Shipment
 from vfnb.support.processes import Child, cores
 from vfnb.support.text import count, one_line, printable
@@ -85,6 +85,7 @@ class Server(contextlib.AbstractContextManager["Server"]):
         cargo = Cargo(context.env_spec, list(models), catalogue.samples, dict(enumerate(catalogue.shared)))
         shipment = Shipment(cargo, copies_weights=True)
         self._pool = WorkerPool(shipment, _start_worker, _log, most=most, multiplex=multiplex, concurrency=limit)
+        self._pool.settings["digests"] = [digests_of(context.env_spec, task) for task in catalogue.samples]
         self.address = ""
         """Where it listens, with the port that was chosen if you asked for port 0."""
         self._loop = asyncio.new_event_loop()

@@ -22,6 +22,7 @@ from vfnb.records.task_data import FRAMEWORK_FIELDS, SANDBOX_FIELDS, RowData, co
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.episode import play
 from vfnb.rollout.task_setup import TaskSetup
+from vfnb.rollout.versions import Part
 from vfnb.serving.pool import Message, Worker, freeze_seconds
 from vfnb.serving.protocol import (
     CANCELLED,
@@ -37,7 +38,7 @@ from vfnb.serving.protocol import (
 from vfnb.serving.shipping import Cargo
 from vfnb.store.foreign_rows import authored
 from vfnb.support.concurrency import in_thread
-from vfnb.support.fingerprint import as_version, fingerprint
+from vfnb.support.fingerprint import as_version, fingerprint, note_own_changes
 from vfnb.support.jsonable import clean_text
 from vfnb.support.keys import redact
 from vfnb.support.pickling import dump, load
@@ -280,6 +281,12 @@ def describe_env(env_spec: EnvSpec, task: AnyTask, model: Model) -> Settings:
     return resolve_settings(context, model, {}) | {"role_functions": roles, "function": function_digest(model)}
 
 
+def digests_of(env_spec: EnvSpec, task: AnyTask) -> dict[Part, str]:
+    context = RunContext(env_spec)
+    context.setups.of(task)
+    return context.versions.digests
+
+
 def function_digest(model: Model | None) -> str | None:
     """A resume goes by a function Model's code or name. A server's copy must also read the same values."""
     function = model and spec_of(model).function
@@ -296,7 +303,11 @@ class ServerWorker(Worker):
         self._descriptions: dict[TaskSetup, Settings] = {}
         self._held: list[_Connections] = []
         self.context.watches_versions = False
-        for task in cargo.samples:
+        for task, digests in zip(cargo.samples, settings["digests"], strict=True):
+            # Its code and values have been checked to be the server's. Only counters and caches start afresh here.
+            if not self.has_own_values:
+                own = digests_of(cargo.env_spec, task)
+                note_own_changes(digests, {part: own[part] for part in own.keys() & digests.keys()})
             self._describe(task)
         await self.context.open(stack, lambda text: None, to_play=True)
         stack.push_async_callback(self._close)

@@ -230,14 +230,20 @@ def _places(found: Walk) -> Iterator[_Place]:
     A global that a function assigns counts only if it is plain data: a model that it loads is each worker's own.
     """
     met = (value for _, value in found.seen.values() if isinstance(value, FunctionType | type | ModuleType))
-    assigned = {name for function in found.functions for name in use_of(function.__code__).assigned}
+    assigned = {
+        (id(function.__globals__), name)
+        for function in found.functions
+        for name in use_of(function.__code__).assigned.difference(function.__code__.co_freevars)
+    }
     for value in filter(found.is_own, met):
         module, path = name_of(value)
         if isinstance(value, FunctionType):
             home, scope = value.__globals__.get("__name__", ""), value.__globals__
             if _members(sys.modules.get(home)) is scope:
                 names = (
-                    name for name in use_of(value.__code__).read if name not in assigned or _is_plain(scope.get(name))
+                    name
+                    for name in use_of(value.__code__).read
+                    if (id(scope), name) not in assigned or _is_plain(scope.get(name))
                 )
                 yield from (_Place(home, "", name) for name in names if not name.startswith("__"))
         if at(module, path) is not value:
@@ -252,7 +258,7 @@ def _places(found: Walk) -> Iterator[_Place]:
         else:
             # A reference to a module does not say which of its values are used, and the rest may be whole data sets.
             names = (name for name in found.words.intersection(vars(value)) if not name.startswith("__"))
-            yield from (_Place(module, path, name) for name in names if name not in assigned)
+            yield from (_Place(module, path, name) for name in names if (id(vars(value)), name) not in assigned)
 
 
 def _is_plain(value: Any) -> bool:
