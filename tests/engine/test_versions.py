@@ -294,3 +294,16 @@ def test_a_table_that_is_walked_once_for_many_digests_gives_each_what_it_would_h
     with walking_tables_once():
         together = [fingerprint(value) for value in values]
     assert together == [fingerprint(value) for value in values]
+
+
+async def test_a_task_of_another_class_is_resumed_only_if_its_hooks_are_the_same():
+    def env(name, level):
+        source = f"import vfnb as vf\nclass {name}(vf.Task):\n  def setup(self, state): state.level = {level}"
+        kind = cell(source)[name]
+        return vf.Env([kind(vf.TaskData(prompt=text)) for text in "abc"], rewards=[lambda state: state.level])
+
+    policy = Policy()
+    await resume(env("First", 1), policy.model, n=1)
+    assert list((await resume(env("Renamed", 1), policy.model, n=2)).episodes.reward) == [1, 1]
+    with pytest.raises(vf.ResumeError, match=r"now of class Other, which has another setup(?s:.*)reuse="):
+        await resume(env("Other", 2), policy.model)

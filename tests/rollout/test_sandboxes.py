@@ -230,8 +230,10 @@ async def test_what_needed_the_agents_sandbox_is_carried_over_refused_or_run_aga
         "unscored",
         True,
     )
-    with pytest.warns(vf.VfnbWarning, match="has changed"):
-        run = await resume(fix(), model)
+    with pytest.raises(vf.ResumeError, match="another stage_verifier"):
+        await resume(fix(), model)
+    with pytest.warns(vf.VfnbWarning, match="by force"):
+        run = await resume(fix(), model, resume="force")
     assert run.summary().mean == 1
     with pytest.warns(vf.VfnbWarning, match="carried over"):
         assert (await fix(Stricter).replay(run)).summary().mean == 1

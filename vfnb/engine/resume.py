@@ -10,7 +10,7 @@ from typing import Literal
 
 from vfnb.engine.recheck import SavedEpisode, changed_signals
 from vfnb.engine.runner import Abandoned, Plan, PreparedRun
-from vfnb.engine.settings import RECORD, Settings, differences, doubts, in_words, moves
+from vfnb.engine.settings import RECORD, Settings, class_differences, differences, doubts, in_words, moves
 from vfnb.models.journal import judge_replies, keep_replies
 from vfnb.records.episode import Episode, Slot, fault_owner, to_row
 from vfnb.records.errors import ConfigError, ResumeError, StorageError
@@ -109,7 +109,8 @@ class SavedEpisodes:
         caveats += doubts(before, prepared.config[RECORD], prepared.context.flow)
         # Without an edit that may have mended what failed, the saved replies would only fail again.
         survey = _Survey(prepared.context, self._with_reuse, resume == "force", rolls_again=not self._is_forced)
-        caveats += self._put_in_order(prepared.plan, survey, resume, abandoned)
+        compare_classes = functools.partial(class_differences, before, prepared.config[RECORD])
+        caveats += self._put_in_order(prepared.plan, survey, resume, abandoned, compare_classes)
         if survey.found.suspect and survey.force and survey.rolls_again:
             caveats.append(
                 f"Resumed by force, so {count(survey.found.suspect, 'episode')} that the policy may have broken got "
@@ -150,7 +151,14 @@ class SavedEpisodes:
     def _count_rows(self) -> int:
         return len(self._current.entries()) + len(self._current.damaged_lines) + len(self._parked.entries())
 
-    def _put_in_order(self, plan: Plan, survey: "_Survey", resume: Resume, abandoned: threading.Event) -> list[str]:
+    def _put_in_order(
+        self,
+        plan: Plan,
+        survey: "_Survey",
+        resume: Resume,
+        abandoned: threading.Event,
+        compare_classes: Callable[[str, str], list[str]],
+    ) -> list[str]:
         """Leave `traces.jsonl` with one row for each slot that has any, and no score from another version.
 
         Returns caveats.
@@ -168,6 +176,8 @@ class SavedEpisodes:
                 if slot in sources:
                     entry, line_of = sources.pop(slot)
                     survey.take(task, entry, line_of, in_place=line_of is current_line and entry.offset >= 0)
+            changes = [line for types in sorted(survey.retyped) for line in compare_classes(*types)]
+            caveats += self._unless_forced(changes, resume)
             if edited := _count_edited(plan, survey.found, sources.values()):
                 survey.found.warnings.append(
                     f"{count(edited, 'task')} will be run again: the prompt is saved, but with other fields. To keep "
@@ -227,6 +237,8 @@ class _Survey:
     kept: set[int] = field(default_factory=set)
     added: list[tuple[AnyTask, Entry, LineOf, bool]] = field(default_factory=list)
     changed: set[str] = field(default_factory=set)
+    retyped: set[tuple[str, str]] = field(default_factory=set)
+    """The old and the new class of the tasks whose episodes are kept, where they differ."""
     unreadable: int = 0
     beyond_scoring: int = 0
     _tried: set[str] = field(default_factory=set)
@@ -254,6 +266,8 @@ class _Survey:
             self.beyond_scoring += 1
             is_kept = False
         self.found.has_judges |= bool(episode.other_replies) or any(trace.extra_usage for trace in episode.traces)
+        if is_kept and episode.task.type != (task_type := self.context.setups.of(task).task_type):
+            self.retyped.add((episode.task.type, task_type))
         is_revised = self._revise(task, episode, is_kept)
         if is_revised or not in_place:
             self.added.append((task, entry, line_of, is_kept))

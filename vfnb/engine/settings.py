@@ -250,6 +250,21 @@ def _has_code(settings: Settings) -> bool:
     return any([settings["functions"], env["tools"], env["hooks"], env["more"], *programs])
 
 
+def class_differences(saved: Settings, now: Settings, old_type: str, new_type: str) -> list[str]:
+    """For a saved task that is now of another class: the hooks in which the two differ, a line each."""
+
+    def hooks(settings: Settings, task_type: str) -> dict[str, str]:
+        tables = (settings["env"][table] for table in _CODE_TABLES if table in saved["env"])
+        items = (item for table in tables for item in table.items())
+        return {key.rpartition(".")[2]: version for key, version in items if _task_type(key) == task_type}
+
+    if not saved:
+        return []
+    before, after = hooks(saved, old_type), hooks(now, new_type)
+    changed = [name for name in before | after if before.get(name) != after.get(name)]
+    return [f"tasks of class {old_type} are now of class {new_type}, which has another {name}" for name in changed]
+
+
 def _task_type(key: str) -> str | None:
     return key.removeprefix("hook/").rpartition(".")[0] if key.startswith("hook/") else None
 
