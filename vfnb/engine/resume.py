@@ -109,8 +109,7 @@ class SavedEpisodes:
         caveats += doubts(before, prepared.config[RECORD], prepared.context.flow)
         # Without an edit that may have mended what failed, the saved replies would only fail again.
         survey = _Survey(prepared.context, self._with_reuse, resume == "force", rolls_again=not self._is_forced)
-        compare_classes = functools.partial(class_differences, before, prepared.config[RECORD])
-        caveats += self._put_in_order(prepared.plan, survey, resume, abandoned, compare_classes)
+        caveats += self._put_in_order(prepared, before, survey, resume, abandoned)
         if survey.found.suspect and survey.force and survey.rolls_again:
             caveats.append(
                 f"Resumed by force, so {count(survey.found.suspect, 'episode')} that the policy may have broken got "
@@ -152,17 +151,13 @@ class SavedEpisodes:
         return len(self._current.entries()) + len(self._current.damaged_lines) + len(self._parked.entries())
 
     def _put_in_order(
-        self,
-        plan: Plan,
-        survey: "_Survey",
-        resume: Resume,
-        abandoned: threading.Event,
-        compare_classes: Callable[[str, str], list[str]],
+        self, prepared: PreparedRun, before: Settings, survey: "_Survey", resume: Resume, abandoned: threading.Event
     ) -> list[str]:
         """Leave `traces.jsonl` with one row for each slot that has any, and no score from another version.
 
         Returns caveats.
         """
+        plan, now = prepared.plan, prepared.config[RECORD]
         with contextlib.ExitStack() as reading:
             current, current_line = reading.enter_context(self._current.snapshot())
             parked, parked_line = reading.enter_context(self._parked.snapshot())
@@ -176,7 +171,7 @@ class SavedEpisodes:
                 if slot in sources:
                     entry, line_of = sources.pop(slot)
                     survey.take(task, entry, line_of, in_place=line_of is current_line and entry.offset >= 0)
-            changes = [line for types in sorted(survey.retyped) for line in compare_classes(*types)]
+            changes = [line for types in sorted(survey.retyped) for line in class_differences(before, now, *types)]
             caveats += self._unless_forced(changes, resume)
             if edited := _count_edited(plan, survey.found, sources.values()):
                 survey.found.warnings.append(

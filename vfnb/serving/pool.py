@@ -316,6 +316,8 @@ class Worker(ABC):
         self.channel, self.loop = channel, asyncio.get_running_loop()
         self.in_flight: dict[int, asyncio.Task[Any]] = {}
         self._closing = asyncio.Event()
+        self.has_own_values = False
+        """Whether a value of the user's modules differs from the sender's, and could not be replaced."""
         self.turns: dict[int, concurrent.futures.Future[None]] = {}
         """Those under a rate limit that it has asked the pool for."""
         self.journals: JournalFlusher[int] = JournalFlusher(self._post)
