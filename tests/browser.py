@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import ROOT, needs, until
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=15_000)
 
 # JupyterLab would otherwise ask the internet for news, updates and extensions.
 STAY_LOCAL = [
@@ -51,10 +51,45 @@ class Lab:
     def open(self, name, height=1400):
         page = self.browser.new_page(viewport={"width": 1200, "height": height})
         page.goto(f"{self.url}/doc/workspaces/{secrets.token_hex(4)}/tree/{name}?token={self.token}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'", timeout=90_000
-        )
+        wait_until_idle(page)
         return page
+
+
+KERNEL = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+
+
+def wait_until_idle(page):
+    page.wait_for_function(f"{KERNEL}?.status === 'idle'", timeout=90_000)
+
+
+def in_kernel(page, expression):
+    """What the expression prints, as a later cell would see it."""
+    script = f"""async code => {{
+        let text = "";
+        const future = {KERNEL}.requestExecute({{code}});
+        future.onIOPub = ({{content}}) => {{ text += content.text ?? content.evalue ?? "" }};
+        await future.done;
+        return text;
+    }}"""
+    return page.evaluate(script, f"print({expression})").strip()
+
+
+def run_again(page, cell):
+    page.evaluate("cell => { window.jupyterapp.shell.currentWidget.content.activeCellIndex = cell }", cell)
+    command(page, "notebook:run-cell")
+
+
+def save(page):
+    page.evaluate("window.jupyterapp.shell.currentWidget.context.save()")
+
+
+def restart(page):
+    page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+
+
+def reload(page):
+    page.reload()
+    wait_until_idle(page)
 
 
 def command(page, name):
@@ -63,6 +98,11 @@ def command(page, name):
 
 def output_of(page, cell):
     return page.locator(".jp-Notebook .jp-Cell").nth(cell).locator(".jp-OutputArea")
+
+
+def view_of(page, cell):
+    """A cell's live view, without the saved copy that it hides."""
+    return output_of(page, cell).locator("[data-key] > .vf")
 
 
 @contextlib.contextmanager
@@ -84,6 +124,7 @@ def jupyterlab(browser, folder, theme="JupyterLab Light", launcher=None):
     variables = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"} | {
         "JUPYTERLAB_SETTINGS_DIR": str(folder / ".settings"),
         "JUPYTERLAB_WORKSPACES_DIR": str(folder / ".workspaces"),
+        "JUPYTER_DATA_DIR": str(folder / ".data"),
         "JUPYTER_TOKEN": token,
         "PYTHONPATH": str(ROOT),
     }

@@ -194,18 +194,19 @@ class Env:
     ) -> Run:
         """As `run`, but in the background: it returns once the tasks are loaded and checked.
 
-        The Run can be read while it grows. `await run` waits for its end, and `run.stop()` ends it.
+        The Run can be read while it grows. `await run` waits for its end, and `run.stop()` ends it. Starting a
+        named run again while it goes on, with nothing changed, gives that run.
         """
         from vfnb.engine.launch import RunRequest, warn_of_failure
 
         request = RunRequest(
             model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor, reuse
         )
-        launch = request.prepare(self._env_spec(), as_taskset(self.tasks), threading.Event())
-        run = self._open(launch, progress, in_background=True)
-        if not progress:
-            launch.scheduler.subscribers.append(warn_of_failure)
-        launch.scheduler.start()
+        launch, is_new = request.prepare_in_background(self._env_spec(), as_taskset(self.tasks))
+        run = self._open(launch, progress and is_new, in_background=True)
+        if is_new:
+            launch.scheduler.subscribers += [] if progress else [warn_of_failure]
+            launch.scheduler.start()
         return run
 
     @_explained
@@ -395,7 +396,7 @@ class Env:
         return await run_in_task(self._env_spec(), as_taskset(self.tasks), i, command, timeout)
 
     def play(self, i: int = 0, *, role: str | None = None, model: Model | None = None) -> Playground:
-        """A widget in which you play the model's part on task `i`: type replies, call tools, and see the reward.
+        """A panel in which you play the model's part on task `i`: type replies, call tools, and see the reward.
 
         >>> game = env.play(0)  # show it, or drive it from code:
         >>> await game.call("search", {"query": "x"})

@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from vfnb.analysis.diagnosis import Diagnosis
     from vfnb.analysis.query import FrameCache
     from vfnb.training.samples import Samples
+    from vfnb.views.explorer.explorer import Explorer
+    from vfnb.views.explorer.sources import RunSource
     from vfnb.views.plots import Plots
 
 _INSTEAD = {
@@ -260,11 +262,11 @@ class Run:
         caller = sys._getframe(1)
         return self._view(self._frames.select(condition, {**caller.f_globals, **caller.f_locals}))
 
-    def explore(self) -> Any:
-        """A widget to filter, sort and read the episodes, and to see a task's rollouts side by side."""
-        from vfnb.views.explorer import EpisodeExplorer
+    def explore(self) -> "Explorer":
+        """A viewer to filter, search and read the episodes. It follows a live run, and works on in a saved notebook."""
+        from vfnb.views.explorer.explorer import Explorer
 
-        return EpisodeExplorer(self._frames, lambda: self.state)
+        return Explorer(self._as_source())
 
     def export(self, path: str | os.PathLike[str], *, table: str = "episodes") -> Path:
         """Write one of the frames as .parquet, .csv, .xlsx or .jsonl, or the whole run as an .html report.
@@ -273,7 +275,7 @@ class Run:
         """
         from vfnb.views.export import export
 
-        return export(self._frames, self.state, path, table)
+        return export(self._frames, self._as_source, path, table)
 
     def to_sft(
         self,
@@ -373,8 +375,13 @@ class Run:
         tasks = with_omitted_nulls(tasks) if self._saved.foreign else tasks
         return Taskset.from_rows([RowData.model_validate(data) for data in tasks.values()])
 
-    def _view(self, slots: Iterable[Slot]) -> "Run":
-        return Run(self._saved.restricted_to(slots), self._scheduler, self._taskset)
+    def _as_source(self) -> "RunSource":
+        from vfnb.views.explorer.sources import RunSource
+
+        return RunSource(self._frames, lambda: self.state, self._scheduler, self._view)
+
+    def _view(self, slots: Iterable[Slot] | None) -> "Run":
+        return self if slots is None else Run(self._saved.restricted_to(slots), self._scheduler, self._taskset)
 
     def _table(self, name: str) -> "pd.DataFrame":
         return self._frames.table(name).copy()
@@ -422,4 +429,6 @@ def compare(
         if sides[0].tasks and side.tasks and sides[0].tasks.keys().isdisjoint(side.tasks):
             fix = 'If they are the same tasks in other words, pair them with on="task_idx" or on="id".'
             warnings.warn(f"{sides[0].name} and {side.name} share no task. {fix}", VfnbWarning, stacklevel=2)
-    return comparison.table(sides, measure.label) if more else comparison.Comparison(sides[0], sides[1], measure.label)
+    if more:
+        return comparison.table(sides)
+    return comparison.Comparison(sides[0], sides[1], (b if isinstance(b, Run) else Run(runs[1]))._view)

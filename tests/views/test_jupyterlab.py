@@ -1,13 +1,13 @@
 """The views in real JupyterLab, in Chromium."""
 
 import re
-import sys
 
 import ipykernel
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import chromium, command, jupyterlab, output_of
+from tests.browser import in_kernel, output_of, reload, restart, run_again, save, view_of
+from tests.support import until
 
 pytestmark = pytest.mark.slow
 
@@ -31,39 +31,7 @@ env = vf.Env([{"prompt": f"question {n}", "topic": ["odd", "even"][n % 2 == 0]} 
 """
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
-def lab(browser, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lab")
-    with jupyterlab(browser, folder, launcher=[sys.executable, "-m", "vfnb", "lab", str(folder)]) as started:
-        yield started
-
-
-@pytest.fixture
-def run_cells(lab, request):
-    pages = []
-
-    def run(*cells):
-        (lab.folder / "go").unlink(missing_ok=True)
-        name = f"{re.sub(r'[^a-z]', '', request.node.name)}.ipynb"
-        lab.write(name, SETUP, *cells)
-        pages.append(lab.open(name))
-        command(pages[-1], "notebook:run-all-cells")
-        return pages[-1]
-
-    yield run
-    for page in pages:
-        page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        page.close()
-
-
 def test_progress_paints_during_a_run_and_turns_into_static_html(lab, run_cells):
-    assert (lab.folder / "01-quickstart.ipynb").exists()
     page = run_cells("run = await env.run(model, concurrency=2)")
     output = output_of(page, 1)
     for expected in (
@@ -73,12 +41,13 @@ def test_progress_paints_during_a_run_and_turns_into_static_html(lab, run_cells)
         "user: question 6",
         "returned None",
     ):
-        expect(output).to_contain_text(expected)
+        expect(view_of(page, 1)).to_contain_text(expected)
+    expect(output.get_by_text("As it stood")).to_be_hidden()
     expect(output.get_by_role("progressbar")).to_have_attribute("aria-valuenow", "50")
     (lab.folder / "go").touch()
     expect(output).to_contain_text("12 of 12 episodes")
     expect(output).to_contain_text("95% interval")
-    expect(output.locator(".jupyter-widgets")).to_have_count(0)
+    expect(output.locator("[data-key], script, button")).to_have_count(0)
 
 
 @pytest.mark.parametrize("cell", ["run = await env.run(model, concurrency=2)", "run = env.start(model, concurrency=2)"])
@@ -89,7 +58,8 @@ def test_stop_stops_it(run_cells, cell):
         expect(output_of(page, 1)).to_contain_text("interrupt the kernel")
         return
     output_of(page, 1).get_by_role("button", name="Stop").click()
-    expect(output_of(page, 1).locator(".vf-pill")).to_have_text("stopped")
+    expect(output_of(page, 1).locator(".vf-pill")).to_have_text(["stopped"])
+    expect(output_of(page, 1)).to_contain_text("resume=True")
     expect(output_of(page, 2)).to_contain_text("stopped 6" if "await" in cell else "other cells run")
 
 
@@ -102,24 +72,79 @@ def test_a_plot_follows_the_theme(run_cells):
     expect(picture).to_have_css("filter", re.compile("invert"))
 
 
-def test_the_explorers_filter_and_open_and_markup_in_a_reply_shows_as_text(lab, run_cells):
-    page = run_cells("run = await env.run(model, n=6, progress=False)\nrun.explore()", "run[3]", "env.tasks.explore()")
+def test_markup_in_a_reply_shows_as_text_and_a_card_has_a_raw_switch(run_cells):
+    page = run_cells("(await env.run(model, n=6, progress=False))[3]")
     requests = []
     page.on("request", lambda request: requests.append(request.url))
-    episodes, transcript, tasks = (output_of(page, cell) for cell in (1, 2, 3))
-    expect(episodes).to_contain_text("1–6 of 6 episodes")
-    episodes.locator("select").first.select_option(label="unscored")
-    expect(episodes).to_contain_text("Task 4, rollout 0")
-    episodes.locator("select").first.select_option(index=0)
-    episodes.locator(".vf-list option").nth(5).click()
-    expect(episodes).to_contain_text("Task 5, rollout 0")
-    episodes.get_by_placeholder("Search").fill("onerror")
-    expect(episodes).to_contain_text("1–1 of 1 episodes")
-    tasks.get_by_placeholder("value, text").fill("odd")
-    expect(tasks).to_contain_text("1–6 of 6 tasks")
-    for output in (episodes, transcript):
-        reply = output.locator(".vf-assistant pre")
-        expect(reply).to_contain_text('<b>bold</b> <img src="/api/leak" onerror=')
-        expect(reply).to_contain_text("$x^2$ or $5")
-        expect(output.locator("img, script, mjx-container, pre b")).to_have_count(0)
+    reply = output_of(page, 1).locator(".vf-assistant")
+    expect(reply.locator(".vf-rich")).to_contain_text('<b>bold</b> <img src="/api/leak" onerror=')
+    expect(reply.locator("math msup")).to_be_visible()
+    output_of(page, 1).get_by_text("Raw").click()
+    expect(reply.get_by_text("$x^2$ or $5")).to_be_visible()
+    expect(reply.locator("math")).to_be_hidden()
+    expect(reply.locator("img, script, mjx-container, b")).to_have_count(0)
     assert (page.evaluate("window.ran"), [url for url in requests if "leak" in url]) == (None, [])
+
+
+def test_a_reload_keeps_the_card_of_a_background_run_and_shows_how_it_ended(lab, run_cells):
+    page = run_cells("run = env.start(model, concurrency=2)")
+    expect(view_of(page, 1)).to_contain_text("6 of 12 episodes")
+    save(page)
+    reload(page)
+    expect(view_of(page, 1).get_by_role("button", name="Stop")).to_be_visible()
+    expect(view_of(page, 1)).to_contain_text("2 episodes in flight")
+    (lab.folder / "go").touch()
+    for _ in ("as it ends", "after another reload"):
+        expect(view_of(page, 1).locator(".vf-pill")).to_have_text("finished")
+        expect(view_of(page, 1).get_by_text("12 of 12 episodes")).to_be_visible()
+        expect(output_of(page, 1).get_by_role("button")).to_have_count(0)
+        reload(page)
+
+
+def test_a_card_saved_in_mid_run_says_so_and_has_no_control_once_its_kernel_is_gone(run_cells):
+    page = run_cells("run = env.start(model, concurrency=2)")
+    copy = output_of(page, 1).locator("[data-copy]")
+    expect(copy).to_contain_text("6 of 12 episodes")
+    save(page)
+    restart(page)
+    for _ in ("after the restart", "after a reload"):
+        expect(copy.get_by_text("As it stood at")).to_be_visible()
+        expect(copy).to_contain_text("6 of 12 episodes")
+        expect(output_of(page, 1).get_by_role("button")).to_have_count(0)
+        reload(page)
+
+
+@pytest.mark.parametrize("change", ["", "n = 11"])
+def test_running_a_start_cell_again_keeps_its_card(run_cells, change):
+    name = f"again {change}"
+    page = run_cells("n = 12", f"run = env.start(model, n=n, concurrency=2, name={name!r}, resume=True)")
+    expect(view_of(page, 2)).to_contain_text("6 of 12 episodes")
+    in_kernel(page, f"exec({change!r})")
+    run_again(page, 2)
+    expect(page.locator(".jp-InputPrompt").nth(2)).to_have_text("[5]:")
+    if change:
+        expect(output_of(page, 2)).to_contain_text("is still going, with other settings")
+    else:
+        expect(output_of(page, 2)).not_to_contain_text("StorageError")
+    view_of(page, 2).get_by_role("button", name="Stop").click()
+    until(lambda: in_kernel(page, "run.state, len(run)") == "stopped 6")
+
+
+def test_the_tour_opens_with_its_style_and_its_explorer_at_work(lab):
+    page = lab.open("02-explore-a-taskset.ipynb")
+    expect(page.locator(".vf-head").first).to_have_css("display", "flex")
+    expect(page.locator(".vf-explorer").first).to_contain_text("A whole saved copy")
+    page.close()
+
+
+def test_no_number_of_a_comparison_wraps_in_a_narrow_window(run_cells):
+    page = run_cells("""
+        long = vf.Env([f"{'a long prompt ' * 20}{n}" for n in range(4)], rewards=[lambda reply: len(reply) / 7])
+        vf.compare(*[await long.run(vf.Model.from_function(f), progress=False) for f in (lambda m: "a", lambda m: "bb")])
+    """)
+    page.set_viewport_size({"width": 600, "height": 900})
+    cell = output_of(page, 1).get_by_role("cell", name="+0.143").first
+    lines = (
+        "cell => { const range = new Range(); range.selectNodeContents(cell); return range.getClientRects().length }"
+    )
+    assert cell.evaluate(lines, timeout=60_000) == 1

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import chromium, command, jupyterlab, output_of
+from tests.browser import output_of, reload, restart, run_again, save, view_of
 from tests.support import until
 
 pytestmark = pytest.mark.slow
@@ -40,37 +40,13 @@ env = vf.Env(rows, tools=[House], rewards=[found], metrics={"looks": lambda stat
 MARKUP = '<img src="/api/leak" onerror="window.ran = 1"> $x^2$'
 
 
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    with chromium() as browser, jupyterlab(browser, tmp_path_factory.mktemp("lab")) as started:
-        yield started
-
-
-@pytest.fixture
-def run_cells(lab, request):
-    pages = []
-
-    def run(*cells):
-        for name in ("go", "put_away"):
-            (lab.folder / name).unlink(missing_ok=True)
-        lab.write(name := f"{request.node.name}.ipynb", SETUP, *cells)
-        pages.append(lab.open(name))
-        command(pages[-1], "notebook:run-all-cells")
-        return pages[-1]
-
-    yield run
-    for page in pages:
-        page.evaluate("window.jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        page.close()
-
-
 def click(output, label):
     output.get_by_role("button", name=label).click()
 
 
 def test_a_game_is_played_with_the_mouse(lab, run_cells):
     page = run_cells("game = env.play(0)\ngame", "print('the kernel is free')")
-    game = output_of(page, 1)
+    game = view_of(page, 1)
     expect(output_of(page, 2)).to_contain_text("the kernel is free")
     expect(game).to_contain_text("Search a room for $5 or <b>$6</b>.")
     expect(game.get_by_text("answer", exact=True)).to_be_hidden()
@@ -99,17 +75,57 @@ def test_a_game_is_played_with_the_mouse(lab, run_cells):
     assert ((lab.folder / "put_away").read_text(), page.evaluate("window.ran")) == ("xxx", None)
 
 
+def test_enter_sends_and_half_typed_text_stays_with_its_task(run_cells):
+    page = run_cells("game = env.play(0)\ngame")
+    game = view_of(page, 1)
+    reply, saying = game.get_by_placeholder("Your reply"), game.get_by_placeholder('text · default: ""')
+    reply.fill("half a thought")
+    saying.fill("Hello.")
+    saying.press("Enter")
+    expect(game.locator(".vf-result")).to_contain_text("Dust.")
+    expect(reply).to_have_value("half a thought")
+    click(game, "Next task")
+    expect(game).to_contain_text("Where is the cat?")
+    expect(reply).to_have_value("")
+    expect(saying).to_have_value("")
+    for key in ("Enter", "Control+Enter"):
+        expect(game.locator(".vf-pill")).to_have_text("your turn")
+        reply.fill("In the")
+        reply.press("Shift+Enter")
+        reply.press_sequentially("attic")
+        reply.press(key)
+        expect(game).to_contain_text("reward 1.000")
+        assert game.locator(".vf-assistant .vf-raw").text_content() == "In the\nattic"
+        click(game, "Restart")
+
+
+def test_a_game_goes_on_after_a_reload_and_is_a_transcript_once_its_kernel_is_gone(run_cells):
+    page = run_cells("game = env.play(0)\ngame")
+    click(view_of(page, 1), "Call tool")
+    copy = output_of(page, 1).locator("[data-copy]")
+    expect(copy).to_contain_text("Dust.")
+    save(page)
+    reload(page)
+    click(view_of(page, 1), "Call tool")
+    expect(view_of(page, 1).locator(".vf-call")).to_have_count(2)
+    restart(page)
+    reload(page)
+    expect(copy.get_by_text("Dust.")).to_be_visible()
+    expect(copy.get_by_text("To play, run the cell again.")).to_be_visible()
+    expect(output_of(page, 1).get_by_role("button")).to_have_count(0)
+    expect(output_of(page, 1)).not_to_contain_text("Error displaying")
+
+
 def test_waiting_traces_are_chosen_between_and_running_the_cell_again_ends_the_old_game(lab, run_cells):
     page = run_cells("env.flow = vf.BestOfN(2)\nenv.play()")
-    game = output_of(page, 1)
+    game = view_of(page, 1)
     expect(game).to_contain_text("2 are waiting")
     game.locator("select").first.select_option(label="agent, trace 1")
     click(game, "Call tool")
     expect(game.locator(".vf-call").first).to_be_visible()
     game.locator("select").first.select_option(label="agent, trace 0")
     expect(game.locator(".vf-call").first).to_be_hidden()
-    page.locator(".jp-Cell .jp-InputArea-editor").nth(1).click()
-    command(page, "notebook:run-cell")
+    run_again(page, 1)
     until(lambda: (lab.folder / "put_away").exists() and (lab.folder / "put_away").read_text() == "xx")
     expect(game.locator(".vf-call")).to_have_count(0)
     expect(game).to_contain_text("2 are waiting")
@@ -132,4 +148,4 @@ def test_debug_shows_turns_as_they_come_and_ends_as_one_transcript(lab, run_cell
     expect(output.locator(".vf-pill")).to_have_text("running")
     (lab.folder / "go").touch()
     expect(output_of(page, 2)).to_contain_text("done")
-    expect(output.locator(".vf-pill")).to_have_text("scored")
+    expect(output.locator(".vf-pill")).to_have_text("reward 1.000")

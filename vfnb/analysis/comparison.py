@@ -3,11 +3,13 @@
 import difflib
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, cast
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from pydantic_core import to_json
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Ranges, planned_episodes, scores_with_fields
+from vfnb.analysis.outcomes import Measure, Outcome, Ranges, planned_episodes, scores_with_fields
 from vfnb.analysis.summary import (
     Summary,
     Tally,
@@ -18,6 +20,7 @@ from vfnb.analysis.summary import (
     summary_frame,
     t_interval,
 )
+from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
@@ -29,7 +32,12 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
+    from vfnb.views.explorer.explorer import Explorer
+
 _TIE = 1e-9
+
+SAME_REPLIES = "the same replies, scored again"
+"""The verdict where only the scoring differs, so that a higher mean is no better model."""
 
 
 class TaskResult(NamedTuple):
@@ -47,12 +55,14 @@ class Side:
     """One run's mean reward for each task, by what tasks are paired on."""
 
     def __init__(self, run: SavedRun, measure: Measure, on: str, missing: float | None, cluster: str | None) -> None:
+        self.run, self.measure = run, measure
         weights: dict[str, float] = {}
 
-        def read(row: Row) -> tuple[str, str]:
+        def read(row: Row) -> tuple[str, str, int]:
             for trace in rows.traces_of(row, measure.agent) if measure.reward is None else ():
                 weights.update((name, reward["weight"]) for name, reward in trace["rewards"].items() if reward)
-            return row["task"].get("key"), rows.prompt_text(row["task"]["data"])
+            replies = [node["message"] for trace in row["traces"] for node in trace["nodes"] if node["sampled"]]
+            return row["task"].get("key"), rows.prompt_text(row["task"]["data"]), hash(to_json(replies))
 
         found = scores_with_fields(run, measure, [on, cluster], read)
         self.scores = [score for score, _ in found]
@@ -70,7 +80,7 @@ class Side:
         self.summary: Summary = tally.summary(planned_episodes(run))
         self.tasks: dict[Hashable, TaskResult] = {}
         means = tally.task_means()
-        for task, (score, ((value, group), (key, prompt))) in {item[0].slot[:2]: item for item in found}.items():
+        for task, (score, ((value, group), (key, prompt, _))) in {item[0].slot[:2]: item for item in found}.items():
             pair = value, score.slot.occurrence
             if value is None or pair in self.tasks:
                 fault = "lacks it" if value is None else f"shares {value!r} with another"
@@ -83,6 +93,13 @@ class Side:
                 means.get(task, math.nan),
                 task,
             )
+        self.pairs = {result.task: pair for pair, result in self.tasks.items()}
+        self.replies = {self.place_of(score): replies for score, (_, (_, _, replies)) in found}
+        """A hash of all that the model wrote in each episode."""
+
+    def place_of(self, score: Outcome) -> tuple[Hashable, int]:
+        """What pairs an episode with one of the other run: its task, and which rollout it is."""
+        return self.pairs[score.slot[:2]], score.slot.rollout
 
 
 def _code_of(run: SavedRun, env: Row) -> Sections:
@@ -126,7 +143,7 @@ class Comparison(Shown):
         diff: What differs in their settings and their `source`, as a diff from `a` to `b`. Empty if nothing does.
     """
 
-    def __init__(self, a: Side, b: Side, label: str) -> None:
+    def __init__(self, a: Side, b: Side, view_of_b: Callable[[Iterable[Slot]], Any] | None = None) -> None:
         shared = [(a.tasks[pair], b.tasks[pair]) for pair in a.tasks if pair in b.tasks]
         pairs = [(old, new) for old, new in shared if not math.isnan(new.mean - old.mean)]
         self._changes = {name: (old, b.settings[name]) for name, old in a.settings.items() if old != b.settings[name]}
@@ -147,9 +164,11 @@ class Comparison(Shown):
         others = count(bounded - self.paired, "task")
         # Ends a sentence on the bounds, where they cover tasks that the difference leaves out.
         self._also_bounded = f", counting {others} that the difference leaves out" if bounded > self.paired else ""
+        self._sides, self._view_of_b = (a, b), view_of_b
         self._verdict = _verdict(self.interval, widest) if pairs else "nothing paired"
+        if pairs and have_same_replies(a, b):
+            self._verdict = SAME_REPLIES
         self._pairs = sorted(pairs, key=lambda pair: -round(abs(pair[1].mean - pair[0].mean), 9))
-        self._label = label
 
     @property
     def tasks(self) -> "pd.DataFrame":
@@ -170,7 +189,12 @@ class Comparison(Shown):
 
     def plot(self, *, ax: "Axes | None" = None) -> "Axes":
         """Each task's mean reward in `b` against that in `a`."""
-        return cast("Axes", view("plots.draw_comparison")(ax, self, self._pairs))
+        return cast("Axes", view("plots.draw_comparison")(ax, self, self._sides, self._pairs))
+
+    def explore(self) -> "Explorer":
+        """A viewer that sets each episode of `a` beside that of `b`. After a replay, it lists what changed."""
+        source = view("explorer.sources.ComparisonSource")(self, *self._sides, self._view_of_b)
+        return cast("Explorer", view("explorer.explorer.Explorer")(source))
 
     def __repr__(self) -> str:
         interval = interval_in_words(self.interval, show=signed)
@@ -178,14 +202,21 @@ class Comparison(Shown):
         if caution := caution_of(self):
             outcome += f", but {caution}{self._also_bounded}"
         left_out = f"; left out {self.left_out}" if self.left_out else ""
-        return printable(f"<Comparison: {outcome}; {self.wins:,} wins, {self.losses:,} losses{left_out}>")
+        up, down = ("higher", "lower") if self._verdict == SAME_REPLIES else ("wins", "losses")
+        return printable(f"<Comparison: {outcome}; {self.wins:,} {up}, {self.losses:,} {down}{left_out}>")
 
     def _repr_html_(self) -> str:
         return str(
             view("cards.objects.comparison_page")(
-                self, self._label, self._pairs, self._changes, self._verdict, self._also_bounded
+                self, self._sides, self._pairs, self._changes, self._verdict, self._also_bounded
             )
         )
+
+
+def have_same_replies(a: Side, b: Side) -> bool:
+    """Whether the model wrote the same in each episode that both runs have, as after a replay."""
+    shared = a.replies.keys() & b.replies.keys()
+    return bool(shared) and all(a.replies[place] == b.replies[place] for place in shared)
 
 
 def caution_of(comparison: Comparison) -> str:
@@ -228,11 +259,11 @@ def signed(value: float) -> str:
     return f"+{figure(value)}" if value > 0 else figure(value)
 
 
-def table(sides: Sequence[Side], label: str) -> "pd.DataFrame":
+def table(sides: Sequence[Side]) -> "pd.DataFrame":
     """A row per run, each compared with the first."""
     import pandas as pd
 
-    comparisons = [Comparison(sides[0], side, label) for side in sides]
+    comparisons = [Comparison(sides[0], side) for side in sides]
     runs = pd.DataFrame([(side.name, side.settings["model"] or None) for side in sides], columns=["run", "model"])
     summaries = summary_frame(dict(enumerate(side.summary for side in sides)), "").reset_index(drop=True)
     differences = pd.DataFrame(

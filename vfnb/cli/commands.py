@@ -1,6 +1,8 @@
 """The commands that take no config: `show`, `init`, `demo` and `lab`. Each imports what it needs as it runs."""
 
 import argparse
+import filecmp
+import importlib
 import json
 import shlex
 import shutil
@@ -100,9 +102,18 @@ def lab(options: argparse.Namespace) -> int:
     if options.copy_only or "--copy-only" in options.jupyter:
         return 0
     require("jupyterlab", extra="lab", purpose="vfnb lab")
+    _trust([options.folder / name for name in notebooks if filecmp.cmp(source / name, options.folder / name, False)])
     command = [sys.executable, "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{notebooks[0]}", *options.jupyter]
     with subprocess.Popen(command, cwd=options.folder) as server:
         # Ctrl-C reaches JupyterLab too, which asks before it shuts down.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, lambda *_: server.terminate())
     return server.returncode
+
+
+def _trust(notebooks: list[Path]) -> None:
+    """Sign notebooks that are just as we ship them, since JupyterLab strips styles and scripts from any other."""
+    nbformat = importlib.import_module("nbformat")
+    notary = importlib.import_module("nbformat.sign").NotebookNotary()
+    for path in notebooks:
+        notary.sign(nbformat.read(path, as_version=4))

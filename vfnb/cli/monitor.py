@@ -21,9 +21,9 @@ from vfnb.support.concurrency import wait
 from vfnb.support.keys import redact
 from vfnb.support.text import one_line, printable, short_path
 from vfnb.support.version import __version__
-from vfnb.views.cards.transcript import errors_of, place_of, result_of
 from vfnb.views.live.progress import LineRenderer, RunProgress, guarded
 from vfnb.views.text import run_report
+from vfnb.views.words import errors_of, place_of, result_of
 
 
 class AttemptLog(logging.Handler):

@@ -10,6 +10,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from vfnb.engine.budget import Budget, BudgetKeeper
@@ -50,6 +51,7 @@ from vfnb.records.errors import (
     EndpointError,
     Error,
     ProviderError,
+    StorageError,
     VfnbError,
     VfnbWarning,
     describe,
@@ -77,6 +79,9 @@ _TASKS_REFUSED_BEFORE_ANY_REPLY = 20
 # An endpoint that is down will answer nothing more; one that refuses new calls still owes the ones in flight.
 _PATIENCE_WITH_A_DEAD_ENDPOINT = 2.0
 _STILL_ANSWERING = (400, 402, 429)
+
+_in_background: dict[Path, tuple["Launch", object]] = {}
+"""The runs that `Env.start` has under way, by folder, each with its settings and slots."""
 
 
 @dataclass
@@ -154,8 +159,17 @@ class Launch:
         self, source: EpisodeSource, concurrency: int, writer: RunWriter, journal: Journal, *, supersedes: bool
     ) -> None:
         self.scheduler = Scheduler(source, concurrency)
-        self.scheduler.subscribers += [Recorder(writer, journal, supersedes), warn_of_notices]
+        self.scheduler.subscribers += [Recorder(writer, journal, supersedes), warn_of_notices, self._explain_stall]
         self.saved = SavedRun(writer.path, writer.manifest, writer.unsaved)
+        self._has_explained = False
+
+    def _explain_stall(self, event: Event) -> None:
+        """An episode that is cut off while it retries leaves no row, and so no error to say why the run stood still."""
+        if type(event) is EpisodeAbandoned and not self._has_explained:
+            failures = [trace.calls[-1].error for trace in event.episode.traces if trace.calls]
+            if (failure := next(filter(None, failures), None)) and not self.scheduler.has_failed:
+                self._has_explained = True
+                self.scheduler.notify(f"When it stopped, calls to the model were failing: {failure.message}", False)
 
     def discard(self) -> None:
         for subscriber in self.scheduler.subscribers:
@@ -221,6 +235,28 @@ class RunRequest:
     def prepare(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> Launch:
         """Check everything, then take the run's directory. No model is called."""
         return self.launch(self.resolve(env_spec, taskset, abandoned), abandoned)
+
+    def prepare_in_background(self, env_spec: EnvSpec, taskset: Taskset) -> tuple[Launch, bool]:
+        """As `prepare`, but gives this very run if it is under way already. Also gives whether it is new."""
+        prepared = self.resolve(env_spec, taskset, threading.Event())
+        wanted = prepared.config, [slot for _, slot in prepared.plan]
+        launch, running = _in_background.get(prepared.path, (None, None))
+        if launch and running == wanted:
+            return launch, False
+        if launch:
+            raise StorageError(
+                f"The run {prepared.path.name!r} is still going, with other settings or code. Stop it first, with its "
+                "Stop button or run.stop(), or choose another name."
+            )
+        launch = self.launch(prepared, threading.Event())
+
+        def forget(event: Event) -> None:
+            if type(event) is RunEnded:
+                _in_background.pop(prepared.path, None)
+
+        _in_background[prepared.path] = launch, wanted
+        launch.scheduler.subscribers.insert(0, forget)
+        return launch, True
 
     def resolve(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> PreparedRun:
         """Check all that can be checked without touching the disk."""

@@ -193,6 +193,10 @@ class Scheduler:
                 loop.call_soon_threadsafe(self._cut_off)
         self.ended.wait(_STOP_SECONDS)
 
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
     def halt(self, error: Exception | None = None, patience: float | None = None) -> None:
         """Start no more episodes. Those in flight get `patience` seconds, or as long as they need."""
         if not self._halted or (error and not self._error):

@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
@@ -75,9 +75,13 @@ class RowReader:
                 entries = self._ordered
             yield entries, functools.partial(self._line_of, stream)
 
-    def episodes_of(self, slots: Iterable[Slot]) -> list[Episode]:
-        with self._lock, self.snapshot() as (_, line_of):
-            return [parse_episode(line_of(self._index[slot])) for slot in slots if slot in self._index]
+    @contextlib.contextmanager
+    def lines(self) -> Iterator[Callable[[Slot], bytes | None]]:
+        """A function that reads a slot's line, if it has one. As a snapshot, it stays valid."""
+        with contextlib.ExitStack() as stack:
+            with self._lock:
+                line_of, index = stack.enter_context(self.snapshot())[1], self._index
+            yield lambda slot: line_of(index[slot]) if slot in index else None
 
     def collect(self, extract: Callable[[Row, Entry], T]) -> list[T]:
         """`extract` of each current row, in order, in one pass that keeps no row alive."""

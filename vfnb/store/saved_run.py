@@ -15,7 +15,8 @@ from vfnb.records.errors import ConfigError, StorageError, VfnbWarning
 from vfnb.store import layout
 from vfnb.store.foreign_folder import Folder, env_name
 from vfnb.store.foreign_rows import ForeignReader
-from vfnb.store.reader import Entry, Row, RowReader, T, parse_episode
+from vfnb.store.reader import Entry, Row, RowReader, T, parse_episode, parse_row
+from vfnb.support.concurrency import collecting_less_often
 from vfnb.support.text import count
 
 
@@ -106,11 +107,11 @@ class SavedRun:
         return self._selected(self.reader.entries())
 
     def collect(self, extract: Callable[[Row, Entry], T]) -> list[T]:
-        only = self.only
-        if only is None:
+        """`extract` of each row. A view reads only its own."""
+        if self.only is None:
             return self.reader.collect(extract)
-        found = self.reader.collect(lambda row, entry: [extract(row, entry)] if entry.slot in only else [])
-        return [item for wrapped in found for item in wrapped]
+        with self.reader.snapshot() as (entries, line_of), collecting_less_often():
+            return [extract(parse_row(line_of(entry)), entry) for entry in self._selected(entries)]
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[tuple[list[Entry], Callable[[Entry], Episode]]]:

@@ -28,6 +28,8 @@ from vfnb.tasks.task import Task, TaskConfig
 if TYPE_CHECKING:
     import pandas as pd
 
+    from vfnb.views.explorer.explorer import Explorer
+
 _SELECT_ORDER = ("include", "exclude", "shuffle", "skip", "limit")
 
 
@@ -216,12 +218,12 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
         columns = {name: [row.get(name) for row in rows] for name in names}
         return pd.DataFrame({name: pd.Series(values, dtype=_dtype(values)) for name, values in columns.items()})
 
-    def explore(self) -> Any:
-        """A widget to search, filter and read the tasks, with their lengths, fields and duplicates at a glance.
+    def explore(self) -> "Explorer":
+        """A viewer to filter, search and read the tasks, with their lengths, fields and duplicates at a glance.
 
         It reads 20,000 tasks at a time, or 200 of an infinite taskset.
         """
-        return view("explorer.TaskExplorer")(cast(Taskset, self))
+        return cast("Explorer", view("explorer.explorer.Explorer")(view("explorer.sources.TaskSource")(self)))
 
     def __iter__(self) -> Iterator[TaskT]:
         # Remembering an endless stream would take endless memory.

@@ -36,8 +36,8 @@ from vfnb.training.prompt_search import (
     digest,
     subset,
 )
-from vfnb.views.cards.transcript import message_text
 from vfnb.views.live.progress import DRAW_SECONDS, SearchProgress, guarded, plain_renderer
+from vfnb.views.words import message_text
 
 if TYPE_CHECKING:
     from vfnb.env import Env

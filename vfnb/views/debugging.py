@@ -25,8 +25,10 @@ from vfnb.tasks.taskset import Taskset
 from vfnb.tools.toolset_service import ToolsetService
 from vfnb.views import html
 from vfnb.views.cards import transcript
-from vfnb.views.live.progress import CellOutput, guarded
+from vfnb.views.live.progress import guarded
+from vfnb.views.panel import CellOutput
 from vfnb.views.text import PlainTranscript
+from vfnb.views.words import errors_of
 
 _CLEAN_UP_SECONDS = 5.0
 _ENDPOINT_ERRORS = {kind.__name__: kind for kind in (ProviderError, EndpointError, ContextLengthError)}
@@ -58,7 +60,7 @@ async def debug(
     if error := session.error or fault:
         raise error.with_traceback(first_users_frame(error.__traceback__) or error.__traceback__)
     assert session.episode is not None
-    for failure in transcript.errors_of(session.episode):
+    for failure in errors_of(session.episode):
         if failure.type in _ENDPOINT_ERRORS and not failure.retried:
             raise _ENDPOINT_ERRORS[failure.type](printable(failure.message), failure.status_code)
     return session.episode
@@ -102,7 +104,7 @@ class _Session:
 
 
 def _raise_faults_of_workers(episode: Episode, signals: Mapping[str, Any]) -> None:
-    for error in transcript.errors_of(episode):
+    for error in errors_of(episode):
         if error.traceback and error.signal and error.signal in signals and signals[error.signal].signal.process:
             fix = "It ran in another process, where %debug cannot go. Leave process=True out while you debug it."
             raise TaskError(printable(f"{error.message}\n\n{error.traceback}\n{fix}"))
@@ -118,7 +120,7 @@ class _CellTranscript:
     """An episode drawn as it goes, in a notebook cell. A `state` other than `running` ends it."""
 
     def __init__(self) -> None:
-        self._output = CellOutput({"text/plain": ""})
+        self._output = CellOutput("", "")
         self._drawn: object = None
 
     def __call__(self, episode: Episode, state: str | None) -> None:

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import csv
 import functools
+import hashlib
 import io
 import json
 import os
@@ -17,18 +18,20 @@ from matplotlib.figure import Figure
 
 from vfnb.analysis.outcomes import roles_of
 from vfnb.analysis.query import FrameCache
-from vfnb.records.episode import Episode
 from vfnb.records.errors import ConfigError
 from vfnb.store import layout
 from vfnb.store.saved_run import is_run
 from vfnb.support.importing import require
 from vfnb.support.jsonable import jsonable
-from vfnb.support.text import keep_ends, one_line
+from vfnb.support.text import keep_ends
 from vfnb.views import html
 from vfnb.views.cards.run import saved_run_card
-from vfnb.views.cards.transcript import episode_card, place_of, result_of
+from vfnb.views.explorer.explorer import viewer_html
+from vfnb.views.explorer.sources import RunSource
 from vfnb.views.html import Markup, tag
+from vfnb.views.panel import script_of
 from vfnb.views.plots import Plots
+from vfnb.views.words import title_of
 
 _FORMULA_START = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _PLAIN_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -37,17 +40,15 @@ _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _CELL_UNITS = 32_700
 _SHEET_ROWS = 1_048_576
 
-MOST_TRANSCRIPTS = 1000
+REPORT_BYTES = 16_000_000
 
 _HEAD = """<!DOCTYPE html><html lang="en"><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<style>:root { color-scheme: light dark; --jp-content-font-color1: CanvasText; --jp-content-font-color2: #7d8590; }
-body .vf { margin: 24px auto; padding: 0 12px; } .vf h2 { font-size: 15px; margin: 22px 0 8px; }
-body .vf.vf .vf-columns > img { max-width: 100%; max-height: none; } .vf > details { padding: 2px 0; }</style>"""
+<meta http-equiv="Content-Security-Policy"
+ content="default-src 'none'; img-src data:; style-src 'unsafe-inline'; script-src 'sha256-{digest}'">
+<meta name="viewport" content="width=device-width, initial-scale=1">"""
 
 
-def export(frames: FrameCache, state: str, path: str | os.PathLike[str], table: str) -> Path:
+def export(frames: FrameCache, source: Callable[[], RunSource], path: str | os.PathLike[str], table: str) -> Path:
     writers = {".parquet": _write_parquet, ".csv": _write_csv, ".xlsx": _write_xlsx, ".jsonl": _write_jsonl}
     file = Path(path).expanduser()
     suffix = file.suffix.lower()
@@ -55,7 +56,7 @@ def export(frames: FrameCache, state: str, path: str | os.PathLike[str], table: 
         raise ConfigError(f"The file's name must end in {', '.join(writers)} or .html, and {file.name!r} does not.")
     with replacing(file) as draft:
         if suffix == ".html":
-            draft.write_text(_report(frames, state), encoding="utf-8")
+            draft.write_text(_report(frames, source()), encoding="utf-8", newline="\n")
         else:
             writers[suffix](frames.table(table), draft)
     return file
@@ -150,7 +151,8 @@ def _fitted(text: str) -> str:
     return keep_ends(text, _CELL_UNITS if max(text) <= "\uffff" else _CELL_UNITS // 2)
 
 
-def _report(frames: FrameCache, state: str) -> str:
+def _report(frames: FrameCache, source: RunSource) -> str:
+    """The viewer, and below it the run's card, settings and plots. The page lets no script run but the viewer's."""
     run = frames.run
     settings = run.facts()
     facts = [
@@ -158,23 +160,16 @@ def _report(frames: FrameCache, state: str) -> str:
         ("sampling", ", ".join(f"{key}={value}" for key, value in settings.get("sampling", {}).items())),
         ("system prompt", settings.get("env", {}).get("system_prompt")),
     ]
-    with run.snapshot() as (entries, load):
-        transcripts = [_transcript(load(entry)) for entry in entries[:MOST_TRANSCRIPTS]]
-    more = f"The first {MOST_TRANSCRIPTS:,} of {len(entries):,}. Export run.filter(...) to choose others."
-    return (
-        _HEAD
-        + tag("title", run.path.name)
-        + html.page(
-            saved_run_card(run, state, show_path=False),
-            tag("h2", "Settings"),
-            html.facts(facts),
-            tag("h2", "Rewards"),
-            tag("div.columns", *map(_picture, _worth_drawing(frames))),
-            tag("h2", "Episodes"),
-            tag("div.dim", more) if len(entries) > MOST_TRANSCRIPTS else None,
-            *transcripts,
-        )
+    digest = base64.b64encode(hashlib.sha256(script_of("explorer")[1].encode()).digest()).decode()
+    viewer = viewer_html(source, REPORT_BYTES)
+    below = html.page(
+        saved_run_card(run, source.about()["state"], show_path=False),
+        tag("h2", "Settings"),
+        html.facts(facts),
+        tag("h2", "Plots"),
+        tag("div.plots", *map(_picture, _worth_drawing(frames))),
     )
+    return _HEAD.format(digest=digest) + tag("title", title_of(run)) + html.style("report") + viewer + below
 
 
 def _worth_drawing(frames: FrameCache) -> Iterator[Callable[..., object]]:
@@ -199,8 +194,3 @@ def _picture(draw: Callable[..., object]) -> Markup:
     return tag(
         "img", src=f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}", alt=ax.get_title("left")
     )
-
-
-def _transcript(episode: Episode) -> Markup:
-    label = f"{result_of(episode)} · task {place_of(episode)} · {one_line(episode.task.data.prompt_text, 100)}"
-    return html.folded(label, episode_card(episode))

@@ -2,13 +2,21 @@
 
 import functools
 import html
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-from vfnb.support.text import keep_ends, printable
+from vfnb.support.text import printable
 
-_LONGEST_TEXT = 50_000
+_EMPTY_ELEMENTS = ("img", "input")
+# A notebook that is not trusted drops the style sheet and keeps these, so a card still reads as one.
+_INLINE_STYLES = {
+    "vf-card": "border:1px solid rgba(128,128,128,0.3);border-radius:8px;padding:10px 14px",
+    "vf-stat": "display:inline-block;padding-right:26px",
+    "vf-dim": "opacity:0.75",
+    "vf-role": "font-weight:600",
+}
 
 
 class Markup(str):
@@ -30,13 +38,19 @@ def tag(name: str, *children: object, **attributes: object) -> Markup:
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(f"vf-{item}" for item in classes)
+        attributes.setdefault("style", _INLINE_STYLES.get(f"vf-{classes[0]}"))
     written = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items() if value is not None)
-    return Markup(f"<{name}{written}>" if name == "img" else f"<{name}{written}>{join(children)}</{name}>")
+    return Markup(f"<{name}{written}>" if name in _EMPTY_ELEMENTS else f"<{name}{written}>{join(children)}</{name}>")
 
 
 def text_block(text: str, *, code: bool = False) -> Markup:
     """Text as it was written. A parser drops a newline that follows `<pre>`, so one is supplied."""
-    return tag("pre.code" if code else "pre", Markup("\n"), keep_ends(text, _LONGEST_TEXT))
+    return tag("pre.code" if code else "pre", Markup("\n"), text)
+
+
+def switch(name: str, label: str) -> Markup:
+    """A switch that the style sheet works, with no script. Without the style sheet it is hidden."""
+    return tag(f"label.switch.{name}", tag("input", type="checkbox"), tag("span", label), hidden="")
 
 
 def pill(text: str, kind: str | None = None) -> Markup:
@@ -70,8 +84,10 @@ def facts(rows: Iterable[tuple[str, object]]) -> Markup:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Markup:
-    body = (tag("tr", *(tag("td", cell) for cell in row)) for row in rows)
-    return tag("table", tag("thead", tag("tr", *(tag("th", name) for name in header))), tag("tbody", *body))
+    """A table in which short cells, such as numbers, never wrap. It scrolls sideways where they do not fit."""
+    body = (tag("tr", *(tag("td.wraps" if len(str(cell)) > 24 else "td", cell) for cell in row)) for row in rows)
+    heading = tag("thead", tag("tr", *(tag("th", name) for name in header)))
+    return tag("div.table", tag("table", heading, tag("tbody", *body)))
 
 
 def card(*children: object) -> Markup:
@@ -84,9 +100,15 @@ def root(*children: object) -> Markup:
 
 
 @functools.cache
-def style() -> Markup:
-    css = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
-    return Markup(f"<style>{' '.join(css.split())}</style>")
+def browser_file(name: str) -> str:
+    return resources.files(__package__).joinpath("browser", name).read_text(encoding="utf-8")
+
+
+@functools.cache
+def style(name: str = "cards") -> Markup:
+    """A style sheet without its comments and spacing, since every output carries one."""
+    css = re.sub(r"/\*.*?\*/", "", " ".join(browser_file(f"{name}.css").split()))
+    return Markup(f"<style>{re.sub(r' ?([{};]) ?|(?<=[:,]) ', lambda found: found[1] or '', css)}</style>")
 
 
 def page(*children: object) -> str:

@@ -1,89 +1,79 @@
-"""The widget of `Env.play`, in which a person takes the model's turns."""
+"""The panel of `Env.play`, in which a person takes the model's turns."""
 
 import asyncio
 import atexit
 import concurrent.futures
 import contextlib
+import functools
 import json
-from collections.abc import Callable, Coroutine, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
-
-import ipywidgets as widgets
 
 from vfnb.engine.unsaved import Game, Turn, task_at
 from vfnb.models.model import Model
 from vfnb.records.episode import Episode
-from vfnb.records.errors import ConfigError, VfnbError, describe
+from vfnb.records.errors import ConfigError
 from vfnb.records.messages import AssistantMessage, Tool, ToolCall
 from vfnb.records.state import save_state
 from vfnb.rollout.context import EnvSpec
 from vfnb.support.concurrency import HEARTBEAT_SECONDS, background_loop, in_thread, interruptible, running_loop, wait
 from vfnb.support.jsonable import clean_text, jsonable
-from vfnb.support.notebook import running_shell
 from vfnb.support.text import explaining_arguments, one_line, printable
 from vfnb.tasks.taskset import Taskset
 from vfnb.views import html
 from vfnb.views.cards import transcript
-from vfnb.views.cards.run import dotted
 from vfnb.views.html import Markup, tag
-from vfnb.views.live.progress import button, close_widgets, widget_view
+from vfnb.views.panel import Panel, as_of, in_words, on_rerun
+from vfnb.views.words import dotted
 
 T = TypeVar("T")
 
 _KINDS = {"string": "text", "array": "JSON list", "object": "JSON object"}
 
-_open: dict["Playground", tuple[object, object]] = {}
-"""Each with the cell that made it, and which run of that cell."""
+_open: set["Playground"] = set()
 
 
-def text_box(placeholder: str, rows: int = 1) -> Any:
-    """A box whose value is sent once, as it loses the focus. Sent key by key, the end could come after the click."""
-    return widgets.Textarea(
-        placeholder=placeholder, rows=rows, continuous_update=False, layout={"flex": "1 1 auto", "width": "auto"}
-    )
-
-
-class ToolForm(widgets.VBox):  # type: ignore[misc]
-    """The form for calling one tool: an input for each parameter, or one for raw JSON."""
+class ToolForm:
+    """The form for calling one tool: a field for each parameter, or one with no name for raw JSON."""
 
     def __init__(self, tool: Tool) -> None:
         self._tool, schema = tool, tool.parameters
         self._required = schema.get("required") or ()
-        self._inputs: list[tuple[str, Any, bool]] = []
-        rows = [self._row(name, _resolved(part, schema)) for name, part in (schema.get("properties") or {}).items()]
-        is_open = not rows and schema.get("additionalProperties") is not False
-        self._raw = text_box('Arguments, if any, as JSON: {"name": "value"}') if is_open else None
-        about = widgets.HTML(html.root(tag("div.dim", html.text_block(tool.description))))
-        super().__init__([about, widgets.HBox([self._raw])] if self._raw else [about, *rows])
+        self._parameters = {name: _resolved(part, schema) for name, part in (schema.get("properties") or {}).items()}
+        self._is_raw = not self._parameters and schema.get("additionalProperties") is not False
 
-    def call(self) -> ToolCall:
-        if self._raw:
-            return ToolCall(name=self._tool.name, arguments=self._raw.value.strip() or "{}")
+    def described(self) -> dict[str, Any]:
+        """As `Form` in play.js."""
+        raw = {"name": "", "hint": 'Arguments, if any, as JSON: {"name": "value"}', "choices": None}
+        fields = [raw] if self._is_raw else [self._field(*item) for item in self._parameters.items()]
+        return {"name": self._tool.name, "description": self._tool.description, "fields": fields}
+
+    def call(self, typed: Sequence[str]) -> ToolCall:
+        """What is typed in a field is JSON, unless its parameter takes any text."""
+        if self._is_raw:
+            return ToolCall(name=self._tool.name, arguments=typed[0].strip() or "{}")
         values = {}
-        for name, box, is_text in self._inputs:
-            if box.value or (is_text and name in self._required):
+        for (name, schema), text in zip(self._parameters.items(), typed, strict=True):
+            is_text = schema.get("type") == "string" and not schema.get("enum")
+            if text or (is_text and name in self._required):
                 try:
-                    values[name] = box.value if is_text else json.loads(box.value)
+                    values[name] = text if is_text else json.loads(text)
                 except ValueError:
-                    values[name] = box.value
+                    values[name] = text
         return ToolCall(name=self._tool.name, arguments=json.dumps(values, ensure_ascii=False))
 
-    def _row(self, name: str, schema: dict[str, Any]) -> Any:
-        """A parameter's name and its input, whose value is JSON unless the parameter takes any text."""
+    def _field(self, name: str, schema: dict[str, Any]) -> dict[str, Any]:
         kind = str(schema.get("type", "JSON or text"))
         choices = [True, False] if kind == "boolean" else schema.get("enum")
         default = f"default: {json.dumps(schema['default'], ensure_ascii=False)}" if "default" in schema else "optional"
         description = one_line(str(schema.get("description", "")), 200)
-        if choices:
-            texts = (json.dumps(choice, ensure_ascii=False) for choice in choices)
-            options = [(one_line(text.strip('"') or text), text) for text in texts]
-            menu = widgets.Dropdown(options=options if name in self._required else [(f"({default})", ""), *options])
-            inputs = [menu, widgets.HTML(html.root(tag("div.dim", description)))]
-        else:
-            inputs = [text_box(dotted(_KINDS.get(kind, kind), name not in self._required and default, description))]
-        self._inputs.append((name, inputs[0], kind == "string" and not choices))
-        label = widgets.HTML(html.root(html.text_block(name, code=True)), layout={"flex": "0 0 120px"})
-        return widgets.HBox([label, *inputs])
+        if not choices:
+            hint = dotted(_KINDS.get(kind, kind), name not in self._required and default, description)
+            return {"name": name, "hint": hint, "choices": None}
+        texts = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+        options = [(one_line(text.strip('"') or text), text) for text in texts]
+        unset = [] if name in self._required else [(f"({default})", "")]
+        return {"name": name, "hint": description, "choices": [*unset, *options]}
 
 
 def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
@@ -100,74 +90,7 @@ def _resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     return {**definitions.get(schema.get("$ref", "").rpartition("/")[2], {}), **schema}
 
 
-def set_visible(widget: Any, is_visible: object) -> None:
-    widget.layout.display = None if is_visible else "none"
-
-
-class MovePanel:
-    """The controls for a turn: a box for the reply, and a form for each tool. `send` gets what is entered."""
-
-    def __init__(self, send: Callable[[Turn, AssistantMessage], None]) -> None:
-        self._send = send
-        self._turns: list[Turn] = []
-        self._tools: list[Tool] = []
-        self._who = widgets.Dropdown(layout={"width": "200px"})
-        self._how_many = widgets.HTML()
-        self._choice = widgets.HBox([self._who, self._how_many])
-        self._text = text_box("Your reply", rows=2)
-        self._reply = button("Send reply", self._on_reply, 110, button_style="primary")
-        self._tool = widgets.Dropdown(layout={"width": "200px"})
-        self._tool.observe(lambda _: self._show_form(), "value")
-        self._call = button("Call tool", self._on_call, 110, button_style="primary")
-        picker = widgets.HBox([self._tool, self._call], layout={"justify_content": "space-between"})
-        self._calling = widgets.VBox([picker, widgets.VBox()]).add_class("vf-calling")
-        replying = widgets.HBox([self._text, self._reply])
-        self.box = widgets.VBox([self._choice, self._calling, replying]).add_class("vf-moves")
-        self.offer([])
-
-    @property
-    def turn(self) -> Turn | None:
-        """The one that the controls answer."""
-        turns = self._turns
-        return next((turn for turn in turns if turn.position == self._who.value), turns[0] if turns else None)
-
-    def offer(self, turns: list[Turn]) -> None:
-        """Show the turns that wait. With none, the controls stay in place, so that nothing moves under the pointer."""
-        chosen, self._turns = self._who.value, turns
-        options = tuple((f"{one_line(turn.trace.agent.name)}, trace {turn.position}", turn.position) for turn in turns)
-        if turns and options != self._who.options:
-            self._who.options = options
-            self._who.value = chosen if any(turn.position == chosen for turn in turns) else turns[0].position
-        self._how_many.value = html.root(tag("div.dim", f"{len(turns)} are waiting for you; answer in any order."))
-        set_visible(self._choice, len(turns) > 1)
-        self._reply.disabled = self._call.disabled = not turns
-        turn = self.turn
-        if turn and turn.tools != self._tools:
-            self._tools = turn.tools
-            self._tool.options = [tool.name for tool in turn.tools]
-            self._tool.index = 0 if turn.tools else None
-            self._show_form()
-        set_visible(self._calling, self._tools)
-
-    def _show_form(self) -> None:
-        if self._tool.index is not None:
-            picker, old = self._calling.children
-            self._calling.children = [picker, ToolForm(self._tools[self._tool.index])]
-            close_widgets(old)
-
-    def _on_reply(self) -> None:
-        # Sending nothing is refused, or a double click would end the attempt.
-        turn, text = self.turn, self._text.value
-        if turn and text:
-            self._text.value = ""
-            self._send(turn, AssistantMessage(content=text))
-
-    def _on_call(self) -> None:
-        if turn := self.turn:
-            self._send(turn, AssistantMessage(tool_calls=[self._calling.children[1].call()]))
-
-
-class Playground(widgets.VBox):  # type: ignore[misc]
+class Playground:
     """An episode in which you take the model's turns, with the mouse or from code. It is not saved.
 
     >>> game = env.play(0)
@@ -182,25 +105,25 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         self._playing: asyncio.Task[None] | None = None
         self._restarting = asyncio.Lock()
         self._drawn: object = None
-        self._board = widgets.HTML(html.root(*_board(self._game, f"Task {i}", None, True)))
-        self._problem = widgets.HTML(layout={"display": "none"})
-        self._moves = MovePanel(lambda turn, message: self._on_click(self._answer(turn, message)))
-        self._stop = button("Stop", lambda: self._on_click(self._end()), 84, icon="stop")
-        self._number = widgets.IntText(self._i, tooltip="The task's position", layout={"width": "80px"})
-        self._number.observe(
-            lambda change: self._on_click(self._restart(change.new)) if change.new != self._i else None, "value"
-        )
-        footer = [
-            button("Restart", lambda: self._on_click(self._restart(self._i)), 96, icon="refresh"),
-            self._stop,
-            widgets.HTML(html.root(tag("div.dim", "Task")), layout={"margin": "0 0 0 auto"}),
-            self._number,
-            button("Next task", lambda: self._on_click(self._restart(self._i + 1)), 110, icon="chevron-right"),
-        ]
-        style = widgets.HTML(html.style(), layout={"display": "none"})
-        parts = [style, self._board, self._moves.box, self._problem, widgets.HBox(footer)]
-        super().__init__(parts, layout={"max_width": "980px"}, _dom_classes=["vf-play"])
-        _take_over_cell(self)
+        self._chosen: int | None = None
+        self._offered: Turn | None = None
+        self._forms: list[ToolForm] = []
+        self._turn_number = self._game_number = 0
+        moves: dict[str, Callable[..., Coroutine[Any, Any, object]]] = {
+            "reply": lambda turn, text: self._take(turn, lambda: AssistantMessage(content=clean_text(text))),
+            "call": lambda turn, tool, values: self._take(
+                turn, lambda: AssistantMessage(tool_calls=[self._forms[tool].call(list(map(clean_text, values)))])
+            ),
+            "choose": self._choose,
+            "restart": lambda task: self._restart(task),
+            "stop": self._end,
+        }
+        self._panel = Panel("play", {name: functools.partial(self._on_click, move) for name, move in moves.items()})
+        self._panel.draw(problem="")
+        self._draw()
+        _open.add(self)
+        # A game of the cell's earlier run is out of view, and would keep its tools running.
+        on_rerun(self.close)
         _submit(self._begin(self._game, self._i))
         self._first_picture = _submit(self._settle())
 
@@ -237,28 +160,25 @@ class Playground(widgets.VBox):  # type: ignore[misc]
         await self._from_code(lambda: self._restart(self._i if i is None else i))
 
     def close(self) -> None:
-        """End the episode, put its tools away and remove the widget."""
-        if _open.pop(self, None) is None:
+        """End the episode and put its tools away. The panel keeps the transcript, and loses its controls."""
+        if self not in _open:
             return
+        _open.discard(self)
         if running_loop() is background_loop():
             _submit(self._shut())
         else:
             wait(self._shut())
 
-    def _on_click(self, work: Coroutine[Any, Any, object]) -> None:
+    def _on_click(self, move: Callable[..., Coroutine[Any, Any, object]], **arguments: Any) -> None:
         async def guarded() -> None:
+            """A handler's exception would otherwise go only to JupyterLab's log."""
             try:
-                set_visible(self._problem, False)
-                await work
+                self._panel.draw(problem="")
+                await move(**arguments)
             except Exception as error:
-                self._complain(error)
+                self._panel.draw(problem=in_words(error))
 
         _submit(guarded())
-
-    def _complain(self, error: Exception) -> None:
-        """Show a handler's exception, which would otherwise go only to JupyterLab's log."""
-        self._problem.value = html.root(_note(error))
-        set_visible(self._problem, True)
 
     async def _from_code(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if self not in _open:
@@ -269,18 +189,16 @@ class Playground(widgets.VBox):  # type: ignore[misc]
     # All that follows runs on the background loop.
 
     async def _restart(self, i: int) -> None:
-        try:
-            async with self._restarting:
-                game = await in_thread(lambda: self._new_game(i))
-                await self._end()
-                if self in _open:
-                    await self._begin(game, int(i))
-        finally:
-            self._number.value = self._i
+        async with self._restarting:
+            game = await in_thread(lambda: self._new_game(i))
+            await self._end()
+            if self in _open:
+                await self._begin(game, int(i))
         await self._settle()
 
     async def _begin(self, game: Game, i: int) -> None:
-        self._game, self._i = game, i
+        self._game, self._i, self._chosen = game, i, None
+        self._game_number += 1
         self._playing = playing = asyncio.create_task(game.run())
         self._watching = asyncio.create_task(self._watch(playing))
         await asyncio.sleep(0)  # A task that is cancelled before its first step would not even clean up.
@@ -288,7 +206,10 @@ class Playground(widgets.VBox):  # type: ignore[misc]
     async def _watch(self, playing: "asyncio.Task[None]") -> None:
         while not playing.done():
             await asyncio.wait([playing], timeout=HEARTBEAT_SECONDS)
-            self._draw()
+            try:
+                self._draw()
+            except Exception as error:
+                self._panel.draw(problem=in_words(error))
 
     async def _end(self) -> None:
         if self._playing:
@@ -298,8 +219,16 @@ class Playground(widgets.VBox):  # type: ignore[misc]
 
     async def _shut(self) -> None:
         await self._end()
-        close_widgets(self)  # Its call of `close` does nothing, since that is under way.
-        super().close()
+        self._panel.close()
+
+    async def _choose(self, position: int) -> None:
+        self._chosen = position
+        self._draw()
+
+    async def _take(self, turn: int, message: Callable[[], AssistantMessage]) -> None:
+        """A move from the panel, unless the turn that it was made for has passed."""
+        if self._offered and turn == self._turn_number:
+            await self._answer(self._offered, message())
 
     async def _move(self, message: AssistantMessage, trace: int | str | None) -> str | None:
         await self._settle()
@@ -320,26 +249,35 @@ class Playground(widgets.VBox):  # type: ignore[misc]
 
     def _draw(self) -> None:
         game, is_on = self._game, not (self._playing and self._playing.done())
-        try:
-            # Offering another trace's turn while a tool runs would switch conversations under the person's hands.
-            self._moves.offer([] if game.is_running_a_call else game.waiting)
-            turn = self._moves.turn
-            stamp = game, game.episode and transcript.stamp(game.episode), turn, is_on, len(game.notes)
-            if stamp != self._drawn:
-                self._drawn = stamp
-                self._board.value = html.root(*_board(game, f"Task {self._i}", turn, is_on))
-                set_visible(self._moves.box, is_on)
-                self._stop.disabled = not is_on
-        except Exception as error:
-            self._complain(error)
+        # Offering another trace's turn while a tool runs would switch conversations under the person's hands.
+        waiting = [] if game.is_running_a_call else game.waiting
+        turn = next((turn for turn in waiting if turn.position == self._chosen), waiting[0] if waiting else None)
+        progress = game.episode and transcript.stamp(game.episode), len(game.notes)
+        stamp = game, self._game_number, progress, turn, len(waiting), is_on
+        if stamp == self._drawn:
+            return
+        self._drawn = stamp
+        if turn is not self._offered:
+            self._offered, self._turn_number = turn, self._turn_number + 1
+        if turn:
+            self._chosen, self._forms = turn.position, [ToolForm(tool) for tool in turn.tools]
+        board = html.join(_board(game, f"Task {self._i}", turn, is_on))
+        self._panel.draw(
+            html=html.root(board),
+            game=self._game_number,
+            task=self._i,
+            isOn=is_on,
+            waiting=[(f"{one_line(item.trace.agent.name)}, trace {item.position}", item.position) for item in waiting],
+            chosen=self._chosen,
+            turn=turn and self._turn_number,
+            forms=[form.described() for form in self._forms],
+        )
+        note = as_of("To play, run the cell again.") if is_on else None
+        self._panel.save(html.page(board, note), repr(self))
 
-    _ipython_display_ = None  # That of ipywidgets 7 would be used in place of the method below.
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
-        """The widget and a still picture, for wherever a saved notebook is read without its kernel."""
+    def _ipython_display_(self) -> None:
         concurrent.futures.wait([self._first_picture], timeout=0.5)
-        live = widget_view(self) if self in _open else {}
-        return {**live, "text/html": html.style() + self._board.value, "text/plain": repr(self)}
+        self._panel.show()
 
     def __repr__(self) -> str:
         names = dict.fromkeys(turn.trace.agent.name for turn in self._game.waiting)
@@ -379,22 +317,11 @@ def _in_play(game: Game, episode: Episode, title: str, turn: Turn | None) -> Ite
 
 
 def _note(error: Exception) -> Markup:
-    return tag("div.note.failed", str(error) if isinstance(error, VfnbError) else describe(error))
+    return tag("div.note.failed", in_words(error))
 
 
 def _submit(work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
     return asyncio.run_coroutine_threadsafe(work, background_loop())
-
-
-def _take_over_cell(new: Playground) -> None:
-    """Close the games of this cell's earlier runs, which are out of view and would keep their tools running."""
-    shell = running_shell()
-    request = getattr(shell, "parent_header", None) or {}
-    cell, run = request.get("metadata", {}).get("cellId"), request.get("msg_id")
-    for old, (its_cell, its_run) in list(_open.items()):
-        if cell and its_cell == cell and its_run != run:
-            old.close()
-    _open[new] = cell, run
 
 
 @atexit.register

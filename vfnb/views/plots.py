@@ -38,6 +38,7 @@ from vfnb.store.reader import Row, T
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import count, duration, figure, one_line
 from vfnb.views import axes
+from vfnb.views.words import ending_in_words, title_of
 
 By = Literal["agent"] | None
 
@@ -245,7 +246,7 @@ class Plots:
         """Each task's mean reward in this run against that in `other`, as `vf.compare(other, run).plot()`."""
         measure = Measure(reward, agent)
         a, b = (Side(run, measure, "task_key", None, None) for run in (SavedRun.of(other), self._run))
-        return Comparison(a, b, measure.label).plot(ax=ax)
+        return Comparison(a, b).plot(ax=ax)
 
     def _split(self, measure: Measure, by: By) -> dict[str, Measure]:
         """A measure for each role; or the one measure, under an empty name."""
@@ -452,14 +453,15 @@ def _draw_trend(ax: Axes, lengths: Any, rewards: Any, colour: str) -> Line2D:
 def _ending(traces: list[Row]) -> str | None:
     if not traces:
         return None
-    stop: str = traces[-1].get("stop_condition", "(none)")
-    return "reply cut off" if stop == "agent_completed" and traces[-1]["is_truncated"] else stop
+    return ending_in_words(traces[-1].get("stop_condition", "(none)"), traces[-1]["is_truncated"])
 
 
 # Two runs
 
 
-def draw_comparison(ax: Axes | None, comparison: Comparison, pairs: list[tuple[TaskResult, TaskResult]]) -> Axes:
+def draw_comparison(
+    ax: Axes | None, comparison: Comparison, sides: Sequence[Side], pairs: list[tuple[TaskResult, TaskResult]]
+) -> Axes:
     ax = axes.prepare(ax, height=4.8, width=5.6)
     if pairs:
         _draw_points(ax, Counter((round(old.mean, 9), round(new.mean, 9)) for old, new in pairs))
@@ -467,7 +469,7 @@ def draw_comparison(ax: Axes | None, comparison: Comparison, pairs: list[tuple[T
     left_out = count(comparison.only_a + comparison.only_b + comparison.unscored, "task")
     title = f"b − a = {signed(comparison.difference)}"
     note = f"{interval}b wins {comparison.wins:,}, loses {comparison.losses:,}; {left_out} left out"
-    a, b = (name if len(name) <= 32 else f"…{name[-31:]}" for name in comparison.names)
+    a, b = (name if len(name) <= 32 else f"…{name[-31:]}" for name in (title_of(side.run) for side in sides))
     return axes.label(ax, title, note, f"a: {a}", f"b: {b}", if_empty="No task is scored in both runs")
 
 

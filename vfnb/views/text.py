@@ -16,8 +16,8 @@ from vfnb.records.trace import Trace
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path
-from vfnb.views.cards.run import cause_lines, dotted, line_end, savings, usage
-from vfnb.views.cards.transcript import message_text, place_of, result_of
+from vfnb.views.cards.run import cause_lines, savings, usage
+from vfnb.views.words import dotted, ending_in_words, line_end, message_text, place_of, result_of
 
 _LONGEST_TEXT = 10_000
 
@@ -71,7 +71,7 @@ def _results(trace: Trace) -> Iterator[str]:
     for name, value in trace.metrics.items():
         yield f"metric {one_line(name)}: {'missing' if value is None else figure(value)}"
     if trace.stop_condition:
-        yield f"ended by {one_line(trace.stop_condition)}"
+        yield f"ended: {one_line(ending_in_words(trace.stop_condition))}"
     yield from map(_error, trace.errors)
 
 

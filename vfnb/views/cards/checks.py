@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path
 from vfnb.tasks.selection import AnyTask
 from vfnb.views import html
-from vfnb.views.cards.run import dotted, line_end
 from vfnb.views.html import Markup, tag
+from vfnb.views.words import dotted, line_end
 
 if TYPE_CHECKING:
     from vfnb.checks.audit import AuditReport, Finding, ProbeResult

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.comparison import Comparison, TaskResult, caution_of, signed
+from vfnb.analysis.comparison import SAME_REPLIES, Comparison, Side, TaskResult, caution_of, signed
 from vfnb.analysis.groups import Groups
 from vfnb.analysis.summary import Summary, counts_in_words, interval_in_words
 from vfnb.models.model import PLACES, Model, describe_model
@@ -25,8 +25,9 @@ from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views import html
 from vfnb.views.cards import transcript
-from vfnb.views.cards.run import bounds_note, line_end, mean_stat, status_stats
+from vfnb.views.cards.run import bounds_note, mean_stat, status_stats
 from vfnb.views.html import Markup, tag
+from vfnb.views.words import line_end, title_of
 
 if TYPE_CHECKING:
     from vfnb.analysis.agreement import Agreement
@@ -39,7 +40,12 @@ _DIFF_LINES = {"+": "div.added", "-": "div.removed"}
 _DIFF_LINES_OPEN = 40
 _TASKS_SHOWN = 5
 _FIELDS_SHOWN = 4
-_VERDICT_HUES = {"b is ahead": "scored", "a is ahead": "failed", "no clear difference": "dropped"}
+_VERDICT_HUES = {
+    "b is ahead": "scored",
+    "a is ahead": "failed",
+    "no clear difference": "dropped",
+    SAME_REPLIES: "dropped",
+}
 
 
 def to_html(value: object) -> str:
@@ -111,9 +117,10 @@ def _model_card(model: Model) -> Markup:
 @_card.register(Task)
 def task_card(task: Task[Any, Any, Any]) -> Markup:
     title = type(task).__name__ + ("" if task.data.idx is None else f" {task.data.idx}")
+    messages = transcript.conversation(opening_messages(task.data, None))
     return html.card(
-        html.head(title, tag("span.right.dim", f"key {str(task.key)[:12]}")),
-        transcript.conversation(opening_messages(task.data, None)),
+        html.head(title, tag("span.dim", f"key {str(task.key)[:12]}"), transcript.raw_switch(messages)),
+        messages,
         transcript.task_fields(task.data, is_open=True),
     )
 
@@ -170,14 +177,15 @@ def _groups_card(groups: Groups) -> Markup:
 
 def comparison_page(
     comparison: Comparison,
-    label: str,
+    sides: Sequence[Side],
     pairs: list[tuple[TaskResult, TaskResult]],
     changes: dict[str, tuple[str, str]],
     verdict: str,
     also_bounded: str,
 ) -> str:
     interval = interval_in_words(comparison.interval, ", 95% interval {}", signed)
-    tallies = {"wins for b": comparison.wins, "losses": comparison.losses, "ties": comparison.ties}
+    names = ("tasks higher in b", "lower", "the same") if verdict == SAME_REPLIES else ("wins for b", "losses", "ties")
+    tallies = dict(zip(names, (comparison.wins, comparison.losses, comparison.ties), strict=True))
     changed = [
         [old.task_idx, figure(old.mean), figure(new.mean), signed(new.mean - old.mean), one_line(old.prompt, 100)]
         for old, new in pairs[: min(_TASKS_SHOWN, comparison.wins + comparison.losses)]
@@ -188,10 +196,10 @@ def comparison_page(
         html.head("Comparison", pill, tag("span.right.dim", f"{count(comparison.paired, 'task')} paired")),
         tag(
             "div.stats",
-            html.stat(signed(comparison.difference), f"{label}, b − a{interval}"),
+            html.stat(signed(comparison.difference), f"{sides[0].measure.label}, b − a{interval}"),
             *(html.stat(f"{tasks:,}", label) for label, tasks in tallies.items()),
         ),
-        html.facts(_sides(comparison, changes)),
+        html.facts(_sides(sides, changes)),
         _code_diff(comparison.diff, changes),
         tag("div.note.unscored", f"b − a could be {caution}{also_bounded}.") if caution else None,
         tag("div.note.unscored", f"Left out: {comparison.left_out}.") if comparison.left_out else None,
@@ -213,15 +221,15 @@ def _code_diff(diff: str, changes: dict[str, tuple[str, str]]) -> Markup | None:
     return html.folded(label, html.facts(blocks.items()), is_open=is_short) if blocks else None
 
 
-def _sides(comparison: Comparison, changes: dict[str, tuple[str, str]]) -> Iterator[tuple[str, Markup]]:
+def _sides(sides: Sequence[Side], changes: dict[str, tuple[str, str]]) -> Iterator[tuple[str, Markup]]:
     """Each run in brief, with those of its settings that the other does not share."""
-    for position, summary in enumerate((comparison.a, comparison.b)):
+    for position, side in enumerate(sides):
         settings = (
             tag("div", tag("span.dim", f"{setting}: "), one_line(values[position], 300) or "(not set)")
             for setting, values in changes.items()
         )
-        brief = tag("span.dim", f" · mean {figure(summary.mean)}, {counts_in_words(summary)}")
-        yield "ab"[position], html.join([comparison.names[position], brief, *settings])
+        brief = tag("span.dim", f" · mean {figure(side.summary.mean)}, {counts_in_words(side.summary)}")
+        yield "ab"[position], html.join([title_of(side.run), brief, *settings])
 
 
 def diagnosis_page(diagnosis: "Diagnosis", outcome: str, results: Sequence["Result"], frames: "FrameCache") -> str:
@@ -234,7 +242,7 @@ def diagnosis_page(diagnosis: "Diagnosis", outcome: str, results: Sequence["Resu
     verdict = html.pill(outcome, "failed" if problems else hue)
     label = f"{count(len(passed), 'check')} passed"
     return html.card_page(
-        html.head("Diagnosis", verdict, tag("span.right.dim", frames.run.path.name)),
+        html.head("Diagnosis", verdict, tag("span.right.dim", title_of(frames.run))),
         *(_finding(problem, number, frames) for number, problem in enumerate(problems)),
         tag("div.note.unscored", "Not checked", html.facts(unchecked)) if unchecked else None,
         html.folded(label, html.facts(passed), is_open=diagnosis.ok) if passed else None,

@@ -6,8 +6,8 @@ from vfnb.analysis.comparison import Comparison, signed
 from vfnb.analysis.summary import interval_in_words
 from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path
 from vfnb.views import html
-from vfnb.views.cards.run import dotted
 from vfnb.views.html import Markup, tag
+from vfnb.views.words import dotted
 
 if TYPE_CHECKING:
     from vfnb.training.prompt_search import Candidate, SearchState

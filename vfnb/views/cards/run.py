@@ -1,4 +1,4 @@
-"""The card of a run, live or finished, and the short forms of texts and figures that other views share."""
+"""The card of a run, live or finished."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,6 +12,7 @@ from vfnb.store.saved_run import SavedRun, describe_damage
 from vfnb.support.text import count, figure, one_line, short_path
 from vfnb.views import html
 from vfnb.views.html import Markup, tag
+from vfnb.views.words import dotted, title_of
 
 _BINS = 20
 _CAUSES_SHOWN = 3
@@ -48,8 +49,9 @@ def run_card(
     done = f"{statuses.total():,} of {count(planned, 'episode')}" if planned else count(statuses.total(), "episode")
     repeats = f"{overview.repeats} repeats each" if overview.repeats > 1 else None
     place = show_path and run.path.exists() and f"saved in {short_path(run.path)}"
+    told = " ".join([str(error), *notes])
     return html.card(
-        html.head(run.path.name, html.pill(state), tag("span.right.dim", dotted(done, repeats, aside))),
+        html.head(title_of(run), html.pill(state), tag("span.right.dim", dotted(done, repeats, aside))),
         html.bar({name: name for name in STATUSES}, statuses, max(planned, statuses.total())),
         tag(
             "div.stats",
@@ -66,8 +68,18 @@ def run_card(
             for line, hue in cause_lines(overview).items()
         ),
         *(tag("div.note", note) for note in (*savings(overview.spent), *notes)),
+        _how_to_resume(run) if state in ("stopped", "failed") and show_path and "resume=" not in told else None,
         in_flight or tag("div.dim", dotted(run.facts().get("model"), place)),
     )
+
+
+def _how_to_resume(run: SavedRun) -> Markup | None:
+    if run.foreign or run.is_filtered or not run.path.exists():
+        return None
+    manifest = run.manifest()
+    method = "env.replay" if manifest.source and not manifest.is_resumed else "env.run"
+    arguments = tag("code", f"name={run.path.name!r}, resume=True")
+    return tag("div.note", f"To go on, call {method} as before, with ", arguments, ". Nothing is paid for twice.")
 
 
 def mean_stat(summary: Summary) -> Markup:
@@ -137,7 +149,8 @@ def histogram(counts: Mapping[float, int], label: str) -> Markup | None:
     )
     left, right = (tag("span", f"{end if abs(end) >= 100 else float(f'{end:.3g}'):,g}") for end in (low, high))
     ends = tag("div.ends", left, " ", tag("span", label), " ", right)
-    return tag("div.hist.right", tag("div.bins", *bars), ends)
+    # Without the style sheet there are no bars to see.
+    return tag("div.hist.right", tag("div.bins", *bars), ends, hidden="")
 
 
 def cause_lines(overview: Overview) -> dict[str, str]:
@@ -149,14 +162,3 @@ def cause_lines(overview: Overview) -> dict[str, str]:
     if rest := overview.causes[_CAUSES_SHOWN:]:
         lines[f"and {count(len(rest), 'other cause')}"] = ""
     return lines
-
-
-def dotted(*parts: object) -> str:
-    """The parts that are not empty, with a dot between them."""
-    return " · ".join(str(part) for part in parts if part)
-
-
-def line_end(text: str, width: int) -> str:
-    """The end of a reply, where its answer is, on one line."""
-    line = one_line(text[-4 * width :], 32 * width)
-    return line if len(line) <= width and len(text) <= 4 * width else "…" + line[1 - width :]

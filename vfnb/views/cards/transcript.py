@@ -12,14 +12,15 @@ from vfnb.records.episode import Episode
 from vfnb.records.errors import Error
 from vfnb.records.graph import MessageNode, conversations
 from vfnb.records.images import images_as_labels
-from vfnb.records.messages import AssistantMessage, Content, Message, ToolCall
+from vfnb.records.messages import AssistantMessage, Message, TextContentPart, ToolCall
 from vfnb.records.state import SavedState, save_state
 from vfnb.records.task_data import TaskData, to_json
 from vfnb.records.trace import TIMED_STAGES, Rewrite, Trace
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count, duration, figure, one_line
-from vfnb.views import html
+from vfnb.views import html, rendering
 from vfnb.views.html import Markup, tag
+from vfnb.views.words import ending_in_words, place_of
 
 # A token costs some 50 bytes of the notebook.
 _SHOWN_IN_A_TRACE = 4000
@@ -28,43 +29,43 @@ _CHANCES = (0.01, 0.1, 0.4, 0.8)
 # Only pictures that are inside the record: a web address would be fetched, and SVG can hold script.
 _INLINE_IMAGE = re.compile(r"data:image/(png|jpeg|jpg|gif|webp);base64,[A-Za-z0-9+/=\s]*")
 _THINKING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+# No record ties an error to its message, so this reads the words that our tools, and most others, give the model.
+_TOOL_ERROR = re.compile(r"\A\s*Error\b|^Traceback \(most recent|^\[(?:exit code|killed).*\]\Z", re.MULTILINE)
+_LINE_WIDTH = 80
+_LINES_UNFOLDED = {"system": 8, "tool": 12, "reason": 8}
+_LINES_UNFOLDED_OTHERWISE = 60
 
 
 def episode_card(episode: Episode, state: str | None = None, title: str | None = None) -> Markup:
     """The card of an episode. `state`, such as `running`, stands in for the status of one that has not ended."""
-    reward = f"reward {figure(episode.reward)}" if episode.status == "scored" and not state else None
     several = len(episode.traces) > 1
-    traces = (
+    traces = html.join(
         trace_card(trace, state, position) if several else tag("div.body", *_trace_parts(trace, state))
         for position, trace in enumerate(episode.traces)
     )
     source = "mean of the trained traces" if episode.headline is None else f"that of {episode.headline}"
-    shared = tag("span.dim", f" · {source}") if several else None
     return html.card(
         html.head(
             title or f"Task {place_of(episode)}",
-            html.pill(state or episode.status),
-            reward and tag("span.right", tag("b", reward), shared),
+            _outcome(episode, state),
+            tag("span.dim", source) if several and episode.status == "scored" and not state else None,
+            raw_switch(traces),
         ),
-        *traces,
         *map(_error, episode.errors),
         task_fields(episode.task.data),
+        traces,
     )
 
 
-def place_of(episode: Episode) -> str:
-    """`3, rollout 0`, and which repeat it is."""
-    repeat = "" if episode.repeat is None else f", repeat {episode.repeat}"
-    return f"{episode.task.data.idx}, rollout {episode.rollout}{repeat}"
+def _outcome(attempt: Episode | Trace, state: str | None) -> Markup:
+    """A reward has no colour, since one episode does not show what a good one is."""
+    if state or attempt.status != "scored":
+        return html.pill(state or attempt.status)
+    return html.pill(f"reward {figure(attempt.reward)}", "reward")
 
 
-def result_of(episode: Episode, prefix: str = "") -> str:
-    """Its reward, after `prefix`, or else its status."""
-    return f"{prefix}{figure(episode.reward)}" if episode.status == "scored" else episode.status
-
-
-def errors_of(episode: Episode) -> list[Error]:
-    return [*(error for trace in episode.traces for error in trace.errors), *episode.errors]
+def raw_switch(content: Markup) -> Markup | None:
+    return html.switch("raw-switch.right", "Raw") if 'class="vf-rich"' in content else None
 
 
 def stamp(episode: Episode) -> object:
@@ -74,13 +75,13 @@ def stamp(episode: Episode) -> object:
 
 def trace_card(trace: Trace, state: str | None = None, position: int | None = None) -> Markup:
     state = None if trace.is_completed and trace.status != "failed" else state
-    reward = tag("b.right", f"reward {figure(trace.reward)}") if trace.status == "scored" and not state else None
     untrained = None if trace.agent.trainable else html.pill("not trained", "dropped")
     # A helper role that nothing scores is as it should be.
-    status = None if untrained and trace.ok and not trace.rewards else html.pill(state or trace.status)
+    outcome = None if untrained and trace.ok and not trace.rewards else _outcome(trace, state)
+    body = tag("div.body", *_trace_parts(trace, state))
     number = None if position is None else tag("span.dim", f"trace {position}")
-    head = html.head(trace.agent.name, number, status, untrained, reward)
-    return html.card(head, tag("div.body", *_trace_parts(trace, state)))
+    switch = raw_switch(body) if position is None else None
+    return html.card(html.head(trace.agent.name, number, outcome, untrained, switch), body)
 
 
 def fields_of(data: TaskData) -> dict[str, str]:
@@ -98,19 +99,10 @@ def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
     return table if is_open else html.folded(one_line(brief, 120), table)
 
 
-def message_text(message: Message) -> str:
-    parts = [message.text]
-    if isinstance(message.content, list):
-        parts = [part.text if part.type == "text" else "(image)" for part in message.content]
-    calls = (f"{call.name}({call.arguments})" for call in message.get("tool_calls", []))
-    return "\n".join(filter(None, [*parts, *calls]))
-
-
 def conversation(messages: Sequence[Message]) -> Markup:
     """Messages that belong to no trace, and so have no numbers."""
-    return _folding(
-        [_row(message, None, None, *map(_invocation, message.get("tool_calls", []))) for message in messages]
-    )
+    rows = (_row(message, None, None, *map(_call, message.get("tool_calls", []))) for message in messages)
+    return tag("div.body", *rows)
 
 
 def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
@@ -130,9 +122,9 @@ def branches(trace: Trace, *, is_live: bool = False) -> Iterator[Markup]:
 
 
 def _folding(rows: list[Markup]) -> Markup:
-    ends = 15  # How many messages stay in view at each end.
+    ends = 40  # How many messages stay in view at each end.
     if len(rows) > 3 * ends:
-        rows[ends:-ends] = [html.folded(f"{len(rows) - 2 * ends} more messages", *rows[ends:-ends])]
+        rows[ends:-ends] = [html.folded(f"{len(rows) - 2 * ends:,} more messages", *rows[ends:-ends])]
     return tag("div.body", *rows)
 
 
@@ -140,7 +132,6 @@ def _trace_parts(trace: Trace, state: str | None) -> Iterator[Markup | None]:
     if isinstance(origin := trace.info.get("forked_from"), dict):
         edited = f", with an edit to {_as_text(origin['edited']).strip('[]')}" if origin.get("edited") else ""
         yield tag("div.dim", f"A fork: the messages before number {origin.get('messages_kept')} were kept{edited}.")
-    yield from branches(trace, is_live=state == "running")
     yield from map(_error, trace.errors)
     if trace.dropped is not None:
         yield tag("div.note", f"Dropped: {trace.dropped}")
@@ -149,6 +140,7 @@ def _trace_parts(trace: Trace, state: str | None) -> Iterator[Markup | None]:
     elif not state and trace.status == "unscored" and not (trace.rewards or trace.errors) and trace.agent.trainable:
         yield tag("div.note.unscored", "No reward applied to this attempt.")
     yield _scores(trace)
+    yield from branches(trace, is_live=state == "running")
     yield tag("div.dim", html.pill("truncated") if trace.is_truncated else None, " ", " · ".join(_measures(trace)))
     yield _details(trace)
 
@@ -165,25 +157,29 @@ def _rows(trace: Trace, path: Sequence[int], shaded: Mapping[int, Markup], is_li
             answers = itertools.takewhile(lambda at: trace.nodes[at].message.role == "tool", waiting)
             result = next((at for at in answers if trace.nodes[at].message["tool_call_id"] == call.id), None)
             if result is None:
-                calls.append(_call(call, [tag("span.dim", "(running)" if is_live else "(not run)")], None, []))
+                calls.append(_call(call, tag("div.result.dim", "(running)" if is_live else "(not run)")))
             else:
                 waiting.remove(result)
-                answer = _content(trace.nodes[result].message.content or "", code=True)
-                calls.append(_call(call, answer, result, rewrites.get(result, [])))
+                calls.append(_answered(call, trace.nodes[result].message, result, rewrites.get(result, [])))
         summary = html.pill("summary, to compact the context", "dropped") if node.is_summary else None
         yield _row(node.message, number, summary, *calls, *map(_rewrite, rewrites.get(number, [])), shaded.get(number))
 
 
 def _row(message: Message, number: int | None, before: Markup | None = None, *after: Markup | None) -> Markup:
-    body = _reply(message) if isinstance(message, AssistantMessage) else _content(message.content)
-    content = tag("div.body", before, *body, *after)
-    return tag(f"div.msg.{message.role}", _number(number), tag("div.role", message.role), content)
+    body = _reply(message) if isinstance(message, AssistantMessage) else _content(message)
+    return tag(f"div.msg.{message.role}", _number(number), tag("div.role", message.role), before, *body, *after)
 
 
-def _call(call: ToolCall, answer: list[Markup], number: int | None, rewrites: list[Rewrite]) -> Markup:
-    asked = tag("div.body", _invocation(call), *(_rewrite(item) for item in rewrites if item.blocked or item.ran))
-    notes = (_rewrite(item) for item in rewrites if not (item.blocked or item.ran))
-    return tag("div.call", asked, tag("span.dim", "→"), tag("div.body", *answer, *notes), _number(number))
+def _call(call: ToolCall, *after: Markup) -> Markup:
+    written = _text(f"{call.name}({call.arguments})", "call", rendering.arguments(call.name, call.arguments))
+    return tag("div.call", written, *after)
+
+
+def _answered(call: ToolCall, result: Message, number: int, rewrites: list[Rewrite]) -> Markup:
+    of_the_call = (_rewrite(item) for item in rewrites if item.blocked or item.ran)
+    of_the_result = (_rewrite(item) for item in rewrites if not (item.blocked or item.ran))
+    kind = "div.result.failed" if _TOOL_ERROR.search(result.text) else "div.result"
+    return _call(call, *of_the_call, tag(kind, _number(number), *_content(result), *of_the_result))
 
 
 def _number(number: int | None) -> Markup:
@@ -198,33 +194,43 @@ def _rewrite(rewrite: Rewrite) -> Markup:
         verb, hue = "blocked", "failed"
     mark = html.pill(f"{verb} by {rewrite.handler}", hue)
     if rewrite.original:
-        own = *_reply(rewrite.original), *map(_invocation, rewrite.original.tool_calls or ())
+        own = *_reply(rewrite.original), *map(_call, rewrite.original.tool_calls or ())
         return tag("details", tag("summary", mark, " What the model wrote"), *own)
-    return tag("div", mark, rewrite.ran and _invocation(rewrite.ran))
-
-
-def _invocation(call: ToolCall) -> Markup:
-    return html.text_block(f"{call.name}({call.arguments})", code=True)
+    return tag("div", mark, rewrite.ran and _call(rewrite.ran))
 
 
 def _reply(message: AssistantMessage) -> Iterator[Markup]:
     text, reasoning = message.text, message.reasoning_content
     if inline := _THINKING.match(text):
-        text, reasoning = text[inline.end() :], "\n".join(filter(None, [reasoning, inline[1].strip()]))
+        text, reasoning = text[inline.end() :], "\n".join(filter(None, [reasoning, inline[0].strip()]))
     if reasoning:
-        yield html.folded(f"Reasoning, {count(len(reasoning), 'character')}", html.text_block(reasoning))
+        label = f"Reasoning, {count(len(reasoning), 'character')}"
+        yield tag(
+            "details.reasoning", tag("summary", label), _text(reasoning, "reasoning", rendering.markdown(reasoning))
+        )
     if text.strip():
-        yield html.text_block(text)
+        yield _text(text, "assistant", rendering.markdown(text))
     elif not message.tool_calls:
-        yield tag("span.dim", "(empty reply)")
+        yield tag("div.dim", "(empty reply)")
 
 
-def _content(content: Content, *, code: bool = False) -> list[Markup]:
-    if isinstance(content, str):
-        return [html.text_block(content, code=code)]
-    return [
-        html.text_block(part.text, code=code) if part.type == "text" else _image(part.image_url.url) for part in content
-    ]
+def _content(message: Message) -> Iterator[Markup]:
+    render = rendering.json_document if message.role == "tool" else rendering.markdown
+    parts = message.content if isinstance(message.content, list) else [TextContentPart(text=message.text)]
+    for part in parts:
+        yield _text(part.text, message.role, render(part.text)) if part.type == "text" else _image(part.image_url.url)
+
+
+def _text(text: str, kind: str, rendered: Markup | None) -> Markup:
+    """Text as it was written, beside how it renders. The style sheet shows one of the two, and folds a long one."""
+    lines = max(text.count("\n") + len(text) // _LINE_WIDTH, (rendered or "").count("\n") if kind == "tool" else 0)
+    is_long = lines > _LINES_UNFOLDED.get(kind, _LINES_UNFOLDED_OTHERWISE)
+    return tag(
+        f"div.text.of-{kind}" + ".long" * is_long,
+        rendered and tag("div.rich", rendered, hidden=""),
+        tag("pre.raw", Markup("\n"), text),
+        html.switch("more", f"all {count(len(text), 'character')}") if is_long else None,
+    )
 
 
 def _image(url: str) -> Markup:
@@ -245,25 +251,25 @@ def _error(error: Error) -> Markup:
 
 
 def _scores(trace: Trace) -> Markup | None:
-    rows: list[list[object]] = []
+    """Each reward and metric, with the reason that it gave."""
+    rows = []
     for name, reward in trace.rewards.items():
-        label = (
-            html.join([name, " ", html.pill("carried over", "unscored")]) if reward and reward.carried_over else name
-        )
-        cells = [figure(reward.score), f"{reward.weight:g}", figure(reward.value)] if reward else ["missing", "", ""]
-        rows.append([label, *cells, _reason(reward and reward.reason)])
+        if reward is None:
+            rows.append(_score(name, html.pill("missing", "unscored"), None, None))
+            continue
+        weight = tag("span.dim", f"× {reward.weight:g} = {figure(reward.value)}") if reward.weight != 1 else None
+        mark = html.pill("carried over", "unscored") if reward.carried_over else None
+        rows.append(_score(name, figure(reward.score), html.join([weight, " ", mark]), reward.reason))
     reasons = {name: reason for run in trace.signals.values() for name, reason in (run.reasons or {}).items()}
     for name, value in trace.metrics.items():
         shown = "missing" if value is None else f"{value:.6g}"
-        rows.append([name, shown, tag("span.dim", "metric"), "", _reason(reasons.get(name))])
-    why = "why" if any(row[-1] for row in rows) else ""
-    return html.table(["signal", "score", "weight", "value", why], rows) if rows else None
+        rows.append(_score(name, shown, tag("span.dim", "metric"), reasons.get(name)))
+    return tag("div.scores", tag("div.role", "Why this score"), *rows) if rows else None
 
 
-def _reason(reason: object) -> object:
-    text = str(reason or "").strip()
-    brief = one_line(text, 100)
-    return text if brief == text else html.folded(brief, html.text_block(text))
+def _score(name: str, score: str, aside: Markup | None, reason: str | None) -> Markup:
+    why = _text(reason, "reason", None) if reason else None
+    return tag("div.score", tag("span", name, " ", tag("b", score), " ", aside), " ", why)
 
 
 def _measures(trace: Trace) -> Iterator[str]:
@@ -281,7 +287,7 @@ def _measures(trace: Trace) -> Iterator[str]:
     spans = ((stage, getattr(trace.timing, stage)) for stage in TIMED_STAGES)
     yield from (f"{stage} {duration(span.duration)}" for stage, span in spans if span.end)
     if trace.stop_condition:
-        yield f"ended by {trace.stop_condition}"
+        yield f"ended: {ending_in_words(trace.stop_condition)}"
 
 
 def _details(trace: Trace) -> Markup | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import itertools
 import sys
 import time
@@ -29,14 +28,14 @@ from vfnb.records.episode import Episode
 from vfnb.records.errors import VfnbWarning, describe
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.concurrency import caller_is_blocked, kernel_version
-from vfnb.support.notebook import running_shell
 from vfnb.support.text import count, duration, figure, one_line, printable, short_path
 from vfnb.views import html
 from vfnb.views.cards import prompt_search as search_card
 from vfnb.views.cards.checks import HUES
-from vfnb.views.cards.run import cause_lines, dotted, run_card, savings
-from vfnb.views.cards.transcript import message_text, place_of
+from vfnb.views.cards.run import cause_lines, run_card, savings
 from vfnb.views.html import Markup, tag
+from vfnb.views.panel import Panel, as_of, on_rerun
+from vfnb.views.words import dotted, message_text, place_of, title_of
 
 if TYPE_CHECKING:
     from vfnb.training.prompt_search import SearchState
@@ -46,11 +45,11 @@ Renderer = Callable[["Progress"], None]
 """Called twice a second, and once more when the work has ended."""
 
 DRAW_SECONDS = 0.5
+_SAVE_SECONDS = 2.0
 _LINE_SECONDS = 10.0
 _RATE_WINDOW_DRAWS = 100
 _EPISODES_SHOWN = 3
 _CLICKS_ARRIVE_DURING_AWAIT = (7, 4)
-_WIDGET = "application/vnd.jupyter.widget-view+json"
 _BAR = "{percentage:3.0f}% |{bar}| {n:,}/{total:,}{unit} · {desc}"
 
 
@@ -129,7 +128,7 @@ class RunProgress(Progress):
     """The progress of a run or a replay, in episodes."""
 
     def __init__(self, run: SavedRun, renderer: Renderer) -> None:
-        super().__init__(run.path.name, renderer)
+        super().__init__(title_of(run), renderer)
         self._run, self.overview = run, Overview()
 
     def __call__(self, event: Event) -> None:
@@ -251,80 +250,38 @@ def _saved_in(path: Path | None) -> str:
     return f" Saved in {short_path(path)}" if path and path.exists() else ""
 
 
-class CellOutput:
-    """One output, which is replaced as the work goes on, so that a saved notebook keeps the last."""
-
-    def __init__(self, bundle: dict[str, Any]) -> None:
-        from IPython.display import display
-
-        self._handle = display(bundle, raw=True, display_id=True)  # type: ignore[no-untyped-call]
-
-    def show(self, markup: str, text: str) -> None:
-        self._handle.update({"text/html": markup, "text/plain": text}, raw=True)
-
-    def give_way(self, shown: object, markup: str = "", text: str = "") -> None:
-        """Shrink to this if the cell's value turns out to be `shown`, or a Run of it, which would be there twice."""
-        events = running_shell().events
-
-        def at_the_cells_end(outcome: object) -> None:
-            events.unregister("post_run_cell", at_the_cells_end)
-            value = getattr(outcome, "result", None)
-            if inspect.getattr_static(value, "_saved", value) is shown:
-                self.show(markup, text)
-
-        events.register("post_run_cell", at_the_cells_end)
-
-
-def button(label: str, action: Callable[[], None], width: int, **options: Any) -> Any:
-    import ipywidgets
-
-    made = ipywidgets.Button(description=label, layout={"width": f"{width}px", "flex": "0 0 auto"}, **options)
-    made.on_click(lambda _: action())
-    return made
-
-
-def widget_view(widget: Any) -> dict[str, Any]:
-    """A widget's part of a MIME bundle, for which ipywidgets 7 has no method."""
-    return {_WIDGET: {"model_id": widget.model_id, "version_major": 2, "version_minor": 0}}
-
-
-def close_widgets(widget: Any) -> None:
-    """Close a widget and its parts. Until then the kernel keeps them, and all that their callbacks hold."""
-    for child in getattr(widget, "children", ()):
-        close_widgets(child)
-    for part in filter(None, (widget.layout, getattr(widget, "style", None), widget)):
-        part.close()
-
-
 class NotebookRenderer:
-    """A widget that shows progress. It turns into static HTML when the work ends, so that it survives saving.
+    """A live card, which turns into static HTML when the work ends.
 
     With no `stop` there is no Stop button, and it says to interrupt, then `hint`. If the cell's value is a Run of
     `result`, the last card shrinks to a line.
     """
 
     def __init__(self, name: str, stop: Callable[[], None] | None, hint: str, result: SavedRun | None) -> None:
-        import ipywidgets
-
-        self._result = result
-        self._card = ipywidgets.HTML()
-        if stop:
-            control = button("Stop", stop, 90, icon="stop")
-        else:
-            control = ipywidgets.HTML(html.root(tag("div.dim", f"To stop, interrupt the kernel (■). {hint}")))
-        self._box = ipywidgets.VBox([ipywidgets.HTML(html.style(), layout={"display": "none"}), self._card, control])
+        self._result, self._saved_at = result, -_SAVE_SECONDS
+        self._advice = None if stop else tag("div.dim", f"To stop, interrupt the kernel (■). {hint}")
+        self._panel = Panel("progress", {"stop": stop} if stop else {})
+        self._panel.save(html.page(html.card(html.head(name, html.pill("starting", "running")))), printable(name))
         # Shown at once, since a background run draws from a thread that belongs to no cell.
-        self._output = CellOutput({**widget_view(self._box), "text/plain": printable(f"Running {name}")})
+        self._panel.show()
+
+    def show_again(self) -> None:
+        """Running its cell again clears the card of a background run, which would then go on spending unseen."""
+        if not self._panel.state.get("isOver"):
+            self._panel.show()
+            on_rerun(self.show_again)
 
     def __call__(self, progress: Progress) -> None:
-        if not progress.ending:
-            self._card.value = html.root(progress.card())
-            return
-        self._output.show(html.page(progress.card()), progress.line())
-        close_widgets(self._box)
-        if self._result is not None:
-            line = f"{progress.ending.state.capitalize()} ({progress.effort()})."
-            self._output.give_way(self._result, html.page(tag("div.dim", line)), line)
+        card = progress.card()
+        self._panel.draw(html=html.root(card, None if progress.ending else self._advice), isOver=bool(progress.ending))
+        if progress.ending:
+            self._panel.finish(html.page(card), progress.line())
+            if self._result is not None:
+                line = f"{progress.ending.state.capitalize()} ({progress.effort()})."
+                self._panel.give_way(self._result, html.page(tag("div.dim", line)), line)
+        elif time.monotonic() - self._saved_at >= _SAVE_SECONDS:
+            self._saved_at = time.monotonic()
+            self._panel.save(html.page(card, as_of()), printable(f"{progress.name}: {progress.line()}"))
 
 
 class BarRenderer:
@@ -392,11 +349,13 @@ def plain_renderer(
 def show_progress(launch: Launch, *, in_background: bool) -> None:
     """Show a run, in a notebook with a Stop button if a click can reach the kernel."""
     clicks_arrive = (kernel_version() or ()) >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get()
-    renderer = functools.partial(
-        plain_renderer,
-        launch.saved.path.name,
-        stop=launch.scheduler.stop if in_background or clicks_arrive else None,
-        hint="Finished episodes stay in env.last_run.",
-        result=None if in_background else launch.saved,
-    )
-    launch.scheduler.subscribers.append(guarded("run", lambda: RunProgress(launch.saved, renderer())))
+
+    def make() -> RunProgress:
+        stop = launch.scheduler.stop if in_background or clicks_arrive else None
+        hint, result = "Finished episodes stay in env.last_run.", None if in_background else launch.saved
+        renderer = plain_renderer(title_of(launch.saved), stop, hint, result)
+        if in_background and isinstance(renderer, NotebookRenderer):
+            on_rerun(renderer.show_again)
+        return RunProgress(launch.saved, renderer)
+
+    launch.scheduler.subscribers.append(guarded("run", make))
