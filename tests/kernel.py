@@ -1,5 +1,7 @@
 """A real IPython kernel to run cells in."""
 
+import gzip
+import json
 import queue
 import textwrap
 from dataclasses import dataclass, field
@@ -7,6 +9,7 @@ from dataclasses import dataclass, field
 from jupyter_client.manager import start_new_kernel
 
 from tests.support import ROOT
+from vfnb.records.trace import new_id
 
 
 @dataclass
@@ -55,13 +58,28 @@ class Kernel:
         except queue.Empty:
             return [message for output in self.outputs.values() for message in output.messages]
 
-    def buttons(self):
+    def panels(self, action):
+        """Those that offer this action."""
         opened = [message["content"] for message in self.listen() if message["msg_type"] == "comm_open"]
-        return [item["comm_id"] for item in opened if item["data"]["state"]["_model_name"] == "ButtonModel"]
+        states = {item["comm_id"]: item["data"]["state"].get("state", {}) for item in opened}
+        return [panel for panel, state in states.items() if action in state.get("actions", ())]
 
-    def click(self, button):
-        content = {"comm_id": button, "data": {"method": "custom", "content": {"event": "click"}}}
+    def tell(self, panel, action, **arguments):
+        """Send what a panel's script would, and give the message's id."""
+        request = {"action": action, "arguments": arguments} | (
+            {} if action in ("stop", "select") else {"id": new_id()}
+        )
+        content = {"comm_id": panel, "data": {"method": "custom", "content": request}}
         self.client.shell_channel.send(self.client.session.msg("comm_msg", content))
+        return request.get("id")
+
+    def ask(self, panel, action, **arguments):
+        request = self.tell(panel, action, **arguments)
+        while True:
+            self._take(message := self.client.get_iopub_msg(timeout=60))
+            answer = message["content"].get("data", {}).get("content", {})
+            if message["msg_type"] == "comm_msg" and answer.get("id") == request:
+                return answer.get("error") or json.loads(gzip.decompress(message["buffers"][0]))
 
     def close(self):
         self.client.stop_channels()

@@ -24,7 +24,7 @@ def main():
     assert (vf.compare(run, rescored).wins, len(endpoint.bodies)) == (1, 6)
 
     run.plot().figure.savefig("rewards.png")
-    assert run.explore().children and env.tasks.explore().children
+    assert all("customElements" in item.explore()._repr_html_() for item in (run, env.tasks))
     assert "What is 2 + 2?" in run.export("report.html").read_text(encoding="utf-8")
     assert (resources.files("vfnb") / "py.typed").is_file()
     assert vf.load("trivia").tasks[0].data.prompt

@@ -25,6 +25,7 @@ RETURNED = {
     "Audit": "checks.audit",
     "Comparison": "analysis.comparison",
     "Diagnosis": "analysis.diagnosis",
+    "Explorer": "views.explorer.explorer",
     "Export": "export.export",
     "Finding": "analysis.diagnosis",
     "GRPOReward": "training.grpo",

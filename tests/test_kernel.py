@@ -132,9 +132,10 @@ def test_a_background_run_goes_on_under_other_cells_and_fills_its_own_bar(kernel
     assert kernel.value("run.state") == "running"
     kernel.run("while run.state == 'running':\n    time.sleep(0.05)")
     messages = kernel.listen()
-    [shown] = first.of_type("display_data")
-    [final] = [message["content"] for message in messages if message["msg_type"] == "update_display_data"]
-    assert final["transient"] == shown["transient"]
+    shown, script = first.of_type("display_data")
+    *_, final, emptied = [message["content"] for message in messages if message["msg_type"] == "update_display_data"]
+    assert (final["transient"], emptied["transient"]) == (shown["transient"], script["transient"])
+    assert (set(shown["data"]), emptied["data"]["text/html"]) == ({"text/html", "text/plain"}, "")
     assert 'aria-valuenow="100"' in final["data"]["text/html"]
     assert "20 scored" in final["data"]["text/plain"]
     assert any("mean reward so far" in str(message["content"]) for message in messages)
@@ -144,19 +145,19 @@ def test_the_stop_button_stops_a_background_run(kernel, serve):
     endpoint = serve(silent_after_three)
     kernel.run(SETUP.format(url=endpoint.url, tasks=20) + "run = env.start(model, concurrency=1)")
     until(lambda: len(endpoint.bodies) == 4)
-    kernel.click(*kernel.buttons())
+    kernel.tell(*kernel.panels("stop"), "stop")
     assert kernel.value("(await run).state, len(run)") == "stopped 3"
 
 
 def test_stop_is_offered_only_where_a_click_can_arrive(kernel, serve):
     endpoint = serve(silent_after_three)
     kernel.run(SETUP.format(url=endpoint.url, tasks=20) + "vf.wait(env.run(model, n=3))")
-    assert kernel.buttons() == []
+    assert kernel.panels("stop") == []
     assert "interrupt the kernel" in str(kernel.listen())
     if ipykernel.version_info >= (7, 4):
         running = kernel.send("run = await env.run(model, concurrency=1)")
         until(lambda: len(endpoint.bodies) == 7)
-        kernel.click(*kernel.buttons())
+        kernel.tell(*kernel.panels("stop"), "stop")
         assert kernel.collect(running).error == ""
         assert kernel.value("run.state, len(run)") == "stopped 3"
 
@@ -205,8 +206,8 @@ def test_a_broken_display_never_fails_a_run(fresh_kernel, serve):
     kernel = fresh_kernel()
     kernel.run(SETUP.format(url=serve(slowly).url, tasks=8))
     output = kernel.run("""
-        import ipywidgets
-        ipywidgets.HTML.value = property(lambda self: "", lambda self, value: 1 / 0)
+        import anywidget
+        anywidget.AnyWidget.send_state = lambda self, key: 1 / 0
         run = await env.run(model, concurrency=1)
     """)
     assert output.stderr.count("The progress display failed") == 1

@@ -118,14 +118,6 @@ async def test_a_card_counts_a_transcript_once_and_its_tokens_in_the_run_that_pa
     assert "<b>1</b> <span>truncated" in run._repr_html_()
 
 
-def test_the_explorer_lists_repeats_and_sets_rollouts_side_by_side():
-    explorer = replayed(scripted([[1, 0]]), as_written, 3).explore()
-    assert [label.split()[1] for label, _ in explorer._list.options] == ["0.0", "0.1", "0.2", "1.0", "1.1", "1.2"]
-    assert "2 episodes" in explorer._glance.value
-    explorer._together.value = True
-    assert explorer._detail.value.count("Task 0, rollout") == 2
-
-
 def test_steadiness_splits_noise_from_real_spread():
     run = judged([[1, 1, 1], [0, 0, 0], [1, 0, 1], [0, 0, 0], [1, None, None]])
     [row] = run.steadiness().to_dict("records")

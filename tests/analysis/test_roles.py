@@ -72,16 +72,6 @@ def test_runs_are_compared_role_by_role(run):
     assert run.agreement([1, 1, 0, 0, 0, 0], agent="left").accuracy == 0.75
 
 
-def test_the_explorer_lists_one_role(run):
-    explorer = run.explore()
-    explorer._role.value = "left"
-    explorer._order.value = "lowest reward first"
-    first = explorer._list.options[0][0]
-    assert (first.split()[:3], first.endswith("I am left.")) == (["3", "0", "0.000"], True)
-    assert "referee" in explorer._detail.value
-    assert scripted([[1]]).explore()._role.layout.display == "none"
-
-
 def test_a_zero_sum_game_is_diagnosed_by_role_and_not_by_its_constant_mean():
     assert duel(["left", "right"] * 4).diagnose().ok
     findings = duel(["left"] * 8).diagnose().findings

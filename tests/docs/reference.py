@@ -32,7 +32,8 @@ TOPICS = {
         "Deployment Service ComposeSpec"
     ),
     "Results": (
-        "Run open_run list_runs compare (Summary) (Comparison) (Plots) (Groups) (Diagnosis) (Finding) (Agreement)"
+        "Run open_run list_runs compare (Explorer) (Summary) (Comparison) (Plots) (Groups) (Diagnosis) "
+        "(Finding) (Agreement)"
     ),
     "Records": (
         "Episode Trace Usage Request Response SystemMessage UserMessage AssistantMessage ToolMessage ToolCall "

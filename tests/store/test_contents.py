@@ -18,6 +18,7 @@ from PIL import Image
 import vfnb as vf
 from tests.endpoint import completion, tool_call
 from tests.support import Policy, calls_tools, cell, files_in, read_with_verifiers, resume, rows_in, says
+from tests.views.test_html import Snapshot
 
 FORMAT_2 = Path(__file__).with_name("format-2")
 
@@ -61,7 +62,7 @@ async def test_an_image_is_stored_once_and_comes_back_wherever_the_run_is_read()
         assert (len(list(one.path.glob("images/*"))), one.summary().mean, urls_in(one[0])) == (2, 1, urls_in(live))
         assert not any(b"base64" in content for content in files_in(one.path).values())
         assert json.loads((one.path / "vfnb.json").read_text())["format"] == 2
-    assert urls_in(live)[1] in run.export("report.html").read_text()
+    assert urls_in(live)[1] in Snapshot(run.export("report.html").read_text()).documents[7]
     assert "Reused 2 calls" in others[2]._repr_html_()
 
 

@@ -166,7 +166,11 @@ def test_a_second_writer_is_refused_in_this_process_and_in_another():
     first = env.start(policy.model, name="a")
     until(lambda: policy.prompts)
     with pytest.raises(vf.StorageError, match="Another run is writing"):
-        env.start(policy.model, name="a", resume=True)
+        vf.wait(env.run(policy.model, name="a", resume=True))
+    with pytest.raises(vf.StorageError, match="still going, with other settings"):
+        env.start(policy.model, name="a", resume=True, rollouts=2)
+    assert env.last_run is first
+    again = env.start(policy.model, name="a", resume=True)
     other = run_python("""
         import vfnb as vf
         try:
@@ -175,8 +179,8 @@ def test_a_second_writer_is_refused_in_this_process_and_in_another():
             print(error)
     """)
     assert "Another run is writing" in other.stdout
-    assert env.last_run is first
-    first.stop()
+    again.stop()
+    assert (first.state, len(policy.prompts)) == ("stopped", 1)
     assert len(vf.wait(env.run(Policy().model, name="a", resume=True))) == 1
 
 

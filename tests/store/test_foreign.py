@@ -15,6 +15,7 @@ from tests.endpoint import sums
 from tests.store import foreign
 from tests.store.foreign import append, episode, error, folder, legacy, legacy_folder, single, task, trace
 from tests.support import Policy, correct, files_in, says
+from tests.views.test_html import Snapshot
 from vfnb.records.episode import slot_of, to_row
 
 FRAMES = ("episodes", "traces", "rewards", "tasks", "messages", "calls", "errors")
@@ -77,7 +78,7 @@ async def test_the_views_and_a_fork_work():
     assert "Made by verifiers" in run._repr_html_()
     assert run.plot().patches
     assert "identical" in repr(run.diagnose().findings).lower()
-    assert run.explore().children
+    assert len(Snapshot(run.explore()._repr_html_()).documents) == 12
     assert len(run.export("out.jsonl").read_text().splitlines()) == 12
     forked = await vf.Env(sums(3), rewards=[correct]).fork(run[4], Policy().model, turn=0)
     assert (forked.traces[0].last_reply, forked.reward) == ("3", 1)

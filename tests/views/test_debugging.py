@@ -33,7 +33,7 @@ async def test_it_returns_the_episode_saves_nothing_and_prints_plain_text(capsys
         *("[4] tool", "    a jar", r"    [9] user: \x1b[31m"),
         *("[5] assistant", "    two"),
         "reward correct: 1.000 × 1",
-        "ended by agent_completed",
+        "ended: the model finished",
         "Reward 1.000",
     ]
 

@@ -30,7 +30,7 @@ FIELDS = [{"topic": ["even", "odd"][n % 2]} for n in range(6)]
 
 def many(tasks):
     "Replies that do not compress, so that a snapshot cannot hold them all."
-    words = lambda messages: f"{random.Random(messages[-1].text).randbytes(1500).hex(' ', 4)} said to {messages[-1].text}."
+    words = lambda m: f"{random.Random(m[-1].text).randbytes(1500).hex(' ', 4)} said to {m[-1].text}."
     env = vf.Env([f"question {n}" for n in range(tasks)], rewards=[lambda idx: idx % 2])
     return vf.wait(env.run(vf.Model.from_function(words), progress=False))
 """
@@ -205,7 +205,8 @@ def test_it_follows_a_live_run_without_losing_the_place(lab, run_cells):
     source = """
         async def model(messages):
             if len(messages) == 1:
-                return vf.AssistantMessage(reasoning_content="Hmm.", tool_calls=[vf.ToolCall(name="look", arguments={})])
+                call = vf.ToolCall(name="look", arguments={})
+                return vf.AssistantMessage(reasoning_content="Hmm.", tool_calls=[call])
             while messages[0].text in ("question 1", "question 50") and not pathlib.Path("go").exists():
                 await asyncio.sleep(0.05)
             return "an answer"
@@ -265,7 +266,8 @@ def test_after_a_replay_it_lists_the_scores_that_changed_and_names_no_winner(run
 
 def test_a_taskset_has_facets_lengths_duplicates_and_a_selection_that_runs(run_cells):
     source = """
-        rows = [("Add 1", "1", "sums"), ("add  1", "2", "sums"), ("", "10", "none"), ("A long question", "3", "long sums")]
+        rows = [("Add 1", "1", "sums"), ("add  1", "2", "sums")]
+        rows += [("", "10", "none"), ("A long question", "3", "sums 2")]
         explorer = vf.Taskset.from_rows([dict(zip(("prompt", "level", "topic"), row)) for row in rows]).explore()
         explorer
     """

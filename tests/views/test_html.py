@@ -1,7 +1,9 @@
-"""Reprs, transcripts, explorers and the report, as far as they can be checked without a browser."""
+"""Reprs, transcripts and the report, as far as they can be checked without a browser."""
 
-import asyncio
-import itertools
+import base64
+import gzip
+import json
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -9,10 +11,32 @@ from html.parser import HTMLParser
 import pytest
 
 import vfnb as vf
-from tests.support import Policy, calls_tools, says, scripted, until
+from tests.endpoint import refusal
+from tests.support import calls_tools, says, scripted, until
 from vfnb.records.trace import add_history
+from vfnb.views import html
+from vfnb.views.panel import script_of
 
 HOSTILE = '<script>alert(1)</script><img src="http://127.0.0.1:9/x" onerror=alert(1)></pre>$x$\x1b[31m'
+
+
+VIEWERS_SCRIPT = f'<script type="module">{script_of("explorer")[1]}</script>'
+
+
+class Snapshot:
+    """What is saved with an explorer's output: its rows by column, and its documents' HTML."""
+
+    def __init__(self, markup):
+        data = base64.b64decode(re.search(r'data-saved="([^"]*)"', markup)[1])
+        self.message, *lines = map(json.loads, gzip.decompress(data).split(b"\n"))
+        self.columns = {
+            part["name"]: [part["values"][code - 1] if code else None for code in part["codes"]]
+            for part in self.message["columns"]
+        }
+        self.documents, pieces = {}, []
+        for number, markup, texts in lines:
+            pieces += [piece for piece in (*markup, *texts) if isinstance(piece, str)]
+            self.documents[number] = "".join(piece if isinstance(piece, str) else pieces[piece] for piece in markup)
 
 
 class Page(HTMLParser):
@@ -25,7 +49,7 @@ class Page(HTMLParser):
         self.tags.append((tag, dict(attributes)))
 
     def handle_data(self, data):
-        self.text += data * (self.lasttag != "style")
+        self.text += data * (self.lasttag not in ("style", "script"))
 
 
 def text_of(item):
@@ -63,10 +87,11 @@ async def everything():
 
 def test_model_text_stays_text_in_every_view(everything, capfd):
     run, objects = everything
-    explorers = [run.explore(), objects[1].explore()]
-    panes = [pane.value for explorer in explorers for pane in (explorer._glance, explorer._detail)]
-    stills = [explorer._repr_mimebundle_()["text/html"] for explorer in explorers]
-    for markup in [*(item._repr_html_() for item in objects), *panes, *stills, run.export("a.html").read_text()]:
+    explorers = [item.explore()._repr_html_() for item in (run, objects[1], objects[-1])]
+    pages = [page.replace(VIEWERS_SCRIPT, "") for page in (*explorers, run.export("a.html").read_text())]
+    documents = [document for page in pages for document in Snapshot(page).documents.values()]
+    assert len(documents) == 18
+    for markup in [*(item._repr_html_() for item in objects), *pages, *map(html.root, map(html.Markup, documents))]:
         for tag, attributes in Page(markup).tags:
             assert tag != "script"
             assert not any(name.startswith("on") or name == "href" for name in attributes)
@@ -91,11 +116,12 @@ async def test_a_transcript_shows_reasoning_tools_images_scores_and_tracebacks()
     page = Page(episode._repr_html_())
     assert ("img", {"src": picture["image_url"]["url"], "alt": "image"}) in page.tags
     for expected in (
-        'weigh({"item": "cat"})→\n3 kg',
-        "Reasoning, 11 characters",
-        "right0.50042.000",
-        "brokenmissing",
-        "size7",
+        'weigh({"item": "cat"})\n3 kg',
+        "Reasoning, 26 characters",
+        "right 0.500 × 4 = 2.000",
+        "broken missing",
+        "size 7",
+        "ended: the model finished",
         "Traceback",
         "ZeroDivisionError",
         "2 turns",
@@ -127,116 +153,9 @@ def test_a_runs_card_groups_errors_by_cause_and_shows_no_home_folder():
     )
 
 
-def listed(explorer):
-    return [tuple(label.split()[:2]) for label, _ in explorer._list.options]
-
-
-def test_the_run_explorer_filters_sorts_pages_and_opens():
-    explorer = scripted([[1, 0.5], [None, 0], ["fail", 0.25], *[[1, 1]] * 5]).explore()
-    assert (len(listed(explorer)), "1–10 of 16" in explorer._counter.value) == (10, True)
-    explorer._next.click()
-    assert (listed(explorer)[0], "Task 5, rollout 0" in explorer._detail.value, explorer._next.disabled) == (
-        ("5", "0"),
-        True,
-        True,
-    )
-    explorer._order.value = "lowest reward first"
-    assert listed(explorer)[:3] == [("1", "1"), ("2", "1"), ("0", "1")]
-    explorer._range.value = (0.25, 0.5)
-    assert listed(explorer) == [("2", "1"), ("0", "1")]
-    explorer._together.value = True
-    assert all(f"Task 2, rollout {rollout}" in explorer._detail.value for rollout in (0, 1))
-    explorer._range.value = (0, 1)
-    explorer._stop.value = "provider_error"
-    assert listed(explorer) == [("2", "0")]
-    explorer._status.value = "unscored"
-    assert (listed(explorer), "Nothing matches" in explorer._detail.value) == ([], True)
-    explorer._stop.index = explorer._status.index = 0
-    explorer._search.value = "RETURN missing"
-    assert listed(explorer) == [("1", "0")]
-
-
-@pytest.mark.parametrize("order", ["longest reply first", "most turns first", "slowest first"])
-def test_the_run_explorer_copes_with_one_value_no_score_and_no_episode(order):
-    for run in (scripted([[-7]]), scripted([[None, "fail"]]), scripted([[1]]).filter("reward > 1")):
-        explorer = run.explore()
-        explorer._order.value, explorer._search.value = order, "task"
-        assert (len(listed(explorer)), 'vf-note vf-failed">KeyError' in explorer._detail.value) == (len(run), False)
-
-
-def test_the_rewards_slider_hides_nothing_at_its_full_range_and_keeps_near_values_together():
-    explorer = scripted([[0, 0.1 + 0.2, 0.3, 0.99999, 1, None]]).explore()
-    assert len(listed(explorer)) == 6
-    explorer._range.index = (1, 1)
-    assert listed(explorer) == [("0", "1"), ("0", "2")]
-
-
-def test_refresh_keeps_the_chosen_range_of_rewards():
-    explorer = scripted([[0, 0.25, 0.5, 1]]).explore()
-    explorer._range.index = (1, 2)
-    explorer.children[5].children[-1].click()
-    assert listed(explorer) == [("0", "1"), ("0", "2")]
-
-
-def test_duplicate_prompts_are_listed_next_to_each_other():
-    explorer = vf.Taskset.from_rows(["a", "b", "c", "A", "B"]).explore()
-    explorer._kind.value = "duplicates"
-    assert [int(idx) for idx, _ in listed(explorer)] == [0, 3, 1, 4]
-
-
 def test_the_card_of_an_env_does_not_wait_for_pandas():
     source = "import sys, vfnb; vfnb.Env(['a'])._repr_html_(); sys.exit('pandas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", source]).returncode == 0
-
-
-def test_the_run_explorer_works_on_a_live_run():
-
-    allowed = [2]
-
-    async def reply(prompt):
-        while int(prompt) >= allowed[0]:
-            await asyncio.sleep(0.01)
-        return prompt
-
-    run = vf.Env(list("0123"), rewards=[lambda reply: int(reply)]).start(Policy(reply).model)
-    until(lambda: len(run) == 2)
-    explorer = run.explore()
-    assert (len(listed(explorer)), "so far" in explorer._glance.value) == (2, True)
-    allowed[0] = 4
-    vf.wait(run)
-    explorer.children[5].children[-1].click()
-    assert (len(listed(explorer)), explorer._range.value) == (4, (0, 3))
-
-
-def test_the_task_explorer_shows_duplicates_and_empty_prompts_and_filters_by_field():
-    rows = [("Add 1", 1, "sums"), ("add  1", 2, "sums"), ("", 10, "none"), ("A long question", 3, "long sums")]
-    explorer = vf.Taskset.from_rows(
-        [dict(zip(("prompt", "level", "topic"), row, strict=True)) for row in rows]
-    ).explore()
-
-    def shown(**controls):
-        for name, value in controls.items():
-            getattr(explorer, f"_{name}").value = value
-        return [int(idx) for idx, _ in listed(explorer)]
-
-    assert all(
-        part in Page(explorer._glance.value).text for part in ("4 tasks", "1 duplicate", "1 empty", "sums · 50%")
-    )
-    assert (shown(kind="duplicates"), shown(kind="empty prompts"), shown(kind="", search="QUESTION")) == (
-        [0, 1],
-        [2],
-        [3],
-    )
-    assert "A long question" in explorer._detail.value
-    assert (shown(search="", field="level", value=">2"), shown(value="1")) == ([2, 3], [0])
-    assert (shown(field="topic", value="sums"), shown(value="sum", order="longest first")) == ([0, 1], [3, 1, 0])
-
-
-def test_the_task_explorer_reads_an_infinite_taskset_in_batches():
-    made = itertools.count()
-    explorer = vf.Taskset.from_rows((f"task {next(made)}" for _ in itertools.count()), infinite=True).explore()
-    explorer._more.click()
-    assert (next(made), "the first 400 tasks of an infinite" in explorer._glance.value) == (400, True)
 
 
 async def test_the_report_is_one_file_with_plots_and_transcripts():
@@ -247,4 +166,33 @@ async def test_the_report_is_one_file_with_plots_and_transcripts():
         "Reward distribution",
         "Reward by task and rollout",
     ]
-    assert (page.text.count("a reply"), "default-src 'none'" in markup, "runs/" in markup) == (4, True, False)
+    assert ("default-src 'none'" in markup, "runs/" in markup) == (True, False)
+    assert ["a reply" in document for document in Snapshot(markup).documents.values()] == [True] * 4
+
+
+def test_a_reward_has_no_colour_and_a_run_is_titled_in_words():
+    run = scripted([[0]])
+    pills = [found["class"] for _, found in Page(run[0]._repr_html_()).tags if "vf-pill" in found.get("class", "")]
+    assert (pills, text_of(run).startswith("tasks with model finished")) == (["vf-pill vf-reward"], True)
+    assert text_of(scripted([[0]], name="mine")).startswith("mine finished")
+
+
+def test_a_comparison_with_a_replay_names_no_winner():
+    run = scripted([[0]] * 8)
+    rescored = vf.wait(vf.Env(run).replay(run, rewards=[lambda: 1], progress=False))
+    comparison = vf.compare(run, rescored)
+    assert "the same replies, scored again" in text_of(comparison)
+    assert not re.search("ahead|win", text_of(comparison) + repr(comparison))
+    assert "b is ahead" in text_of(vf.compare(run, scripted([[1]] * 8)))
+
+
+def test_a_stopped_card_says_why_the_endpoint_failed_and_how_to_resume(serve):
+    endpoint = serve(lambda body: refusal(503, "the engine is loading"))
+    run = vf.Env(["?"]).start(vf.Model("m", base_url=endpoint.url), name="a", progress=False)
+    until(lambda: len(endpoint.bodies) > 1)
+    run.stop()
+    text = text_of(vf.open_run(run.path))
+    assert ("the engine is loading" in text, "call env.run as before, with name='a', resume=True" in text) == (
+        True,
+        True,
+    )

@@ -140,7 +140,8 @@ def test_the_tour_opens_with_its_style_and_its_explorer_at_work(lab):
 def test_no_number_of_a_comparison_wraps_in_a_narrow_window(run_cells):
     page = run_cells("""
         long = vf.Env([f"{'a long prompt ' * 20}{n}" for n in range(4)], rewards=[lambda reply: len(reply) / 7])
-        vf.compare(*[await long.run(vf.Model.from_function(f), progress=False) for f in (lambda m: "a", lambda m: "bb")])
+        replies = lambda messages: "a", lambda messages: "bb"
+        vf.compare(*[await long.run(vf.Model.from_function(f), progress=False) for f in replies])
     """)
     page.set_viewport_size({"width": 600, "height": 900})
     cell = output_of(page, 1).get_by_role("cell", name="+0.143").first

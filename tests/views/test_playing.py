@@ -6,10 +6,8 @@ import json
 import sys
 from typing import Literal
 
-import ipywidgets
 import psutil
 import pytest
-from ipywidgets.widgets import widget
 from pydantic import BaseModel
 
 import vfnb as vf
@@ -20,8 +18,6 @@ from vfnb.support.concurrency import background_loop
 from vfnb.views.playing import ToolForm
 
 ROWS = [{"prompt": "Count to two.", "answer": "two"}, {"prompt": "Count to three.", "answer": "three"}]
-
-OPEN_WIDGETS = widget._instances if hasattr(widget, "_instances") else widget.Widget.widgets  # ipywidgets 8, or 7
 
 
 class Count(vf.State):
@@ -58,24 +54,18 @@ def play():
         game.close()
 
 
-def shown(widget):
-    """The widget and all that is visible inside it."""
-    if widget.layout.display != "none":
-        yield widget
-        for child in getattr(widget, "children", ()):
-            yield from shown(child)
+def state_of(game):
+    return game._panel.state
 
 
 def text_in(game):
-    return " ".join(Page(item.value).text for item in shown(game) if isinstance(item, ipywidgets.HTML))
+    return " ".join([Page(state_of(game)["html"]).text, state_of(game)["problem"]])
 
 
-def all_of(kind, game):
-    return [item for item in shown(game) if type(item) is kind]
-
-
-def click(game, label):
-    next(item for item in all_of(ipywidgets.Button, game) if item.description == label).click()
+def click(game, action, **arguments):
+    """Send what the panel's script would."""
+    turn = {"turn": state_of(game)["turn"]} if action in ("reply", "call") else {}
+    game._panel.receive({"action": action, "arguments": turn | arguments})
 
 
 async def test_a_person_gets_the_episode_that_a_model_with_the_same_moves_gets(play):
@@ -96,7 +86,6 @@ async def test_a_person_gets_the_episode_that_a_model_with_the_same_moves_gets(p
     models = (await env.run(calls_tools(*moves, then="three"), progress=False))[1]
     assert (game.episode.reward, game.episode.traces[0].messages) == (4, models.traces[0].messages)
     assert all(part in text_in(game) for part in ("reward 4.000", "blocked by no_big_steps", '{"total": 3}'))
-    assert "reward 4.000" in game._repr_mimebundle_()["text/html"]
     with pytest.raises(vf.ConfigError, match=r"over. Begin another with restart"):
         await game.reply("more")
 
@@ -171,12 +160,14 @@ async def test_given_a_model_you_take_the_headline_role_unless_you_name_one(play
 async def test_several_waiting_traces_are_answered_in_any_order(play):
     game = play(vf.Env(ROWS, rewards=[correct], tools=[counter([])], flow=vf.BestOfN(3)))
     assert await game.call("add", {"amount": 7}, trace=2) == "7"
-    assert "3 are waiting" in text_in(game)
+    assert len(state_of(game)["waiting"]) == 3
     await game.reply("two", trace=1)
-    all_of(ipywidgets.Dropdown, game)[0].value = 2
-    all_of(ipywidgets.Textarea, game)[-1].value = "last"
-    click(game, "Send reply")
-    await soon(lambda: "are waiting" not in text_in(game))
+    click(game, "choose", position=2)
+    await soon(lambda: state_of(game)["chosen"] == 2)
+    turn = state_of(game)["turn"]
+    click(game, "reply", text="last")
+    await soon(lambda: len(state_of(game)["waiting"]) == 1)
+    click(game, "reply", text="a second click, for a turn that has passed", turn=turn)
     await game.reply("first")
     found = [(trace.last_reply, trace.state.total, trace.metrics["best"]) for trace in game.episode.traces]
     assert found == [("first", 0, 0), ("two", 0, 1), ("last", 7, 0)]
@@ -185,11 +176,10 @@ async def test_several_waiting_traces_are_answered_in_any_order(play):
 async def test_the_chosen_trace_stays_chosen_however_often_the_board_is_redrawn(play, monkeypatch):
     monkeypatch.setattr("vfnb.views.playing.HEARTBEAT_SECONDS", 0)
     game = play(vf.Env(ROWS, rewards=[correct], tools=[counter([])], flow=vf.BestOfN(2)))
-    await soon(lambda: "2 are waiting" in text_in(game))
-    choice = all_of(ipywidgets.Dropdown, game)[0]
-    choice.value = 1
+    await soon(lambda: len(state_of(game)["waiting"]) == 2)
+    click(game, "choose", position=1)
     for total in range(1, 21):
-        assert (await game.call("add", {"amount": 1}, trace=1), choice.value) == (str(total), 1)
+        assert (await game.call("add", {"amount": 1}, trace=1), state_of(game)["chosen"]) == (str(total), 1)
 
 
 class Colour(enum.Enum):
@@ -214,15 +204,13 @@ async def test_a_tools_form_sends_what_its_schema_asks_for(play):
         return "painted"
 
     game = play(vf.Env(ROWS, tools=[paint]))
-    await soon(lambda: len(all_of(ipywidgets.Textarea, game)) == 5)
-    for box, text in zip(all_of(ipywidgets.Textarea, game), ["12", "3", '{"x": 1}'], strict=False):
-        box.value = text
-    _, colour, _, size = all_of(ipywidgets.Dropdown, game)
-    colour.label, size.label = "blue", "2"
-    click(game, "Call tool")
+    await soon(lambda: state_of(game)["forms"])
+    colour, gloss, size = (dict(field["choices"]) for field in state_of(game)["forms"][0]["fields"] if field["choices"])
+    click(
+        game, "call", tool=0, values=["12", "3", '{"x": 1}', colour["blue"], gloss["(default: false)"], size["2"], ""]
+    )
     await soon(lambda: "painted" in text_in(game))
-    click(game, "Send reply")
-    await game.reply("An empty box sends nothing.")
+    await game.reply("Done.")
     asked, _ = game.episode.traces[0].assistant_messages
     sent = {"code": "12", "coats": 3, "at": {"x": 1}, "colour": "blue", "size": 2}
     assert json.loads(asked.tool_calls[0].arguments) == sent
@@ -230,25 +218,23 @@ async def test_a_tools_form_sends_what_its_schema_asks_for(play):
 
 def test_a_tool_that_declares_no_arguments_takes_them_as_json():
     form = ToolForm(Tool(name="anything", description="", parameters={"type": "object"}))
-    assert form.call().arguments == "{}"
-    all_of(ipywidgets.Textarea, form)[0].value = '{"name": "PLACE"}'
-    assert form.call().arguments == '{"name": "PLACE"}'
+    assert [form.call([text]).arguments for text in ("", '{"name": "PLACE"}')] == ["{}", '{"name": "PLACE"}']
 
 
 async def test_stopping_restarting_and_closing_leave_nothing_behind():
-    log, tasks_before, widgets_before = [], asyncio.all_tasks(background_loop()), set(OPEN_WIDGETS)
+    log, tasks_before = [], asyncio.all_tasks(background_loop())
     server = vf.MCPServer([sys.executable, str(ROOT / "tests/tools/small_server.py")], env={"PLACE": "attic"})
     game = vf.Env(ROWS, tools=[counter(log), server]).play()
     first = int(await game.call("pid"))
-    click(game, "Next task")
+    click(game, "restart", task=state_of(game)["task"] + 1)
     await soon(lambda: "Task 1 your turn" in text_in(game))
     assert (log, psutil.pid_exists(first)) == (["setup", "teardown", "setup"], False)
 
     assert await game.call("read_env", {"name": "PLACE"}) == "attic"
-    click(game, "Next task")
+    click(game, "restart", task=state_of(game)["task"] + 1)
     await soon(lambda: "no task at position 2" in text_in(game))
     second = int(await game.call("pid"))
-    click(game, "Stop")
+    click(game, "stop")
     await soon(lambda: "stopped" in text_in(game))
     assert (game.episode, psutil.pid_exists(second)) == (None, False)
 
@@ -256,7 +242,6 @@ async def test_stopping_restarting_and_closing_leave_nothing_behind():
     third = int(await game.call("pid"))
     game.close()
     assert (log, psutil.pid_exists(third)) == (["setup", "teardown"] * 3, False)
-    assert set(OPEN_WIDGETS) <= widgets_before
     await soon(lambda: asyncio.all_tasks(background_loop()) <= tasks_before)
     with pytest.raises(vf.ConfigError, match="closed"):
         await game.reply("hello")
@@ -301,9 +286,9 @@ async def test_text_stays_text(play):
     echo.__doc__ = HOSTILE
     game = play(vf.Env([{"prompt": HOSTILE, "answer": HOSTILE}], tools=[echo]))
     assert await game.call("echo", {"text": HOSTILE}) == HOSTILE
-    markup = "".join(item.value for item in all_of(ipywidgets.HTML, game))
+    markup = state_of(game)["html"]
     assert not {"script", "img"} & {tag for tag, _ in Page(markup).tags}
-    assert text_in(game).count("<script>alert(1)</script>") == 5
+    assert text_in(game).count("<script>alert(1)</script>") == 6
 
 
 @pytest.mark.parametrize(

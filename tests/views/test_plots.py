@@ -74,7 +74,7 @@ def test_the_plots_show_the_statistics():
     assert [length for length, _ in run.plot.length().collections[0].get_offsets()] == list(
         run.episodes.reply.str.len()
     )
-    assert "agent_completed" in words(run.plot.stops())
+    assert "the model finished" in words(run.plot.stops())
     assert "9 (100%)" in words(run.plot.stops())
     assert "model calls" in words(run.plot.timing())
 
@@ -113,7 +113,7 @@ def test_plots_by_role_show_each_roles_own_figures():
         "left: won",
         "right: won",
     ]
-    assert "referee: agent_completed" in words(run.plot.stops(by="agent"))
+    assert "referee: the model finished" in words(run.plot.stops(by="agent"))
 
 
 async def test_plots_average_repeats():

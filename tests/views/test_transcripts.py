@@ -27,8 +27,8 @@ async def test_each_rewrite_stands_beside_what_it_changed():
     model = calls_tools(("shell", {"command": "rm"}), ("shell", {"command": "ls"}), then="Drat.")
     [episode] = await env.run(model, progress=False)
     text = text_of(episode).replace("\n", "")
-    assert 'shell({"command": "rm"})blocked by guard→No.' in text
-    assert 'replaced by guardshell({"command": "ls -l"})→ran ls -l with ***rewritten by hide' in text
+    assert 'shell({"command": "rm"})blocked by guardNo.' in text
+    assert 'replaced by guardshell commandls -lshell({"command": "ls -l"})ran ls -l with ***rewritten by hide' in text
     assert "Sorry.rewritten by polite What the model wroteDrat." in text
     assert numbers_in(episode) == [0, 1, 2, 3, 4, 5]
 
@@ -51,5 +51,5 @@ async def test_after_a_compaction_each_message_keeps_the_number_that_fork_takes(
 async def test_several_traces_have_their_positions_and_a_repeat_is_in_the_title():
     env = vf.Env(["Say hi."], rewards=[lambda: 1], flow=vf.BestOfN(2))
     run = await env.run(says("hi"), progress=False)
-    assert all(part in text_of(run[0]) for part in ("Task 0, rollout 0 scored", "agent trace 0", "agent trace 1"))
+    assert all(part in text_of(run[0]) for part in ("Task 0, rollout 0 reward 1.000", "agent trace 0", "agent trace 1"))
     assert "Task 0, rollout 0, repeat 1" in text_of((await env.replay(run, repeats=2, progress=False))[1])

@@ -15,8 +15,8 @@ class Query:
 
     def __init__(self, text: str) -> None:
         self._text = text.lower()
-        # JSON leaves these characters as they are, so a line without them need not be parsed.
-        self._plain = max(re.findall(r"[a-z0-9 _.,:;!?()=+*$#%-]*", self._text), key=len).encode()
+        # These characters stand in a row just as they do in its texts, so a line without them need not be parsed.
+        self._plain = max(re.findall(r"[a-z0-9 _.,;!?=+*$#%-]*", self._text), key=len).strip().encode()
 
     def is_in(self, texts: Iterable[str]) -> bool:
         return any(self._text in text.lower() for text in texts)

@@ -284,7 +284,8 @@ def _groups(frame: pd.DataFrame) -> Any:
     """For each episode, whether its task's rollouts are all right, all wrong or mixed, as in `run.groups()`."""
     rewards = frame["reward"].groupby(frame["task_idx"])
     lowest, highest = (is_right(rewards.transform(end).to_numpy(), 1.0) for end in ("min", "max"))  # type: ignore[arg-type]
-    return np.select([rewards.transform("count") < 2, lowest, highest], ["", "always right", "mixed"], "always wrong")
+    kinds = pd.Series(np.select([lowest, highest], ["always right", "mixed"], "always wrong"))
+    return kinds.where(rewards.transform("count") > 1)
 
 
 def _named_column(name: str) -> str:
