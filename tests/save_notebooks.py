@@ -8,14 +8,10 @@ from nbclient import NotebookClient
 
 from tests.support import ROOT
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
 
-
-def needs_no_kernel(output):
-    """A live widget would open as an error, and a stream may hold a path or a download's progress."""
-    data = output.get("data", {})
-    was_a_widget = data.pop(WIDGET, None)
-    return bool(data) and (not was_a_widget or "text/html" in data)
+def is_worth_keeping(output):
+    """A stream may hold a path or a download's progress."""
+    return any(output.get("data", {}).values())
 
 
 def save(path):
@@ -25,7 +21,7 @@ def save(path):
         NotebookClient(notebook, record_timing=False, store_widget_state=False).execute(cwd=folder)
     for cell in notebook.cells:
         if cell.cell_type == "code":
-            cell.outputs = list(filter(needs_no_kernel, cell.outputs))
+            cell.outputs = list(filter(is_worth_keeping, cell.outputs))
     notebook.metadata = metadata
     nbformat.write(notebook, path)
 

@@ -43,4 +43,4 @@ def test_it_is_saved_with_outputs_that_need_no_kernel(notebook):
     assert len(outputs) >= len(cells) / 2
     assert not any(output["output_type"] in ("error", "stream") for output in outputs)
     for shown in (output["data"] for output in outputs):
-        assert "text/html" in shown or not any("widget" in kind for kind in shown)
+        assert not any("widget" in kind for kind in shown)

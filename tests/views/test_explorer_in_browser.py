@@ -185,8 +185,10 @@ def test_a_large_run_is_read_from_the_kernel_and_survives_a_restart_as_a_partial
 
 
 def test_a_notebook_that_is_not_trusted_keeps_a_table(lab, run_cells):
-    page = run_cells("scripted(REWARDS, fields=FIELDS).explore()")
+    card = "(await vf.Env(['?']).run(vf.Model.from_function(lambda _: '$x^2$'), progress=False))[0]"
+    page = run_cells("scripted(REWARDS, fields=FIELDS).explore()", card)
     connected(page)
+    expect(output_of(page, 2).locator("math")).to_be_visible()
     save(page)
     notebook = nbformat.read(next(lab.folder.glob("testanotebookthatisnot*.ipynb")), as_version=4)
     notebook.cells.pop(0)
@@ -198,6 +200,10 @@ def test_a_notebook_that_is_not_trusted_keeps_a_table(lab, run_cells):
     expect(output).to_contain_text("trust the notebook")
     expect(output.locator("button, input, script")).to_have_count(0)
     assert len(output.inner_text()) < 1000
+    # Maths without its tags would read as x2.
+    assert re.search(
+        r"rollout 0 unscored\s*No reward.*assistant\s*\$x\^2\$", output_of(other, 1).inner_text(), re.DOTALL
+    )
     other.close()
 
 
@@ -231,7 +237,7 @@ def test_it_follows_a_live_run_without_losing_the_place(lab, run_cells):
     assert in_kernel(page, "explorer.episode") == "None"
 
     (lab.folder / "go").touch()
-    expect(viewer.figures).to_contain_text("100 episodes, 100 tasks")
+    expect(viewer.figures).to_contain_text("over 100 tasks100 episodes")
     expect(viewer.first).to_contain_text("Task 50, rollout 0 reward 0.000")
     expect(viewer.first.get_by_text("Hmm.")).to_be_visible()
     assert viewer.list.evaluate("list => list.scrollTop") == scrolled > 0
@@ -240,7 +246,7 @@ def test_it_follows_a_live_run_without_losing_the_place(lab, run_cells):
     restart(page)
     reload(page)
     expect(viewer.footer).to_contain_text("A whole saved copy")
-    expect(viewer.figures).to_contain_text("100 episodes, 100 tasks")
+    expect(viewer.figures).to_contain_text("over 100 tasks100 episodes")
 
 
 def test_after_a_replay_it_lists_the_scores_that_changed_and_names_no_winner(run_cells):
@@ -344,7 +350,7 @@ def test_two_runs_are_paired_as_compare_pairs_them(offline, options):
     viewer = offline(comparison.explore())
     expect(viewer.figures).to_contain_text(f"{signed(comparison.difference)} b − a")
     expect(viewer.figures).to_contain_text(" to ".join(map(signed, comparison.interval)))
-    expect(viewer.figures).to_contain_text(f"34 pairs, {comparison.paired} tasks paired")
+    expect(viewer.figures).to_contain_text(f"over {comparison.paired} paired tasks34 pairs")
     viewer.first.get_by_role("button", name="b 2").click()
     expect(viewer.first).to_contain_text("b · Task 0, rollout 2")
 
@@ -404,7 +410,7 @@ def test_a_transcript_reads_well_and_search_finds_and_marks_every_part(offline):
         expect(pane.locator("mark").first).to_have_text(re.compile(f"^{re.escape(text[:4])}", re.IGNORECASE))
         expect(pane.locator("mark").first).to_be_in_viewport()
     viewer.search.fill("boom")
-    expect(pane).to_contain_text("1 of 2 hits")
+    expect(viewer.root).to_contain_text("1 of 2 hits")
     viewer.search.press("Enter")
     expect(pane.locator(".vf-failed .vf-current")).to_have_text("boom")
     viewer.search.fill("nowhere")
@@ -427,6 +433,7 @@ def test_a_snapshot_that_lacks_rows_gives_the_mean_of_all(offline, monkeypatch):
     run = scripted([[number >= 150] for number in range(300)])
     viewer = offline(run.explore())
     expect(viewer.footer).to_contain_text(re.compile(r"It lists \d+ of 300 episodes"))
+    expect(viewer.figures).to_contain_text("only the first")
     expect(viewer.footer).to_contain_text(f"In all: {run.summary().headline}")
 
 

@@ -28,7 +28,7 @@ async def test_each_rewrite_stands_beside_what_it_changed():
     [episode] = await env.run(model, progress=False)
     text = text_of(episode).replace("\n", "")
     assert 'shell({"command": "rm"})blocked by guardNo.' in text
-    assert 'replaced by guardshell commandls -lshell({"command": "ls -l"})ran ls -l with ***rewritten by hide' in text
+    assert 'replaced by guardshell command ls -lshell({"command": "ls -l"})ran ls -l with ***rewritten by hide' in text
     assert "Sorry.rewritten by polite What the model wroteDrat." in text
     assert numbers_in(episode) == [0, 1, 2, 3, 4, 5]
 

@@ -50,7 +50,7 @@ def text_block(text: str, *, code: bool = False) -> Markup:
 
 def switch(name: str, label: str) -> Markup:
     """A switch that the style sheet works, with no script. Without the style sheet it is hidden."""
-    return tag(f"label.switch.{name}", tag("input", type="checkbox"), tag("span", label), hidden="")
+    return tag(f"label.switch.{name}", tag("input", type="checkbox"), tag("span", label), hidden="hidden")
 
 
 def pill(text: str, kind: str | None = None) -> Markup:

@@ -304,9 +304,10 @@ def _in_play(game: Game, episode: Episode, title: str, turn: Turn | None) -> Ite
     trace = turn.trace if turn else game.latest
     several = len(episode.traces) > 1 or (trace is not None and trace.agent.name != "agent")
     whose = f"your turn as {turn.trace.agent.name}" if turn and several else "your turn"
-    yield html.head(title, html.pill(whose, "running") if turn else html.pill("working", "dropped"))
-    if trace:
-        yield from transcript.branches(trace, is_live=True)
+    messages = html.join(transcript.branches(trace, is_live=True) if trace else ())
+    state = html.pill(whose, "running") if turn else html.pill("working", "dropped")
+    yield html.head(title, state, transcript.raw_switch(messages))
+    yield messages
     hidden = [
         transcript.task_fields(episode.task.data, is_open=True),
         transcript.state_facts(save_state(trace.state), trace.info) if trace else None,

@@ -29,7 +29,6 @@ from vfnb.views.html import Markup, tag
 _LONGEST = 50_000
 _REMEMBERED = 256
 _JSON_WIDTH = 72
-_LONGEST_INLINE_ARGUMENT = 100
 
 _MAYBE_MARKDOWN = re.compile(r"[*`$|]|\\[(\[]|^ *(?:[#>+~-]|\d+[.)] |   )", re.MULTILINE)
 # Dollars hold maths by Pandoc's rule, and not where they read as prices in a sum, such as `$2*3=$<<6>>`.
@@ -102,14 +101,13 @@ def arguments(tool: str, text: str) -> Markup | None:
     language = next(named, None)
     shown = []
     for name, value in values.items():
-        is_code = type(value) is str and (name in _LANGUAGE_OF_ARGUMENT or "\n" in value)
-        written = value if is_code else _laid_out(value)
-        if is_code or "\n" in written or len(written) > _LONGEST_INLINE_ARGUMENT:
-            block = code(written, (language or _LANGUAGE_OF_ARGUMENT.get(name, "")) if is_code else "json")
-            shown += [tag("span.argument.dim", name), block]
+        label = tag("span.dim", name)
+        if type(value) is str and (name in _LANGUAGE_OF_ARGUMENT or "\n" in value):
+            shown.append(tag("div.block", label, " ", code(value, language or _LANGUAGE_OF_ARGUMENT.get(name, ""))))
         else:
-            shown.append(tag("span.argument", tag("span.dim", f"{name} "), tag("span.string", written), " "))
-    return html.join([tag("b.argument", tool), " ", *shown])
+            shown.append(tag("div", label, " ", code(_laid_out(value), "json")))
+    is_short = len(text) <= _JSON_WIDTH and not any("vf-block" in item for item in shown)
+    return tag("div.arguments" + ".short" * is_short, tag("b", tool), " ", *shown)
 
 
 def code(text: str, language: str) -> Markup:

@@ -87,7 +87,7 @@ export class Explorer {
       tag("div", "controls", this.#search, this.#group, this.#pair, this.#raw, this.#full),
     ),
     tag("div", "overview", tag("div", "figures", this.#figures, this.#score), this.#facets.node),
-    this.#chips,
+    tag("div", "filters", this.#chips, this.#reader.note),
     this.#main,
     tag("div", "footer", this.#footer, this.#more, tag("span", "right wide-only", KEYS)),
   );
@@ -161,7 +161,8 @@ export class Explorer {
     const { firstChanges, sides, noun } = rows.about;
     if (!this.isReady) {
       const change = rows.get("facet:change");
-      if (firstChanges) this.#filters.set(change, { codes: new Set(firstChanges.map((name) => change.add(name))) });
+      if (firstChanges?.length)
+        this.#filters.set(change, { codes: new Set(firstChanges.map((name) => change.add(name))) });
       this.#pair.ariaPressed = String(sides > 1);
       this.#search.placeholder = noun === "task" ? "Search prompts and fields" : "Search transcripts";
       this.#group.hidden = noun === "task";

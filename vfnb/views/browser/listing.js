@@ -92,7 +92,7 @@ export class Listing {
       const squares = Math.min(MOST_SQUARES, column.values.length - 1);
       return {
         label: isSquares ? "rollouts" : column.name,
-        width: isSquares ? `${Math.max(76, 20 + 11 * squares)}px` : widthOf(column),
+        width: isSquares ? `${Math.max(76, 20 + 11 * squares)}px` : widthOf(column, this.rows.ofKind("text").length),
         isNumeric,
         order: order?.column === column ? (order.descends ? "descending" : "ascending") : null,
         sort,
@@ -153,12 +153,16 @@ export class Listing {
   }
 }
 
-/** @param {Column} column */
-function widthOf(column) {
+/**
+ * @param {Column} column
+ * @param {number} texts How many columns of text share the room.
+ */
+function widthOf(column, texts) {
   const heading = Math.min(20, column.name.length) * 7 + 15;
   if (COLOURED.includes(column.kind)) return `${Math.max(heading, column.name === "reward" ? 72 : 62)}px`;
   const digits = plain(Math.max(column.high, -column.low)).length + (column.isWhole ? 0 : 2);
   if (column.isNumeric) return `${Math.max(heading, 8 * Math.min(14, digits) + 14)}px`;
-  if (column.kind === "text") return `minmax(${Math.max(heading, Math.min(150, 7 * column.longest + 20))}px, 1fr)`;
+  if (column.kind === "text")
+    return `minmax(${Math.max(heading, Math.min(texts > 1 ? 130 : 260, 7 * column.longest + 20))}px, 1fr)`;
   return `${Math.max(heading, Math.min(170, 7 * column.longest + 20))}px`;
 }

@@ -14,7 +14,7 @@ export function markHits(root, text) {
   const hitsIn = (/** @type {Element} */ node) => [...(node.textContent ?? "").matchAll(pattern)];
   /** @type {HTMLElement[]} */
   const marks = [];
-  for (const part of root.querySelectorAll(".vf-text, .vf-note")) {
+  for (const part of root.querySelectorAll(".vf-text, .vf-note, td > pre")) {
     const [rich, raw] = [part.querySelector(".vf-rich"), part.querySelector(".vf-raw") ?? part];
     if (rich && hitsIn(rich).length < hitsIn(raw).length) part.classList.add("vf-as-written");
     const shown = rich && !part.closest(".vf-as-written") ? rich : raw;
@@ -27,7 +27,7 @@ export function markHits(root, text) {
 }
 
 /**
- * Mark where two transcripts first part, and fade what comes before. Gives the two marks, or nothing if they are equal.
+ * Mark where two transcripts first differ. Gives the two marks, or null if they are the same.
  * @param {HTMLElement[]} roots
  */
 export function markDifference(roots) {

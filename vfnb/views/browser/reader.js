@@ -16,7 +16,8 @@ export class Reader {
   #text = "";
   #turn = 0;
   #drawn = "";
-  #note = tag("span", "dim");
+  /** What it has to say of the hits or of a pair. */
+  note = tag("span", "right dim");
 
   /**
    * @param {Documents} documents
@@ -25,7 +26,6 @@ export class Reader {
   constructor(documents, onOpen) {
     this.documents = documents;
     this.panes = [0, 1].map((side) => new Pane(documents, (number) => onOpen(side, number)));
-    this.panes[0].bar.append(this.#note);
     fill(this.node, ...this.panes.map((pane) => pane.node));
   }
 
@@ -64,7 +64,7 @@ export class Reader {
     this.#text = text;
     this.#hits = text ? pages.flatMap((page) => markHits(page, text)) : [];
     this.#hit = 0;
-    fill(this.#note, !marks && "the same messages");
+    fill(this.note, !marks && "These two have the same messages.");
     if (isNew.includes(true) && marks?.length) marks.forEach(bringIntoView);
     if (this.#hits.length) this.#goToHit(isNewSearch || isNew.includes(true));
   }
@@ -83,7 +83,7 @@ export class Reader {
     hit.classList.add("vf-current");
     const label = `${this.#hit + 1} of ${count(this.#hits.length, "hit")} ↓`;
     fill(
-      this.#note,
+      this.note,
       set(
         button("button", () => this.nextHit(1), label),
         { title: "Next hit (Enter)" },
@@ -108,9 +108,8 @@ class Pane {
   number = null;
   #strip = set(tag("div", "strip"), { role: "group", ariaLabel: "Rollouts" });
   #drawnStrip = "";
-  bar = tag("div", "pane-bar", this.#strip);
   page = set(tag("div", "page"), { tabIndex: 0 });
-  node = tag("div", "pane", this.bar, this.page);
+  node = tag("div", "pane", this.#strip, this.page);
 
   /**
    * @param {Documents} documents
@@ -170,6 +169,6 @@ class Pane {
     const label = places.length > 1 ? "Rollouts" : "Same prompt";
     fill(this.#strip, ...(numbers.length > 1 ? [tag("span", "role", label), ...chips] : []));
     const pressed = chips.find((chip) => chip.ariaPressed === "true");
-    this.#strip.scrollLeft = (pressed?.offsetLeft ?? 0) - this.#strip.clientWidth / 2;
+    this.#strip.scrollTop = (pressed?.offsetTop ?? 0) - this.#strip.clientHeight / 2;
   }
 }

@@ -12,7 +12,7 @@
  * @property {string} [note]
  * @property {boolean} [hasMore]
  * @property {boolean} [isRescored]
- * @property {string[] | null} [firstChanges]
+ * @property {string[]} [firstChanges] The values of `change` that are chosen as it opens.
  */
 
 /**

@@ -79,7 +79,7 @@ def _how_to_resume(run: SavedRun) -> Markup | None:
     manifest = run.manifest()
     method = "env.replay" if manifest.source and not manifest.is_resumed else "env.run"
     arguments = tag("code", f"name={run.path.name!r}, resume=True")
-    return tag("div.note", f"To go on, call {method} as before, with ", arguments, ". Nothing is paid for twice.")
+    return tag("div.note", f"To go on, call {method} as before, with ", arguments, ".")
 
 
 def mean_stat(summary: Summary) -> Markup:
@@ -150,7 +150,7 @@ def histogram(counts: Mapping[float, int], label: str) -> Markup | None:
     left, right = (tag("span", f"{end if abs(end) >= 100 else float(f'{end:.3g}'):,g}") for end in (low, high))
     ends = tag("div.ends", left, " ", tag("span", label), " ", right)
     # Without the style sheet there are no bars to see.
-    return tag("div.hist.right", tag("div.bins", *bars), ends, hidden="")
+    return tag("div.hist.right", tag("div.bins", *bars), ends, hidden="hidden")
 
 
 def cause_lines(overview: Overview) -> dict[str, str]:

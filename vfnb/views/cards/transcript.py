@@ -227,7 +227,7 @@ def _text(text: str, kind: str, rendered: Markup | None) -> Markup:
     is_long = lines > _LINES_UNFOLDED.get(kind, _LINES_UNFOLDED_OTHERWISE)
     return tag(
         f"div.text.of-{kind}" + ".long" * is_long,
-        rendered and tag("div.rich", rendered, hidden=""),
+        rendered and tag("div.rich", rendered, hidden="hidden"),
         tag("pre.raw", Markup("\n"), text),
         html.switch("more", f"all {count(len(text), 'character')}") if is_long else None,
     )

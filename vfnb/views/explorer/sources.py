@@ -29,7 +29,7 @@ from vfnb.analysis.comparison import Comparison, Side, caution_of, have_same_rep
 from vfnb.analysis.frames import TABLES
 from vfnb.analysis.outcomes import Measure, is_right, planned_episodes, repeats_of, roles_of
 from vfnb.analysis.query import FrameCache
-from vfnb.analysis.summary import counts_in_words, interval_in_words, summarise
+from vfnb.analysis.summary import Summary, counts_in_words, interval_in_words, summarise
 from vfnb.engine.scheduler import Scheduler
 from vfnb.records.episode import Episode, Slot, slot_of, to_row
 from vfnb.store.reader import Entry, parse_episode
@@ -140,6 +140,7 @@ class RunSource(Source):
         self._stamp: object = None
         self._roles: list[str] = []
         self._state = state()
+        self._summary: Summary | None = None
 
     def about(self) -> dict[str, Any]:
         repeats = repeats_of(self._run)
@@ -152,8 +153,9 @@ class RunSource(Source):
         }
 
     def headline(self) -> str:
-        summary = summarise(self._run, Measure())
-        return f"{summary.headline}; {counts_in_words(summary)}"
+        if self._summary is None:
+            self._summary = summarise(self._run, Measure())
+        return f"{self._summary.headline}; {counts_in_words(self._summary)}"
 
     def refresh(self, more: bool) -> None:
         # In this order, an episode that ends meanwhile is found at least once.
@@ -164,7 +166,7 @@ class RunSource(Source):
         if stamp == self._stamp:
             return
         with collecting_less_often():
-            self._state = state
+            self._state, self._summary = state, None
             self._roles = self._roles or self._find_roles()
             if self._stamp is None or state != "running":
                 self._read_all()
@@ -316,7 +318,7 @@ class ComparisonSource(Source):
             "noun": "episode" if self._is_rescored else "pair",
             "note": caution and f"Over all tasks, b − a could be {caution}.",
             "isRescored": self._is_rescored,
-            "firstChanges": _CHANGES if self.first_selection() else None,
+            "firstChanges": self._first_changes,
         }
 
     def headline(self) -> str:
@@ -337,6 +339,7 @@ class ComparisonSource(Source):
             ["only in b", "only in a", *_CHANGES],
             "the same",
         )
+        self._first_changes = [name for name in _CHANGES if self._is_rescored and name in change]
         columns = {
             "key:task": pd.factorize(pd.Series([pair for pair, _ in self._keys], dtype=object))[0],
             "key:cluster": pd.factorize(pd.Series([result.cluster for result in results], dtype=object))[0],
@@ -375,8 +378,7 @@ class ComparisonSource(Source):
 
     def first_selection(self) -> list[int] | None:
         """Where both runs score the same replies, those whose score changed."""
-        changed = self.frame.index[self.frame["facet:change"].isin(_CHANGES)].tolist()
-        return changed if changed and self._is_rescored else None
+        return self.frame.index[self.frame["facet:change"].isin(self._first_changes)].tolist() or None
 
     def _lines(self, numbers: Iterable[int]) -> Iterator[tuple[int, bytes]]:
         with contextlib.ExitStack() as stack:
