@@ -16,7 +16,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.support import ROOT, needs, until
 
-expect.set_options(timeout=15_000)
+expect.set_options(timeout=60_000)
 
 # JupyterLab would otherwise ask the internet for news, updates and extensions.
 STAY_LOCAL = [

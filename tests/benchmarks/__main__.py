@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from tests.benchmarks import humaneval, rivals, stub, workers
+from tests.benchmarks import explorer, humaneval, rivals, stub, workers
 from tests.benchmarks.clients import Timer
 from tests.kernel import Kernel
 
@@ -87,7 +87,11 @@ class Bench:
         def run(url, episodes, progress):
             cell = f"print((await measure_loop(vfnb, {url!r}, {episodes}, 64, progress={progress})))"
             output = kernel.run(cell)
-            sizes = [len(json.dumps(content)) for content in output.of_type("comm_msg")]
+            sizes = [
+                len(json.dumps(content))
+                for kind in ("comm_msg", "update_display_data")
+                for content in output.of_type(kind)
+            ]
             figures = json.loads(output.stdout.replace("'", '"'))
             return 1000 * figures["cpu"] / episodes, sum(sizes) / figures["wall"] / 1000
 
@@ -129,8 +133,9 @@ class Bench:
         self.show("A run and then summary(): wall time", {"20,000 episodes": small, "200,000": large["wall"]}, "s")
         self.judge("200,000 / 20,000", large["wall"] / small, 11)
         self.judge("peak MB at 200,000", large["megabytes"], 500)
-        explorer = self.measure("explorer", path="runs/200000")
-        self.judge(f"seconds to open the explorer on {explorer['episodes']:,}, imports included", explorer["wall"], 1)
+
+    def explorer(self):
+        explorer.race(self)
 
     def reading(self):
         with stub.running() as url, tempfile.TemporaryDirectory() as folder:
@@ -181,7 +186,21 @@ def _wall_time(command):
     return timer.wall
 
 
-PARTS = ("w1", "w2", "w3", "sweep", "widget", "replay", "reading", "scale", "rows", "imports", "humaneval", "workers")
+PARTS = (
+    "w1",
+    "w2",
+    "w3",
+    "sweep",
+    "widget",
+    "replay",
+    "reading",
+    "scale",
+    "explorer",
+    "rows",
+    "imports",
+    "humaneval",
+    "workers",
+)
 
 
 def main():

@@ -158,16 +158,6 @@ async def measure_reading(path):
     return {"from_json": plain.wall, "json": standard.wall, "frame": ours.wall}
 
 
-async def measure_explorer(path):
-    import vfnb as vf
-
-    run = vf.open_run(path)
-    episodes = len(run.episodes)
-    with Timer() as timer:
-        run.explore()._repr_mimebundle_()
-    return {"episodes": episodes, "wall": timer.wall}
-
-
 async def measure_row(url):
     _, run = await vfnb(url, 1, 1, tools=True)
     return {"bytes": (run.path / "traces.jsonl").stat().st_size, "turns": run[0].traces[0].num_turns}
@@ -180,7 +170,6 @@ MEASUREMENTS = {
     "scale": measure_scale,
     "replay": measure_replay,
     "reading": measure_reading,
-    "explorer": measure_explorer,
     "row": measure_row,
 }
 
