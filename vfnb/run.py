@@ -394,9 +394,9 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 def list_runs(dir: str | os.PathLike[str] = "runs") -> "pd.DataFrame":
     """A row per run in a folder, newest first, with its model, state, mean and counts."""
-    from vfnb.analysis import frames
+    from vfnb.analysis import listing
 
-    return frames.list_runs(dir)
+    return listing.list_runs(dir)
 
 
 def compare(

@@ -1,25 +1,21 @@
-"""A run, or a folder of runs, as DataFrames."""
+"""A run as DataFrames."""
 
 import itertools
 import json
 import math
-import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Outcome, averaged, grouped, planned_episodes, repeats_of
-from vfnb.analysis.summary import mean_of, summarise
+from vfnb.analysis.outcomes import Measure, Outcome, averaged, grouped, repeats_of
+from vfnb.analysis.summary import mean_of
 from vfnb.records.episode import Slot
-from vfnb.records.errors import VfnbError, VfnbWarning, owner_of
+from vfnb.records.errors import owner_of
 from vfnb.records.images import images_as_labels
-from vfnb.records.trace import STATUSES
 from vfnb.store.reader import Entry, Row
-from vfnb.store.saved_run import SavedRun, runs_under
+from vfnb.store.saved_run import SavedRun
 
 _BODY = [
     *("reply", "turns", "input_tokens", "output_tokens", "seconds", "stop_condition", "truncated", "tool_errors"),
@@ -61,8 +57,6 @@ TABLES = {
 Cells = tuple[Any, ...]
 Scores = dict[str, float]
 
-_RUNS = ["name", "created", "env", "model", "state", "episodes", "planned", "mean", "stderr", *STATUSES, "path"]
-
 
 def episodes(run: SavedRun, agent: str | None = None) -> tuple[pd.DataFrame, list[Slot]]:
     """The frame, and the slot of each of its rows. With `agent`, each row tells only of that role's part."""
@@ -84,7 +78,7 @@ def episodes(run: SavedRun, agent: str | None = None) -> tuple[pd.DataFrame, lis
         )
         cells = head + _body(row["traces"], counted, rows.standing_error(row))
         rewards, metrics = rows.named_scores(counted, "rewards"), rows.named_scores(counted, "metrics")
-        return cells, rewards, metrics, entry.slot, task["data"]
+        return cells, rewards, metrics, entry.slot, rows.fields(row)
 
     found = run.collect(extract)
     frame = _wide_frame(run, "episodes", found)
@@ -272,35 +266,3 @@ def _with_fields(frame: pd.DataFrame, data: list[Row]) -> pd.DataFrame:
             free = f"task_{free}"
         fields = fields.rename(columns={name: free})
     return pd.concat([frame, fields], axis=1)
-
-
-def list_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
-    root = Path(folder).expanduser().resolve()
-    records = []
-    for path in runs_under(root) if root.is_dir() else ():
-        try:
-            records.append(_describe(SavedRun.open(path), path.relative_to(root).as_posix()))
-        except (VfnbError, OSError) as error:
-            warnings.warn(f"Left out {path.name}: {error}", VfnbWarning, stacklevel=3)
-    columns = _RUNS + ["repeats", "unscored_repeats"] * any(record["repeats"] > 1 for record in records)
-    return pd.DataFrame(records, columns=columns).sort_values("created", ascending=False, ignore_index=True)
-
-
-def _describe(run: SavedRun, name: str) -> dict[str, Any]:
-    manifest, settings, summary = run.manifest(), run.facts(), summarise(run, Measure())
-    counts: dict[str, int] = {name: getattr(summary, name) for name in STATUSES}
-    return {
-        "name": name,
-        "created": pd.Timestamp(manifest.created, unit="s", tz="UTC").floor("ms"),
-        "env": settings.get("env", {}).get("id"),
-        "model": settings.get("model"),
-        "state": manifest.state,
-        "episodes": sum(counts.values()),
-        "planned": planned_episodes(run),
-        "mean": summary.mean,
-        "stderr": summary.stderr,
-        **counts,
-        "path": str(run.path),
-        "repeats": repeats_of(run),
-        "unscored_repeats": summary.unscored_repeats,
-    }

@@ -294,8 +294,7 @@ def scores_with_fields(
     seen: Row = {}
 
     def read(row: Row) -> tuple[Sequence[Hashable], T]:
-        task = row["task"]
-        data = {"task_key": task.get("key")} | task["data"] if "task_key" in names else task["data"]
+        data = {"task_key": row["task"].get("key")} | rows.fields(row) if "task_key" in names else rows.fields(row)
         seen.update(data)
         return tuple([_groupable(data, options) for options in spellings]), extract(row)
 

@@ -49,6 +49,12 @@ def text_of(content: Any) -> str:
     return "\n".join(part["text"] for part in content if "text" in part)
 
 
+def fields(row: Row) -> Row:
+    """The task's data, with the episode's own fields."""
+    data: Row = row["task"]["data"]
+    return data | row["fields"] if "fields" in row else data
+
+
 def prompt_text(data: Row) -> str:
     prompt = data.get("prompt")
     return "\n\n".join(text_of(item.get("content")) for item in prompt) if type(prompt) is list else prompt or ""

@@ -57,6 +57,8 @@ class Episode(Shown, BaseModel):
     rollout: int = 0
     repeat: int | None = None
     """Which scoring of the rollout this is, in a replay with `repeats`."""
+    fields: dict[str, Any] | None = None
+    """Columns that differ between the rollouts of a task, in an imported run. Frames show them beside the task's."""
     headline: str | None = None
     """The role whose reward is the episode's. None means the mean over the trainable traces."""
     ok: bool = False
