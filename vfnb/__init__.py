@@ -62,7 +62,7 @@ if TYPE_CHECKING:
     from vfnb.rollout.flows.base import Flow, SingleAgent
     from vfnb.rollout.flows.bundled import BestOfN, RankedBestOfN, SimulatedUser
     from vfnb.rollout.harnesses.program import Harness
-    from vfnb.run import Run, compare, list_runs, open_run
+    from vfnb.run import Run, compare, list_runs, open_run, suspect_tasks
     from vfnb.runtimes.base import Runtime
     from vfnb.runtimes.compose_file import ComposeSpec
     from vfnb.runtimes.config import RuntimeConfig
@@ -74,10 +74,12 @@ if TYPE_CHECKING:
     from vfnb.serving.executors import Processes, Ray
     from vfnb.serving.remote import Remote
     from vfnb.support.concurrency import allow_nested_asyncio, wait
+    from vfnb.sweeps import sweep
     from vfnb.tasks.task import Task, TaskConfig
     from vfnb.tasks.taskset import Taskset, TasksetConfig
     from vfnb.tools.mcp.config import MCPServer
     from vfnb.tools.toolset import Toolset, ToolsetConfig, tool
+    from vfnb.transcripts import import_run
 
 __all__ = [
     "SKIP",
@@ -159,6 +161,7 @@ __all__ = [
     "compare",
     "extract",
     "graders",
+    "import_run",
     "intercept",
     "list_runs",
     "load",
@@ -166,6 +169,8 @@ __all__ = [
     "open_run",
     "reward",
     "stop",
+    "suspect_tasks",
+    "sweep",
     "tool",
     "wait",
 ]
@@ -195,7 +200,9 @@ _MODULES = {
     "rollout.flows.base": "Flow SingleAgent",
     "rollout.flows.bundled": "BestOfN RankedBestOfN SimulatedUser",
     "rollout.harnesses.program": "Harness",
-    "run": "Run compare list_runs open_run",
+    "run": "Run compare list_runs open_run suspect_tasks",
+    "sweeps": "sweep",
+    "transcripts": "import_run",
     "runtimes.base": "ProgramResult Runtime",
     "runtimes.config": "RuntimeConfig",
     "runtimes.compose_file": "ComposeSpec",
