@@ -67,7 +67,7 @@ class Kernel:
     def tell(self, panel, action, **arguments):
         """Send what a panel's script would, and give the message's id."""
         request = {"action": action, "arguments": arguments} | (
-            {} if action in ("stop", "select") else {"id": new_id()}
+            {} if action in ("stop", "choose") else {"id": new_id()}
         )
         content = {"comm_id": panel, "data": {"method": "custom", "content": request}}
         self.client.shell_channel.send(self.client.session.msg("comm_msg", content))

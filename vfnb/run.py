@@ -5,18 +5,19 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from vfnb.analysis import comparison
+from vfnb.analysis import labels as labelling
 from vfnb.analysis.groups import Groups, advantages, pass_rate
 from vfnb.analysis.outcomes import Measure
-from vfnb.analysis.summary import Summary, summaries_by, summarise, summary_frame
+from vfnb.analysis.summary import Summary, Tally, summaries_by, summarise, summary_frame
 from vfnb.engine.replay import with_omitted_nulls
 from vfnb.engine.scheduler import Scheduler
 from vfnb.records.episode import Episode, Slot
-from vfnb.records.errors import VfnbWarning
+from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.task_data import RowData
 from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX
 from vfnb.store.journal import Spending
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from vfnb.analysis.agreement import Agreement
     from vfnb.analysis.diagnosis import Diagnosis
     from vfnb.analysis.query import FrameCache
+    from vfnb.engine.budget import Budget
+    from vfnb.models.model import Model
     from vfnb.training.samples import Samples
     from vfnb.views.explorer.explorer import Explorer
     from vfnb.views.explorer.sources import RunSource
@@ -110,6 +113,16 @@ class Run:
         return self._table("rewards")
 
     @property
+    def metrics(self) -> "pd.DataFrame":
+        """A row per trace and metric: its `value`, and the `reason` if it gave one, as a scan's answers do."""
+        return self._table("metrics")
+
+    @property
+    def labels(self) -> "pd.DataFrame":
+        """A row per labelled episode, with a column for each name of labels. `run.filter` takes its rows."""
+        return labelling.labels_frame(self._saved)
+
+    @property
     def tasks(self) -> "pd.DataFrame":
         """A row per task: the mean and spread of its scored rollouts, and its fields."""
         return self._table("tasks")
@@ -142,9 +155,11 @@ class Run:
         *,
         by: None = None,
         reward: str | None = ...,
+        metric: str | None = ...,
         agent: str | None = ...,
         missing: float | None = ...,
         cluster: str | None = ...,
+        labels: str | None = ...,
     ) -> Summary: ...
     @overload
     def summary(
@@ -152,60 +167,94 @@ class Run:
         *,
         by: str,
         reward: str | None = ...,
+        metric: str | None = ...,
         agent: str | None = ...,
         missing: float | None = ...,
         cluster: str | None = ...,
+        labels: str | None = ...,
     ) -> "pd.DataFrame": ...
     def summary(
         self,
         *,
         by: str | None = None,
         reward: str | None = None,
+        metric: str | None = None,
         agent: str | None = None,
         missing: float | None = None,
         cluster: str | None = None,
+        labels: str | None = None,
     ) -> "Summary | pd.DataFrame":
         """The mean over tasks of each task's scored rollouts, with its error and what it left out.
 
         Args:
             by: A task field, or `"agent"` for the roles. The result is then a DataFrame with a row for each value.
             reward: One named reward, unweighted, in place of the total.
+            metric: One metric, in place of the reward.
             agent: One role.
             missing: Count what unscored and failed episodes lack as this, instead of leaving them out. Their rewards
                 that did score keep their values.
             cluster: A task field whose tasks are not independent, such as questions on one passage.
+            labels: The name of labels that were given to a whole `run.sample`. The mean is then an estimate of what
+                they would say of every episode, helped by the reward, and `bias` is how far the reward lies above it.
         """
-        measure = Measure(reward, agent)
+        measure = Measure(reward, agent, metric)
+        if labels is not None:
+            from vfnb.analysis.corrected import corrected_summaries
+
+            if missing is not None:
+                raise ConfigError("With labels=, an episode that has no reward counts like any other. Drop missing=.")
+            summaries = corrected_summaries(self._saved, measure, labels, by, cluster)
+            return summaries.get(None, Tally(of=labels).summary()) if by is None else summary_frame(summaries, by)
         if by is None:
             return summarise(self._saved, measure, missing, cluster)
         return summary_frame(summaries_by(self._saved, by, measure, missing, cluster), by)
 
-    def pass_at(self, k: int, *, reward: str | None = None, agent: str | None = None, threshold: float = 1.0) -> float:
+    def pass_at(
+        self,
+        k: int,
+        *,
+        reward: str | None = None,
+        metric: str | None = None,
+        agent: str | None = None,
+        threshold: float = 1.0,
+    ) -> float:
         """pass@k: the unbiased chance that at least one of k rollouts of a task reaches `threshold`.
 
         A task with fewer than k scored rollouts is left out, with a warning. If all are, the result is NaN.
         """
-        return pass_rate(self._saved, k, Measure(reward, agent), threshold, every=False)
+        return pass_rate(self._saved, k, Measure(reward, agent, metric), threshold, every=False)
 
-    def pass_all(self, k: int, *, reward: str | None = None, agent: str | None = None, threshold: float = 1.0) -> float:
+    def pass_all(
+        self,
+        k: int,
+        *,
+        reward: str | None = None,
+        metric: str | None = None,
+        agent: str | None = None,
+        threshold: float = 1.0,
+    ) -> float:
         """pass^k: the unbiased chance that all of k rollouts of a task reach `threshold`. See `pass_at`."""
-        return pass_rate(self._saved, k, Measure(reward, agent), threshold, every=True)
+        return pass_rate(self._saved, k, Measure(reward, agent, metric), threshold, every=True)
 
     def advantages(
-        self, *, reward: str | None = None, agent: str | None = None, normalize: bool = False
+        self, *, reward: str | None = None, metric: str | None = None, agent: str | None = None, normalize: bool = False
     ) -> "pd.DataFrame":
         """Each episode's reward minus the mean of its task's rollouts.
 
         One whose reward raised or returned None counts with its group's lowest. One lost to an outage has NaN.
         `normalize` divides by the group's sample standard deviation; a flat group's advantages are 0.
         """
-        return advantages(self._saved, Measure(reward, agent), normalize=normalize)
+        return advantages(self._saved, Measure(reward, agent, metric), normalize=normalize)
 
-    def groups(self, *, reward: str | None = None, agent: str | None = None, threshold: float = 1.0) -> Groups:
+    def groups(
+        self, *, reward: str | None = None, metric: str | None = None, agent: str | None = None, threshold: float = 1.0
+    ) -> Groups:
         """The shares of tasks that are always right, always wrong or mixed. `.taskset("mixed")` gives those tasks."""
-        return Groups(self._saved, Measure(reward, agent), threshold, self._taskset)
+        return Groups(self._saved, Measure(reward, agent, metric), threshold, self._taskset)
 
-    def diagnose(self, *, reward: str | None = None, agent: str | None = None) -> "Diagnosis":
+    def diagnose(
+        self, *, reward: str | None = None, metric: str | None = None, agent: str | None = None
+    ) -> "Diagnosis":
         """Look for what would mislead: rewards that never vary or mostly track length, many failed, unscored or
         truncated episodes, flat groups and identical rollouts. With several roles, each is checked by itself.
 
@@ -214,24 +263,31 @@ class Run:
         """
         from vfnb.analysis.diagnosis import Diagnosis
 
-        return Diagnosis(self._frames, Measure(reward, agent))
+        return Diagnosis(self._frames, Measure(reward, agent, metric))
 
     def agreement(
-        self, labels: Any, *, reward: str | None = None, agent: str | None = None, threshold: float = 1.0
+        self,
+        labels: Any,
+        *,
+        reward: str | None = None,
+        metric: str | None = None,
+        agent: str | None = None,
+        threshold: float = 1.0,
     ) -> "Agreement":
         """How well a reward agrees with labels: Cohen's kappa, accuracy, a confusion table and the disagreements.
 
         >>> run.agreement("is_correct", reward="judge")
 
         Args:
-            labels: A column of `run.episodes`; or a Series or mapping by `episode_id`, by `(task_idx, rollout)`, or
-                with the index of `run.episodes`. A label is a bool, a number, text such as "yes", or blank.
+            labels: The name of saved labels, or a column of `run.episodes`; or a Series or mapping by `episode_id`, by
+                `(task_idx, rollout)`, or with the index of `run.episodes`. A label is a bool, a number, text such as
+                "yes", or blank.
             threshold: The least reward that counts as right. Labels other than 0 and 1 are grades on the reward's
                 scale, compared grade by grade; give a threshold other than 1 to cut them at it too.
         """
         from vfnb.analysis.agreement import Agreement
 
-        return Agreement(self._frames, labels, Measure(reward, agent), threshold)
+        return Agreement(self._frames, labels, Measure(reward, agent, metric), threshold)
 
     def steadiness(self, *, agent: str | None = None) -> "pd.DataFrame":
         """After `replay(repeats=k)`: a row per reward, on how alike its scores of one transcript are.
@@ -244,11 +300,11 @@ class Run:
 
         return steadiness(self._saved, agent)
 
-    def unsteady(self, *, reward: str | None = None, agent: str | None = None) -> "Run":
+    def unsteady(self, *, reward: str | None = None, metric: str | None = None, agent: str | None = None) -> "Run":
         """After `replay(repeats=k)`: a view of the episodes whose repeats disagree on `reward`, or else on any."""
         from vfnb.analysis.attempts import unsteady_slots
 
-        return self._view(unsteady_slots(self._saved, Measure(reward, agent)))
+        return self._view(unsteady_slots(self._saved, Measure(reward, agent, metric)))
 
     def filter(self, condition: Any) -> "Run":
         """A view of some episodes, with all the same methods. It holds those that match now, and copies nothing.
@@ -261,6 +317,50 @@ class Run:
         """
         caller = sys._getframe(1)
         return self._view(self._frames.select(condition, {**caller.f_globals, **caller.f_locals}))
+
+    def sample(self, n: int, *, seed: int = 0) -> "Run":
+        """A view of `n` episodes drawn at random, or all if there are fewer. A larger sample holds it."""
+        return self._view(labelling.sample(self._saved, n, seed))
+
+    def label(self, labels: Any, *, name: str = "label") -> None:
+        """Save labels beside the run, as a key in its explorer does. Its replays and scans have them too.
+
+        >>> run.label({run[0].id: True, run[1].id: False}, name="correct")
+
+        Args:
+            labels: A dict or a Series by `episode_id`. A label is a bool, a number or text; None takes one off.
+        """
+        labelling.label(self._saved, labels, name)
+
+    async def scan(
+        self,
+        questions: Mapping[str, str | Callable[..., Any]],
+        *,
+        model: "Model | None" = None,
+        budget: "Budget | Mapping[str, float] | None" = None,
+    ) -> "Run":
+        """Ask each question of every transcript, into a new Run that has the answers as metrics, with their reasons.
+
+        Running it again goes on where it stopped, and pays only for new transcripts and new questions.
+
+        >>> scanned = await run.scan({"gave_up": "Does the model give up?"}, model=judge)
+        >>> scanned.summary(metric="gave_up")
+
+        Args:
+            questions: By the name of its metric: a yes-or-no question for `model`, or a function as for `vf.metric`.
+            budget: A cap on what the scan spends; see `vf.Budget`.
+        """
+        from vfnb.engine.launch import prepare_off_loop
+        from vfnb.engine.scan import ScanRequest
+        from vfnb.views.scanning import show_scan
+
+        launch = await prepare_off_loop(ScanRequest(self._saved, questions, model, budget).prepare)
+        show_scan(launch)
+        await launch.scheduler.run()
+        own = {entry.slot for entry in self._saved.entries()}
+        # Its folder also holds what was scanned for other views of this run.
+        is_part = self._saved.is_filtered or any(entry.slot not in own for entry in launch.saved.entries())
+        return Run(launch.saved, launch.scheduler, self._taskset)._view(own if is_part else None)
 
     def explore(self) -> "Explorer":
         """A viewer to filter, search and read the episodes. It follows a live run, and works on in a saved notebook."""
@@ -283,6 +383,7 @@ class Run:
         best: int | None = 1,
         threshold: float | None = 1.0,
         reward: str | None = None,
+        metric: str | None = None,
         agent: str | None = None,
     ) -> "Samples":
         """Each task's best traces, for TRL's SFTTrainer: a `prompt` and `completion` for every reply in them.
@@ -295,19 +396,21 @@ class Run:
         """
         from vfnb.training.samples import sft
 
-        return sft(self._saved, Measure(reward, agent), best, threshold)
+        return sft(self._saved, Measure(reward, agent, metric), best, threshold)
 
-    def to_preferences(self, *, margin: float = 0.0, reward: str | None = None, agent: str | None = None) -> "Samples":
+    def to_preferences(
+        self, *, margin: float = 0.0, reward: str | None = None, metric: str | None = None, agent: str | None = None
+    ) -> "Samples":
         """Each task's best trace against its worst, for TRL's DPOTrainer: `prompt`, `chosen` and `rejected`.
 
         Their rewards must differ, and by at least `margin`. See `to_sft` for the result.
         """
         from vfnb.training.samples import preferences
 
-        return preferences(self._saved, Measure(reward, agent), margin)
+        return preferences(self._saved, Measure(reward, agent, metric), margin)
 
     def to_rl_samples(
-        self, *, normalize: bool = False, reward: str | None = None, agent: str | None = None
+        self, *, normalize: bool = False, reward: str | None = None, metric: str | None = None, agent: str | None = None
     ) -> "Samples":
         """A row for each branch of each trace: its messages, its tokens if they were recorded, and its `advantage`.
 
@@ -316,7 +419,7 @@ class Run:
         """
         from vfnb.training.samples import rl_samples
 
-        return rl_samples(self._saved, Measure(reward, agent), normalize)
+        return rl_samples(self._saved, Measure(reward, agent, metric), normalize)
 
     def stop(self) -> None:
         """End the run. Finished episodes are kept, and a resume makes the rest."""
@@ -404,6 +507,7 @@ def compare(
     b: Run | str | os.PathLike[str],
     *more: Run | str | os.PathLike[str],
     reward: str | None = None,
+    metric: str | None = None,
     agent: str | None = None,
     missing: float | None = None,
     cluster: str | None = None,
@@ -411,13 +515,13 @@ def compare(
 ) -> Any:
     """`b` minus `a`, paired by task: a Comparison. With more runs, a DataFrame that compares each with the first.
 
-    `reward`, `agent`, `missing` and `cluster` are as for `Run.summary`.
+    `reward`, `metric`, `agent`, `missing` and `cluster` are as for `Run.summary`.
 
     Args:
         on: What tasks are paired by. If their prompts differ between the runs, give a field such as `"id"`, or
             `"task_idx"`.
     """
-    measure = Measure(reward, agent)
+    measure = Measure(reward, agent, metric)
     runs = [SavedRun.of(run) for run in (a, b, *more)]
     sides = [comparison.Side(run, measure, on, missing, cluster) for run in runs]
     if a is not b and len({(saved.path, saved.is_filtered) for saved in runs[:2]}) == 1 and not runs[0].is_filtered:
@@ -432,3 +536,23 @@ def compare(
     if more:
         return comparison.table(sides)
     return comparison.Comparison(sides[0], sides[1], (b if isinstance(b, Run) else Run(runs[1]))._view)
+
+
+def suspect_tasks(
+    *runs: Run | str | os.PathLike[str],
+    reward: str | None = None,
+    metric: str | None = None,
+    agent: str | None = None,
+    threshold: float = 1.0,
+) -> "pd.DataFrame":
+    """The tasks whose reference is probably wrong, since rollouts agree on another answer; the most suspect first.
+
+    Give runs of several models if you have them: one model can repeat its own mistake. `suspicion`, from 0 to 1,
+    is a rank, not a probability. `reward`, `metric`, `agent` and `threshold` are as for `Run.groups`.
+    """
+    from vfnb.analysis import suspects
+
+    if not runs:
+        raise ConfigError("suspect_tasks takes one run or more, as in vf.suspect_tasks(run, other).")
+    saved = list({(one.path, one.only): one for one in map(SavedRun.of, runs)}.values())
+    return suspects.suspect_tasks(saved, Measure(reward, agent, metric), threshold)[0]

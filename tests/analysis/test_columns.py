@@ -16,6 +16,8 @@ RUN_FRAMES = {
     "traces": f"{OWNER} trainable episode_status {SIGNALS} {OUTCOME}",
     "tasks": "task_idx task_key rollouts scored reward reward_std reward_min reward_max prompt answer level",
     "rewards": f"{OWNER} name score weight value carried_over reason",
+    "metrics": f"{OWNER} name value reason",
+    "labels": "episode_id task_idx rollout",
     "messages": f"{OWNER} node parent role content reasoning tool_calls tool_call_id images sampled",
     "calls": f"{OWNER} call node model finish_reason input_tokens cached_input_tokens output_tokens reasoning_tokens "
     "cost seconds status_code error",

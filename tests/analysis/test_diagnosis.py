@@ -44,7 +44,7 @@ def found(run, **options):
 
 def test_a_healthy_run_passes_every_check():
     diagnosis = essays([right]).diagnose()
-    assert (diagnosis.ok, diagnosis.not_checked, len(diagnosis.passed), len(diagnosis.to_frame())) == (True, [], 7, 0)
+    assert (diagnosis.ok, diagnosis.not_checked, len(diagnosis.passed), len(diagnosis.to_frame())) == (True, [], 8, 0)
     assert "nothing found" in repr(diagnosis)
 
 

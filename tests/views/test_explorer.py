@@ -1,6 +1,5 @@
 """The explorer's half in the kernel. test_explorer_in_browser.py has the other."""
 
-import base64
 import itertools
 import json
 import random
@@ -27,6 +26,10 @@ def shown(kernel, source):
     output = kernel.run(source + "\n        explorer")
     assert all(set(item["data"]) == {"text/html", "text/plain"} for item in output.of_type("display_data"))
     return kernel.panels("search")[-1]
+
+
+def choose(kernel, panel, filters, text="", open=()):
+    kernel.tell(panel, "choose", choice={"filters": filters, "text": text, "open": list(open)})
 
 
 def column(message, name):
@@ -68,10 +71,12 @@ def test_the_selection_and_the_open_episode_come_back(kernel):
     assert kernel.value("len(explorer.selection), explorer.episode") == "3 None"
     message = kernel.ask(panel, "rows", since=0, more=False)
     assert (message["about"]["total"], list(column(message, "reward").values())) == (3, [1, 0, 0, 0])
-    kernel.tell(panel, "select", rows=base64.b64encode(bytes([0b0101_0000])).decode(), document=0)
+    choose(kernel, panel, {"place:rollout": {"values": [1]}}, open=[0])
     chosen = "[(e.task.data.idx, e.rollout) for e in explorer.selection], explorer.episode.reward"
     assert kernel.value(chosen) == "[(0, 1), (1, 1)] 1.0"
-    kernel.tell(panel, "select", rows="AA==", document=None)
+    choose(kernel, panel, {"place:rollout": {"values": [1]}}, text="TASK 1")
+    assert kernel.value("[(e.task.data.idx, e.rollout) for e in explorer.selection]") == "[(1, 1)]"
+    choose(kernel, panel, {"score:reward": {"low": 0.5, "high": 2}})
     assert kernel.value("len(explorer.selection)") == "0"
 
 
@@ -94,7 +99,9 @@ def test_a_live_run_sends_only_what_changed_and_a_row_keeps_its_number(kernel):
     assert (column(first, "status"), column(first, "reward")) == ({0: "scored", 1: "running", 2: "running"}, {0: 0})
     assert "running" in Page(kernel.ask(panel, "document", number=1)).text
 
+    choose(kernel, panel, {"facet:status": {"values": ["scored"]}})
     kernel.run("allowed = 2\nuntil(lambda: len(run) == 2)")
+    assert kernel.value("len(explorer.selection)") == "2"
     second = kernel.ask(panel, "rows", since=first["version"], more=False)
     assert (0 in second["rows"], column(second, "reward")) == (False, {1: 1})
 

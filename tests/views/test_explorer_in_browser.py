@@ -11,11 +11,10 @@ from matplotlib.figure import Figure
 from playwright.sync_api import expect
 
 import vfnb as vf
-from tests.browser import in_kernel, output_of, reload, restart, save, view_of
+from tests.browser import command, in_kernel, output_of, reload, restart, save, view_of
 from tests.support import calls_tools, says, scripted, until
 from tests.views.test_html import HOSTILE
-from vfnb.analysis.comparison import signed
-from vfnb.support.text import figure
+from vfnb.support.text import figure, signed
 from vfnb.views.explorer import explorer
 
 pytestmark = pytest.mark.slow
@@ -249,6 +248,83 @@ def test_it_follows_a_live_run_without_losing_the_place(lab, run_cells):
     expect(viewer.figures).to_contain_text("over 100 tasks100 episodes")
 
 
+def test_it_opens_while_every_episode_is_in_flight(run_cells):
+    source = """
+        async def never(messages):
+            await asyncio.sleep(600)
+
+        env = vf.Env(["a", "b"], rewards=[lambda: 1], metrics={"size": lambda: 1})
+        env.start(vf.Model.from_function(never), progress=False).explore()
+    """
+    viewer = connected(run_cells(source))
+    viewer.lists("0", "1")
+    expect(viewer.figures).to_contain_text("leaves out 2 running")
+
+
+def test_all_views_of_an_explorer_share_one_choice_which_outlasts_a_move_and_a_reload(run_cells):
+    page = run_cells("explorer = scripted(REWARDS, fields=FIELDS).explore()\nexplorer", "explorer", "1")
+    first, second = connected(page), connected(page, 2)
+    first.choose("topic", "odd")
+    second.search.fill("task 3")
+    for viewer in (first, second):
+        viewer.lists("3 0", "3 1")
+    second.list.press("ArrowDown")
+    page.evaluate("window.jupyterapp.shell.currentWidget.content.activeCellIndex = 2")
+    command(page, "notebook:move-cell-down")
+    save(page)
+    for _ in ("after the move", "after a reload"):
+        for viewer in (connected(page), connected(page, 3)):
+            viewer.lists("3 0", "3 1")
+            expect(viewer.first).to_contain_text("Task 3, rollout 1")
+        assert in_kernel(page, "len(explorer.selection), explorer.episode.rollout") == "2 1"
+        reload(page)
+
+
+def test_the_view_and_its_saved_copy_follow_a_resume(run_cells):
+    start = "run = await vf.Env(list('abcd'), rewards={}).run(model, name='resumed', resume=True, progress=False)"
+    page = run_cells(
+        "model = vf.Model.from_function(lambda messages: 'x')\n"
+        + start.format("{'old': lambda: 0.25, 'one': lambda: 0}"),
+        "run.explore()",
+        start.format("{'new': lambda: 0.75, 'one': lambda: 0}"),
+    )
+    viewer = connected(page, 2)
+    expect(viewer.figures).to_contain_text("0.750 mean reward")
+    expect(viewer.root).not_to_contain_text("mean of old")
+    expect(output_of(page, 2).locator("[data-copy]")).to_contain_text("mean reward 0.750")
+    save(page)
+    restart(page)
+    reload(page)
+    expect(viewer.footer).to_contain_text("A whole saved copy")
+    expect(viewer.figures).to_contain_text("0.750 mean reward")
+
+
+def test_one_key_labels_an_episode_and_moves_on_with_the_rewards_hidden(run_cells):
+    page = run_cells("run = scripted([[0.625]] * 5)\nrun.explore()")
+    viewer = connected(page)
+    viewer.list.press("1")
+    viewer.press("Label")
+    viewer.press("Hide rewards")
+    for key in "1030":
+        page.keyboard.press(key)
+    expect(viewer.root).to_contain_text("4 of 5 labelled")
+    expect(viewer.first).to_contain_text("Task 4")
+    expect(viewer.root.get_by_title("Sort by reward")).to_have_count(0)
+    expect(viewer.root.locator(".vf-value, .vf-reward, .vf-scores").filter(visible=True)).to_have_count(0)
+    page.keyboard.press("ArrowUp")
+    page.keyboard.press("Delete")
+    expect(viewer.root).to_contain_text("3 of 5 labelled")
+    assert in_kernel(page, "vf.open_run(run.path).labels.label.tolist()") == "[1, 0, 3]"
+
+    viewer.choose("label", "(none)")
+    viewer.lists("3", "4")
+    in_kernel(page, "run.label({run[3].id: 1})")
+    viewer.lists("4")
+    viewer.root.get_by_label("Name of the labels").fill("rollout")
+    viewer.press("1 right")
+    expect(viewer.root).to_contain_text("need a name other than")
+
+
 def test_after_a_replay_it_lists_the_scores_that_changed_and_names_no_winner(run_cells):
     source = """
         run = scripted([[1, 0], [0, 0], [1, 1]])
@@ -415,6 +491,11 @@ def test_a_transcript_reads_well_and_search_finds_and_marks_every_part(offline):
     expect(pane.locator(".vf-failed .vf-current")).to_have_text("boom")
     viewer.search.fill("nowhere")
     expect(pane).to_contain_text("Nothing matches")
+
+
+def test_a_mean_halfway_between_two_figures_is_rounded_as_python_rounds_it(offline):
+    for reward in (0.5625, 0.1875, -0.3125, 1234.25, 0.1235):
+        expect(offline(scripted([[reward]])).figures).to_contain_text(f"{figure(reward)} mean")
 
 
 def test_it_copes_with_one_value_no_score_and_no_episode(offline):

@@ -39,6 +39,8 @@ def test_no_text_gives_a_tag_or_an_attribute_of_its_own(text):
         "__init__ and snake_case_name and _x_",
         "$5 or $6, from $5-$10, and $2*3=$<<2*3=6>>6",
         "$HOME/$USER and C:\\temp\\*.txt and \\$5",
+        "SELECT COUNT(*), MAX(*), ls */*.txt, 5 *3 and 4* 2",
+        "$\\cancel{5}$ and $\\phantom{0}3$ and $x \\not= 5$ and $\\unknown{2}$",
         "<answer>4</answer> &lt; &amp;",
         "[a](http://x/y) ![b](http://x/z.png) <http://x>",
         "[a]: http://x/y",
@@ -83,3 +85,17 @@ def test_json_is_laid_out_with_its_numbers_as_written():
 )
 def test_a_code_argument_is_highlighted_in_its_language(tool, arguments, keyword):
     assert f'<span class="vf-keyword">{keyword}</span>' in rendering.arguments(tool, arguments)
+
+
+def test_maths_keeps_a_sign_that_begins_a_line_and_a_table_that_would_drop_a_cell_is_raw():
+    for text in ("$$\na = 5\n- 3\n$$", "So \\[a = 5\n\n- 3\\]", "\\begin{align*}\na &= 5\n- 3\n\\end{align*}"):
+        markup = rendering.markdown(text)
+        assert ("<math" in markup, "<li" in markup, "5−3" in text_of(markup)) == (True, False, True)
+    assert rendering.markdown("| event | p |\n|-|-|\n| P(A|B) | 0.3 |") is None
+
+
+@pytest.mark.parametrize(
+    "text", ["**Answer:** 4", "It is **4**.", "(*so* it is)", "**$x$**", "***both***", "**-3**, then"]
+)
+def test_stars_around_words_are_emphasis(text):
+    assert "*" not in text_of(rendering.markdown(text))

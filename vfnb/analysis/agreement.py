@@ -10,21 +10,18 @@ import numpy as np
 import pandas as pd
 
 from vfnb.analysis import rows
+from vfnb.analysis.labels import label_as_number
 from vfnb.analysis.outcomes import Measure, collated, is_right, steady_mean
 from vfnb.analysis.query import FrameCache
-from vfnb.analysis.summary import as_number, mean_of
+from vfnb.analysis.summary import mean_of
 from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
 from vfnb.records.trace import checked_number
+from vfnb.store.labels import SavedLabels
 from vfnb.store.reader import Row
 from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, figure, on_offer, one_line, printable
 
-_WORDS = {
-    **dict.fromkeys(["true", "t", "yes", "y", "right", "correct", "pass", "good"], 1.0),
-    **dict.fromkeys(["false", "f", "no", "n", "wrong", "incorrect", "fail", "bad"], 0.0),
-    **dict.fromkeys(["", "na", "nan", "n/a", "#n/a", "none", "null"], None),
-}
 _KEYS = 'Key them by episode_id, as `frame.set_index("episode_id")["label"]` does, or by (task_idx, rollout).'
 
 _MOST_GRADES = 21
@@ -49,7 +46,7 @@ class Agreement(Shown):
 
     def __init__(self, frames: FrameCache, labels: Any, measure: Measure, threshold: float) -> None:
         self.threshold = checked_number(threshold, "threshold", 0.5)
-        label_of, self.unmatched = _read_labels(labels, *frames.episodes())
+        label_of, self.unmatched = _read_labels(_saved_or_given(labels, frames), *frames.episodes())
         found = measure.scores_with(frames.run, lambda row: _texts(row, measure.agent))
         labelled = [(score, label_of[score.slot[:3]], texts) for score, texts in found if score.slot[:3] in label_of]
         self._episodes = [item for item in labelled if item[0].status == "scored"]
@@ -109,10 +106,23 @@ class Agreement(Shown):
         return str(view("cards.objects.agreement_page")(self, self._title, is_graded=self._is_graded))
 
 
+def _saved_or_given(labels: Any, frames: FrameCache) -> Any:
+    """A name stands for the run's saved labels of that name, if it has any, and else for a column."""
+    saved, frame = SavedLabels.of(frames.run).by_name, frames.episodes()[0]
+    if not isinstance(labels, str) or labels not in saved:
+        return labels
+    if labels in frame:
+        raise ConfigError(
+            f"{labels!r} names both saved labels and a column. Pass run.labels.set_index('episode_id')[{labels!r}] "
+            f"or run.episodes[{labels!r}]."
+        )
+    return {episode_id: saved[labels].get(episode_id) for episode_id in frame["episode_id"]}
+
+
 def _read_labels(labels: Any, frame: pd.DataFrame, slots: Sequence[Slot]) -> tuple[dict[Hashable, float], int]:
     """The label of each episode that has one, by its slot without the repeat; and how many labels fit no episode."""
     values, strays = _by_row(labels, frame)
-    labelled = zip(slots, map(_as_number, values), strict=True)
+    labelled = zip(slots, map(label_as_number, values), strict=True)
     found = collated((slot[:3], number) for slot, number in labelled if number is not None)
     return {episode: steady_mean(numbers) for episode, numbers in found.items()}, strays
 
@@ -145,19 +155,6 @@ def _row_keys(by_key: dict[Any, Any], frame: pd.DataFrame) -> list[Hashable]:
         sizes = f"There are {len(by_key):,} labels by position, which are not those of the {len(frame):,} rows"
         raise ConfigError(f"{sizes} of run.episodes. {_KEYS}")
     return list(frame.index)
-
-
-def _as_number(value: Any) -> float | None:
-    """None for a blank label."""
-    if isinstance(value, str) and value.strip().lower() in _WORDS:
-        return _WORDS[value.strip().lower()]
-    number = as_number(value)
-    if number is None and pd.isna(value) is not True:
-        raise ConfigError(
-            f"The label {one_line(repr(value), 50)} is not a number, a bool or a word such as yes or no. Give each "
-            'word a number first, as in `run.episodes["label"].map({"great": 1, "poor": 0})`.'
-        )
-    return number
 
 
 def _texts(row: Row, agent: str | None) -> tuple[str, str, str | None]:

@@ -17,6 +17,9 @@ from vfnb.scoring.graders.thinking import thinking_in
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
 
+METRIC = "metric/"
+"""Begins a metric's key among an attempt's scores, since a reward may have the same name."""
+
 _CHARACTERS_PER_TOKEN = 4
 
 _COLUMNS = ["episodes", "agree", "unsteady", "within_std", "between_std", "reliability", "widest", "unscored_repeats"]
@@ -97,13 +100,15 @@ def _ordered_by(keys: Sequence[float], rewards: Sequence[float]) -> float:
 class Attempt:
     """One trace, with what each of its repeats scored."""
 
-    def __init__(self, slot: Slot, trace: Row, row: Row) -> None:
+    def __init__(self, slot: Slot, trace: Row, row: Row, metric: str | None) -> None:
         self.slot = slot
         self.role: str = trace["agent"]["name"]
         status, total = Measure().outcome(row, [trace])
         self.scores: dict[str | None, list[float]] = {TOTAL: [total]} if status in ("scored", "unscored") else {}
         """NaN where a repeat gave no score."""
         self.scores.update((name, [score]) for name, score in rows.named_scores([trace], "rewards").items())
+        if metric in trace["metrics"] and "dropped" not in trace:
+            self.scores[f"{METRIC}{metric}"] = [rows.named_scores([trace], "metrics")[metric or ""]]
         given = {name: reward for name, reward in trace["rewards"].items() if reward}
         self.weights: dict[str, float] = {name: reward["weight"] for name, reward in given.items()}
         self.carried_over = {name for name, reward in given.items() if reward.get("carried_over")}
@@ -122,7 +127,7 @@ def attempts_of(run: SavedRun, measure: Measure, choose: Callable[[Row], list[Ro
 
     def read(row: Row) -> list[Attempt]:
         slot = Slot(row["task"]["hash"], row["occurrence"], row["rollout"])
-        return [] if row["status"] == "failed" else [Attempt(slot, trace, row) for trace in choose(row)]
+        return [] if row["status"] == "failed" else [Attempt(slot, trace, row, measure.metric) for trace in choose(row)]
 
     attempts = []
     for repeats in grouped(measure.each_row(run, read), lambda item: item[0].slot[:3]).values():
@@ -134,6 +139,10 @@ def attempts_of(run: SavedRun, measure: Measure, choose: Callable[[Row], list[Ro
                     first.scores.setdefault(name, []).extend(scores)
             attempts.append(first)
     return attempts
+
+
+def key_of(measure: Measure) -> str | None:
+    return measure.reward if measure.metric is None else f"{METRIC}{measure.metric}"
 
 
 def reward_names(attempts: list[Attempt]) -> list[str]:
@@ -157,7 +166,7 @@ def steadiness(run: SavedRun, agent: str | None) -> pd.DataFrame:
 def unsteady_slots(run: SavedRun, measure: Measure) -> list[Slot]:
     """Every repeat of the episodes on which that reward, or else any, did not always give the same score."""
     attempts = _attempts(run, measure)
-    names = reward_names(attempts) if measure.reward is None else [measure.reward]
+    names: Sequence[str | None] = reward_names(attempts) if measure.name is None else [key_of(measure)]
     episodes = {attempt.slot[:3] for attempt in attempts if any(_disagrees(attempt, name) for name in names)}
     return [entry.slot for entry in run.entries() if entry.slot[:3] in episodes]
 

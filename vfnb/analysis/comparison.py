@@ -26,7 +26,7 @@ from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.store.source import Section, Sections, SourceText, read_sections
 from vfnb.support.notebook import Shown, view
-from vfnb.support.text import count, figure, printable
+from vfnb.support.text import count, printable, signed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +59,7 @@ class Side:
         weights: dict[str, float] = {}
 
         def read(row: Row) -> tuple[str, str, int]:
-            for trace in rows.traces_of(row, measure.agent) if measure.reward is None else ():
+            for trace in rows.traces_of(row, measure.agent) if measure.name is None else ():
                 weights.update((name, reward["weight"]) for name, reward in trace["rewards"].items() if reward)
             replies = [node["message"] for trace in row["traces"] for node in trace["nodes"] if node["sampled"]]
             return row["task"].get("key"), rows.prompt_text(row["task"]["data"]), hash(to_json(replies))
@@ -253,10 +253,6 @@ def _extremes(
             clusters.append(old.cluster)
     least, most = (t_interval(mean_of(ends), *standard_error(ends, clusters)) for ends in (lows, highs))
     return (mean_of(lows), mean_of(highs)), (least[0], most[1]), len(lows)
-
-
-def signed(value: float) -> str:
-    return f"+{figure(value)}" if value > 0 else figure(value)
 
 
 def table(sides: Sequence[Side]) -> "pd.DataFrame":

@@ -8,16 +8,17 @@ from typing import Literal, NamedTuple
 import pandas as pd
 
 from vfnb.analysis import rows
-from vfnb.analysis.attempts import Attempt, attempts_of, reward_names, tracking
+from vfnb.analysis.attempts import METRIC, Attempt, attempts_of, key_of, reward_names, tracking
 from vfnb.analysis.groups import is_flat
-from vfnb.analysis.outcomes import TOTAL, Measure, Outcome, grouped, planned_episodes
+from vfnb.analysis.outcomes import TOTAL, Measure, Outcome, grouped, is_right, planned_episodes
 from vfnb.analysis.query import FrameCache
 from vfnb.analysis.summary import mean_of, wilson_interval
+from vfnb.analysis.suspects import suspect_tasks
 from vfnb.records.episode import Slot
 from vfnb.store.reader import Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown, view
-from vfnb.support.text import count, printable
+from vfnb.support.text import count, one_line, printable
 
 # For each check of a share: the least share that is a finding, and what to do about it.
 _SHARES = {
@@ -45,6 +46,7 @@ _SHARES = {
     ),
 }
 _CORRELATION = 0.7
+_SUSPICION = 0.7
 _LEAST_EPISODES = _LEAST_COMPARISONS = 8
 _LEAST_GROUPS = 5
 _BARE_ANSWER = 30
@@ -72,7 +74,8 @@ class Finding:
     """One thing that is wrong with a run. `run.filter(finding.episodes)` gives the episodes to read.
 
     Attributes:
-        check: `failed`, `unscored`, `truncated`, `constant`, `length`, `flat_groups` or `identical_rollouts`.
+        check: `failed`, `unscored`, `truncated`, `constant`, `length`, `flat_groups`, `identical_rollouts` or
+            `suspect_tasks`.
         reward: The named reward that it concerns, if one; likewise `agent`.
         figure: The share of episodes or tasks; for `length` the correlation, and for `constant` the score.
         message: What was found; `advice` is what to do about it.
@@ -152,11 +155,40 @@ def _results(run: SavedRun, measure: Measure) -> Iterator[Result]:
         yield result._replace(agent=measure.agent)
     roles = grouped(attempts_of(run, measure, lambda row: _trained(row, measure.agent)), lambda attempt: attempt.role)
     for role, attempts in roles.items():
-        for result in _check_attempts(attempts, measure.reward):
+        for result in _check_attempts(attempts, key_of(measure)):
+            result = result._replace(reward=None) if measure.metric else result
             if len(roles) > 1:
                 yield result._replace(agent=role, message=f"[{role}] {result.message}")
             else:
                 yield result._replace(agent=measure.agent)
+    if measure.metric is None and any(score.slot.rollout for score, _ in found):
+        yield _references(run, measure, [score for score, _ in found])
+
+
+def _references(run: SavedRun, measure: Measure, scores: list[Outcome]) -> Result:
+    """Agreement on another answer points at the reference only if the model is mostly right."""
+    frame, slots = suspect_tasks([run], measure, 1.0)
+    strong = frame[frame["suspicion"] >= _SUSPICION]
+    if strong.empty:
+        return Result("suspect_tasks", "passed", "In no task do the rollouts clearly agree on another answer.", 0.0)
+    share, first = len(strong) / len({score.slot[:2] for score in scores}), strong.iloc[0]
+    message = (
+        f"In {count(len(strong), 'task')} the rollouts agree on an answer that the reference rejects, such as "
+        f"{one_line(first['agreed_answer'], 40)!r} in task {first['task_idx']}. See vf.suspect_tasks(run)."
+    )
+    is_able = mean_of([is_right(score.reward, 1.0) for score in scores if score.status == "scored"]) >= 0.5
+    advice = 'Read them. A wrong reference punishes right answers: correct it, and replay with tasks="current".'
+    to_read = [slot for group in slots[: len(strong)] for slot in group]
+    return Result(
+        "suspect_tasks",
+        "problem" if is_able else "passed",
+        message,
+        share,
+        advice,
+        to_read,
+        measure.reward,
+        measure.agent,
+    )
 
 
 def _trained(row: Row, agent: str | None) -> list[Row]:
@@ -331,4 +363,6 @@ def _by_task(attempts: Iterable[Attempt]) -> list[list[Attempt]]:
 
 
 def _subject(name: str | None) -> str:
-    return "The total reward" if name is TOTAL else f"The reward {name}"
+    if name is TOTAL:
+        return "The total reward"
+    return f"The metric {name.removeprefix(METRIC)}" if name.startswith(METRIC) else f"The reward {name}"

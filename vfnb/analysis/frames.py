@@ -34,6 +34,7 @@ TABLES = {
     "episodes": ["episode_id", "task_idx", "task_key", "rollout", "repeat", "status", "reward", "prompt", *_BODY],
     "traces": [*_OWNER, "trainable", "episode_status", "status", "reward", *_BODY],
     "rewards": [*_OWNER, "name", "score", "weight", "value", "carried_over", "reason"],
+    "metrics": [*_OWNER, "name", "value", "reason"],
     "tasks": [
         "task_idx",
         "task_key",
@@ -91,7 +92,8 @@ def table(run: SavedRun, name: str) -> pd.DataFrame:
     if name == "traces":
         traces = run.collect(lambda row, entry: [_trace_cells(trace, row, entry) for trace in row["traces"]])
         return _wide_frame(run, name, list(itertools.chain.from_iterable(traces)))
-    cells_of = {"rewards": _reward_cells, "messages": _message_cells, "calls": _call_cells}.get(name)
+    readers = {"rewards": _reward_cells, "metrics": _metric_cells, "messages": _message_cells, "calls": _call_cells}
+    cells_of = readers.get(name)
     found = run.collect((lambda row, entry: _each_trace(cells_of, row, entry)) if cells_of else _error_cells)
     return _frame(run, name, list(itertools.chain.from_iterable(found)))
 
@@ -152,6 +154,11 @@ def _reward_cells(trace: Row) -> Iterator[Cells]:
         else:
             score, weight = reward["score"], reward["weight"]
             yield name, score, weight, score * weight, reward.get("carried_over", False), reward.get("reason")
+
+
+def _metric_cells(trace: Row) -> Iterator[Cells]:
+    reasons = rows.metric_reasons(trace)
+    return ((name, value, reasons.get(name)) for name, value in trace["metrics"].items())
 
 
 def _why_missing(trace: Row, name: str) -> str | None:

@@ -12,6 +12,7 @@ from vfnb.analysis.outcomes import Measure, Outcome, grouped, is_right, training
 from vfnb.analysis.summary import TaskId, mean_of
 from vfnb.records.errors import ConfigError, VfnbWarning
 from vfnb.records.task_data import RowData
+from vfnb.records.trace import checked_number
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown
 from vfnb.support.text import count
@@ -107,14 +108,25 @@ class Groups(Shown):
         self.mixed = self.counts["mixed"] / judged
         self.flat = sum(len(group) > 1 and is_flat(group) for group in self._rewards.values()) / judged
 
-    def taskset(self, kind: Kind = "mixed") -> Taskset:
+    def taskset(self, kind: Kind = "mixed", *, low: float | None = None, high: float | None = None) -> Taskset:
         """Those tasks, ready for another Env.
 
         They are the Env's own if the run was made in this process, and else plain tasks with the saved fields.
+
+        Args:
+            low, high: In place of a kind, the tasks whose share of right rollouts lies in this band, ends included.
         """
         if kind not in get_args(Kind):
             raise ConfigError(f"kind must be one of {', '.join(get_args(Kind))}, not {kind!r}.")
-        chosen = {task: self._records[task]["data"] for task, found in self._kinds.items() if found == kind}
+        if low is None and high is None:
+            tasks = [task for task, found in self._kinds.items() if found == kind]
+        elif kind == "mixed":
+            tasks = self._in_band(
+                checked_number(low or 0, "low", 0.2), checked_number(1 if high is None else high, "high", 0.8)
+            )
+        else:
+            raise ConfigError(f"Give a kind such as {kind!r}, or else low= and high=.")
+        chosen = {task: self._records[task]["data"] for task in tasks}
         if self._source is not None:
             wanted = {(task[0], data.get("idx")) for task, data in chosen.items()}
             source = self._source
@@ -135,6 +147,15 @@ class Groups(Shown):
             identity = data.get("idx"), self._records[task].get("key")
             records.append((*identity, self._kinds[task], len(group), right, mean_of(group), rows.prompt_text(data)))
         return pd.DataFrame(records, columns=["task_idx", "task_key", "kind", "scored", "right", "reward", "prompt"])
+
+    def _in_band(self, low: float, high: float) -> list[TaskId]:
+        if not 0 <= low <= high <= 1:
+            raise ConfigError(
+                f"low and high are shares of right rollouts, in order, such as 0.2 and 0.8; not {low:g} and {high:g}."
+            )
+        judged = {task: group for task, group in self._rewards.items() if len(group) > 1}
+        shares = {task: mean_of([is_right(one, self.threshold) for one in group]) for task, group in judged.items()}
+        return [task for task, share in shares.items() if low - 1e-9 <= share <= high + 1e-9]
 
     def _kind(self, group: list[float]) -> Kind:
         right = sum(is_right(reward, self.threshold) for reward in group)

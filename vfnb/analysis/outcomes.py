@@ -1,9 +1,10 @@
 """One outcome for each episode: its reward or why it has none, with a replay's repeats averaged."""
 
+import copy
 import json
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from vfnb.analysis import rows
@@ -33,12 +34,13 @@ class Parts(NamedTuple):
     """Each value that it has, under each name by which another trace could be missing it."""
 
 
-def parts_of(trace: Row, row: Row, name: str | None) -> Parts:
-    """Take a trace's reward apart. With `name`, only that one reward counts, unweighted."""
+def parts_of(trace: Row, row: Row, measure: "Measure") -> Parts:
+    """Take a trace's reward apart. If the measure names one score, only that counts, unweighted."""
     rewards: dict[str, Row | None] = {} if row["status"] == "failed" else trace["rewards"]
-    if name is not None:
-        reward = rewards.get(name)
-        return Parts(reward["score"], (), {TOTAL: reward["score"]}) if reward else Parts(0.0, (TOTAL,), {})
+    if measure.name is not None:
+        score = rows.named_scores([trace], measure.kind).get(measure.name, math.nan)
+        is_missing = math.isnan(score) or row["status"] == "failed"
+        return Parts(0.0, (TOTAL,), {}) if is_missing else Parts(score, (), {TOTAL: score})
     seen: dict[str | None, float] = {key: _value(reward) for key, reward in rewards.items() if reward}
     known = math.fsum(seen.values())
     missing = tuple(key for key, reward in rewards.items() if not reward)
@@ -119,6 +121,13 @@ def repeats_of(run: SavedRun) -> int:
     return max(run.manifest().repeats, 1 + max((entry.slot.repeat for entry in run.entries()), default=0))
 
 
+def unfiltered(run: SavedRun) -> SavedRun:
+    """The whole run of a view, with the same index."""
+    whole = copy.copy(run)
+    whole.reader, whole.only = run.reader, None
+    return whole
+
+
 def planned_episodes(run: SavedRun) -> int:
     return run.planned() // run.manifest().repeats
 
@@ -158,19 +167,35 @@ def averaged(scores: list[Outcome]) -> list[Outcome]:
 
 @dataclass(frozen=True)
 class Measure:
-    """What a statistic is of: the total reward, or one named `reward`, unweighted; of the episode or one `agent`."""
+    """What a statistic is of: the total, one `reward` unweighted or one `metric`; of the episode or one `agent`."""
 
     reward: str | None = None
     agent: str | None = None
+    metric: str | None = None
 
     def __post_init__(self) -> None:
-        for kind, given in (("reward", self.reward), ("agent", self.agent)):
+        for kind, given in vars(self).items():
             if not isinstance(given, str | None):
                 raise ConfigError(f"{kind}= takes one {kind}'s name as a string, not a {type(given).__name__}.")
+        if self.reward is not None and self.metric is not None:
+            raise ConfigError("Give reward= or metric=, not both: a statistic is of one score.")
+
+    @property
+    def name(self) -> str | None:
+        return self.metric if self.reward is None else self.reward
+
+    @property
+    def kind(self) -> str:
+        """The key of a trace under which the score is."""
+        return "rewards" if self.metric is None else "metrics"
+
+    @property
+    def noun(self) -> str:
+        return self.metric or "reward"
 
     @property
     def label(self) -> str:
-        return (self.reward or "reward") + (f" of {self.agent}" if self.agent else "")
+        return (self.name or "reward") + (f" of {self.agent}" if self.agent else "")
 
     def is_in_index(self, run: SavedRun) -> bool:
         """Whether no row need be read: this is the total reward, and no missing score has to be bounded."""
@@ -192,20 +217,28 @@ class Measure:
     def each_row(self, run: SavedRun, extract: Callable[[Row], T]) -> list[tuple[Outcome, T]]:
         """As `scores_with`, with repeats kept apart. Raises ConfigError for a name that no episode has."""
         roles: dict[str, None] = {}
-        names: dict[str, None] = {}
+        rewards: dict[str, object] = {}
+        metrics: dict[str, object] = {}
 
         def read(row: Row, entry: Entry) -> tuple[Outcome, T]:
             for trace in row["traces"]:
                 roles[trace["agent"]["name"]] = None
-                names.update(dict.fromkeys(trace["rewards"]))
+                rewards.update(trace["rewards"])
+                metrics.update(trace["metrics"])
             return self.score(row, entry.slot, entry.task_idx), extract(row)
 
         found = run.collect(read)
-        for kind, wanted, known in (("reward", self.reward, names), ("agent", self.agent, roles)):
-            if wanted is not None and wanted not in known and known:
-                raise ConfigError(
-                    f"This run has no {kind} {wanted!r}.{on_offer(wanted.removeprefix('reward_'), known)}"
-                )
+        offered: dict[str, Collection[str]] = {"reward": rewards, "metric": metrics, "agent": roles}
+        for kind, known in offered.items():
+            wanted = getattr(self, kind)
+            if (
+                wanted is not None
+                and wanted not in known
+                and (known or (kind == "metric" and roles) or wanted in metrics)
+            ):
+                other = "metric" if wanted in metrics else "reward" if wanted in rewards else None
+                fix = f" Use {other}={wanted!r}." if other else on_offer(wanted.removeprefix(f"{kind}_"), known)
+                raise ConfigError(f"This run has no {kind} {wanted!r}.{fix}")
         if all(score.owner != "unknown" for score, _ in found):
             return found
         ranges = Ranges(part for score, _ in found for part in score.parts)
@@ -217,18 +250,20 @@ class Measure:
         if status in ("dropped", "skipped"):
             return Outcome(slot, task_idx, status, reward)
         chosen = rows.traces_of(row, self.agent) if traces is None else traces
-        parts = tuple(parts_of(trace, row, self.reward) for trace in chosen if "dropped" not in trace)
+        parts = tuple(parts_of(trace, row, self) for trace in chosen if "dropped" not in trace)
         if status == "scored":
             return Outcome(slot, task_idx, status, reward, 0, parts)
         # An episode's reward may be waiting for a trace that is no part of it.
         owner = owner_of_missing(row["traces"] if traces is None else traces, row)
+        if self.metric is not None and status == "unscored":
+            owner = "unknown"  # Those that a judge could not read are seldom like the rest.
         return Outcome(slot, task_idx, status, reward, 0, parts, owner)
 
     def outcome(self, row: Row, traces: list[Row] | None = None) -> tuple[str, float]:
-        if traces is None and self.reward is None and self.agent is None:
+        if traces is None and self.reward is None and self.metric is None and self.agent is None:
             return row["status"], float(row["reward"]) if row["status"] == "scored" else math.nan
         traces = rows.traces_of(row, self.agent) if traces is None else traces
-        if traces and all(rows.trace_status(trace, row) == "skipped" for trace in traces):
+        if traces and self.metric is None and all(rows.trace_status(trace, row) == "skipped" for trace in traces):
             return "skipped", math.nan
         if row["status"] == "failed":
             # Even for a role that finished: the rewards that depend on the others were never given.
@@ -236,11 +271,11 @@ class Measure:
         kept = [trace for trace in traces if "dropped" not in trace]
         if not kept:
             return "dropped" if traces else "skipped", math.nan
-        if self.reward is None:
+        if self.name is None:
             values = [trace["reward"] if trace["status"] == "scored" else math.nan for trace in kept]
             value: float | None = math.fsum(values) / len(values)
         else:
-            value = rows.named_scores(kept, "rewards").get(self.reward)
+            value = rows.named_scores(kept, self.kind).get(self.name)
         if value is None:
             # A reward that gives several scores is missing under its own name when it fails, not under theirs.
             return "skipped" if all(trace["ok"] for trace in kept) else "unscored", math.nan
@@ -268,7 +303,7 @@ def roles_of(run: SavedRun) -> list[str]:
 def by_role(run: SavedRun, measure: Measure) -> dict[str, Measure]:
     """The measure for each role, or for the one that it names."""
     roles = roles_of(run) if measure.agent is None else [measure.agent]
-    return {role: Measure(measure.reward, role) for role in roles}
+    return {role: replace(measure, agent=role) for role in roles}
 
 
 def is_right(reward: float, threshold: float) -> bool:

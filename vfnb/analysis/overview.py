@@ -1,6 +1,7 @@
 """The totals that a run's card and its live displays show, in memory that does not grow with its episodes' size."""
 
 import dataclasses
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -29,6 +30,8 @@ class Overview:
         self.tally = Tally()
         self.roles: dict[str, Tally] = {}
         """Each role's totals, for a saved run in which several took part."""
+        self.metrics: defaultdict[str, Tally] = defaultdict(Tally)
+        """Each metric's totals, for a saved run that was scored once."""
         self.rewards: Counter[float] = Counter()
         """Episodes by reward, which is rounded so that there are few different ones."""
         self._causes: dict[str, tuple[str, str, int]] = {}
@@ -46,11 +49,14 @@ class Overview:
 
     def add_saved(self, run: SavedRun) -> None:
         roles: set[str] = set()
+        metrics: dict[Slot, dict[str, tuple[str, float]]] = {}
 
         def glance(row: Row, entry: Entry) -> tuple[Entry, str | None, bool, int, int, tuple[Slot, Spent]]:
             traces = row["traces"]
             roles.update(trace["agent"]["name"] for trace in traces)
             truncated = rows.is_truncated(rows.counted_traces(row))
+            if any(trace["metrics"] for trace in traces):
+                metrics[entry.slot] = metric_outcomes(row)
             failed = sum("error" in call for trace in traces for call in trace["calls"])
             tool_errors = sum(len(trace.get("tool_errors", ())) for trace in traces)
             return entry, rows.standing_error(row), truncated, failed, tool_errors, slot_and_spent(row, entry)
@@ -64,6 +70,8 @@ class Overview:
                 self.tool_errors += tool_errors
             self._take(entry.slot, entry.status, entry.reward, error)
         self.settle()
+        for entry, *_ in found if metrics and self.repeats == 1 else ():
+            self.add_metrics(entry.slot, metrics.get(entry.slot, {}))
         if len(roles) > 1:
             self.roles = {role: Tally(each.scores(run)) for role, each in by_role(run, Measure()).items()}
 
@@ -79,6 +87,10 @@ class Overview:
                     self.failed_calls += call.error is not None
         error = None if lone and not lone.errors and not episode.errors else episode.last_error
         self._take(slot, episode.status, episode.reward, str(error) if error else None)
+
+    def add_metrics(self, slot: Slot, outcomes: dict[str, tuple[str, float]]) -> None:
+        for name, outcome in outcomes.items():
+            self.metrics[name].add(slot[:2], *outcome)
 
     @property
     def causes(self) -> list[tuple[str, str, int]]:
@@ -131,6 +143,12 @@ class Overview:
         if message != first and not first.endswith(_VARIES):
             first += _VARIES
         self._causes[key] = first, first_status, episodes + 1
+
+
+def metric_outcomes(row: Row) -> dict[str, tuple[str, float]]:
+    """Each metric's status and value, as `Measure.outcome` gives them."""
+    values = rows.named_scores(rows.counted_traces(row), "metrics") if row["status"] != "failed" else {}
+    return {name: ("unscored" if math.isnan(value) else "scored", value) for name, value in values.items()}
 
 
 def _kind_of(message: str) -> str:

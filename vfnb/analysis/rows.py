@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from vfnb.records.episode import Episode
-from vfnb.records.trace import TIMED_STAGES
+from vfnb.records.trace import SCANS, TIMED_STAGES
 from vfnb.store.reader import Row
 
 
@@ -131,6 +131,11 @@ def stage_seconds(traces: list[Row]) -> dict[str, float]:
 
 def _length(span: Row) -> float:
     return float(max(0.0, span["end"] - span["start"]))
+
+
+def metric_reasons(trace: Row) -> dict[str, str]:
+    given = {name: why for run in trace.get("signals", {}).values() for name, why in run.get("reasons", {}).items()}
+    return {name: answer["reason"] for name, answer in trace["info"].get(SCANS, {}).items()} | given
 
 
 def named_scores(traces: list[Row], kind: str) -> dict[str, float]:

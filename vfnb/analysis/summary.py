@@ -20,7 +20,7 @@ from vfnb.analysis.outcomes import (
 from vfnb.records.trace import checked_number
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown
-from vfnb.support.text import count, figure
+from vfnb.support.text import count, figure, printable, signed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,6 +119,13 @@ class Summary(Shown):
 
     Rewards that scored keep their values. What an outage cost is left out, as it is from the mean.
     """
+    of: str = "reward"
+    """What the mean is of: the reward, or the name of a metric or of labels."""
+    labelled: int = 0
+    """With `labels=`: how many the estimate rests on."""
+    bias: float = math.nan
+    """With `labels=`: the reward's mean minus this one. `bias_interval` is its 95% interval."""
+    bias_interval: tuple[float, float] = UNDEFINED
 
     @property
     def left_out(self) -> str:
@@ -138,13 +145,23 @@ class Summary(Shown):
     def headline(self) -> str:
         """Such as `mean reward 0.500 (95% interval 0.202 to 0.798)`."""
         if math.isnan(self.mean):
-            return "no mean reward"
+            return f"no mean {self.of}"
         interval = interval_in_words(self.interval)
         caution = bounds_in_words(self)
-        return f"mean reward {figure(self.mean)}{interval}" + (caution and f", but {caution}")
+        if self.labelled:
+            return f"mean {self.of} {figure(self.mean)}{interval} from {count(self.labelled, 'label')}"
+        return f"mean {self.of} {figure(self.mean)}{interval}" + (caution and f", but {caution}")
 
     def __repr__(self) -> str:
-        return f"<Summary: {self.headline} over {count(self.tasks, 'task')}; {counts_in_words(self)}>"
+        details = "; ".join(filter(None, [counts_in_words(self), bias_in_words(self)]))
+        return printable(f"<Summary: {self.headline} over {count(self.tasks, 'task')}; {details}>")
+
+
+def bias_in_words(summary: Summary) -> str:
+    """Such as `the reward's bias is -0.180 (95% interval -0.250 to -0.110)`; empty if there are no labels."""
+    if math.isnan(summary.bias):
+        return ""
+    return f"the reward's bias is {signed(summary.bias)}{interval_in_words(summary.bias_interval, show=signed)}"
 
 
 def interval_in_words(
@@ -171,7 +188,8 @@ def bounds_in_words(summary: Summary) -> str:
 class Tally:
     """Running totals by task. The live display and `Run.summary` both use it, so they cannot disagree."""
 
-    def __init__(self, scores: Iterable[Outcome] = (), missing: float | None = None) -> None:
+    def __init__(self, scores: Iterable[Outcome] = (), missing: float | None = None, of: str = "reward") -> None:
+        self._of = of
         self.statuses: Counter[str] = Counter()
         self.totals: dict[TaskId, tuple[float, int]] = {}
         self.unscored_repeats = 0
@@ -243,16 +261,17 @@ class Tally:
             missing=self._missing,
             unscored_repeats=self.unscored_repeats,
             bounds=bounds,
+            of=self._of,
         )
 
 
 def summarise(run: SavedRun, measure: Measure, missing: float | None = None, cluster: str | None = None) -> Summary:
     planned = planned_episodes(run)
     if cluster is not None:
-        parts, clusters = _split(run, measure, None, cluster)
-        return Tally(parts.get(None, ()), missing).summary(planned, clusters)
+        parts, clusters = split_by(run, measure, None, cluster)
+        return Tally(parts.get(None, ()), missing, measure.noun).summary(planned, clusters)
     if not measure.is_in_index(run) or any(entry.slot.repeat for entry in run.entries()):
-        return Tally(measure.scores(run), missing).summary(planned)
+        return Tally(measure.scores(run), missing, measure.noun).summary(planned)
     # The usual case goes straight from the index, with no second copy of it.
     tally = Tally(missing=missing)
     for entry in run.entries():
@@ -266,11 +285,14 @@ def summaries_by(
     """A summary for each value of a task field, in order, or for each role. Tasks without the field come last."""
     if by == "agent":
         return {role: summarise(run, each, missing, cluster) for role, each in by_role(run, measure).items()}
-    parts, clusters = _split(run, measure, by, cluster)
-    return {value: Tally(parts[value], missing).summary(0, clusters) for value in sorted(parts, key=_natural_order)}
+    parts, clusters = split_by(run, measure, by, cluster)
+    return {
+        value: Tally(parts[value], missing, measure.noun).summary(0, clusters)
+        for value in sorted(parts, key=natural_order)
+    }
 
 
-def _split(
+def split_by(
     run: SavedRun, measure: Measure, by: str | None, cluster: str | None
 ) -> tuple[dict[Hashable, list[Outcome]], dict[TaskId, Hashable]]:
     """The outcomes for each value of the field `by`, and the cluster of each task that has one."""
@@ -296,10 +318,13 @@ def summary_frame(summaries: dict[Hashable, Summary], by: str) -> "pd.DataFrame"
             frame[name] = [getattr(one, name) for one in summaries.values()]
     if any(one.bounds != (one.mean, one.mean) and not math.isnan(one.bounds[0]) for one in summaries.values()):
         frame[["bound_low", "bound_high"]] = [one.bounds for one in summaries.values()]
+    if any(one.labelled for one in summaries.values()):
+        frame["labelled"] = [one.labelled for one in summaries.values()]
+        frame[["bias", "bias_low", "bias_high"]] = [(one.bias, *one.bias_interval) for one in summaries.values()]
     return frame
 
 
-def _natural_order(value: Any) -> tuple[int, float, list[Any]]:
+def natural_order(value: Any) -> tuple[int, float, list[Any]]:
     """Numbers, then text with `level 2` before `level 10`, then None."""
     number = as_number(value)
     if number is not None:

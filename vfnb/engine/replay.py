@@ -42,6 +42,7 @@ from vfnb.store import layout
 from vfnb.store.foreign_folder import plugged_rewards
 from vfnb.store.foreign_rows import UNKNOWN_TASK_IDX, WEIGHTS_FOLDED_IN
 from vfnb.store.journal import spent_on
+from vfnb.store.labels import copy_labels
 from vfnb.store.reader import Entry, Row
 from vfnb.store.saved_run import SavedRun
 from vfnb.store.source import read_sections
@@ -209,6 +210,7 @@ class ReplayRequest:
             # As the user wrote it, so that a run that is shared does not name a folder of this machine.
             output_dir = config.get("output_dir", output_dir)
         settings = replayed_config(config, context, str(output_dir), writer.path.name)
+        settings[RECORD].pop("scan", None)
         settings[RECORD]["replay"] = {"source": self.source.manifest().id, "only": self.only, "tasks": self.tasks}
         earlier, saved = writer.saved_manifest(), SavedRun(writer.path, manifest)
         if not (self.resume and earlier):
@@ -229,6 +231,7 @@ class ReplayRequest:
             title: one for title, one in read_sections(self.source.path).items() if not title.startswith(SCORING)
         }
         writer.begin(manifest, settings, played_by | sections_of(context, only_scoring=True))
+        copy_labels(self.source, writer.path)
 
     def _differences(self, saved: SavedRun, earlier: layout.Manifest, now: layout.Manifest, record: Row) -> list[str]:
         before = saved.settings().get(RECORD, {})

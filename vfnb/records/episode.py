@@ -37,6 +37,8 @@ class RunRef(BaseModel):
     type: str = "eval"
     id: str
     name: str | None = None
+    source_row: str | None = None
+    """In a scan, a digest of the row that was scanned."""
 
 
 class Episode(Shown, BaseModel):

@@ -26,6 +26,8 @@ Status = Literal["scored", "unscored", "failed", "dropped"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 INHERITED = "verifiers"
 """The key in `signals` for scores that verifiers gave, whose signals are not known."""
+SCANS = "scans"
+"""The key in `info` for the metrics that scans added, each with its `question` and `reason`."""
 TIMED_STAGES: tuple[Stage, ...] = ("setup", "agent", "finalize", "scoring")
 LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "max_turn_tokens")
 """An agent's settings of these names are also the stop conditions of reaching them."""

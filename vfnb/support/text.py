@@ -58,6 +58,10 @@ def figure(value: float) -> str:
     return f"{value:,.1f}" if 10 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
+def signed(value: float) -> str:
+    return f"+{figure(value)}" if value > 0 else figure(value)
+
+
 def duration(seconds: float) -> str:
     """`12 ms`, `0.40 s`, `3 min 20 s`, `2 h 05 min`."""
     if seconds < 0.0995:

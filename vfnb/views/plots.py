@@ -18,7 +18,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from vfnb.analysis import rows
-from vfnb.analysis.comparison import Comparison, Side, TaskResult, signed
+from vfnb.analysis.comparison import Comparison, Side, TaskResult
 from vfnb.analysis.groups import pass_chances, scored_by_task
 from vfnb.analysis.outcomes import Measure, Outcome, by_role, collated, grouped, planned_episodes
 from vfnb.analysis.summary import (
@@ -36,8 +36,9 @@ from vfnb.analysis.summary import (
 from vfnb.records.errors import ConfigError
 from vfnb.store.reader import Row, T
 from vfnb.store.saved_run import SavedRun
-from vfnb.support.text import count, duration, figure, one_line
+from vfnb.support.text import count, duration, figure, one_line, signed
 from vfnb.views import axes
+from vfnb.views.curves import draw_curves
 from vfnb.views.words import ending_in_words, title_of
 
 By = Literal["agent"] | None
@@ -54,10 +55,10 @@ _LENGTH_BINS = 8
 class Plots:
     """A run's plots: `run.plot()`, or `run.plot.<kind>()`. Each takes `ax=` and returns the Axes.
 
-    The kinds are `components`, `by`, `heatmap`, `pass_at`, `length`, `stops`, `timing` and `against`.
+    The kinds are `components`, `by`, `over`, `heatmap`, `pass_at`, `length`, `stops`, `timing` and `against`.
 
-    Where they are taken, `reward=` picks one named reward, unweighted, `agent=` one role, and `by="agent"` shows
-    every role apart.
+    Where they are taken, `reward=` picks one named reward, unweighted, `metric=` one metric, `agent=` one role, and
+    `by="agent"` shows every role apart.
     """
 
     def __init__(self, run: SavedRun) -> None:
@@ -67,15 +68,16 @@ class Plots:
         self,
         *,
         reward: str | None = None,
+        metric: str | None = None,
         agent: str | None = None,
         by: By = None,
         bins: int | None = None,
         ax: Axes | None = None,
     ) -> Axes:
         """The reward distribution, with the mean, its interval and what was left out."""
-        measure = Measure(reward, agent)
+        measure = Measure(reward, agent, metric)
         scores = {role: each.scores(self._run) for role, each in self._split(measure, by).items()}
-        summaries = self._summaries(scores)
+        summaries = self._summaries(scores, measure.noun)
         shown = {role: summary for role, summary in summaries.items() if summary.scored}
         ax = axes.prepare(ax)
         if shown:
@@ -86,7 +88,7 @@ class Plots:
             axes.legend_above(ax, {text: Patch(color=axes.role_colour(at)) for at, text in enumerate(labels)})
         elif shown:
             _draw_mean(ax, shown[""])
-        title = "Reward distribution by role" if by else "Reward distribution"
+        title = f"{_titled(measure)} distribution" + " by role" * bool(by)
         return axes.label(ax, title, _coverage(summaries, by), measure.label, "episodes")
 
     def components(self, *, agent: str | None = None, by: By = None, ax: Axes | None = None) -> Axes:
@@ -101,14 +103,22 @@ class Plots:
                     means[_of(role, f"{name}{weight}")] = summary
         return _draw_means(ax, means, "Reward components", "score before weighting")
 
-    def by(self, field: str, *, reward: str | None = None, agent: str | None = None, ax: Axes | None = None) -> Axes:
+    def by(
+        self,
+        field: str,
+        *,
+        reward: str | None = None,
+        metric: str | None = None,
+        agent: str | None = None,
+        ax: Axes | None = None,
+    ) -> Axes:
         """The mean reward for each value of a task field, or for each role with `"agent"`, with its interval."""
-        measure = Measure(reward, agent)
+        measure = Measure(reward, agent, metric)
         means: dict[Any, Summary] = summaries_by(self._run, field, measure)
         # Bars for a few values, and a line through the many values of an ordered field.
         ordered = _ordered_values(means) if len(means) > _MOST_ROWS else {}
         if not ordered:
-            return _draw_means(ax, means, f"Reward by {field}", measure.label)
+            return _draw_means(ax, means, f"{_titled(measure)} by {field}", measure.label)
         ax = axes.prepare(ax)
         _draw_line_of_means(ax, ordered)
         left_out = sum(summary.unscored + summary.failed + summary.dropped for summary in means.values())
@@ -120,11 +130,29 @@ class Plots:
             f"{count(left_out, 'episode')} with no score left out" if left_out else "",
             f"off the axis: {', '.join(others)}" if others else "",
         ]
-        return axes.label(ax, f"Reward by {field}", "; ".join(filter(None, notes)), field, measure.label)
+        return axes.label(ax, f"{_titled(measure)} by {field}", "; ".join(filter(None, notes)), field, measure.label)
 
-    def heatmap(self, *, reward: str | None = None, agent: str | None = None, ax: Axes | None = None) -> Axes:
+    def over(
+        self,
+        field: str,
+        *,
+        reward: str | Sequence[str] | None = None,
+        metric: str | Sequence[str] | None = None,
+        agent: str | None = None,
+        ax: Axes | None = None,
+    ) -> Axes:
+        """Curves of mean scores, with their intervals, over an ordered field such as `"step"`.
+
+        By default it draws the total reward, its parts, and the metrics that are on its scale. In a list of rewards,
+        `"reward"` is the total.
+        """
+        return draw_curves(ax, self._run, field, reward, metric, agent)
+
+    def heatmap(
+        self, *, reward: str | None = None, metric: str | None = None, agent: str | None = None, ax: Axes | None = None
+    ) -> Axes:
         """Every episode's reward, by task and rollout, with the best tasks first."""
-        measure = Measure(reward, agent)
+        measure = Measure(reward, agent, metric)
         scores = measure.scores(self._run)
         groups, note, x = scored_by_task(scores), _coverage(self._summaries({"": scores}), None), "task"
         rollouts = 1 + max((score.slot.rollout for score in scores), default=0)
@@ -139,13 +167,19 @@ class Plots:
             _draw_grid(ax, grid, labels, measure.label)
             note += "; amber has no score" if np.isnan(grid).any() else ""
             x = "task_idx, best first" if len(order) <= _MOST_TASK_LABELS else "tasks, best first"
-        return axes.label(ax, "Reward by task and rollout", note, x, "rollout")
+        return axes.label(ax, f"{_titled(measure)} by task and rollout", note, x, "rollout")
 
     def pass_at(
-        self, *, reward: str | None = None, agent: str | None = None, threshold: float = 1.0, ax: Axes | None = None
+        self,
+        *,
+        reward: str | None = None,
+        metric: str | None = None,
+        agent: str | None = None,
+        threshold: float = 1.0,
+        ax: Axes | None = None,
     ) -> Axes:
         """pass@k and pass^k, up to the largest k that nine tasks in ten have scored rollouts for."""
-        scores = Measure(reward, agent).scores(self._run)
+        scores = Measure(reward, agent, metric).scores(self._run)
         groups = scored_by_task(score for score in scores if score.status != "skipped").values()
         sizes = sorted(len(group) for group in groups if group)
         ax, note = axes.prepare(ax), ""
@@ -160,10 +194,16 @@ class Plots:
         return axes.label(ax, "pass@k", note, "k", "share of tasks")
 
     def length(
-        self, *, reward: str | None = None, agent: str | None = None, by: By = None, ax: Axes | None = None
+        self,
+        *,
+        reward: str | None = None,
+        metric: str | None = None,
+        agent: str | None = None,
+        by: By = None,
+        ax: Axes | None = None,
     ) -> Axes:
         """Reward against output tokens, or against the reply's characters where the model reports no tokens."""
-        measure = Measure(reward, agent)
+        measure = Measure(reward, agent, metric)
         found = self._read(measure, by, _sizes)
         note = _coverage(self._summaries({role: [score for score, _ in part] for role, part in found.items()}), by)
         scored = {
@@ -189,7 +229,7 @@ class Plots:
                 note = "; ".join(filter(None, [correlation, note]))
         if legend:
             axes.legend_above(ax, legend, in_a_row=not by)
-        title = "Reward against length, by role" if by else "Reward against length"
+        title = f"{_titled(measure)} against length" + ", by role" * bool(by)
         return axes.label(ax, title, note, "output tokens" if has_tokens else "characters in the reply", measure.label)
 
     def stops(self, *, agent: str | None = None, by: By = None, ax: Axes | None = None) -> Axes:
@@ -241,10 +281,16 @@ class Plots:
         return axes.label(ax, "Time per stage", note, "seconds", "", if_empty="No episodes")
 
     def against(
-        self, other: Any, *, reward: str | None = None, agent: str | None = None, ax: Axes | None = None
+        self,
+        other: Any,
+        *,
+        reward: str | None = None,
+        metric: str | None = None,
+        agent: str | None = None,
+        ax: Axes | None = None,
     ) -> Axes:
         """Each task's mean reward in this run against that in `other`, as `vf.compare(other, run).plot()`."""
-        measure = Measure(reward, agent)
+        measure = Measure(reward, agent, metric)
         a, b = (Side(run, measure, "task_key", None, None) for run in (SavedRun.of(other), self._run))
         return Comparison(a, b).plot(ax=ax)
 
@@ -269,12 +315,16 @@ class Plots:
         by_name = collated(item for _, given in traces for rewards in given for item in rewards.items())
         return {name: {reward["weight"] for reward in rewards if reward} for name, rewards in by_name.items()}
 
-    def _summaries(self, scores: Mapping[str, list[Outcome]]) -> dict[str, Summary]:
-        return {role: Tally(part).summary(planned_episodes(self._run)) for role, part in scores.items()}
+    def _summaries(self, scores: Mapping[str, list[Outcome]], of: str = "reward") -> dict[str, Summary]:
+        return {role: Tally(part, of=of).summary(planned_episodes(self._run)) for role, part in scores.items()}
 
     def __repr__(self) -> str:
         kinds = [name for name in vars(type(self)) if not name.startswith("_")]
         return f"<Plots: call run.plot(), or run.plot.<kind>() with {', '.join(kinds)}>"
+
+
+def _titled(measure: Measure) -> str:
+    return measure.metric or "Reward"
 
 
 def _of(role: str, label: str) -> str:

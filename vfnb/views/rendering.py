@@ -30,17 +30,29 @@ _LONGEST = 50_000
 _REMEMBERED = 256
 _JSON_WIDTH = 72
 
-_MAYBE_MARKDOWN = re.compile(r"[*`$|]|\\[(\[]|^ *(?:[#>+~-]|\d+[.)] |   )", re.MULTILINE)
+_MAYBE_MARKDOWN = re.compile(r"[*`$|]|\\(?:[(\[]|begin)|^ *(?:[#>+~-]|\d+[.)] |   )", re.MULTILINE)
 # Dollars hold maths by Pandoc's rule, and not where they read as prices in a sum, such as `$2*3=$<<6>>`.
+_BLOCK_MATHS = (
+    r"\$\$(?P<block>(?:(?!```).){1,2000}?)\$\$ | \\\[(?P<bracketed>(?:(?!```).){1,2000}?)\\\]"
+    r"| (?P<environment>\\begin\{(?P<name>\w+\*?)\}(?:(?!```).){1,2000}?\\end\{(?P=name)\})"
+)
 _MATHS = re.compile(
-    r"\$\$(?P<block>.{1,2000}?)\$\$ | \\\[(?P<bracketed>.{1,2000}?)\\\] | \\\((?P<inline>.{1,2000}?)\\\)"
+    _BLOCK_MATHS + r"| \\\((?P<inline>.{1,2000}?)\\\)"
     r"| (?<![\w\\])\$(?!\s)(?P<dollars>(?:\\.|[^$\\\n]){1,500})(?<![\s=+*/(-])\$(?![\w<])",
     re.DOTALL | re.VERBOSE,
 )
-_TIMES = re.compile(r"(?<=[\w)%])\*+(?=[\w($]|[.-]\d)")
-_TEX_MACROS = re.compile(r"\\(?:(?:re)?new|def|let|Declare)")
+# Stands for a line break inside maths, whose next line may begin as a list's item does. Text has no control character.
+_BREAK = "\x01"
+# Stars are emphasis only around words: not in `2*3*4`, `COUNT(*)` or `*/*.txt`.
+_STARS = re.compile(r"\*+")
+_EMPHASIS = re.compile(
+    r"""(?<![^\s(\["“])(?:\*[^\W\d]|\*{2,3}[\w$\\`"“(\[<-]) | (?<=[^\s(/])\*{1,3}(?![^\s.,:;!?)\]"”'—-])""", re.VERBOSE
+)
+_NOT_A_WORD = re.compile(r"[\W_]+")
+# A macro can expand without bound, and the converter misplaces the others.
+_UNSAFE_TEX = re.compile(r"\\(?:(?:re)?new|def|let|Declare|not\b)")
 _MATHML_TAGS = re.compile(
-    r"math|m(?:[inos]|text|space|frac|sqrt|root|su[bp]|subsup|over|under|underover|table|t[rd]|enclose|style)"
+    r"math|m(?:[inos]|row|text|space|frac|sqrt|root|su[bp]|subsup|over|under|underover|table|t[rd]|enclose|style)"
 )
 _MATHML_ATTRIBUTES = ("display", "displaystyle", "mathvariant", "stretchy", "fence", "form", "accent", "linethickness")
 
@@ -79,8 +91,17 @@ def _unless_too_deep(render: Callable[..., Markup | None]) -> Callable[..., Mark
 def markdown(text: str) -> Markup | None:
     if len(text) > _LONGEST or not _MAYBE_MARKDOWN.search(text):
         return None
-    rendered: str = _parser().render(printable(text.replace("\r\n", "\n")))
+    parser, source = _parser(), printable(text.replace("\r\n", "\n"))
+    tokens = parser.parse(_MATHS.sub(lambda found: found[0].replace("\n", _BREAK), source))
+    # A table drops the cells of a row that has too many.
+    if _NOT_A_WORD.sub("", "".join(map(_words_of, tokens))) != _NOT_A_WORD.sub("", source):
+        return None
+    rendered: str = parser.renderer.render(tokens, parser.options, {}).replace(_BREAK, "\n")
     return Markup(rendered) if re.search(r"<(?!/?p>)", rendered) else None
+
+
+def _words_of(token: Token) -> str:
+    return token.info + token.content
 
 
 @_unless_too_deep
@@ -170,19 +191,21 @@ def _parser() -> MarkdownIt:
 
 
 def _render_list_item(_: object, tokens: Sequence[Token], at: int, *rest: object) -> str:
-    """An item keeps its own number, where Markdown would count from the first."""
-    return f'<li value="{int(tokens[at].info)}">' if tokens[at].info else "<li>"
+    """An item keeps its own number, and a sign that it begins with."""
+    if tokens[at].info:
+        return f'<li value="{int(tokens[at].info)}">'
+    return {"-": '<li class="vf-minus">', "+": '<li class="vf-plus">'}.get(tokens[at].markup, "<li>")
 
 
 def _render_code(_: object, tokens: Sequence[Token], at: int, *rest: object) -> str:
-    language = tokens[at].info.strip()
-    return html.join([tag("div.language", language) if language else None, code(tokens[at].content, language)])
+    language, text = tokens[at].info.strip(), tokens[at].content.replace(_BREAK, "\n")
+    return html.join([tag("div.language", language) if language else None, code(text, language)])
 
 
 def _read_literal(state: StateInline, silent: bool) -> bool:
-    """An underscore, or a star between two terms, is no emphasis."""
-    product = _TIMES.match(state.src, state.pos)
-    text = product[0] if product else "_" * (state.src[state.pos] == "_")
+    """An underscore is never emphasis, and stars only where they open or close it."""
+    stars = None if _EMPHASIS.match(state.src, state.pos) else _STARS.match(state.src, state.pos)
+    text = stars[0] if stars else "_" * (state.src[state.pos] == "_")
     state.pending += "" if silent else text
     state.pos += len(text)
     return bool(text)
@@ -191,16 +214,17 @@ def _read_literal(state: StateInline, silent: bool) -> bool:
 def _read_maths(state: StateInline, silent: bool) -> bool:
     found = _MATHS.match(state.src, state.pos, state.posMax)
     if found and not silent:
-        is_block = found.lastgroup in ("block", "bracketed")
-        state.push("maths", "", 0).content = _maths(found[found.lastindex or 0], is_block) or html.escape(found[0])
+        tex, written = (part.replace(_BREAK, "\n") for part in (found[found.lastindex or 0], found[0]))
+        is_block = found.lastgroup not in ("inline", "dollars")
+        state.push("maths", "", 0).content = _maths(tex, is_block) or html.escape(written)
     state.pos = found.end() if found else state.pos
     return bool(found)
 
 
 @functools.lru_cache(_REMEMBERED)
 def _maths(tex: str, is_block: bool) -> Markup | None:
-    if _TEX_MACROS.search(tex):
-        return None  # A macro can expand without bound.
+    if _UNSAFE_TEX.search(tex):
+        return None
     # The converter would take a percent sign for a comment, and knows `aligned` by another name.
     tex = re.sub(r"(?<!\\)%", r"\\%", tex).replace("{aligned}", "{align*}")
     try:
@@ -210,8 +234,14 @@ def _maths(tex: str, is_block: bool) -> Markup | None:
 
 
 def _mathml(element: Element) -> Markup:
-    """The converter's own serialiser lets HTML in `\\text` through, and keeps links, colours and phantoms."""
-    attributes = {name: element.attrib.get(name) for name in _MATHML_ATTRIBUTES}
-    name = element.tag if _MATHML_TAGS.fullmatch(element.tag) else "mrow"
+    """The converter's own serialiser lets HTML in `\\text` through, and keeps links and colours.
+
+    Raises ValueError for what a browser would show as something else, such as a cancelled number.
+    """
     text = entities.unescape(element.text or "")
-    return tag(name, text, *map(_mathml, element), **attributes, width="0.3em" if name == "mspace" else None)
+    is_unread = element.tag != "mtext" and (text.startswith("\\") or text == "&")
+    if is_unread or not _MATHML_TAGS.fullmatch(element.tag) or element.get("notation", "box") != "box":
+        raise ValueError(element.tag)
+    attributes = {name: element.get(name) for name in _MATHML_ATTRIBUTES}
+    width = "0.3em" if element.tag == "mspace" else None
+    return tag(element.tag, text, *map(_mathml, element), **attributes, width=width)

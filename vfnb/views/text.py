@@ -1,6 +1,5 @@
 """Runs and transcripts as plain text or JSON, for a terminal."""
 
-import math
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from vfnb.views.cards.run import cause_lines, savings, usage
 from vfnb.views.words import dotted, ending_in_words, line_end, message_text, place_of, result_of
 
 _LONGEST_TEXT = 10_000
+_NOT_REPORTED = ("missing", "of", "labelled", "bias", "bias_interval")
 
 
 def transcript(episode: Episode) -> str:
@@ -97,7 +97,7 @@ def run_report(run: SavedRun, *, with_notes: bool) -> tuple[dict[str, Any], str]
         "state": manifest.state,
         "env": (facts.get("env") or {}).get("id"),
         "model": facts.get("model"),
-        **{key: value for key, value in vars(summary).items() if key != "missing"},
+        **{key: value for key, value in vars(summary).items() if key not in _NOT_REPORTED},
         **{kind: {name: each.mean for name, each in found.items()} for kind, found in parts.items()},
         "truncated": overview.truncated,
         **{key: getattr(overview.spent, key) for key in ("input_tokens", "output_tokens", "reused", "reused_cost")},
@@ -131,9 +131,9 @@ def _signal_summaries(run: SavedRun) -> dict[str, dict[str, Summary]]:
 
     def read(row: Row, entry: Entry) -> list[tuple[tuple[str, str], Outcome]]:
         traces = rows.counted_traces(row)
-        outcomes = {("rewards", name): Measure(name).outcome(row) for name in rows.named_scores(traces, "rewards")}
-        for name, value in rows.named_scores(traces, "metrics").items():
-            outcomes["metrics", name] = "unscored" if math.isnan(value) else "scored", value
+        measures = [Measure(name) for name in rows.named_scores(traces, "rewards")]
+        measures += [Measure(metric=name) for name in rows.named_scores(traces, "metrics")]
+        outcomes = {(measure.kind, measure.label): measure.outcome(row) for measure in measures}
         return [(signal, Outcome(entry.slot, entry.task_idx, *outcome)) for signal, outcome in outcomes.items()]
 
     found = collated(item for items in run.collect(read) for item in items)

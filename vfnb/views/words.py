@@ -25,12 +25,12 @@ _ENDINGS = {
 
 def title_of(run: SavedRun) -> str:
     """The name that the user gave a run, or else what it is, such as `gsm8k with gpt-6-luna`."""
-    made_up = _MADE_UP_NAME.fullmatch(run.path.name)
-    if not made_up:
-        return run.path.name
-    facts = run.facts()
-    what = " with ".join(str(part) for part in ((facts.get("env") or {}).get("id"), facts.get("model")) if part)
-    return one_line(what or made_up[1], 120) + ", replayed" * made_up[1].endswith("--replay")
+    name, is_scan, _ = run.path.name.partition("--scan-")
+    if made_up := _MADE_UP_NAME.fullmatch(name):
+        facts = run.facts()
+        what = " with ".join(str(part) for part in ((facts.get("env") or {}).get("id"), facts.get("model")) if part)
+        name = one_line(what or made_up[1], 120) + ", replayed" * made_up[1].endswith("--replay")
+    return name + ", scanned" * bool(is_scan)
 
 
 def dotted(*parts: object) -> str:

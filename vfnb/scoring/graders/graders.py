@@ -5,7 +5,7 @@ import importlib.util
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from math import isfinite
@@ -14,7 +14,17 @@ from typing import Any, TypeVar, cast
 
 from vfnb.records.trace import Score
 from vfnb.scoring.graders import expressions, json_values, numerals, reader
-from vfnb.scoring.graders.reader import DEFAULT_LETTERS, LONGEST, Kind, NoAnswer, quoted, read, references, unreadable
+from vfnb.scoring.graders.reader import (
+    DEFAULT_LETTERS,
+    LONGEST,
+    Kind,
+    NoAnswer,
+    declarations,
+    quoted,
+    read,
+    references,
+    unreadable,
+)
 from vfnb.scoring.graders.thinking import without_thinking
 from vfnb.support.importing import require
 
@@ -22,6 +32,8 @@ T = TypeVar("T")
 
 _MAX_LAYERS = 6
 _SHORT_REFERENCE = 20
+_LONGEST_READING = 60
+_READING = re.compile(r"read “(.*?)” (?:in the |after “|with no declaration)")
 # One layer of decoration: emphasis, quotes, the delimiters of mathematics, a font, or a full stop.
 _DECORATED = re.compile(
     r"""([*`"'$])(.+)\1|[“‘«](.+)[”’»]|\\[(\[](.+)\\[)\]]|\\(?:text|textbf|mathrm|mathbf)\{(.+)\}|(.*[^.])[.。]""", re.S
@@ -204,6 +216,21 @@ def _grade(reply: str | None, kind: Kind[T], score: Callable[[list[T]], float], 
         return Score(score(offered), f"read {quoted(*offered)} {where}")
     except NoAnswer as why:
         return Score(0, str(why))
+
+
+def answer_read(reasons: Mapping[str, str | None], reply: str) -> tuple[str | None, str | None]:
+    """The reward among these that is a grader, and the answer that its reason says it read.
+
+    If none is, the answer is what the reply declares, or a short reply itself.
+    """
+    for name, reason in reasons.items():
+        if found := _READING.match(reason or ""):
+            # One that was cut short may differ from another in what was cut.
+            return name, None if found[1].endswith("…") else found[1]
+    text = without_thinking(reply) or ""
+    declared = declarations(text)
+    answer = (declared[-1].text if declared else text).strip()
+    return None, answer if 0 < len(answer) <= _LONGEST_READING and "\n" not in answer else None
 
 
 def _grade_text(reply: str | None, right: list[str], compare: Callable[[str, str], float]) -> Score:

@@ -102,14 +102,16 @@ def field_pieces(name: str, value: Any) -> list[Any]:
     return filled[:-1]
 
 
-def transcript(messages: list[Message]) -> Untrusted:
-    """The conversation without the model's reasoning. Each message is a JSON line, so none can pose as another."""
+def transcript(messages: list[Message], *, with_reasoning: bool = False) -> Untrusted:
+    """The conversation, by default without reasoning. Each message is a JSON line, so none can pose as another."""
     lines: list[str] = []
     images: list[Any] = []
     for message in messages:
         line: dict[str, Any] = {"role": message.role, "content": message.text}
         if isinstance(message, AssistantMessage):
-            line["content"] = without_thinking(message.text) or ""
+            line["content"] = message.text if with_reasoning else without_thinking(message.text) or ""
+            if with_reasoning and message.reasoning_content:
+                line["reasoning"] = message.reasoning_content
             if message.tool_calls:
                 line["tool_calls"] = [{"name": call.name, "arguments": call.arguments} for call in message.tool_calls]
         for image in prompt_images([message]):

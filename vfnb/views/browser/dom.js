@@ -90,7 +90,6 @@ function folds(node) {
 }
 
 const EVERYDAY = new Intl.NumberFormat("en", { maximumFractionDigits: 3 });
-const ONE_DECIMAL = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maximumFractionDigits: 1 });
 
 /**
  * A score, as Python's `figure` words it.
@@ -99,8 +98,13 @@ const ONE_DECIMAL = new Intl.NumberFormat("en", { minimumFractionDigits: 1, maxi
 export function figure(value) {
   const size = Math.abs(value);
   if (Number.isNaN(value)) return "–";
-  if (size === 0 || (size >= 0.01 && size < 10)) return value.toFixed(3);
-  return size >= 10 && size < 1e9 ? ONE_DECIMAL.format(value) : String(Number(value.toPrecision(3)));
+  if (size >= 1e9 || (size > 0 && size < 0.01)) return String(Number(value.toPrecision(3)));
+  const digits = size < 10 ? 3 : 1;
+  // Only sixteenths lie exactly halfway, and Python rounds those to the even digit.
+  const scaled = value * 10 ** digits;
+  const isHalfway = Number.isInteger(value * 16) && Math.abs(scaled % 1) === 0.5;
+  const text = (isHalfway ? (2 * Math.round(scaled / 2)) / 10 ** digits : value).toFixed(digits);
+  return text.replace(/\B(?=(\d{3})+\.)/g, ",");
 }
 
 /** @param {number} value */

@@ -3,6 +3,7 @@
 import { Documents } from "./documents.js";
 import { button, count, fill, plain, set, tag, toggle } from "./dom.js";
 import { Facets, filterInWords } from "./facets.js";
+import { Labelling } from "./labelling.js";
 import { Listing } from "./listing.js";
 import { overview } from "./overview.js";
 import { unzip } from "./panel.js";
@@ -14,6 +15,7 @@ import { Table } from "./table.js";
  * @typedef {import("./rows.js").Column} Column
  * @typedef {import("./rows.js").Filter} Filter
  * @typedef {import("./rows.js").Message} Message
+ * @typedef {import("./rows.js").Choice} Choice
  */
 
 const POLL_MILLISECONDS = 700;
@@ -38,13 +40,21 @@ export class Explorer {
   #found = { text: "", version: 0, hits: null };
   #isSearching = false;
   #isPolling = false;
+  #pollsAgain = false;
   #timers = { poll: 0, typing: 0 };
   #quiet = POLL_MILLISECONDS;
   #headline = "";
   #problem = "";
-  /** @type {string | null} */
-  #mask = null;
+  #id = Math.random().toString(36);
+  /** The choice that the kernel has, as JSON. */
   #told = "";
+  /**
+   * A choice from the kernel or another view of this explorer, until there are rows to apply it to.
+   * @type {Choice | null}
+   */
+  #given = null;
+  #cells = 0;
+  #lastPosition = 0;
 
   #listing = new Listing(
     this.#rows,
@@ -65,6 +75,19 @@ export class Explorer {
   });
   #pair = toggle("Side by side", (isOn) => this.#setPair(isOn));
   #raw = toggle("Raw", () => this.#drawReader());
+  #labelling = new Labelling(this.#documents, {
+    onLabel: (value) => this.#label(value),
+    onBlind: (isOn) => {
+      this.#listing.isBlind = this.node.classList.toggle("vf-blind", isOn);
+      this.#filter(true);
+      this.#table.node.focus({ preventScroll: true });
+    },
+    onSaved: (error) => (error ? this.#complain(error) : this.#poll()),
+  });
+  #labels = toggle("Label", () => {
+    this.#drawWords();
+    this.#table.node.focus({ preventScroll: true });
+  });
   #full = button(
     "button wide-only",
     () => (document.fullscreenElement ? document.exitFullscreen() : this.node.requestFullscreen()),
@@ -84,10 +107,11 @@ export class Explorer {
       "div",
       "toolbar",
       this.#title,
-      tag("div", "controls", this.#search, this.#group, this.#pair, this.#raw, this.#full),
+      tag("div", "controls", this.#search, this.#group, this.#pair, this.#raw, this.#labels, this.#full),
     ),
     tag("div", "overview", tag("div", "figures", this.#figures, this.#score), this.#facets.node),
     tag("div", "filters", this.#chips, this.#reader.note),
+    this.#labelling.node,
     this.#main,
     tag("div", "footer", this.#footer, this.#more, tag("span", "right wide-only", KEYS)),
   );
@@ -96,7 +120,7 @@ export class Explorer {
     this.#full.hidden = !document.fullscreenEnabled;
     this.node.tabIndex = -1;
     this.node.onkeydown = (event) => this.#onKey(event);
-    // A run that had ended may since have been resumed.
+    // Another process may have resumed the run.
     this.node.onpointerenter = () => this.#poll();
   }
 
@@ -104,10 +128,24 @@ export class Explorer {
   connect(link) {
     this.#documents.link = link;
     this.#told = "";
+    this.#given = link?.model.get("state").choice ?? null;
     // A search of a partial snapshot is made again by a kernel that comes.
     if (link) this.#found.version = -1;
     if (this.isReady) this.#onRows();
     this.#poll();
+  }
+
+  /**
+   * All views of one explorer show the same choice, since Python has only one `selection`.
+   * @param {{choice?: Choice, cells?: number}} state `cells` counts the cells after which the run had changed.
+   */
+  draw({ choice, cells = 0 }) {
+    if (choice && choice.from !== this.#id && cells === this.#cells) {
+      this.#given = choice;
+      if (this.isReady) this.#onRows();
+    }
+    if (cells !== this.#cells) this.#poll();
+    this.#cells = cells;
   }
 
   /** @param {string} data */
@@ -127,6 +165,7 @@ export class Explorer {
   /** Ask the kernel for what has changed, and go on asking while the run goes on. */
   async #poll(more = false) {
     const { link } = this.#documents;
+    this.#pollsAgain = this.#isPolling;
     if (!link || (this.#isPolling && !more)) return;
     clearTimeout(this.#timers.poll);
     this.#isPolling = true;
@@ -136,9 +175,8 @@ export class Explorer {
       /** @type {Message} */
       const message = await link.ask("rows", { since: this.#rows.version, more });
       this.#rows.merge(message);
-      const hasChanged = message.rows.length > 0 || JSON.stringify(message.about) !== before || this.#problem;
+      const hasChanged = message.rows.length > 0 || JSON.stringify(message.about) !== before;
       this.#quiet = hasChanged ? POLL_MILLISECONDS : Math.min(SLOWEST_POLL_MILLISECONDS, this.#quiet * 1.05);
-      this.#problem = "";
       if (hasChanged) this.#onRows();
     } catch (error) {
       this.#complain(error);
@@ -146,7 +184,7 @@ export class Explorer {
     this.#isPolling = this.#more.disabled = false;
     // A large run is asked less often, so that watching it takes little from it.
     const wait = Math.min(SLOWEST_POLL_MILLISECONDS, Math.max(this.#quiet, 5 * (performance.now() - began)));
-    if (this.#documents.link !== link) this.#poll();
+    if (this.#pollsAgain) this.#poll();
     else if (this.#rows.about.state === "running") this.#timers.poll = setTimeout(() => this.#poll(), wait);
   }
 
@@ -158,18 +196,18 @@ export class Explorer {
 
   #onRows() {
     const rows = this.#rows;
-    const { firstChanges, sides, noun } = rows.about;
+    const { filters, sides, noun } = rows.about;
     if (!this.isReady) {
-      const change = rows.get("facet:change");
-      if (firstChanges?.length)
-        this.#filters.set(change, { codes: new Set(firstChanges.map((name) => change.add(name))) });
+      this.#given ??= { filters: filters ?? {}, text: "", open: [] };
       this.#pair.ariaPressed = String(sides > 1);
       this.#search.placeholder = noun === "task" ? "Search prompts and fields" : "Search transcripts";
       this.#group.hidden = noun === "task";
     }
     this.isReady = true;
+    if (this.#given) this.#take(this.#given);
+    for (const column of this.#filters.keys()) if (!rows.columns.has(column.key)) this.#filters.delete(column);
     const names = sides > 1 ? [] : rows.ofKind("score", "metric").map((column) => column.name);
-    if (names.length !== this.#score.length) {
+    if (String(names) !== String(Array.from(this.#score.options, (option) => option.value))) {
       const chosen = this.#score.value;
       fill(this.#score, ...names.map((name) => new Option(`mean of ${name}`, name, false, name === chosen)));
     }
@@ -180,11 +218,48 @@ export class Explorer {
     this.#find();
   }
 
+  /** @param {Choice} choice */
+  #take({ filters, text, open }) {
+    const rows = this.#rows;
+    const chosen = Object.entries(filters);
+    // A first snapshot may lack a column or a row, and the kernel's answer will have it.
+    const isKnown =
+      chosen.every(([key]) => rows.columns.has(key)) && open.every((one) => this.#documents.versionOf(one));
+    if (!isKnown && !rows.version && this.#documents.link) return;
+    this.#given = null;
+    this.#told = JSON.stringify({ filters, text, open });
+    this.#filters = new Map(chosen.map(([key, filter]) => [rows.get(key), filter]));
+    this.#search.value = text;
+    this.#open = open.filter((one) => this.#documents.versionOf(one));
+    if (open.length) this.#pair.ariaPressed = String(open.length > 1);
+    requestAnimationFrame(() => this.#table.reveal(this.#position()));
+  }
+
+  /** @param {number | null} value */
+  #label(value) {
+    if (!this.#open.length) return;
+    this.#problem = "";
+    this.#labelling.give(this.#documents.rowOf(this.#open[0]), value);
+    if (value !== null) this.#move(1);
+    this.#table.node.focus({ preventScroll: true });
+  }
+
+  /** @param {number} step */
+  #move(step) {
+    const { items } = this.#table;
+    // A row that has left the list, as a labelled one does under a filter, is followed by the one in its place.
+    const from = this.#position() < 0 ? this.#lastPosition - Number(step > 0) : this.#position();
+    this.#lastPosition = Math.max(0, Math.min(items.length - 1, from + step));
+    this.#openRow(items[this.#lastPosition], false);
+    this.#table.reveal(this.#lastPosition);
+  }
+
   /**
    * @param {Column} column
    * @param {Filter | null} filter
    */
   #setFilter(column, filter) {
+    this.#problem = "";
     if (filter) this.#filters.set(column, filter);
     else this.#filters.delete(column);
     this.#filter();
@@ -193,7 +268,7 @@ export class Explorer {
   /** @param {number} row */
   #chooseTask(row) {
     const task = this.#rows.get("place:task");
-    this.#setFilter(task, this.#filters.has(task) ? null : { codes: new Set([task.codes[row]]) });
+    this.#setFilter(task, this.#filters.has(task) ? null : { values: [task.value(row)] });
   }
 
   #onTyping() {
@@ -204,7 +279,7 @@ export class Explorer {
   /** Bring the hits up to date with the text and the rows. Only one search is under way at a time. */
   async #find() {
     const [rows, before] = [this.#rows, this.#found];
-    const text = this.#search.value.trim() && this.#search.value;
+    const text = this.#text;
     const { version } = rows;
     if (this.#isSearching || (text === before.text && (!text || version === before.version))) return;
     const since = text === before.text ? Math.max(0, before.version) : 0;
@@ -238,10 +313,10 @@ export class Explorer {
     this.#facets.draw(rows.listed, this.#filters, failures);
     const score = rows.ofKind("score", "metric")[Math.max(0, this.#score.selectedIndex)];
     fill(this.#figures, ...overview(rows, this.#matches, score));
-    this.#mask = this.#filters.size || this.#found.hits ? maskOf(this.#matches, rows.size) : null;
     this.#drawChips();
     this.#drawWords();
     const row = this.#documents.rowOf(this.#open[0]);
+    if (this.#open.length && this.#position() >= 0) this.#lastPosition = this.#position();
     if (this.#open.length && (keepsPlace || (this.#matches.includes(row) && !this.#listing.order))) {
       if (!keepsPlace) this.#table.reveal(this.#position());
       this.#drawReader();
@@ -313,13 +388,9 @@ export class Explorer {
   /** @param {KeyboardEvent} event */
   #onKey(event) {
     const target = /** @type {HTMLElement} */ (event.target);
-    if (event.ctrlKey || event.metaKey || event.altKey || target === this.#score) return;
-    const { page, items } = this.#table;
-    const move = (/** @type {number} */ step) => () => {
-      const position = Math.max(0, Math.min(items.length - 1, this.#position() + step));
-      this.#openRow(items[position], false);
-      this.#table.reveal(position);
-    };
+    if (event.ctrlKey || event.metaKey || event.altKey || target.matches("select, .vf-labelling input")) return;
+    const { page } = this.#table;
+    const move = (/** @type {number} */ step) => () => this.#move(step);
     /** @type {Record<string, () => void>} */
     const keys = { ArrowDown: move(1), ArrowUp: move(-1) };
     if (target === this.#search || !target.closest("button, summary, input")) {
@@ -333,6 +404,10 @@ export class Explorer {
         k: move(-1),
       });
       keys["/"] = () => this.#search.select();
+    }
+    if (target !== this.#search && !this.#labelling.node.hidden && !event.repeat) {
+      for (const digit of "0123456789") keys[digit] = () => this.#label(Number(digit));
+      keys.Delete = keys.Backspace = () => this.#label(null);
     }
     // In a transcript these scroll it.
     if (target === this.#table.node) {
@@ -371,10 +446,15 @@ export class Explorer {
     this.#main.classList.toggle("vf-paired", this.#open.length > 1);
     this.#table.draw();
     this.#reader.show([...this.#open], this.#found.text, this.#raw.ariaPressed === "true");
-    const document = (this.#rows.about.sides > 1 ? this.#open.at(-1) : this.#open[0]) ?? null;
-    const told = `${this.#mask} ${document}`;
-    if (told !== this.#told) this.#documents.link?.tell("select", { rows: this.#mask, document });
-    this.#told = told;
+    const filters = Object.fromEntries([...this.#filters].map(([column, filter]) => [column.key, filter]));
+    const choice = { filters, text: this.#text, open: this.#open };
+    if (this.#given || JSON.stringify(choice) === this.#told) return;
+    this.#told = JSON.stringify(choice);
+    this.#documents.link?.tell("choose", { choice: { ...choice, from: this.#id } });
+  }
+
+  get #text() {
+    return this.#search.value.trim() && this.#search.value;
   }
 
   #drawChips() {
@@ -418,6 +498,9 @@ export class Explorer {
       about.isRescored && tag("span", "pill", "the same replies, scored again"),
       tag("span", "dim", aside),
     );
+    this.#labels.hidden = !(link && about.canLabel);
+    this.#labelling.node.hidden = this.#labels.hidden || this.#labels.ariaPressed !== "true";
+    this.#labelling.draw();
     this.#more.hidden = !(link && about.hasMore);
     const lacksRows = listed.length < about.total;
     const isPartial = lacksRows || (!link && savedRows < about.total);
@@ -438,15 +521,4 @@ export class Explorer {
       );
     } else fill(this.#footer, "A whole saved copy, with no kernel.");
   }
-}
-
-/**
- * A bit for each row, in Base64.
- * @param {Uint32Array} rows
- * @param {number} size
- */
-function maskOf(rows, size) {
-  const bytes = new Uint8Array(Math.ceil(size / 8));
-  for (let at = 0; at < rows.length; at++) bytes[rows[at] >> 3] |= 128 >> (rows[at] & 7);
-  return btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""));
 }

@@ -6,6 +6,7 @@ import { button, fill, plain, set, tag } from "./dom.js";
 /**
  * @typedef {import("./rows.js").Column} Column
  * @typedef {import("./rows.js").Filter} Filter
+ * @typedef {import("./rows.js").Value} Value
  * @typedef {(column: Column, filter: Filter | null) => void} OnFilter
  */
 
@@ -35,20 +36,28 @@ export class Facets {
     const [main] = rows.ofKind("score", "metric");
     const others = ["score", "metric", "facet", "number"].flatMap((kind) => rows.ofKind(kind));
     const first = ["score:b", "change:b − a", "facet:change", "facet:status", "facet:group", "facet:prompts"];
-    const ordered = [main, ...first.map((key) => rows.columns.get(key)), ...rows.ofKind("field"), ...others];
+    const ordered = [
+      main,
+      ...first.map((key) => rows.columns.get(key)),
+      ...rows.ofKind("label"),
+      ...rows.ofKind("field"),
+      ...others,
+    ];
     for (const column of new Set(ordered)) {
       if (!column) continue;
       const totals = tally(column, rows.listed, null, 0);
       const distinct = totals.reduce((found, total) => found + Number(total > 0), 0);
-      const isScore = !["facet", "field"].includes(column.kind);
+      const isScore = !["facet", "field", "label"].includes(column.kind);
       const isHistogram = column.isNumeric && (isScore || distinct > MOST_NUMBERS_LISTED);
       const repeats = distinct <= Math.max(MOST_NUMBERS_LISTED, rows.get("key:task").values.length / 2);
-      const isWorthIt = distinct > 1 && (isHistogram || column.kind === "facet" || (repeats && column.longest <= 80));
-      const isCopy = isScore && column !== main && rows.about.sides === 1 && isSame(column, main);
+      const isWorthIt =
+        distinct > 1 && (isHistogram || ["facet", "label"].includes(column.kind) || (repeats && column.longest <= 80));
+      const isCopy = isScore && main && column !== main && rows.about.sides === 1 && isSame(column, main);
       if (column.values.length < 2 || isCopy || !(isWorthIt || column === main || filters.has(column))) continue;
       const Kind = isHistogram ? Histogram : ValueList;
       const old = this.#facets.get(column);
       const facet = old instanceof Kind ? old : new Kind(column, this.onFilter);
+      facet.node.classList.toggle("vf-telling", tellsTheReward(column));
       facet.arrange(totals);
       facets.set(column, facet);
     }
@@ -70,6 +79,14 @@ export class Facets {
       facet.draw(tally(column, listed, failures, positions.indexOf(column) + 1), filters.get(column));
     }
   }
+}
+
+/**
+ * Whether it is hidden from someone who labels without seeing rewards.
+ * @param {Column} column
+ */
+export function tellsTheReward(column) {
+  return ["score", "metric"].includes(column.kind) || column.key === "facet:group";
 }
 
 /**
@@ -113,7 +130,7 @@ function arrangeChildren(parent, nodes) {
  * @param {Filter} filter
  */
 export function filterInWords(column, filter) {
-  if ("codes" in filter) return [...filter.codes].map((code) => labelOf(column, code)).join(" or ");
+  if ("values" in filter) return filter.values.map((value) => labelOf(column, value)).join(" or ");
   const inside = column.numbers.filter((number) => number >= filter.low && number < filter.high);
   const ends = inside.length ? [inside.reduce((a, b) => Math.min(a, b)), inside.reduce((a, b) => Math.max(a, b))] : [];
   return [...new Set(ends.map(plain))].join(" to ") || "a range with nothing in it";
@@ -121,10 +138,10 @@ export function filterInWords(column, filter) {
 
 /**
  * @param {Column} column
- * @param {number} code
+ * @param {Value} value
  */
-function labelOf(column, code) {
-  return String(column.values[code]) || (column.name === "error" ? "no error" : "(none)");
+function labelOf(column, value) {
+  return String(value) || (column.name === "error" ? "no error" : "(none)");
 }
 
 class Histogram {
@@ -147,8 +164,8 @@ class Histogram {
     const choose = (/** @type {number} */ from, /** @type {number} */ to) => {
       const last = this.#bars.children.length - 1;
       const edge = (/** @type {number} */ bin) => this.#low + (bin - 1e-9) * this.#width;
-      const high = Math.max(from, to) === last ? Infinity : edge(Math.max(from, to) + 1);
-      onFilter(column, { low: Math.min(from, to) ? edge(Math.min(from, to)) : -Infinity, high });
+      const high = Math.max(from, to) === last ? Number.MAX_VALUE : edge(Math.max(from, to) + 1);
+      onFilter(column, { low: Math.min(from, to) ? edge(Math.min(from, to)) : -Number.MAX_VALUE, high });
     };
     this.#bars.onpointerdown = (down) => {
       const from = this.#binAt(down);
@@ -237,10 +254,10 @@ class Histogram {
 class ValueList {
   #list = tag("div", "values");
   #title = tag("div", "role");
-  /** @type {Map<number, HTMLButtonElement>} */
+  /** @type {Map<Value, HTMLButtonElement>} */
   #buttons = new Map();
-  /** @type {Set<number>} */
-  #chosen = new Set();
+  /** @type {Value[]} */
+  #chosen = [];
   #most = 1;
 
   /**
@@ -256,15 +273,16 @@ class ValueList {
   /** @param {Uint32Array} totals */
   arrange(totals) {
     const { column } = this;
-    const present = [...totals.keys()].filter((code) => totals[code] || this.#chosen.has(code));
     const order = (/** @type {number} */ code) => (column.isNumeric ? column.numbers[code] : -totals[code]);
+    const codes = [...totals.keys()].filter((code) => totals[code]).sort((a, b) => order(a) - order(b));
+    const present = new Set([...codes.map((code) => column.values[code]), ...this.#chosen]);
     // Values keep their places while a run goes on, so that none moves under the pointer.
-    const known = [...this.#buttons.keys()].filter((code) => present.includes(code));
-    const codes = [...new Set([...known, ...present.sort((a, b) => order(a) - order(b))])].slice(0, MOST_VALUES_LISTED);
-    this.#buttons = new Map(codes.map((code) => [code, this.#buttons.get(code) ?? this.#button(code)]));
-    this.#most = Math.max(...codes.map((code) => totals[code]));
-    const more = present.length > codes.length ? ` ${codes.length} of ${plain(present.length)}` : ` ${present.length}`;
-    fill(this.#title, column.name, present.length > 3 && tag("span", "dim", `${more} values`));
+    const known = [...this.#buttons.keys()].filter((value) => present.has(value));
+    const values = [...new Set([...known, ...present])].slice(0, MOST_VALUES_LISTED);
+    this.#buttons = new Map(values.map((value) => [value, this.#buttons.get(value) ?? this.#button(value)]));
+    this.#most = totals.reduce((most, total) => Math.max(most, total), 1);
+    const more = present.size > values.length ? ` ${values.length} of ${plain(present.size)}` : ` ${present.size}`;
+    fill(this.#title, column.name, present.size > 3 && tag("span", "dim", `${more} values`));
     arrangeChildren(this.#list, [...this.#buttons.values()]);
   }
 
@@ -273,24 +291,25 @@ class ValueList {
    * @param {Filter | undefined} filter
    */
   draw(counts, filter) {
-    this.#chosen = filter && "codes" in filter ? filter.codes : new Set();
-    for (const [code, node] of this.#buttons) {
-      node.ariaPressed = String(this.#chosen.has(code));
-      node.style.setProperty("--share", `${(100 * counts[code]) / this.#most}%`);
-      /** @type {Element} */ (node.lastChild).textContent = ` ${plain(counts[code])}`;
+    this.#chosen = filter && "values" in filter ? filter.values : [];
+    for (const [value, node] of this.#buttons) {
+      const number = counts[value === "" ? 0 : (this.column.index.get(value) ?? -1)] ?? 0;
+      node.ariaPressed = String(this.#chosen.includes(value));
+      node.style.setProperty("--share", `${(100 * number) / this.#most}%`);
+      /** @type {Element} */ (node.lastChild).textContent = ` ${plain(number)}`;
     }
   }
 
-  /** @param {number} code */
-  #button(code) {
+  /** @param {Value} value */
+  #button(value) {
     const press = () => {
-      const codes = new Set(this.#chosen);
-      if (!codes.delete(code)) codes.add(code);
-      this.onFilter(this.column, codes.size ? { codes } : null);
+      const others = this.#chosen.filter((other) => other !== value);
+      const values = others.length < this.#chosen.length ? others : [...others, value];
+      this.onFilter(this.column, values.length ? { values } : null);
     };
-    const label = labelOf(this.column, code);
-    const isStatus = this.column.kind === "facet" && this.column.name.startsWith("status");
-    const node = button(isStatus && code ? label : "", press, tag("span", "", label), tag("span", "dim"));
+    const label = labelOf(this.column, value);
+    const isStatus = this.column.key.startsWith("facet:status");
+    const node = button(isStatus && value ? label : "", press, tag("span", "", label), tag("span", "dim"));
     return set(node, { title: label });
   }
 }

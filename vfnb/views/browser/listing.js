@@ -2,7 +2,7 @@
 
 import { colourOf, scoreChip } from "./colours.js";
 import { plain, set, tag } from "./dom.js";
-import { isSame } from "./facets.js";
+import { isSame, tellsTheReward } from "./facets.js";
 import { taskMeans } from "./statistics.js";
 
 /**
@@ -15,6 +15,7 @@ const MOST_SQUARES = 16;
 
 export class Listing {
   isGrouped = false;
+  isBlind = false;
   /** @type {{column: Column, descends: boolean} | null} */
   order = null;
   /** @type {Column[]} */
@@ -41,12 +42,16 @@ export class Listing {
   arrange() {
     const { rows } = this;
     const [main] = rows.ofKind("score");
-    this.#columns = [...rows.columns.values()].filter((column) => {
-      if (column.kind === "key" || column.name.startsWith("status") || column.values.length < 2) return column === main;
+    const labels = rows.ofKind("label");
+    // Labels come straight after the episode's place, where the one who gives them is looking.
+    const columns = new Set([...rows.ofKind("place"), ...labels, ...rows.columns.values()]);
+    this.#columns = [...columns].filter((column) => {
+      if (column.kind === "key" || column.key.startsWith("facet:status") || column.values.length < 2)
+        return column === main;
       if (column.kind === "score") return column === main || rows.about.sides > 1 || !isSame(column, main);
       const first = column.codes[rows.listed[0]];
       const varies = () => rows.listed.some((row) => column.codes[row] !== first);
-      return ["metric", "change", "text", "field"].includes(column.kind) || column.name === "task" || varies();
+      return ["metric", "change", "label", "text", "field"].includes(column.kind) || column.name === "task" || varies();
     });
   }
 
@@ -79,7 +84,9 @@ export class Listing {
 
   /** @returns {import("./table.js").Heading[]} */
   get headings() {
-    const columns = this.#columns.filter((column) => !(this.isGrouped && column.name === "repeat"));
+    const columns = this.#columns.filter(
+      (column) => !(this.isGrouped && column.key === "place:repeat") && !(this.isBlind && tellsTheReward(column)),
+    );
     return columns.map((column) => {
       const isSquares = this.isGrouped && column.kind === "place" && column.name === "rollout";
       const isNumeric = column.isNumeric && !isSquares;

@@ -17,6 +17,12 @@ import { button, fill, redraw, set, tag } from "./dom.js";
  * @property {string} problem
  */
 
+/**
+ * What has been typed in each game. A notebook makes the panel anew when its cell is moved.
+ * @type {Map<string, string>}
+ */
+const drafts = new Map();
+
 export class Play {
   isReady = false;
   /** @type {import("./panel.js").Link | null} */
@@ -60,6 +66,7 @@ export class Play {
   connect(link) {
     this.#link = link;
     this.isReady = Boolean(link);
+    this.#text.oninput = () => drafts.set(this.#draftKey, this.#text.value);
   }
 
   /** @param {State} state */
@@ -68,7 +75,7 @@ export class Play {
     const isNewGame = state.game !== before?.game;
     this.#state = state;
     if (isNewGame) {
-      this.#text.value = "";
+      this.#text.value = drafts.get(this.#draftKey) ?? "";
       fill(this.#board);
     }
     if (isNewGame || state.html !== before?.html) redraw(this.#board, state.html);
@@ -102,6 +109,11 @@ export class Play {
     if (this.#reply.disabled || !this.#text.value) return;
     this.#link?.tell("reply", { turn: this.#state?.turn, text: this.#text.value });
     this.#text.value = "";
+    drafts.delete(this.#draftKey);
+  }
+
+  get #draftKey() {
+    return `${this.#link?.model.get("key")} ${this.#state?.game}`;
   }
 
   #sendCall() {

@@ -12,17 +12,20 @@
  * @property {string} [note]
  * @property {boolean} [hasMore]
  * @property {boolean} [isRescored]
- * @property {string[]} [firstChanges] The values of `change` that are chosen as it opens.
+ * @property {boolean} [canLabel]
+ * @property {Record<string, Filter>} [filters] Those that it opens with.
  */
 
 /**
  * @typedef {string | number} Value
  * @typedef {{kind: string, name: string, values: Value[], codes: number[]}} Part
  * @typedef {{about: About, version: number, rows: number[], columns: Part[], quantiles: number[], headline?: string}} Message
- * @typedef {{codes: Set<number>} | {low: number, high: number}} Filter `high` is left out.
+ * @typedef {{values: Value[]} | {low: number, high: number}} Filter `high` is left out, and no value is "".
+ * @typedef {{filters: Record<string, Filter>, text: string, open: number[], from?: string}} Choice What the user chose.
  */
 
-const NUMERAL = /^\s*[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?\s*$/i;
+// More digits than these are an id, which a number could not hold exactly.
+const NUMERAL = /^\s*[-+]?(\d{1,15}(\.\d*)?|\.\d+)(e[-+]?\d+)?\s*$/i;
 const SEVERAL = 0xffff;
 
 /** Each row holds a code, which is a place among the distinct values. Code 0 is no value. */
@@ -49,6 +52,13 @@ export class Column {
   constructor(kind, name) {
     this.kind = kind;
     this.name = name;
+    this.key = `${kind}:${name}`;
+  }
+
+  /** Forget every value, so that one which no row has any more does not stretch a scale. */
+  clear() {
+    Object.assign(this, new Column(this.kind, this.name));
+    this.#ranks = new Uint32Array(0);
   }
 
   /** @param {Value} value */
@@ -111,9 +121,11 @@ export class Column {
    * @param {Filter} filter
    */
   passes(filter) {
-    const test = "codes" in filter ? filter.codes.has.bind(filter.codes) : null;
-    const { low, high } = "low" in filter ? filter : { low: 0, high: 0 };
-    return Uint8Array.from(this.numbers, (number, code) => Number(test ? test(code) : number >= low && number < high));
+    if ("low" in filter)
+      return Uint8Array.from(this.numbers, (number) => Number(number >= filter.low && number < filter.high));
+    const passes = new Uint8Array(this.values.length);
+    for (const value of filter.values) passes[value === "" ? 0 : (this.index.get(value) ?? -1)] = 1;
+    return passes;
   }
 }
 
@@ -156,10 +168,15 @@ export class Rows {
    * @param {Message} message
    */
   merge({ about, version, rows, columns, quantiles }) {
-    if (version >= this.version) Object.assign(this, { about, version, quantiles });
+    const isLatest = version >= this.version;
+    if (isLatest) Object.assign(this, { about, version, quantiles });
     if (!rows.length) return;
-    this.size = rows.reduce((size, row) => Math.max(size, row + 1), this.size);
     const parts = new Map(columns.map((part) => [`${part.kind}:${part.name}`, part]));
+    this.size = rows.reduce((size, row) => Math.max(size, row + 1), this.size);
+    for (const column of isLatest && rows.length === this.size ? this.columns.values() : []) {
+      column.clear();
+      if (!parts.has(column.key)) this.columns.delete(column.key);
+    }
     // The kernel's order wins, since a column may first appear in the middle of a run.
     const ordered = [...parts].map(([key, part]) => [key, this.columns.get(key) ?? new Column(part.kind, part.name)]);
     this.columns = new Map([.../** @type {[string, Column][]} */ (ordered), ...this.columns]);

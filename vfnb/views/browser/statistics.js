@@ -145,7 +145,7 @@ function spread(rows, values) {
 }
 
 /**
- * The 97.5% point of Student's t. Past the kernel's table, its distance from Z falls in step with the freedom.
+ * The 97.5% point of Student's t. Past the kernel's table, one term of its series is enough.
  * @param {Rows} rows
  * @param {number} freedom
  */

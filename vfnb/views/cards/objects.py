@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from vfnb.analysis.comparison import SAME_REPLIES, Comparison, Side, TaskResult, caution_of, signed
+from vfnb.analysis.comparison import SAME_REPLIES, Comparison, Side, TaskResult, caution_of
 from vfnb.analysis.groups import Groups
 from vfnb.analysis.summary import Summary, counts_in_words, interval_in_words
 from vfnb.models.model import PLACES, Model, describe_model
@@ -20,7 +20,7 @@ from vfnb.rollout.context import EnvSpec
 from vfnb.rollout.flows.base import SingleAgent, flow_name
 from vfnb.rollout.task_setup import signals_for
 from vfnb.scoring.signal import Signal
-from vfnb.support.text import count, figure, one_line
+from vfnb.support.text import count, figure, one_line, signed
 from vfnb.tasks.task import Task
 from vfnb.tasks.taskset import Taskset, size_in_words
 from vfnb.views import html
@@ -151,6 +151,10 @@ def _summary_card(summary: Summary) -> Markup:
     spread = html.stat(figure(summary.stderr), f"standard error, over {count(summary.tasks, 'task')}")
     counted = None if summary.missing is None else tag("div.dim", f"Missing rewards count as {summary.missing:g}.")
     stats = *status_stats(vars(summary), summary.unscored_repeats), owed
+    if summary.labelled:
+        label = "the reward's bias" + interval_in_words(summary.bias_interval, ", 95% interval {}", signed)
+        stats = html.stat(signed(summary.bias), label), html.stat(f"{summary.labelled:,}", "labels")
+        counted = tag("div.dim", f"What the labels would say of all {count(summary.scored, 'episode')}.")
     return html.card(tag("div.stats", mean_stat(summary), spread, *stats), bounds_note(summary), counted)
 
 

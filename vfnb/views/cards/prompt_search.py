@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from vfnb.analysis.comparison import Comparison, signed
+from vfnb.analysis.comparison import Comparison
 from vfnb.analysis.summary import interval_in_words
-from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path
+from vfnb.support.text import count, figure, keep_ends, one_line, printable, short_path, signed
 from vfnb.views import html
 from vfnb.views.html import Markup, tag
 from vfnb.views.words import dotted

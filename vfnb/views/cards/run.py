@@ -1,5 +1,6 @@
 """The card of a run, live or finished."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from vfnb.views.words import dotted, title_of
 
 _BINS = 20
 _CAUSES_SHOWN = 3
+_METRICS_SHOWN = 8
 
 
 def saved_run_card(run: SavedRun, state: str, *, show_path: bool = True) -> Markup:
@@ -62,6 +64,7 @@ def run_card(
         ),
         summary and bounds_note(summary),
         _roles(overview),
+        _metrics(overview),
         tag("div.note.failed", error) if error else None,
         *(
             tag(f"div.note.{hue}", line) if hue else tag("div.dim", f"{line}; see run.errors")
@@ -76,6 +79,8 @@ def run_card(
 def _how_to_resume(run: SavedRun) -> Markup | None:
     if run.foreign or run.is_filtered or not run.path.exists():
         return None
+    if "scan" in run.facts():
+        return tag("div.note", "To go on, run the same scan again.")
     manifest = run.manifest()
     method = "env.replay" if manifest.source and not manifest.is_resumed else "env.run"
     arguments = tag("code", f"name={run.path.name!r}, resume=True")
@@ -83,7 +88,9 @@ def _how_to_resume(run: SavedRun) -> Markup | None:
 
 
 def mean_stat(summary: Summary) -> Markup:
-    return html.stat(figure(summary.mean), "mean reward" + interval_in_words(summary.interval, ", 95% interval {}"))
+    return html.stat(
+        figure(summary.mean), f"mean {summary.of}" + interval_in_words(summary.interval, ", 95% interval {}")
+    )
 
 
 def bounds_note(summary: Summary) -> Markup | None:
@@ -134,6 +141,16 @@ def _roles(overview: Overview) -> Markup | None:
         left_out = "; ".join(filter(None, [summary.left_out, bounds_in_words(summary)]))
         rows.append([role, mean, interval_in_words(summary.interval, "{}"), f"{summary.scored:,}", left_out])
     return html.table(["role", "mean reward", "95% interval", "scored", "left out"], rows) if rows else None
+
+
+def _metrics(overview: Overview) -> Markup | None:
+    stats = []
+    for name, tally in itertools.islice(overview.metrics.items(), _METRICS_SHOWN):
+        missing = tally.statuses["unscored"]
+        stats.append(
+            html.stat(figure(tally.running_mean), one_line(name, 30) + f", without {missing:,}" * bool(missing))
+        )
+    return tag("div.stats", *stats) if stats else None
 
 
 def histogram(counts: Mapping[float, int], label: str) -> Markup | None:

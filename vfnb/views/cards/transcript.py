@@ -15,7 +15,7 @@ from vfnb.records.images import images_as_labels
 from vfnb.records.messages import AssistantMessage, Message, TextContentPart, ToolCall
 from vfnb.records.state import SavedState, save_state
 from vfnb.records.task_data import TaskData, to_json
-from vfnb.records.trace import TIMED_STAGES, Rewrite, Trace
+from vfnb.records.trace import SCANS, TIMED_STAGES, Rewrite, Trace
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count, duration, figure, one_line
 from vfnb.views import html, rendering
@@ -260,7 +260,8 @@ def _scores(trace: Trace) -> Markup | None:
         weight = tag("span.dim", f"× {reward.weight:g} = {figure(reward.value)}") if reward.weight != 1 else None
         mark = html.pill("carried over", "unscored") if reward.carried_over else None
         rows.append(_score(name, figure(reward.score), html.join([weight, " ", mark]), reward.reason))
-    reasons = {name: reason for run in trace.signals.values() for name, reason in (run.reasons or {}).items()}
+    reasons = {name: answer["reason"] for name, answer in trace.info.get(SCANS, {}).items()}
+    reasons |= {name: reason for run in trace.signals.values() for name, reason in (run.reasons or {}).items()}
     for name, value in trace.metrics.items():
         shown = "missing" if value is None else f"{value:.6g}"
         rows.append(_score(name, shown, tag("span.dim", "metric"), reasons.get(name)))
@@ -293,7 +294,7 @@ def _measures(trace: Trace) -> Iterator[str]:
 def _details(trace: Trace) -> Markup | None:
     # The state is saved only once scoring is reached.
     state = trace.saved_state or (save_state(trace.state) if trace.is_completed else None)
-    facts = state_facts(state, trace.info)
+    facts = state_facts(state, {key: value for key, value in trace.info.items() if key != SCANS})
     brief = state and state.values and f"State: {one_line(_as_text(state.values), 100)}"
     return facts and html.folded(brief or "State and info", facts)
 

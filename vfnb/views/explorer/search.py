@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from vfnb.analysis.rows import text_of
+from vfnb.analysis.rows import metric_reasons, text_of
 from vfnb.store.reader import Row, parse_row
 
 
@@ -41,6 +41,7 @@ def _texts(row: Row) -> Iterator[str]:
                 yield f"{call['name']}({call['arguments']})"
                 yield from _unescaped(call["arguments"])
         yield from (reward.get("reason") or "" for reward in trace["rewards"].values() if reward)
+        yield from (reason or "" for reason in metric_reasons(trace).values())
     for owner in (row, *row["traces"]):
         yield from (f"{error['type']}: {error['message']}" for error in owner["errors"])
     yield row["id"]

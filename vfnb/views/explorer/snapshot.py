@@ -13,10 +13,11 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from pydantic_core import to_json
 
-from vfnb.analysis.summary import t_quantile
+from vfnb.analysis.summary import as_number, t_quantile
 from vfnb.support.jsonable import clean_text, jsonable
 from vfnb.views import html
 from vfnb.views.explorer.sources import Source
@@ -40,7 +41,7 @@ def rows_message(source: Source, frame: pd.DataFrame) -> dict[str, Any]:
         "version": source.version,
         "quantiles": [t_quantile(freedom) for freedom in range(1, _QUANTILES_SENT + 1)],
         "rows": frame.index.tolist(),
-        "columns": [_encoded(str(name), column) for name, column in frame.items()],
+        "columns": [_encoded(str(name), column) for name, column in frame.items() if ":" in str(name)],
     }
 
 
@@ -82,10 +83,23 @@ def _document_lines(source: Source, frame: pd.DataFrame) -> Iterator[bytes]:
         yield to_json([number, markup, [stored(html.escape(text)) for text in document.texts]])
 
 
+def passes(name: str, column: "pd.Series[Any]", wanted: dict[str, Any]) -> Any:
+    """Which rows pass a filter from the browser, which names values as they were sent. See `Filter` in rows.js."""
+    part = _encoded(name, column)
+    values = ["", *part["values"]]
+    if "values" in wanted:
+        verdicts = [value in wanted["values"] for value in values]
+    else:
+        verdicts = [
+            (number := as_number(value)) is not None and wanted["low"] <= number < wanted["high"] for value in values
+        ]
+    return np.array(verdicts)[part["codes"]]
+
+
 def _encoded(name: str, column: "pd.Series[Any]") -> dict[str, Any]:
     if column.dtype == object:
         column = pd.Series([_plain(value) for value in column.tolist()], dtype=object)
-    codes, distinct = pd.factorize(column)
+    codes, distinct = pd.factorize(column if pd.api.types.is_numeric_dtype(column) else column.mask(column == ""))
     values = [_shortened(value, name.startswith("text:reply")) for value in distinct.tolist()]
     kind, _, label = name.partition(":")
     return {"kind": kind, "name": clean_text(label), "values": values, "codes": (codes + 1).tolist()}

@@ -10,11 +10,11 @@ A column is named `kind:name`. The kind tells the browser how to treat it:
 | `metric`, `change` | The same, in colours that do not say good or bad |
 | `number` | With a histogram |
 | `text` | Only shown and sorted |
+| `label` | What a person gave it |
 | `facet`, `field` | Also offered as filters; a `field` only if its values repeat or are numbers |
 """
 
 import contextlib
-import copy
 import itertools
 import math
 import threading
@@ -25,17 +25,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from vfnb.analysis.comparison import Comparison, Side, caution_of, have_same_replies, signed
+from vfnb.analysis.comparison import Comparison, Side, caution_of, have_same_replies
 from vfnb.analysis.frames import TABLES
-from vfnb.analysis.outcomes import Measure, is_right, planned_episodes, repeats_of, roles_of
+from vfnb.analysis.labels import save
+from vfnb.analysis.outcomes import Measure, is_right, planned_episodes, repeats_of, roles_of, unfiltered
 from vfnb.analysis.query import FrameCache
 from vfnb.analysis.summary import Summary, counts_in_words, interval_in_words, summarise
 from vfnb.engine.scheduler import Scheduler
 from vfnb.records.episode import Episode, Slot, slot_of, to_row
+from vfnb.records.errors import ConfigError
+from vfnb.store.labels import Label, SavedLabels, labels_stamp
 from vfnb.store.reader import Entry, parse_episode
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.concurrency import collecting_less_often
-from vfnb.support.text import count
+from vfnb.support.text import count, signed
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.taskset import Taskset
 from vfnb.views.cards.objects import task_card
@@ -47,6 +50,8 @@ from vfnb.views.words import ending_in_words, place_of, title_of
 
 Columns = dict[str, Any]
 
+_ID = "episode_id"
+"""A column with no kind stays in the kernel."""
 _EPISODES_SAMPLED = 20
 _BATCH, _BATCH_IF_INFINITE = 20_000, 200
 _CHANGES = ("higher in b", "lower in b", "scored in only one")
@@ -95,9 +100,12 @@ class Source(ABC):
     def episode(self, document: int) -> Episode | None:
         return None
 
-    def first_selection(self) -> list[int] | None:
-        """The rows that the viewer lists as it opens."""
-        return None
+    def is_behind(self) -> bool:
+        """Whether a refresh would find something new."""
+        return False
+
+    def label(self, row: int, name: str, value: Label | None) -> None:
+        raise NotImplementedError
 
     def put(self, rows: Sequence[int], columns: Columns, *, are_all: bool) -> None:
         """Add or replace rows. If they `are_all`, the others are gone."""
@@ -130,8 +138,7 @@ class RunSource(Source):
             scheduler,
             view,
         )
-        self._whole = copy.copy(frames.run)
-        self._whole.reader, self._whole.only = frames.run.reader, None
+        self._whole = unfiltered(frames.run)
         self._rows: dict[Slot, int] = {}
         self._slots: list[Slot] = []
         self._tasks: dict[Hashable, int] = {}
@@ -139,6 +146,8 @@ class RunSource(Source):
         self._in_flight = self._holding([])
         self._stamp: object = None
         self._roles: list[str] = []
+        self._labels: dict[str, dict[str, Label]] = {}
+        self._labels_stamp: object = None
         self._state = state()
         self._summary: Summary | None = None
 
@@ -149,6 +158,7 @@ class RunSource(Source):
             "aside": "a filtered view" * self._run.is_filtered,
             "state": self._state,
             "noun": "repeat" if repeats > 1 else "episode",
+            "canLabel": True,
             "planned": planned_episodes(self._run) * repeats,
         }
 
@@ -163,6 +173,7 @@ class RunSource(Source):
         is_followed = self._scheduler and state == "running" and not self._run.is_filtered
         episodes = list(self._scheduler.in_flight.values()) if self._scheduler and is_followed else []
         stamp = self._run.reader.stamp(), state, list(map(stamp_of, episodes))
+        self._read_labels()
         if stamp == self._stamp:
             return
         with collecting_less_often():
@@ -178,6 +189,34 @@ class RunSource(Source):
                 for episode in episodes:
                     self._seen.pop(slot_of(episode), None)
         self._stamp = stamp
+
+    def is_behind(self) -> bool:
+        return (self._run.reader.stamp(), self._read_state(), []) != self._stamp or self._labels_stamp != labels_stamp(
+            self._run
+        )
+
+    def label(self, row: int, name: str, value: Label | None) -> None:
+        episode = self.episode(self._rows[self._slots[row]._replace(repeat=0)])
+        if episode is None:
+            raise ConfigError("That episode is still in flight, so its label was not saved.")
+        save(self._run, name, {episode.id: value})
+
+    def _read_labels(self) -> None:
+        """Change only the rows whose labels have changed, so that a key press sends one row."""
+        if (stamp := labels_stamp(self._run)) == self._labels_stamp:
+            return
+        before, self._labels, self._labels_stamp = self._labels, SavedLabels.of(self._run).by_name, stamp
+        changed = {id for name, given in self._labels.items() for id, _ in given.items() ^ before.get(name, {}).items()}
+        if changed and self.version:
+            frame = self.frame.assign(**self._label_columns(self.frame[_ID]))
+            frame.loc[frame[_ID].isin(changed), "key:version"] = self.version + 1
+            self.frame, self.version = frame, self.version + 1
+
+    def _label_columns(self, ids: "pd.Series[Any]") -> Columns:
+        return {
+            f"label:{name}": ids.astype(object).map(pd.Series(given, dtype=object))
+            for name, given in self._labels.items()
+        }
 
     def documents(self, numbers: Iterable[int]) -> Iterator[tuple[int, Document]]:
         for row, line, is_running in self._lines(numbers):
@@ -232,7 +271,7 @@ class RunSource(Source):
         frame, slots = frames.episodes()
         self._slots += [slot for slot in slots if slot not in self._rows]
         self._rows.update(zip(self._slots[len(self._rows) :], itertools.count(len(self._rows))))
-        columns = {"key:task": [self._tasks.setdefault(slot[:2], len(self._tasks)) for slot in slots]}
+        columns: Columns = {"key:task": [self._tasks.setdefault(slot[:2], len(self._tasks)) for slot in slots]}
         if self._run.only is not None:
             columns["key:listed"] = [int(slot in self._run.only) for slot in slots]
         roles = {}
@@ -241,7 +280,13 @@ class RunSource(Source):
             roles[role] = part[["reward", "reply"]].set_axis(pd.Index(its_slots, tupleize_cols=False)).loc[slots]
         cells = _episode_columns(frame, {role: part.reset_index(drop=True) for role, part in roles.items()})
         if overrides.get("facet:status") == "running":
-            cells = {name: cell for name, cell in cells.items() if not name.startswith(("score:", "facet:"))}
+            cells |= {name: math.nan for name in cells if name.startswith(("score:", "facet:"))}
+        # An episode's labels are under the id of its first repeat.
+        ids = frame["episode_id"]
+        columns[_ID] = (
+            ids.groupby([frame["task_idx"], frame["rollout"]]).transform("first") if "repeat" in frame else ids
+        )
+        cells |= self._label_columns(columns[_ID])
         self.put([self._rows[slot] for slot in slots], columns | cells | overrides, are_all=are_all)
 
     def _find_roles(self) -> list[str]:
@@ -318,7 +363,7 @@ class ComparisonSource(Source):
             "noun": "episode" if self._is_rescored else "pair",
             "note": caution and f"Over all tasks, b − a could be {caution}.",
             "isRescored": self._is_rescored,
-            "firstChanges": self._first_changes,
+            "filters": {"facet:change": {"values": self._first_changes}} if self._first_changes else {},
         }
 
     def headline(self) -> str:
@@ -375,10 +420,6 @@ class ComparisonSource(Source):
 
     def episode(self, document: int) -> Episode | None:
         return next((parse_episode(line) for _, line in self._lines([document])), None)
-
-    def first_selection(self) -> list[int] | None:
-        """Where both runs score the same replies, those whose score changed."""
-        return self.frame.index[self.frame["facet:change"].isin(self._first_changes)].tolist() or None
 
     def _lines(self, numbers: Iterable[int]) -> Iterator[tuple[int, bytes]]:
         with contextlib.ExitStack() as stack:

@@ -261,7 +261,9 @@ class NotebookRenderer:
         self._result, self._saved_at = result, -_SAVE_SECONDS
         self._advice = None if stop else tag("div.dim", f"To stop, interrupt the kernel (■). {hint}")
         self._panel = Panel("progress", {"stop": stop} if stop else {})
-        self._panel.save(html.page(html.card(html.head(name, html.pill("starting", "running")))), printable(name))
+        self._panel.save(
+            html.page(html.card(html.head(name, html.pill("starting", "running"))), as_of()), printable(name)
+        )
         # Shown at once, since a background run draws from a thread that belongs to no cell.
         self._panel.show()
 
@@ -346,16 +348,21 @@ def plain_renderer(
     return NotebookRenderer(name, stop, hint, result) if kernel_version() else BarRenderer()
 
 
-def show_progress(launch: Launch, *, in_background: bool) -> None:
+def show_progress(
+    launch: Launch,
+    *,
+    in_background: bool,
+    kind: type[RunProgress] = RunProgress,
+    hint: str = "Finished episodes stay in env.last_run.",
+) -> None:
     """Show a run, in a notebook with a Stop button if a click can reach the kernel."""
     clicks_arrive = (kernel_version() or ()) >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get()
 
     def make() -> RunProgress:
         stop = launch.scheduler.stop if in_background or clicks_arrive else None
-        hint, result = "Finished episodes stay in env.last_run.", None if in_background else launch.saved
-        renderer = plain_renderer(title_of(launch.saved), stop, hint, result)
+        renderer = plain_renderer(title_of(launch.saved), stop, hint, None if in_background else launch.saved)
         if in_background and isinstance(renderer, NotebookRenderer):
             on_rerun(renderer.show_again)
-        return RunProgress(launch.saved, renderer)
+        return kind(launch.saved, renderer)
 
     launch.scheduler.subscribers.append(guarded("run", make))
