@@ -162,6 +162,8 @@ def test_a_large_run_is_read_from_the_kernel_and_survives_a_restart_as_a_partial
     viewer.lists("1150")
     expect(viewer.first.locator("mark")).to_have_text("said to question 1150.")
     says_in_kernel(page, "explorer.selection[0].task.data.idx", "1150")
+    viewer.search.fill("")
+    says_in_kernel(page, "len(explorer.selection)", "1200")
     save(page)
     [notebook] = lab.folder.glob("testalargerun*.ipynb")
     assert (900_000 < notebook.stat().st_size < 1_150_000, "widget-view" in notebook.read_text()) == (True, False)
