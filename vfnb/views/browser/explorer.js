@@ -55,6 +55,7 @@ export class Explorer {
   #given = null;
   #cells = 0;
   #lastPosition = 0;
+  #hidesRewards = false;
 
   #listing = new Listing(
     this.#rows,
@@ -78,14 +79,14 @@ export class Explorer {
   #labelling = new Labelling(this.#documents, {
     onLabel: (value) => this.#label(value),
     onBlind: (isOn) => {
-      this.#listing.isBlind = this.node.classList.toggle("vf-blind", isOn);
+      this.#hidesRewards = isOn;
       this.#filter(true);
       this.#table.node.focus({ preventScroll: true });
     },
     onSaved: (error) => (error ? this.#complain(error) : this.#poll()),
   });
   #labels = toggle("Label", () => {
-    this.#drawWords();
+    this.#filter(true);
     this.#table.node.focus({ preventScroll: true });
   });
   #full = button(
@@ -306,6 +307,9 @@ export class Explorer {
    */
   #filter(keepsPlace = false) {
     const rows = this.#rows;
+    const isLabelling = Boolean(this.#documents.link && rows.about.canLabel) && this.#labels.ariaPressed === "true";
+    this.#labelling.node.hidden = !isLabelling;
+    this.#listing.isBlind = this.node.classList.toggle("vf-blind", isLabelling && this.#hidesRewards);
     const failures = rows.failures(this.#filters, this.#found.hits);
     this.#matches = rows.listed.filter((row) => !failures[row]);
     const items = this.#listing.items(this.#matches, failures);
@@ -499,7 +503,6 @@ export class Explorer {
       tag("span", "dim", aside),
     );
     this.#labels.hidden = !(link && about.canLabel);
-    this.#labelling.node.hidden = this.#labels.hidden || this.#labels.ariaPressed !== "true";
     this.#labelling.draw();
     this.#more.hidden = !(link && about.hasMore);
     const lacksRows = listed.length < about.total;

@@ -39,7 +39,7 @@ export class Facets {
     const ordered = [
       main,
       ...first.map((key) => rows.columns.get(key)),
-      ...rows.ofKind("label"),
+      ...rows.ofKind("label", "metric"),
       ...rows.ofKind("field"),
       ...others,
     ];
