@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from vfnb.models.model import Model
     from vfnb.training.samples import Samples
     from vfnb.views.explorer.explorer import Explorer
-    from vfnb.views.explorer.sources import RunSource
+    from vfnb.views.explorer.runs import RunSource
     from vfnb.views.plots import Plots
 
 _INSTEAD = {
@@ -479,7 +479,7 @@ class Run:
         return Taskset.from_rows([RowData.model_validate(data) for data in tasks.values()])
 
     def _as_source(self) -> "RunSource":
-        from vfnb.views.explorer.sources import RunSource
+        from vfnb.views.explorer.runs import RunSource
 
         return RunSource(self._frames, lambda: self.state, self._scheduler, self._view)
 

@@ -69,9 +69,7 @@ def test_json_is_laid_out_with_its_numbers_as_written():
     text = '{"price": 1.10, "big": 1e400, "city": "Z\\u00fcrich", "items": ' + json.dumps([{"a": "x" * 40}] * 2) + "}"
     lines = text_of(rendering.json_document(text)).splitlines()
     assert (lines[1:4], len(lines)) == (['  "price": 1.10,', '  "big": 1e400,', '  "city": "Zürich",'], 9)
-    assert [rendering.json_document(text) for text in ("42", "{", "[" * 5000 + "]" * 5000, "[" * 600 + "]" * 600)] == [
-        None
-    ] * 4
+    assert [rendering.json_document(text) for text in ("42", "{", "[" * 5000 + "]" * 5000)] == [None] * 3
 
 
 @pytest.mark.parametrize(

@@ -193,7 +193,7 @@ class Comparison(Shown):
 
     def explore(self) -> "Explorer":
         """A viewer that sets each episode of `a` beside that of `b`. After a replay, it lists what changed."""
-        source = view("explorer.sources.ComparisonSource")(self, *self._sides, self._view_of_b)
+        source = view("explorer.comparisons.ComparisonSource")(self, *self._sides, self._view_of_b)
         return cast("Explorer", view("explorer.explorer.Explorer")(source))
 
     def __repr__(self) -> str:

@@ -223,7 +223,7 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
 
         It reads 20,000 tasks at a time, or 200 of an infinite taskset.
         """
-        return cast("Explorer", view("explorer.explorer.Explorer")(view("explorer.sources.TaskSource")(self)))
+        return cast("Explorer", view("explorer.explorer.Explorer")(view("explorer.tasks.TaskSource")(self)))
 
     def __iter__(self) -> Iterator[TaskT]:
         # Remembering an endless stream would take endless memory.

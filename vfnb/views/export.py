@@ -27,7 +27,7 @@ from vfnb.support.text import keep_ends
 from vfnb.views import html
 from vfnb.views.cards.run import saved_run_card
 from vfnb.views.explorer.explorer import viewer_html
-from vfnb.views.explorer.sources import RunSource
+from vfnb.views.explorer.runs import RunSource
 from vfnb.views.html import Markup, tag
 from vfnb.views.panel import script_of
 from vfnb.views.plots import Plots

@@ -1,4 +1,4 @@
-/** The explorer's rows, held by column, and how they are filtered and sorted. See sources.py and snapshot.py. */
+/** The explorer's rows, held by column, and how they are filtered and sorted. See source.py and snapshot.py. */
 
 /**
  * @typedef {object} About

@@ -16,7 +16,7 @@ from vfnb.support.text import count, figure, one_line, printable
 from vfnb.views import html
 from vfnb.views.explorer.search import Query
 from vfnb.views.explorer.snapshot import packed, passes, rows_message, snapshot
-from vfnb.views.explorer.sources import Source
+from vfnb.views.explorer.source import Source
 from vfnb.views.html import Markup, tag
 from vfnb.views.panel import Panel, as_of, on_rerun
 from vfnb.views.words import line_end

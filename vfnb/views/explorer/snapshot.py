@@ -20,7 +20,7 @@ from pydantic_core import to_json
 from vfnb.analysis.summary import as_number, t_quantile
 from vfnb.support.jsonable import clean_text, jsonable
 from vfnb.views import html
-from vfnb.views.explorer.sources import Source
+from vfnb.views.explorer.source import Source
 
 _LONGEST_CELL = 100
 _SHARE_OF_ROWS = 0.4
