@@ -33,11 +33,11 @@ _JSON_WIDTH = 72
 _MAYBE_MARKDOWN = re.compile(r"[*`$|]|\\(?:[(\[]|begin)|^ *(?:[#>+~-]|\d+[.)] |   )", re.MULTILINE)
 # Dollars hold maths by Pandoc's rule, and not where they read as prices in a sum, such as `$2*3=$<<6>>`.
 _BLOCK_MATHS = (
-    r"\$\$(?P<block>(?:(?!```).){1,2000}?)\$\$ | \\\[(?P<bracketed>(?:(?!```).){1,2000}?)\\\]"
-    r"| (?P<environment>\\begin\{(?P<name>\w+\*?)\}(?:(?!```).){1,2000}?\\end\{(?P=name)\})"
+    r"\$\$(?P<block>(?:(?!```).){1,2000}?)\$\$ | \\\[(?P<bracketed>(?:(?!```|(?<!\\)\\\[).){1,2000}?)\\\]"
+    r"| (?P<environment>\\begin\{(?P<name>\w+\*?)\}(?:(?!```|\\begin\{(?P=name)).){1,2000}?\\end\{(?P=name)\})"
 )
 _MATHS = re.compile(
-    _BLOCK_MATHS + r"| \\\((?P<inline>.{1,2000}?)\\\)"
+    _BLOCK_MATHS + r"| \\\((?P<inline>(?:(?!\\\().){1,2000}?)\\\)"
     r"| (?<![\w\\])\$(?!\s)(?P<dollars>(?:\\.|[^$\\\n]){1,500})(?<![\s=+*/(-])\$(?![\w<])",
     re.DOTALL | re.VERBOSE,
 )

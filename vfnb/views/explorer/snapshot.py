@@ -25,6 +25,8 @@ from vfnb.views.explorer.source import Source
 _LONGEST_CELL = 100
 _SHARE_OF_ROWS = 0.4
 _ROWS_SAMPLED = 500
+# Replies that repeat themselves compress to nothing, and would take minutes to render and all of a page's memory.
+_MOST_COMPRESSION = 25
 # Rollouts share prompts, tool results and images, which lie too far apart for gzip. So each piece is stored once.
 _PIECE_STARTS = re.compile(r'(?=<div class="vf-(?:msg|text)|<img |</pre>)|(?<=<pre class="vf-raw">\n)')
 _QUANTILES_SENT = 200
@@ -58,17 +60,18 @@ def snapshot(source: Source, most_bytes: int) -> tuple[bytes, bool]:
         first = rows_message(source, kept) | ({} if is_whole else {"version": 0, "headline": source.headline()})
     compressor = zlib.compressobj(wbits=31)
     data = bytearray(compressor.compress(to_json(first)))
-    for line in _document_lines(source, kept):
+    rendered = 0
+    for line, size in _document_lines(source, kept):
         before = compressor.copy()
-        part = compressor.compress(b"\n" + line)
-        if len(data) + len(part) > most_bytes:
+        part, rendered = compressor.compress(b"\n" + line), rendered + size
+        if len(data) + len(part) > most_bytes or rendered > _MOST_COMPRESSION * most_bytes:
             return bytes(data + before.flush()), False
         data += part
     return bytes(data + compressor.flush()), is_whole
 
 
-def _document_lines(source: Source, frame: pd.DataFrame) -> Iterator[bytes]:
-    """A piece is written out the first time, and by its number from then on."""
+def _document_lines(source: Source, frame: pd.DataFrame) -> Iterator[tuple[bytes, int]]:
+    """Each with the length of its HTML. A piece is written out the first time, and by its number from then on."""
     numbers: dict[str, int] = {}
 
     def stored(piece: str) -> str | int:
@@ -80,7 +83,7 @@ def _document_lines(source: Source, frame: pd.DataFrame) -> Iterator[bytes]:
     wanted = (row * source.sides + side for row, side in itertools.product(frame.index.tolist(), range(source.sides)))
     for number, document in source.documents(wanted):
         markup = list(map(stored, _PIECE_STARTS.split(document.markup)))
-        yield to_json([number, markup, [stored(html.escape(text)) for text in document.texts]])
+        yield to_json([number, markup, [stored(html.escape(text)) for text in document.texts]]), len(document.markup)
 
 
 def passes(name: str, column: "pd.Series[Any]", wanted: dict[str, Any]) -> Any:
