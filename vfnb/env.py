@@ -149,6 +149,7 @@ class Env:
         budget: Budget | Mapping[str, float] | None = None,
         executor: Executor | None = None,
         reuse: Run | str | os.PathLike[str] | None = None,
+        tags: Mapping[str, Any] | None = None,
     ) -> Run:
         """Run the model on the tasks, scoring and saving each episode as it ends. Await it, or use `vf.wait`.
 
@@ -166,11 +167,13 @@ class Env:
             executor: Where episodes are made, if not in this process: `vf.Processes`, `vf.Ray` or `vf.Remote`.
             reuse: An earlier run, or its path. After any edit, each episode gets that run's replies for as long as
                 its requests are the same, and pays only from the first that differs.
+            tags: Notes to find the run by in `vf.list_runs`, as in `{"step": 200}`. A resume lays them over the saved
+                ones, and None removes one.
         """
         from vfnb.engine.launch import RunRequest
 
         request = RunRequest(
-            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor, reuse
+            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor, reuse, tags
         )
         return await self._await(request.prepare, progress)
 
@@ -191,6 +194,7 @@ class Env:
         budget: Budget | Mapping[str, float] | None = None,
         executor: Executor | None = None,
         reuse: Run | str | os.PathLike[str] | None = None,
+        tags: Mapping[str, Any] | None = None,
     ) -> Run:
         """As `run`, but in the background: it returns once the tasks are loaded and checked.
 
@@ -200,7 +204,7 @@ class Env:
         from vfnb.engine.launch import RunRequest, warn_of_failure
 
         request = RunRequest(
-            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor, reuse
+            model, n, rollouts, concurrency, sampling, name, output_dir, resume, retries, budget, executor, reuse, tags
         )
         launch, is_new = request.prepare_in_background(self._env_spec(), as_taskset(self.tasks))
         run = self._open(launch, progress and is_new, in_background=True)

@@ -11,6 +11,7 @@ OUTCOME = "reply turns input_tokens output_tokens seconds stop_condition truncat
 SIGNALS = "status reward reward_number reward_brief metric_length"
 SUMMARY = "mean stderr low high tasks scored unscored failed dropped"
 LISTING = "name created env model state episodes planned mean stderr scored unscored failed dropped path"
+LISTING += " tags system_prompt cost"
 RUN_FRAMES = {
     "episodes": f"episode_id task_idx task_key rollout {SIGNALS} prompt {OUTCOME} answer level",
     "traces": f"{OWNER} trainable episode_status {SIGNALS} {OUTCOME}",

@@ -11,9 +11,11 @@ from vfnb.analysis.outcomes import Measure, planned_episodes, repeats_of
 from vfnb.analysis.summary import summarise
 from vfnb.records.errors import VfnbError, VfnbWarning
 from vfnb.records.trace import STATUSES
+from vfnb.store.journal import Spending
 from vfnb.store.saved_run import SavedRun, runs_under
 
 _RUNS = ["name", "created", "env", "model", "state", "episodes", "planned", "mean", "stderr", *STATUSES, "path"]
+_RUNS += ["tags", "system_prompt", "cost"]
 
 
 def list_runs(folder: str | os.PathLike[str]) -> pd.DataFrame:
@@ -43,6 +45,9 @@ def _describe(run: SavedRun, name: str) -> dict[str, Any]:
         "stderr": summary.stderr,
         **counts,
         "path": str(run.path),
+        "tags": manifest.tags,
+        "system_prompt": settings.get("env", {}).get("system_prompt"),
+        "cost": Spending.of(run).total().whole_cost,
         "repeats": repeats_of(run),
         "unscored_repeats": summary.unscored_repeats,
     }

@@ -66,7 +66,7 @@ from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter, refuse_if_foreign, run_path
 from vfnb.support.concurrency import in_thread
 from vfnb.support.jsonable import jsonable
-from vfnb.support.keys import redact
+from vfnb.support.keys import redact, without_keys
 from vfnb.support.text import count, short_path
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
@@ -158,6 +158,7 @@ class Launch:
     def __init__(
         self, source: EpisodeSource, concurrency: int, writer: RunWriter, journal: Journal, *, supersedes: bool
     ) -> None:
+        self.source, self.manifest = source, writer.manifest
         self.scheduler = Scheduler(source, concurrency)
         self.scheduler.subscribers += [Recorder(writer, journal, supersedes), warn_of_notices, self._explain_stall]
         self.saved = SavedRun(writer.path, writer.manifest, writer.unsaved)
@@ -195,6 +196,23 @@ async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Laun
     return ready.result()
 
 
+def checked_tags(tags: object) -> dict[str, Any]:
+    """The tags as they are saved, which is without any key."""
+    if tags is None:
+        return {}
+    if not (isinstance(tags, Mapping) and all(isinstance(name, str) for name in tags)):
+        raise ConfigError(f'tags must be a dict of names and values, as in {{"step": 200}}, not {type(tags).__name__}.')
+
+    def as_saved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {without_keys(name): as_saved(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [as_saved(item) for item in value]
+        return without_keys(value) if isinstance(value, str) else value
+
+    return dict(as_saved(jsonable(tags)))
+
+
 @dataclass
 class RunRequest:
     """The arguments of `Env.run`, checked."""
@@ -211,6 +229,7 @@ class RunRequest:
     budget: Any
     executor: Executor | None = None
     reuse: Any = None
+    tags: Any = None
     by_command: bool = field(default=False, kw_only=True)
     """Whether the Env is just what its config makes. In Python it may have been changed after it was loaded."""
 
@@ -226,6 +245,7 @@ class RunRequest:
                 f"not {self.executor!r}."
             )
         self.reuse = None if self.reuse is None else SavedRun.of(self.reuse)
+        self.tags = checked_tags(self.tags)
         self.n = None if self.n is None else whole_number(self.n, "n", least=1)
         self.rollouts = whole_number(self.rollouts, "rollouts", least=1)
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
@@ -242,6 +262,7 @@ class RunRequest:
         wanted = prepared.config, [slot for _, slot in prepared.plan]
         launch, running = _in_background.get(prepared.path, (None, None))
         if launch and running == wanted:
+            self._tag(launch.manifest)
             return launch, False
         if launch:
             raise StorageError(
@@ -302,6 +323,7 @@ class RunRequest:
             reused = self._reused_run(prepared, manifest, found)
             manifest.caveats = list(dict.fromkeys([*manifest.caveats, *found.caveats, *found.moves]))
             manifest.versions |= context.versions.aliases
+            self._tag(manifest)
             fresh: dict[str, Any] = {"name": writer.path.name, "state": "running", "error": None, "notes": []}
             fresh |= {"planned": len(prepared.plan), "is_resumed": bool(manifest.source)}
             settings = prepared.config | {RECORD: with_unselected_hooks(before, prepared.config[RECORD])}
@@ -317,6 +339,9 @@ class RunRequest:
         for text in [*found.moves, *found.notes]:
             launch.scheduler.notify(text, is_warning=False)
         return launch
+
+    def _tag(self, manifest: layout.Manifest) -> None:
+        manifest.tags = {name: value for name, value in (manifest.tags | self.tags).items() if value is not None}
 
     def _reused_run(self, prepared: PreparedRun, manifest: layout.Manifest, found: ResumeState) -> ReusedRun | None:
         """The run that `reuse` names, or else that an earlier start drew on. What is to be said goes in `found`."""

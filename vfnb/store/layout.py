@@ -29,6 +29,8 @@ RESULTS = "results.jsonl"
 """A validation's verdicts, and the rows of a run by verifiers 0.1."""
 LOCK = ".lock"
 SEARCH_JOURNAL = "search.json"
+SWEEP = ".sweep"
+"""An empty file that marks a sweep's folder, which holds a run for each cell."""
 VALIDATION_SETTINGS = "configs/resolved/validate.json"
 
 RunState = Literal["running", "finished", "stopped", "failed"]
@@ -51,6 +53,8 @@ class Manifest(BaseModel):
     """Whether `Env.run` has gone on with what began as a replay."""
     reuse: str | None = None
     """The path, from this run's folder, of the run whose replies it reuses."""
+    tags: dict[str, Any] = Field(default_factory=dict)
+    """The user's notes. They are no settings, so a resume never compares them."""
     created: float = Field(default_factory=time.time)
     state: RunState = "running"
     """A killed process leaves `running` behind."""
