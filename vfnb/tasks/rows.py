@@ -47,7 +47,9 @@ _STEP = re.compile(r"\.(\w+)|\[['\"]?([^\]]+?)['\"]?\]")
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "input", "messages")
 FRAME_COLUMNS = ["task_idx", "task_key", "prompt"]
-"""The first columns of `Taskset.to_frame`."""
+"""The first columns of `Taskset.to_frame`, and of a file from `Taskset.save`."""
+LITERAL = "__python_literal__"
+"""In such a file, the one key of an object that stands for a value which JSON lacks, such as a tuple."""
 
 Row = Mapping[Any, Any]
 PromptSource = str | Callable[[Row], Any] | None
@@ -163,6 +165,20 @@ def _read_image_files(value: Any) -> Any:
         return value | {"bytes": Path(path).read_bytes()}
     except OSError as error:
         raise ConfigError(f"the image {path!r} cannot be read ({error.strerror}). Give a local file.") from None
+
+
+def is_literal(value: Any) -> bool:
+    return type(value) is dict and value.keys() == {LITERAL}
+
+
+def _read_literal(value: Any) -> Any:
+    """Nothing is executed."""
+    if not is_literal(value):
+        return value
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if len(value[LITERAL]) <= _LONGEST_REPR:
+            return ast.literal_eval(value[LITERAL])
+    raise ConfigError(f"a {LITERAL} must be a Python literal of at most {_LONGEST_REPR:,} characters. Use a list.")
 
 
 def _identity(image: Any) -> str:
@@ -320,7 +336,7 @@ class RowLayout:
 
     def _values(self, row: Row) -> dict[str, Any]:
         if self._holds_tasks:
-            row = {column: value for column, value in row.items() if column not in FRAME_COLUMNS[:2]}
+            row = {column: _read_literal(value) for column, value in row.items() if column not in FRAME_COLUMNS[:2]}
         may_hold_images = any(is_content_image(value) or type(value) in (list, tuple, dict) for value in row.values())
         if may_hold_images:
             row = {column: _read_image_files(value) for column, value in row.items()}

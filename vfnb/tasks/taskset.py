@@ -218,6 +218,16 @@ class Taskset(Shown, Generic[TaskT, ConfigT]):
         columns = {name: [row.get(name) for row in rows] for name in names}
         return pd.DataFrame({name: pd.Series(values, dtype=_dtype(values)) for name, values in columns.items()})
 
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the tasks to a .jsonl or .jsonl.gz file, from which `from_file` gives the same data and keys.
+
+        A Task's class is not saved. What would not come back the same is refused, and the file is left as it was.
+        """
+        from vfnb.tasks.saving import save_tasks
+
+        self._require_end("Saving")
+        return save_tasks(list(self), path, Taskset.from_file)
+
     def explore(self) -> "Explorer":
         """A viewer to filter, search and read the tasks, with their lengths, fields and duplicates at a glance.
 
