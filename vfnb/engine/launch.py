@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from vfnb.engine.budget import Budget, BudgetKeeper
 from vfnb.engine.journal import Journal, saved_replies
@@ -51,6 +51,7 @@ from vfnb.records.errors import (
     EndpointError,
     Error,
     ProviderError,
+    ResumeError,
     StorageError,
     VfnbError,
     VfnbWarning,
@@ -174,7 +175,16 @@ class Launch:
 
     def discard(self) -> None:
         for subscriber in self.scheduler.subscribers:
-            subscriber(RunEnded("stopped"))
+            subscriber(RunEnded("stopped" if self.scheduler.unstarted else "finished"))
+
+
+class Discardable(Protocol):
+    """What holds locked folders until it is run or discarded."""
+
+    def discard(self) -> None: ...
+
+
+Ready = TypeVar("Ready", bound=Discardable)
 
 
 def open_journal(writer: RunWriter) -> Journal:
@@ -183,10 +193,10 @@ def open_journal(writer: RunWriter) -> Journal:
         return Journal(writer.path, Spending.of(SavedRun(writer.path, writer.manifest)))
 
 
-async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Launch:
+async def prepare_off_loop(prepare: Callable[[threading.Event], Ready]) -> Ready:
     """Loading tasks or reading a large run can take minutes, and an interrupt must not wait for it."""
     abandoned = threading.Event()
-    ready: concurrent.futures.Future[Launch] = concurrent.futures.Future()
+    ready: concurrent.futures.Future[Ready] = concurrent.futures.Future()
     try:
         await in_thread(lambda: ready.set_result(prepare(abandoned)))
     except asyncio.CancelledError:
@@ -282,6 +292,8 @@ class RunRequest:
     def resolve(self, env_spec: EnvSpec, taskset: Taskset, abandoned: threading.Event) -> PreparedRun:
         """Check all that can be checked without touching the disk."""
         path = run_path(self.output_dir, self.name, env_spec.name, self.model.name.rpartition("/")[2])
+        if os.path.exists(path / layout.SWEEP):
+            raise ResumeError(f"{path} holds a sweep. Give the run another name.")
         if self.resume:
             adopt_versions(path)
         context = RunContext(env_spec.for_taskset(taskset), self.model, self.sampling)
@@ -440,38 +452,38 @@ class NewEpisodes(EpisodeSource):
         self._rescorer = self.runner if self.runner.can_rescore else LocalRunner(self.prepared)
         self.reused = list(self.found.reused.values())
         self.owed = len(self.plan) - len(self.reused)
-        self._to_play = self.owed - len(self.found.to_rescore)
+        self.to_play = self.owed - len(self.found.to_rescore)
         self._saved_before = len(self.reused) + len(self.found.to_rescore)
         self._breakers: defaultdict[Model, Breaker] = defaultdict(Breaker)
         self._judge_breaker = JudgeBreaker()
         self._replies: Counter[str] = Counter()
         self._failed = 0
         self._finished = 0
-        self._how_to_resume = f"run again with name={self.prepared.path.name!r} and resume=True"
+        self.how_to_resume = f"run again with name={self.prepared.path.name!r} and resume=True"
 
     @contextlib.asynccontextmanager
     async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
         self._scheduler = scheduler
         if self.budget:
-            keeper = functools.partial(BudgetKeeper, self.budget, self.journal, scheduler, self._how_to_resume)
+            keeper = functools.partial(BudgetKeeper, self.budget, self.journal, scheduler, self.how_to_resume)
             self._keepers = {True: keeper(knows_earlier=True), False: keeper(may_be_free=not self.found.has_judges)}
             self.journal.on_close = self._count
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             stack.callback(self._say_what_went_wrong)
             if self.found.to_rescore and self._rescorer is not self.runner:
                 await self._rescorer.open(stack, scheduler.notify, to_play=False)
-            if self._to_play or (self.owed and self._rescorer is self.runner):
-                await self.runner.open(stack, scheduler.notify, to_play=self._to_play > 0)
+            if self.to_play or (self.owed and self._rescorer is self.runner):
+                await self.runner.open(stack, scheduler.notify, to_play=self.to_play > 0)
             yield stack.enter_context(contextlib.closing(self._work()))
 
     def admits(self, in_flight: int) -> bool:
         # Those that are only to be scored again come first.
-        return not self._keepers or self._keepers[self._scheduler.unstarted <= self._to_play].admits(in_flight)
+        return not self._keepers or self._keepers[self._scheduler.unstarted <= self.to_play].admits(in_flight)
 
     def review(self, episode: Episode) -> bool:
         # An episode that an earlier start scored shows that its judges answer.
         if not self.reused and (refusal := self._judge_breaker.check(episode)) and self._scheduler.unstarted:
-            way_on = f"The policy's replies are saved; mend the judge, and {self._how_to_resume}."
+            way_on = f"The policy's replies are saved; mend the judge, and {self.how_to_resume}."
             self._scheduler.halt(EndpointError(f"{refusal} {way_on}", refusal.status_code), None)
         if slot_of(episode) in self.found.to_rescore:
             return True
@@ -489,7 +501,7 @@ class NewEpisodes(EpisodeSource):
         fatal = self.runner.fatal
         if fatal is None:
             return True
-        way_on = f" Finished episodes are saved; {self._how_to_resume}." if self.reused or self._finished else ""
+        way_on = f" Finished episodes are saved; {self.how_to_resume}." if self.reused or self._finished else ""
         patience = None if fatal.status_code in _STILL_ANSWERING else _PATIENCE_WITH_A_DEAD_ENDPOINT
         self._scheduler.halt(EndpointError(f"{fatal}{way_on}", fatal.status_code), patience)
         # Only the endpoint is at fault, so an episode that it never spoke in is simply still owed.
@@ -536,7 +548,7 @@ class NewEpisodes(EpisodeSource):
             change = f"{what}, which the {in_words(key)} reads, changed during the run. Unless it did that itself,"
             if kind in ("reward", "metric"):
                 self.manifest.edits[key] = self.manifest.edits.get(key, 0) + 1
-                text = f"{change} its scores come from two versions. To score them all again, {self._how_to_resume}."
+                text = f"{change} its scores come from two versions. To score them all again, {self.how_to_resume}."
             else:
                 text = f"{change} the episodes come from two versions. Run under another name with reuse= to be sure."
                 self.manifest.caveats.append(text)

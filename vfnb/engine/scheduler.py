@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import contextlib
+import contextvars
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -28,7 +29,7 @@ SCORING_GRACE_SECONDS = 0.2
 _CANCEL_SECONDS = 0.3
 _STOP_SECONDS = 5.0
 # Started all at once, a thousand episodes would move in step: the CPU busy while no request is out, then idle.
-_STARTS_PER_TURN = 16
+STARTS_PER_TURN = 16
 _OBJECTS_PER_EPISODE = 750
 
 Work = tuple[Episode, Awaitable[bytes | None]]
@@ -123,7 +124,10 @@ class Scheduler:
         self.ended = threading.Event()
         self.concurrency = concurrency
         self.is_in_background = False
+        self.dispatch: Callable[[], None] | None = None
+        """For schedulers that share limits: it is called when an episode could start, and chooses by `start_next`."""
         self._source = source
+        self._context: contextvars.Context | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._driver: asyncio.Task[None] | None = None
         self._work: Iterator[Work] = iter(())
@@ -197,6 +201,24 @@ class Scheduler:
     def has_failed(self) -> bool:
         return self._error is not None
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether its source has opened, and the run has not ended."""
+        return self._context is not None
+
+    @property
+    def has_more(self) -> bool:
+        """Whether it is still to start an episode."""
+        return bool(self.unstarted) and not (self._halted or self._stopping)
+
+    def start_next(self) -> None:
+        """For `dispatch`. The episode gets its own run's context variables, whichever run's callback this is in."""
+        assert self._context
+        try:
+            self._context.run(self._start)
+        except Exception as error:
+            self.halt(error)
+
     def halt(self, error: Exception | None = None, patience: float | None = None) -> None:
         """Start no more episodes. Those in flight get `patience` seconds, or as long as they need."""
         if not self._halted or (error and not self._error):
@@ -205,6 +227,8 @@ class Scheduler:
             self._deadline = None if patience is None else time.monotonic() + patience
             if error and patience is None and self.in_flight:
                 self.notify("Stopping once the episodes in flight have ended.", is_warning=False)
+            if self.dispatch and self.is_ready:
+                self._end_if_idle()
 
     def notify(self, text: str, is_warning: bool = True) -> None:
         if text not in self._notices:
@@ -224,6 +248,7 @@ class Scheduler:
         try:
             async with self._source.serving(self) as self._work:
                 try:
+                    self._context = contextvars.copy_context()
                     self._fill()
                     await self._idle.wait()
                 finally:
@@ -234,26 +259,33 @@ class Scheduler:
     def _fill(self) -> None:
         self._ramp = None
         try:
-            for _ in range(_STARTS_PER_TURN):
-                if not self._may_start():
-                    break
-                episode, work = next(self._work)
-                self.unstarted -= 1
-                task = asyncio.ensure_future(work)
-                self.in_flight[task] = episode
-                task.add_done_callback(self._on_done)
-                self._publish(EpisodeStarted(episode))
+            if self.dispatch:
+                self.dispatch()
             else:
-                self._ramp = asyncio.get_running_loop().call_soon(self._fill)
+                self._start_some()
         except Exception as error:
             self.halt(error)
-        if not self.in_flight and not self._stopping:
-            self._idle.set()
+        self._end_if_idle()
 
-    def _may_start(self) -> bool:
-        if self._halted or self._stopping or not self.unstarted:
-            return False
-        return len(self.in_flight) < self.concurrency and self._source.admits(len(self.in_flight))
+    def _start_some(self) -> None:
+        for _ in range(STARTS_PER_TURN):
+            in_flight = len(self.in_flight)
+            if not (in_flight < self.concurrency and self.has_more and self._source.admits(in_flight)):
+                return
+            self._start()
+        self._ramp = asyncio.get_running_loop().call_soon(self._fill)
+
+    def _start(self) -> None:
+        episode, work = next(self._work)
+        self.unstarted -= 1
+        task = asyncio.ensure_future(work)
+        self.in_flight[task] = episode
+        task.add_done_callback(self._on_done)
+        self._publish(EpisodeStarted(episode))
+
+    def _end_if_idle(self) -> None:
+        if not (self.in_flight or self._stopping or (self.dispatch and self.has_more)):
+            self._idle.set()
 
     def _on_done(self, task: asyncio.Future[bytes | None]) -> None:
         error = None if task.cancelled() else task.exception()
@@ -294,7 +326,7 @@ class Scheduler:
             except Exception as raised:
                 self._error, ending = raised, RunEnded("failed", raised)
         # A Run keeps its scheduler, and must not keep the plan alive with it.
-        self.subscribers = []
+        self.subscribers, self.dispatch, self._context = [], None, None
         del self._source
         self.ended.set()
 

@@ -1,6 +1,7 @@
 """A run's calls to one model: the backend that makes them, and their throttling, retries and records."""
 
 import asyncio
+import contextlib
 import inspect
 import math
 import random
@@ -262,6 +263,43 @@ class Throttle:
         self._limit = max(1.0, min(self._limit, self._in_flight + 1.0) - 1)
 
 
+class EndpointLimit:
+    """The calls in flight and the pace that several runs share at one endpoint."""
+
+    def __init__(self, most: int) -> None:
+        self.places, self.queue = asyncio.Semaphore(most), asyncio.Lock()
+        self.pace: Pace | None = None
+
+    def keep_to(self, pace: Pace | None) -> None:
+        """The slowest pace of the endpoint's models holds for all of them."""
+        if pace and (self.pace is None or pace.interval > self.pace.interval):
+            self.pace = pace
+
+
+class SharedThrottle(Throttle):
+    """A Throttle that also keeps to its endpoint's limit. 429s stay its own, since providers count them by model."""
+
+    def __init__(self, pace: Pace | None, shared: EndpointLimit) -> None:
+        shared.keep_to(pace)
+        super().__init__(None if pace is shared.pace else pace)
+        self._shared = shared
+
+    async def acquire(self) -> None:
+        await super().acquire()
+        with contextlib.ExitStack() as if_cancelled:
+            if_cancelled.callback(super().release)
+            await self._shared.places.acquire()
+            if_cancelled.callback(self._shared.places.release)
+            if self._shared.pace:
+                async with self._shared.queue:
+                    await self._shared.pace.turn()
+            if_cancelled.pop_all()
+
+    def release(self) -> None:
+        self._shared.places.release()
+        super().release()
+
+
 class Connection:
     """A backend with throttling, retries and a record of each attempt. It belongs to one event loop.
 
@@ -269,7 +307,13 @@ class Connection:
     """
 
     def __init__(
-        self, name: str, backend: Backend, retries: RetryConfig, prices: Prices | None, pace: Pace | None
+        self,
+        name: str,
+        backend: Backend,
+        retries: RetryConfig,
+        prices: Prices | None,
+        pace: Pace | None,
+        limit: EndpointLimit | None = None,
     ) -> None:
         self.name = self.identity = name
         self.backend = backend
@@ -277,7 +321,7 @@ class Connection:
         self.fatal: EndpointError | None = None
         self._retries = retries
         self._prices = prices
-        self._throttle = Throttle(pace)
+        self._throttle = SharedThrottle(pace, limit) if limit else Throttle(pace)
 
     async def complete(
         self, request: Request, calls: list[ModelCall], conversation: Conversation = NO_CONVERSATION

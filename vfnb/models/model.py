@@ -6,7 +6,7 @@ import copy
 import functools
 import hashlib
 import os
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -14,7 +14,7 @@ from typing import Any, Self, get_args
 from urllib.parse import urlsplit
 
 from vfnb.models.address import Address, public_url
-from vfnb.models.connection import Backend, Connection, FunctionBackend, Pace, Prices, parameter_names
+from vfnb.models.connection import Backend, Connection, EndpointLimit, FunctionBackend, Pace, Prices, parameter_names
 from vfnb.models.dialects import DialectName, client_class
 from vfnb.models.dialects.base import OPENAI
 from vfnb.records.config import RetryConfig, as_config, merge_sampling
@@ -256,13 +256,63 @@ def renamed_model(model: Model, name: str) -> Model:
     return other
 
 
+def url_of(model: Model) -> str | None:
+    """Where a model is served, without credentials or query. A factory is asked for a client, to find that out."""
+    spec = spec_of(model)
+    if spec.kind != "endpoint":
+        return None
+    if spec.client is None:
+        return public_url(spec.address.url())
+    client = spec.client() if callable(spec.client) else spec.client
+    return public_url(str(getattr(client, "base_url", "")))
+
+
+def with_pace(model: Model, pace: Pace | None) -> Model:
+    other = copy.copy(model)
+    other._spec = replace(spec_of(model), pace=pace)
+    return other
+
+
+class EndpointLimits:
+    """A limit for each endpoint, shared by all the connections that one loop opens inside `applied`."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._limits = most, dict[str, EndpointLimit]()
+        self.loop = asyncio.get_running_loop()
+
+    def at(self, url: str | None) -> EndpointLimit:
+        """A model with no URL gets a limit of its own."""
+        limit = EndpointLimit(self._most)
+        # A server's dialects differ in whether their base URL has the version.
+        return limit if url is None else self._limits.setdefault(url.lower().removesuffix("/v1"), limit)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        token = _limits.set(self)
+        try:
+            yield
+        finally:
+            _limits.reset(token)
+
+
+_limits: ContextVar[EndpointLimits | None] = ContextVar("endpoint_limits", default=None)
+
+
+def _limit_for(model: Model) -> EndpointLimit | None:
+    limits = _limits.get()
+    # A sync reward may call a judge through vf.wait, which is another loop.
+    if limits and limits.loop is asyncio.get_running_loop() and (url := url_of(model)):
+        return limits.at(url)
+    return None
+
+
 @contextlib.asynccontextmanager
 async def open_connection(model: Model, tools: Sequence[Tool], sampling: dict[str, Any]) -> AsyncIterator[Connection]:
     """Connections belong to a loop, so each run opens its own."""
     spec = spec_of(model)
     async with contextlib.aclosing(_new_backend(model.name, spec)) as backend:
         await backend.open(tools, sampling)
-        connection = Connection(model.name, backend, spec.retries, spec.prices, spec.pace)
+        connection = Connection(model.name, backend, spec.retries, spec.prices, spec.pace, _limit_for(model))
         connection.identity = model_digest(describe_model(model))
         yield connection
 

@@ -253,11 +253,11 @@ def _saved_in(path: Path | None) -> str:
 class NotebookRenderer:
     """A live card, which turns into static HTML when the work ends.
 
-    With no `stop` there is no Stop button, and it says to interrupt, then `hint`. If the cell's value is a Run of
-    `result`, the last card shrinks to a line.
+    With no `stop` there is no Stop button, and it says to interrupt, then `hint`. If the cell's value is `result`, or
+    a Run of it, the last card shrinks to a line.
     """
 
-    def __init__(self, name: str, stop: Callable[[], None] | None, hint: str, result: SavedRun | None) -> None:
+    def __init__(self, name: str, stop: Callable[[], None] | None, hint: str, result: object) -> None:
         self._result, self._saved_at = result, -_SAVE_SECONDS
         self._advice = None if stop else tag("div.dim", f"To stop, interrupt the kernel (■). {hint}")
         self._panel = Panel("progress", {"stop": stop} if stop else {})
@@ -326,10 +326,10 @@ def guarded(work: str, make: Callable[[], Callable[P, None]]) -> Callable[P, Non
     """The display that `make` gives, with its faults kept away from the work that it shows. The first is a warning."""
     has_failed = False
 
-    def attempt(action: Callable[..., Any], *arguments: Any) -> Any:
+    def attempt(action: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         nonlocal has_failed
         try:
-            return action(*arguments)
+            return action(*arguments, **options)
         except Exception as error:
             if not has_failed:
                 has_failed = True
@@ -337,21 +337,25 @@ def guarded(work: str, make: Callable[[], Callable[P, None]]) -> Callable[P, Non
                 with contextlib.suppress(Exception):
                     warnings.warn(text, VfnbWarning, stacklevel=2)
 
-    return functools.partial(attempt, attempt(make) or (lambda *_: None))
+    return functools.partial(attempt, attempt(make) or (lambda *_, **__: None))
 
 
 def plain_renderer(
-    name: str, stop: Callable[[], None] | None = None, hint: str = "", result: SavedRun | None = None
+    name: str, stop: Callable[[], None] | None = None, hint: str = "", result: object = None
 ) -> Renderer:
     return NotebookRenderer(name, stop, hint, result) if kernel_version() else BarRenderer()
 
 
+def clicks_arrive() -> bool:
+    """Whether a click on Stop reaches the kernel while this task is awaited."""
+    return (kernel_version() or ()) >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get()
+
+
 def show_progress(launch: Launch, *, in_background: bool) -> None:
     """Show a run, in a notebook with a Stop button if a click can reach the kernel."""
-    clicks_arrive = (kernel_version() or ()) >= _CLICKS_ARRIVE_DURING_AWAIT and not caller_is_blocked.get()
 
     def make() -> RunProgress:
-        stop = launch.scheduler.stop if in_background or clicks_arrive else None
+        stop = launch.scheduler.stop if in_background or clicks_arrive() else None
         hint, result = "Finished episodes stay in env.last_run.", None if in_background else launch.saved
         renderer = plain_renderer(title_of(launch.saved), stop, hint, result)
         if in_background and isinstance(renderer, NotebookRenderer):
