@@ -7,12 +7,14 @@ import socket
 from collections import Counter
 from pathlib import Path
 
+import ipykernel
 import matplotlib.pyplot as plt
 import pytest
 
 import vfnb as vf
 from tests.endpoint import completion, question_in, refusal, solve, sums, tool_call
-from tests.support import cell, correct, files_in, run_python, says, soon
+from tests.kernel import Kernel
+from tests.support import cell, correct, files_in, run_python, says, soon, until
 from vfnb.models.connection import Pace
 
 PRICES = {"input": 1000, "output": 2000}
@@ -151,10 +153,12 @@ async def test_an_edited_tool_is_refused_before_any_call_and_reuse_keeps_what_st
     assert len(endpoint.bodies) == 6 and result.table.tokens_per_episode[0] == 30
 
 
-async def test_a_tool_that_counts_its_calls_is_no_edit(serve):
-    source = 'calls = [0]\ndef hint():\n    "A hint."\n    calls[0] += 1\n    return "ok"'
-    tool, endpoint = cell(source)["hint"], serve(with_tool)
-    envs = {"short": sums_env(1, tools=[tool]), "long": sums_env(12, tools=[tool])}
+async def test_tools_that_count_their_calls_are_no_edit(serve):
+    source = 'def hint():\n    "A hint."\n    calls[0] += 1\n    return {!r}'
+    namespace, endpoint = cell("calls = [0]"), serve(with_tool)
+    first, second = (cell(source.format(text), namespace)["hint"] for text in ("first", "second"))
+    envs = {"short": sums_env(1, tools=[first]), "long": sums_env(12, tools=[second])}
+    namespace.pop("hint")
     for _ in range(2):
         await sweep(envs, at(endpoint, "a", "b"), concurrency=1)
     assert len(endpoint.bodies) == 52
@@ -326,6 +330,19 @@ async def test_an_interrupt_loses_no_reply_and_the_next_start_buys_none_again(se
     assert list((await sweep(env, at(endpoint, "a", "b"))).table.scored) == [3, 3] and len(answered) == 12
 
 
+@pytest.mark.parametrize("turns", range(3))
+async def test_an_interrupt_as_the_display_appears_leaves_no_folder_locked(monkeypatch, turns):
+    def interrupt(left):
+        asyncio.get_running_loop().call_soon(*((interrupt, left - 1) if left else (running.cancel,)))
+
+    monkeypatch.setattr("vfnb.sweeps.running.plain_renderer", lambda *_: interrupt(turns) or (lambda progress: None))
+    running = asyncio.ensure_future(vf.sweep(sums_env(), says("1"), system_prompt=["a", "b"]))
+    with pytest.raises(asyncio.CancelledError):
+        await running
+    assert set(vf.list_runs().state) == {"stopped"}
+    assert list((await sweep(sums_env(), says("1"), system_prompt=["a", "b"])).table.scored) == [4, 4]
+
+
 async def test_a_cell_that_ends_does_not_close_what_the_others_flow_uses(serve):
     class Connected(vf.Flow):
         def start(self):
@@ -364,6 +381,7 @@ async def test_what_is_left_out_or_unknown_shows_and_text_stays_text(serve):
     assert (list(table.unscored), list(table.paired)) == ([0, 2, 0], [4, 2, 4])
     assert (table.bound_low[1], table.bound_high[1], table.difference_bound_low[1]) == (0.25, 0.75, -0.5)
     assert table.cost.isna().all() and table.input_tokens.isna().tolist() == [False, False, True]
+    assert table.error.notna().tolist() == [False, True, False]
     card = result._repr_html_()
     assert "2 unscored" in card and "unknown" in card and "&lt;b&gt;$a$" in card
     ax = result.plot()
@@ -402,6 +420,32 @@ def test_a_script_runs_it_through_wait_and_a_second_process_pays_nothing(serve):
         """)
         assert done.stdout == "set()\n" and done.stderr.count("Sweep sweep, finished") == 1
     assert len(endpoint.bodies) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["stop", "interrupt"])
+def test_in_a_kernel_one_card_shows_all_cells_and_can_end_them(serve, tmp_path, how):
+    if how == "stop" and ipykernel.version_info < (7, 4):
+        pytest.skip("a click reaches the kernel during an await only from ipykernel 7.4")
+    endpoint, kernel = serve(slowly(600)), Kernel(tmp_path)
+    try:
+        running = kernel.send(f"""
+            import vfnb as vf
+            env = vf.Env(["q", "r"], rewards=[lambda reply: 1])
+            result = await vf.sweep(env, [vf.Model(name, base_url={endpoint.url!r}) for name in "ab"])
+        """)
+        until(lambda: endpoint.in_flight == 4)
+        if how == "stop":
+            (panel,) = kernel.panels("stop")
+            kernel.tell(panel, "stop")
+        else:
+            kernel.manager.interrupt_kernel()
+        output = kernel.collect(running)
+        assert ("run the sweep again" in output.error) == (how == "interrupt")
+        assert "Sweep sweep, stopped" in str(output.of_type("update_display_data"))
+        assert kernel.value("list(vf.list_runs().state)") == "['stopped', 'stopped']"
+    finally:
+        kernel.close()
 
 
 @pytest.mark.slow

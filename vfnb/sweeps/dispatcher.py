@@ -8,6 +8,7 @@ from vfnb.engine.launch import warn_of_notices
 from vfnb.engine.scheduler import STARTS_PER_TURN, Event, Notice, Subscriber
 from vfnb.models.connection import EndpointLimit
 from vfnb.records.errors import ProviderError
+from vfnb.support.concurrency import cells_run
 from vfnb.support.text import count
 from vfnb.sweeps.budget import SweepBudget
 from vfnb.sweeps.launch import CellRun, SweepLaunch, naming
@@ -35,14 +36,22 @@ class Dispatcher:
 
     async def run(self) -> None:
         """Returns when every cell has ended. It raises only what kept a cell from opening, before any call."""
-        await asyncio.gather(*map(self._run_cell, self._runs), return_exceptions=True)
+        notebook_cells = cells_run()
+        try:
+            await asyncio.gather(*map(self._run_cell, self._runs), return_exceptions=True)
+        finally:
+            # An interrupt may cancel a cell before its first step, with its folder still locked.
+            for run in self._runs:
+                if not run.scheduler.ended.is_set():
+                    run.launch.discard()
         if self._refusal:
             run, error = self._refusal
             with naming(run.labels, run.launch.saved.path):
                 raise error
-        # Cells that ended later have gone on changing the counters and caches of the code that they share.
-        for run in {run.labels.env: run for run in self._runs}.values():
-            run.source.context.versions.end()
+        if notebook_cells is not None and notebook_cells == cells_run():
+            # The user has waited, so what changed since a cell ended is the other cells' counters and caches.
+            for run in {run.labels.env: run for run in self._runs}.values():
+                run.source.context.versions.end(is_own=True)
         if failed := [run for run in self._runs if run.scheduler.has_failed]:
             first = f"{failed[0].labels}: {failed[0].launch.manifest.error}"
             warn_of_notices(Notice(f"{len(failed):,} of {count(len(self._runs), 'cell')} failed. {first}"))

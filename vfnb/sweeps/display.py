@@ -5,16 +5,17 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from vfnb.analysis.comparison import caution_of, signed
+from vfnb.analysis.comparison import Comparison, caution_of, signed
 from vfnb.analysis.overview import Overview
 from vfnb.analysis.summary import bounds_in_words, interval_in_words
 from vfnb.engine.scheduler import EpisodeEnded, Event, Notice, RunEnded, RunStarted
 from vfnb.records.calls import Spent
 from vfnb.records.trace import STATUSES
+from vfnb.store.layout import RunState
 from vfnb.support.text import count, figure, one_line, printable, short_path
 from vfnb.sweeps.grid import Labels
 from vfnb.sweeps.launch import HOW_TO_RESUME, CellRun, SweepLaunch
-from vfnb.sweeps.results import CellResult, has_token_counts, state_of
+from vfnb.sweeps.results import CellResult, has_token_counts
 from vfnb.views import html
 from vfnb.views.cards.run import savings
 from vfnb.views.html import Markup, tag
@@ -28,8 +29,7 @@ _NOTES_SHOWN = 6
 
 def short_labels(texts: Iterable[str | None]) -> dict[str | None, str]:
     """A short form of each text. Long prompts often differ only near their ends, and must still be told apart."""
-    distinct = list(dict.fromkeys(texts))
-    given = [text for text in distinct if text]
+    given = list(dict.fromkeys(filter(None, texts)))
     short = {text: one_line(text, _LABEL_WIDTH) for text in given}
     if len(set(short.values())) < len(given):
         first, last = min(given), max(given)
@@ -38,24 +38,23 @@ def short_labels(texts: Iterable[str | None]) -> dict[str | None, str]:
         short = {text: "…" * bool(start) + one_line(text[start:], _LABEL_WIDTH) for text in given}
     if len(set(short.values())) < len(given):
         short = {text: f"{number}: {short[text]}" for number, text in enumerate(given, 1)}
-    return {text: short[text] if text else "default" if text is None else "none" for text in distinct}
+    return dict(short.items())
 
 
-def label_columns(labels: Sequence[Labels]) -> dict[str, list[str]]:
-    """The labels in which the cells differ, by heading. A lone cell has its model."""
-    columns = {}
-    for name, values in zip(Labels._fields, zip(*labels, strict=True), strict=True):
-        texts = [value or None for value in values] if name == "sampling" else values
-        if len(set(texts)) > 1 or (name == "model" and len(set(labels)) == 1):
-            short = short_labels(texts)
-            columns[name.replace("_", " ")] = [short[text] for text in texts]
-    return columns
+def cell_names(labels: Sequence[Labels]) -> list[str]:
+    """Each cell by the labels in which the cells differ. A lone cell goes by its model."""
+    columns = []
+    for field, values in zip(Labels._fields, zip(*labels, strict=True), strict=True):
+        texts = [value or None for value in values] if field == "sampling" else values
+        if len(set(texts)) > 1:
+            short = short_labels(texts) | {None: f"default {field.removeprefix('system_')}", "": "no prompt"}
+            columns.append([short[text] for text in texts])
+    return [dotted(*parts) for parts in zip(*columns, strict=True)] or [one_line(labels[0].model, _LABEL_WIDTH)]
 
 
-def _table(labels: Sequence[Labels], headings: Sequence[str], cells: Iterable[Sequence[object]]) -> Markup:
-    columns = label_columns(labels)
-    rows = ([*names, *rest] for names, rest in zip(zip(*columns.values(), strict=True), cells, strict=True))
-    return html.table([*columns, *headings], rows)
+def _table(names: Sequence[str], headings: Sequence[str], cells: Iterable[Sequence[object]]) -> Markup:
+    """The labels share one column, so that the figures stay in view in a narrow notebook."""
+    return html.table(["cell", *headings], ([name, *rest] for name, rest in zip(names, cells, strict=True)))
 
 
 def _tokens(spent: Spent) -> str:
@@ -81,9 +80,8 @@ def _note_tags(notes: Sequence[str], hue: str | None = None) -> list[Markup]:
     return [*shown[:_NOTES_SHOWN], html.folded(f"{len(shown) - _NOTES_SHOWN:,} more", *shown[_NOTES_SHOWN:])]
 
 
-def _grouped(labels: Sequence[Labels], messages: Sequence[str | None]) -> list[str]:
-    """Each message once, after the first cell that has it."""
-    names = [dotted(*parts) for parts in zip(*label_columns(labels).values(), strict=True)]
+def _grouped(names: Sequence[str], messages: Sequence[str | None]) -> list[str]:
+    """Each message once, after the name of the first cell that has it."""
     lines = []
     for message, times in Counter(filter(None, messages)).items():
         others = f" and {count(times - 1, 'other cell')}" if times > 1 else ""
@@ -95,10 +93,13 @@ class Report:
     """The card and the text of a sweep that has ended."""
 
     def __init__(self, path: Path, results: Sequence[CellResult], notes: Sequence[str], spent: Spent) -> None:
-        self.results, self.state = results, state_of(result.state for result in results)
-        self._path, self._spent, self._labels = path, spent, [result.labels for result in results]
-        self._errors = _grouped(self._labels, [result.error for result in results])
-        self._notes = [*savings(spent), *notes]
+        self.results, self._path, self._spent = results, path, spent
+        self._names = cell_names([result.labels for result in results])
+        self._errors = _grouped(self._names, [result.error for result in results])
+        self._notes = list(dict.fromkeys([*savings(spent), *notes, *(text for one in results for text in one.caveats)]))
+        states = Counter(result.state for result in results)
+        self.state: RunState = "stopped" if states["stopped"] else "finished" if states["finished"] else "failed"
+        self._failed = f"{count(states['failed'], 'cell')} failed" if 0 < states["failed"] < len(results) else None
         if self.state == "stopped" and not any(HOW_TO_RESUME in note for note in notes):
             self._notes.append(f"To go on, {HOW_TO_RESUME}.")
 
@@ -108,12 +109,13 @@ class Report:
         done = sum(statuses.values())
         planned = done + sum(summary.owed for summary in summaries)
         size = dotted(count(len(summaries), "cell"), f"{done:,} of {count(planned, 'episode')}", aside)
+        failed = self._failed and html.pill(self._failed, "failed")
         headings = ["mean reward", "difference", "scored", "tokens", "cost"]
         key = "Ranges are 95% intervals. A difference is paired by task, against the first cell of its environment."
         return html.card(
-            html.head(self._path.name, html.pill(self.state), tag("span.right.dim", size)),
+            html.head(self._path.name, html.pill(self.state), failed, tag("span.right.dim", size)),
             html.bar(_HUES, statuses, planned),
-            _table(self._labels, headings, map(_result_cells, self.results)),
+            _table(self._names, headings, map(_result_cells, self.results)),
             *_note_tags(self._errors, "failed"),
             *_note_tags(self._notes),
             tag("div.dim", key),
@@ -122,31 +124,39 @@ class Report:
 
     def text(self, aside: str | None = None) -> str:
         head = f"Sweep {self._path.name}, {self.state}" + (f" ({aside})" if aside else "")
-        lines = [f"{head}: {dotted(count(len(self.results), 'cell'), _totals(self._spent))}"]
-        for result, *names in zip(self.results, *label_columns(self._labels).values(), strict=True):
+        lines = [f"{head}: {dotted(count(len(self.results), 'cell'), self._failed, _totals(self._spent))}"]
+        for result, name in zip(self.results, self._names, strict=True):
             summary, comparison = result.summary, result.comparison
             parts = [summary.headline, f"{summary.scored:,} scored", summary.left_out]
             if comparison.paired and not result.is_first:
                 difference = signed(comparison.difference) + interval_in_words(comparison.interval, " ({})", signed)
-                parts += [f"difference {difference}", caution_of(comparison)]
-            lines.append(f"{dotted(*names)}: {', '.join(filter(None, parts))}")
+                parts += [f"difference {difference}", _caution(comparison)]
+            lines.append(f"{name}: {', '.join(filter(None, parts))}")
         return printable("\n  ".join([*lines, *self._errors, *self._notes, f"Saved in {short_path(self._path)}"]))
+
+
+def _caution(comparison: Comparison) -> str:
+    """The bounds of a difference, if they reach past its interval."""
+    (low, high), (least, most) = comparison.interval, comparison.bounds
+    return "" if low <= least and most <= high else caution_of(comparison)
 
 
 def _result_cells(result: CellResult) -> list[object]:
     summary, comparison = result.summary, result.comparison
-    mean = _stacked(figure(summary.mean), interval_in_words(summary.interval, "{}"), bounds_in_words(summary))
+    mean = _with_details(figure(summary.mean), interval_in_words(summary.interval, "{}"), bounds_in_words(summary))
     difference = tag("span.dim", "baseline")
     if not result.is_first:
         interval = interval_in_words(comparison.interval, "{}", signed)
         pairs = f"over {count(comparison.paired, 'task')}" if 0 < comparison.paired < summary.tasks else ""
-        difference = _stacked(signed(comparison.difference), interval, pairs, caution_of(comparison))
-    scored = html.pill("failed") if result.state == "failed" and not summary.scored else f"{summary.scored:,}"
-    return [mean, difference, _stacked(scored, summary.left_out), _tokens(result.spent), _cost(result.spent)]
+        difference = _with_details(signed(comparison.difference), interval, pairs, _caution(comparison))
+    failed = html.join([" ", html.pill("failed")]) if result.state == "failed" else None
+    scored = _with_details(html.join([f"{summary.scored:,}", failed]), "", summary.left_out)
+    return [mean, difference, scored, _tokens(result.spent), _cost(result.spent)]
 
 
-def _stacked(value: str, *details: str) -> Markup:
-    return html.join([value, *(tag("div.dim", detail) for detail in details if detail)])
+def _with_details(value: str, interval: str, *details: str) -> Markup:
+    lines = (tag("div.dim", detail) for detail in details if detail)
+    return html.join([value, tag("div.dim.line", interval) if interval else None, *lines])
 
 
 class SweepProgress(Progress):
@@ -157,6 +167,7 @@ class SweepProgress(Progress):
         self.report: Report | None = None
         """Shown at the end. After an interrupt there is none, since reading the runs could take long."""
         self._path, self._launch = path, launch
+        self._names = cell_names([run.labels for run in launch.runs])
         self._overviews = {run: Overview(run.source.reused) for run in launch.runs}
 
     def follow(self, event: Event, run: CellRun | None = None, report: Report | None = None) -> None:
@@ -184,7 +195,7 @@ class SweepProgress(Progress):
     def card(self) -> Markup:
         if self.report:
             return self.report.card(self.effort())
-        runs, labels = self._launch.runs, [run.labels for run in self._launch.runs]
+        runs = self._launch.runs
         statuses = sum((overview.tally.statuses for overview in self._overviews.values()), Counter[str]())
         size = dotted(f"{self.done:,} of {count(self.planned, 'episode')}", None if self.ending else self.pace())
         causes = [run.launch.manifest.error or self._commonest_error(run) for run in runs]
@@ -192,8 +203,8 @@ class SweepProgress(Progress):
         return html.card(
             html.head(self.name, html.pill(state), tag("span.right.dim", size)),
             html.bar(_HUES, statuses, self.planned),
-            _table(labels, ["state", "episodes", "mean so far", "tokens", "cost"], map(self._live_cells, runs)),
-            *_note_tags(_grouped(labels, causes), "failed"),
+            _table(self._names, ["episodes", "mean so far", "tokens", "cost", "state"], map(self._live_cells, runs)),
+            *_note_tags(_grouped(self._names, causes), "failed"),
             *_note_tags(self.notes),
             tag("div.dim", dotted(_totals(self._launch.spent()), f"saved in {short_path(self._path)}")),
         )
@@ -205,10 +216,5 @@ class SweepProgress(Progress):
         tally, spent = self._overviews[run].tally, run.source.spent
         problems = (f"{tally.statuses[name]:,} {name}" for name in ("unscored", "failed") if tally.statuses[name])
         episodes = ", ".join([f"{tally.statuses.total():,} of {run.planned:,}", *problems])
-        return [
-            html.pill(run.launch.manifest.state),
-            episodes,
-            figure(tally.running_mean),
-            _tokens(spent),
-            _cost(spent),
-        ]
+        state = html.pill(run.launch.manifest.state)
+        return [episodes, figure(tally.running_mean), _tokens(spent), _cost(spent), state]

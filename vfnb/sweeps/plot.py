@@ -13,7 +13,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from vfnb.analysis.summary import bounds_in_words
 from vfnb.records.errors import ConfigError
 from vfnb.support.text import count, on_offer
-from vfnb.sweeps.display import label_columns, short_labels
+from vfnb.sweeps.display import cell_names, short_labels
 from vfnb.sweeps.results import CellResult
 from vfnb.views import axes
 from vfnb.views.words import dotted
@@ -41,7 +41,7 @@ def draw(results: Sequence[CellResult], x: str | None, env: str | None, ax: Axes
     if ax is None:
         panels[0].figure.legend(handles, names, loc="outside lower center", ncols=2, fontsize="small", frameon=False)
     else:
-        ax.legend(handles, names, fontsize="small", frameon=False)
+        ax.legend(handles, names, ncols=2, fontsize="small", frameon=False)
     return panels[0]
 
 
@@ -69,12 +69,15 @@ class _Style:
         if len(models) > len(palette):
             palette = [to_hex(matplotlib.colormaps["turbo"]((n + 0.5) / len(models))) for n in range(len(models))]
         self.colours = dict(zip(models, palette, strict=False))
-        self.legend = [(models[model], _swatch(colour, "o")) for model, colour in self.colours.items()]
         variants = list(dict.fromkeys(result.labels._replace(env="", model="") for result in results))
         self.markers = {one[2:]: _marker(position) for position, one in enumerate(variants)}
+        self.legend = [(models[model], _swatch(colour, "o")) for model, colour in self.colours.items()]
         if len(variants) > 1:
-            names = (dotted(*parts) for parts in zip(*label_columns(variants).values(), strict=True))
-            self.legend += zip(names, (_swatch(axes.GREY, marker) for marker in self.markers.values()), strict=True)
+            markers = (_swatch(axes.GREY, marker) for marker in self.markers.values())
+            # Blanks keep the models in the legend's first column, and the markers in its second.
+            self.legend += [("", _swatch("none", ""))] * (len(variants) - len(models))
+            self.legend += zip(cell_names(variants), markers, strict=True)
+            self.legend += [("", _swatch("none", ""))] * (len(models) - len(variants))
 
 
 def _marker(position: int) -> str:

@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from vfnb.analysis import rows
 from vfnb.analysis.comparison import Comparison, Side, caution_of
 from vfnb.analysis.outcomes import Measure
+from vfnb.analysis.overview import Overview
 from vfnb.analysis.summary import Summary, mean_of, summary_frame
 from vfnb.records.calls import Spent
 from vfnb.store.layout import RunState
@@ -28,6 +29,8 @@ class CellResult:
     name: str
     state: RunState
     error: str | None
+    """Why it failed, or else the commonest cause of its episodes with no score."""
+    caveats: list[str]
     summary: Summary
     comparison: Comparison
     """With the first cell of its environment."""
@@ -46,10 +49,16 @@ def read_results(runs: Sequence[CellRun]) -> list[CellResult]:
             # The cells of an environment have one taskset, in which a position is unique and a key may not be.
             side = Side(saved, Measure(), "task_idx", None, None)
             first = first or side
-            ending = saved.path.name, manifest.state, manifest.error
+            error = manifest.error or _commonest_cause(saved, side.summary)
+            ending = saved.path.name, manifest.state, error, manifest.caveats
             scores = side.summary, Comparison(first, side), side is first
             results.append(CellResult(run.labels, *ending, *scores, run.source.spent, *_per_episode(saved)))
     return results
+
+
+def _commonest_cause(run: SavedRun, summary: Summary) -> str | None:
+    causes = Overview.of(run).causes if summary.unscored or summary.failed else []
+    return next((message for message, _, _ in causes), None)
 
 
 def _per_episode(run: SavedRun) -> tuple[float, float]:
@@ -101,9 +110,3 @@ def _other_columns(result: CellResult) -> dict[str, Any]:
 
 def has_token_counts(spent: Spent) -> bool:
     return bool(spent.input_tokens or spent.output_tokens or not spent.calls)
-
-
-def state_of(states: Iterable[RunState]) -> RunState:
-    """That of a sweep whose cells have these."""
-    found = set(states)
-    return next(state for state in ("running", "failed", "stopped", "finished") if state in found)
