@@ -103,6 +103,11 @@ async def test_running_it_again_pays_only_for_what_is_new(serve):
     assert await calls({"renamed": env}, [a, b], n=3) == 1
 
 
+async def test_a_cells_folder_keeps_its_name_from_release_to_release():
+    result = await sweep(sums_env(), says("1"), system_prompt="Be brief.", sampling={"temperature": 0.5})
+    assert result.runs[0].name == "sums-1cf09a--says--da1913710793"
+
+
 async def test_models_with_one_name_stay_apart(serve):
     first, second = serve(), serve(lambda body: "wrong")
     models = [*at(first, "m"), *at(second, "m")]
@@ -135,6 +140,16 @@ async def test_an_edited_reward_scores_again_without_the_policy_even_with_the_bu
     env.rewards = [lambda reply: 0.25]
     assert list((await sweep(env, models, budget=budget)).table["mean"]) == [0.25, 0.25]
     assert len(endpoint.bodies) == 8 and list(first.table["mean"]) == [1, 1]
+
+
+async def test_a_new_judge_is_held_to_the_budget_and_asked_nothing_twice(serve):
+    policy, judges, env = serve(), serve(lambda body: "GRADE: C"), sums_env(10)
+    await sweep(env, at(policy, "a", "b"))
+    env.rewards = [vf.ReferenceJudge(at(judges, "judge")[0])]
+    with pytest.warns(vf.VfnbWarning, match="390 of 390 tokens"):
+        assert list((await sweep(env, at(policy, "a", "b"), budget={"tokens": 390})).table.scored) == [3, 3]
+    assert list((await sweep(env, at(policy, "a", "b"))).table.scored) == [10, 10]
+    assert (len(policy.bodies), len(judges.bodies)) == (20, 20)
 
 
 def with_tool(body):
@@ -303,7 +318,19 @@ async def test_a_dead_endpoint_fails_its_own_cells_and_the_table_says_so(serve, 
     assert "Cannot connect" in table.error[0] and "no such model" in table.error[2]
     assert table["mean"].isna().tolist() == [True, False, True] and table.difference.isna().all()
     assert "Cannot connect" in result._repr_html_() and "Cannot connect" in repr(result)
-    assert [len(run) for run in result.runs] == [0, 4, 0] and result.plot().has_data()
+    assert [len(run.episodes) for run in result.runs] == [0, 4, 0] and result.plot().has_data()
+
+
+@pytest.mark.parametrize("budget", [None, {"tokens": 10_000}])
+async def test_an_endpoint_that_dies_midway_is_taken_up_by_the_next_start(serve, brief_back_off, budget):
+    steady, flaky = serve(), serve(lambda body: solve(body) if len(flaky.bodies) < 4 else refusal(500, "out of memory"))
+    env, models = sums_env(20), [*at(steady, "steady"), *at(flaky, "flaky")]
+    with pytest.warns(vf.VfnbWarning, match="1 of 2 cells failed.*out of memory"):
+        table = (await sweep(env, models, budget=budget, concurrency=1)).table
+    assert (list(table.scored), list(table["mean"]), table.paired[1]) == ([20, 3], [1, 1], 3)
+    flaky.respond, before = solve, len(flaky.bodies)
+    assert list((await sweep(env, models, budget=budget)).table.scored) == [20, 20]
+    assert (len(steady.bodies), len(flaky.bodies) - before) == (20, 17)
 
 
 async def test_an_interrupt_loses_no_reply_and_the_next_start_buys_none_again(serve):

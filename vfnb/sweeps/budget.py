@@ -68,16 +68,21 @@ class SweepBudget:
             # Nothing shows yet what any episode will pay, so one goes alone.
             return not any(other.scheduler.in_flight for other in runs)
         highest = max(tokens for tokens, _ in known), max(cost for _, cost in known)
-        needs: list[tuple[int, Amounts]] = [(1, own or highest)]
+        needs: list[tuple[int, Amounts]] = []
         for other in runs:
-            needs.append((len(other.scheduler.in_flight), self._keeper(other).average() or highest))
             behind = 0 if other is run or run.is_rescoring else _episodes_behind(other, run)
             if behind and own and not self._is_known(other):
                 return False
-            # A lead beyond one episode counts twice, since the others' averages may yet rise.
-            needs.append((behind + max(0, behind - 1), averages[other] or highest))
+            under_way = len(other.scheduler.in_flight) + (other is run)
+            needs.append((_with_margin(under_way), self._keeper(other).average() or highest))
+            needs.append((_with_margin(behind), averages[other] or highest))
         more = sum(times * size[0] for times, size in needs), sum(times * size[1] for times, size in needs)
         return fits(self._budget, used, more)
+
+
+def _with_margin(episodes: int) -> int:
+    """Each after the first counts twice, since an average that rests on a few episodes may yet rise."""
+    return max(0, 2 * episodes - 1)
 
 
 def _episodes_behind(run: CellRun, leader: CellRun) -> int:

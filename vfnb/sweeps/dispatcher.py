@@ -115,4 +115,7 @@ class Dispatcher:
 
 
 def _progress(run: CellRun) -> float:
-    return -1.0 if run.is_rescoring else run.started / run.planned
+    """The share of its plan that a cell has started; below 0 while it has episodes to score again."""
+    if run.is_rescoring:
+        return (run.source.to_play - run.scheduler.unstarted) / run.planned
+    return run.started / run.planned
