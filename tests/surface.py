@@ -36,6 +36,7 @@ RETURNED = {
     "Samples": "training.samples",
     "Server": "serving.server",
     "Summary": "analysis.summary",
+    "Sweep": "sweeps.running",
     "Validation": "checks.validation",
 }
 # Named in annotations, but made only by vfnb.

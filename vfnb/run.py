@@ -85,6 +85,11 @@ class Run:
         return self._saved.settings()
 
     @property
+    def tags(self) -> dict[str, Any]:
+        """The notes that it was given with `tags=`."""
+        return dict(self._saved.manifest().tags)
+
+    @property
     def cost(self) -> float:
         """All that it has paid for, judges, other roles and stopped or failed episodes too. NaN if a price is unknown.
 
@@ -496,7 +501,7 @@ def open_run(path: str | os.PathLike[str]) -> Run:
 
 
 def list_runs(dir: str | os.PathLike[str] = "runs") -> "pd.DataFrame":
-    """A row per run in a folder, newest first, with its model, state, mean and counts."""
+    """A row per run in a folder, newest first, with its model, state, mean, counts, tags, prompt and cost."""
     from vfnb.analysis import listing
 
     return listing.list_runs(dir)

@@ -32,8 +32,8 @@ TOPICS = {
         "Deployment Service ComposeSpec"
     ),
     "Results": (
-        "Run open_run list_runs compare (Explorer) (Summary) (Comparison) (Plots) (Groups) (Diagnosis) "
-        "(Finding) (Agreement)"
+        "Run open_run import_run list_runs compare sweep suspect_tasks (Explorer) (Summary) (Comparison) (Sweep) "
+        "(Plots) (Groups) (Diagnosis) (Finding) (Agreement)"
     ),
     "Records": (
         "Episode Trace Usage Request Response SystemMessage UserMessage AssistantMessage ToolMessage ToolCall "

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from vfnb.engine.budget import Budget, BudgetKeeper
 from vfnb.engine.journal import Journal, saved_replies
@@ -66,7 +66,7 @@ from vfnb.store.saved_run import SavedRun, is_run
 from vfnb.store.writer import RunWriter, refuse_if_foreign, run_path
 from vfnb.support.concurrency import in_thread
 from vfnb.support.jsonable import jsonable
-from vfnb.support.keys import redact
+from vfnb.support.keys import redact, without_keys
 from vfnb.support.text import count, short_path
 from vfnb.tasks.selection import AnyTask
 from vfnb.tasks.task import task_record
@@ -158,6 +158,7 @@ class Launch:
     def __init__(
         self, source: EpisodeSource, concurrency: int, writer: RunWriter, journal: Journal, *, supersedes: bool
     ) -> None:
+        self.source, self.manifest = source, writer.manifest
         self.scheduler = Scheduler(source, concurrency)
         self.scheduler.subscribers += [Recorder(writer, journal, supersedes), warn_of_notices, self._explain_stall]
         self.saved = SavedRun(writer.path, writer.manifest, writer.unsaved)
@@ -173,7 +174,16 @@ class Launch:
 
     def discard(self) -> None:
         for subscriber in self.scheduler.subscribers:
-            subscriber(RunEnded("stopped"))
+            subscriber(RunEnded("stopped" if self.scheduler.unstarted else "finished"))
+
+
+class Discardable(Protocol):
+    """What holds locked folders until it is run or discarded."""
+
+    def discard(self) -> None: ...
+
+
+Ready = TypeVar("Ready", bound=Discardable)
 
 
 def open_journal(writer: RunWriter) -> Journal:
@@ -182,10 +192,10 @@ def open_journal(writer: RunWriter) -> Journal:
         return Journal(writer.path, Spending.of(SavedRun(writer.path, writer.manifest)))
 
 
-async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Launch:
+async def prepare_off_loop(prepare: Callable[[threading.Event], Ready]) -> Ready:
     """Loading tasks or reading a large run can take minutes, and an interrupt must not wait for it."""
     abandoned = threading.Event()
-    ready: concurrent.futures.Future[Launch] = concurrent.futures.Future()
+    ready: concurrent.futures.Future[Ready] = concurrent.futures.Future()
     try:
         await in_thread(lambda: ready.set_result(prepare(abandoned)))
     except asyncio.CancelledError:
@@ -193,6 +203,23 @@ async def prepare_off_loop(prepare: Callable[[threading.Event], Launch]) -> Laun
         ready.add_done_callback(lambda _: ready.result().discard())
         raise
     return ready.result()
+
+
+def checked_tags(tags: object) -> dict[str, Any]:
+    """The tags as they are saved, which is without any key."""
+    if tags is None:
+        return {}
+    if not (isinstance(tags, Mapping) and all(isinstance(name, str) for name in tags)):
+        raise ConfigError(f'tags must be a dict of names and values, as in {{"step": 200}}, not {type(tags).__name__}.')
+
+    def as_saved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {without_keys(name): as_saved(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [as_saved(item) for item in value]
+        return without_keys(value) if isinstance(value, str) else value
+
+    return dict(as_saved(jsonable(tags)))
 
 
 @dataclass
@@ -211,6 +238,7 @@ class RunRequest:
     budget: Any
     executor: Executor | None = None
     reuse: Any = None
+    tags: Any = None
     by_command: bool = field(default=False, kw_only=True)
     """Whether the Env is just what its config makes. In Python it may have been changed after it was loaded."""
 
@@ -226,6 +254,7 @@ class RunRequest:
                 f"not {self.executor!r}."
             )
         self.reuse = None if self.reuse is None else SavedRun.of(self.reuse)
+        self.tags = checked_tags(self.tags)
         self.n = None if self.n is None else whole_number(self.n, "n", least=1)
         self.rollouts = whole_number(self.rollouts, "rollouts", least=1)
         self.concurrency = whole_number(self.concurrency, "concurrency", least=1)
@@ -242,6 +271,7 @@ class RunRequest:
         wanted = prepared.config, [slot for _, slot in prepared.plan]
         launch, running = _in_background.get(prepared.path, (None, None))
         if launch and running == wanted:
+            self._tag(launch.manifest)
             return launch, False
         if launch:
             raise StorageError(
@@ -302,6 +332,7 @@ class RunRequest:
             reused = self._reused_run(prepared, manifest, found)
             manifest.caveats = list(dict.fromkeys([*manifest.caveats, *found.caveats, *found.moves]))
             manifest.versions |= context.versions.aliases
+            self._tag(manifest)
             fresh: dict[str, Any] = {"name": writer.path.name, "state": "running", "error": None, "notes": []}
             fresh |= {"planned": len(prepared.plan), "is_resumed": bool(manifest.source)}
             settings = prepared.config | {RECORD: with_unselected_hooks(before, prepared.config[RECORD])}
@@ -317,6 +348,9 @@ class RunRequest:
         for text in [*found.moves, *found.notes]:
             launch.scheduler.notify(text, is_warning=False)
         return launch
+
+    def _tag(self, manifest: layout.Manifest) -> None:
+        manifest.tags = {name: value for name, value in (manifest.tags | self.tags).items() if value is not None}
 
     def _reused_run(self, prepared: PreparedRun, manifest: layout.Manifest, found: ResumeState) -> ReusedRun | None:
         """The run that `reuse` names, or else that an earlier start drew on. What is to be said goes in `found`."""
@@ -415,38 +449,38 @@ class NewEpisodes(EpisodeSource):
         self._rescorer = self.runner if self.runner.can_rescore else LocalRunner(self.prepared)
         self.reused = list(self.found.reused.values())
         self.owed = len(self.plan) - len(self.reused)
-        self._to_play = self.owed - len(self.found.to_rescore)
+        self.to_play = self.owed - len(self.found.to_rescore)
         self._saved_before = len(self.reused) + len(self.found.to_rescore)
         self._breakers: defaultdict[Model, Breaker] = defaultdict(Breaker)
         self._judge_breaker = JudgeBreaker()
         self._replies: Counter[str] = Counter()
         self._failed = 0
         self._finished = 0
-        self._how_to_resume = f"run again with name={self.prepared.path.name!r} and resume=True"
+        self.how_to_resume = f"run again with name={self.prepared.path.name!r} and resume=True"
 
     @contextlib.asynccontextmanager
     async def serving(self, scheduler: Scheduler) -> AsyncIterator[Iterator[Work]]:
         self._scheduler = scheduler
         if self.budget:
-            keeper = functools.partial(BudgetKeeper, self.budget, self.journal, scheduler, self._how_to_resume)
+            keeper = functools.partial(BudgetKeeper, self.budget, self.journal, scheduler, self.how_to_resume)
             self._keepers = {True: keeper(knows_earlier=True), False: keeper(may_be_free=not self.found.has_judges)}
             self.journal.on_close = self._count
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             stack.callback(self._say_what_went_wrong)
             if self.found.to_rescore and self._rescorer is not self.runner:
                 await self._rescorer.open(stack, scheduler.notify, to_play=False)
-            if self._to_play or (self.owed and self._rescorer is self.runner):
-                await self.runner.open(stack, scheduler.notify, to_play=self._to_play > 0)
+            if self.to_play or (self.owed and self._rescorer is self.runner):
+                await self.runner.open(stack, scheduler.notify, to_play=self.to_play > 0)
             yield stack.enter_context(contextlib.closing(self._work()))
 
     def admits(self, in_flight: int) -> bool:
         # Those that are only to be scored again come first.
-        return not self._keepers or self._keepers[self._scheduler.unstarted <= self._to_play].admits(in_flight)
+        return not self._keepers or self._keepers[self._scheduler.unstarted <= self.to_play].admits(in_flight)
 
     def review(self, episode: Episode) -> bool:
         # An episode that an earlier start scored shows that its judges answer.
         if not self.reused and (refusal := self._judge_breaker.check(episode)) and self._scheduler.unstarted:
-            way_on = f"The policy's replies are saved; mend the judge, and {self._how_to_resume}."
+            way_on = f"The policy's replies are saved; mend the judge, and {self.how_to_resume}."
             self._scheduler.halt(EndpointError(f"{refusal} {way_on}", refusal.status_code), None)
         if slot_of(episode) in self.found.to_rescore:
             return True
@@ -464,7 +498,7 @@ class NewEpisodes(EpisodeSource):
         fatal = self.runner.fatal
         if fatal is None:
             return True
-        way_on = f" Finished episodes are saved; {self._how_to_resume}." if self.reused or self._finished else ""
+        way_on = f" Finished episodes are saved; {self.how_to_resume}." if self.reused or self._finished else ""
         patience = None if fatal.status_code in _STILL_ANSWERING else _PATIENCE_WITH_A_DEAD_ENDPOINT
         self._scheduler.halt(EndpointError(f"{fatal}{way_on}", fatal.status_code), patience)
         # Only the endpoint is at fault, so an episode that it never spoke in is simply still owed.
@@ -511,7 +545,7 @@ class NewEpisodes(EpisodeSource):
             change = f"{what}, which the {in_words(key)} reads, changed during the run. Unless it did that itself,"
             if kind in ("reward", "metric"):
                 self.manifest.edits[key] = self.manifest.edits.get(key, 0) + 1
-                text = f"{change} its scores come from two versions. To score them all again, {self._how_to_resume}."
+                text = f"{change} its scores come from two versions. To score them all again, {self.how_to_resume}."
             else:
                 text = f"{change} the episodes come from two versions. Run under another name with reuse= to be sure."
                 self.manifest.caveats.append(text)

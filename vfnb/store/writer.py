@@ -27,9 +27,10 @@ from vfnb.store.source import Sections
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import count
 
-Kind = Literal["run", "prompt search", "validation"]
+Kind = Literal["run", "prompt search", "validation", "sweep"]
 
 _MARKS = {"run": layout.MANIFEST, "prompt search": layout.SEARCH_JOURNAL, "validation": layout.VALIDATION_SETTINGS}
+_MARKS |= {"sweep": layout.SWEEP}
 _FIXES = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space",
@@ -60,8 +61,8 @@ def refuse_if_foreign(path: Path, kind: Kind = "run") -> None:
         raise ResumeError(f"{path} holds a {held[0]}. Give the {kind} another name.")
     if kind == "validation" and ((path / layout.TRACES).exists() or (path / "metadata.json").exists()):
         raise ResumeError(f"{path} holds a run. Give the validation another name.")
-    if kind == "prompt search" and not held and any(item.name != layout.LOCK for item in path.glob("*")):
-        raise ResumeError(f"{path} holds something other than a prompt search. Choose another name.")
+    if kind in ("prompt search", "sweep") and not held and any(path.glob("[!.]*")):
+        raise ResumeError(f"{path} holds something other than a {kind}. Give the {kind} another name.")
     if kind == "run" and path.exists() and Folder.at(path):
         raise StorageError(
             f"{path} was not written by vfnb, which never changes a run of verifiers'. Choose another name. "
