@@ -48,17 +48,25 @@ class SavedRun:
     def open(cls, location: str | os.PathLike[str]) -> Self:
         path = Path(location).expanduser().resolve()
         path = path.parent if path.name in (layout.TRACES, layout.RESULTS) else path
+        if path.is_file():
+            raise ConfigError(
+                f"{path} is not a run's folder. For transcripts, Inspect's logs or TRL's completions, "
+                f"vf.import_run({os.fspath(location)!r}) makes a run of them."
+            )
         if not is_run(path):
             raise ConfigError(
                 f"There is no run at {path}. Give a run's own folder, such as 'runs/baseline': vf.list_runs('runs') "
                 "lists them. The verdicts of a validation are no run, and pandas.read_json reads their "
-                f"{layout.RESULTS}."
+                f"{layout.RESULTS}. vf.import_run makes a run of a file of transcripts."
             )
         run = cls(path)
         if (path / layout.MANIFEST).exists():
             run.manifest()
         elif run.reader.is_unreadable():
-            raise StorageError(f"{path} was not written by vfnb, nor by a release of verifiers that it can read.")
+            raise StorageError(
+                f"{path} was not written by vfnb, nor by a release of verifiers that it can read. "
+                "vf.import_run makes a run of a file of transcripts."
+            )
         return run
 
     @classmethod

@@ -82,8 +82,9 @@ def write_json(file: Path, value: Any) -> None:
 class LockedFolder:
     """The folder of a run, a validation or a prompt search, locked from construction until `close`."""
 
-    def __init__(self, path: Path, kind: Kind) -> None:
+    def __init__(self, path: Path, kind: Kind, way_on: str | None = None) -> None:
         self.path = path
+        self._way_on = way_on or f"run again with name={path.name!r} and resume=True"
         self._lock = filelock.FileLock(path / layout.LOCK, thread_local=False)
         with self.explained():
             refuse_if_foreign(path, kind)
@@ -112,21 +113,20 @@ class LockedFolder:
     def _error(self, error: OSError, rescued: str = "") -> StorageError:
         fix = _FIXES.get(error.errno or 0, "Make the folder writable or choose another output_dir")
         return StorageError(
-            f"Cannot write to {self.path}: {error.strerror or error}.{rescued} "
-            f"{fix}, then run again with name={self.path.name!r} and resume=True."
+            f"Cannot write to {self.path}: {error.strerror or error}.{rescued} {fix}, then {self._way_on}."
         )
 
 
 class RunWriter(LockedFolder):
     """The one writer of a run's folder."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, way_on: str | None = None) -> None:
         self.unsaved: list[bytes] = []
         """Rows that could not be written."""
         self._fault: OSError | None = None
         self._images = ImageFolder(path)
         self._is_new = not path.exists()
-        super().__init__(path, "run")
+        super().__init__(path, "run", way_on)
 
     def saved_manifest(self) -> layout.Manifest | None:
         return layout.read_manifest(self.path) if (self.path / layout.MANIFEST).exists() else None

@@ -142,12 +142,21 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
         raise Fault(f"it is unreadable, damaged or cut short ({error}). Copy or download it again.") from None
 
 
-def format_of(path: Path, data: bytes, asked: str | None) -> str:
+def suffix_format(path: Path) -> str | None:
+    return _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def check_readable(data: bytes) -> None:
+    """Name the usual things that a file holds in place of its data."""
     for start, complaint in _UNREADABLE.items():
         if re.match(start, data, re.DOTALL):
             raise Fault(complaint)
+
+
+def format_of(path: Path, data: bytes, asked: str | None) -> str:
+    check_readable(data)
     found = next((kind for start, kind in _BINARY.items() if re.match(start, data)), None)
-    kind = asked or _SUFFIXES.get(Path(path.name.lower().removesuffix(".gz")).suffix) or found
+    kind = asked or suffix_format(path) or found
     if kind is None:
         raise Fault('its suffix does not tell the format. Pass format="csv", "tsv", "json" or "jsonl".')
     if kind != found and (found or kind in _BINARY.values()):

@@ -1,0 +1,190 @@
+import gzip
+import json
+import math
+import tracemalloc
+
+import pandas as pd
+import pytest
+
+import vfnb as vf
+from tests.shared import shared_file
+
+
+def chat(question="2 + 2?", reply="4"):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+
+
+def rows():
+    return [
+        {"task_id": n, "trial": trial, "level": n // 2, "messages": chat(f"{n}?", str(trial)), "reward": trial * 1.0}
+        for trial in range(2)
+        for n in range(3)
+    ]
+
+
+def lines(items):
+    return "".join(json.dumps(item) + "\n" for item in items)
+
+
+def test_tau_bench_gives_its_published_figures(load):
+    run = load(shared_file("data/tau-bench/gpt-4o-airline.json.gz"))
+    assert [round(run.pass_all(k), 3) for k in (1, 2, 3, 4)] == [0.420, 0.273, 0.220, 0.200]
+    assert (len(run), len(run.tasks), len(run.messages)) == (200, 50, 5308)
+    assert sum(len(json.loads(calls)) for calls in run.messages.tool_calls.dropna()) == 1164
+
+
+FILES = {
+    "a.jsonl": lambda: lines(rows()).encode(),
+    "a.json": lambda: json.dumps(rows(), indent=1).encode(),
+    "lines.json": lambda: lines(rows()).encode(),
+    "windows.jsonl": lambda: (lines(rows()) + "\n").replace("\n", "\r\n").encode("utf-8-sig"),
+    "a.parquet": lambda: pd.DataFrame(rows()).to_parquet(),
+}
+
+
+@pytest.mark.parametrize("kind", [*FILES, *(f"{name}.gz" for name in FILES), "list", "iterator", "frame", "encoded"])
+def test_every_kind_of_source_gives_the_same_run(load, tmp_path, kind):
+    encoded = [row | {"messages": json.dumps(row["messages"])} for row in rows()]
+    source = {"list": rows(), "iterator": iter(rows()), "frame": pd.DataFrame(rows()), "encoded": encoded}.get(kind)
+    if source is None:
+        source, data = tmp_path / kind, FILES[kind.removesuffix(".gz")]()
+        source.write_bytes(gzip.compress(data) if kind.endswith(".gz") else data)
+    run = load(source)
+    assert run.episodes[["task_idx", "rollout", "prompt", "reply", "reward", "turns"]].values.tolist() == [
+        [n, trial, f"{n}?", str(trial), trial, 1] for n in range(3) for trial in range(2)
+    ]
+    assert (run[5].task.data["level"], run[5].fields) == (1, {"trial": 1})
+    assert run.episodes.episode_id.is_unique
+
+
+async def test_the_result_is_an_ordinary_run(load, tmp_path):
+    source = [row | {"Best Answer": "1", "image": "cat.png", "gap": math.nan, "model": "m"} for row in rows()]
+    run = vf.open_run(load(source, name="old").path)
+    assert (run.state, run.summary().mean, list(run.summary(by="trial")["mean"])) == ("finished", 0.5, [0, 1])
+    assert vf.list_runs(run.path.parent)[["name", "model", "scored"]].values.tolist() == [["old", "m", 6]]
+    assert len(run.to_sft()) == 3
+    run.diagnose(), run.explore(), run._repr_html_(), run.export(tmp_path / "a.html"), run.export(tmp_path / "a.csv")
+
+    def wrong(reply, best_answer, task_image):
+        return 2 * (reply != best_answer and task_image == "cat.png")
+
+    again = await vf.Env(run).replay(run, rewards=[wrong], progress=False)
+    assert list(again.episodes.reward) == [2, 0] * 3
+    assert again.episodes[["task_key", "trial"]].equals(run.episodes[["task_key", "trial"]])
+    with pytest.raises(vf.ResumeError):
+        await vf.Env(run).run(vf.Model.from_function(str), name="old", output_dir=run.path.parent, resume=True)
+    assert source[0].keys() >= {"messages", "reward"}
+
+
+def test_a_missing_score_stays_missing(load):
+    scores = [{"a": 1, "b": True}, {"a": 1, "b": None}, {"a": math.nan, "b": 0}, {"b": 1}]
+    run = load([{"messages": chat()} | score for score in scores], reward=["a", "b"])
+    assert list(run.episodes.status) == ["scored", "unscored", "unscored", "unscored"]
+    assert (run.summary().mean, list(run.episodes.reward_a.isna())) == (2, [False, False, True, True])
+    assert list(load([chat(), chat()]).episodes.status) == ["unscored"] * 2
+
+
+def test_steps_are_groups_that_pair(load):
+    run = load(
+        {"step": step, "prompt": f"{n}?", "completion": "…", "reward": step // 50, "rate": 1 / step}
+        for step in (1, 50)
+        for n in (0, 1, 0, 1)
+    )
+    assert (list(run.tasks.rollouts), list(run.summary(by="step")["mean"])) == ([2] * 4, [0, 1])
+    assert vf.compare(run.filter("step == 1"), run.filter("step == 50")).difference == 1
+
+
+def test_a_prompt_that_differs_between_rollouts_is_not_the_tasks(load):
+    system = [{"role": "system", "content": "Help."}]
+    run = load([{"task_id": 7, "n": n, "messages": system + chat(f"Hi {n}")} for n in (-1, -2)])
+    assert (run[0].task.data.prompt, run[0].task.data.system_prompt, run[1].fields) == (None, "Help.", {"n": -2})
+    assert run[0].task.hash == run[1].task.hash
+
+
+def test_examples_in_a_prompt_are_not_sampled_and_a_completion_stays_text(load):
+    reply = '[{"role": "user", "content": "4"}]'
+    run = load([{"prompt": [*chat(), chat()[0]], "completion": reply}, {"prompt": "JSON?", "completion": reply}])
+    assert list(run.messages.sampled) == [False, False, False, True, False, True]
+    assert list(run.episodes.reply) == [reply] * 2
+
+
+@pytest.mark.parametrize(
+    ("row", "arguments", "words"),
+    [
+        ({"text": chat()}, {}, "messages=.*The columns are: text"),
+        ({"messages": chat(), "traj": chat()}, {}, "messages='messages' or messages='traj'"),
+        ({"messages": chat(), "reward": 1, "score": 1}, {}, "reward='reward' or reward='score'"),
+        ({"messages": chat(), "uid": 1}, {}, "task='messages' to group.*uid"),
+        ({"messages": chat(), "reward": 1}, {"reward": "rewrd", "task": "messages"}, "'rewrd' is not a column"),
+        ({"messages": chat(), "reward": "1"}, {}, "row 0: in 'reward', a score must be a number"),
+        ({"messages": chat(), "reward": math.inf}, {}, "row 0: .* must be finite"),
+        ({"messages": chat(), "task_id": None}, {}, "row 0: it has no 'task_id'"),
+        ({"messages": [{"role": "robot", "content": ""}]}, {}, "row 0: message 0 .*robot"),
+        ({"messages": chat()[1:]}, {}, "row 0: no prompt"),
+        ({"messages": "hello"}, {}, "row 0: 'messages' holds 'hello'"),
+        (3, {}, "row 0: 3 is not a row"),
+    ],
+)
+def test_what_is_unclear_is_refused(load, tmp_path, row, arguments, words):
+    with pytest.raises(vf.ConfigError, match=words):
+        load([row], **arguments)
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_score_that_first_comes_late_is_not_passed_over(load):
+    source = [{"messages": chat()}] * 500 + [{"messages": chat(), "reward": 1}]
+    with pytest.raises(vf.ConfigError, match=r"row 500: .*reward="):
+        load(source)
+    assert load(source, reward="reward").summary().scored == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "words"),
+    [
+        ("a.jsonl", lines(rows() * 50).encode() + b'{"task_id": 1,\n', "line 301: it is not valid JSON"),
+        ("a.jsonl", lines(rows()).encode() + b'{"task_id": "\xe9"}\n', "line 7: it is not UTF-8"),
+        ("a.json", b"[\n" + lines(rows()).encode(), "line 3: it is not valid JSON"),
+        ("a.json", json.dumps(rows()).encode()[:-1], "line 1: it is not valid JSON"),
+        ("a.jsonl.gz", gzip.compress(lines(rows()).encode())[:-20], "cut short"),
+        ("a.parquet", b"PAR1\x15nothing", "Parquet data is damaged"),
+        ("a.eval", b"PK\x03\x04nothing", "damaged or cut short"),
+        ("a.csv", b"a,b\n1,2\n", "pass the DataFrame"),
+        ("a.json", b"", "empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_file_names_the_place_and_leaves_no_run(load, tmp_path, name, data, words):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(vf.ConfigError, match=f"{name}: .*{words}"):
+        load(tmp_path / name)
+    assert not list(tmp_path.glob("runs/*"))
+    with pytest.raises(vf.ConfigError, match=r"vf\.import_run"):
+        vf.open_run(tmp_path / name)
+
+
+def test_an_interrupt_leaves_no_run_and_a_name_with_results_is_refused(load, tmp_path):
+    def interrupted():
+        yield from rows() * 100
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load(interrupted(), name="one")
+    assert not list(tmp_path.glob("runs/*"))
+    run = load(rows(), name="one")
+    with pytest.raises(vf.ResumeError, match="already has 6 episodes"):
+        load(rows()[:1], name="one")
+    assert len(vf.open_run(run.path)) == 6
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_a_large_file_is_never_held_whole(load, tmp_path, name):
+    load(rows())
+    large = [{"messages": chat(f"{n} " + "é" * 10_000), "reward": n} for n in range(700)]
+    (tmp_path / name).write_text(lines(large) if name.endswith("l") else json.dumps(large))
+    tracemalloc.start()
+    try:
+        run = load(tmp_path / name)
+        assert tracemalloc.get_traced_memory()[1] < (tmp_path / name).stat().st_size / 4
+    finally:
+        tracemalloc.stop()
+    assert list(run.episodes.reward) == list(range(700))
