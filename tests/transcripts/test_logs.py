@@ -45,13 +45,13 @@ async def test_an_inspect_log(load, name):
 def test_another_of_inspects_scorers_is_missing_where_it_broke(load):
     run = load(FILES / "sums.eval", reward="graded")
     assert (run.summary().mean, run.summary().unscored, run.rewards.reason[0]) == (0.375, 1, "graded C")
-    with pytest.raises(vf.ConfigError, match="no score 'style'.*style_brief"):
+    with pytest.raises(vf.ConfigError, match=r"no score 'style'.*style_brief"):
         load(FILES / "sums.eval", reward="style")
 
 
 def test_a_value_that_is_no_number_is_missing(load, tmp_path):
     log = inspect_log() | {"status": "cancelled", "results": None}
-    log["samples"] = log["samples"][2:6]
+    log["samples"] = [sample for sample in log["samples"] if sample["epoch"] == 1]
     for sample, value in zip(log["samples"], [math.nan, "maybe", [1], "0.5"], strict=True):
         sample["scores"]["match"]["value"] = value
     (tmp_path / "log.json").write_text(json.dumps(log))
@@ -96,7 +96,7 @@ def test_a_logged_total_is_not_counted_twice(load):
 
 def test_a_total_that_the_advantages_do_not_show_must_be_named(load):
     logged = completions("trl-plain")
-    with pytest.raises(vf.ConfigError, match="'answer' never differs within a group"):
+    with pytest.raises(vf.ConfigError, match="same with and without 'answer'"):
         load(logged.assign(answer=42.0))
     assert weights(load(logged.assign(answer=42.0), reward=["length", "has_a"])) == {"length": 1, "has_a": 1}
     with pytest.raises(vf.ConfigError, match="no weighted sum"):

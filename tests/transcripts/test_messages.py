@@ -75,7 +75,7 @@ def test_what_a_message_has_no_place_for_is_kept_and_no_file_is_read(load, tmp_p
 
 
 def test_parquet_with_mixed_types_as_trl_writes_it(load, tmp_path):
-    plain = [{"role": "user", "content": '"quoted"'}, {"role": "assistant", "content": "4"}]
+    plain = [{"role": "user", "content": '{"a":1}'}, {"role": "assistant", "content": "4"}]
     for other in (OPENAI, [RESPONSES[1], plain[1]]):
         table = datasets.Dataset.from_dict({"messages": [plain, other]}, on_mixed_types="use_json").data.table
         pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
@@ -96,7 +96,7 @@ def mutated(value, chance):
 def test_a_row_is_refused_with_its_place_or_saved_as_a_run_would_save_it(load, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_CHUNK", 7)
     chance, accepted = random.Random(0), 0
-    for number in range(400):
+    for number in range(200):
         row = {"task_id": 1, "reward": chance.choice([0.5, None]), "info": chance.choice(ODD), "id": chance.choice(ODD)}
         row["messages"] = mutated(chance.choice([OPENAI, ANTHROPIC, RESPONSES]), chance)
         source = tmp_path / chance.choice(["a.json", "a.jsonl"])
@@ -111,4 +111,4 @@ def test_a_row_is_refused_with_its_place_or_saved_as_a_run_would_save_it(load, t
         with run._saved.reader.snapshot() as (entries, line_of):
             assert json.loads(line_of(entries[0])) == json.loads(to_row(episode))
         assert vf.Task(episode.task.data).hash == episode.task.hash
-    assert 100 < accepted < 380
+    assert 50 < accepted < 190

@@ -64,22 +64,23 @@ class Chat:
 
     def opening(self) -> tuple[str | None, str | list[Row] | None]:
         """The system prompt, and the rest of what came before the first reply: as text, if it is a lone question."""
-        messages = [node["message"] for node in self.nodes[: self.replies[0] if self.replies else None]]
-        system = None
-        if messages and messages[0]["role"] == "system" and type(messages[0]["content"]) is str:
-            system = messages.pop(0)["content"]
-        if len(messages) == 1 and messages[0]["role"] == "user" and type(messages[0]["content"]) is str:
-            return system, messages[0]["content"]
-        return system, messages or None
+        start, end, system = 0, self.replies[0] if self.replies else len(self.nodes), None
+        first = self.nodes[0]["message"] if end else {}
+        if end and first["role"] == "system" and type(first["content"]) is str:
+            start, system = 1, first["content"]
+        if end - start == 1:
+            question = self.nodes[start]["message"]
+            if question["role"] == "user" and type(question["content"]) is str:
+                return system, question["content"]
+        return system, [node["message"] for node in self.nodes[start:end]] or None
 
     def _add(self, message: Row, sampled: bool = False) -> None:
-        index = len(self.nodes)
-        node = {"message": message, "sampled": sampled, "timestamp": 0.0}
-        if index:
-            node["parent"] = index - 1
         if sampled:
-            self.replies.append(index)
-        self.nodes.append(node)
+            self.replies.append(len(self.nodes))
+        if self.nodes:
+            self.nodes.append({"parent": len(self.nodes) - 1, "message": message, "sampled": sampled, "timestamp": 0})
+        else:
+            self.nodes.append({"message": message, "sampled": sampled, "timestamp": 0})
 
     def _keep_others(self, item: Row, read: set[str]) -> None:
         for key in item:
@@ -150,7 +151,7 @@ class Chat:
             if type(url) is str and url.startswith(("data:", "http://", "https://")):
                 part = {"type": "image_url", "image_url": {"url": url, "detail": part.get("detail")}}
         try:
-            (image,) = read_content([part])
+            image = read_content([part])[0]
         except Refusal:
             self._keep_part(len(self.nodes), part)
             return {"type": "text", "text": f"[{kind}]"}

@@ -4,6 +4,7 @@ Only the last transcript settles which columns are a task's and which a rollout'
 be and put in a temporary file, and the rows are finished from there. Memory holds a few numbers for each task.
 """
 
+import functools
 import hashlib
 import json
 import keyword
@@ -23,8 +24,7 @@ from vfnb.tasks.readers.common import TOO_DEEP, Fault
 from vfnb.tasks.rows import field_name
 from vfnb.transcripts.chat import Chat
 
-NO_TIME = {"start": 0.0, "end": 0.0}
-
+_NO_TIME = {"start": 0.0, "end": 0.0}
 _BATCH_BYTES = 2**16
 _TEXT_FIELDS = ("id", "name")
 _RESERVED = {*FRAMEWORK_FIELDS, *INJECTED_NAMES, "self"} - set(_TEXT_FIELDS)
@@ -32,7 +32,13 @@ _LONGEST_KEY = 100
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 # That scoring began is what tells an unscored trace from a failed one.
-_TIMING = {"start": 0.0, "setup": NO_TIME, "agent": NO_TIME, "finalize": NO_TIME, "scoring": NO_TIME | {"start": 1.0}}
+_TIMING = {
+    "start": 0.0,
+    "setup": _NO_TIME,
+    "agent": _NO_TIME,
+    "finalize": _NO_TIME,
+    "scoring": _NO_TIME | {"start": 1.0},
+}
 _TRACE: Row = {
     "version": 1,
     "agent": {"config": {}, "name": "agent", "trainable": True},
@@ -48,9 +54,10 @@ _TRACE: Row = {
     "errors": [],
     "timing": _TIMING,
 }
+_SCORED = b'"ok":true,"status":"scored","reward":%b'
 _ROW = (
     b'{"id":"%08x%b",%b,"task":%b,"occurrence":0,"rollout":%d,%b"is_timeout":false,"errors":[],%b,'
-    b'"traces":[{"id":"%08x%b","task":%b,%b,%b}]}\n'
+    b'"traces":[{"id":"%08x%b","task":%b,%b,%b,%b}]}\n'
 )
 
 
@@ -102,7 +109,6 @@ class Spool:
         """Only its keys matter."""
         self._varying: set[str] = set()
         self._batches: list[int] = []
-        self._fixed_parts: dict[tuple[Any, ...], bytes] = {}
 
     def fill(self, source: Source) -> None:
         batch: list[tuple[Any, ...]] = []
@@ -111,12 +117,12 @@ class Spool:
             try:
                 system, prompt = transcript.chat.opening()
                 group = self._group_of(transcript, system, prompt, source.task_column)
-                outcome, trace = self._encoded(transcript)
+                outcome, messages, rest = _encoded(transcript)
             except (ValueError, RecursionError):
                 raise Fault(f"{transcript.place}: {TOO_DEEP}") from None
-            batch.append((group.idx, group.size, system, prompt, transcript.columns, outcome, trace))
+            batch.append((group.idx, group.size, system, prompt, transcript.columns, outcome, messages, rest))
             group.size += 1
-            size += len(trace)
+            size += len(messages)
             if size > _BATCH_BYTES:
                 self._save(batch)
                 batch, size = [], 0
@@ -135,7 +141,9 @@ class Spool:
         self._file.seek(0)
         for length in self._batches:
             lines = []
-            for idx, rollout, system, prompt, columns, outcome, trace in marshal.loads(self._file.read(length)):
+            for idx, rollout, system, prompt, columns, outcome, messages, rest in marshal.loads(
+                self._file.read(length)
+            ):
                 if idx != last:
                     data = {name: columns.get(column) for column, name in of_task}
                     last, task = idx, _encoded_task(groups[idx], data, system, prompt)
@@ -145,8 +153,8 @@ class Spool:
                 number += 1
                 # The first digits differ, since displays shorten an id.
                 count = number * 0x9E3779B1 & 0xFFFFFFFF
-                head = count, episode_id, origin, task, rollout, fields, outcome
-                lines.append(_ROW % (*head, count, trace_id, task, outcome, trace))
+                episode = count, episode_id, origin, task, rollout, fields, outcome
+                lines.append(_ROW % (*episode, count, trace_id, task, outcome, messages, rest))
             yield b"".join(lines)
         # The rows of one would supersede the other's.
         if len({group.hash for group in groups}) < len(groups):
@@ -162,8 +170,10 @@ class Spool:
         if task is None and prompt is None:
             raise Fault(f"{transcript.place}: no prompt comes before its first reply. Name its task with task=.")
         key = None if task is None else _task_key(task)
+        identity: Any = opening if key is None else key
         step = columns.get("step")
-        identity = opening if key is None else key, None if step is None or step != step else _task_key(step)
+        if step is not None and step == step:  # NaN is no step.
+            identity = identity, _task_key(step)
         marks = {}
         for name, value in columns.items():
             if name not in varying and value is not None and name != task_column and name != "step":
@@ -184,37 +194,35 @@ class Spool:
             group.opening = same_system, same_prompt
         return group
 
-    def _encoded(self, transcript: Transcript) -> tuple[bytes, bytes]:
-        """The keys that an episode and its trace share, and the rest of the trace's, as JSON without braces."""
-        chat, rewards, details = transcript.chat, transcript.rewards, transcript.details
-        own: Row = {"nodes": chat.nodes, "rewards": rewards}
-        own["calls"] = details.pop("calls", None) or [{"node": node, "time": NO_TIME} for node in chat.replies]
-        if chat.extras:
-            details["info"] = details.get("info", {}) | {"message_extras": chat.extras}
-        if chat.tool_errors:
-            details["tool_errors"] = chat.tool_errors
-        if details or not (rewards and all(rewards.values())):
-            outcome = _settle(rewards, details, own["calls"])
-            fixed = _fixed_part(rewards, details)
-        else:
-            outcome = b'"ok":true,"status":"scored","reward":%r' % _total(rewards)
-            names = tuple(rewards)
-            fixed = self._fixed_parts.get(names) or self._fixed_parts.setdefault(names, _fixed_part(rewards, {}))
-        return outcome, b"%b,%b" % (to_json(own, inf_nan_mode="null")[1:-1], fixed)
+
+def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes]:
+    """As JSON without braces: the outcome, which the episode repeats; the nodes and rewards; the trace's other keys."""
+    chat, rewards, details = transcript.chat, transcript.rewards, transcript.details
+    if chat.extras:
+        details["info"] = details.get("info", {}) | {"message_extras": chat.extras}
+    if chat.tool_errors:
+        details["tool_errors"] = chat.tool_errors
+    if details or not (rewards and all(rewards.values())):
+        outcome = _settle(rewards, details)
+        rest = _rest_of_trace(rewards, chat.replies, details)
+    else:
+        outcome = _SCORED % to_json(_total(rewards))
+        rest = _usual_rest(tuple(rewards), tuple(chat.replies))
+    return outcome, to_json({"nodes": chat.nodes, "rewards": rewards})[1:-1], rest
 
 
 def _total(rewards: dict[str, Any]) -> float:
     return math.fsum([reward["score"] * reward["weight"] for reward in rewards.values()])
 
 
-def _settle(rewards: dict[str, Row | None], details: Row, calls: list[Row]) -> bytes:
+def _settle(rewards: dict[str, Row | None], details: Row) -> bytes:
     """Give a trace the status that it would have had in a run, with a cause for each score that is missing."""
-    errors = details.setdefault("errors", [])
+    errors, calls = details.setdefault("errors", []), details.get("calls", [])
     is_cut = bool(calls) and calls[-1].get("finish_reason") == "length"
     details["is_truncated"] = is_cut or details.get("stop_condition") in TRUNCATING_STOPS
     details["timing"] = _TIMING | details.get("timing", {})
     if any(error["stage"] == "agent" and not error.get("retried") for error in errors):
-        details["timing"]["scoring"] = NO_TIME
+        details["timing"]["scoring"] = _NO_TIME
         return b'"ok":false,"status":"failed","reward":null'
     explained = {error.get("signal") for error in errors}
     missing = [name for name, reward in rewards.items() if reward is None]
@@ -224,18 +232,19 @@ def _settle(rewards: dict[str, Row | None], details: Row, calls: list[Row]) -> b
             errors.append({"type": "TaskError", "message": message, "stage": "scoring", "signal": f"reward/{name}"})
     if missing or not rewards:
         return b'"ok":%b,"status":"unscored","reward":null' % to_json(not missing)
-    return b'"ok":true,"status":"scored","reward":%r' % _total(rewards)
+    return _SCORED % to_json(_total(rewards))
 
 
-def _fixed_part(rewards: Row, details: Row) -> bytes:
-    """All of a trace but its messages and scores, which is mostly the same for each."""
-    signal = {
-        "version": INHERITED,
-        "weight": 1.0,
-        "rewards": list(rewards),
-        "metrics": list(details.get("metrics", ())),
-    }
-    return to_json(_TRACE | details | {"signals": {INHERITED: signal}}, inf_nan_mode="null")[1:-1]
+def _rest_of_trace(rewards: Iterable[str], replies: Iterable[int], details: Row) -> bytes:
+    metrics = list(details.get("metrics", ()))
+    signals = {INHERITED: {"version": INHERITED, "weight": 1.0, "rewards": list(rewards), "metrics": metrics}}
+    calls = [{"node": node, "time": _NO_TIME} for node in replies]
+    return to_json(_TRACE | {"calls": calls, "signals": signals} | details, inf_nan_mode="null")[1:-1]
+
+
+@functools.lru_cache(maxsize=256)
+def _usual_rest(rewards: tuple[str, ...], replies: tuple[int, ...]) -> bytes:
+    return _rest_of_trace(rewards, replies, {})
 
 
 def _encoded_task(group: _Group, data: Row, system: str | None, prompt: Any) -> bytes:
@@ -266,9 +275,11 @@ def _encode(value: Any) -> bytes:
 
 
 def _task_key(value: Any) -> str:
+    if type(value) is int:
+        return str(value)
     if type(value) is float and value.is_integer():
-        value = int(value)  # pandas turns a column of whole numbers into floats once a value is missing.
-    text = str(value) if type(value) in (str, int) else _sorted_json(value)
+        return str(int(value))  # pandas turns a column of whole numbers into floats once a value is missing.
+    text = value if type(value) is str else _sorted_json(value)
     return text if len(text) <= _LONGEST_KEY else hashlib.sha256(text.encode()).hexdigest()
 
 

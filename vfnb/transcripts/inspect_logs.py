@@ -102,7 +102,8 @@ def _archive_parts(path: Path) -> Iterator[Placed]:
 def _json_parts(path: Path) -> Iterator[Placed]:
     """The header, which is all that comes before the samples, then each sample."""
     with opened(path) as file:
-        stream, header = JsonStream(file), {}
+        stream = JsonStream(file)
+        header: Row = {}
         for key in stream.keys():  # noqa: SIM118
             if key == "samples" and stream.peek() == "[":
                 yield "header", header
@@ -179,7 +180,7 @@ def _transcript(place: str, sample: Row, source: Source, named: list[str]) -> Tr
         chat.extend([_message(_resolved(message, attachments))], sampled=not is_given)
         if message["role"] == "assistant" and not is_given:
             calls.append(_call(chat.replies[-1], message, by_reply.pop(message.get("id") or "", None)))
-    own = next((event for event in model_events if event["model"] == source.settings["model"]), {})
+    own: Row = next((event for event in model_events if event["model"] == source.settings["model"]), {})
     scores = {name: (number, reason) for name, _, number, reason in _scores(sample)}
     rewards: dict[str, Row | None] = {}
     for name in named:
@@ -203,7 +204,7 @@ def _transcript(place: str, sample: Row, source: Source, named: list[str]) -> Tr
     }
     if limit := sample.get("limit"):
         details["stop_condition"] = _STOPS.get(limit["type"], f"{limit['type']}_limit")
-    columns = {key: sample[key] for key in ("id", "epoch", "target", "choices", "invalidation") if key in sample}
+    columns: Row = {key: sample[key] for key in ("id", "epoch", "target", "choices", "invalidation") if key in sample}
     for key, value in _resolved(sample.get("metadata") or {}, attachments).items():
         columns[f"metadata_{key}" if key in (*columns, "step") else key] = value
     return Transcript(place, chat, f"{source.name}/{sample['id']}", columns, rewards, details)
@@ -248,7 +249,7 @@ def _call(node: int, message: Row, event: Row | None) -> Row:
         call = ModelCall(
             node=node,
             model=event["model"],
-            finish_reason=_FINISH_REASONS.get(output["choices"][0].get("stop_reason")),  # type: ignore[arg-type]
+            finish_reason=_FINISH_REASONS.get(output["choices"][0].get("stop_reason")),
             usage=_usage(output["usage"]) if output.get("usage") else None,
             time=Span(_seconds(event["timestamp"]), _seconds(event.get("completed"))),
         )

@@ -73,8 +73,10 @@ def read_table(name: str, read: Callable[[], Iterator[Placed]], asked: Columns, 
 def _transcripts(
     rows: Iterable[Placed], reader: "_RowReader", asked: Columns, names: Row, source: Source
 ) -> Iterator[Transcript]:
+    known = set(names)
     for place, row in rows:
-        if not row.keys() <= names.keys():
+        if not known.issuperset(row):
+            known.update(row)
             names |= dict.fromkeys(row)
             # A score that is missing from the first rows must not pass for a column like any other.
             if asked.reward is None and (
@@ -96,10 +98,10 @@ class _RowReader:
     """Makes a transcript of each row. `weights` are TRL's, which sums the rewards that apply to a completion."""
 
     def __init__(self, columns: Columns, weights: dict[str, float] | None) -> None:
-        *self._prompts, self._completion = columns.messages or ()
+        *self._prompts, self._completion = columns.messages or []
         self.rewards = weights or dict.fromkeys(columns.reward or (), 1.0)
         self.task = columns.task
-        self.models: set[str | None] = set()
+        self.models: set[str] = set()
         self._sums_what_applies = weights is not None
 
     def transcript(self, place: str, row: Row) -> Transcript:
@@ -111,8 +113,8 @@ class _RowReader:
         if "tools" in row and (tools := read_tools(row["tools"])):
             details["tools"] = tools
             del row["tools"]
-        model = row.get("model")
-        self.models.add(model if type(model) is str else None)
+        if type(row.get("model")) is str:
+            self.models.add(row["model"])
         return Transcript(place, chat, task, row, self._rewards(row), details)
 
     def _chat(self, row: Row) -> Chat:

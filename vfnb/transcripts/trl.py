@@ -62,18 +62,19 @@ def reward_weights(rows: Iterable[Row], named: list[str] | None, caveats: list[s
             f"no weighted sum of its columns ({', '.join(log.names) or 'none holds scores'}) gives TRL's advantages, "
             "so the total that it trained on is not known. Name the columns to add up with reward=[...]."
         )
-    groups, weights, has_scale = found
-    unseen = [name for name, is_unseen in zip(log.names, groups.unseen, strict=True) if is_unseen]
+    groups, weights = found
     counted = dict(zip(log.names, map(float, weights), strict=False))
+    unseen = [name for column, name in enumerate(log.names) if groups.hides(weights, column)]
     if doubtful := [name for name in unseen if name not in counted]:
         raise Fault(
-            f"{doubtful[0]!r} never differs within a group, so the advantages do not show whether it is a reward or "
-            f"came from log_extra. Pass reward={[*counted, *doubtful]!r} if it is one, or else reward={[*counted]!r}."
+            f"the advantages are the same with and without {doubtful[0]!r}, so it may be a reward or come from "
+            f"log_extra. Pass reward={[*counted, *doubtful]!r} if it is a reward, or else reward={[*counted]!r}."
         )
     if unseen:
-        caveats.append(f"The advantages do not show the weight of {', '.join(unseen)}, so it is TRL's default, 1.")
-    if not has_scale:
-        caveats.append("The advantages show only the ratios of the rewards' weights, so the largest is set to 1.")
+        assumed = ", ".join(f"{name} × {counted[name]:g}" for name in unseen)
+        caveats.append(f"The advantages do not show every weight. Its total assumes {assumed}.")
+    elif log.advantages.any() and any(groups.gives_advantages(factor * weights) for factor in (0.9, 1.1)):
+        caveats.append("The advantages show only the ratios of the weights, so its total may be off by a factor.")
     if groups.size < log.usual_size:
         caveats.append("Several of TRL's groups have the same prompt, and are one task here. TRL does not log images.")
     return counted
@@ -110,20 +111,21 @@ class _Log:
         self.steps = np.array(steps)
         self.usual_size = Counter(self.runs).most_common(1)[0][0]
 
-    def explanation(self, *, is_named: bool) -> "tuple[_Groups, Array, bool] | None":
-        """The groups, the weights of the first few columns, and whether the scale of those weights is known."""
+    def explanation(self, *, is_named: bool) -> "tuple[_Groups, Array] | None":
+        """The groups, and the weights of the first few columns. TRL's default of 1 for each goes first."""
         widths = range(len(self.names) if is_named else 1, len(self.names) + 1) if self.names else ()
         # Neighbouring groups may share a prompt, so a run may be several groups.
         sizes = (size for size in range(self.usual_size, 1, -1) if self.usual_size % size == 0)
         for groups in filter(len, (_Groups(self, size) for size in sizes)):
             for width in widths:
                 if groups.gives_advantages(np.ones(width)):
-                    return groups, np.ones(width), True
+                    return groups, np.ones(width)
             for width in widths:
                 for weights in groups.proposals(width):
                     if groups.gives_advantages(weights):
-                        has_scale = not groups.gives_advantages(weights * np.where(groups.varies[:width], 1.1, 1))
-                        return groups, weights if has_scale else _rounded(weights / abs(weights).max(), 4), has_scale
+                        # Where their scale does not show, the one that was proposed is noise.
+                        usual = np.where(groups.varies[:width], weights / abs(weights).max(), 1).round(5)
+                        return groups, usual if groups.gives_advantages(usual) else weights
         return None
 
 
@@ -147,8 +149,6 @@ class _Groups:
             np.nansum(abs(scores - np.nanmean(scores, axis=1, keepdims=True)) > _ROUNDING * abs(scores), axis=(0, 1))
             > 0
         )
-        self.unseen = ~self.varies & (np.nansum(abs(log.scores), axis=0) > 0)
-        """For each column, whether it would change the total and not the advantages."""
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -164,6 +164,12 @@ class _Groups:
             if (error <= _ROUNDING * (abs(self._advantages) + largest / divisor)).all():
                 return True
         return False
+
+    def hides(self, weights: Array, column: int) -> bool:
+        """Whether more of this column would change the totals and not the advantages."""
+        others = np.pad(weights, (0, max(0, column + 1 - len(weights))))
+        others[column] += abs(others[column]) or 1
+        return bool(np.nansum(abs(self._log.scores[:, column]))) and self.gives_advantages(others)
 
     def proposals(self, width: int) -> Iterator[Array]:
         """Weights that fit the advantages, with ever more digits. Those that cannot be seen are 1."""

@@ -9,7 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
@@ -42,7 +42,7 @@ def opened(path: Path) -> Iterator[BinaryIO]:
     try:
         with path.open("rb", buffering=_CHUNK) as file:
             is_packed = file.peek(2).startswith(b"\x1f\x8b")  # type: ignore[attr-defined]
-            yield io.BufferedReader(gzip.GzipFile(fileobj=file), _CHUNK) if is_packed else cast(BinaryIO, file)
+            yield io.BufferedReader(gzip.GzipFile(fileobj=file), _CHUNK) if is_packed else file
     except (OSError, EOFError, zlib.error) as error:
         raise Fault(f"it is unreadable, damaged or cut short ({error}). Copy or download it again.") from None
 
@@ -224,12 +224,15 @@ def _parquet_rows(file: BinaryIO) -> Iterator[Placed]:
         raise Fault(f"row {position}: the Parquet data is damaged or cut short ({cause}). Save it again.") from None
 
 
-def _with_json_parsed(value: Any, kind: Any) -> Any:
+def _with_json_parsed(value: Any, kind: Any, name: str = "") -> Any:
     """`datasets` saves as JSON text whichever part of a column has values of mixed types."""
     if type(value) is str and getattr(kind, "extension_name", None) == "arrow.json":
-        return json.loads(value)
+        parsed = json.loads(value)
+        # It leaves text that is valid JSON as it is, and the reply "4" is no number.
+        is_parts = type(parsed) is list and parsed and all(type(part) is dict and "type" in part for part in parsed)
+        return value if name == "content" and not (is_parts or type(parsed) is str) else parsed
     if type(value) is list and hasattr(kind, "value_type"):
         return [_with_json_parsed(item, kind.value_type) for item in value]
     if type(value) is dict and hasattr(kind, "fields"):
-        return {field.name: _with_json_parsed(value[field.name], field.type) for field in kind.fields}
+        return {field.name: _with_json_parsed(value[field.name], field.type, field.name) for field in kind.fields}
     return value
