@@ -106,6 +106,8 @@ def test_examples_in_a_prompt_are_not_sampled_and_a_completion_stays_text(load):
     run = load([{"prompt": [*chat(), chat()[0]], "completion": reply}, {"prompt": "JSON?", "completion": reply}])
     assert list(run.messages.sampled) == [False, False, False, True, False, True]
     assert list(run.episodes.reply) == [reply] * 2
+    assert load([{"prompt": "?", "completion": "4"}], messages="completion")[0].task.data.prompt == "?"
+    assert len(load([{"prompt": name, "messages": chat()} for name in "aab"]).tasks) == 2
 
 
 @pytest.mark.parametrize(
@@ -122,6 +124,7 @@ def test_examples_in_a_prompt_are_not_sampled_and_a_completion_stays_text(load):
         ({"messages": [{"role": "robot", "content": ""}]}, {}, "row 0: message 0 .*robot"),
         ({"messages": chat()[1:]}, {}, "row 0: no prompt"),
         ({"messages": "hello"}, {}, "row 0: 'messages' holds 'hello'"),
+        ({"messages": chat(), "reward": 1}, {"task": "reward"}, "cannot be the reward as well"),
         (3, {}, "row 0: 3 is not a row"),
     ],
 )

@@ -75,10 +75,11 @@ class Chat:
         return system, [node["message"] for node in self.nodes[start:end]] or None
 
     def _add(self, message: Row, sampled: bool = False) -> None:
+        index = len(self.nodes)
         if sampled:
-            self.replies.append(len(self.nodes))
-        if self.nodes:
-            self.nodes.append({"parent": len(self.nodes) - 1, "message": message, "sampled": sampled, "timestamp": 0})
+            self.replies.append(index)
+        if index:
+            self.nodes.append({"parent": index - 1, "message": message, "sampled": sampled, "timestamp": 0})
         else:
             self.nodes.append({"message": message, "sampled": sampled, "timestamp": 0})
 

@@ -55,10 +55,8 @@ _TRACE: Row = {
     "timing": _TIMING,
 }
 _SCORED = b'"ok":true,"status":"scored","reward":%b'
-_ROW = (
-    b'{"id":"%08x%b",%b,"task":%b,"occurrence":0,"rollout":%d,%b"is_timeout":false,"errors":[],%b,'
-    b'"traces":[{"id":"%08x%b","task":%b,%b,%b,%b}]}\n'
-)
+_EPISODE_START = b'{"id":"%08x%b",%b,"task":%b,"occurrence":0,"rollout":%d,%b"is_timeout":false,"errors":[],%b,'
+_EPISODE_END = b'"traces":[{"id":"%08x%b","task":%b,%b,%b,%b}]}\n'
 
 
 @dataclass(slots=True)
@@ -112,7 +110,7 @@ class Spool:
 
     def fill(self, source: Source) -> None:
         batch: list[tuple[Any, ...]] = []
-        size = 0
+        size, last = 0, None
         for transcript in source.transcripts:
             try:
                 system, prompt = transcript.chat.opening()
@@ -120,7 +118,9 @@ class Spool:
                 outcome, messages, rest = _encoded(transcript)
             except (ValueError, RecursionError):
                 raise Fault(f"{transcript.place}: {TOO_DEEP}") from None
-            batch.append((group.idx, group.size, system, prompt, transcript.columns, outcome, messages, rest))
+            # A rollout that follows one of its task shares that one's record of the task.
+            opening, last = None if group is last else (group.idx, system, prompt), group
+            batch.append((opening, group.size, transcript.columns, outcome, messages, rest))
             group.size += 1
             size += len(messages)
             if size > _BATCH_BYTES:
@@ -137,24 +137,23 @@ class Spool:
         origin = to_json({"env": {"id": env}, "run": run})[1:-1]
         # An id is a random start and a count.
         episode_id, trace_id, number = new_id()[:24].encode(), new_id()[:24].encode(), 0
-        last, task = -1, b""
+        task = b""
         self._file.seek(0)
         for length in self._batches:
             lines = []
-            for idx, rollout, system, prompt, columns, outcome, messages, rest in marshal.loads(
-                self._file.read(length)
-            ):
-                if idx != last:
+            for opening, rollout, columns, outcome, messages, rest in marshal.loads(self._file.read(length)):
+                if opening:
+                    idx, system, prompt = opening
                     data = {name: columns.get(column) for column, name in of_task}
-                    last, task = idx, _encoded_task(groups[idx], data, system, prompt)
+                    task = _encoded_task(groups[idx], data, system, prompt)
                 fields = b""
                 if of_episode:
                     fields = b'"fields":%b,' % _encode({name: columns.get(column) for column, name in of_episode})
                 number += 1
                 # The first digits differ, since displays shorten an id.
                 count = number * 0x9E3779B1 & 0xFFFFFFFF
-                episode = count, episode_id, origin, task, rollout, fields, outcome
-                lines.append(_ROW % (*episode, count, trace_id, task, outcome, messages, rest))
+                lines.append(_EPISODE_START % (count, episode_id, origin, task, rollout, fields, outcome))
+                lines.append(_EPISODE_END % (count, trace_id, task, outcome, messages, rest))
             yield b"".join(lines)
         # The rows of one would supersede the other's.
         if len({group.hash for group in groups}) < len(groups):
@@ -202,20 +201,27 @@ def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes]:
         details["info"] = details.get("info", {}) | {"message_extras": chat.extras}
     if chat.tool_errors:
         details["tool_errors"] = chat.tool_errors
-    if details or not (rewards and all(rewards.values())):
-        outcome = _settle(rewards, details)
+    total = _total(rewards)
+    if details or total is None:
+        outcome = _settle(rewards, total, details)
         rest = _rest_of_trace(rewards, chat.replies, details)
     else:
-        outcome = _SCORED % to_json(_total(rewards))
+        outcome = _SCORED % to_json(total)
         rest = _usual_rest(tuple(rewards), tuple(chat.replies))
     return outcome, to_json({"nodes": chat.nodes, "rewards": rewards})[1:-1], rest
 
 
-def _total(rewards: dict[str, Any]) -> float:
-    return math.fsum([reward["score"] * reward["weight"] for reward in rewards.values()])
+def _total(rewards: dict[str, Row | None]) -> float | None:
+    """None unless there are rewards, and all have scores."""
+    values = []
+    for reward in rewards.values():
+        if reward is None:
+            return None
+        values.append(reward["score"] * reward["weight"])
+    return math.fsum(values) if values else None
 
 
-def _settle(rewards: dict[str, Row | None], details: Row) -> bytes:
+def _settle(rewards: dict[str, Row | None], total: float | None, details: Row) -> bytes:
     """Give a trace the status that it would have had in a run, with a cause for each score that is missing."""
     errors, calls = details.setdefault("errors", []), details.get("calls", [])
     is_cut = bool(calls) and calls[-1].get("finish_reason") == "length"
@@ -230,9 +236,9 @@ def _settle(rewards: dict[str, Row | None], details: Row) -> bytes:
         if f"reward/{name}" not in explained:
             message = f"the source has no score for {name}"
             errors.append({"type": "TaskError", "message": message, "stage": "scoring", "signal": f"reward/{name}"})
-    if missing or not rewards:
+    if total is None:
         return b'"ok":%b,"status":"unscored","reward":null' % to_json(not missing)
-    return _SCORED % to_json(_total(rewards))
+    return _SCORED % to_json(total)
 
 
 def _rest_of_trace(rewards: Iterable[str], replies: Iterable[int], details: Row) -> bytes:

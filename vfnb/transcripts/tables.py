@@ -38,12 +38,18 @@ class Columns:
         """With the columns of the usual names for those left open. A task of None is then the prompt."""
         messages = self.messages or _message_columns(names)
         _check_present("messages", messages, names)
+        if len(messages) == 1 and messages[0] in _COMPLETIONS and "prompt" in names:
+            messages = ["prompt", *messages]
         reward = self.reward
         if reward is None:
             reward = _at_most_one("reward", [name for name in names if name in _REWARDS], names)
         _check_present("task", [self.task] if self.task else [], names)
         tasks = [self.task] if self.task else _at_most_one("task", [name for name in names if name in _TASKS], names)
-        if not tasks and "prompt" not in messages and set(names) - {*messages, *reward, "step", "tools"}:
+        if used_twice := set(reward).intersection(messages + tasks):
+            raise Fault(f"{min(used_twice)!r} cannot be the reward as well. Pass another reward=. {_listing(names)}")
+        if not tasks and "prompt" in names:
+            tasks = ["prompt"]
+        if not tasks and set(names) - {*messages, *reward, "step", "tools"}:
             raise Fault(
                 f"no column is called {_either(_TASKS)}. Name the one that tells the tasks apart with task=, or pass "
                 f"task={messages[-1]!r} to group transcripts that have the same prompt. {_listing(names)}"
@@ -53,16 +59,16 @@ class Columns:
 
 def read_table(name: str, read: Callable[[], Iterator[Placed]], asked: Columns, *, once: bool = False) -> Source:
     """`read` gives the rows from the start, and with `once` does so only the first time."""
-    rows = _as_objects(read())
-    first = list(itertools.islice(rows, _ROWS_TO_CHOOSE_BY))
+    rows = read()
+    first = [(place, _as_object(place, row)) for place, row in itertools.islice(rows, _ROWS_TO_CHOOSE_BY)]
     if not first:
         raise Fault("it has no rows.")
     names = dict.fromkeys(name for _, row in first for name in row)
     source, rows = Source(name), itertools.chain(first, rows)
     weights = None
     if names.keys() >= trl.COLUMNS:
-        rows, again = itertools.tee(rows) if once else (rows, _as_objects(read()))
-        weights = trl.reward_weights((row for _, row in again), asked.reward, source.caveats)
+        rows, again = itertools.tee(rows) if once else (rows, read())
+        weights = trl.reward_weights(itertools.starmap(_as_object, again), asked.reward, source.caveats)
         asked = Columns(asked.messages, list(weights or asked.reward or ()), asked.task)
     reader = _RowReader(asked.chosen(names), weights)
     source.task_column = reader.task
@@ -75,6 +81,8 @@ def _transcripts(
 ) -> Iterator[Transcript]:
     known = set(names)
     for place, row in rows:
+        if type(row) is not dict:
+            row = _as_object(place, row)
         if not known.issuperset(row):
             known.update(row)
             names |= dict.fromkeys(row)
@@ -180,16 +188,13 @@ def _new(messages: list[Any], chat: Chat) -> list[Any]:
     )
 
 
-def _as_objects(rows: Iterable[Placed]) -> Iterator[Placed]:
-    for place, row in rows:
-        if type(row) is list:
-            row = {"messages": row}
-        elif type(row) is not dict:
-            raise Fault(
-                f"{place}: {one_line(repr(row), 60)} is not a row. Write an object such as "
-                '{"messages": [{"role": "user", "content": "…"}], "reward": 1}.'
-            )
-        yield place, row
+def _as_object(place: str, row: Any) -> Row:
+    if type(row) not in (dict, list):
+        raise Fault(
+            f"{place}: {one_line(repr(row), 60)} is not a row. Write an object such as "
+            '{"messages": [{"role": "user", "content": "…"}], "reward": 1}.'
+        )
+    return row if type(row) is dict else {"messages": row}
 
 
 def _message_columns(names: Collection[str]) -> list[str]:

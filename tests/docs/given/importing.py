@@ -17,4 +17,4 @@ shutil.copytree(FILES / "trl-plain", "trainer_output/completions")
 def check(page):
     assert (page.run.pass_all(2), page.rescored.summary().mean) == (0.5, 1)
     assert (page.log.summary().mean, page.graded.summary().mean) == (0.75, 0.375)
-    assert (list(page.curve["mean"]), page.change.difference) == ([3, 1, 3.125], 0.125)
+    assert (list(page.curve["mean"]), page.change.difference) == ([2.875, 1, 3.25], 0.375)
