@@ -25,7 +25,7 @@ from vfnb.tasks.rows import field_name
 from vfnb.transcripts.chat import Chat
 
 _NO_TIME = {"start": 0.0, "end": 0.0}
-_BATCH_BYTES = 2**16
+_BATCH_BYTES = 2**18
 _TEXT_FIELDS = ("id", "name")
 _RESERVED = {*FRAMEWORK_FIELDS, *INJECTED_NAMES, "self"} - set(_TEXT_FIELDS)
 _LONGEST_KEY = 100
