@@ -231,7 +231,7 @@ async def test_a_cell_that_cannot_open_stops_the_sweep_before_any_call(serve):
 async def test_a_run_and_a_sweep_never_share_a_folder():
     await sums_env().run(says("1"), name="run", progress=False)
     await sweep(sums_env(), says("1"))
-    with pytest.raises(vf.ResumeError, match="holds a run. Give the sweep another name"):
+    with pytest.raises(vf.ResumeError, match=r"holds a run\. Give the sweep another name"):
         await sweep(sums_env(), says("1"), name="run")
     with pytest.raises(vf.ResumeError, match="holds a sweep"):
         await sums_env().run(says("1"), name="sweep")

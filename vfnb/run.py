@@ -343,6 +343,7 @@ class Run:
         *,
         model: "Model | None" = None,
         budget: "Budget | Mapping[str, float] | None" = None,
+        progress: bool = True,
     ) -> "Run":
         """Ask each question of every transcript, into a new Run that has the answers as metrics, with their reasons.
 
@@ -360,7 +361,8 @@ class Run:
         from vfnb.views.scanning import show_scan
 
         launch = await prepare_off_loop(ScanRequest(self._saved, questions, model, budget).prepare)
-        show_scan(launch)
+        if progress:
+            show_scan(launch)
         await launch.scheduler.run()
         own = {entry.slot for entry in self._saved.entries()}
         # Its folder also holds what was scanned for other views of this run.

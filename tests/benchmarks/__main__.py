@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from tests.benchmarks import explorer, humaneval, rivals, stub, workers
+from tests.benchmarks import explorer, humaneval, importing, rivals, stub, workers
 from tests.benchmarks.clients import Timer
 from tests.kernel import Kernel
 
@@ -137,6 +137,9 @@ class Bench:
     def explorer(self):
         explorer.race(self)
 
+    def transcripts(self):
+        importing.race(self)
+
     def reading(self):
         with stub.running() as url, tempfile.TemporaryDirectory() as folder:
             self.measure("vfnb", url=url, episodes=20_000, concurrency=64, output_dir=folder)
@@ -196,6 +199,7 @@ PARTS = (
     "reading",
     "scale",
     "explorer",
+    "transcripts",
     "rows",
     "imports",
     "humaneval",

@@ -31,6 +31,20 @@ def test_tau_bench_gives_its_published_figures(load):
     assert [round(run.pass_all(k), 3) for k in (1, 2, 3, 4)] == [0.420, 0.273, 0.220, 0.200]
     assert (len(run), len(run.tasks), len(run.messages)) == (200, 50, 5308)
     assert sum(len(json.loads(calls)) for calls in run.messages.tool_calls.dropna()) == 1164
+    assert run.episodes[["seconds", "input_tokens"]].isna().all(axis=None)
+    assert run.episodes.tool_errors.fillna(0).eq(0).all()
+    assert run.episodes.tool_errors.isna().sum() == run.messages.query("role == 'tool'").episode_id.nunique()
+
+
+async def test_a_scan_finds_tau_benchs_hand_offs(load):
+    def handed_off(trace):
+        calls = (call for message in trace.assistant_messages for call in message.tool_calls or ())
+        return any(call.name == "transfer_to_human_agents" for call in calls)
+
+    run = load(shared_file("data/tau-bench/gpt-4o-airline.json.gz"))
+    scanned = await run.scan({"handed_off": handed_off}, progress=False)
+    assert len(scanned.filter("metric_handed_off == 1")) == 48
+    assert scanned.summary().mean == run.summary().mean
 
 
 FILES = {

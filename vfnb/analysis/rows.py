@@ -89,9 +89,13 @@ def tool_errors(traces: list[Row]) -> float:
     for trace in traces:
         if "tool_errors" in trace:
             total += len(trace["tool_errors"])
-        elif trace.get("tools"):
+        elif trace.get("tools") or (not trace["timing"]["start"] and _has_tool_results(trace)):
             return math.nan
     return total
+
+
+def _has_tool_results(trace: Row) -> bool:
+    return any(node["message"]["role"] == "tool" for node in trace["nodes"])
 
 
 def billed(traces: list[Row]) -> tuple[int, float, float, float]:
@@ -118,7 +122,7 @@ def seconds(traces: list[Row]) -> float:
         timing = trace["timing"]
         spent = sum(_length(timing[stage]) for stage in TIMED_STAGES)
         start, end = min(start, timing["start"]), max(end, timing["start"] + spent)
-    return end - start if traces else math.nan
+    return end - start if traces and start else math.nan  # An imported trace may have no times.
 
 
 def stage_seconds(traces: list[Row]) -> dict[str, float]:

@@ -134,7 +134,7 @@ class Spool:
         of_task = [(column, name) for column, name in names.items() if column not in self._varying]
         of_episode = [(column, name) for column, name in names.items() if column in self._varying]
         groups = list(self._groups.values())
-        origin = to_json({"env": {"id": env}, "run": run})[1:-1]
+        origin = to_json({"env": {"id": env}, "run": run}, exclude_none=True)[1:-1]
         # An id is a random start and a count.
         episode_id, trace_id, number = new_id()[:24].encode(), new_id()[:24].encode(), 0
         task = b""
