@@ -33,13 +33,13 @@ async def test_the_openai_key_goes_to_openai_base_url_and_nowhere_else(serve, mo
 async def test_headers_from_variables_are_read_at_the_run_and_win_whatever_the_case(serve, monkeypatch):
     endpoint = serve()
     model = vf.Model(
-        "m", base_url=endpoint.url, headers={"X-Team": "static", "X-B": "kept"}, headers_from_env={"x-TEAM": "TEAM"}
+        "m", base_url=endpoint.url, headers={"X-Team": "static", "X-B": "b-value"}, headers_from_env={"x-TEAM": "TEAM"}
     )
     with pytest.raises(vf.ConfigError, match="TEAM, which is not set"):
         await ENV.run(model)
     monkeypatch.setenv("TEAM", "from-variable")
     await ENV.run(model)
-    assert (endpoint.headers[0].getall("x-team"), endpoint.headers[0]["x-b"]) == (["from-variable"], "kept")
+    assert (endpoint.headers[0].getall("x-team"), endpoint.headers[0]["x-b"]) == (["from-variable"], "b-value")
 
 
 async def test_no_key_is_an_error_before_anything_is_sent_or_made(tmp_path):

@@ -122,7 +122,7 @@ def seconds(traces: list[Row]) -> float:
         timing = trace["timing"]
         spent = sum(_length(timing[stage]) for stage in TIMED_STAGES)
         start, end = min(start, timing["start"]), max(end, timing["start"] + spent)
-    return end - start if traces and start else math.nan  # An imported trace may have no times.
+    return end - start if end > 0 else math.nan  # An imported trace may have no times.
 
 
 def stage_seconds(traces: list[Row]) -> dict[str, float]:
