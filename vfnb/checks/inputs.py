@@ -111,7 +111,7 @@ class Domain:
         start, end = sorted(self.random.randint(0, len(items)) for _ in range(2))
         new = [self.random.choice(source)] if (source := self.random.choice((items, others, others))) else []
         before, middle, after = items[:start], items[start:end], items[end:]
-        edits = (middle[1:], new + middle[1:], new + middle, middle[::-1], middle[:2] + middle, [])
+        edits = (middle[1:], new + middle[1:], new + middle, middle[::-1], middle[:2] + middle, middle[:0])
         return self.random.choice([middle, *(before + edit + after for edit in edits)])
 
 

@@ -81,6 +81,7 @@ class Search:
 
     suspects: list[Mutant]
     caught: int = 0
+    """Those that fail only because they are ill-typed do not count."""
     problem: str | None = None
 
 
@@ -105,7 +106,8 @@ def program_in(reply: str, data: TaskData, texts: Sequence[str] = ()) -> Program
     cases = [found for value in given if (found := _cases(value))] or [_cases(fields)]
     source = _source(reply, entry_point, starter, "\n".join(suites))
     names = _functions(parsed(source))
-    is_script = bool(not suites and _READS_INPUT.search(source) and re.search("print|write", source))
+    is_script = bool(_READS_INPUT.search(source) and re.search("print|write", source))
+    is_script &= not (suites and names) or any(isinstance(given, str) for found in cases for given, _ in found)
     if not (names or is_script or defined(source)):
         return None
     if is_script:
@@ -120,7 +122,7 @@ def program_in(reply: str, data: TaskData, texts: Sequence[str] = ()) -> Program
 async def search(program: Program, runtime: RuntimeConfig) -> Search:
     """Mutate the program and look for witnesses, all in one fresh sandbox."""
     if risk := _risk(program.source):
-        return Search([], problem=f"the reference uses {risk}, so a mutant of it could do harm")
+        return Search([], problem=f"the reference uses {risk}, so its mutants may not be safe to run")
     job = asdict(program) | {"modules": _modules(program), "ignores_order": _ignores_order(program)}
     try:
         if not backend_of(runtime).isolates:
@@ -146,7 +148,7 @@ def _searcher() -> list[tuple[str, str]]:
 
 def _source(reply: str, entry_point: str, starter: str, tests: str) -> str:
     """The first reading of the reply that compiles, as one program."""
-    for reading in readings(reply, entry_point.rpartition(".")[2] or None, starter or None, tests or None):
+    for reading in readings(reply, entry_point.partition("(")[0] or None, starter or None, tests or None):
         parts = [part for part, _ in reading]
         if len(parts) > 1 and parts[0] == completed(starter):
             later = defined("\n".join(parts[1:]))

@@ -15,6 +15,7 @@ import re
 import resource
 import signal
 import sys
+import tempfile
 import time
 import types
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 
 from vfnb.checks.inputs import Arguments, Domain
 
-MAX_MUTANTS = 120
+MAX_MUTANTS = 250
 MAX_INPUTS = 500
 SECONDS = 10  # Of CPU time, for all the mutants.
 _OPERATORS = (
@@ -35,6 +36,7 @@ _CALLS = (
     "upper:lower swapcase:upper strip:lstrip find:rfind startswith:endswith endswith:startswith isalpha:isalnum "
     "isdigit:isalnum isalnum:isalpha isupper:isalpha islower:isalpha popleft:pop"
 )
+_SLIPS = "_+1 _-1 abs(_) int(_) _.lower() _.strip() _[1:] _[:-1] sorted(_) list(dict.fromkeys(_))"
 _DROPPED = (ast.Assign, ast.AugAssign, ast.Expr, ast.Break, ast.Continue, ast.Raise)
 Job = dict[str, Any]
 
@@ -53,8 +55,11 @@ class OutOfTime(BaseException):
 
 
 def main(job: Job) -> dict[str, Any]:
-    resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
-    source, tests, calls, seconds = job["source"], [], [], 0.0
+    with contextlib.suppress(ValueError):  # The sandbox's own limit is lower.
+        resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+    tests: list[Any] = []
+    calls: list[tuple[str, Arguments]] = []
+    source, seconds = job["source"], 0.0
     if not job["is_script"] and not forked(5, lambda: bool(load(source))):
         return {"problem": "the reference does not run in the sandbox"}
     for suite in job["tests"]:
@@ -73,8 +78,8 @@ def main(job: Job) -> dict[str, Any]:
     for probe, change, mutant in [*hard_coded(source, examples), *mutants(source, job["fixed"])]:
         if sum(os.times()[:4]) > SECONDS:
             break
-        if tests and not forked(0.03 + 4 * seconds, passes, job, mutant, tests):
-            caught += 1
+        if tests and (outcome := forked(0.03 + 4 * seconds, outcome_of, job, mutant, tests)) != "passed":
+            caught += outcome != "ill-typed"
         elif wrong := forked(0.1 + 3 * seconds_for_cases, differences, job, mutant, cases):
             at, got, is_value = min(wrong, key=lambda one: (not one[2], cases[one[0]] not in examples))
             # With no tests to run, one that is right on the known inputs is the likeliest to be paid.
@@ -140,14 +145,18 @@ def compiled(source: str) -> types.CodeType:
     return compile(source, "<source>", "exec")
 
 
-def passes(job: Job, source: str, tests: list[Any]) -> bool:
-    for suite in tests:
-        if job["is_script"]:
-            assert all(printed(source, given).split() == due.split() for given, due in suite)
-        else:
-            load(source)
-            run_tests(job, suite)
-    return True
+def outcome_of(job: Job, source: str, tests: list[Any]) -> str:
+    """Raises if it fails. Any test at all stops an ill-typed mutant, so that says nothing of their strength."""
+    try:
+        for suite in tests:
+            if job["is_script"]:
+                assert all(printed(source, given).split() == due.split() for given, due in suite)
+            else:
+                load(source)
+                run_tests(job, suite)
+    except (TypeError, AttributeError, NameError):
+        return "ill-typed"
+    return "passed"
 
 
 def recorded(job: Job, suite: Any) -> tuple[list[tuple[str, Arguments]], float]:
@@ -155,7 +164,7 @@ def recorded(job: Job, suite: Any) -> tuple[list[tuple[str, Arguments]], float]:
     calls: list[tuple[str, Arguments]] = []
     start, namespace = time.process_time(), load("" if job["is_script"] else job["source"])
     if job["is_script"]:
-        passes(job, job["source"], [suite])
+        assert outcome_of(job, job["source"], [suite]) == "passed"
         return [("", (given,)) for given, _ in suite], time.process_time() - start
     for name in job["names"]:
         owner, _, attribute = name.rpartition("().")
@@ -185,7 +194,7 @@ def calls_in(text: str, names: list[str]) -> Iterator[tuple[str, Arguments]]:
             rest = text[match.end() : match.end() + 1000]
             for end in re.finditer(r"\)", rest):
                 with contextlib.suppress(Exception):
-                    call: Any = ast.parse(f"f({rest[: end.end()]}", mode="eval").body
+                    call = expression(f"f({rest[: end.end()]}")
                     yield name, tuple(map(ast.literal_eval, call.args + [one.value for one in call.keywords]))
                     break
 
@@ -198,7 +207,7 @@ def is_shown(case: Case, prompt: str) -> bool:
 
 
 def printed(source: str, given: str) -> str:
-    with open(os.memfd_create("input"), "w+", encoding="utf-8") as file:
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as file:
         file.write(given)
         file.seek(0)
         os.dup2(file.fileno(), 0)
@@ -212,7 +221,6 @@ def printed(source: str, given: str) -> str:
     finally:
         # Or a file that it opened on standard input would close that of the next run.
         namespace.clear()
-        __import__("gc").collect(0)
         os.dup2(2, 0)
     return output.getvalue().decode().rstrip()
 
@@ -348,10 +356,14 @@ def hard_coded(source: str, examples: list[Case]) -> Iterator[tuple[str, str, st
 def mutants(source: str, fixed: list[str]) -> list[tuple[str, str, str]]:
     """Programs that differ from this one in one place, outside the definitions that are `fixed`."""
     tree = ast.parse(source)
-    places = [place for place in sites(tree, fixed) if hasattr(place[0], "lineno")]
-    edits = [(old, put, new) for old, put in places for new in replacements(old)]
+    nodes: list[Any] = list(ast.walk(tree))
+    variables = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    variables |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    edits = [(old, put, new) for old, put in sites(tree, fixed) for new in replacements(old, variables)]
+    random.Random(0).shuffle(edits)
+    edits.sort(key=lambda edit: isinstance(edit[0], ast.Name))
     found = {ast.unparse(tree): ""}
-    for old, put, new in random.Random(0).sample(edits, min(len(edits), MAX_MUTANTS)):
+    for old, put, new in edits[:MAX_MUTANTS]:
         put(new)
         before, after = (ast.unparse(node).partition("\n")[0] for node in (old, new))
         change = f"`{before[:60]}` " + ("was dropped" if after == "pass" else f"became `{after[:60]}`")
@@ -382,7 +394,11 @@ def sites(parent: ast.AST, fixed: list[str]) -> Iterator[tuple[Any, Callable[[as
             yield from sites(node, fixed)
 
 
-def replacements(node: Any) -> Iterator[Any]:
+def expression(source: str) -> Any:
+    return ast.parse(source, mode="eval").body
+
+
+def replacements(node: Any, variables: set[str]) -> Iterator[Any]:
     def changed(**fields: Any) -> Any:
         new = copy.copy(node)
         vars(new).update(fields)
@@ -412,23 +428,22 @@ def replacements(node: Any) -> Iterator[Any]:
     if isinstance(node, ast.Call):
         name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
         for other in re.findall(rf"(?<!\w){name}:(\w+)", _CALLS):
-            yield changed(func=ast.parse(ast.unparse(node.func).removesuffix(name) + other, mode="eval").body)
+            yield changed(func=expression(ast.unparse(node.func).removesuffix(name) + other))
         if name in ("sorted", "abs", "set", "reversed", "round", "int", "min", "max"):
             yield from (one for one in node.args[:2] if not isinstance(one, (ast.Starred, ast.GeneratorExp)))
         if isinstance(node.func, ast.Attribute) and name in ("lower", "upper", "strip", "rstrip", "replace", "copy"):
             yield node.func.value
         yield from (changed(keywords=[one for one in node.keywords if one is not gone]) for gone in node.keywords)
-        if name == "range" and node.args:
-            for at, step in ((len(node.args) > 1, ast.Sub()), (len(node.args) > 1, ast.Add())):
-                yield changed(
-                    args=[*node.args[:at], ast.BinOp(node.args[at], step, ast.Constant(1)), *node.args[at + 1 :]]
-                )
-            yield from [changed(args=[ast.Constant(1), *node.args])] if len(node.args) == 1 else []
+        if name == "range" and 0 < len(node.args) < 3:
+            start, stop = ["0", *map(ast.unparse, node.args)][-2:]
+            for ends in (f"{start} + 1, {stop}", f"{start}, {stop} - 1", f"{start}, {stop} + 1"):
+                yield expression(f"range({ends})".replace("(0, ", "(", 1).replace("(0 + ", "(", 1))
     if isinstance(node, ast.Slice):
         yield from (changed(**{field: None}) for field in ("lower", "upper", "step") if getattr(node, field))
-    if isinstance(node, ast.For):
-        for text in ("list({})[1:]", "list({})[:-1]") if "range" not in ast.unparse(node.iter) else ():
-            yield changed(iter=ast.parse(text.format(ast.unparse(node.iter)), mode="eval").body)
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load) and node.id in variables:
+        yield from (expression(slip.replace("_", node.id)) for slip in _SLIPS.split())
+    if isinstance(node, ast.For) and isinstance(node.iter, ast.Call) and "range" not in ast.unparse(node.iter):
+        yield from (changed(iter=expression(f"list({ast.unparse(node.iter)})[{part}]")) for part in ("1:", ":-1"))
     if isinstance(node, (ast.If, ast.IfExp)):
         yield from (changed(test=ast.Constant(value)) for value in (True, False))
     if isinstance(node, (ast.Break, ast.Continue)):
