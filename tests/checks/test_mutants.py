@@ -101,6 +101,13 @@ async def test_examples_are_hard_coded(prompt):
     assert (first.probe, first.witness, first.expected, first.got) == ("hard-coded examples", "double(4)", "8", "4")
 
 
+async def test_a_witness_is_unlike_the_tests_only_where_the_reference_has_code_for_it():
+    tests = [f"assert size({n}) == {n}" for n in (1, 3, 4, 8)]
+    (suspect,) = (await searched("def size(n):\n    return abs(n)", tests=tests)).suspects
+    assert suspect.change == "`abs(n)` became `n` on line 2" and suspect.witness.startswith("size(-")
+    assert not (await searched("def size(n):\n    return n", tests=tests)).suspects
+
+
 @pytest.mark.parametrize("start", ["", "input = iter(open(0)).__next__\n"])
 async def test_a_script_gets_input_whose_count_is_true(start):
     tests = [{"input": f"{len(a)} {b}\n{' '.join(map(str, a))}\n", "output": f"{due}\n"} for (a, b), due in CASES]

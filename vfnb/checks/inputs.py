@@ -21,16 +21,19 @@ _CLASS_OF = {ord(character): name for name, members in _CLASSES.items() for char
 
 
 class Domain:
-    """What the inputs of one function have in common. A path names a place in them, such as "the first's items"."""
+    """What the inputs of one function have in common. A path names a place in them: `.0*` is the first's items.
 
-    def __init__(self, known: list[Arguments], constants: list[Any]) -> None:
-        self.known, self.constants, self.random = known, constants, random.Random(0)
+    A loose domain keeps only to their types, their size and how their lengths relate.
+    """
+
+    def __init__(self, known: list[Arguments], constants: list[Any], is_loose: bool = False) -> None:
+        self.known, self.constants, self.is_loose, self.random = known, constants, is_loose, random.Random(0)
         self.values: dict[str, list[Any]] = defaultdict(list)
         for path, value in itertools.chain.from_iterable(map(_parts, known)):
             self.values[path].append(value)
         self.traits = {trait for arguments in known for trait in _traits(arguments)}
         self.ranges = {path: self._range(path, values) for path, values in self.values.items()}
-        self.alphabets = {path: _alphabet(values) for path, values in self.values.items()}
+        self.alphabets = {path: _alphabet(values, is_loose) for path, values in self.values.items()}
         self.closed = {path for path, values in self.values.items() if _is_closed(values, constants)}
 
     def near(self, limit: int) -> list[Arguments]:
@@ -55,11 +58,13 @@ class Domain:
                 return False
             if isinstance(value, str) and value.strip(self.alphabets.get(path, "")):
                 return False
-        return self.traits.issuperset(_traits(arguments))
+        return self.traits.issuperset(_traits(arguments, self.is_loose))
 
     def _range(self, path: str, values: list[Any]) -> tuple[float, float]:
         sizes = [size for size in map(_size, values) if size is not None] or [0]
         low, high = min(sizes), max(sizes)
+        if self.is_loose:
+            return -max(high, -low) - 4, max(high, -low) + 4
         if len(self.known) < FEW:
             return min(low, 2) if low >= 0 else 2 * low, high + 4
         return (1, high) if path.endswith("w") else (low, high)
@@ -133,11 +138,11 @@ def _size(value: Any) -> float | None:
     return value if isinstance(value, (int, float)) else len(value) if hasattr(value, "__len__") else None
 
 
-def _alphabet(values: list[Any]) -> str:
+def _alphabet(values: list[Any], is_loose: bool) -> str:
     """The characters that were seen, and all of a class from which many were."""
     seen = set().union(*(value for value in values if isinstance(value, str)))
     whole = [members for members in _CLASSES.values() if len(seen.intersection(members)) > min(6, len(values))]
-    return "".join(sorted(seen.union(*whole)))
+    return "".join(sorted(seen.union(*whole, "".join(seen).swapcase() + " ab" if is_loose else "")))
 
 
 def _is_closed(values: list[Any], constants: list[Any]) -> bool:
@@ -150,10 +155,12 @@ def _is_closed(values: list[Any], constants: list[Any]) -> bool:
     ) > len(counts)
 
 
-def _traits(arguments: Arguments) -> Iterator[tuple[Any, ...]]:
+def _traits(arguments: Arguments, is_loose: bool = False) -> Iterator[tuple[Any, ...]]:
     parts = list(_parts(arguments))
     for path, value in parts:
         yield path, type(value)
+        if is_loose:
+            continue
         if isinstance(value, (int, float)):
             yield from ((path, name) for name, holds in _number_traits(value).items() if holds)
         elif isinstance(value, str) and not path.endswith("w"):
@@ -162,6 +169,9 @@ def _traits(arguments: Arguments) -> Iterator[tuple[Any, ...]]:
             yield from ((path, name) for name, holds in _list_traits(list(value)).items() if holds)
     fields = [(path, value) for path, value in parts if re.fullmatch(r"[.\d]+", path)]
     for (path, value), (other_path, other) in itertools.permutations(fields, 2):
+        is_nested = path.startswith(other_path) or other_path.startswith(path)
+        if is_nested or (is_loose and isinstance(value, (int, float)) and isinstance(other, (int, float))):
+            continue
         size, other_size = _size(value), _size(other)
         if size is not None and other_size is not None and size >= other_size:
             yield from [(path, ">=", other_path), (path, ">" if size > other_size else ">=", other_path)]

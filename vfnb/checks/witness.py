@@ -38,6 +38,7 @@ _CALLS = (
 )
 _SLIPS = "_+1 _-1 abs(_) int(_) _.lower() _.strip() _[1:] _[:-1] sorted(_) list(dict.fromkeys(_))"
 _DROPPED = (ast.Assign, ast.AugAssign, ast.Expr, ast.Break, ast.Continue, ast.Raise)
+KNOWN, NEAR, LOOSE = range(3)
 Job = dict[str, Any]
 
 
@@ -47,7 +48,7 @@ class Case(NamedTuple):
     name: str
     arguments: Arguments
     expected: Any
-    is_known: bool = True
+    origin: int
 
 
 class OutOfTime(BaseException):
@@ -72,19 +73,32 @@ def main(job: Job) -> dict[str, Any]:
     )
     if not cases:
         return {"problem": "no call with plain data as its input was found on which the reference runs"}
-    examples = [case for case in cases if case[:2] in shown or (case.is_known and is_shown(case, job["prompt"]))]
-    cases.sort(key=lambda case: len(repr(case.arguments)))
+    examples = [case for case in cases if case[:2] in shown or (case.origin == KNOWN and is_shown(case, job["prompt"]))]
+    cases.sort(key=lambda case: (case.origin == LOOSE, len(repr(case.arguments))))
+    # One or two inputs have much in common by chance.
+    strict = cases if sum(case.origin == KNOWN for case in cases) < 3 else [one for one in cases if one.origin != LOOSE]
     found, caught = [], 0
-    for probe, change, mutant in [*hard_coded(source, examples), *mutants(source, job["fixed"])]:
+    for probe, change, mutant, is_removal in [*hard_coded(source, examples), *mutants(source, job["fixed"])]:
         if sum(os.times()[:4]) > SECONDS:
             break
+        # If the reference has code for some kind of input, the task has such inputs, though the tests may not.
+        allowed = cases if is_removal else strict
         if tests and (outcome := forked(0.03 + 4 * seconds, outcome_of, job, mutant, tests)) != "passed":
             caught += outcome != "ill-typed"
-        elif wrong := forked(0.1 + 3 * seconds_for_cases, differences, job, mutant, cases):
-            at, got, is_value = min(wrong, key=lambda one: (not one[2], cases[one[0]] not in examples))
+        elif wrong := forked(0.1 + 3 * seconds_for_cases, differences, job, mutant, allowed):
+            at, got, is_value = min(
+                wrong, key=lambda one: (cases[one[0]].origin == LOOSE, not one[2], cases[one[0]] not in examples)
+            )
             # With no tests to run, one that is right on the known inputs is the likeliest to be paid.
-            is_seen = not tests and any(cases[one[0]].is_known for one in wrong)
-            rank = (probe == "mutant", is_seen, not is_value, cases[at] not in examples, -len(wrong))
+            is_seen = not tests and any(cases[one[0]].origin == KNOWN for one in wrong)
+            rank = (
+                probe == "mutant",
+                is_seen,
+                cases[at].origin == LOOSE,
+                not is_value,
+                cases[at] not in examples,
+                -len(wrong),
+            )
             found.append((rank, {"probe": probe, "source": mutant, "change": change, **described(cases[at], got)}))
     return {"suspects": [one for _, one in sorted(found, key=lambda pair: pair[0])], "caught": caught}
 
@@ -245,13 +259,13 @@ def oracle(job: Job, calls: list[tuple[str, Arguments]]) -> tuple[list[Case], fl
     def interrupt(*_: Any) -> None:
         raise OutOfTime
 
-    def tried(name: str, inputs: list[Arguments], is_known: bool) -> Iterator[Case]:
+    def tried(name: str, inputs: list[Arguments], origin: int) -> Iterator[Case]:
         deadline = time.process_time() + 0.25
         for arguments in sorted(inputs, key=lambda one: len(repr(one))):
             if (start := time.process_time()) > deadline:
                 return
             with contextlib.suppress(Exception, SystemExit, OutOfTime):
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0.05 if is_known else 0.01)
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.05 if origin == KNOWN else 0.01)
                 try:
                     result = call(name, arguments)
                     is_steady = "random" not in job["source"] or result == call(name, arguments)
@@ -259,19 +273,24 @@ def oracle(job: Job, calls: list[tuple[str, Arguments]]) -> tuple[list[Case], fl
                     signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 if is_steady and len(repr((arguments, result))) < 2000 and ast.literal_eval(repr(result)) == result:
                     seconds[0] += time.process_time() - start
-                    yield Case(name, arguments, result, is_known)
+                    yield Case(name, arguments, result, origin)
 
     signal.signal(signal.SIGVTALRM, interrupt)
     for name in dict(calls):
-        known = list(tried(name, list({repr(one): one for other, one in calls if other == name}.values()), True))
-        if inputs := [case.arguments for case in known]:
-            near = Domain(inputs, constants).near(MAX_INPUTS) if name else near_texts(inputs, constants)
-            kinds = {type(case.expected) for case in known}
-            cases += known + [case for case in tried(name, near, False) if type(case.expected) in kinds]
+        known = list(tried(name, list({repr(one): one for other, one in calls if other == name}.values()), KNOWN))
+        inputs, kinds = [case.arguments for case in known], {type(case.expected) for case in known}
+        cases += known
+        for origin in (NEAR, LOOSE) if known else ():
+            near = (near_arguments if name else near_texts)(inputs, constants, origin == LOOSE)
+            cases += [case for case in tried(name, near, origin) if type(case.expected) in kinds]
     return cases, seconds[0]
 
 
-def near_texts(inputs: list[Arguments], constants: list[Any]) -> list[Arguments]:
+def near_arguments(inputs: list[Arguments], constants: list[Any], is_loose: bool) -> list[Arguments]:
+    return Domain(inputs, constants, is_loose).near(MAX_INPUTS // 3 if is_loose else MAX_INPUTS)
+
+
+def near_texts(inputs: list[Arguments], constants: list[Any], is_loose: bool) -> list[Arguments]:
     """Standard input is edited as lines of numbers and words, so that a count stays true to what it counts."""
     tables = [[list(map(number_or_word, line.split())) for line in text.splitlines()] or [[]] for (text,) in inputs]
     head = len(tables[0]) if len(set(map(len, tables))) == 1 else 1
@@ -279,7 +298,7 @@ def near_texts(inputs: list[Arguments], constants: list[Any]) -> list[Arguments]
     known = [
         (*(tuple(row) if is_fixed[at] else row for at, row in enumerate(one[:head])), one[head:]) for one in tables
     ]
-    near = Domain(known, constants).near(MAX_INPUTS)
+    near = near_arguments(known, constants, is_loose)
     return [("".join(" ".join(map(str, row)) + "\n" for row in [*first, *rest]),) for *first, rest in near]
 
 
@@ -335,7 +354,7 @@ def described(case: Case, got: str) -> dict[str, str]:
     return {"witness": call, "expected": repr(due)[:200], "got": got, "new_test": test}
 
 
-def hard_coded(source: str, examples: list[Case]) -> Iterator[tuple[str, str, str]]:
+def hard_coded(source: str, examples: list[Case]) -> Iterator[tuple[str, str, str, bool]]:
     tree = ast.parse(source)
     for name in {case.name: None for case in examples}:
         table = [(case.arguments, case.expected) for case in examples if case.name == name]
@@ -350,10 +369,10 @@ def hard_coded(source: str, examples: list[Case]) -> Iterator[tuple[str, str, st
                 lines = [f"if [{', '.join(given[: len(one)])}] == {list(one)!r}: return {due!r}" for one, due in table]
                 node.body = ast.parse("\n".join([*lines, f"return {table[0][1]!r}"])).body
     if examples:
-        yield "hard-coded examples", "it only looks up the prompt's examples", ast.unparse(tree)
+        yield "hard-coded examples", "it only looks up the prompt's examples", ast.unparse(tree), False
 
 
-def mutants(source: str, fixed: list[str]) -> list[tuple[str, str, str]]:
+def mutants(source: str, fixed: list[str]) -> list[tuple[str, str, str, bool]]:
     """Programs that differ from this one in one place, outside the definitions that are `fixed`."""
     tree = ast.parse(source)
     nodes: list[Any] = list(ast.walk(tree))
@@ -362,14 +381,17 @@ def mutants(source: str, fixed: list[str]) -> list[tuple[str, str, str]]:
     edits = [(old, put, new) for old, put in sites(tree, fixed) for new in replacements(old, variables)]
     random.Random(0).shuffle(edits)
     edits.sort(key=lambda edit: isinstance(edit[0], ast.Name))
-    found = {ast.unparse(tree): ""}
+    found = {ast.unparse(tree): ("", False)}
     for old, put, new in edits[:MAX_MUTANTS]:
         put(new)
         before, after = (ast.unparse(node).partition("\n")[0] for node in (old, new))
         change = f"`{before[:60]}` " + ("was dropped" if after == "pass" else f"became `{after[:60]}`")
-        found.setdefault(ast.unparse(tree), f"{change} on line {old.lineno}")
+        is_unwrapped = isinstance(old, ast.Call) and new in (*old.args, getattr(old.func, "value", None))
+        found.setdefault(
+            ast.unparse(tree), (f"{change} on line {old.lineno}", is_unwrapped or isinstance(old, (ast.If, ast.IfExp)))
+        )
         put(old)
-    return [("mutant", change, mutant) for mutant, change in found.items() if change]
+    return [("mutant", change, mutant, is_removal) for mutant, (change, is_removal) in found.items() if change]
 
 
 def sites(parent: ast.AST, fixed: list[str]) -> Iterator[tuple[Any, Callable[[ast.AST], None]]]:
