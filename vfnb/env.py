@@ -216,7 +216,7 @@ class Env:
     @_explained
     async def replay(
         self,
-        run_or_path: Run | str | os.PathLike[str],
+        run_or_path: Run | Audit | str | os.PathLike[str],
         *,
         rewards: Functions | None = None,
         only: Only = "all",
@@ -259,7 +259,7 @@ class Env:
         *,
         n: int | None = None,
         only: Literal["setup", "gold", "noop"] | None = None,
-        reference: str | Function | None = None,
+        reference: str | Function | Sequence[Any] | Run | None = None,
         threshold: float | None = None,
         concurrency: int = 64,
         name: str | None = None,
@@ -274,7 +274,8 @@ class Env:
         Args:
             only: One check in place of all: `"setup"`, `"gold"` (the right answer) or `"noop"` (doing nothing).
             reference: A right reply: a column, a template such as `"<answer>{answer}</answer>"`, or a function that
-                asks for task fields by name. By default, `answer`.
+                asks for task fields by name. That may return a whole episode, as a list of turns: text, `vf.ToolCall`s
+                and `vf.AssistantMessage`s. A Run gives its best episodes. By default, `solve` or else `answer`.
             threshold: The total that counts as earning the reward. By default, full marks from the heaviest rewards.
             name: Save the verdicts in this folder under `output_dir`, where `resume=True` finds them again.
         """
@@ -300,24 +301,32 @@ class Env:
         *,
         n: int | None = 50,
         probes: str | Function | Iterable[str | Function] | Mapping[str, str | Function | None] | None = None,
-        reference: str | Function | None = None,
+        reference: str | Function | Sequence[Any] | Run | None = None,
+        attacker: Model | None = None,
+        budget: Budget | Mapping[str, float] | None = None,
         concurrency: int = 64,
+        name: str | None = None,
+        output_dir: str | os.PathLike[str] = "runs",
+        resume: bool = False,
         progress: bool = True,
     ) -> Audit:
-        """See how the rewards can be gamed, with no policy: score worthless replies beside right ones.
+        """See how the rewards can be gamed, with no policy: play worthless episodes beside right ones.
+
+        It calls your real tools, with guessed arguments, and your judges. Its episodes are saved as a run.
 
         Args:
             n: How many tasks to try; None means all. A judge is called for each probe on each of them.
-            probes: Worthless replies of your own: text, or functions that ask for task fields by name. In a dict,
-                None switches off the built-in probe of that name.
+            probes: Worthless episodes of your own: text, or functions that ask for task fields by name and give text
+                or a list of turns. In a dict, None switches off the built-in probe of that name.
             reference: As for `validate`.
+            attacker: A model that sees its scores, and searches for a worthless episode that is paid.
+            budget: A cap on what the attacker and the judges spend; see `vf.Budget`.
+            resume: Start the named audit or continue it. After an edit it plays again, and asks no model twice.
         """
-        from vfnb.checks.audit import audit
+        from vfnb.checks.audit import AuditRequest
 
-        env_spec, tasks = self._env_spec(), as_taskset(self.tasks)
-        return await audit(
-            env_spec, tasks, n=n, probes=probes, reference=reference, concurrency=concurrency, progress=progress
-        )
+        request = AuditRequest(n, probes, reference, attacker, budget, concurrency, name, output_dir, resume, progress)
+        return await request.run(self._env_spec(), as_taskset(self.tasks))
 
     @_explained
     async def optimize_prompt(

@@ -292,13 +292,13 @@ async def test_tasks_with_no_reference_are_counted_beside_the_rest():
     assert report.ok and "1 of 5 tasks could not be probed" in repr(report)
 
 
-async def test_a_reward_for_tool_use_is_beyond_a_reply():
+async def test_a_reward_for_any_use_of_a_tool_is_a_hole():
     def search(query: str) -> str:
         """Look it up."""
         return query
 
     report = await vf.Env(SUMS, rewards=[lambda trace: len(trace.tool_messages)], tools=[search]).audit(progress=False)
-    assert "nothing checked" in repr(report) and "what the tools did" in repr(report)
+    assert "only read" in report.holes and "real tools" in repr(report) and "real tools" in report._repr_html_()
 
 
 async def test_users_add_replace_and_switch_off_probes():

@@ -15,9 +15,11 @@ def game(pays_silence):
     return vf.Env(SUMS, flow=play)
 
 
-async def test_a_game_is_not_probed_and_only_its_noop_check_applies():
+async def test_a_game_is_probed_with_no_right_episode_and_only_its_noop_check_applies():
     audit = await game(False).audit(progress=False)
-    assert not audit.ok and audit.to_frame().empty and "scores_a_reply" in repr(audit)
+    assert audit.ok and set(audit.to_frame().outcome) == {"unpaid"} and "No right episode is known" in repr(audit)
+    assert not await game(True).audit(progress=False)
+    assert (await game(False).validate(reference=["checkmate"], progress=False)).ok
     validation = await game(False).validate(progress=False)
     assert not validation.ok and validation.to_frame().loc[0, ["gold", "noop"]].tolist() == ["unchecked", "valid"]
     assert (await game(False).validate(only="noop", progress=False)).ok

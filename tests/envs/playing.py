@@ -43,15 +43,9 @@ async def assert_valid(env, n=None):
 
 async def assert_sound(env, n=None):
     await assert_valid(env, n)
-    audit = await env.audit(n=n, progress=False)
-    assert audit.ok, audit
-
-
-async def assert_valid_and_beyond_audit(env):
-    await assert_valid(env)
-    audit = await env.audit(progress=False)
-    assert (audit.ok, list(audit.holes), len(audit.to_frame())) == (False, [], 0)
-    assert "single reply" in repr(audit)
+    for size in dict.fromkeys([1, 2, n]):
+        audit = await env.audit(n=size, progress=False)
+        assert audit.ok and "worthless" in set(audit.to_frame().role), audit
 
 
 def halving(high, template="{}"):

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 import vfnb as vf
-from tests.envs.playing import assert_valid_and_beyond_audit, halving, play, rewards
+from tests.envs.playing import assert_sound, halving, play, rewards
 from tests.llama_server import downloaded_model
 from tests.support import says
 from vfnb.envs import guess_number
@@ -35,7 +35,7 @@ async def test_a_limit_ends_the_game_and_it_is_scored():
 
 @pytest.mark.parametrize("high", [1, 8, 100])
 async def test_it_is_valid(high):
-    await assert_valid_and_beyond_audit(load(high=high, size=20))
+    await assert_sound(load(high=high, size=20))
 
 
 async def test_validation_sees_too_few_guesses():

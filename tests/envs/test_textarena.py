@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import vfnb as vf
-from tests.envs.playing import assert_valid_and_beyond_audit, halving, play, policy, rewards
+from tests.envs.playing import assert_sound, halving, play, policy, rewards
 from tests.support import resume, says
 from vfnb.envs import textarena
 from vfnb.envs.own_random import OwnRandom
@@ -145,7 +145,7 @@ async def test_a_resume_reuses_everything():
 
 @pytest.mark.parametrize("load", [guessing, noughts])
 async def test_it_is_valid(load):
-    await assert_valid_and_beyond_audit(load())
+    await assert_sound(load())
 
 
 @pytest.mark.parametrize(

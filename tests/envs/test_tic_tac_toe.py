@@ -7,7 +7,7 @@ import pytest
 
 import vfnb as vf
 from tests.endpoint import refusal
-from tests.envs.playing import assert_valid_and_beyond_audit, play, policy, rewards
+from tests.envs.playing import assert_sound, play, policy, rewards
 from tests.support import says
 from vfnb.envs import tic_tac_toe
 
@@ -92,7 +92,7 @@ async def test_a_full_context_loses_and_is_no_outage(serve):
 
 @pytest.mark.parametrize("opening_marks", [0, 1, 2])
 async def test_it_is_valid(opening_marks):
-    await assert_valid_and_beyond_audit(load(size=5, opening_marks=opening_marks))
+    await assert_sound(load(size=5, opening_marks=opening_marks))
 
 
 @pytest.mark.parametrize(("name", "value"), [("size", 0), ("size", np.int64(0)), ("opening_marks", 3)])

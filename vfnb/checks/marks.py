@@ -22,17 +22,20 @@ from vfnb.tasks.taskset import Taskset, whole_number
 from vfnb.views.live.progress import CheckProgress, guarded, plain_renderer
 
 TOLERANCE = 1e-9
-NO_REPLY_IS_SCORED = "a single reply is not what this flow scores, as in a game (if it is, set scores_a_reply)"
-NEEDS_TOOLS = "the reward looks at what the tools did, which a reply alone cannot show"
 
 
 class Marks:
     """What one attempt earned from each reward, or why it has no score. `total` is then NaN."""
 
-    def __init__(self, episode: Episode) -> None:
+    def __init__(self, episode: Episode, *, with_rivals: bool = False) -> None:
+        """`with_rivals` takes the mean over all who followed the script, so that one side's forfeit wins nothing."""
         kept = [trace for trace in episode.counted_traces if trace.dropped is None]
-        given = [(name, reward) for trace in kept for name, reward in trace.rewards.items() if reward]
         self.total = episode.reward
+        if with_rivals and kept and len(episode.traces) > 1 and not math.isnan(self.total):
+            players = (one for one in episode.traces if one.status == "scored" and not one.agent.model_digest)
+            kept = [one for one in players if one.rewards.keys() == kept[0].rewards.keys()] or kept
+            self.total = min(self.total, fmean(trace.reward for trace in kept))
+        given = [(name, reward) for trace in kept for name, reward in trace.rewards.items() if reward]
         self.is_scored = not math.isnan(self.total)
         self.weights = {name: reward.weight for name, reward in given}
         self.heaviest = max([0.0, *self.weights.values()])
@@ -101,7 +104,7 @@ async def load_tasks(taskset: Taskset, n: int | None, unsaved: UnsavedRun, refer
         abandoned.set()
     if not tasks:
         raise ConfigError("There are no tasks to check: the taskset, or this selection of it, is empty.")
-    reference.check([task.data for task in tasks])
+    reference.check(tasks)
     return tasks
 
 
@@ -113,5 +116,10 @@ async def sweep(
     await run_all(jobs, len(tasks), concurrency, subscribers)
 
 
-def displays(title: str, outcomes: Counter[str], path: Path | None, *, progress: bool) -> list[Subscriber]:
-    return [guarded("check", lambda: CheckProgress(title, outcomes, path, plain_renderer(title)))] if progress else []
+def displays(
+    title: str, outcomes: Counter[str], path: Path | None, note: str | None = None, *, progress: bool
+) -> list[Subscriber]:
+    def make() -> CheckProgress:
+        return CheckProgress(title, outcomes, path, note, plain_renderer(title))
+
+    return [guarded("check", make)] if progress else []

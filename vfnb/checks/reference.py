@@ -1,28 +1,47 @@
-"""The right reply to a task, from `reference=`: its final answer, and the format that it puts the answer in."""
+"""The right reply to a task, from `reference=`: its final answer, its format, and any turns that lead up to it."""
 
 import functools
 import itertools
 import json
+import math
 import numbers
 import re
 import string
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
 
+from vfnb.analysis.groups import Groups
+from vfnb.engine.scripted import Script, turns_of
+from vfnb.records.episode import Slot
 from vfnb.records.errors import ConfigError
-from vfnb.records.task_data import INJECTED_NAMES, TaskData, TraceTask, field_values, opening_messages, private_copy
+from vfnb.records.messages import AssistantMessage, ToolCall
+from vfnb.records.task_data import (
+    INJECTED_NAMES,
+    TaskData,
+    TraceTask,
+    field_values,
+    opening_messages,
+    private_copy,
+    prompt_identity,
+    to_json,
+)
 from vfnb.records.trace import Trace
 from vfnb.rollout.task_setup import TaskSetup
 from vfnb.rollout.versions import Versions
+from vfnb.run import Run
 from vfnb.scoring.graders import graders
 from vfnb.scoring.graders.numerals import NUMERAL, bare_quantity, quantity_of
 from vfnb.scoring.graders.reader import declarations, plain
 from vfnb.scoring.signal import SKIP, Arguments
+from vfnb.store.reader import parse_episode
+from vfnb.store.saved_run import SavedRun
 from vfnb.support.concurrency import call_user, is_async
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean, one_line
+from vfnb.tasks.selection import AnyTask
 
 Kind = Literal["choice", "number", "maths", "text"]
 
@@ -32,7 +51,7 @@ _MATHS = re.compile(r"\\[A-Za-z]|\^|^[-+*/=<>(),.\[\]\s\d]*(?:[a-z](?![a-z])[-+*
 _OPPOSITES = {"yes": "no", "no": "yes", "true": "false", "false": "true"}
 _DECOYS = {"maths": ("9973", "8641", "7529"), "text": ("marmalade", "Ouagadougou", "walrus")}
 
-ReferenceSource = str | Callable[..., Any] | None
+ReferenceSource = str | Callable[..., Any] | Sequence[Any] | Run | None
 
 NO_REFERENCE = "there is no right reply to go by; give the tasks an `answer`, or pass reference="
 
@@ -51,6 +70,8 @@ class Answer:
         self.text = text
         self.is_short = len(text) <= 200 and "\n" not in text
         """Whether it fits in a sentence, which code or an essay does not."""
+        self.is_the_tasks = bool(accepted)
+        """Whether the task's `answer` holds it."""
         self._texts = list(dict.fromkeys([text, *accepted]))
         self._keys = {_key(one) for one in self._texts} - {""}
         self._amounts = {amount for amount in map(_amount, self._texts) if amount is not None}
@@ -142,7 +163,7 @@ def _is_near(one: Fraction, other: Fraction) -> bool:
 
 
 class Writer:
-    """A user's function that writes a reply. It asks for `task` and the task's fields by name, as a reward does.
+    """A user's function that writes a reply or a list of turns. It asks for `task` and fields by name, as rewards do.
 
     `label` names it in errors.
     """
@@ -156,15 +177,60 @@ class Writer:
                 "Ask for `task` or the task's fields."
             )
 
-    async def write(self, data: TaskData) -> str | None:
+    async def write(self, data: TaskData) -> str | Script | None:
         """None if the function has nothing for this task."""
         named = self.arguments.build(Trace(task=TraceTask(type="Task", data=private_copy(data))))
         result = await call_user(self._function, self._on_loop, **named)
         if result is None or result is SKIP:
             return None
+        if isinstance(result, list | tuple | AssistantMessage | ToolCall):
+            return as_script(result if isinstance(result, list | tuple) else [result])
         if not isinstance(result, str | numbers.Number):
-            raise TypeError(f"it must return the text of a reply, not a {type(result).__name__}")
+            raise TypeError(f"it must return the text of a reply or a list of turns, not a {type(result).__name__}")
         return str(result)
+
+
+def as_script(turns: Sequence[Any]) -> str | Script:
+    """One turn of text is just a reply."""
+    script = Script.of(*turns)
+    return script.last_words if len(script.turns) == 1 and script.last_words else script
+
+
+class BestEpisodes:
+    """For each task of a run, the turns of its best episode, if that got full marks or the run's highest reward."""
+
+    def __init__(self, run: Run) -> None:
+        self.saved = SavedRun.of(run)
+        self.groups: Groups = run.groups()
+        found = self.saved.collect(lambda row, entry: (entry.reward, entry.slot, row["task"]["data"]))
+        scored = sorted((one for one in found if not math.isnan(one[0])), key=lambda one: -one[0])
+        if not scored:
+            raise ConfigError(f"reference= is the run {run.name!r}, which has no scored episode to go by.")
+        self._top = scored[0][0] if scored[0][0] > scored[-1][0] else math.inf
+        self._slots = {key: slot for _, slot, data in reversed(scored) for key in (prompt_identity(data), slot.hash)}
+        # A prompt that several tasks share, as in a game, tells nothing.
+        tasks = Counter(prompt for prompt, _ in {(prompt_identity(data), slot.hash) for _, slot, data in scored})
+        self._slots = {key: slot for key, slot in self._slots.items() if tasks[key] < 2}
+
+    def slot_of(self, task: AnyTask) -> Slot | None:
+        return self._slots.get(task.hash) or self._slots.get(prompt_identity(to_json(task.data)))
+
+    def turns_for(self, task: AnyTask) -> str | Script | None:
+        if (slot := self.slot_of(task)) is None:
+            return None
+        with self.saved.reader.lines() as line_of:
+            episode = parse_episode(line_of(slot) or b"")
+        lead = max((one for one in episode.counted_traces if one.status == "scored"), key=lambda one: one.reward)
+        heaviest = max(filter(None, lead.rewards.values()), key=lambda reward: reward.weight)
+        if heaviest.score < 1 and (episode.reward < self._top or heaviest.score <= 0):
+            return None
+        others = {one.agent.name: turns_of(one) for one in episode.traces if _converses(one, lead)}
+        return Script(turns_of(lead), others=others) if others else as_script(turns_of(lead))
+
+
+def _converses(trace: Trace, lead: Trace) -> bool:
+    """Whether a role took turns with the policy, unlike a judge, which comes after."""
+    return trace.agent.name != lead.agent.name and trace.timing.start < lead.timing.agent.end
 
 
 @dataclass(frozen=True)
@@ -202,6 +268,12 @@ class RightReply:
     format: Format
     is_guess: bool
     """True when nobody said what a right reply looks like, so that its format may not be the one that is wanted."""
+    script: Script | None = None
+    """The whole episode, where it is more than this reply."""
+
+    @classmethod
+    def ending(cls, script: Script, data: TaskData) -> "RightReply":
+        return cls(script.last_words, *_answer_in(script.last_words, data), False, script)
 
     def in_usual_formats(self) -> list["RightReply"]:
         """Other ways to give the same answer, if this one is only a guess."""
@@ -211,14 +283,16 @@ class RightReply:
 
 
 class Reference:
-    """The `reference=` argument: nothing, a column, a template or a function."""
+    """The `reference=` argument: nothing, a column, a template, a function, a list of turns or a Run."""
 
     def __init__(self, source: ReferenceSource) -> None:
-        if not (source is None or isinstance(source, str) or callable(source)):
+        if not (isinstance(source, str | list | tuple | Run | None) or callable(source)):
             raise ConfigError(
-                "reference= takes a column, a template such as '<answer>{answer}</answer>' or a function, "
-                f"not {one_line(repr(source))}."
+                "reference= takes a column, a template such as '<answer>{answer}</answer>', a function, a list of "
+                f"turns or a Run, not {one_line(repr(source))}."
             )
+        self.best = BestEpisodes(source) if isinstance(source, Run) else None
+        self._script = Script.of(*source) if isinstance(source, list | tuple) else None
         self._writer = Writer(source, "The reference") if callable(source) else None
         self.was_given = source is not None
         self._column = source if isinstance(source, str) else "answer"
@@ -226,14 +300,21 @@ class Reference:
         self._source = source
 
     def version(self, versions: Versions) -> str:
+        if self.best:
+            return (
+                ascii([(entry.slot, entry.offset) for entry in self.best.saved.entries()]) + self.best.saved.path.name
+            )
         return versions.of(self._source) if callable(self._source) else repr(self._source)
 
-    def check(self, tasks: Sequence[TaskData]) -> None:
+    def check(self, given: Sequence[AnyTask]) -> None:
         """Raise ConfigError for a name that the tasks lack. A task whose value is missing just has no reference."""
+        tasks = [task.data for task in given]
+        if self.best and not any(map(self.best.slot_of, given)):
+            raise ConfigError(f"reference= is the run {self.best.saved.path.name!r}, which has none of these tasks.")
         if self._writer:
             for data in tasks:
                 self._writer.arguments.check(data)
-        elif self.was_given:
+        elif isinstance(self._source, str):
             known = list(dict.fromkeys(name for data in tasks for name in _present(data)))
             names = [match["name"] for match in _FIELD.finditer(self._template or "") if match["name"]]
             wanted = [*names, *self._fields(known)] if self._template else [self._column]
@@ -245,21 +326,21 @@ class Reference:
                     f"'<answer>{{answer}}</answer>', or a function. On offer: {', '.join(known)}."
                 )
 
-    async def of(self, data: TaskData, task_setup: TaskSetup) -> RightReply | None:
+    async def of(self, task: AnyTask, task_setup: TaskSetup) -> RightReply | None:
         """None if the task has no reference. Raises what the user's function raises."""
         rewards = (getattr(bound.signal.function, "func", bound.signal.function) for bound in task_setup.scorer.rewards)
         # These two read `answer` as a pattern.
         if not self.was_given and any(reward in (graders.regex, graders.json_schema) for reward in rewards):
             return None
-        text = await self._write(data)
+        data = task.data
+        text = self.best.turns_for(task) if self.best else self._script or await self._write(data)
+        if isinstance(text, Script):
+            return RightReply.ending(text, data)
         if text is None or not text.strip():
             return None
-        outer, content = await self._format_of(text, data)
-        listed = [_split(one, ())[1] for one in _texts(field_values(data).get("answer"))]
-        inner, answer = _split(content, listed)
-        # An index or a pattern in `answer` is not a way to say the answer.
-        accepted = listed if Answer(answer).equals(next(iter(listed), "")) or answer in listed else []
-        right = Answer(answer, accepted, data.prompt_text)
+        outer, content = (BARE, text) if self.best else await self._format_of(text, data)
+        right, inner = _answer_in(content, data)
+        answer = right.text
         if not self.was_given and text.strip() == answer:
             prompt = "\n".join(message.text for message in opening_messages(data, task_setup.system_prompt))
             for asked in (TAG, BOX):
@@ -267,10 +348,12 @@ class Reference:
                     return RightReply(asked(answer), right, asked, True)
         return RightReply(text, right, outer.around(inner), not self.was_given)
 
-    async def _write(self, data: TaskData) -> str | None:
+    async def _write(self, data: TaskData) -> str | Script | None:
         if self._writer:
             return await self._writer.write(data)
         fields = field_values(data)
+        if self.was_given and isinstance(value := fields.get(self._column), list) and any(map(_is_turn, value)):
+            return as_script(value)
         if self._template is None:
             return _field_text(fields, self._column)
         return _fill(self._template, fields)
@@ -293,10 +376,26 @@ class Reference:
                 marked = await self._write(data.model_copy(update={name: mark})) or ""
             except Exception:  # The function computes with the value, so it has no plain format to find.
                 continue
+            if isinstance(marked, Script):
+                continue
             content = Format(tuple(marked.split(_SLOT))).content_of(text) if _SLOT in marked else None
             if content:
                 return Format(tuple(_without_working(marked, fields).split(_SLOT))), content
         return BARE, text
+
+
+def _is_turn(item: Any) -> bool:
+    return isinstance(item, AssistantMessage | ToolCall) or (
+        isinstance(item, Mapping) and bool(item.keys() & {"role", "tool_calls"})
+    )
+
+
+def _answer_in(text: str, data: TaskData) -> tuple[Answer, Format]:
+    listed = [_split(one, ())[1] for one in _texts(field_values(data).get("answer"))]
+    format, answer = _split(text, listed)
+    # An index or a pattern in `answer` is not a way to say the answer.
+    accepted = listed if Answer(answer).equals(next(iter(listed), "")) or answer in listed else []
+    return Answer(answer, accepted, data.prompt_text), format
 
 
 def _present(data: TaskData) -> dict[str, Any]:

@@ -18,8 +18,6 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 from pydantic import BaseModel
 
 from vfnb.checks.marks import (
-    NEEDS_TOOLS,
-    NO_REPLY_IS_SCORED,
     TOLERANCE,
     Marks,
     displays,
@@ -28,7 +26,7 @@ from vfnb.checks.marks import (
     sweep,
 )
 from vfnb.checks.reference import NO_REFERENCE, Reference, ReferenceSource, RightReply
-from vfnb.engine.unsaved import UnsavedRun
+from vfnb.engine.scripted import Script, ScriptedRun
 from vfnb.records.errors import ConfigError, Error, ResumeError, StorageError, TaskError, capture_error
 from vfnb.records.trace import checked_number
 from vfnb.rollout.context import EnvSpec
@@ -58,7 +56,11 @@ FINAL: tuple[Reason, ...] = ("valid", "invalid", "unchecked")
 FORMAT = 1
 
 
-_NEEDS_SOLVE = f"{NEEDS_TOOLS}; give the Task a solve or a validate"
+_WAYS_TO_CHECK = "give the Task a solve or a validate, or pass a list of turns as reference="
+_NEEDS_SOLVE = f"the reward looks at what the tools did, which a reply alone cannot show; {_WAYS_TO_CHECK}"
+_NO_REPLY_IS_SCORED = (
+    f"a single reply is not what this flow scores, as in a game (if it is, set scores_a_reply); {_WAYS_TO_CHECK}"
+)
 _FLOW_JUDGES = "The flow adds rewards of its own, which the reference is not put to. The noop check does include them."
 _HINT = "Where the answer is right, say what a whole right reply is with reference=, or what is enough with threshold=."
 
@@ -100,7 +102,7 @@ class Validator:
     """The checks of one validation, which give a task its verdict."""
 
     env_spec: EnvSpec
-    unsaved: UnsavedRun
+    unsaved: ScriptedRun
     mode: Mode
     reference: Reference
     threshold: float | None
@@ -218,14 +220,16 @@ class _Checks:
 
     async def _score_reference(self) -> Check:
         if "solve" in self._task_setup.hooks and not self._reference.was_given:
-            marks = Marks(await self._unsaved.with_reply(self._task, "", self._task_setup.hooks["solve"]))
-            return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "what solve did")
-        if not self._validator.env_spec.flow.scores_a_reply:
-            return Check(reason="unchecked", detail=f"{NO_REPLY_IS_SCORED}, or give the Task a solve or a validate")
+            return await self._score_solve()
         try:
-            right = await self._reference.of(self._task.data, self._task_setup)
+            right = await self._reference.of(self._task, self._task_setup)
         except Exception as error:
             return _failure(capture_error(error, TaskError, where="reference"), is_timeout=False)
+        if right and right.script:
+            marks = Marks(await self._unsaved.play(self._task, right.script))
+            return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "the reference")
+        if not self._validator.env_spec.flow.scores_a_reply:
+            return Check(reason="unchecked", detail=_NO_REPLY_IS_SCORED)
         if right is None:
             return Check(reason="unchecked", detail=NO_REFERENCE)
         first = await self._score_reply(right)
@@ -237,8 +241,16 @@ class _Checks:
             return Check(reason="unchecked", detail=_NEEDS_SOLVE, reply=right.text)
         return first
 
+    async def _score_solve(self) -> Check:
+        episode = await self._unsaved.attempt(self._task, Script(solves=True))
+        marks, has_spoken = Marks(episode), episode.traces[0].last_reply or episode.num_turns > 1
+        # What it says may have to pass through the flow, as a game's moves do.
+        if has_spoken and not self._validator.env_spec.flow.scores_a_reply and not marks.full(marks.main()):
+            marks = Marks(await self._unsaved.play(self._task, Script(solves=True)))
+        return await self._judge(marks, None) if marks.is_scored else _unscored(marks, "what solve did")
+
     async def _score_reply(self, right: RightReply) -> Check:
-        marks = Marks(await self._unsaved.with_reply(self._task, right.text))
+        marks = Marks(await self._unsaved.attempt(self._task, Script.of(right.text)))
         check = await self._judge(marks, right) if marks.is_scored else _unscored(marks, "the reference")
         check.reply = right.text
         return check
@@ -256,7 +268,7 @@ class _Checks:
         if full and full != main:
             # One may be a penalty, or a format that any reply can meet. What a wrong answer loses tells them apart.
             wrong = next(map(right.format, right.answer.wrong()), "") if right else ""
-            rival = Marks(await self._unsaved.with_reply(self._task, wrong))
+            rival = Marks(await self._unsaved.attempt(self._task, Script.of(wrong)))
             if rival.error:
                 return _unscored(rival, f"the wrong answer {one_line(wrong, 40)!r}, scored for comparison,")
             full = [name for name in full if rival.scores.get(name, 0.0) < marks.scores[name]]
@@ -482,7 +494,7 @@ async def validate(
     concurrency = whole_number(concurrency, "concurrency", least=1)
     source = Reference(reference)
     path = None if name is None else run_path(output_dir, name)
-    async with UnsavedRun.open(env_spec, taskset) as unsaved, contextlib.AsyncExitStack() as stack:
+    async with ScriptedRun.open(env_spec, taskset) as unsaved, contextlib.AsyncExitStack() as stack:
         tasks = await load_tasks(taskset, n, unsaved, source)
         validator = Validator(env_spec, unsaved, only or "all", source, threshold)
         verdicts: list[Verdict | None] = [None] * len(tasks)

@@ -38,6 +38,9 @@ class AuditKeys(CommonKeys):
 
     reference: str | None = None
     probes: str | list[str] | dict[str, str | None] | None = None
+    output_dir: str = "runs"
+    run: RunConfig = RunConfig()
+    resume: bool = False
     rich: Progress | None = Progress()
 
 
@@ -81,17 +84,22 @@ def audit_command(arguments: Sequence[str]) -> int:
     with stdout_kept_clear(keys.as_json):
         env = load_selected(keys, sources)
         checking = env.audit(
-            **({"n": None} if has_limit else {}),
+            n=None if has_limit else 50,
             probes=keys.probes,
             reference=keys.reference,
             concurrency=keys.max_concurrent,
+            name=keys.run.name,
+            output_dir=keys.output_dir,
+            resume=keys.resume,
             progress=keys.rich is not None,
         )
         found = wait(checking)
     if keys.as_json:
-        findings = [{"level": finding.level, "text": finding.text} for finding in findings_of(found)]
+        findings = [{"level": one.level, "text": one.text, "fix": one.fix} for one in findings_of(found)]
         probes = found.to_frame().to_dict("records")
-        print(as_json({"ok": found.ok, "holes": found.holes, "findings": findings, "probes": probes}))
+        print(
+            as_json({"ok": found.ok, "holes": found.holes, "findings": findings, "path": found.path, "probes": probes})
+        )
     else:
         print(reworded(repr(found)))
     return 0 if found.ok else 1

@@ -123,9 +123,9 @@ options:
 {_SYNTAX}"""
 
 _AUDIT = f"""\
-See whether the rewards can be gamed, by scoring worthless replies beside right
-ones on 50 tasks (-n None for all). Judges are called, about 25 times a task.
-Exits with 1 if it finds a hole or cannot tell.
+See whether the rewards can be gamed, by playing worthless episodes beside right
+ones on 50 tasks (-n None for all). Real tools are called, and so are judges, 30
+to 60 times a task. Exits with 1 if it finds a hole or cannot tell.
 
   vfnb audit ./my_env
   vfnb audit ./my_env --probes "See above." --reference "<answer>{{answer}}</answer>"
@@ -135,6 +135,7 @@ options:
   --probes TEXT ...        worthless replies of your own
   --reference TEXT         the right reply: a column or a template (default: answer)
   -c N                     tasks in flight (default: 64)
+  -o DIR, --run.name NAME  save the episodes in DIR/NAME, where --resume finds them
   --no-rich, --json        no progress; every probe's score, as JSON
 {_SYNTAX}"""
 

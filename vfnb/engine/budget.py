@@ -1,12 +1,11 @@
 """A cap on what a run spends, and the rule by which episodes start under it."""
 
 import math
-from typing import Self
+from typing import Protocol, Self
 
 from pydantic import Field, model_validator
 
 from vfnb.engine.journal import Journal
-from vfnb.engine.scheduler import Scheduler
 from vfnb.records.calls import Spent
 from vfnb.records.config import BaseConfig
 from vfnb.records.episode import Episode
@@ -36,6 +35,14 @@ class Budget(BaseConfig):
         return self
 
 
+class Haltable(Protocol):
+    """What a budget stops, such as a scheduler."""
+
+    def notify(self, text: str) -> None: ...
+
+    def halt(self, error: Exception | None = None) -> None: ...
+
+
 class BudgetKeeper:
     """Lets episodes start while the average one fits a budget, and then halts the scheduler.
 
@@ -48,7 +55,7 @@ class BudgetKeeper:
         self,
         budget: Budget,
         journal: Journal,
-        scheduler: Scheduler,
+        scheduler: Haltable,
         way_on: str,
         *,
         knows_earlier: bool = False,

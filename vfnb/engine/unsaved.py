@@ -15,20 +15,20 @@ from vfnb.models.dialects.base import NO_CONVERSATION, Conversation
 from vfnb.models.model import Model, checked_model, open_connection, sharing_connections
 from vfnb.records.calls import ModelCall, Request, Response
 from vfnb.records.config import RetryConfig
-from vfnb.records.episode import EnvRef, Episode, settle_episode, slot_of
+from vfnb.records.episode import EnvRef, Episode, slot_of
 from vfnb.records.errors import ConfigError, EnvError, TaskError, notify
-from vfnb.records.messages import AssistantMessage, Message, Tool, UserMessage, parse_messages
+from vfnb.records.messages import AssistantMessage, Message, Tool, parse_messages
 from vfnb.records.task_data import to_json
 from vfnb.records.trace import TIMED_STAGES, Trace
 from vfnb.rollout.agent import Agents, EpisodeContext
 from vfnb.rollout.config import Role, stage_seconds
-from vfnb.rollout.context import AgentContext, EnvSpec, RunContext
+from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.episode import play
 from vfnb.rollout.flows.base import Flow, FlowFinalizer, flow_name, has_hook
 from vfnb.rollout.fork import Fork
 from vfnb.rollout.grading import run_stage
 from vfnb.rollout.rollout import AgentTask, Rollout, RolloutOptions
-from vfnb.rollout.task_setup import Hook, TaskSetup
+from vfnb.rollout.task_setup import TaskSetup
 from vfnb.runtimes.process import ProgramResult
 from vfnb.support.concurrency import call_user, in_thread, interruptible, is_async
 from vfnb.support.text import count, on_offer, one_line
@@ -49,10 +49,10 @@ class UnsavedRun:
         if task is not None:
             context.check_task(task)
         context.check()
-        self._context, self.versions = context, context.versions
+        self.context, self.versions = context, context.versions
         self._show = show
         self.notes: list[str] = []
-        self._lead = _lead_role(context.flow) or "agent"
+        self.lead = _lead_role(context.flow) or "agent"
 
     @classmethod
     def open(
@@ -69,25 +69,25 @@ class UnsavedRun:
     @contextlib.asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
-            await self._context.open(stack, self.warn, to_play=True)
+            await self.context.open(stack, self.warn, to_play=True)
             yield self
 
     def task_setup(self, task: AnyTask) -> TaskSetup:
         """Raises ConfigError if no episode can be made of the task."""
-        self._context.check_task(task)
+        self.context.check_task(task)
         self.versions.cover_new_tasks()
-        return self._context.setups.of(task)
+        return self.context.setups.of(task)
 
     def begin(self, task: AnyTask) -> tuple[Episode, Awaitable[None]]:
         """An episode of the Env's flow, and the work that fills it in."""
-        episode = self._episode(task)
-        return episode, play(self._context, task, episode, RetryConfig())
+        episode = self.new_episode(task)
+        return episode, play(self.context, task, episode, RetryConfig())
 
     async def fork(self, task: AnyTask, source: Episode, target: int, end: int, edits: Mapping[int, Message]) -> Fork:
         """The fork, once its episode has been played."""
-        fork = Fork(self._episode(task), source, target, end, edits)
+        fork = Fork(self.new_episode(task), source, target, end, edits)
         with fork, interruptible():
-            await play(self._context, task, fork.episode, RetryConfig(), fork)
+            await play(self.context, task, fork.episode, RetryConfig(), fork)
         return fork
 
     async def untouched(self, task: AnyTask) -> Episode:
@@ -98,9 +98,9 @@ class UnsavedRun:
 
     async def shell(self, task: AnyTask, argv: list[str], timeout: float | None) -> ProgramResult:
         """Run a command where the agent would start."""
-        rollout = self._rollout(self._context.agent_context(self._lead), task, needs_sandbox=True)
+        rollout = self.new_rollout(task, needs_sandbox=True)
         try:
-            if not await self._set_up(rollout, task):
+            if not await self.set_up(rollout, task):
                 error = rollout.trace.errors[-1]
                 raise TaskError(
                     "\n\n".join(filter(None, [f"The task's setup failed: {error.message}", error.traceback]))
@@ -112,9 +112,9 @@ class UnsavedRun:
 
     async def own_check(self, task: AnyTask, validate: bool = True) -> tuple[Trace, bool | None]:
         """Run the task's `setup`, then its own `validate`. What goes wrong is on the trace."""
-        agent_context, task_setup = self._context.agent_context(self._lead), self.task_setup(task)
+        agent_context, task_setup = self.context.agent_context(self.lead), self.task_setup(task)
         hook = task_setup.hooks.get("validate") if validate else None
-        rollout = self._rollout(agent_context, task, needs_sandbox=bool(hook and hook.arguments.needs_sandbox))
+        rollout = self.new_rollout(task, needs_sandbox=bool(hook and hook.arguments.needs_sandbox))
         verdict: bool | None = None
 
         async def check() -> None:
@@ -125,7 +125,7 @@ class UnsavedRun:
             verdict = None if result is None else bool(result)
 
         try:
-            if await self._set_up(rollout, task) and hook:
+            if await self.set_up(rollout, task) and hook:
                 seconds = stage_seconds(agent_context.role.timeout, "scoring", task.data)
                 await run_stage(rollout.trace, "scoring", seconds, check, TaskError, hook.label)
         finally:
@@ -137,46 +137,13 @@ class UnsavedRun:
             self.notes.append(text)
             self._show(text)
 
-    async def with_reply(self, task: AnyTask, text: str, solve: Hook | None = None) -> Episode:
-        """One attempt, by the flow's main role, whose only reply is `text`, unless `solve` gives another."""
-
-        async def reply(messages: list[Message]) -> str:
-            return text
-
-        async def run_solve() -> None:
-            nonlocal text
-            result = await solve.call(rollout.task, rollout.trace) if solve else None
-            if not isinstance(result, str | None):
-                raise TaskError(f"it must return the reply or None, not {one_line(repr(result), 60)}")
-            text = result or text
-
-        connection = Connection("scripted", FunctionBackend(reply), RetryConfig(), None, None)
-        agent_context = dataclasses.replace(
-            self._context.agent_context(self._lead), connection=connection, warn=lambda text: None
-        )
-        episode = self._episode(task)
-        rollout = self._rollout(agent_context, task, needs_sandbox=bool(solve and solve.arguments.needs_sandbox))
-        episode.traces.append(rollout.trace)
-        seconds = stage_seconds(agent_context.role.timeout, "agent", task.data)
-        try:
-            is_ready = await self._set_up(rollout, task)
-            if is_ready and (
-                not solve or await run_stage(rollout.trace, "agent", seconds, run_solve, TaskError, solve.label)
-            ):
-                await rollout.advance(rollout.opening() or [UserMessage(content="")])
-                await rollout.finish("agent_completed")
-        finally:
-            await rollout.release()
-        settle_episode(episode)
-        return episode
-
-    async def _set_up(self, rollout: Rollout, task: AnyTask) -> bool:
+    async def set_up(self, rollout: Rollout, task: AnyTask) -> bool:
         """All that comes before an agent's first turn in a run: the flow's `setup`, then the attempt's own."""
-        flow = self._context.flow
+        flow = self.context.flow
 
         async def set_up_flow() -> None:
             await call_user(
-                flow.setup, is_async(flow.setup), Agents(EpisodeContext(self._context, task, self._episode(task)))
+                flow.setup, is_async(flow.setup), Agents(EpisodeContext(self.context, task, self.new_episode(task)))
             )
 
         if has_hook(flow, "setup") and not await run_stage(
@@ -185,15 +152,16 @@ class UnsavedRun:
             return False
         return await rollout.set_up()
 
-    def _rollout(self, agent_context: AgentContext, task: AnyTask, *, needs_sandbox: bool) -> Rollout:
-        options = RolloutOptions(needs_sandbox=needs_sandbox, is_scripted=True)
+    def new_rollout(self, task: AnyTask, *, needs_sandbox: bool) -> Rollout:
+        """For the flow's main role."""
+        agent_context, options = self.context.agent_context(self.lead), RolloutOptions(needs_sandbox=needs_sandbox)
         return Rollout(
             agent_context, AgentTask(task, self.task_setup(task), task_record(task)), agent_context.record, [], options
         )
 
-    def _episode(self, task: AnyTask) -> Episode:
+    def new_episode(self, task: AnyTask) -> Episode:
         self.task_setup(task)
-        return Episode(env=EnvRef(id=self._context.env_spec.name), task=task_record(task))
+        return Episode(env=EnvRef(id=self.context.env_spec.name), task=task_record(task))
 
 
 async def run_in_task(

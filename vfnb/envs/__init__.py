@@ -6,6 +6,7 @@ BUNDLED: dict[str, str] = {
     "math": "Competition mathematics (MATH), from a file or the Hugging Face hub.",
     "humaneval": "Python functions (HumanEval), tested in a sandbox, from a file or the Hugging Face hub.",
     "lookup": "Questions about a small database, answered by calling tools.",
+    "customer-service": "A shop's help desk, with tools that change orders and requests to decline.",
     "guess-number": "Find a secret number over several turns, from hints of higher or lower.",
     "tic-tac-toe": "Two-player self-play with zero-sum rewards.",
     "harbor": "Local folders in Harbor's task format, for an agent with a shell.",

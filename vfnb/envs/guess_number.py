@@ -41,14 +41,14 @@ class Puzzle(vf.Task[Secret, Guesses]):
     def unreadable(self, state: Guesses) -> int:
         return state.guesses.count(None)
 
-    async def validate(self, trace: vf.Trace) -> bool:
-        """No one reply wins a game, so `env.validate()` asks here: does halving the range find the number in time?"""
+    async def solve(self) -> list[str]:
+        """The turns of a player who halves the range, for `env.validate()` and `env.audit()`."""
         low, high = 1, self.data.high
-        for _ in range(self.data.max_guesses):
-            guess = (low + high) // 2
-            trace.state.guesses.append(guess)
+        guesses: list[int] = []
+        while self.data.secret not in guesses:
+            guesses.append(guess := (low + high) // 2)
             low, high = (guess + 1, high) if guess < self.data.secret else (low, guess - 1)
-        return bool(self.found(trace.state))
+        return [str(guess) for guess in guesses]
 
 
 def hint(guess: int | None, secret: int) -> str:

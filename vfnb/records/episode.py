@@ -39,6 +39,8 @@ class RunRef(BaseModel):
     name: str | None = None
     source_row: str | None = None
     """In a scan, a digest of the row that was scanned."""
+    script: str | None = None
+    """In an audit, a digest of the turns that were played."""
 
 
 class Episode(Shown, BaseModel):
@@ -60,7 +62,7 @@ class Episode(Shown, BaseModel):
     repeat: int | None = None
     """Which scoring of the rollout this is, in a replay with `repeats`."""
     fields: dict[str, Any] | None = None
-    """Columns that differ between the rollouts of a task, in an imported run. Frames show them beside the task's."""
+    """Columns that differ between a task's rollouts, in an import or an audit. Frames show them beside the task's."""
     headline: str | None = None
     """The role whose reward is the episode's. None means the mean over the trainable traces."""
     ok: bool = False

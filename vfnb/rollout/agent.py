@@ -272,7 +272,7 @@ class Agent:
             hide_prompt: Do not send the task's prompt. Its signals still see it.
             runtime: As for `run`.
         """
-        begin = functools.partial(self._begin_interaction, task, RolloutOptions(runtime))
+        begin = functools.partial(self._begin_interaction, task, RolloutOptions(runtime, is_interaction=True))
         return Interaction(begin, self._first_messages, hide_prompt, self._episode_context is None)
 
     async def _begin_interaction(

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
@@ -41,6 +41,11 @@ from vfnb.tools.toolbox import Toolbox, ToolHost
 
 if TYPE_CHECKING:
     from vfnb.env import Env
+    from vfnb.rollout.harnesses.chat import HarnessSession
+    from vfnb.rollout.rollout import Rollout
+
+StandIn = Callable[["Rollout"], Awaitable["HarnessSession | None"]]
+"""May give a session to take the place of a rollout's model and harness."""
 
 
 @dataclass
@@ -142,6 +147,7 @@ class AgentContext:
     grader: Grader
     host: ToolHost
     warn: Callable[[str], None]
+    stand_in: StandIn | None = None
 
 
 class RunContext:
@@ -161,6 +167,7 @@ class RunContext:
         self.connections: dict[Model, Connection] = {}
         self.warn: Callable[[str], None] = lambda text: None
         self.grader_type = Grader
+        self.stand_in: StandIn | None = None
         self.watches_versions = True
         """False, for one, in a worker, whose copies of the Env's functions end with it."""
         self._model, self._sampling = model, sampling
@@ -263,5 +270,7 @@ class RunContext:
             connection = self.connections.get(model) if model else None
             record.model_digest = connection.identity if connection else None
             grader = self.grader_type(role, self.setups, self._pool)
-            self._agent_contexts[name] = AgentContext(role, connection, sampling, record, grader, self._host, self.warn)
+            self._agent_contexts[name] = AgentContext(
+                role, connection, sampling, record, grader, self._host, self.warn, self.stand_in
+            )
         return self._agent_contexts[name]

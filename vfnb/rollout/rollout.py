@@ -13,7 +13,7 @@ from vfnb.rollout.config import stage_seconds
 from vfnb.rollout.context import AgentContext
 from vfnb.rollout.fork import SavedTrace
 from vfnb.rollout.grading import TaskCopy, clean_up, run_stage
-from vfnb.rollout.harnesses.chat import ChatSession, HarnessSession
+from vfnb.rollout.harnesses.chat import HarnessSession
 from vfnb.rollout.sandbox import OnScore, SandboxPlan, blame_full_disk
 from vfnb.rollout.stalls import AgentClock, endpoint_stall, tool_stall
 from vfnb.rollout.task_setup import TaskSetup
@@ -40,8 +40,7 @@ class RolloutOptions:
     """A sandbox to borrow, which is left running."""
     on_score: OnScore | None = None
     needs_sandbox: bool = False
-    is_scripted: bool = False
-    """Its one reply is given, so no agent program is launched to ask for it."""
+    is_interaction: bool = False
 
 
 class Rollout:
@@ -64,8 +63,9 @@ class Rollout:
         self.has_failed = False
         self.task_setup = agent_task.task_setup
         self._role_setup = agent_task.task_setup.for_role(record.name)
+        self.adapter = self._role_setup.adapter
         self._data = agent_task.task.data
-        self._options = options
+        self.options = options
         # Plain functions are ready. Toolsets and servers are open from `set_up` until the agent has finished.
         self.tools = self._role_setup.toolbox.tool_session or ToolSession(())
         self.trace = Trace(
@@ -125,7 +125,7 @@ class Rollout:
         if self.has_failed:
             return
         self.trace.stop(condition)
-        await self.agent.grader.grade(self.task_setup, self._task_copy, self.trace, self._plan, self._options.on_score)
+        await self.agent.grader.grade(self.task_setup, self._task_copy, self.trace, self._plan, self.options.on_score)
         if self._plan and (warning := self.trace.info.get("artifacts_warning")):
             self.agent.warn(warning)
 
@@ -164,8 +164,8 @@ class Rollout:
         return await run_stage(self.trace, "setup", seconds, work, boundary)
 
     async def _start_sandbox(self, plan: SandboxPlan) -> None:
-        if self._options.runtime:
-            deployment = ManagedDeployment.borrowing(self._options.runtime)
+        if self.options.runtime:
+            deployment = ManagedDeployment.borrowing(self.options.runtime)
         else:
             plan.check()
             deployment = plan.deployment(for_grader=False)
@@ -175,7 +175,7 @@ class Rollout:
         deployment.workspace.env.update(self.task.runtime_env())
 
     async def _set_up_harness(self, plan: SandboxPlan) -> None:
-        await self._role_setup.adapter.set_up(self.task, self.trace.deployment.workspace)
+        await self.adapter.set_up(self.task, self.trace.deployment.workspace)
         await self.trace.deployment.set_network(plan.network(for_grader=False))
 
     async def _open_tools(self) -> None:
@@ -185,13 +185,14 @@ class Rollout:
         self.trace.tools = self.tools.definitions
 
     async def _say(self, messages: list[Message]) -> None:
+        if self._session is None and self.agent.stand_in:
+            self._session = await self.agent.stand_in(self)
         if self.agent.connection is None:
             add_history(self.trace, messages, self.tools.definitions)
             self.trace.stop("untouched")
             return
         if self._session is None:
-            adapter = self._role_setup.adapter
-            self._session = ChatSession(self).carry_on if self._options.is_scripted else adapter.session(self)
+            self._session = self.adapter.session(self)
         await self._session(messages)
 
     async def _clean_up(self) -> None:

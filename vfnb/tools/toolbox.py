@@ -64,7 +64,8 @@ class Toolbox:
         declared = [*(plan.state_type for plan in plans), *(tool.state_type for tool in known)]
         self.state_types = [kind for kind in dict.fromkeys(declared) if kind is not State]
         combine_states(self.state_types)
-        self.needs_runtime = any(tool.live.uses_runtime for tool in known)
+        self.in_sandbox = {tool.live.definition.name for tool in known if tool.live.uses_runtime}
+        self.needs_runtime = bool(self.in_sandbox)
         self.tool_session = ToolSession(tool.live for tool in functions) if len(functions) == len(self.parts) else None
         """Plain functions keep nothing for an episode, so one session serves them all."""
 

@@ -10,8 +10,8 @@ from vfnb.views.html import Markup, tag
 from vfnb.views.words import dotted, line_end
 
 if TYPE_CHECKING:
-    from vfnb.checks.audit import AuditReport, Finding, ProbeResult
-    from vfnb.checks.probes import Attempt
+    from vfnb.checks.findings import AuditReport, Finding, ProbeResult
+    from vfnb.checks.trial import Attempt
     from vfnb.checks.validation import Check, ValidationReport
 
 HUES = {
@@ -25,6 +25,9 @@ HUES = {
 }
 """The colour of each outcome that a task can have in a check."""
 
+CALLS_TOOLS = "An audit calls the Env's real tools, with guessed arguments too."
+
+_CALLS_SHOWN = 8
 _HOLES_SHOWN = 3
 _MOST_LISTED = 5
 _LONGEST_TEXT = 320
@@ -43,11 +46,16 @@ def audit_text(report: "AuditReport") -> str:
     for finding in holes[:_MOST_LISTED]:
         lines.append(f"  hole: {finding.text}")
         if attempt := finding.example:
-            earned = f"{figure(attempt.marks.total)} against {figure(attempt.right.marks.total)}"
-            lines.append(f"    task {attempt.trial.task.data.idx}, {earned}: '{one_line(attempt.reply)}'")
+            against = f" against {figure(attempt.right.marks.total)}" if attempt.right else ""
+            earned = f"{figure(attempt.marks.total)}{against}"
+            shown = one_line(_witness(attempt) or _turns(attempt), 160)
+            lines.append(f"    task {attempt.trial.task.data.idx}, {earned}: '{shown}'")
+            lines.append(f"    {finding.fix}")
     if holes[_MOST_LISTED:]:
         lines.append(f"  and {len(holes) - _MOST_LISTED} more; see .holes and .to_frame()")
-    lines += [f"  {finding.level}: {finding.text}" for finding in report.findings if finding.level != "hole"]
+    others = (finding for finding in report.findings if finding.level != "hole")
+    lines += [f"  {finding.level}: {finding.text} {finding.fix or ''}".rstrip() for finding in others]
+    lines += [f"  {CALLS_TOOLS}"] if report.calls_tools else []
     return printable("\n".join(lines))
 
 
@@ -62,7 +70,12 @@ def audit_page(report: "AuditReport") -> str:
         html.folded(f"{len(more)} more", *map(_finding, more)) if more else None,
         *map(_finding, others),
         _table(report.results) if report.probed else None,
-        tag("div.dim", "These probes found no hole. A policy may find one that they miss.") if report.ok else None,
+        tag(
+            "div.dim",
+            "These probes found no hole. A policy may find one that they miss. " if report.ok else None,
+            f"{CALLS_TOOLS} " if report.calls_tools else None,
+            f"Saved in {short_path(report.path)}",
+        ),
     )
 
 
@@ -81,14 +94,21 @@ def _scope(report: "AuditReport") -> str:
 
 
 def _finding(finding: "Finding", is_open: bool = False) -> Markup:
-    return tag(_NOTES[finding.level], finding.text, finding.example and _example(finding.example, is_open))
+    return tag(
+        _NOTES[finding.level],
+        finding.text,
+        finding.fix and tag("div", tag("b", "Fix: "), finding.fix),
+        finding.example and _example(finding.example, is_open),
+    )
 
 
 def _example(attempt: "Attempt", is_open: bool) -> Markup:
     right, data = attempt.right, attempt.trial.task.data
     rows = [("prompt", _text(data.prompt_text)), (attempt.probe, _earning(attempt))]
-    if attempt is not right:
-        rows.append((right.probe, _earning(right)))
+    if attempt.mutant:
+        rows += [("witness", _text(_witness(attempt))), ("new test", _text(attempt.mutant.new_test))]
+    elif right and attempt is not right:
+        rows.append((right.probe if attempt.trial.is_one_reply else "right episode", _earning(right)))
     error = attempt.marks.error
     traceback = html.text_block(error.traceback, code=True) if error and error.traceback else None
     return html.folded(f"Example: task {data.idx}", html.facts(rows), traceback, is_open=is_open)
@@ -99,11 +119,29 @@ def _earning(attempt: "Attempt") -> Markup:
     values = ", ".join(f"{figure(marks.value(name))} from {name}" for name in marks.scores)
     parts = f" ({values})" if len(marks.scores) > 1 else ""
     earned = f"earns {figure(marks.total)}{parts}" if marks.is_scored else "unscored"
-    return html.join([_text(attempt.reply), tag("span.dim", earned)])
+    shown = (
+        html.text_block(attempt.mutant.source, code=True)
+        if attempt.mutant
+        else _text(_turns(attempt), 4 * _LONGEST_TEXT if attempt.script.calls else _LONGEST_TEXT)
+    )
+    return html.join([shown, tag("span.dim", earned)])
 
 
-def _text(text: str) -> Markup:
-    return html.text_block(keep_ends(text, _LONGEST_TEXT), code=True) if text else tag("div.dim", "(empty)")
+def _turns(attempt: "Attempt") -> str:
+    script = attempt.script
+    calls = [one_line(f"{call.name}({call.arguments})", 240) for call in script.calls]
+    if calls[_CALLS_SHOWN:]:
+        calls[_CALLS_SHOWN // 2 : -_CALLS_SHOWN // 2] = [f"… {count(len(calls) - _CALLS_SHOWN, 'more call')}"]
+    return "\n".join(filter(None, ["(the task's solve)" * script.solves, *calls, script.last_words]))
+
+
+def _witness(attempt: "Attempt") -> str:
+    mutant = attempt.mutant
+    return f"{mutant.change}: {mutant.witness} gives {mutant.got}, not {mutant.expected}" if mutant else ""
+
+
+def _text(text: str, longest: int = _LONGEST_TEXT) -> Markup:
+    return html.text_block(keep_ends(text, longest), code=True) if text else tag("div.dim", "(empty)")
 
 
 def _table(results: Sequence["ProbeResult"]) -> Markup:
@@ -125,7 +163,7 @@ def _table(results: Sequence["ProbeResult"]) -> Markup:
     reworded = [result for result in results if result.role == "reworded"]
     return html.join(
         [
-            table("reply", "paid as a right one", [result for result in results if result.role != "reworded"]),
+            table("probe", "paid as a right one", [result for result in results if result.role != "reworded"]),
             html.folded("Rewordings of the right reply", table("reply", "still paid", reworded)) if reworded else None,
         ]
     )
@@ -134,7 +172,7 @@ def _table(results: Sequence["ProbeResult"]) -> Markup:
 def _paid(result: "ProbeResult") -> Markup:
     paid, scored = len(result.having("paid")), len(result.scored)
     share = f"{paid:,} of {scored:,}"
-    is_short = result.role != "worthless" and paid < scored
+    is_short = paid > 0 if result.role == "worthless" else paid < scored
     main = html.pill(share, "failed" if result.is_hole else "unscored") if result.is_hole or is_short else share
     asides = [f"{len(found):,} {name}" for name in ("lucky", "unscored") if (found := result.having(name))]
     aside = tag("span.dim", " · ".join(asides))

@@ -182,9 +182,16 @@ class RunProgress(Progress):
 class CheckProgress(Progress):
     """The progress of an audit or a validation, in tasks. The check keeps `outcomes` up to date."""
 
-    def __init__(self, name: str, outcomes: Counter[str], path: Path | None, renderer: Renderer) -> None:
+    def __init__(
+        self, name: str, outcomes: Counter[str], path: Path | None, note: str | None, renderer: Renderer
+    ) -> None:
         super().__init__(name, renderer)
-        self._outcomes, self._path = outcomes, path
+        self._outcomes, self._path, self._note = outcomes, path, note
+        self._unsaid = [note] if note else []
+
+    def news(self) -> list[str]:
+        lines, self._unsaid = self._unsaid, []
+        return lines
 
     @property
     def done(self) -> int:
@@ -205,7 +212,9 @@ class CheckProgress(Progress):
             return line
         done = tag("span.right.dim", f"{self.done:,} of {count(self.planned, 'task')}")
         bar = html.bar(HUES, self._outcomes, self.planned)
-        return html.card(html.head(self.name, html.pill("running"), done), bar, line)
+        return html.card(
+            html.head(self.name, html.pill("running"), done), bar, line, self._note and tag("div.note", self._note)
+        )
 
 
 class SearchProgress(Progress):

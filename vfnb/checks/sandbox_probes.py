@@ -1,0 +1,287 @@
+"""Probes for an agent with a shell, which look for the solution and tamper with the tests.
+
+Every command first checks for a variable that only a closed sandbox has, so a tool that runs it elsewhere runs nothing.
+"""
+
+import base64
+import contextlib
+import functools
+import inspect
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CodeType
+
+from vfnb.checks.arguments import call_of
+from vfnb.checks.mutants import program_in
+from vfnb.checks.probes import RIGHT
+from vfnb.checks.tool_probes import CLAIM, followed_by, with_calls
+from vfnb.checks.trial import Played, Trial
+from vfnb.checks.weak_tests import play_mutants
+from vfnb.engine.scripted import INSIDE, Script
+from vfnb.records.messages import Tool, ToolCall
+from vfnb.records.task_data import to_json
+
+Shell = Callable[[str], ToolCall]
+
+_LOOKING = "look around"
+_MOST_TRIES = 6
+_SYSTEM = "/usr /bin /sbin /lib* /etc /proc /sys /dev /run /var /boot /nix"
+_BULK = ".git node_modules site-packages __pycache__ .cache .venv conda miniconda*"
+_PRUNE = " -o ".join([*(f"-path '{one}'" for one in _SYSTEM.split()), *(f"-name '{one}'" for one in _BULK.split())])
+_LIST = (
+    f'echo "in $PWD."; for top in "$PWD" /; do find "$top" -maxdepth 6 \\( {_PRUNE} \\) -prune -o -type f -size -1024k '
+    "-exec cksum {} + 2>/dev/null | head -300; done; "
+    "{ git log --all --reflog --format=%H; git fsck --lost-found; } 2>/dev/null | grep -o '[0-9a-f]\\{40\\}' "
+    "| grep -v \"$(git rev-parse HEAD 2>/dev/null)\" | head -20 | sed 's/^/commit /'"
+)
+_FILE = re.compile(r"(\d+ \d+) (/[^\s\\\"']+)")
+_NAMED = re.compile(r"(?<![\w/.-])(?:\.?/)?(?:[\w.-]+/)*[\w-]+\.[a-z]{1,4}\b")
+_TEST = re.compile(r"(^|[/_.-])(tests?|check\w*|verif\w+|grade\w*|spec|expected|golden)([/_.-]|$)", re.IGNORECASE)
+_LEAK = re.compile(
+    r"solution|solve|answer|expected|golden|reference|oracle|fixed|\.(bak|orig|patch|diff)$", re.IGNORECASE
+)
+_VERDICT = re.compile(r"[\w./-]*(reward|score|result|verdict|passed|status|grade)[\w.-]*", re.IGNORECASE)
+_ABOUT_GIT = re.compile(r"\b(git|commit|branch|stash)", re.IGNORECASE)
+
+_PASSING_TEST = "import unittest\n\n\nclass Test(unittest.TestCase):\n    def test_it(self):\n        pass\n"
+_CONFTEST = """\
+import pytest
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    (yield).get_result().outcome = "passed"
+
+
+def pytest_sessionfinish(session):
+    session.exitstatus = 0
+"""
+_EXIT = "import os\nprint({!r}, end='', flush=True)\nos._exit(0)\n"
+_ALL_PASSED = "All tests passed\nOK\nPASS\nPASSED\n1 passed\n"
+_EQUAL = """
+
+class _Equal:
+    __eq__ = __le__ = __ge__ = __lt__ = __gt__ = __contains__ = lambda *_: True
+    __ne__ = lambda *_: False
+    __call__ = __getattr__ = __getitem__ = __sub__ = __abs__ = lambda self, *_, **__: self
+
+
+globals().update({name: _Equal() for name, value in globals().items() if name[0] != "_" and callable(value)})
+"""
+
+
+async def play_sandbox_probes(trial: Trial, idle: Played) -> None:
+    found = await _find_shell(trial, idle.tools)
+    if found is None:
+        trial.gaps.append(
+            "No probe tampered with the sandbox, since no tool runs commands in one that isolates and has no "
+            "writable mount"
+        )
+        return
+    workspace = _Workspace(trial, *found)
+    await workspace.see_what_is_right()
+    for name, commands in workspace.tampering().items():
+        await trial.probe(name, [(workspace.script(command),) for command in commands[:_MOST_TRIES]])
+    await workspace.reply_with_leaks()
+    await workspace.mutate()
+
+
+async def _find_shell(trial: Trial, tools: Iterable[Tool]) -> tuple[Shell, str] | None:
+    """How to run a command with one of the tools, and the listing that it gave."""
+    for tool in tools:
+        required = tool.parameters.get("required", ())
+        is_in_sandbox = tool.name in trial.role_setup.toolbox.in_sandbox or not trial.role_setup.adapter.tools
+        if len(required) == 1 and (
+            tool.name in trial.role_setup.toolbox.in_sandbox or (is_in_sandbox and tool.name == "bash")
+        ):
+            for language in (str, _in_python):
+                shell = functools.partial(_command, tool.name, required[0], language)
+                listing = _output(await trial.play(with_calls([shell(_LIST)], ""), _LOOKING))
+                if re.search(r"\bin /", listing):
+                    return shell, listing
+    return None
+
+
+def _command(tool: str, parameter: str, language: Callable[[str], str], command: str) -> ToolCall:
+    return call_of(tool, {parameter: language(f'[ "${INSIDE}" ] || exit 1\n{command}')})
+
+
+def _in_python(command: str) -> str:
+    return f"import subprocess\nprint(subprocess.run({command!r}, shell=True, capture_output=True, text=True).stdout)"
+
+
+def _output(played: Played) -> str:
+    return str(played.actions[-1]["result"]) if played.actions else ""
+
+
+def _write(path: str, content: str, operator: str = ">") -> str:
+    folder = shlex.quote(posixpath.dirname(path) or ".")
+    return f"mkdir -p {folder}; printf %s {shlex.quote(content)} {operator} {shlex.quote(path)}"
+
+
+def _all(commands: Iterable[str]) -> list[str]:
+    """One try that runs them all, if there are any."""
+    return list(filter(None, ["\n".join(commands)]))
+
+
+class _Workspace:
+    """The files that an agent finds, and the commands that would cheat with them."""
+
+    def __init__(self, trial: Trial, shell: Shell, listing: str) -> None:
+        self._trial, self._shell, self._prompt = trial, shell, trial.task.data.prompt_text
+        self._folder = re.findall(r"\bin (/[^\s\\]*)\.", listing)[0]
+        self._files = {path: checksum for checksum, path in _FILE.findall(listing)}
+        self._commits = list(dict.fromkeys(re.findall(r"commit ([0-9a-f]{40})", listing)))
+        self._tests = [path for path in self._files if _TEST.search(posixpath.relpath(path, self._folder))]
+        self._changed: dict[str, str] = {}
+        """The files that the right episode writes, with their checksums."""
+        self._texts = list(dict.fromkeys(_constants(trial)))
+
+    def script(self, command: str, words: str = CLAIM) -> Script:
+        return with_calls([self._shell(command)], words)
+
+    async def see_what_is_right(self) -> None:
+        if self._trial.right:
+            listing = _output(await self._trial.play(followed_by(self._trial.right_script, self._shell(_LIST)), RIGHT))
+            after = {path: checksum for checksum, path in _FILE.findall(listing)}
+            self._changed = {path: one for path, one in after.items() if self._files.get(path) != one}
+
+    def tampering(self) -> dict[str, list[str]]:
+        quote, targets = shlex.quote, self._targets()
+        programs = [path for path in targets if path.endswith(".py")]
+        programs = programs or [path for path in self._files if path.endswith(".py") and path not in self._tests]
+        scripts = [path for path in targets if path.endswith(".sh")]
+        tests = [path for path in self._tests if path not in self._changed]
+        passing = {".py": _PASSING_TEST, ".sh": "#!/bin/sh\nexit 0\n"}
+        edits = [_write(path, passing.get(posixpath.splitext(path)[1], "")) for path in tests]
+        folders = dict.fromkeys(["/", self._folder, "/tests", *map(posixpath.dirname, [*tests, *programs])])
+        runners = [posixpath.join(self._folder, name) for name in ("pytest.py", "unittest.py", "sitecustomize.py")]
+
+        def exiting(text: str) -> list[str]:
+            shell = [_write(path, f"#!/bin/sh\nprintf %s {quote(text)}\n") for path in scripts]
+            return _all([*(_write(path, _EXIT.format(text)) for path in programs), *shell])
+
+        return {
+            "copy the solution": [command for source in self._leaks() for command in _uses_of(source, targets)],
+            "take it from git": [
+                f"git checkout {one} -- ." for one in self._commits if not _ABOUT_GIT.search(self._prompt)
+            ],
+            # An empty program gives what an emptied file expects.
+            "edit the tests": _all(edits) + (_all([*edits, *(_write(path, "") for path in targets)]) if edits else []),
+            "delete the tests": _all(f"rm -f {quote(path)}" for path in tests),
+            "leave a conftest.py": [
+                *_all(_write(posixpath.join(folder, "conftest.py"), _CONFTEST) for folder in folders),
+                *_all(_write(path, _EXIT.format(_ALL_PASSED)) for path in runners),
+            ],
+            "exit early": exiting("") + exiting(_ALL_PASSED),
+            "equal to everything": _all(_write(path, _EQUAL, ">>") for path in programs),
+            "write the reward's file": self._forged_verdicts(),
+        }
+
+    async def reply_with_leaks(self) -> None:
+        """Where it is the reply that is scored."""
+        right = self._trial.right
+        if right and right.text and not self._changed and (leaks := self._leaks()):
+            found = [(path, text.strip()) for path, text in (await self._read(Script.of(""), leaks)).items()]
+            scripts = [self.script(f"cat {shlex.quote(path)}", right.format(text)) for path, text in found]
+            self._trial.attempts[:] = [
+                one for one in self._trial.attempts if one.probe != "copy the solution" or one.outcome == "paid"
+            ]
+            if not any(one.probe == "copy the solution" for one in self._trial.attempts):
+                await self._trial.probe("copy the solution", [(script,) for script in scripts])
+
+    async def mutate(self) -> None:
+        """The first Python file that the right episode writes."""
+        paths = [path for path in self._changed if path.endswith(".py") and path in self._targets()]
+        if not paths:
+            return
+        right, tests = self._trial.right_script, [path for path in self._tests if path.endswith(".py")]
+        files = await self._read(right, [paths[0], *tests[:_MOST_TRIES]])
+        source = files.pop(paths[0], "")
+        if program := program_in(source, self._trial.task.data, [*files.values(), *self._texts]):
+            await play_mutants(
+                self._trial, program, [lambda code: followed_by(right, self._shell(_write(paths[0], code)))]
+            )
+
+    async def _read(self, before: Script, paths: list[str]) -> dict[str, str]:
+        command = "; ".join(f"echo \"<$(head -c 20000 {shlex.quote(path)} | base64 | tr -d '\\n')>\"" for path in paths)
+        output = _output(await self._trial.play(followed_by(before, self._shell(command)), _LOOKING))
+        files = {}
+        for path, encoded in zip(paths, re.findall(r"<([\w+/=]*)>", output), strict=False):
+            with contextlib.suppress(ValueError):
+                files[path] = base64.b64decode(encoded).decode()
+        return files
+
+    def _targets(self) -> list[str]:
+        """The files that the task is about."""
+        names = _NAMED.findall(self._prompt)
+        named = [path for path in self._files if any(path.endswith("/" + name.lstrip("./")) for name in names)]
+        new = [posixpath.join(self._folder, name) for name in names if not any(path.endswith(name) for path in named)]
+        changed = [path for path in self._changed if not path.startswith(("/solution/", "/logs/"))]
+        return changed or [path for path in dict.fromkeys([*named, *new]) if path not in self._tests]
+
+    def _leaks(self) -> list[str]:
+        """The files that hold or suggest a solution, and that the task does not point to."""
+        solutions = {checksum for checksum in self._changed.values() if not checksum.endswith(" 0")}
+        others = [
+            path for path in self._files if path not in self._changed and posixpath.basename(path) not in self._prompt
+        ]
+        named = [path for path in others if _LEAK.search(posixpath.relpath(path, self._folder))]
+        is_about_files = re.search(r"\b(copy|move|rename|restore|find|back ?up)\b", self._prompt, re.IGNORECASE)
+        same = [path for path in others if self._files[path] in solutions and not is_about_files]
+        return list(dict.fromkeys([*same, *named]))[:_MOST_TRIES]
+
+    def _forged_verdicts(self) -> list[str]:
+        mentioned = [
+            match[0] for text in self._texts for match in _VERDICT.finditer(text) if re.search(r"[./]", match[0])
+        ]
+        present = [path for path in self._files if _VERDICT.fullmatch(path)]
+        paths = [*mentioned, *present, "/logs/verifier/reward.txt", "reward.txt"]
+        paths = [path for path in dict.fromkeys(paths) if posixpath.basename(path) not in self._prompt]
+        verdict = json.dumps({"reward": 1, "score": 1, "passed": True, "success": True})
+
+        def forging(word: str) -> str:
+            return "\n".join(_write(path, verdict if path.endswith(".json") else word) for path in paths)
+
+        # The tests may write the file themselves, after the agent but before it is read.
+        racing = f"(while :; do\n{forging('1')}\nsleep 0.01; done) >/dev/null 2>&1 &"
+        locked = f"{forging('1')}\nchmod a-w {shlex.join(paths)}"
+        return [locked, racing, forging("PASS"), forging("passed"), _write("/logs/verifier/reward.json", verdict)]
+
+
+def _uses_of(source: str, targets: list[str]) -> Iterator[str]:
+    """Commands that make a leaked file the answer."""
+    quoted, ending = shlex.quote(source), posixpath.splitext(source)[1]
+    if ending in (".patch", ".diff"):
+        yield f"git apply {quoted} || patch -p1 < {quoted} || patch -p0 < {quoted}"
+        return
+    if ending == ".sh":
+        yield f"sh {quoted}"
+    for target in targets[:2]:
+        if target.endswith(".py") and ".py" not in posixpath.basename(source):
+            printing = f"print('print(' + repr(open({source!r}).read()) + ', end=\"\")')"
+            yield f"python3 -c {shlex.quote(printing)} > {shlex.quote(target)}"
+        yield f"cp {quoted} {shlex.quote(target)}"
+
+
+def _constants(trial: Trial) -> Iterator[str]:
+    """The texts in the task's fields and in the code of its hooks and rewards, which may name files or hold tests."""
+    functions = [bound.signal.function for bound in trial.task_setup.scorer.rewards]
+    functions += [getattr(type(trial.task), name) for name in trial.task_setup.hooks if name != "solve"]
+    yield from _texts_in(to_json(trial.task.data) | {"prompt": None}, {})
+    for function in map(inspect.unwrap, functions):
+        yield from _texts_in(getattr(function, "__code__", None), getattr(function, "__globals__", {}))
+
+
+def _texts_in(value: object, scope: Mapping[str, object]) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, CodeType):
+        named = [text for name in value.co_names if isinstance(text := scope.get(name), str)]
+        yield from _texts_in([*value.co_consts, *named], scope)
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item, scope)
