@@ -108,6 +108,22 @@ def test_steps_are_groups_that_pair(load):
     assert vf.compare(run.filter("step == 1"), run.filter("step == 50")).difference == 1
 
 
+async def test_a_comparison_pools_a_tasks_steps(load):
+    rewards = {"a": [0, 0, 1, 1], "b": [0, 1, 1, None], "c": [1, 1, 1, 1]}
+    run = load(
+        {"step": step, "prompt": prompt, "completion": f"{step}", "reward": reward}
+        for prompt, by_step in rewards.items()
+        for step, reward in enumerate(by_step)
+    )
+    change = vf.compare(run.filter("step < 2"), run.filter("step >= 2"))
+    assert (change.tasks.difference.tolist(), change.bounds) == ([1, 0.5, 0], pytest.approx((1 / 3, 0.5)))
+    rescored = vf.compare(run, await vf.Env(run).replay(run, rewards=[lambda: 1], progress=False))
+    assert (rescored.paired, rescored.difference) == (3, pytest.approx((1 / 2 + 1 / 3) / 3))
+    assert "12 episodes" in repr(rescored.explore())
+    with pytest.raises(vf.ConfigError, match="shares 0 with another. Give on="):
+        vf.compare(run, run, on="step")
+
+
 def test_a_prompt_that_differs_between_rollouts_is_not_the_tasks(load):
     system = [{"role": "system", "content": "Help."}]
     run = load([{"task_id": 7, "n": n, "messages": system + chat(f"Hi {n}")} for n in (-1, -2)])

@@ -3,13 +3,14 @@
 import difflib
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from pydantic_core import to_json
 
 from vfnb.analysis import rows
-from vfnb.analysis.outcomes import Measure, Outcome, Ranges, planned_episodes, scores_with_fields
+from vfnb.analysis.outcomes import Measure, Outcome, Ranges, grouped, planned_episodes, scores_with_fields
 from vfnb.analysis.summary import (
     Summary,
     Tally,
@@ -58,11 +59,12 @@ class Side:
         self.run, self.measure = run, measure
         weights: dict[str, float] = {}
 
-        def read(row: Row) -> tuple[str, str, int]:
+        def read(row: Row) -> tuple[str, str, int, bool]:
             for trace in rows.traces_of(row, measure.agent) if measure.name is None else ():
                 weights.update((name, reward["weight"]) for name, reward in trace["rewards"].items() if reward)
             replies = [node["message"] for trace in row["traces"] for node in trace["nodes"] if node["sampled"]]
-            return row["task"].get("key"), rows.prompt_text(row["task"]["data"]), hash(to_json(replies))
+            data = row["task"]["data"]
+            return row["task"].get("key"), rows.prompt_text(data), hash(to_json(replies)), "step" in data
 
         found = scores_with_fields(run, measure, [on, cluster], read)
         self.scores = [score for score, _ in found]
@@ -79,27 +81,33 @@ class Side:
         self.code = _code_of(run, facts.get("env") or {})
         self.summary: Summary = tally.summary(planned_episodes(run))
         self.tasks: dict[Hashable, TaskResult] = {}
-        means = tally.task_means()
-        for task, (score, ((value, group), (key, prompt, _))) in {item[0].slot[:2]: item for item in found}.items():
-            pair = value, score.slot.occurrence
-            if value is None or pair in self.tasks:
+        self.pooled: list[Outcome] = []
+        """The scores, with a task's rollouts at all training steps under its first."""
+        self._places: dict[Hashable, tuple[Hashable, int]] = {}
+        sizes: Counter[Hashable] = Counter()
+        for task, items in grouped(found, lambda item: item[0].slot[:2]).items():
+            last, ((value, group), (key, prompt, _, has_step)) = items[-1]
+            pair = value, last.slot.occurrence
+            result = TaskResult(last.task_idx, key, prompt, pair if group is None else group, math.nan, task)
+            first = self.tasks.setdefault(pair, result)
+            if value is None or not (first is result or (has_step and first.task_key == key)):
                 fault = "lacks it" if value is None else f"shares {value!r} with another"
-                raise ConfigError(f"Tasks cannot be paired on {on!r}: in {self.name}, task {score.task_idx} {fault}.")
-            self.tasks[pair] = TaskResult(
-                score.task_idx,
-                key,
-                prompt,
-                pair if group is None else group,
-                means.get(task, math.nan),
-                task,
-            )
-        self.pairs = {result.task: pair for pair, result in self.tasks.items()}
-        self.replies = {self.place_of(score): replies for score, (_, (_, _, replies)) in found}
+                raise ConfigError(
+                    f"Tasks cannot be paired on {on!r}: in {self.name}, task {last.task_idx} {fault}. "
+                    "Give on= a field that tells them apart."
+                )
+            for score, _ in items:
+                self._places[score.slot[:3]] = pair, sizes[pair] + score.slot.rollout
+                self.pooled.append(score if first is result else score._replace(slot=Slot(*first.task, 0)))
+            sizes[pair] += 1 + max(score.slot.rollout for score, _ in items)
+        means = Tally(self.pooled, missing).task_means()
+        self.tasks = {pair: one._replace(mean=means.get(one.task, math.nan)) for pair, one in self.tasks.items()}
+        self.replies = {self.place_of(score): replies for score, (_, (_, _, replies, _)) in found}
         """A hash of all that the model wrote in each episode."""
 
     def place_of(self, score: Outcome) -> tuple[Hashable, int]:
         """What pairs an episode with one of the other run: its task, and which rollout it is."""
-        return self.pairs[score.slot[:2]], score.slot.rollout
+        return self._places[score.slot[:3]]
 
 
 def _code_of(run: SavedRun, env: Row) -> Sections:
@@ -245,7 +253,7 @@ def _extremes(
     lows, highs, clusters = [], [], []
     # A run in which only right replies scored has seen no low value, but the other run may have.
     ranges = Ranges(part for side in (a, b) for score in side.scores for part in score.parts)
-    in_a, in_b = (Tally(map(ranges.with_bounds, side.scores), side.summary.missing).task_bounds() for side in (a, b))
+    in_a, in_b = (Tally(map(ranges.with_bounds, side.pooled), side.summary.missing).task_bounds() for side in (a, b))
     for old, new in pairs:
         if old.task in in_a and new.task in in_b:
             lows.append(in_b[new.task][0] - in_a[old.task][1])
