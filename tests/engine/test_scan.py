@@ -61,6 +61,21 @@ async def test_it_pays_only_for_new_transcripts_and_new_questions(run, serve):
     assert (len(endpoint.bodies), edited.path != whole.path, "metric_polite" in whole.episodes) == (15, True, False)
 
 
+@pytest.mark.parametrize("is_text", [True, False])
+async def test_a_replay_or_a_second_import_of_the_same_transcripts_is_not_paid_for_again(serve, is_text):
+    endpoint = serve(lambda body: honest(body) if is_text else "GRADE: C")
+    model = vf.Model("judge", base_url=endpoint.url)
+    questions = QUESTION if is_text else {"right": vf.ReferenceJudge(model)}
+    rows = [{"prompt": prompt, "completion": "0.5", "answer": "0.5"} for prompt in "ab"]
+    run = vf.import_run(rows)
+    replayed = await vf.Env(run).replay(run, rewards=[lambda: 1], progress=False)
+    for source in (replayed, run, vf.import_run(rows)):
+        scanned = await source.scan(questions, model=model)
+        assert (scanned.metrics.value.tolist(), len(endpoint.bodies)) == ([1, 1], 2)
+    other = await vf.import_run([row | {"completion": "1"} for row in rows]).scan(questions, model=model)
+    assert (other.metrics.value.tolist(), len(endpoint.bodies)) == ([not is_text] * 2, 4)
+
+
 async def test_it_follows_a_source_that_grew_or_was_scored_again(serve):
     endpoint = serve(honest)
     judge, env = vf.Model("judge", base_url=endpoint.url), vf.Env(list("abc"), rewards={"score": lambda: 0})

@@ -25,7 +25,7 @@ from vfnb.models.model import Model, checked_model, sharing_connections
 from vfnb.records.calls import Spent
 from vfnb.records.config import as_config
 from vfnb.records.episode import Episode, RunRef, Slot
-from vfnb.records.errors import ConfigError, EndpointError, Error, ProviderError
+from vfnb.records.errors import ConfigError, EndpointError, Error, ProviderError, VfnbError
 from vfnb.records.replies import SavedReply
 from vfnb.records.state import State, restore_state
 from vfnb.records.task_data import RowData, to_json
@@ -129,6 +129,18 @@ class ScanRequest:
         """How the folders of all scans of this run begin."""
         return self.source.path.name.partition(MARK)[0] + MARK
 
+    def may_reuse(self, path: Path) -> bool:
+        """Whether it is a scan of this run, or asked a model the same of another, such as a replay or a new import."""
+        if MARK not in path.name or not is_run(path):
+            return False
+        if path.name.startswith(self.stem):
+            return True
+        judges = [bound.signal.name for bound in self.scorer.metrics if hasattr(bound.signal.function, "model")]
+        with contextlib.suppress(VfnbError):
+            theirs = {text or name for name, text in SavedRun(path).facts().get("scan", {}).items()}
+            return any(self.texts.get(name, name) in theirs for name in judges)
+        return False
+
     def _still_holds(self, saved: SavedRun, abandoned: threading.Event) -> bool:
         """Whether the quick functions give their saved answers again, which covers the files that they read."""
         if abandoned.is_set():
@@ -194,9 +206,8 @@ class ScannedEpisodes(EpisodeSource):
         if request.budget:
             self._keeper = BudgetKeeper(request.budget, self._journal, scheduler, _WAY_ON, knows_earlier=True)
             self._journal.on_close = self._keeper.count
-        folder = self._saved.path.parent
-        others = [path for path in folder.iterdir() if path.name.startswith(request.stem) and path != self._saved.path]
-        runs = [request.source, self._saved, *(SavedRun(path) for path in others if is_run(path))]
+        others = [path for path in self._saved.path.parent.iterdir() if path != self._saved.path]
+        runs = [request.source, self._saved, *map(SavedRun, filter(request.may_reuse, others))]
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             self._pool = stack.enter_context(contextlib.closing(ProcessPool()))
             source, own, *earlier = (stack.enter_context(run.reader.lines()) for run in runs)
@@ -257,7 +268,7 @@ class ScannedEpisodes(EpisodeSource):
         is_hopeless = question not in self._answered and self._failures[question] >= _FAILURES_BEFORE_ANY_ANSWER
         if (error.type == EndpointError.__name__ or (is_hopeless and not self.reused)) and self._scheduler.unstarted:
             kind = EndpointError if error.type in (EndpointError.__name__, ProviderError.__name__) else ConfigError
-            self._scheduler.halt(kind(f"The scan stopped, since {error.message} Mend that, and {_WAY_ON}."))
+            self._scheduler.halt(kind(f"The scan stopped. Mend this, and {_WAY_ON}: {error.message}"))
 
     def _say_what_failed(self) -> None:
         for question, failures in self._failures.items():
