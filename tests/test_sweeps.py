@@ -253,6 +253,13 @@ async def test_the_budget_covers_every_start_and_leaves_the_cells_equally_far(se
         assert (await sweep(env, at(fast, "new", prices=PRICES), budget={"cost": 2.11})).table.scored[0] == 5
 
 
+async def test_a_scan_of_a_cell_is_not_charged_to_the_sweep(serve):
+    models, judges = at(serve(), "a", prices=PRICES), serve(lambda body: "GRADE: yes")
+    first = await sweep(sums_env(), models, n=2, budget={"cost": 0.1})
+    await first.runs[0].scan({"sure": "Is it sure?"}, model=at(judges, "judge", prices=PRICES)[0], progress=False)
+    assert list((await sweep(sums_env(), models, budget={"cost": 0.1})).table.scored) == [4]
+
+
 async def test_under_a_budget_environments_get_through_the_same_share(serve):
     with pytest.warns(vf.VfnbWarning, match="Stopped at the budget"):
         result = await sweep({"a": sums_env(10), "b": sums_env(40)}, at(serve(), "m"), budget={"tokens": 25 * 15})

@@ -118,7 +118,9 @@ def _mark(path: Path) -> None:
 
 
 def _runs_in(folder: Path) -> list[SavedRun]:
-    return [SavedRun(path) for path in runs_under(folder, depth=1)] if folder.is_dir() else []
+    """Its cells. Their scans and replays lie beside them, and are no part of the sweep."""
+    runs = map(SavedRun, runs_under(folder, depth=1) if folder.is_dir() else ())
+    return [run for run in runs if run.manifest().source is None]
 
 
 def _reusable(reuse: Any) -> list[SavedRun]:
