@@ -221,3 +221,20 @@ def test_a_large_file_is_never_held_whole(load, tmp_path, name):
     finally:
         tracemalloc.stop()
     assert list(run.episodes.reward) == list(range(700))
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+@pytest.mark.parametrize("column", ["messages", "traj"])
+def test_json_as_pandas_writes_it(load, tmp_path, orient, column):
+    frame = pd.DataFrame(rows()).rename(columns={"messages": column}).drop(index=1)
+    frame.loc[0, "reward"] = None
+    frame.to_json(tmp_path / "frame.json", orient=orient)
+    columns = ["task_key", "prompt", "reply", "reward", "trial", "level"]
+    assert load(tmp_path / "frame.json").episodes[columns].equals(load(frame).episodes[columns])
+
+
+@pytest.mark.parametrize(("reply", "fix"), [("007", "dtype={'completion': str}"), ("", 'fill in ""')])
+def test_a_reply_that_read_csv_changed_is_refused_with_the_way_to_keep_it(load, tmp_path, reply, fix):
+    (tmp_path / "rows.csv").write_text(f"prompt,completion,reward\nWho?,{reply},1\n")
+    with pytest.raises(vf.ConfigError, match=fix):
+        load(pd.read_csv(tmp_path / "rows.csv"))

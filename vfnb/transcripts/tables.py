@@ -169,7 +169,11 @@ def _messages(value: Any, column: str, role: str | None) -> list[Any]:
         except (ValueError, RecursionError):
             value = jsonable(parse_chat(value, column))
     if value is None:
-        raise Fault(f"it has no {column!r}. Leave the row out, or pass another messages=.")
+        empty = ' If it is empty text, which pandas reads from a CSV as missing, fill in "".' if role else ""
+        raise Fault(f"it has no {column!r}. Leave the row out, or pass another messages=.{empty}")
+    if role and type(value) not in (list, dict):
+        fix = f"Make the column text, as pandas.read_csv(..., dtype={{{column!r}: str}}) does."
+        raise Fault(f"{column!r} holds {value!r}, which is neither text nor messages. {fix}")
     if type(value) not in (list, dict):
         raise Fault(
             f"{column!r} holds {one_line(repr(value), 60)}, which is not a list of messages. If the prompt and the "

@@ -120,6 +120,18 @@ def _unwrap(document: dict[str, Any], split: str | None) -> list[Any]:
     raise Fault(f"no array of rows is among its keys, {one_line(', '.join(document), 200)}. Save the rows as one.")
 
 
+def frame_rows(value: Any) -> list[Any]:
+    """The rows of an object that pandas' `to_json` wrote. Any other value is one row."""
+    if not isinstance(value, dict) or not value:
+        return [value]
+    if value.keys() == {"schema", "data"} and _is_objects(value["data"]):
+        return list(value["data"])
+    if value.keys() - {"index"} == {"columns", "data"}:
+        return _from_split_orient(value["columns"], value["data"])
+    is_table = all(isinstance(part, dict) and "role" not in part for part in value.values())
+    return _from_objects(value) if is_table else [value]
+
+
 def _wraps_rows(document: dict[str, Any], arrays: dict[str, list[Any]]) -> bool:
     """Arrays of objects may instead be columns, as in {"text": ["a"], "info": [{"n": 1}]}, or one row's values."""
     prompted = [key for key, array in arrays.items() if _names_a_prompt(array[0])]

@@ -18,6 +18,7 @@ from vfnb.support.importing import require
 from vfnb.support.jsonable import jsonable
 from vfnb.support.text import one_line
 from vfnb.tasks.readers.common import TOO_DEEP, Fault, check_readable, check_unique, suffix_format
+from vfnb.tasks.readers.json_files import frame_rows
 from vfnb.tasks.rows import readable_rows
 
 Placed = tuple[str, Any]
@@ -118,11 +119,11 @@ class JsonStream:
         self._text, self._position, self._line = "", 0, line
 
     def rows(self) -> Iterator[Placed]:
-        """The items of an array, or else values that follow each other."""
+        """The items of an array, the rows of a frame that pandas saved, or else values that follow each other."""
         number = 0
         while first := self.peek():
             # Several arrays may be joined files, and one whose items are messages is itself a row.
-            items = self.items() if first == "[" else iter([self.value()])
+            items = self.items() if first == "[" else iter(frame_rows(self.value()))
             for item in items:
                 number += 1
                 is_message = first == "[" and type(item) is dict and "role" in item and "content" in item
