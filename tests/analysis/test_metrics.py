@@ -145,6 +145,13 @@ def test_copies_of_one_reply_and_rewards_of_your_own():
     assert vf.suspect_tasks(bare).agreed_answer.tolist() == ["Quito"]
 
 
+def test_an_import_of_several_models_counts_as_their_separate_runs():
+    rows = [{"prompt": "?", "completion": "Quito", "reward": 0, "target": "Lima", "model": model} for model in "ab"]
+    together = vf.suspect_tasks(vf.import_run(rows))
+    assert together.equals(vf.suspect_tasks(*(vf.import_run([row]) for row in rows)))
+    assert together.answer.tolist() == ["Lima"]
+
+
 def test_diagnose_mentions_them():
     run = sums_with_wrong_references("a", 1, 4)
     [finding] = (finding for finding in run.diagnose(reward="number").findings if finding.check == "suspect_tasks")

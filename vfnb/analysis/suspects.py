@@ -51,7 +51,8 @@ def suspect_tasks(
         if agreed is not None and leads[agreed] > 0:
             camp, data = camps[agreed], group[0].task["data"]
             counts = len(camp), sum(vote.is_right for vote in group), len(group)
-            cells = key, leads[agreed], camp[0].answer, data.get("answer"), *counts, data.get("idx")
+            reference = data.get("answer", data.get("target"))  # Inspect's name for it.
+            cells = key, leads[agreed], camp[0].answer, reference, *counts, data.get("idx")
             found.append(((*cells, rows.prompt_text(data)), [vote.slot for vote in camp]))
     found.sort(key=lambda item: -item[0][1])
     return pd.DataFrame([cells for cells, _ in found], columns=COLUMNS), [slots for _, slots in found]
@@ -80,9 +81,9 @@ def _form(vote: Vote) -> str:
 
 
 def _votes(run: SavedRun, number: int, measure: Measure, threshold: float) -> list[Vote]:
-    model = run.facts().get("model") or number
+    model = run.facts().get("model")
 
-    def read(row: Row) -> tuple[Row, Any, Hashable] | None:
+    def read(row: Row) -> tuple[Row, Any, Hashable, Hashable] | None:
         traces = rows.traces_of(row, measure.agent)
         if not traces:
             return None
@@ -92,12 +93,14 @@ def _votes(run: SavedRun, number: int, measure: Measure, threshold: float) -> li
         grader, answer = answer_read(reasons, reply)
         # Other rewards, such as one for brevity, say nothing of the answer.
         score = given[grader]["score"] if grader and measure.name is None else None
-        return row["task"], (answer, score), row["id"] if len(reply) <= _BARE_ANSWER else hash(reply)
+        # Imported transcripts may be of several models, which a column names.
+        author = model or str(rows.fields(row).get("model") or number)
+        return row["task"], (answer, score), row["id"] if len(reply) <= _BARE_ANSWER else hash(reply), author
 
     votes = []
     for outcome, found in measure.scores_with(run, read):
         if found and outcome.status == "scored":
-            task, (answer, score), wording = found
+            task, (answer, score), wording, author = found
             right = is_right(outcome.reward if score is None else score, threshold)
-            votes.append(Vote(outcome.slot, number, model, task, right, answer, wording))
+            votes.append(Vote(outcome.slot, number, author, task, right, answer, wording))
     return votes
