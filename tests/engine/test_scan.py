@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,14 @@ async def test_a_replay_or_a_second_import_of_the_same_transcripts_is_not_paid_f
         assert (scanned.metrics.value.tolist(), len(endpoint.bodies)) == ([1, 1], 2)
     other = await vf.import_run([row | {"completion": "1"} for row in rows]).scan(questions, model=model)
     assert (other.metrics.value.tolist(), len(endpoint.bodies)) == ([not is_text] * 2, 4)
+
+
+async def test_a_run_made_again_under_its_name_has_a_scan_of_its_own():
+    for prompts in ("abc", "de"):
+        shutil.rmtree("runs/a", ignore_errors=True)
+        run = vf.import_run([{"prompt": prompt, "completion": "0.5"} for prompt in prompts], name="a")
+        scanned = await run.scan({"size": lambda reply: len(reply)})
+        assert vf.open_run(scanned.path).episodes.prompt.tolist() == list(prompts)
 
 
 async def test_it_follows_a_source_that_grew_or_was_scored_again(serve):

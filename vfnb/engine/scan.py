@@ -120,8 +120,10 @@ class ScanRequest:
     def _paths(self) -> Iterator[Path]:
         source = self.source.path
         versions = sorted((bound.key, bound.version) for bound in self.scorer.metrics)
+        # A run that was deleted and made again under its name is another run. Only vfnb's own have a lasting id.
+        identity = source.name, (source / layout.MANIFEST).exists() and self.source.manifest().id
         for attempt in itertools.count():
-            digest = hashlib.sha256(ascii((source.name, versions, attempt)).encode()).hexdigest()[:8]
+            digest = hashlib.sha256(ascii((identity, versions, attempt)).encode()).hexdigest()[:8]
             yield run_path("runs" if self.source.foreign else source.parent, f"{self.stem}{digest}")
 
     @property
