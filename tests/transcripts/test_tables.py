@@ -120,7 +120,7 @@ async def test_a_comparison_pools_a_tasks_steps(load):
     rescored = vf.compare(run, await vf.Env(run).replay(run, rewards=[lambda: 1], progress=False))
     assert (rescored.paired, rescored.difference) == (3, pytest.approx((1 / 2 + 1 / 3) / 3))
     assert "12 episodes" in repr(rescored.explore())
-    with pytest.raises(vf.ConfigError, match="shares 0 with another. Give on="):
+    with pytest.raises(vf.ConfigError, match=r"shares 0 with another\. Give on="):
         vf.compare(run, run, on="step")
 
 
@@ -238,3 +238,11 @@ def test_a_reply_that_read_csv_changed_is_refused_with_the_way_to_keep_it(load, 
     (tmp_path / "rows.csv").write_text(f"prompt,completion,reward\nWho?,{reply},1\n")
     with pytest.raises(vf.ConfigError, match=fix):
         load(pd.read_csv(tmp_path / "rows.csv"))
+
+
+async def test_a_grader_can_be_given_a_column_that_is_not_called_answer(load):
+    run = load([{"prompt": "2 + 2?", "completion": reply, "Ground Truth": "4"} for reply in "45"])
+    with pytest.raises(vf.ConfigError, match=r"lambda reply, ground_truth: vf.graders.exact\(reply, ground_truth\)"):
+        vf.Env(run, answer="Ground Truth")
+    rewards = [lambda reply, ground_truth: vf.graders.exact(reply, ground_truth)]
+    assert (await vf.Env(run).replay(run, rewards=rewards, progress=False)).episodes.reward.tolist() == [1, 0]

@@ -21,7 +21,7 @@ from vfnb.records.messages import Message
 from vfnb.records.task_data import TaskData, field_values
 from vfnb.support.notebook import Shown, view
 from vfnb.support.text import count, printable
-from vfnb.tasks.rows import FRAME_COLUMNS, PromptSource, RowLayout, as_row, columns_named_by, readable_rows
+from vfnb.tasks.rows import FRAME_COLUMNS, PromptSource, RowLayout, as_row, columns_named_by, field_name, readable_rows
 from vfnb.tasks.selection import AnyTask, Method, SelectConfig, Selector, Step, View
 from vfnb.tasks.task import Task, TaskConfig
 
@@ -449,6 +449,12 @@ def _frame_row(task: AnyTask) -> dict[str, Any]:
 
 def as_taskset(tasks: Any, prompt: PromptSource = None, answer: str | None = None) -> Taskset:
     if hasattr(type(tasks), "_saved_tasks"):  # A Run, whose module is above this one.
+        if answer is not None:
+            name = field_name(str(answer))
+            raise ConfigError(
+                "A run's tasks keep their saved fields, so leave answer= out. To grade by another field, pass it on: "
+                f"rewards=[lambda reply, {name}: vf.graders.exact(reply, {name})]."
+            )
         tasks = tasks._saved_tasks()
     if isinstance(tasks, type) and issubclass(tasks, Taskset):
         tasks = tasks()
