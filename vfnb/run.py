@@ -209,7 +209,7 @@ class Run:
             if missing is not None:
                 raise ConfigError("With labels=, an episode that has no reward counts like any other. Drop missing=.")
             summaries = corrected_summaries(self._saved, measure, labels, by, cluster)
-            return summaries.get(None, Tally(of=labels).summary()) if by is None else summary_frame(summaries, by)
+            return summaries.get(None, Tally(of=labels).summary({})) if by is None else summary_frame(summaries, by)
         if by is None:
             return summarise(self._saved, measure, missing, cluster)
         return summary_frame(summaries_by(self._saved, by, measure, missing, cluster), by)

@@ -246,3 +246,46 @@ async def test_a_grader_can_be_given_a_column_that_is_not_called_answer(load):
         vf.Env(run, answer="Ground Truth")
     rewards = [lambda reply, ground_truth: vf.graders.exact(reply, ground_truth)]
     assert (await vf.Env(run).replay(run, rewards=rewards, progress=False)).episodes.reward.tolist() == [1, 0]
+
+
+def training_rows():
+    """Six prompts over 40 steps: two always wrong, two mixed at each step and two always right."""
+    return [
+        {"step": step, "prompt": f"{n}?", "completion": str(reward), "reward": reward, "half": n % 2}
+        for step in range(40)
+        for n in range(6)
+        for reward in (int(n > 1), int(n > 3))
+    ]
+
+
+async def test_errors_of_a_training_run_are_over_its_prompts(load):
+    run = load(training_rows())
+    wanted = run.summary(cluster="task_key")
+    assert wanted.stderr == pytest.approx(pd.Series([0, 0, 0.5, 0.5, 1, 1]).sem())
+    replayed = await vf.Env(run).replay(run, rewards={"same": lambda reply: int(reply)}, progress=False)
+    scanned = await replayed.scan({"one": lambda reply: int(reply)}, progress=False)
+    for each in (run, replayed, scanned):
+        assert each.summary() == vf.compare(each, run).a == wanted
+        assert all(f"{end:.3f}" in each._repr_html_() for end in wanted.interval)
+    assert scanned.summary(metric="one").interval == wanted.interval
+    assert set(vf.list_runs(run.path.parent).stderr) == {wanted.stderr}
+    assert run.summary(by="half").equals(run.summary(by="half", cluster="task_key"))
+    run.label(dict(zip(run.episodes.episode_id, run.episodes.reward, strict=True)), name="right")
+    assert run.summary(labels="right").stderr == pytest.approx(wanted.stderr)
+    nothing = await vf.Env(run).replay(run, rewards=[lambda: 0], progress=False)
+    assert vf.compare(nothing, run, on="task_idx").stderr == pytest.approx(wanted.stderr)
+    band = run.plot.pass_at().collections[0].get_paths()[0].vertices
+    assert band[:, 1].min() == pytest.approx(0.5 - 2.5706 * wanted.stderr, abs=1e-3)
+    assert run.groups().counts["mixed"] == 80
+    assert [[task.prompt for task in each.groups().taskset()] for each in (run, replayed)] == [["2?", "3?"]] * 2
+
+
+async def test_tasks_of_an_ordinary_run_that_share_a_key_are_still_independent(tmp_path):
+    class Keyed(vf.Task):
+        key = "same"
+
+    tasks = [Keyed(task.data) for task in vf.Taskset.from_rows([{"prompt": "?", "step": n // 2} for n in range(6)])]
+    env = vf.Env(tasks, rewards=[lambda step: step])
+    run = await env.run(vf.Model.from_function(str), output_dir=tmp_path, progress=False)
+    assert run.summary().stderr == pytest.approx(run.episodes.reward.sem())
+    assert len(run.groups().taskset("too_few")) == 6

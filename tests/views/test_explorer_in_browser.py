@@ -394,6 +394,19 @@ def test_its_mean_interval_and_bounds_are_those_of_summary(offline, seed):
     viewer.shows(run.filter("half == 'a'").summary())
 
 
+def test_the_interval_of_an_imported_training_run_is_over_its_prompts(offline, tmp_path):
+    rows = [
+        {"step": step, "prompt": f"{n}?", "completion": "…", "reward": n // 2, "half": "ab"[n % 2]}
+        for step in range(10)
+        for n in range(6)
+    ]
+    run = vf.import_run(rows, output_dir=tmp_path)
+    viewer = offline(run)
+    viewer.shows(run.summary(cluster="task_key"))
+    viewer.choose("half", "a")
+    viewer.shows(run.filter("half == 'a'").summary(cluster="task_key"))
+
+
 def test_repeats_are_averaged_first_and_each_role_and_reward_has_its_mean(offline):
     chance = random.Random(0)
     run = scripted([[1, 0], [0, 0], [1, 1], [0, 1]])

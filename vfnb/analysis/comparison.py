@@ -79,7 +79,8 @@ class Side:
             "rewards": ", ".join(name + f" × {weight:g}" * (weight != 1) for name, weight in sorted(weights.items())),
         }
         self.code = _code_of(run, facts.get("env") or {})
-        self.summary: Summary = tally.summary(planned_episodes(run))
+        clusters = run.clusters()
+        self.summary: Summary = tally.summary(clusters, planned_episodes(run))
         self.tasks: dict[Hashable, TaskResult] = {}
         self.pooled: list[Outcome] = []
         """The scores, with a task's rollouts at all training steps under its first."""
@@ -88,7 +89,8 @@ class Side:
         for task, items in grouped(found, lambda item: item[0].slot[:2]).items():
             last, ((value, group), (key, prompt, _, has_step)) = items[-1]
             pair = value, last.slot.occurrence
-            result = TaskResult(last.task_idx, key, prompt, pair if group is None else group, math.nan, task)
+            unit = clusters.get(task, pair) if group is None else group
+            result = TaskResult(last.task_idx, key, prompt, unit, math.nan, task)
             first = self.tasks.setdefault(pair, result)
             if value is None or not (first is result or (has_step and first.task_key == key)):
                 fault = "lacks it" if value is None else f"shares {value!r} with another"

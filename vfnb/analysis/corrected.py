@@ -14,7 +14,7 @@ import pandas as pd
 
 from vfnb.analysis.labels import drawn_here, label_as_number, members
 from vfnb.analysis.outcomes import Measure, Outcome, collated, planned_episodes, scores_with_fields, unfiltered
-from vfnb.analysis.summary import UNDEFINED, Summary, Tally, natural_order, t_interval, wilson_interval
+from vfnb.analysis.summary import UNDEFINED, Summary, Tally, TaskId, natural_order, t_interval, wilson_interval
 from vfnb.records.errors import ConfigError
 from vfnb.store.labels import SavedLabels
 from vfnb.store.saved_run import SavedRun
@@ -50,9 +50,12 @@ def corrected_summaries(
     found = scores_with_fields(run, measure, [by, cluster], lambda row: row["id"])
     given = {score.slot[:3]: label_as_number(saved.by_name[name].get(id)) for score, (_, id) in found if _counts(score)}
     labels = _drawn_at_random(run, saved, given)
-    parts = collated((part, (score, group)) for score, ((part, group), _) in found)
+    parts = collated((part, score) for score, ((part, _), _) in found)
+    clusters = run.clusters() | {score.slot[:2]: group for score, ((_, group), _) in found if group is not None}
     planned = 0 if by else planned_episodes(run)
-    return {value: _summary(parts[value], labels, name, planned) for value in sorted(parts, key=natural_order)}
+    return {
+        value: _summary(parts[value], clusters, labels, name, planned) for value in sorted(parts, key=natural_order)
+    }
 
 
 def _counts(score: Outcome) -> bool:
@@ -84,14 +87,15 @@ def _drawn_at_random(run: SavedRun, saved: SavedLabels, given: dict[Episode, flo
     )
 
 
-def _summary(part: list[tuple[Outcome, Hashable]], labels: dict[Episode, float], name: str, planned: int) -> Summary:
-    counted = [(score, group) for score, group in part if _counts(score)]
-    tasks = [score.slot[:2] for score, _ in counted]
-    given = [labels.get(score.slot[:3], math.nan) for score, _ in counted]
-    clusters = [task if group is None else group for task, (_, group) in zip(tasks, counted, strict=True)]
-    found = estimate(tasks, [score.reward for score, _ in counted], given, clusters)
+def _summary(
+    part: list[Outcome], clusters: dict[TaskId, Hashable], labels: dict[Episode, float], name: str, planned: int
+) -> Summary:
+    counted = [score for score in part if _counts(score)]
+    tasks = [score.slot[:2] for score in counted]
+    given = [labels.get(score.slot[:3], math.nan) for score in counted]
+    found = estimate(tasks, [score.reward for score in counted], given, [clusters.get(task, task) for task in tasks])
     return dataclasses.replace(
-        Tally(score for score, _ in part).summary(planned),
+        Tally(part).summary(clusters, planned),
         **found._asdict(),
         of=name,
         scored=len(counted),

@@ -11,7 +11,7 @@ from vfnb.analysis import rows
 from vfnb.analysis.outcomes import Measure, Outcome, grouped, is_right, training_rewards
 from vfnb.analysis.summary import TaskId, mean_of
 from vfnb.records.errors import ConfigError, VfnbWarning
-from vfnb.records.task_data import RowData
+from vfnb.records.task_data import RowData, prompt_identity
 from vfnb.records.trace import checked_number
 from vfnb.store.saved_run import SavedRun
 from vfnb.support.notebook import Shown
@@ -97,7 +97,7 @@ class Groups(Shown):
     def __init__(self, run: SavedRun, measure: Measure, threshold: float, source: Taskset | None) -> None:
         found = measure.scores_with(run, lambda row: row["task"])
         self.threshold = threshold
-        self._source = source
+        self._source, self._clusters = source, run.clusters()
         self._records = {score.slot[:2]: task for score, task in found}
         self._rewards = scored_by_task(score for score, _ in found)
         self._kinds = {task: self._kind(group) for task, group in self._rewards.items()}
@@ -112,6 +112,7 @@ class Groups(Shown):
         """Those tasks, ready for another Env.
 
         They are the Env's own if the run was made in this process, and else plain tasks with the saved fields.
+        A prompt of an imported training run is given once if its group qualifies at any step.
 
         Args:
             low, high: In place of a kind, the tasks whose share of right rollouts lies in this band, ends included.
@@ -126,7 +127,10 @@ class Groups(Shown):
             )
         else:
             raise ConfigError(f"Give a kind such as {kind!r}, or else low= and high=.")
-        chosen = {task: self._records[task]["data"] for task in tasks}
+        alike = grouped(
+            tasks, lambda task: (self._clusters.get(task, task), prompt_identity(self._records[task]["data"]))
+        )
+        chosen = {task: self._records[task]["data"] for task, *_ in alike.values()}
         if self._source is not None:
             wanted = {(task[0], data.get("idx")) for task, data in chosen.items()}
             source = self._source

@@ -99,7 +99,7 @@ class Overview:
 
     def summary(self, run: SavedRun, planned: int) -> Summary:
         """The summary of a run that has ended. One with a missing score is read again, to find the bounds."""
-        summary = self.tally.summary(planned)
+        summary = self.tally.summary(run.clusters(), planned)
         if not (summary.unscored or summary.failed):
             return summary
         return dataclasses.replace(summary, bounds=summarise(run, Measure()).bounds)

@@ -234,10 +234,11 @@ class Tally:
             bounds[task] = (total + sum(lows)) / rollouts, (total + sum(highs)) / rollouts
         return bounds
 
-    def summary(self, planned: int = 0, clusters: Mapping[TaskId, Hashable] | None = None) -> Summary:
+    def summary(self, clusters: Mapping[TaskId, Hashable], planned: int = 0) -> Summary:
+        """`clusters` are `SavedRun.clusters()`, unless the user chose others."""
         means = [total / rollouts for total, rollouts in self.totals.values()]
         mean = mean_of(means)
-        # A task that lacks the field is a cluster of its own.
+        # A task that is not listed is a cluster of its own.
         stderr, units = standard_error(means, [clusters.get(task, task) for task in self.totals] if clusters else None)
         if self._binary:
             interval = wilson_interval(mean, stderr, units, sum(rollouts for _, rollouts in self.totals.values()))
@@ -269,14 +270,14 @@ def summarise(run: SavedRun, measure: Measure, missing: float | None = None, clu
     planned = planned_episodes(run)
     if cluster is not None:
         parts, clusters = split_by(run, measure, None, cluster)
-        return Tally(parts.get(None, ()), missing, measure.noun).summary(planned, clusters)
+        return Tally(parts.get(None, ()), missing, measure.noun).summary(clusters, planned)
     if not measure.is_in_index(run) or any(entry.slot.repeat for entry in run.entries()):
-        return Tally(measure.scores(run), missing, measure.noun).summary(planned)
+        return Tally(measure.scores(run), missing, measure.noun).summary(run.clusters(), planned)
     # The usual case goes straight from the index, with no second copy of it.
     tally = Tally(missing=missing)
     for entry in run.entries():
         tally.add(entry.slot[:2], entry.status, entry.reward)
-    return tally.summary(planned)
+    return tally.summary(run.clusters(), planned)
 
 
 def summaries_by(
@@ -287,7 +288,7 @@ def summaries_by(
         return {role: summarise(run, each, missing, cluster) for role, each in by_role(run, measure).items()}
     parts, clusters = split_by(run, measure, by, cluster)
     return {
-        value: Tally(parts[value], missing, measure.noun).summary(0, clusters)
+        value: Tally(parts[value], missing, measure.noun).summary(clusters)
         for value in sorted(parts, key=natural_order)
     }
 
@@ -299,7 +300,7 @@ def split_by(
     found = scores_with_fields(run, measure, [by, cluster], lambda row: None)
     parts = collated((part, score) for score, ((part, _), _) in found)
     clusters = {score.slot[:2]: group for score, ((_, group), _) in found if group is not None}
-    return parts, clusters
+    return parts, run.clusters() | clusters
 
 
 def summary_frame(summaries: dict[Hashable, Summary], by: str) -> "pd.DataFrame":

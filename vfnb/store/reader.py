@@ -65,6 +65,11 @@ class RowReader:
         with self.snapshot() as (entries, _):
             return entries
 
+    def task_keys(self) -> dict[str, str]:
+        """By its hash, the key of each task that has another."""
+        with self._lock, self.snapshot():
+            return dict(self._keys)
+
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[tuple[list[Entry], Callable[[Entry], bytes]]]:
         """The entries, and a function that reads one's line. Both stay valid if a resume replaces the file."""
@@ -114,6 +119,7 @@ class RowReader:
 
     def _forget(self) -> None:
         self._index: dict[Slot, Entry] = {}
+        self._keys: dict[str, str] = {}
         self._end = self._lines = 0
         self._last_line = b""
         self.damaged_lines: list[int] = []
@@ -167,6 +173,8 @@ class RowReader:
             if not (type(trace["nodes"]) is type(trace["calls"]) is list and type(trace["rewards"]) is dict):
                 raise ValueError
         reward = float(row["reward"]) if status == "scored" else math.nan
+        if (key := task.get("key")) != slot.hash and type(key) is str:
+            self._keys[slot.hash] = key
         return Entry(slot, idx, status, reward, offset, len(line)), row
 
 

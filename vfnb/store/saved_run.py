@@ -5,7 +5,7 @@ import copy
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -101,6 +101,21 @@ class SavedRun:
         if self.foreign:
             return settings | {"env": settings["env"] | {"id": env_name(settings)}}
         return settings | dict(settings.get("vfnb", {}))
+
+    @property
+    def is_imported(self) -> bool:
+        """Also true of an import's scans and replays."""
+        return not self.foreign and bool(self.facts().get("imported"))
+
+    def clusters(self) -> dict[tuple[str, int], Hashable]:
+        """The independent unit of each task that may not be one itself. Errors are taken over these by default.
+
+        An import makes a task of a prompt at each training step, and gives them all one key.
+        """
+        keys = self.reader.task_keys()
+        if not (keys and self.is_imported):
+            return {}
+        return {(digest, 0): (key, 0) for digest, key in keys.items()}
 
     @property
     def is_filtered(self) -> bool:

@@ -50,7 +50,7 @@ def reward_weights(rows: Iterable[Row], named: list[str] | None, caveats: list[s
     if log.repeats:
         caveats.append(
             f"{log.repeats:,} of its steps repeat the completions of the step before, as TRL logs them again when it "
-            "trains on a batch more than once. They are no new samples, so errors across steps are too small."
+            "trains on a batch more than once. They are no new samples."
         )
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # For groups that have no scores.
         found = log.explanation(is_named=named is not None)

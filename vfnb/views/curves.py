@@ -31,8 +31,9 @@ def draw_curves(ax: Axes | None, run: SavedRun, field: str, reward: Names, metri
     # A point for each of a thousand steps would show only noise.
     width = math.ceil(len(values) / _MOST_POINTS) or 1
     pools = [values[start : start + width] for start in range(0, len(values), width)]
+    clusters = run.clusters()
     curves = {
-        measure: [Tally(score for value in pool for score in by_value[value]).summary() for pool in pools]
+        measure: [Tally(score for value in pool for score in by_value[value]).summary(clusters) for pool in pools]
         for measure, by_value in parts.items()
     }
     scale = [0, 1, *(point.mean for measure in curves if not measure.metric for point in curves[measure])]

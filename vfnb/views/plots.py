@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -97,7 +97,7 @@ class Plots:
         for role, measure in self._split(Measure(agent=agent), by).items():
             for name, weights in self._weights(measure).items():
                 weight = f" (× {max(weights):g})" if len(weights) == 1 and weights != {1} else ""
-                summary = Tally(Measure(name, measure.agent).scores(self._run)).summary()
+                summary = Tally(Measure(name, measure.agent).scores(self._run)).summary(self._run.clusters())
                 # A failed finalize, or a reward that gives several scores, leaves a mark under a name of its own.
                 if weights or not summary.skipped:
                     means[_of(role, f"{name}{weight}")] = summary
@@ -180,15 +180,17 @@ class Plots:
     ) -> Axes:
         """pass@k and pass^k, up to the largest k that nine tasks in ten have scored rollouts for."""
         scores = Measure(reward, agent, metric).scores(self._run)
-        groups = scored_by_task(score for score in scores if score.status != "skipped").values()
-        sizes = sorted(len(group) for group in groups if group)
+        groups = scored_by_task(score for score in scores if score.status != "skipped")
+        sizes = sorted(len(group) for group in groups.values() if group)
         ax, note = axes.prepare(ax), ""
         if sizes:
             largest = sizes[len(sizes) // 10]
             # Every point is over the same tasks, or the curve would bend as tasks fell out of it.
-            full = [group for group in groups if len(group) >= largest]
-            _draw_pass_curves(ax, full, largest, threshold)
-            note = f"right is {threshold:g} or more; 95% intervals over {count(len(full), 'task')}"
+            full = {task: group for task, group in groups.items() if len(group) >= largest}
+            clusters = self._run.clusters()
+            units = [clusters.get(task, task) for task in full]
+            _draw_pass_curves(ax, list(full.values()), units, largest, threshold)
+            note = f"right is {threshold:g} or more; 95% intervals over {count(len(set(units)), 'task')}"
             if len(full) < len(groups):
                 note += f"; {len(groups) - len(full):,} with under {largest} scored left out"
         return axes.label(ax, "pass@k", note, "k", "share of tasks")
@@ -316,7 +318,8 @@ class Plots:
         return {name: {reward["weight"] for reward in rewards if reward} for name, rewards in by_name.items()}
 
     def _summaries(self, scores: Mapping[str, list[Outcome]], of: str = "reward") -> dict[str, Summary]:
-        return {role: Tally(part, of=of).summary(planned_episodes(self._run)) for role, part in scores.items()}
+        clusters, planned = self._run.clusters(), planned_episodes(self._run)
+        return {role: Tally(part, of=of).summary(clusters, planned) for role, part in scores.items()}
 
     def __repr__(self) -> str:
         kinds = [name for name in vars(type(self)) if not name.startswith("_")]
@@ -461,14 +464,16 @@ def _draw_grid(ax: Axes, grid: Any, labels: Sequence[str], name: str) -> None:
         ax.tick_params(axis="x", labelrotation=90 if tasks * max(map(len, labels)) > 36 else 0)
 
 
-def _draw_pass_curves(ax: Axes, groups: list[list[float]], largest: int, threshold: float) -> None:
+def _draw_pass_curves(
+    ax: Axes, groups: list[list[float]], units: list[Hashable], largest: int, threshold: float
+) -> None:
     ks = sorted({round(k) for k in np.linspace(1, largest, min(largest, 32))})
     for every, label, colour in (
         (False, "pass@k: any of k right", axes.BLUE),
         (True, "pass^k: all k right", axes.AMBER),
     ):
         chances = [pass_chances(groups, k, threshold, every=every) for k in ks]
-        bounds = np.clip([t_interval(mean_of(item), *standard_error(item)) for item in chances], 0, 1)
+        bounds = np.clip([t_interval(mean_of(item), *standard_error(item, units)) for item in chances], 0, 1)
         ax.plot(ks, list(map(mean_of, chances)), marker="o", markersize=4, color=colour, label=label, clip_on=False)
         ax.fill_between(ks, bounds[:, 0], bounds[:, 1], color=colour, alpha=0.14, linewidth=0)
     ax.set_ylim(0, 1)

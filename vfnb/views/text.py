@@ -137,8 +137,9 @@ def _signal_summaries(run: SavedRun) -> dict[str, dict[str, Summary]]:
         return [(signal, Outcome(entry.slot, entry.task_idx, *outcome)) for signal, outcome in outcomes.items()]
 
     found = collated(item for items in run.collect(read) for item in items)
+    clusters = run.clusters()
     return {
-        kind: {name: Tally(averaged(scores)).summary() for (of, name), scores in found.items() if of == kind}
+        kind: {name: Tally(averaged(scores)).summary(clusters) for (of, name), scores in found.items() if of == kind}
         for kind in ("rewards", "metrics")
     }
 

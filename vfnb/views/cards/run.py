@@ -136,7 +136,7 @@ def _money(cost: float) -> str:
 def _roles(overview: Overview) -> Markup | None:
     rows = []
     for role, tally in overview.roles.items():
-        summary = tally.summary()
+        summary = tally.summary({})  # An import has one role, so no clusters.
         mean = figure(summary.mean) if summary.scored or not summary.skipped else tag("span.dim", "no rewards")
         left_out = "; ".join(filter(None, [summary.left_out, bounds_in_words(summary)]))
         rows.append([role, mean, interval_in_words(summary.interval, "{}"), f"{summary.scored:,}", left_out])

@@ -53,6 +53,7 @@ class RunSource(Source):
         self._rows: dict[Slot, int] = {}
         self._slots: list[Slot] = []
         self._tasks: dict[Hashable, int] = {}
+        self._keys: dict[str, int] = {}
         self._seen: dict[Slot, Entry] = {}
         self._in_flight = self._holding([])
         self._stamp: object = None
@@ -183,6 +184,9 @@ class RunSource(Source):
         self._slots += [slot for slot in slots if slot not in self._rows]
         self._rows.update(zip(self._slots[len(self._rows) :], itertools.count(len(self._rows))))
         columns: Columns = {"key:task": [self._tasks.setdefault(slot[:2], len(self._tasks)) for slot in slots]}
+        if self._run.is_imported:
+            # As `SavedRun.clusters`, which does not know the episodes in flight.
+            columns["key:cluster"] = [self._keys.setdefault(key, len(self._keys)) for key in frame["task_key"]]
         if self._run.only is not None:
             columns["key:listed"] = [int(slot in self._run.only) for slot in slots]
         roles = {}
