@@ -289,3 +289,16 @@ async def test_tasks_of_an_ordinary_run_that_share_a_key_are_still_independent(t
     run = await env.run(vf.Model.from_function(str), output_dir=tmp_path, progress=False)
     assert run.summary().stderr == pytest.approx(run.episodes.reward.sem())
     assert len(run.groups().taskset("too_few")) == 6
+
+
+async def test_a_replay_and_a_scan_can_ask_for_a_column_of_the_episode(load):
+    run = source = load(row | {"id": row["trial"], "seen": [row["trial"]]} for row in rows())
+    signals = {"sum": lambda trial, level, id, seen: trial + level + id + seen.pop()}
+    for _ in range(2):
+        run = await vf.Env(run).replay(run, rewards=signals, progress=False)
+        assert run.episodes.reward.tolist() == [0, 3, 0, 3, 1, 4]
+        for new, old in zip(run, source, strict=True):
+            assert (new.task, new.traces[0].task, new.fields) == (old.task, old.task, old.fields)
+    assert (await source.scan(signals, progress=False)).episodes.metric_sum.tolist() == [0, 3, 0, 3, 1, 4]
+    with pytest.raises(vf.ConfigError, match=r"'trail'.*On offer: .*trial"):
+        await vf.Env(run).replay(run, rewards=[lambda trail: trail], progress=False)

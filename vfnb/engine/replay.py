@@ -29,7 +29,7 @@ from vfnb.records.config import as_config, explain
 from vfnb.records.episode import Episode, RunRef, Slot
 from vfnb.records.errors import ConfigError, ResumeError
 from vfnb.records.state import State, StateNotSaved, restore_state
-from vfnb.records.task_data import FRAMEWORK_FIELDS, RowData, prompt_identity, to_json
+from vfnb.records.task_data import FRAMEWORK_FIELDS, RowData, prompt_identity, to_json, with_episode_fields
 from vfnb.records.trace import INHERITED, Reward, SignalRun, Trace, has_whole_transcript, new_id
 from vfnb.rollout.context import EnvSpec, RunContext
 from vfnb.rollout.flows.base import SingleAgent
@@ -150,7 +150,8 @@ class ReplayRequest:
         context = RunContext(env_spec.for_taskset(taskset))
         context.check()
         saved_tasks: dict[str, Row] = {}
-        entries = self.source.collect(lambda row, entry: _note_task(row, entry, saved_tasks))
+        fields: dict[str, Row] = {}
+        entries = self.source.collect(lambda row, entry: _note_task(row, entry, saved_tasks, fields))
         if not entries:
             raise ConfigError(f"{self.source.path} has no episodes to replay.")
         # Repeats are not rollouts, so scoring afresh starts from one copy of each transcript.
@@ -160,8 +161,8 @@ class ReplayRequest:
         if self.source.foreign:
             saved_tasks = with_omitted_nulls(saved_tasks)
         tasks, edited = match_tasks(saved_tasks, taskset, abandoned, use_edited=self.tasks == "current")
-        for task in tasks.values():
-            context.setups.of(task).scorer.check(task.data)
+        for digest, task in tasks.items():
+            context.setups.of(task).scorer.check(with_episode_fields(task.data, fields.get(digest)))
         source = self.source.manifest()
         planned = max(len(entries), self.source.planned() // source.repeats * copies) * self.repeats
         manifest = layout.Manifest(name=path.name, source=self.source.path.name, caveats=source.caveats)
@@ -253,9 +254,12 @@ def _recheck(saved: SavedRun, context: RunContext, tasks: dict[str, AnyTask], ab
         return sorted(changed_signals(context, episodes, abandoned))
 
 
-def _note_task(row: Row, entry: Entry, tasks: dict[str, Row]) -> Entry:
+def _note_task(row: Row, entry: Entry, tasks: dict[str, Row], fields: dict[str, Row]) -> Entry:
+    """Keeps the fields of one episode of each task, since all have the same names."""
     if entry.task_idx != UNKNOWN_TASK_IDX:
         tasks.setdefault(entry.slot.hash, row["task"]["data"])
+    if "fields" in row:
+        fields.setdefault(entry.slot.hash, row["fields"])
     return entry
 
 

@@ -28,7 +28,7 @@ from vfnb.records.episode import Episode, RunRef, Slot
 from vfnb.records.errors import ConfigError, EndpointError, Error, ProviderError, VfnbError
 from vfnb.records.replies import SavedReply
 from vfnb.records.state import State, restore_state
-from vfnb.records.task_data import RowData, to_json
+from vfnb.records.task_data import RowData, with_episode_fields
 from vfnb.records.trace import INHERITED, SCANS, Trace, has_whole_transcript
 from vfnb.scoring.judges.question import Question
 from vfnb.scoring.scorer import Scorer
@@ -99,11 +99,11 @@ class ScanRequest:
         """Raises ConfigError, before anything is paid for, if a function cannot be called or a name is taken."""
         names = {bound.signal.name for bound in self.scorer.metrics}
         taken: set[str] = set()
-        shapes: dict[frozenset[str], Row] = {}
+        shapes: dict[frozenset[str], tuple[Row, Row]] = {}
 
         def read(row: Row, entry: Entry) -> Entry:
-            data = row["task"]["data"] | row.get("fields", {})
-            shapes.setdefault(frozenset(data), data)
+            data, fields = row["task"]["data"], row.get("fields", {})
+            shapes.setdefault(frozenset(data).union(fields), (data, fields))
             for trace in row["traces"]:
                 taken.update(names.intersection(trace["metrics"]).difference(trace["info"].get(SCANS, ())))
             return entry
@@ -113,8 +113,8 @@ class ScanRequest:
             raise ConfigError(f"{self.source.path.name} has no episodes to scan.")
         if taken:
             raise ConfigError(f"This run has a metric {min(taken)!r} already. Give the question another name.")
-        for data in shapes.values():
-            self.scorer.check(RowData.model_validate(data))
+        for data, fields in shapes.values():
+            self.scorer.check(with_episode_fields(RowData.model_validate(data), fields))
         return entries
 
     def _paths(self) -> Iterator[Path]:
@@ -166,8 +166,7 @@ async def _ask(scorer: Scorer, episode: Episode, trace: Trace, pool: ProcessPool
     """Leave the questions' signals and errors, and no others, on a trace. Questions may change it, so give a copy."""
     trace.metrics = {name: value for name, value in trace.metrics.items() if name not in trace.info.get(SCANS, ())}
     trace.signals, trace.errors, trace.state = {}, [], restore_state(State, trace.saved_state)
-    if episode.fields:
-        trace.task.data = RowData.model_validate(to_json(trace.task.data) | episode.fields)
+    trace.task.data = with_episode_fields(trace.task.data, episode.fields)
     await scorer.score(None, trace, pool, None)
 
 

@@ -208,6 +208,14 @@ def field_values(data: BaseModel) -> dict[str, Any]:
     return data.__dict__ | (data.__pydantic_extra__ or {})
 
 
+def with_episode_fields(data: TaskData, fields: Mapping[str, Any] | None) -> TaskData:
+    """What a signal sees of an imported episode: its task's data, with its own columns where the task has no value."""
+    if not fields:
+        return data
+    values = field_values(data)
+    return data.model_copy(update={name: value for name, value in fields.items() if values.get(name) is None})
+
+
 def own_copy(value: Any, depth: int = 20) -> Any:
     """Lists, dicts, sets and PIL images copied all the way down. Other objects may be large or impossible to copy."""
     kind = type(value)

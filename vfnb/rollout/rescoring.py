@@ -10,7 +10,7 @@ from vfnb.records.config import as_config, generic_argument
 from vfnb.records.episode import Episode, settle_episode
 from vfnb.records.errors import ConfigError
 from vfnb.records.state import SavedState, restore_state, save_state
-from vfnb.records.task_data import RowData, TaskData, TraceTask, field_values, to_json
+from vfnb.records.task_data import RowData, TaskData, TraceTask, field_values, to_json, with_episode_fields
 from vfnb.records.trace import INHERITED, Trace
 from vfnb.rollout.context import RunContext
 from vfnb.rollout.flows.base import SingleAgent, hook_code
@@ -18,7 +18,7 @@ from vfnb.rollout.grading import copy_for_flow
 from vfnb.rollout.rollout import AgentTask
 from vfnb.scoring.scorer import unfinished
 from vfnb.tasks.selection import AnyTask
-from vfnb.tasks.task import Task, TaskConfig
+from vfnb.tasks.task import Task, TaskConfig, copy_with
 
 Assigned = list[tuple[Trace, AgentTask | None]]
 
@@ -84,6 +84,8 @@ def agent_tasks(context: RunContext, task: AnyTask, episode: Episode) -> Iterato
             )
         else:
             own = _derived(task, episode.task.data, trace.task.data) if trace.task.origin else task
+            if episode.fields:
+                own = copy_with(own, with_episode_fields(own.data, episode.fields), own.hash)
             yield trace, AgentTask(own, context.setups.of(own), trace.task)
 
 
