@@ -1,4 +1,5 @@
 import gzip
+import html
 import json
 import math
 import tracemalloc
@@ -302,3 +303,16 @@ async def test_a_replay_and_a_scan_can_ask_for_a_column_of_the_episode(load):
     assert (await source.scan(signals, progress=False)).episodes.metric_sum.tolist() == [0, 3, 0, 3, 1, 4]
     with pytest.raises(vf.ConfigError, match=r"'trail'.*On offer: .*trial"):
         await vf.Env(run).replay(run, rewards=[lambda trail: trail], progress=False)
+
+
+@pytest.mark.parametrize("column", ["file", "step"])
+def test_the_card_counts_tasks_whose_rollouts_open_differently(load, column):
+    source = [
+        {"task_id": n, column: part, "messages": chat(f"{n * part}?"), "reward": 1} for part in (1, 5) for n in range(3)
+    ]
+    card = html.unescape(load(source)._repr_html_())
+    assert "In 2 of 3 tasks, rollouts with the same task_id open with different prompts" in card
+    assert "task='messages'" in card
+    regrouped = load(source, task="messages")
+    assert regrouped.tasks.task_key.nunique() == 5
+    assert "different prompts" not in regrouped._repr_html_() + load(rows())._repr_html_()

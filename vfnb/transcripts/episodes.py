@@ -20,6 +20,7 @@ from vfnb.records.episode import RunRef
 from vfnb.records.task_data import FRAMEWORK_FIELDS, INJECTED_NAMES, content_hash
 from vfnb.records.trace import INHERITED, TRUNCATING_STOPS, new_id
 from vfnb.store.reader import Row, parse_row
+from vfnb.support.text import count
 from vfnb.tasks.readers.common import TOO_DEEP, Fault
 from vfnb.tasks.rows import field_name
 from vfnb.transcripts.chat import Chat
@@ -80,6 +81,8 @@ class Source:
     name: str
     transcripts: Iterable[Transcript] = ()
     task_column: str | None = None
+    prompt_column: str | None = None
+    """What `task=` takes to group by the prompt, in a source that can be grouped so."""
     settings: Row = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)
 
@@ -92,6 +95,7 @@ class _Group:
     key: str | None
     marks: Row
     opening: tuple[int | None, int | None]
+    opens_alike: bool = True
     size: int = 0
     hash: str = ""
 
@@ -127,6 +131,7 @@ class Spool:
                 self._save(batch)
                 batch, size = [], 0
         self._save(batch)
+        source.caveats += self._unlike_openings(source)
 
     def rows(self, env: str, run: RunRef) -> Iterator[bytes]:
         """The lines of `traces.jsonl`, several at a time."""
@@ -151,13 +156,35 @@ class Spool:
                     fields = b'"fields":%b,' % _encode({name: columns.get(column) for column, name in of_episode})
                 number += 1
                 # The first digits differ, since displays shorten an id.
-                count = number * 0x9E3779B1 & 0xFFFFFFFF
-                lines.append(_EPISODE_START % (count, episode_id, origin, task, rollout, fields, outcome))
-                lines.append(_EPISODE_END % (count, trace_id, task, outcome, messages, rest))
+                start = number * 0x9E3779B1 & 0xFFFFFFFF
+                lines.append(_EPISODE_START % (start, episode_id, origin, task, rollout, fields, outcome))
+                lines.append(_EPISODE_END % (start, trace_id, task, outcome, messages, rest))
             yield b"".join(lines)
         # The rows of one would supersede the other's.
         if len({group.hash for group in groups}) < len(groups):
             raise Fault("two of its tasks would be saved as the same one. Name them by text or whole numbers in task=.")
+
+    def _unlike_openings(self, source: Source) -> Iterator[str]:
+        """Only the user knows whether rows with one id and other prompts are one task."""
+        first: dict[str, _Group] = {}
+        unlike = {
+            group.key
+            for group in self._groups.values()
+            if group.key is not None
+            and (first.setdefault(group.key, group).opening != group.opening or not group.opens_alike)
+        }
+        if not unlike:
+            return
+        text = (
+            f"In {len(unlike):,} of {count(len(first), 'task')}, rollouts with the same {source.task_column} open with "
+            "different prompts. That is as expected with a simulated user."
+        )
+        if source.prompt_column:
+            text += (
+                f" If ids restart in each file, step or data set, import again with task={source.prompt_column!r} to "
+                "group by the prompt, or with a column that tells the tasks apart."
+            )
+        yield text
 
     def _save(self, batch: list[tuple[Any, ...]]) -> None:
         self.size += len(batch)
@@ -190,7 +217,7 @@ class Spool:
             same_system, same_prompt = (
                 new if new == old else None for new, old in zip(opening, group.opening, strict=True)
             )
-            group.opening = same_system, same_prompt
+            group.opening, group.opens_alike = (same_system, same_prompt), False
         return group
 
 

@@ -70,8 +70,10 @@ def read_table(name: str, read: Callable[[], Iterator[Placed]], asked: Columns, 
         rows, again = itertools.tee(rows) if once else (rows, read())
         weights = trl.reward_weights(itertools.starmap(_as_object, again), asked.reward, source.caveats)
         asked = Columns(asked.messages, list(weights or asked.reward or ()), asked.task)
-    reader = _RowReader(asked.chosen(names), weights)
-    source.task_column = reader.task
+    columns = asked.chosen(names)
+    reader = _RowReader(columns, weights)
+    source.task_column = columns.task
+    source.prompt_column = next((name for name in columns.messages or () if name not in _SYSTEM), None)
     source.transcripts = _transcripts(rows, reader, asked, names, source)
     return source
 
