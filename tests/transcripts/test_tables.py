@@ -316,3 +316,16 @@ def test_the_card_counts_tasks_whose_rollouts_open_differently(load, column):
     regrouped = load(source, task="messages")
     assert regrouped.tasks.task_key.nunique() == 5
     assert "different prompts" not in regrouped._repr_html_() + load(rows())._repr_html_()
+
+
+def test_usual_names_match_whatever_their_case_and_spacing(load):
+    frame = pd.DataFrame(rows()).rename(columns={"level": "step"})
+    spelt = frame.rename(columns={"reward": " Reward", "task_id": "Task ID", "messages": "Messages", "step": "STEP"})
+    wanted = load(frame).episodes.drop(columns="episode_id")
+    for arguments in ({}, {"messages": "Messages", "task": "Task ID", "reward": "reward"}):
+        assert load(spelt, **arguments).episodes.drop(columns="episode_id").equals(wanted)
+    assert load(frame.to_dict("records") * 20 + spelt.to_dict("records")).summary().scored == 126
+    run = load([{"System": "Help.", "Prompt": "?", "Response": "4", "Score": 1}], reward="Score")
+    assert (list(run.messages.role), run.summary(reward="Score").mean) == (["system", "user", "assistant"], 1)
+    with pytest.raises(vf.ConfigError, match="'reward' and 'Reward' differ only in case"):
+        load(frame.assign(Reward=1))

@@ -1,5 +1,6 @@
 """Rows of columns as transcripts: which columns hold the messages, the rewards and the task."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -13,7 +14,7 @@ from vfnb.support.jsonable import jsonable
 from vfnb.support.text import did_you_mean, one_line
 from vfnb.tasks.readers.common import Fault
 from vfnb.tasks.readers.streams import Placed
-from vfnb.tasks.rows import CHAT_START, parse_chat
+from vfnb.tasks.rows import CHAT_START, parse_chat, spelling
 from vfnb.transcripts import trl
 from vfnb.transcripts.chat import Chat, read_tools
 from vfnb.transcripts.episodes import Source, Transcript
@@ -23,6 +24,8 @@ _COMPLETIONS = ("completion", "response")
 _SYSTEM = ("system", "system_prompt")
 _REWARDS = ("reward", "score", "total_reward")
 _TASKS = ("task_id", "problem_id", "question_id", "example_id", "instance_id", "prompt_id")
+_OTHERS = ("prompt", "step", "tools", "images", "image", "model")
+_USUAL = {*_MESSAGES, *_COMPLETIONS, *_SYSTEM, *_REWARDS, *_TASKS, *_OTHERS}
 _ROWS_TO_CHOOSE_BY = 100
 
 
@@ -59,8 +62,11 @@ class Columns:
 
 def read_table(name: str, read: Callable[[], Iterator[Placed]], asked: Columns, *, once: bool = False) -> Source:
     """`read` gives the rows from the start, and with `once` does so only the first time."""
+    asked = Columns(
+        asked.messages and list(map(_usual, asked.messages)), asked.reward, asked.task and _usual(asked.task)
+    )
     rows = read()
-    first = [(place, _as_object(place, row)) for place, row in itertools.islice(rows, _ROWS_TO_CHOOSE_BY)]
+    first = [(place, _as_object(place, row, asked)) for place, row in itertools.islice(rows, _ROWS_TO_CHOOSE_BY)]
     if not first:
         raise Fault("it has no rows.")
     names = dict.fromkeys(name for _, row in first for name in row)
@@ -68,7 +74,7 @@ def read_table(name: str, read: Callable[[], Iterator[Placed]], asked: Columns, 
     weights = None
     if names.keys() >= trl.COLUMNS:
         rows, again = itertools.tee(rows) if once else (rows, read())
-        weights = trl.reward_weights(itertools.starmap(_as_object, again), asked.reward, source.caveats)
+        weights = trl.reward_weights((_as_object(*row, asked) for row in again), asked.reward, source.caveats)
         asked = Columns(asked.messages, list(weights or asked.reward or ()), asked.task)
     columns = asked.chosen(names)
     reader = _RowReader(columns, weights)
@@ -83,8 +89,8 @@ def _transcripts(
 ) -> Iterator[Transcript]:
     known = set(names)
     for place, row in rows:
-        if type(row) is not dict:
-            row = _as_object(place, row)
+        if type(row) is not dict or not known.issuperset(row):
+            row = _as_object(place, row, asked)
         if not known.issuperset(row):
             known.update(row)
             names |= dict.fromkeys(row)
@@ -194,13 +200,26 @@ def _new(messages: list[Any], chat: Chat) -> list[Any]:
     )
 
 
-def _as_object(place: str, row: Any) -> Row:
+@functools.lru_cache(maxsize=1024)
+def _usual(column: str) -> str:
+    """`Task ID` as `task_id`. A name that is not a usual one stays as it is."""
+    return spelling(column) if spelling(column) in _USUAL else column
+
+
+def _as_object(place: str, row: Any, asked: Columns) -> Row:
+    """With the usual spelling of its columns, except those named in `reward=`, whose names the rewards take."""
     if type(row) not in (dict, list):
         raise Fault(
             f"{place}: {one_line(repr(row), 60)} is not a row. Write an object such as "
             '{"messages": [{"role": "user", "content": "…"}], "reward": 1}.'
         )
-    return row if type(row) is dict else {"messages": row}
+    if type(row) is list:
+        return {"messages": row}
+    names = [name if name in (asked.reward or ()) else _usual(name) for name in row]
+    if len(set(names)) < len(row):
+        alike = [repr(old) for old, new in zip(row, names, strict=True) if names.count(new) > 1]
+        raise Fault(f"{place}: its columns {' and '.join(alike)} differ only in case or spacing. Rename or drop one.")
+    return dict(zip(names, row.values(), strict=True))
 
 
 def _message_columns(names: Collection[str]) -> list[str]:
