@@ -112,3 +112,16 @@ def test_a_row_is_refused_with_its_place_or_saved_as_a_run_would_save_it(load, t
             assert json.loads(line_of(entries[0])) == json.loads(to_row(episode))
         assert vf.Task(episode.task.data).hash == episode.task.hash
     assert 50 < accepted < 190
+
+
+def test_sharegpt_messages(load):
+    said = {"system": "Help.", "human": "2 + 2?", "gpt": "4"}
+    conversation = [{"from": speaker, "value": text} for speaker, text in said.items()]
+    for others in ({}, {"system": "Help."}):
+        run = load([{"conversations": conversation} | others])
+        assert run.messages[["role", "content", "sampled"]].values.tolist() == [
+            ["system", "Help.", False],
+            ["user", "2 + 2?", False],
+            ["assistant", "4", True],
+        ]
+        assert run[0].task.data.prompt == "2 + 2?"

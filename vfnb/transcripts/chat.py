@@ -1,4 +1,4 @@
-"""Messages in OpenAI's, Anthropic's or Hugging Face's form, as the nodes of a saved trace.
+"""Messages in OpenAI's, Anthropic's, Hugging Face's or ShareGPT's form, as the nodes of a saved trace.
 
 They are built as plain dicts, since a model for each message would cost several times the parsing of the file. So
 every value's type is checked here. The proxy's parsers would not do: they refuse what cannot be sent on to a model.
@@ -23,6 +23,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _REPLY_KEYS = {"role", "content", "type", "tool_calls", "function_call", "refusal"}
 _RESULT_KEYS = {"role", "content", "type", "name", "tool_call_id", "tool_use_id", "call_id", "output", "is_error"}
 _REPLY_ITEMS = ("reasoning", "function_call")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Chat:
@@ -47,6 +48,9 @@ class Chat:
                 if len(item) == 2 and type(content) is str and role in _PLAIN_ROLES and not follows_item:
                     self._add(item, sampled and role == "assistant")
                     continue
+                if role is None:
+                    item = with_role(item)
+                    role = item.get("role")
                 # The Responses API gives one reply as several items.
                 is_item = role is None and item.get("type") in _REPLY_ITEMS
                 if role == "assistant" or is_item:
@@ -194,6 +198,14 @@ class Chat:
                     message["provider_state"] = [*message.get("provider_state", ()), signed]
             else:
                 self._keep_part(len(self.nodes) - 1, block)
+
+
+def with_role(item: Any) -> Any:
+    """A ShareGPT message in OpenAI's form. Anything else stays as it is."""
+    if type(item) is not dict or type(item.get("from")) is not str or "value" not in item:
+        return item
+    others = {key: value for key, value in item.items() if key not in ("from", "value")}
+    return {"role": _SHAREGPT_ROLES.get(item["from"], item["from"]), "content": item["value"]} | others
 
 
 def read_tools(tools: Any) -> list[Row] | None:

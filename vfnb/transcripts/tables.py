@@ -16,7 +16,7 @@ from vfnb.tasks.readers.common import Fault
 from vfnb.tasks.readers.streams import Placed
 from vfnb.tasks.rows import CHAT_START, parse_chat, spelling
 from vfnb.transcripts import trl
-from vfnb.transcripts.chat import Chat, read_tools
+from vfnb.transcripts.chat import Chat, read_tools, with_role
 from vfnb.transcripts.episodes import Source, Transcript
 
 _MESSAGES = ("messages", "conversation", "conversations", "transcript", "traj", "trajectory")
@@ -195,7 +195,7 @@ def _new(messages: list[Any], chat: Chat) -> list[Any]:
     known = len(chat.nodes)
     return (
         messages[known:]
-        if len(messages) > known and messages[:known] == [n["message"] for n in chat.nodes]
+        if len(messages) > known and list(map(with_role, messages[:known])) == [n["message"] for n in chat.nodes]
         else messages
     )
 
