@@ -89,7 +89,8 @@ def run_report(run: SavedRun, *, with_notes: bool) -> tuple[dict[str, Any], str]
     manifest, overview, facts = run.manifest(), Overview.of(run), run.facts()
     planned, done = planned_episodes(run), overview.tally.statuses.total()
     summary = overview.summary(run, planned)
-    parts = {"roles": {role: tally.summary() for role, tally in overview.roles.items()}, **_signal_summaries(run)}
+    roles = {role: tally.summary(run.clusters()) for role, tally in overview.roles.items()}
+    parts = {"roles": roles, **_signal_summaries(run)}
     notes = list(dict.fromkeys([*manifest.caveats, *manifest.notes]))
     results = {
         "name": run.path.name,
