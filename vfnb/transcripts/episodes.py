@@ -26,7 +26,7 @@ from vfnb.tasks.rows import field_name
 from vfnb.transcripts.chat import Chat
 
 _NO_TIME = {"start": 0.0, "end": 0.0}
-_BATCH_BYTES = 2**18
+_BATCH_BYTES = 2**17
 _TEXT_FIELDS = ("id", "name")
 _RESERVED = {*FRAMEWORK_FIELDS, *INJECTED_NAMES, "self"} - set(_TEXT_FIELDS)
 _LONGEST_KEY = 100
@@ -56,8 +56,6 @@ _TRACE: Row = {
     "timing": _TIMING,
 }
 _SCORED = b'"ok":true,"status":"scored","reward":%b'
-_EPISODE_START = b'{"id":"%08x%b",%b,"task":%b,"occurrence":0,"rollout":%d,%b"is_timeout":false,"errors":[],%b,'
-_EPISODE_END = b'"traces":[{"id":"%08x%b","task":%b,%b,%b,%b}]}\n'
 
 
 @dataclass(slots=True)
@@ -119,14 +117,14 @@ class Spool:
             try:
                 system, prompt = transcript.chat.opening()
                 group = self._group_of(transcript, system, prompt, source.task_column)
-                outcome, messages, rest = _encoded(transcript)
+                outcome, nodes, rewards, rest = _encoded(transcript)
             except (ValueError, RecursionError):
                 raise Fault(f"{transcript.place}: {TOO_DEEP}") from None
             # A rollout that follows one of its task shares that one's record of the task.
             opening, last = None if group is last else (group.idx, system, prompt), group
-            batch.append((opening, group.size, transcript.columns, outcome, messages, rest))
+            batch.append((opening, group.size, transcript.columns, outcome, nodes, rewards, rest))
             group.size += 1
-            size += len(messages)
+            size += len(nodes)
             if size > _BATCH_BYTES:
                 self._save(batch)
                 batch, size = [], 0
@@ -145,8 +143,8 @@ class Spool:
         task = b""
         self._file.seek(0)
         for length in self._batches:
-            lines = []
-            for opening, rollout, columns, outcome, messages, rest in marshal.loads(self._file.read(length)):
+            pieces: list[bytes] = []
+            for opening, rollout, columns, outcome, nodes, rewards, rest in marshal.loads(self._file.read(length)):
                 if opening:
                     idx, system, prompt = opening
                     data = {name: columns.get(column) for column, name in of_task}
@@ -156,10 +154,13 @@ class Spool:
                     fields = b'"fields":%b,' % _encode({name: columns.get(column) for column, name in of_episode})
                 number += 1
                 # The first digits differ, since displays shorten an id.
-                start = number * 0x9E3779B1 & 0xFFFFFFFF
-                lines.append(_EPISODE_START % (start, episode_id, origin, task, rollout, fields, outcome))
-                lines.append(_EPISODE_END % (start, trace_id, task, outcome, messages, rest))
-            yield b"".join(lines)
+                start = b"%08x" % (number * 0x9E3779B1 & 0xFFFFFFFF)
+                # In pieces, so that the long ones are copied only once.
+                pieces += b'{"id":"', start, episode_id, b'",', origin, b',"task":', task, b',"occurrence":0,'
+                pieces += b'"rollout":%d,' % rollout, fields, b'"is_timeout":false,"errors":[],', outcome
+                pieces += b',"traces":[{"id":"', start, trace_id, b'","task":', task, b",", outcome
+                pieces += b',"nodes":', nodes, b',"rewards":', rewards, b",", rest, b"}]}\n"
+            yield b"".join(pieces)
         # The rows of one would supersede the other's.
         if len({group.hash for group in groups}) < len(groups):
             raise Fault("two of its tasks would be saved as the same one. Name them by text or whole numbers in task=.")
@@ -221,8 +222,8 @@ class Spool:
         return group
 
 
-def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes]:
-    """As JSON without braces: the outcome, which the episode repeats; the nodes and rewards; the trace's other keys."""
+def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes, bytes]:
+    """As JSON: the keys of the outcome, which the episode repeats; the nodes; the rewards; the trace's other keys."""
     chat, rewards, details = transcript.chat, transcript.rewards, transcript.details
     if chat.extras:
         details["info"] = details.get("info", {}) | {"message_extras": chat.extras}
@@ -235,7 +236,7 @@ def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes]:
     else:
         outcome = _SCORED % to_json(total)
         rest = _usual_rest(tuple(rewards), tuple(chat.replies))
-    return outcome, to_json({"nodes": chat.nodes, "rewards": rewards})[1:-1], rest
+    return outcome, to_json(chat.nodes), to_json(rewards), rest
 
 
 def _total(rewards: dict[str, Row | None]) -> float | None:
