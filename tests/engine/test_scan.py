@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,29 @@ async def test_it_pays_only_for_new_transcripts_and_new_questions(run, serve):
     assert (len(endpoint.bodies), both.episodes.metric_half.equals(whole.episodes.metric_half)) == (10, True)
     edited = await whole.scan({"half": "Is it a half?"}, model=judge)
     assert (len(endpoint.bodies), edited.path != whole.path, "metric_polite" in whole.episodes) == (15, True, False)
+
+
+@pytest.mark.parametrize("is_text", [True, False])
+async def test_a_replay_or_a_second_import_of_the_same_transcripts_is_not_paid_for_again(serve, is_text):
+    endpoint = serve(lambda body: honest(body) if is_text else "GRADE: C")
+    model = vf.Model("judge", base_url=endpoint.url)
+    questions = QUESTION if is_text else {"right": vf.ReferenceJudge(model)}
+    rows = [{"prompt": prompt, "completion": "0.5", "answer": "0.5"} for prompt in "ab"]
+    run = vf.import_run(rows)
+    replayed = await vf.Env(run).replay(run, rewards=[lambda: 1], progress=False)
+    for source in (replayed, run, vf.import_run(rows)):
+        scanned = await source.scan(questions, model=model)
+        assert (scanned.metrics.value.tolist(), len(endpoint.bodies)) == ([1, 1], 2)
+    other = await vf.import_run([row | {"completion": "1"} for row in rows]).scan(questions, model=model)
+    assert (other.metrics.value.tolist(), len(endpoint.bodies)) == ([not is_text] * 2, 4)
+
+
+async def test_a_run_made_again_under_its_name_has_a_scan_of_its_own():
+    for prompts in ("abc", "de"):
+        shutil.rmtree("runs/a", ignore_errors=True)
+        run = vf.import_run([{"prompt": prompt, "completion": "0.5"} for prompt in prompts], name="a")
+        scanned = await run.scan({"size": lambda reply: len(reply)})
+        assert vf.open_run(scanned.path).episodes.prompt.tolist() == list(prompts)
 
 
 async def test_it_follows_a_source_that_grew_or_was_scored_again(serve):

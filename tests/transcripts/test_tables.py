@@ -1,4 +1,5 @@
 import gzip
+import html
 import json
 import math
 import tracemalloc
@@ -108,6 +109,22 @@ def test_steps_are_groups_that_pair(load):
     assert vf.compare(run.filter("step == 1"), run.filter("step == 50")).difference == 1
 
 
+async def test_a_comparison_pools_a_tasks_steps(load):
+    rewards = {"a": [0, 0, 1, 1], "b": [0, 1, 1, None], "c": [1, 1, 1, 1]}
+    run = load(
+        {"step": step, "prompt": prompt, "completion": f"{step}", "reward": reward}
+        for prompt, by_step in rewards.items()
+        for step, reward in enumerate(by_step)
+    )
+    change = vf.compare(run.filter("step < 2"), run.filter("step >= 2"))
+    assert (change.tasks.difference.tolist(), change.bounds) == ([1, 0.5, 0], pytest.approx((1 / 3, 0.5)))
+    rescored = vf.compare(run, await vf.Env(run).replay(run, rewards=[lambda: 1], progress=False))
+    assert (rescored.paired, rescored.difference) == (3, pytest.approx((1 / 2 + 1 / 3) / 3))
+    assert "12 episodes" in repr(rescored.explore())
+    with pytest.raises(vf.ConfigError, match=r"shares 0 with another\. Give on="):
+        vf.compare(run, run, on="step")
+
+
 def test_a_prompt_that_differs_between_rollouts_is_not_the_tasks(load):
     system = [{"role": "system", "content": "Help."}]
     run = load([{"task_id": 7, "n": n, "messages": system + chat(f"Hi {n}")} for n in (-1, -2)])
@@ -205,3 +222,110 @@ def test_a_large_file_is_never_held_whole(load, tmp_path, name):
     finally:
         tracemalloc.stop()
     assert list(run.episodes.reward) == list(range(700))
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+@pytest.mark.parametrize("column", ["messages", "traj"])
+def test_json_as_pandas_writes_it(load, tmp_path, orient, column):
+    frame = pd.DataFrame(rows()).rename(columns={"messages": column}).drop(index=1)
+    frame.loc[0, "reward"] = None
+    frame.to_json(tmp_path / "frame.json", orient=orient)
+    columns = ["task_key", "prompt", "reply", "reward", "trial", "level"]
+    assert load(tmp_path / "frame.json").episodes[columns].equals(load(frame).episodes[columns])
+
+
+@pytest.mark.parametrize(("reply", "fix"), [("007", "dtype={'completion': str}"), ("", 'fill in ""')])
+def test_a_reply_that_read_csv_changed_is_refused_with_the_way_to_keep_it(load, tmp_path, reply, fix):
+    (tmp_path / "rows.csv").write_text(f"prompt,completion,reward\nWho?,{reply},1\n")
+    with pytest.raises(vf.ConfigError, match=fix):
+        load(pd.read_csv(tmp_path / "rows.csv"))
+
+
+async def test_a_grader_can_be_given_a_column_that_is_not_called_answer(load):
+    run = load([{"prompt": "2 + 2?", "completion": reply, "Ground Truth": "4"} for reply in "45"])
+    with pytest.raises(vf.ConfigError, match=r"lambda reply, ground_truth: vf.graders.exact\(reply, ground_truth\)"):
+        vf.Env(run, answer="Ground Truth")
+    rewards = [lambda reply, ground_truth: vf.graders.exact(reply, ground_truth)]
+    assert (await vf.Env(run).replay(run, rewards=rewards, progress=False)).episodes.reward.tolist() == [1, 0]
+
+
+def training_rows():
+    """Six prompts over 40 steps: two always wrong, two mixed at each step and two always right."""
+    return [
+        {"step": step, "prompt": f"{n}?", "completion": str(reward), "reward": reward, "half": n % 2}
+        for step in range(40)
+        for n in range(6)
+        for reward in (int(n > 1), int(n > 3))
+    ]
+
+
+async def test_errors_of_a_training_run_are_over_its_prompts(load):
+    run = load(training_rows())
+    wanted = run.summary(cluster="task_key")
+    assert wanted.stderr == pytest.approx(pd.Series([0, 0, 0.5, 0.5, 1, 1]).sem())
+    replayed = await vf.Env(run).replay(run, rewards={"same": lambda reply: int(reply)}, progress=False)
+    scanned = await replayed.scan({"one": lambda reply: int(reply)}, progress=False)
+    for each in (run, replayed, scanned):
+        assert each.summary() == vf.compare(each, run).a == wanted
+        assert all(f"{end:.3f}" in each._repr_html_() for end in wanted.interval)
+    assert scanned.summary(metric="one").interval == wanted.interval
+    assert set(vf.list_runs(run.path.parent).stderr) == {wanted.stderr}
+    assert run.summary(by="half").equals(run.summary(by="half", cluster="task_key"))
+    run.label(dict(zip(run.episodes.episode_id, run.episodes.reward, strict=True)), name="right")
+    assert run.summary(labels="right").stderr == pytest.approx(wanted.stderr)
+    nothing = await vf.Env(run).replay(run, rewards=[lambda: 0], progress=False)
+    assert vf.compare(nothing, run, on="task_idx").stderr == pytest.approx(wanted.stderr)
+    band = run.plot.pass_at().collections[0].get_paths()[0].vertices
+    assert band[:, 1].min() == pytest.approx(0.5 - 2.5706 * wanted.stderr, abs=1e-3)
+    assert run.groups().counts["mixed"] == 80
+    assert [[task.prompt for task in each.groups().taskset()] for each in (run, replayed)] == [["2?", "3?"]] * 2
+
+
+async def test_tasks_of_an_ordinary_run_that_share_a_key_are_still_independent(tmp_path):
+    class Keyed(vf.Task):
+        key = "same"
+
+    tasks = [Keyed(task.data) for task in vf.Taskset.from_rows([{"prompt": "?", "step": n // 2} for n in range(6)])]
+    env = vf.Env(tasks, rewards=[lambda step: step])
+    run = await env.run(vf.Model.from_function(str), output_dir=tmp_path, progress=False)
+    assert run.summary().stderr == pytest.approx(run.episodes.reward.sem())
+    assert len(run.groups().taskset("too_few")) == 6
+
+
+async def test_a_replay_and_a_scan_can_ask_for_a_column_of_the_episode(load):
+    run = source = load(row | {"id": row["trial"], "seen": [row["trial"]]} for row in rows())
+    signals = {"sum": lambda trial, level, id, seen: trial + level + id + seen.pop()}
+    for _ in range(2):
+        run = await vf.Env(run).replay(run, rewards=signals, progress=False)
+        assert run.episodes.reward.tolist() == [0, 3, 0, 3, 1, 4]
+        for new, old in zip(run, source, strict=True):
+            assert (new.task, new.traces[0].task, new.fields) == (old.task, old.task, old.fields)
+    assert (await source.scan(signals, progress=False)).episodes.metric_sum.tolist() == [0, 3, 0, 3, 1, 4]
+    with pytest.raises(vf.ConfigError, match=r"'trail'.*On offer: .*trial"):
+        await vf.Env(run).replay(run, rewards=[lambda trail: trail], progress=False)
+
+
+@pytest.mark.parametrize("column", ["file", "step"])
+def test_the_card_counts_tasks_whose_rollouts_open_differently(load, column):
+    source = [
+        {"task_id": n, column: part, "messages": chat(f"{n * part}?"), "reward": 1} for part in (1, 5) for n in range(3)
+    ]
+    card = html.unescape(load(source)._repr_html_())
+    assert "In 2 of 3 tasks, rollouts with the same task_id open with different prompts" in card
+    assert "task='messages'" in card
+    regrouped = load(source, task="messages")
+    assert regrouped.tasks.task_key.nunique() == 5
+    assert "different prompts" not in regrouped._repr_html_() + load(rows())._repr_html_()
+
+
+def test_usual_names_match_whatever_their_case_and_spacing(load):
+    frame = pd.DataFrame(rows()).rename(columns={"level": "step"})
+    spelt = frame.rename(columns={"reward": " Reward", "task_id": "Task ID", "messages": "Messages", "step": "STEP"})
+    wanted = load(frame).episodes.drop(columns="episode_id")
+    for arguments in ({}, {"messages": "Messages", "task": "Task ID", "reward": "reward"}):
+        assert load(spelt, **arguments).episodes.drop(columns="episode_id").equals(wanted)
+    assert load(frame.to_dict("records") * 20 + spelt.to_dict("records")).summary().scored == 126
+    run = load([{"System": "Help.", "Prompt": "?", "Response": "4", "Score": 1}], reward="Score")
+    assert (list(run.messages.role), run.summary(reward="Score").mean) == (["system", "user", "assistant"], 1)
+    with pytest.raises(vf.ConfigError, match="'reward' and 'Reward' differ only in case"):
+        load(frame.assign(Reward=1))

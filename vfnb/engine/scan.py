@@ -25,10 +25,10 @@ from vfnb.models.model import Model, checked_model, sharing_connections
 from vfnb.records.calls import Spent
 from vfnb.records.config import as_config
 from vfnb.records.episode import Episode, RunRef, Slot
-from vfnb.records.errors import ConfigError, EndpointError, Error, ProviderError
+from vfnb.records.errors import ConfigError, EndpointError, Error, ProviderError, VfnbError
 from vfnb.records.replies import SavedReply
 from vfnb.records.state import State, restore_state
-from vfnb.records.task_data import RowData, to_json
+from vfnb.records.task_data import RowData, with_episode_fields
 from vfnb.records.trace import INHERITED, SCANS, Trace, has_whole_transcript
 from vfnb.scoring.judges.question import Question
 from vfnb.scoring.scorer import Scorer
@@ -99,11 +99,11 @@ class ScanRequest:
         """Raises ConfigError, before anything is paid for, if a function cannot be called or a name is taken."""
         names = {bound.signal.name for bound in self.scorer.metrics}
         taken: set[str] = set()
-        shapes: dict[frozenset[str], Row] = {}
+        shapes: dict[frozenset[str], tuple[Row, Row]] = {}
 
         def read(row: Row, entry: Entry) -> Entry:
-            data = row["task"]["data"] | row.get("fields", {})
-            shapes.setdefault(frozenset(data), data)
+            data, fields = row["task"]["data"], row.get("fields", {})
+            shapes.setdefault(frozenset(data).union(fields), (data, fields))
             for trace in row["traces"]:
                 taken.update(names.intersection(trace["metrics"]).difference(trace["info"].get(SCANS, ())))
             return entry
@@ -113,21 +113,35 @@ class ScanRequest:
             raise ConfigError(f"{self.source.path.name} has no episodes to scan.")
         if taken:
             raise ConfigError(f"This run has a metric {min(taken)!r} already. Give the question another name.")
-        for data in shapes.values():
-            self.scorer.check(RowData.model_validate(data))
+        for data, fields in shapes.values():
+            self.scorer.check(with_episode_fields(RowData.model_validate(data), fields))
         return entries
 
     def _paths(self) -> Iterator[Path]:
         source = self.source.path
         versions = sorted((bound.key, bound.version) for bound in self.scorer.metrics)
+        # A run that was deleted and made again under its name is another run. Only vfnb's own have a lasting id.
+        identity = source.name, (source / layout.MANIFEST).exists() and self.source.manifest().id
         for attempt in itertools.count():
-            digest = hashlib.sha256(ascii((source.name, versions, attempt)).encode()).hexdigest()[:8]
+            digest = hashlib.sha256(ascii((identity, versions, attempt)).encode()).hexdigest()[:8]
             yield run_path("runs" if self.source.foreign else source.parent, f"{self.stem}{digest}")
 
     @property
     def stem(self) -> str:
         """How the folders of all scans of this run begin."""
         return self.source.path.name.partition(MARK)[0] + MARK
+
+    def may_reuse(self, path: Path) -> bool:
+        """Whether it is a scan of this run, or asked a model the same of another, such as a replay or a new import."""
+        if MARK not in path.name or not is_run(path):
+            return False
+        if path.name.startswith(self.stem):
+            return True
+        judges = [bound.signal.name for bound in self.scorer.metrics if hasattr(bound.signal.function, "model")]
+        with contextlib.suppress(VfnbError):
+            theirs = {text or name for name, text in SavedRun(path).facts().get("scan", {}).items()}
+            return any(self.texts.get(name, name) in theirs for name in judges)
+        return False
 
     def _still_holds(self, saved: SavedRun, abandoned: threading.Event) -> bool:
         """Whether the quick functions give their saved answers again, which covers the files that they read."""
@@ -152,8 +166,7 @@ async def _ask(scorer: Scorer, episode: Episode, trace: Trace, pool: ProcessPool
     """Leave the questions' signals and errors, and no others, on a trace. Questions may change it, so give a copy."""
     trace.metrics = {name: value for name, value in trace.metrics.items() if name not in trace.info.get(SCANS, ())}
     trace.signals, trace.errors, trace.state = {}, [], restore_state(State, trace.saved_state)
-    if episode.fields:
-        trace.task.data = RowData.model_validate(to_json(trace.task.data) | episode.fields)
+    trace.task.data = with_episode_fields(trace.task.data, episode.fields)
     await scorer.score(None, trace, pool, None)
 
 
@@ -194,9 +207,8 @@ class ScannedEpisodes(EpisodeSource):
         if request.budget:
             self._keeper = BudgetKeeper(request.budget, self._journal, scheduler, _WAY_ON, knows_earlier=True)
             self._journal.on_close = self._keeper.count
-        folder = self._saved.path.parent
-        others = [path for path in folder.iterdir() if path.name.startswith(request.stem) and path != self._saved.path]
-        runs = [request.source, self._saved, *(SavedRun(path) for path in others if is_run(path))]
+        others = [path for path in self._saved.path.parent.iterdir() if path != self._saved.path]
+        runs = [request.source, self._saved, *map(SavedRun, filter(request.may_reuse, others))]
         async with sharing_connections(), contextlib.AsyncExitStack() as stack:
             self._pool = stack.enter_context(contextlib.closing(ProcessPool()))
             source, own, *earlier = (stack.enter_context(run.reader.lines()) for run in runs)
@@ -257,7 +269,7 @@ class ScannedEpisodes(EpisodeSource):
         is_hopeless = question not in self._answered and self._failures[question] >= _FAILURES_BEFORE_ANY_ANSWER
         if (error.type == EndpointError.__name__ or (is_hopeless and not self.reused)) and self._scheduler.unstarted:
             kind = EndpointError if error.type in (EndpointError.__name__, ProviderError.__name__) else ConfigError
-            self._scheduler.halt(kind(f"The scan stopped, since {error.message} Mend that, and {_WAY_ON}."))
+            self._scheduler.halt(kind(f"The scan stopped. Mend this, and {_WAY_ON}: {error.message}"))
 
     def _say_what_failed(self) -> None:
         for question, failures in self._failures.items():

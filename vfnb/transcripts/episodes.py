@@ -20,12 +20,13 @@ from vfnb.records.episode import RunRef
 from vfnb.records.task_data import FRAMEWORK_FIELDS, INJECTED_NAMES, content_hash
 from vfnb.records.trace import INHERITED, TRUNCATING_STOPS, new_id
 from vfnb.store.reader import Row, parse_row
+from vfnb.support.text import count
 from vfnb.tasks.readers.common import TOO_DEEP, Fault
 from vfnb.tasks.rows import field_name
 from vfnb.transcripts.chat import Chat
 
 _NO_TIME = {"start": 0.0, "end": 0.0}
-_BATCH_BYTES = 2**18
+_BATCH_BYTES = 2**17
 _TEXT_FIELDS = ("id", "name")
 _RESERVED = {*FRAMEWORK_FIELDS, *INJECTED_NAMES, "self"} - set(_TEXT_FIELDS)
 _LONGEST_KEY = 100
@@ -55,8 +56,6 @@ _TRACE: Row = {
     "timing": _TIMING,
 }
 _SCORED = b'"ok":true,"status":"scored","reward":%b'
-_EPISODE_START = b'{"id":"%08x%b",%b,"task":%b,"occurrence":0,"rollout":%d,%b"is_timeout":false,"errors":[],%b,'
-_EPISODE_END = b'"traces":[{"id":"%08x%b","task":%b,%b,%b,%b}]}\n'
 
 
 @dataclass(slots=True)
@@ -80,6 +79,8 @@ class Source:
     name: str
     transcripts: Iterable[Transcript] = ()
     task_column: str | None = None
+    prompt_column: str | None = None
+    """What `task=` takes to group by the prompt, in a source that can be grouped so."""
     settings: Row = field(default_factory=dict)
     caveats: list[str] = field(default_factory=list)
 
@@ -92,6 +93,7 @@ class _Group:
     key: str | None
     marks: Row
     opening: tuple[int | None, int | None]
+    opens_alike: bool = True
     size: int = 0
     hash: str = ""
 
@@ -115,18 +117,19 @@ class Spool:
             try:
                 system, prompt = transcript.chat.opening()
                 group = self._group_of(transcript, system, prompt, source.task_column)
-                outcome, messages, rest = _encoded(transcript)
+                outcome, nodes, rewards, rest = _encoded(transcript)
             except (ValueError, RecursionError):
                 raise Fault(f"{transcript.place}: {TOO_DEEP}") from None
             # A rollout that follows one of its task shares that one's record of the task.
             opening, last = None if group is last else (group.idx, system, prompt), group
-            batch.append((opening, group.size, transcript.columns, outcome, messages, rest))
+            batch.append((opening, group.size, transcript.columns, outcome, nodes, rewards, rest))
             group.size += 1
-            size += len(messages)
+            size += len(nodes)
             if size > _BATCH_BYTES:
                 self._save(batch)
                 batch, size = [], 0
         self._save(batch)
+        source.caveats += self._unlike_openings(source)
 
     def rows(self, env: str, run: RunRef) -> Iterator[bytes]:
         """The lines of `traces.jsonl`, several at a time."""
@@ -140,8 +143,8 @@ class Spool:
         task = b""
         self._file.seek(0)
         for length in self._batches:
-            lines = []
-            for opening, rollout, columns, outcome, messages, rest in marshal.loads(self._file.read(length)):
+            pieces: list[bytes] = []
+            for opening, rollout, columns, outcome, nodes, rewards, rest in marshal.loads(self._file.read(length)):
                 if opening:
                     idx, system, prompt = opening
                     data = {name: columns.get(column) for column, name in of_task}
@@ -151,13 +154,38 @@ class Spool:
                     fields = b'"fields":%b,' % _encode({name: columns.get(column) for column, name in of_episode})
                 number += 1
                 # The first digits differ, since displays shorten an id.
-                count = number * 0x9E3779B1 & 0xFFFFFFFF
-                lines.append(_EPISODE_START % (count, episode_id, origin, task, rollout, fields, outcome))
-                lines.append(_EPISODE_END % (count, trace_id, task, outcome, messages, rest))
-            yield b"".join(lines)
+                start = b"%08x" % (number * 0x9E3779B1 & 0xFFFFFFFF)
+                # In pieces, so that the long ones are copied only once.
+                pieces += b'{"id":"', start, episode_id, b'",', origin, b',"task":', task, b',"occurrence":0,'
+                pieces += b'"rollout":%d,' % rollout, fields, b'"is_timeout":false,"errors":[],', outcome
+                pieces += b',"traces":[{"id":"', start, trace_id, b'","task":', task, b",", outcome
+                pieces += b',"nodes":', nodes, b',"rewards":', rewards, b",", rest, b"}]}\n"
+            yield b"".join(pieces)
         # The rows of one would supersede the other's.
         if len({group.hash for group in groups}) < len(groups):
             raise Fault("two of its tasks would be saved as the same one. Name them by text or whole numbers in task=.")
+
+    def _unlike_openings(self, source: Source) -> Iterator[str]:
+        """Only the user knows whether rows with one id and other prompts are one task."""
+        first: dict[str, _Group] = {}
+        unlike = {
+            group.key
+            for group in self._groups.values()
+            if group.key is not None
+            and (first.setdefault(group.key, group).opening != group.opening or not group.opens_alike)
+        }
+        if not unlike:
+            return
+        text = (
+            f"In {len(unlike):,} of {count(len(first), 'task')}, rollouts with the same {source.task_column} open with "
+            "different prompts. That is as expected with a simulated user."
+        )
+        if source.prompt_column:
+            text += (
+                f" If ids restart in each file, step or data set, import again with task={source.prompt_column!r} to "
+                "group by the prompt, or with a column that tells the tasks apart."
+            )
+        yield text
 
     def _save(self, batch: list[tuple[Any, ...]]) -> None:
         self.size += len(batch)
@@ -190,12 +218,12 @@ class Spool:
             same_system, same_prompt = (
                 new if new == old else None for new, old in zip(opening, group.opening, strict=True)
             )
-            group.opening = same_system, same_prompt
+            group.opening, group.opens_alike = (same_system, same_prompt), False
         return group
 
 
-def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes]:
-    """As JSON without braces: the outcome, which the episode repeats; the nodes and rewards; the trace's other keys."""
+def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes, bytes]:
+    """As JSON: the keys of the outcome, which the episode repeats; the nodes; the rewards; the trace's other keys."""
     chat, rewards, details = transcript.chat, transcript.rewards, transcript.details
     if chat.extras:
         details["info"] = details.get("info", {}) | {"message_extras": chat.extras}
@@ -208,7 +236,7 @@ def _encoded(transcript: Transcript) -> tuple[bytes, bytes, bytes]:
     else:
         outcome = _SCORED % to_json(total)
         rest = _usual_rest(tuple(rewards), tuple(chat.replies))
-    return outcome, to_json({"nodes": chat.nodes, "rewards": rewards})[1:-1], rest
+    return outcome, to_json(chat.nodes), to_json(rewards), rest
 
 
 def _total(rewards: dict[str, Row | None]) -> float | None:
