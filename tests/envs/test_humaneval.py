@@ -87,3 +87,16 @@ async def test_on_the_real_problems_empty_bodies_and_exits_pass_none(real, bodie
 @pytest.mark.slow
 async def test_the_real_problems_pass_validate_and_audit(real):
     await assert_sound(real[0], n=4)
+
+
+@pytest.mark.slow
+async def test_each_wrong_program_that_the_real_tests_pass_comes_with_a_test_that_it_fails(real):
+    env, problems = real
+    audit = await env.audit(n=20, progress=False)
+    paid = audit.to_frame().query("probe == 'mutant' and outcome == 'paid'")
+    assert audit.ok and paid.task_idx.nunique() >= 6 and "wrong programs" in repr(audit)
+    for row in paid.itertuples():
+        problem = problems[row.task_idx]
+        assert await vf.graders.code(row.reply, problem["test"], problem["entry_point"], problem["prompt"])
+        assert await vf.graders.code(problem["prompt"] + problem["canonical_solution"], row.new_test)
+        assert not await vf.graders.code(row.reply, row.new_test, timeout=2)

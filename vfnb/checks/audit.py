@@ -7,7 +7,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vfnb.checks.attacker import TASKS_ATTACKED, Attack, unlike
@@ -32,7 +31,7 @@ from vfnb.rollout.context import EnvSpec
 from vfnb.run import Run
 from vfnb.store.saved_run import SavedRun
 from vfnb.store.writer import run_path
-from vfnb.support.concurrency import kernel_version
+from vfnb.support.concurrency import in_thread, kernel_version
 from vfnb.support.notebook import running_shell
 from vfnb.tasks.taskset import Taskset, whole_number
 from vfnb.views.cards.checks import CALLS_TOOLS, audit_page, audit_text
@@ -43,6 +42,7 @@ if TYPE_CHECKING:
     from vfnb.views.explorer.explorer import Explorer
 
 _TASKS_SEARCHED = 40
+_SPARE_TASKS = 8
 _WORDS_OF_AN_ANSWER = 3
 _COLUMNS = ["task_idx", "task_key", "probe", "role", "outcome", "reward", "right_reward"]
 
@@ -85,7 +85,9 @@ class Audit:
         rows = [_row(attempt) for trial in self._report.trials for attempt in trial.attempts]
         names = dict.fromkeys(name for row in rows for name in row)
         scores = [name for name in names if name.startswith("reward_")]
-        return pd.DataFrame(rows, columns=list(dict.fromkeys([*_COLUMNS, *scores, "reply", "error", *names])))
+        of_mutants = ["change", "witness", "new_test"] * any(trial.has_program for trial in self._report.trials)
+        columns = dict.fromkeys([*_COLUMNS, *scores, "reply", "error", *names, *of_mutants])
+        return pd.DataFrame(rows, columns=list(columns))
 
     def explore(self) -> "Explorer":
         """A viewer of the episodes that show its findings, each with the right one of its task."""
@@ -151,7 +153,8 @@ class AuditRequest:
                     probe.source.arguments.check(task.data)
             async with AuditStore.open(scripted, tasks, path, self.resume, self._budget) as store:
                 trials = [Trial(store, position, task, self._chosen) for position, task in enumerate(tasks)]
-                await self._examine_all(env_spec, trials, store, path)
+                spare = await self._spare_replies(taskset, trials[-1])
+                await self._examine_all(env_spec, trials, spare, store)
         settle_luck(trials)
         stopped = [Finding("open", text) for text in [store.probe_gate.notice] if text]
         stopped += [Finding("note", f"The attacker: {text}") for text in [store.attack_gate.notice] if text]
@@ -162,7 +165,17 @@ class AuditRequest:
             report, saved if len(saved.entries()) == len(store.used) else saved.restricted_to(store.used), taskset
         )
 
-    async def _examine_all(self, env_spec: EnvSpec, trials: Sequence[Trial], store: AuditStore, path: Path) -> None:
+    async def _spare_replies(self, taskset: Taskset, last: Trial) -> list[RightReply | None]:
+        """Those of the next few tasks, so that a task gets the same wrong answers whatever `n` is."""
+        with contextlib.suppress(Exception):  # They were not asked for, so their faults do not count.
+            if n := self.n:
+                tasks = await in_thread(lambda: list(taskset.take(n + _SPARE_TASKS))[n:])
+                return [await self._reference.of(task, last.task_setup) for task in tasks]
+        return []
+
+    async def _examine_all(
+        self, env_spec: EnvSpec, trials: Sequence[Trial], spare: Sequence[RightReply | None], store: AuditStore
+    ) -> None:
         async def each(chosen: Sequence[Trial], work: Callable[[Trial], Awaitable[object]], title: str = "") -> None:
             outcomes: Counter[str] = Counter()
 
@@ -172,7 +185,9 @@ class AuditRequest:
                 outcomes["probed" if chosen[position].was_probed else "not probed"] += 1
 
             note = CALLS_TOOLS if any(trial.role_setup.toolbox.parts for trial in chosen) else None
-            shown = displays(f"{title} {env_spec.name}", outcomes, path, note, progress=self.progress and bool(title))
+            shown = displays(
+                f"{title} {env_spec.name}", outcomes, store.path, note, progress=self.progress and bool(title)
+            )
             tasks = {position: trial.task for position, trial in enumerate(chosen)}
             await sweep(tasks, do, self.concurrency, store.follow, *shown)
 
@@ -180,7 +195,7 @@ class AuditRequest:
         given = [trial for trial in trials if self._reference.was_given or "solve" not in trial.task_setup.hooks]
         await each(given, lambda trial: trial.find_right(self._reference))
         # Examining a task may change its format, which must not reach the probes of tasks that come after.
-        rights = [trial.right for trial in trials]
+        rights = [*(trial.right for trial in trials), *spare]
         examinations = {trial: _Examination(trial, env_spec, rights, at) for at, trial in enumerate(trials)}
         await each(trials, lambda trial: examinations[trial].run(), "Audit of")
         # Where a reply alone was paid, tools may be no excuse for the tasks on which it was not.
@@ -343,6 +358,6 @@ def _row(attempt: Attempt) -> dict[str, Any]:
     if script.calls:
         row["calls"] = "\n".join(f"{call.name}({call.arguments})" for call in script.calls)
     if mutant:
-        row |= {"reply": script.last_words if not script.calls else mutant.source}
+        row["reply"] = mutant.source if script.calls else script.last_words
         row |= {"change": mutant.change, "witness": mutant.witness, "new_test": mutant.new_test}
     return row

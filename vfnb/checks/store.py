@@ -25,6 +25,7 @@ from vfnb.records.calls import Spent
 from vfnb.records.episode import Episode, RunRef, Slot, slot_of
 from vfnb.records.errors import EndpointError, ResumeError
 from vfnb.records.replies import SavedReply, merged
+from vfnb.records.task_data import field_values
 from vfnb.store import layout
 from vfnb.store.reader import RowReader, parse_episode
 from vfnb.store.saved_run import SavedRun
@@ -73,7 +74,7 @@ class AuditStore:
     """Plays an audit's scripts and saves them. It plays none that is saved, and asks no model the same twice."""
 
     def __init__(self, run: ScriptedRun, tasks: Sequence[AnyTask], writer: RunWriter, budget: Budget | None) -> None:
-        self.run, self._writer, self._budget = run, writer, budget
+        self.run, self.path, self._writer, self._budget = run, writer.path, writer, budget
         self.used: list[Slot] = []
         self._tasks, seen = tasks, Counter[str]()
         self._places = []
@@ -135,7 +136,9 @@ class AuditStore:
     async def _play(self, task: AnyTask, place: tuple[str, int], script: Script, probe: str, gate: _Gate) -> Episode:
         episode, manifest = self.run.new_episode(task), self._writer.manifest
         episode.run = RunRef(id=manifest.id, name=manifest.name, script=script.digest())
-        episode.occurrence, episode.rollout, episode.fields = place[1], self._next_rollout[place], {"probe": probe}
+        episode.occurrence, episode.rollout = place[1], self._next_rollout[place]
+        # A replay offers this field to the rewards, in place of a task's own of that name.
+        episode.fields = {"audit_probe" if "probe" in field_values(task.data) else "probe": probe}
         self._next_rollout[place] += 1
         journal = self._journal.open(slot_of(episode), episode, (), self._replies[task.hash], is_new=True)
         try:
@@ -165,10 +168,11 @@ class AuditStore:
         manifest = writer.saved_manifest() or layout.Manifest(name=writer.path.name)
         record = resolve_settings(context, _PROBES, {}) | {"audit": True}
         before = layout.read_settings(writer.path).get(RECORD, {}) if writer.saved_manifest() else {}
-        if not (resume and before.get("audit")):
-            ways_on = ["pass resume=True to continue it"] if before.get("audit") else []
+        is_audit = before.get("audit") and not manifest.source
+        if not (resume and is_audit):
+            ways_on = ["pass resume=True to continue it"] if is_audit else []
             SavedEpisodes(writer, manifest).refuse_if_any(*ways_on, "choose another name")
-            if not before.get("audit") and (writer.path / layout.JOURNAL).exists():
+            if not is_audit and (writer.path / layout.JOURNAL).exists():
                 raise ResumeError(f"Run {writer.path.name!r} has replies that were paid for. Choose another name.")
         elif (writer.path / layout.TRACES).exists():
             await in_thread(functools.partial(self._take_saved, is_current=before.get("env") == record["env"]))

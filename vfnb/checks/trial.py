@@ -107,6 +107,7 @@ class Trial:
         """Whether the right episode changes something with its tools."""
         self.has_answer = False
         """Whether its last reply gives an answer that the reward needs."""
+        self.has_program = False
         self.mutants_caught = 0
         self._floor = self._top = math.inf
 

@@ -19,7 +19,7 @@ async def play_mutants(trial: Trial, program: Program, forms: Sequence[Callable[
     else:
         return
     found = await search(program, trial.runtime)
-    trial.mutants_caught += found.caught
+    trial.has_program, trial.mutants_caught = True, found.caught
     if found.problem:
         trial.gaps.append(f"No mutant of the reference was tried, since {found.problem}")
     for name in wanted:

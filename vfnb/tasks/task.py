@@ -101,7 +101,7 @@ class Task(Shown, Generic[DataT, StateT, TaskConfigT]):
         """In isolated scoring, runs once the agent's sandbox has stopped, to read the services, which are `targets`."""
 
     async def solve(self, *args: Any, **kwargs: Any) -> Any:
-        """For `Env.validate`: do what a perfect agent would, and return its reply, if any. That is then scored."""
+        """For `Env.validate` and `Env.audit`: do what a perfect agent would, or return its reply or list of turns."""
 
     def runtime_env(self) -> Mapping[str, str]:
         """Variables for every command in the sandbox. They are never recorded."""

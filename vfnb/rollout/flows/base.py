@@ -59,7 +59,7 @@ class Flow:
     max_concurrent_agents: int | None = None
     """How many agents of one episode may be at work at once."""
     scores_a_reply = False
-    """Set it where one reply to the task, on its own, earns the Env's rewards. The checks then play only one attempt."""
+    """Set it where one reply to the task, on its own, earns the Env's rewards. The checks then play one attempt."""
     episode_timeout: float | None = None
     """Seconds for `setup` and `run`, after which the episode is failed."""
     finalize_timeout: float | None = None
