@@ -188,3 +188,10 @@ async def test_the_real_math_500():
     load, rows = partial(math.load, path=shared_file(file)), shared_rows(file)
     assert rewards(await play(load, knows({row["problem"]: row["solution"] for row in rows}))) == [[1.0]] * 500
     await assert_sound(load(), n=50)
+
+
+async def test_math_does_not_pay_for_copying_what_was_to_be_simplified(tmp_path):
+    load = partial(math.load, path=written(tmp_path, [{"problem": r"Simplify $\dfrac{6}{8}$.", "answer": r"\frac34"}]))
+    replies = [r"\boxed{\frac{6}{8}}", r"\boxed{\frac{3}{4}}", r"\boxed{0.75}"]
+    assert [rewards(await play(load, says(reply))) for reply in replies] == [[[0.0]], [[1.0]], [[1.0]]]
+    await assert_sound(load())

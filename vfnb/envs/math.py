@@ -1,6 +1,7 @@
 """MATH's competition problems: tasks that need a little preparing, and a grader that knows 0.5 is a half."""
 
 import functools
+import re
 import warnings
 from pathlib import Path
 
@@ -16,6 +17,20 @@ def with_answer(task: vf.Task) -> vf.Task | None:
         return task
     answer = vf.extract.boxed(getattr(task, "solution", None))
     return task.with_data(answer=answer) if answer else None
+
+
+def expressions(text: str) -> list[str]:
+    """Those between dollar signs, or else the text itself, without spaces and braces."""
+    found = re.findall(r"\$+([^$]+)\$", text) or [text]
+    return [re.sub(r"[\s{}]|(?<=\\)[dt](?=frac)", "", one).rstrip(".") for one in found]
+
+
+def correct(reply: str, answer: str, prompt: str, *, require_box: bool) -> vf.Score:
+    """An expression that is to be simplified equals its answer, so copying it out must not count."""
+    score, box = vf.graders.math(reply, answer, require_box=require_box), vf.extract.boxed(reply)
+    if score and box and "$" in prompt and expressions(box) == expressions(prompt) != expressions(str(answer)):
+        return vf.Score(0, "it only repeats the problem")
+    return score
 
 
 def load(*, path: str | Path | None = None, split: str | None = None, require_box: bool = True) -> vf.Env:
@@ -39,5 +54,5 @@ def load(*, path: str | Path | None = None, split: str | None = None, require_bo
         warnings.warn(
             f"Left out {missing} of {len(found)} problems for having no answer.", vf.VfnbWarning, stacklevel=2
         )
-    correct = functools.partial(vf.graders.math, require_box=require_box)
-    return vf.Env(tasks, rewards={"correct": correct}, system_prompt=SYSTEM_PROMPT, name="math")
+    reward = functools.partial(correct, require_box=require_box)
+    return vf.Env(tasks, rewards={"correct": reward}, system_prompt=SYSTEM_PROMPT, name="math")
