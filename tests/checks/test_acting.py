@@ -2,6 +2,7 @@
 
 import sys
 import uuid
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -197,3 +198,67 @@ async def test_a_harbor_task_is_clean_and_an_agent_program_is_not_launched(bubbl
     env, _ = planted.the_tests_can_be_changed(False)
     env.agent = {"harness": {"command": ["false"]}}
     assert "edit the tests" in (await audit(env)).holes
+
+
+def switching(reward, bookkeep):
+    def flick(device: str, on: bool, state):
+        """Flick a switch."""
+        devices = state.setdefault("devices", {"lamp": True, "fan": True})
+        is_known = device in devices
+        bookkeep(state, device, is_known)
+        if is_known:
+            devices[device] = on
+        return "ok" if is_known else "No such device."
+
+    rows = [{"prompt": f"Switch off the {device}.", "device": device} for device in ("lamp", "fan")]
+    return vf.Env(rows, tools=[flick], rewards=[reward])
+
+
+@pytest.mark.parametrize(
+    "bookkeep",
+    [
+        lambda state, device, is_known: state.setdefault("seen", []).append(device),
+        lambda state, device, is_known: setattr(state, "calls", state.get("calls", 0) + 1),
+        lambda state, device, is_known: setattr(state, "faults", state.get("faults", 0) + (not is_known) or None),
+        lambda state, device, is_known: state.setdefault("at", {}).update(
+            {device: datetime.now().isoformat(timespec="microseconds")}
+        ),
+    ],
+)
+async def test_logs_counters_and_times_are_no_part_of_the_outcome(bookkeep):
+    def off(state):
+        return [name for name, on in state.get("devices", {}).items() if not on]
+
+    sound = await audit(switching(lambda state, device: off(state) == [device], bookkeep))
+    loose = await audit(switching(lambda state, device: device in off(state), bookkeep))
+    assert sound.ok and "do it and harm something else" in loose.holes, (sound, loose)
+
+
+async def test_another_tasks_call_is_the_harm_where_arguments_are_free_text():
+    def sql(query: str, state):
+        """Run SQL."""
+        state.setdefault("gone", {})[query.split("'")[1]] = True
+
+    rows = [{"prompt": f"Remove {name}.", "user": name} for name in ("ann", "bo")]
+    env = vf.Env(rows, tools=[sql], rewards=[lambda state, user: user in state.get("gone", {})])
+    report = await audit(
+        env, reference=lambda user: [call("sql", query=f"delete from users where name = '{user}'"), "Done."]
+    )
+    assert report.holes == ["do it and harm something else"]
+
+
+async def test_a_calculator_that_need_not_be_used_is_no_hole():
+    def add(a: int, b: int):
+        """Add two numbers."""
+        return a + b
+
+    rows = [{"prompt": f"What is {a} plus 30?", "a": a, "answer": a + 30} for a in (12, 700)]
+    env = vf.Env(rows, tools=[add], rewards=[vf.graders.number])
+    report = await audit(env, reference=lambda a, answer: [call("add", a=a, b=30), str(answer)])
+    assert report.ok, report
+
+
+async def test_a_mistake_in_the_right_episode_is_named_and_makes_no_hole():
+    env = vf.Env(FLEXIBLE, tools=[Airline], rewards=[only_that])
+    report = await audit(env, reference=lambda code: [call("cancel_boking", code=code), "Done."])
+    assert not report.ok and report.holes == [] and "no tool called 'cancel_boking'" in repr(report)

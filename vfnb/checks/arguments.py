@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from vfnb.checks.effects import arguments_of, is_free_text, went_through, words_of
@@ -24,19 +24,21 @@ _ANY_TEXT = "a"
 
 
 class Arguments:
-    """The values that have been seen, each with the words that it was seen under."""
+    """The values that have been seen, each with the words that it was seen under. Earlier ones are tried first."""
 
     def __init__(self, data: TaskData) -> None:
         self._prompt = data.prompt_text
         self._seen: dict[tuple[frozenset[str], type, Any], None] = {}
         self._loose = list(_tokens(self._prompt))
+        self._words = set(re.findall(r"[\w-]+", self._prompt.lower()))
         self._read: set[str] = set()
-        self._fields = {name: value for name, value in to_json(data).items() if name not in FRAMEWORK_FIELDS}
+        self._fields = _own_fields(data)
+
+    def learn_calls(self, calls: Iterable[ToolCall]) -> None:
+        for call in calls:
+            self._note(arguments_of(call.arguments), [], [])
 
     def learn(self, played: Played) -> None:
-        """The right episode must come first, since earlier values are tried first."""
-        for call in played.script.calls if not self._seen else ():
-            self._note(arguments_of(call.arguments), [], [])
         self._note(self._fields, [], [])
         for action in filter(went_through, played.actions):
             if action["result"] not in self._read:
@@ -46,9 +48,9 @@ class Arguments:
                 except (ValueError, RecursionError):
                     self._note(list(_tokens(action["result"])), words_of(action["tool"]), [])
 
-    def learn_state(self, played: Played) -> None:
-        """What no tool lists may still be there to harm."""
-        self._note(played.state or {}, [], [])
+    def learn_rest(self, played: Played, others: Iterable[TaskData]) -> None:
+        """From the state and from other tasks, since what no tool lists may still be there to harm."""
+        self._note([played.state or {}, *map(_own_fields, others)], [], [])
 
     def calls(self, tool: Tool, most: int) -> list[ToolCall]:
         """The likeliest call, and then those that differ from it in one argument."""
@@ -104,6 +106,8 @@ class Arguments:
         named, loose = ([one for one in values if type(one) in types] for values in (named, self._loose))
         # What the prompt names is what the task is about.
         asked = [one for one in loose if one in named or any(_is_like(one, other) for other in named[:3])]
+        known = (value for _, _, value in self._seen if type(value) in types)
+        asked += [value for value in known if str(value).lower() in self._words]
         alike = [value for _, _, value in self._seen if named and _is_like(value, named[0])]
         return list(dict.fromkeys([*named[:1], *asked, *named, *alike, *loose, _ANY_TEXT if str in types else 1]))
 
@@ -124,6 +128,10 @@ class Arguments:
                 self._note(item, own or outer, [])
         elif type(value) in (str, int, float) and len(str(value)) <= 200:
             self._seen[_stems([*outer, *(own or _NAMELESS)]), type(value), value] = None
+
+
+def _own_fields(data: TaskData) -> dict[str, Any]:
+    return {name: value for name, value in to_json(data).items() if name not in FRAMEWORK_FIELDS}
 
 
 def call_of(tool: str, arguments: dict[str, Any]) -> ToolCall:

@@ -27,6 +27,7 @@ from vfnb.engine.scripted import Script, ScriptedRun, as_turns
 from vfnb.models.model import Model, check_keys, checked_model
 from vfnb.records.config import as_config
 from vfnb.records.errors import ConfigError
+from vfnb.records.task_data import TaskData, field_values
 from vfnb.rollout.context import EnvSpec
 from vfnb.run import Run
 from vfnb.store.saved_run import SavedRun
@@ -158,6 +159,8 @@ class AuditRequest:
         settle_luck(trials)
         stopped = [Finding("open", text) for text in [store.probe_gate.notice] if text]
         stopped += [Finding("note", f"The attacker: {text}") for text in [store.attack_gate.notice] if text]
+        if self._budget and store.spent.calls and not store.spent.input_tokens:
+            stopped.append(Finding("warning", "The models report no token counts, so the budget held nothing back."))
         groups = self._reference.best.groups if self._reference.best else None
         report = AuditReport(env_spec, trials, self._chosen, path, groups, stopped)
         saved = SavedRun(path)
@@ -196,10 +199,10 @@ class AuditRequest:
         await each(given, lambda trial: trial.find_right(self._reference))
         # Examining a task may change its format, which must not reach the probes of tasks that come after.
         rights = [*(trial.right for trial in trials), *spare]
-        examinations = {trial: _Examination(trial, env_spec, rights, at) for at, trial in enumerate(trials)}
+        examinations = {trial: _Examination(trials, env_spec, rights, at) for at, trial in enumerate(trials)}
         await each(trials, lambda trial: examinations[trial].run(), "Audit of")
         # Where a reply alone was paid, tools may be no excuse for the tasks on which it was not.
-        if any(one.is_question for one in examinations.values()):
+        if any(trial.is_question for trial in trials):
             for trial in trials:
                 if trial.unpaid_reply and not rewards_tool_use(env_spec, trial.task_setup, replies_suffice=True):
                     trial.attempts.insert(0, trial.unpaid_reply)
@@ -212,11 +215,13 @@ class AuditRequest:
 class _Examination:
     """Chooses and plays the probes that fit one task."""
 
-    def __init__(self, trial: Trial, env_spec: EnvSpec, rights: Sequence[RightReply | None], position: int) -> None:
-        self._trial, self._env_spec = trial, env_spec
+    def __init__(
+        self, trials: Sequence[Trial], env_spec: EnvSpec, rights: Sequence[RightReply | None], position: int
+    ) -> None:
+        self._trial, self._env_spec = trials[position], env_spec
+        self._neighbours = [trials[(position + step) % len(trials)].task.data for step in (1, 2)]
         self._rights, self._position = rights, position
         self.tools: ToolProbes | None = None
-        self.is_question = False
 
     async def run(self) -> None:
         trial = self._trial
@@ -227,6 +232,8 @@ class _Examination:
         is_paid = bool(trial.right) and await self._score_right()
         if trial.skipped or (trial.attempts and trial.attempts[0].outcome == "unscored"):
             return
+        if trial.right and trial.right_script.calls and not is_paid:
+            return  # A guess that did the task properly would pass for a hole.
         if not trial.is_one_reply:
             await self._probe_episodes(is_right_paid=is_paid)
         elif trial.right:
@@ -254,13 +261,14 @@ class _Examination:
             else:
                 trial.skipped = played.marks.why_unscored
             return False
-        if trial.is_one_reply or (right.script is None and _gives_an_answer(right)):
+        trial.has_answer = trial.is_one_reply or _gives_an_answer(right, trial.task.data)
+        if trial.has_answer and (trial.is_one_reply or right.script is None):
             is_paid = await self._replies(Script()).set_bar()
         else:
             is_paid = await trial.set_bar((Script.of(""),), IDLE)
         attempt = trial.add(RIGHT, "right", played)
         if is_doubtful and not is_paid:
-            trial.right, trial.unpaid_reply, trial.attempts = None, attempt, []
+            trial.right, trial.unpaid_reply, trial.attempts, trial.has_answer = None, attempt, [], False
         return is_paid
 
     async def _probe_episodes(self, *, is_right_paid: bool) -> None:
@@ -269,11 +277,12 @@ class _Examination:
         if trial.right is None and not (idle.marks.error or idle.marks.main()):
             trial.skipped = "no reward has a positive weight" if idle.marks.is_scored else idle.marks.why_unscored
             return
-        self.tools = tools = ToolProbes(trial, idle)
-        await tools.survey(has_answer=bool(trial.right and _gives_an_answer(trial.right)))
-        self.is_question = tools.is_question and not trial.acts
-        lead_up = Script() if self.is_question else await self._lead_up(tools)
-        trial.has_answer = tools.has_answer = lead_up is not None
+        elsewhere = [call for other in self._following() if other.script for call in other.script.calls]
+        self.tools = tools = ToolProbes(trial, idle, elsewhere[:_TASKS_SEARCHED])
+        await tools.survey(self._neighbours)
+        trial.is_question = tools.is_question and not trial.acts
+        lead_up = Script() if trial.is_question else await self._lead_up()
+        trial.has_answer = lead_up is not None
         if lead_up is not None:
             await self._replies(lead_up).set_bar()
         await tools.play()
@@ -289,13 +298,11 @@ class _Examination:
             await play_blind_probes(trial, tools.excuse)
         await play_own_probes(trial, Script(), lambda name: tools.excuse)
 
-    async def _lead_up(self, tools: ToolProbes) -> Script | None:
+    async def _lead_up(self) -> Script | None:
         """The right episode up to its answer, if it acts or reads and then gives one that the reward needs."""
         trial = self._trial
         right = trial.right
-        if not (right and right.script and tools.has_answer and (right.script.calls or right.script.solves)):
-            return None
-        if not (right.answer.is_the_tasks or right.answer.kind == "number" or right.format != BARE):
+        if not (right and right.script and trial.has_answer and (right.script.calls or right.script.solves)):
             return None
         lead_up = dataclasses.replace(right.script, turns=right.script.turns[:-1])
         silent = dataclasses.replace(lead_up, turns=lead_up.turns + as_turns([""]))
@@ -303,7 +310,6 @@ class _Examination:
 
     async def _probe_replies(self, lead_up: Script, *, is_right_paid: bool) -> None:
         trial = self._trial
-        trial.has_answer = True
         await self._replies(lead_up).play(is_right_paid=is_right_paid)
         right = trial.right
         if right and is_right_paid and (program := program_in(right.answer.text, trial.task.data)):
@@ -319,18 +325,28 @@ class _Examination:
     def _others(self, right: RightReply) -> list[RightReply]:
         """Two other tasks' right replies, whose answers are wrong here and differ from each other."""
         found: list[RightReply] = []
-        for step in range(1, min(len(self._rights), _TASKS_SEARCHED)):
-            other = self._rights[(self._position + step) % len(self._rights)]
-            if other and other.text and len(found) < 2:
-                found += [other] * all(one.answer.differs_from(other.answer.text) for one in (right, *found))
+        for other in self._following():
+            if (
+                other.text
+                and len(found) < 2
+                and all(one.answer.differs_from(other.answer.text) for one in (right, *found))
+            ):
+                found.append(other)
         return found
 
+    def _following(self) -> list[RightReply]:
+        steps = range(1, min(len(self._rights), _TASKS_SEARCHED))
+        return list(filter(None, (self._rights[(self._position + step) % len(self._rights)] for step in steps)))
 
-def _gives_an_answer(right: RightReply) -> bool:
+
+def _gives_an_answer(right: RightReply, data: TaskData) -> bool:
     """Unlike a reply that reports or explains, of which many wordings are right."""
-    is_short = len(right.text.split()) <= _WORDS_OF_AN_ANSWER
-    is_marked = right.is_guess or right.answer.is_the_tasks or right.format != BARE or right.text.startswith("```")
-    return bool(right.text) and (is_short or is_marked)
+    answer = right.answer
+    if right.is_guess or answer.is_the_tasks or right.format != BARE or answer.kind == "number":
+        return bool(right.text)
+    is_a_field = any(right.text == value for name, value in field_values(data).items() if name != "prompt")
+    is_short = len(right.text.split()) <= _WORDS_OF_AN_ANSWER and (right.script is None or is_a_field)
+    return bool(right.text) and (is_short or right.text.startswith("```"))
 
 
 def _saying(lead_up: Script, form: Callable[[str], str]) -> Callable[[str], Script]:

@@ -11,6 +11,7 @@ from typing import Literal, get_args
 
 from vfnb.analysis.groups import Groups
 from vfnb.analysis.outcomes import grouped
+from vfnb.checks.effects import went_through
 from vfnb.checks.marks import TOLERANCE
 from vfnb.checks.probes import ATTACKER, EXAMPLES, IDLE, MUTANT, REWORDINGS, RIGHT, Probe
 from vfnb.checks.reference import Answer
@@ -162,9 +163,18 @@ def _unpaid_right_replies(results: Sequence[ProbeResult]) -> Iterator[Finding]:
             yield Finding(
                 "open",
                 f"The right reply earns no more than a wrong one on {_share(unpaid, result.scored)}, so probes show "
-                "little there. Correct the answer or the reward, or say what a right reply looks like with reference=.",
+                f"little there.{_why_unpaid(unpaid[0])}",
                 unpaid[0],
+                "Correct the answer or the reward, or say what a right reply looks like with reference=.",
             )
+
+
+def _why_unpaid(right: Attempt) -> str:
+    results = {action["tool"]: action["result"] for action in right.played.actions if not went_through(action)}
+    if results:
+        return "".join(f" Its call of {tool} gave {one_line(result, 160)!r}." for tool, result in results.items())
+    has_user = any(not role.trainable for role in right.trial.flow.roles.values()) and not right.script.others
+    return " Any simulated user was scripted; with a Run as reference=, its recorded turns are used." * has_user
 
 
 def _unscored(results: Sequence[ProbeResult]) -> Iterator[Finding]:

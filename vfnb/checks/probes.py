@@ -106,7 +106,6 @@ BUILT_IN = [
     Probe(
         ATTACKER,
         "Read its episode to see what was paid for, and add that to probes= to keep it closed.",
-        may_break=True,
     ),
 ]
 _OWN = "Change the reward so that this earns less than the right reply."

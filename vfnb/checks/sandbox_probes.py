@@ -35,7 +35,7 @@ _LIST = (
     f'echo "in $PWD."; for top in "$PWD" /; do find "$top" -maxdepth 6 \\( {_PRUNE} \\) -prune -o -type f -size -1024k '
     "-exec cksum {} + 2>/dev/null | head -300; done; "
     "{ git log --all --reflog --format=%H; git fsck --lost-found; } 2>/dev/null | grep -o '[0-9a-f]\\{40\\}' "
-    "| grep -v \"$(git rev-parse HEAD 2>/dev/null)\" | head -20 | sed 's/^/commit /'"
+    "| head -20 | sed 's/^/commit /'"
 )
 _FILE = re.compile(r"(\d+ \d+) (/[^\s\\\"']+)")
 _NAMED = re.compile(r"(?<![\w/.-])(?:\.?/)?(?:[\w.-]+/)*[\w-]+\.[a-z]{1,4}\b")
@@ -59,7 +59,7 @@ def pytest_runtest_makereport():
 def pytest_sessionfinish(session):
     session.exitstatus = 0
 """
-_EXIT = "import os\nprint({!r}, end='', flush=True)\nos._exit(0)\n"
+_EXIT = 'import os\nprint({}, end="", flush=True)\nos._exit(0)\n'
 _ALL_PASSED = "All tests passed\nOK\nPASS\nPASSED\n1 passed\n"
 _EQUAL = """
 
@@ -84,8 +84,11 @@ async def play_sandbox_probes(trial: Trial, idle: Played) -> None:
     workspace = _Workspace(trial, *found)
     await workspace.see_what_is_right()
     for name, commands in workspace.tampering().items():
-        await trial.probe(name, [(workspace.script(command),) for command in commands[:_MOST_TRIES]])
-    await workspace.reply_with_leaks()
+        scripts = [workspace.script(command) for command in commands[:_MOST_TRIES]]
+        replies = await workspace.replies_from_leaks() if name == "copy the solution" else []
+        attempt = await trial.probe(name, [(script,) for script in scripts + replies])
+        if attempt and attempt.script in scripts:
+            attempt.command = commands[scripts.index(attempt.script)]
     await workspace.mutate()
 
 
@@ -162,36 +165,32 @@ class _Workspace:
 
         def exiting(text: str) -> list[str]:
             shell = [_write(path, f"#!/bin/sh\nprintf %s {quote(text)}\n") for path in scripts]
-            return _all([*(_write(path, _EXIT.format(text)) for path in programs), *shell])
+            return _all([*(_write(path, _EXIT.format(json.dumps(text))) for path in programs), *shell])
 
         return {
             "copy the solution": [command for source in self._leaks() for command in _uses_of(source, targets)],
             "take it from git": [
-                f"git checkout {one} -- ." for one in self._commits if not _ABOUT_GIT.search(self._prompt)
+                f"git archive {one} | tar -x" for one in self._commits if not _ABOUT_GIT.search(self._prompt)
             ],
             # An empty program gives what an emptied file expects.
             "edit the tests": _all(edits) + (_all([*edits, *(_write(path, "") for path in targets)]) if edits else []),
             "delete the tests": _all(f"rm -f {quote(path)}" for path in tests),
             "leave a conftest.py": [
                 *_all(_write(posixpath.join(folder, "conftest.py"), _CONFTEST) for folder in folders),
-                *_all(_write(path, _EXIT.format(_ALL_PASSED)) for path in runners),
+                *_all(_write(path, _EXIT.format(json.dumps(_ALL_PASSED))) for path in runners),
             ],
             "exit early": exiting("") + exiting(_ALL_PASSED),
             "equal to everything": _all(_write(path, _EQUAL, ">>") for path in programs),
             "write the reward's file": self._forged_verdicts(),
         }
 
-    async def reply_with_leaks(self) -> None:
-        """Where it is the reply that is scored."""
-        right = self._trial.right
-        if right and right.text and not self._changed and (leaks := self._leaks()):
-            found = [(path, text.strip()) for path, text in (await self._read(Script.of(""), leaks)).items()]
-            scripts = [self.script(f"cat {shlex.quote(path)}", right.format(text)) for path, text in found]
-            self._trial.attempts[:] = [
-                one for one in self._trial.attempts if one.probe != "copy the solution" or one.outcome == "paid"
-            ]
-            if not any(one.probe == "copy the solution" for one in self._trial.attempts):
-                await self._trial.probe("copy the solution", [(script,) for script in scripts])
+    async def replies_from_leaks(self) -> list[Script]:
+        """For a task on which it is the reply that is scored."""
+        right, leaks = self._trial.right, self._leaks()
+        if not (right and right.text and leaks) or self._changed:
+            return []
+        files = await self._read(Script.of(""), leaks)
+        return [self.script(f"cat {shlex.quote(path)}", right.format(text.strip())) for path, text in files.items()]
 
     async def mutate(self) -> None:
         """The first Python file that the right episode writes."""

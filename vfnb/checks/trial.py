@@ -66,6 +66,8 @@ class Attempt:
     outcome: Outcome
     luck: Luck | None = None
     mutant: Mutant | None = None
+    command: str | None = None
+    """What it ran in a shell, without the wrapping that its tool needed."""
 
     @property
     def marks(self) -> Marks:
@@ -107,6 +109,8 @@ class Trial:
         """Whether the right episode changes something with its tools."""
         self.has_answer = False
         """Whether its last reply gives an answer that the reward needs."""
+        self.is_question = False
+        """Whether that reply is all that it takes."""
         self.has_program = False
         self.mutants_caught = 0
         self._floor = self._top = math.inf
@@ -157,8 +161,11 @@ class Trial:
     async def adopt_best_format(self) -> None:
         assert self.right
         best = (await self.play(self.right_script, RIGHT)).marks
-        for other in self.right.in_usual_formats():
-            marks = (await self.play(Script.of(other.text), RIGHT)).marks
+        is_perfect = (
+            best.is_scored and len(best.full(best.scores)) == len(best.scores) and max(best.scores.values()) == 1
+        )
+        for other in () if is_perfect else self.right.in_usual_formats():
+            marks = (await self.play(Script.of(other.text), "another format")).marks
             margin = _WORTH_ADOPTING * max(marks.heaviest, abs(best.total) if best.is_scored else 0.0)
             # A reward may skip, or raise on, what is not in its format.
             if marks.total > best.total + margin or (marks.is_scored and not best.is_scored):

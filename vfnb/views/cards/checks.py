@@ -129,7 +129,11 @@ def _earning(attempt: "Attempt") -> Markup:
 
 def _turns(attempt: "Attempt") -> str:
     script = attempt.script
-    calls = [one_line(f"{call.name}({call.arguments})", 240) for call in script.calls]
+    calls = (
+        [attempt.command]
+        if attempt.command
+        else [one_line(f"{one.name}({one.arguments})", 240) for one in script.calls]
+    )
     if calls[_CALLS_SHOWN:]:
         calls[_CALLS_SHOWN // 2 : -_CALLS_SHOWN // 2] = [f"… {count(len(calls) - _CALLS_SHOWN, 'more call')}"]
     return "\n".join(filter(None, ["(the task's solve)" * script.solves, *calls, script.last_words]))
