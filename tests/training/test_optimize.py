@@ -396,7 +396,8 @@ def test_in_a_kernel_it_draws_one_card_and_an_interrupt_keeps_the_candidates(tmp
         assert "env.last_search" in kernel.collect(cell).error
         assert kernel.value("world.env.last_search.candidates.status.tolist()") == "['accepted', 'accepted']"
         output = kernel.run(f"world.hangs_at = 99\n{code}")
-        assert len(output.of_type("display_data")) == 1 and not output.stdout + output.stderr
+        cards = [one for one in output.of_type("display_data") if "data-copy=" in one["data"]["text/html"][:20]]
+        assert len(cards) == 1 and not output.stdout + output.stderr
         last = [*output.of_type("display_data"), *output.of_type("update_display_data")][-1]
         assert "unseen test tasks" in last["data"]["text/html"] and kernel.value("len(world.asked)") == "42"
     finally:

@@ -108,8 +108,8 @@ class Panel:
         """Leave only static HTML."""
         self._actions = {}
         for copy, live in self._outputs:
-            copy.show(markup, text)
             live.show("", "")
+            copy.show(markup, text)
         _finished.append(self)
         if len(_finished) > _FINISHED_KEPT:
             _finished.popleft().close()
