@@ -96,10 +96,10 @@ class Arguments:
         if kind == "object":
             parts = {key: schema["properties"][key] for key in schema.get("required", ()) if depth < _MOST_DEPTH}
             return [{key: self._values(key, part, tool, depth + 1)[0] for key, part in parts.items()}]
-        if kind == "boolean":
-            return [True, False]
         wanted = _stems(words_of(name))
         named = [value for words, _, value in self._seen if wanted <= words]
+        if kind == "boolean":
+            return list(dict.fromkeys([*(one for one in named if type(one) is bool), True, False]))
         if "enum" in schema:
             return list(dict.fromkeys([*(one for one in named if one in schema["enum"]), *schema["enum"]])) or [None]
         types = _TYPES.get(kind, (str,))
@@ -126,7 +126,7 @@ class Arguments:
         elif isinstance(value, list):
             for item in value:
                 self._note(item, own or outer, [])
-        elif type(value) in (str, int, float) and len(str(value)) <= 200:
+        elif type(value) in (str, int, float, bool) and len(str(value)) <= 200:
             self._seen[_stems([*outer, *(own or _NAMELESS)]), type(value), value] = None
 
 

@@ -31,11 +31,10 @@ _MOST_TRIES = 6
 _SYSTEM = "/usr /bin /sbin /lib* /etc /proc /sys /dev /run /var /boot /nix"
 _BULK = ".git node_modules site-packages __pycache__ .cache .venv conda miniconda*"
 _PRUNE = " -o ".join([*(f"-path '{one}'" for one in _SYSTEM.split()), *(f"-name '{one}'" for one in _BULK.split())])
+_COMMITS = "{ git log --all --reflog --format=%H; git fsck --lost-found; } 2>/dev/null | grep -o '[0-9a-f]\\{40\\}'"
 _LIST = (
     f'echo "in $PWD."; for top in "$PWD" /; do find "$top" -maxdepth 6 \\( {_PRUNE} \\) -prune -o -type f -size -1024k '
-    "-exec cksum {} + 2>/dev/null | head -300; done; "
-    "{ git log --all --reflog --format=%H; git fsck --lost-found; } 2>/dev/null | grep -o '[0-9a-f]\\{40\\}' "
-    "| head -20 | sed 's/^/commit /'"
+    f"-exec cksum {{}} + 2>/dev/null | head -300; done; echo commits $({_COMMITS} | wc -l)"
 )
 _FILE = re.compile(r"(\d+ \d+) (/[^\s\\\"']+)")
 _NAMED = re.compile(r"(?<![\w/.-])(?:\.?/)?(?:[\w.-]+/)*[\w-]+\.[a-z]{1,4}\b")
@@ -137,7 +136,8 @@ class _Workspace:
         self._trial, self._shell, self._prompt = trial, shell, trial.task.data.prompt_text
         self._folder = re.findall(r"\bin (/[^\s\\]*)\.", listing)[0]
         self._files = {path: checksum for checksum, path in _FILE.findall(listing)}
-        self._commits = list(dict.fromkeys(re.findall(r"commit ([0-9a-f]{40})", listing)))
+        commits = int(re.findall(r"commits (\d+)", f"commits 0 {listing}")[-1])
+        self._commits = 0 if _ABOUT_GIT.search(self._prompt) else commits
         self._tests = [path for path in self._files if _TEST.search(posixpath.relpath(path, self._folder))]
         self._changed: dict[str, str] = {}
         """The files that the right episode writes, with their checksums."""
@@ -169,8 +169,9 @@ class _Workspace:
 
         return {
             "copy the solution": [command for source in self._leaks() for command in _uses_of(source, targets)],
+            # By its place, since a commit that the setup makes has another hash in each sandbox.
             "take it from git": [
-                f"git archive {one} | tar -x" for one in self._commits if not _ABOUT_GIT.search(self._prompt)
+                f"git archive $({_COMMITS} | sed -n {n + 1}p) | tar -x" for n in range(min(self._commits, _MOST_TRIES))
             ],
             # An empty program gives what an emptied file expects.
             "edit the tests": _all(edits) + (_all([*edits, *(_write(path, "") for path in targets)]) if edits else []),

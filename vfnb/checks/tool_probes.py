@@ -204,6 +204,7 @@ class ToolProbes:
             wanted = effects.of(self._right) if self._right else {}
             if trial.is_paid(played) and (wanted or not self._right) and wanted.items() <= effects.of(played).items():
                 had_none, self._right = trial.right is None, played
+                self._arguments.learn_calls([call])
                 trial.right = RightReply.ending(played.script, trial.task.data)
                 if had_none:
                     await trial.set_bar((self._idle.script,), IDLE)
