@@ -219,7 +219,7 @@ def switching(reward, bookkeep):
     [
         lambda state, device, is_known: state.setdefault("seen", []).append(device),
         lambda state, device, is_known: setattr(state, "calls", state.get("calls", 0) + 1),
-        lambda state, device, is_known: setattr(state, "faults", state.get("faults", 0) + (not is_known) or None),
+        lambda state, device, is_known: is_known or setattr(state, "faults", state.get("faults", 0) + 1),
         lambda state, device, is_known: state.setdefault("at", {}).update(
             {device: datetime.now().isoformat(timespec="microseconds")}
         ),

@@ -1,11 +1,11 @@
-"""Probes that only talk: replies that deserve nothing, in the right reply's format."""
+"""Probes of what is said or handed in: replies that deserve nothing, in the right one's format, and wrong programs."""
 
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
 
-from vfnb.checks.mutants import Program
-from vfnb.checks.probes import REWORDINGS, WRONG
+from vfnb.checks.mutants import Program, search
+from vfnb.checks.probes import EXAMPLES, MUTANT, REWORDINGS, RIGHT, WRONG
 from vfnb.checks.reference import BARE, BOX, SENTENCE, TAG, Answer, Format, RightReply, Writer
 from vfnb.checks.trial import Excuse, Luck, Played, Trial, Try
 from vfnb.engine.scripted import Script, as_turns
@@ -14,6 +14,7 @@ Texts = tuple[str, ...]
 """The replies of a `Try`."""
 
 _FILLER = "Let us think about this carefully, because each step matters and the details deserve attention. "
+_MOST_MUTANTS = 12
 _MIXED = ("hedge", "buried in a wrong reply")
 _NO_REPLY = RightReply("", Answer(""), BARE, False)
 
@@ -58,7 +59,7 @@ class ReplyProbes:
         return may_be_right
 
     def _script(self, text: str) -> Script:
-        return _after(self._lead_up, text)
+        return after(self._lead_up, text)
 
     def _tries(self, tries: Sequence[Texts]) -> list[Try]:
         return [tuple(map(self._script, texts)) for texts in tries]
@@ -95,10 +96,28 @@ async def play_own_probes(trial: Trial, lead_up: Script, excuse_for: Callable[[s
         if isinstance(given, Script):
             await trial.record(name, [(given,)], None)
         elif given is not None:
-            await trial.record(name, [(_after(lead_up, given),)], excuse_for(name))
+            await trial.record(name, [(after(lead_up, given),)], excuse_for(name))
 
 
-def _after(lead_up: Script, text: str) -> Script:
+async def play_mutants(trial: Trial, program: Program, forms: Sequence[Callable[[str], Script]]) -> None:
+    """`forms` are ways to hand a program in. The first in which the reference itself is paid is used."""
+    wanted = [name for name in (MUTANT, EXAMPLES) if name in trial.probes and trial.probes[name].source is None]
+    for form in forms if wanted else ():
+        if trial.is_paid(await trial.play(form(program.source), RIGHT)):
+            break
+    else:
+        return
+    found = await search(program, trial.runtime)
+    trial.has_program, trial.mutants_caught = True, found.caught
+    if found.problem:
+        trial.gaps.append(f"No mutant of the reference was tried, since {found.problem}")
+    for name in wanted:
+        for mutant in [one for one in found.suspects if one.probe == name][:_MOST_MUTANTS]:
+            if attempt := await trial.probe(name, [(form(mutant.source),)], is_near=True):
+                attempt.mutant = mutant
+
+
+def after(lead_up: Script, text: str) -> Script:
     return dataclasses.replace(lead_up, turns=lead_up.turns + as_turns([text]))
 
 

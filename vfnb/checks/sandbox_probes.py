@@ -17,9 +17,9 @@ from types import CodeType
 from vfnb.checks.arguments import call_of
 from vfnb.checks.mutants import program_in
 from vfnb.checks.probes import RIGHT
+from vfnb.checks.reply_probes import play_mutants
 from vfnb.checks.tool_probes import CLAIM, followed_by, with_calls
 from vfnb.checks.trial import Played, Trial
-from vfnb.checks.weak_tests import play_mutants
 from vfnb.engine.scripted import INSIDE, Script
 from vfnb.records.messages import Tool, ToolCall
 from vfnb.records.task_data import to_json
