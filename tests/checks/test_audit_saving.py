@@ -38,7 +38,8 @@ async def test_its_episodes_are_a_run_that_a_fixed_reward_can_replay():
     assert (saved.state, len(saved), vf.list_runs().model[0]) == ("finished", len(audit.run), "probes")
     replayed = await vf.Env(FLEXIBLE, tools=[Airline], rewards=[only_that]).replay(audit, progress=False)
     assert [run.filter("probe == 'do it to everything'").summary().mean for run in (saved, replayed)] == [1, 0]
-    assert {"do it to everything", "right reply"} <= set(audit.explore().selection.episodes.probe)
+    assert set(audit.explore().selection.episodes.probe) == set(audit.holes)
+    assert "probe: right reply" in saved[0]._repr_html_()
 
 
 async def test_a_resume_calls_no_tool_again():

@@ -84,10 +84,9 @@ class Audit:
         return pd.DataFrame(rows, columns=list(columns))
 
     def explore(self) -> "Explorer":
-        """A viewer of the episodes that show its findings, each with the right one of its task."""
-        shown = [finding.example for finding in self._report.findings if finding.example]
-        attempts = [one for attempt in shown for one in (attempt, attempt.right) if one]
-        slots = [attempt.played.slot for attempt in attempts if attempt.played.slot]
+        """A viewer of the episodes that show its findings, or of all if none does."""
+        shown = (finding.example for finding in self._report.findings if finding.level != "note")
+        slots = [attempt.played.slot for attempt in shown if attempt and attempt.played.slot]
         return (Run(self._saved.restricted_to(slots)) if slots else self.run).explore()
 
     def __bool__(self) -> bool:

@@ -167,9 +167,14 @@ def _table(results: Sequence["ProbeResult"]) -> Markup:
         return html.table([first, "mean reward", *rewards, last], rows)
 
     reworded = [result for result in results if result.role == "reworded"]
+    quiet = [one for one in results if one.role == "worthless" and not (one.having("paid") or one.having("unscored"))]
+    telling = [result for result in results if result.role != "reworded" and result not in quiet]
     return html.join(
         [
-            table("probe", "paid as a right one", [result for result in results if result.role != "reworded"]),
+            table("probe", "paid as a right one", telling) if telling else None,
+            html.folded(f"{count(len(quiet), 'probe')} found nothing", table("probe", "paid", quiet))
+            if quiet
+            else None,
             html.folded("Rewordings of the right reply", table("reply", "still paid", reworded)) if reworded else None,
         ]
     )
@@ -182,7 +187,7 @@ def _paid(result: "ProbeResult") -> Markup:
     main = html.pill(share, "failed" if result.is_hole else "unscored") if result.is_hole or is_short else share
     asides = [f"{len(found):,} {name}" for name in ("lucky", "unscored") if (found := result.having(name))]
     aside = tag("span.dim", " · ".join(asides))
-    return html.join([main, " ", aside]) if scored else aside
+    return html.join([main, " · " * bool(asides), aside]) if scored else aside
 
 
 def validation_text(report: "ValidationReport") -> str:

@@ -52,6 +52,7 @@ def episode_card(episode: Episode, state: str | None = None, title: str | None =
             raw_switch(traces),
         ),
         *map(_error, episode.errors),
+        _fields({name: _as_text(value) for name, value in images_as_labels(episode.fields or {}).items()}),
         task_fields(episode.task.data),
         traces,
     )
@@ -91,7 +92,11 @@ def fields_of(data: TaskData) -> dict[str, str]:
 
 
 def task_fields(data: TaskData, *, is_open: bool = False) -> Markup | None:
-    fields = {name: text or "(empty)" for name, text in fields_of(data).items()}
+    return _fields(fields_of(data), is_open=is_open)
+
+
+def _fields(texts: dict[str, str], *, is_open: bool = False) -> Markup | None:
+    fields = {name: text or "(empty)" for name, text in texts.items()}
     brief = " · ".join(f"{name}: {text}" for name, text in fields.items())
     if not fields or (one_line(brief, 120) == brief and not is_open):
         return tag("div.dim", brief) if fields else None

@@ -224,6 +224,7 @@ def episode_columns(frame: pd.DataFrame, roles: dict[str, pd.DataFrame]) -> Colu
         "score:reward": frame["reward"],
         **{f"score:reward of {role}": part["reward"] for role, part in roles.items()},
         **{_named_column(name): frame[name] for name in named},
+        "field:probe": frame.get("probe"),
         "number:turns": frame["turns"],
         "number:tokens": frame["output_tokens"],
         "text:prompt": frame["prompt"],
