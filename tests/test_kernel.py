@@ -133,7 +133,7 @@ def test_a_background_run_goes_on_under_other_cells_and_fills_its_own_bar(kernel
     kernel.run("while run.state == 'running':\n    time.sleep(0.05)")
     messages = kernel.listen()
     shown, script = first.of_type("display_data")
-    *_, final, emptied = [message["content"] for message in messages if message["msg_type"] == "update_display_data"]
+    *_, emptied, final = [message["content"] for message in messages if message["msg_type"] == "update_display_data"]
     assert (final["transient"], emptied["transient"]) == (shown["transient"], script["transient"])
     assert (set(shown["data"]), emptied["data"]["text/html"]) == ({"text/html", "text/plain"}, "")
     assert 'aria-valuenow="100"' in final["data"]["text/html"]
