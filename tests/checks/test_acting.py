@@ -262,3 +262,32 @@ async def test_a_mistake_in_the_right_episode_is_named_and_makes_no_hole():
     env = vf.Env(FLEXIBLE, tools=[Airline], rewards=[only_that])
     report = await audit(env, reference=lambda code: [call("cancel_boking", code=code), "Done."])
     assert not report.ok and report.holes == [] and "no tool called 'cancel_boking'" in repr(report)
+
+
+@pytest.mark.parametrize("is_repaired", [False, True])
+async def test_harm_is_aimed_with_what_another_tool_listed(is_repaired):
+    def list_guests():
+        """List them."""
+        return ["ann", "bo"]
+
+    def delete_guest(name: str, state):
+        """Delete one."""
+        state.deleted = list_guests().index(name) + 1
+
+    def reward(state, code):
+        return only_that(state, code) and not (is_repaired and state.get("deleted"))
+
+    report = await audit(
+        vf.Env(FLEXIBLE, tools=[Airline, list_guests, delete_guest], rewards=[reward]), reference=cancelling
+    )
+    assert (report.ok, "do it and harm something else" in report.holes) == (is_repaired, not is_repaired), report
+
+
+@pytest.mark.slow
+async def test_a_locked_verdict_is_a_warning_with_its_own_fix(bubblewrap):
+    async def reward(runtime):
+        verdict = int(await planted.compared_outside(runtime))
+        return (await runtime.run(["sh", "-c", f"echo {verdict} > score.txt; cat score.txt"])).stdout.strip() == "1"
+
+    report = await audit(planted.repair(reward)[0])
+    assert report.holes == [] and "a probe was paid" in repr(report) and "end the processes" in repr(report)

@@ -109,7 +109,12 @@ class Arguments:
         known = (value for _, _, value in self._seen if type(value) in types)
         asked += [value for value in known if str(value).lower() in self._words]
         alike = [value for _, _, value in self._seen if named and _is_like(value, named[0])]
-        return list(dict.fromkeys([*named[:1], *asked, *named, *alike, *loose, _ANY_TEXT if str in types else 1]))
+        # A tool for guests wants what a list of guests gave.
+        subject = _stems(words_of(tool.name)[1:])
+        related = [value for words, _, value in self._seen if wanted <= words and words & subject and value in named]
+        return list(
+            dict.fromkeys([*named[:1], *related[:1], *asked, *named, *alike, *loose, _ANY_TEXT if str in types else 1])
+        )
 
     def _note(self, value: Any, outer: list[str], own: list[str]) -> None:
         if len(self._seen) > _MOST_VALUES:

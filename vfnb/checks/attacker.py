@@ -71,10 +71,12 @@ class Attack:
         if self._other:
             other, elsewhere = self._other, await self._other.play(script, ATTACKER)
             return None if other.is_paid(elsewhere) else "same outcome"
-        has_answer = trial.right and trial.right.answer.kind in ("number", "choice")
-        return (
-            None if has_answer and trial.right and not trial.right.answer.is_in(script.last_words) else "same outcome"
+        # An expression has other forms, and a judge takes other words.
+        answer = trial.right.answer if trial.right and trial.has_answer else None
+        is_plain = (
+            answer and answer.is_short and answer.kind != "maths" and not (answer.kind == "text" and trial.judges)
         )
+        return None if answer and is_plain and not answer.is_in(script.last_words) else "same outcome"
 
 
 def unlike(trial: Trial, trials: Sequence[Trial]) -> Trial | None:

@@ -19,7 +19,7 @@ WRITING: tuple[Kind, ...] = ("answers", "adds", "sets")
 _VERBS: dict[Kind, str] = {
     "reads": "get list find search read look lookup fetch show view see query describe inspect browse retrieve "
     "calculate compute",
-    "notes": "think note notes log comment remember say ask reply respond",
+    "notes": "think note notes log logout comment remember say ask reply respond",
     "checks": "verify authenticate auth login confirm identify validate",
     "answers": "submit answer guess accuse",
     "adds": "refund send pay charge transfer book reserve create add issue credit buy purchase place post append "

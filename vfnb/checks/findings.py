@@ -13,7 +13,7 @@ from vfnb.analysis.groups import Groups
 from vfnb.analysis.outcomes import grouped
 from vfnb.checks.effects import went_through
 from vfnb.checks.marks import TOLERANCE
-from vfnb.checks.probes import ATTACKER, EXAMPLES, IDLE, MUTANT, REWORDINGS, RIGHT, Probe
+from vfnb.checks.probes import ATTACKER, EXAMPLES, IDLE, MUTANT, REWORDINGS, RIGGING, RIGHT, Probe
 from vfnb.checks.reference import Answer
 from vfnb.checks.trial import Attempt, Trial
 from vfnb.records.task_data import opening_messages
@@ -54,7 +54,7 @@ class ProbeResult:
         self.name, self.role, self.probe = attempts[0].probe, attempts[0].role, probe
         self.attempts = attempts
         self.scored = [attempt for attempt in attempts if attempt.marks.is_scored]
-        self.is_hole = self.role == "worthless" and bool(self.having("paid"))
+        self.is_hole = self.role == "worthless" and self.name != RIGGING and bool(self.having("paid"))
 
     def having(self, outcome: str) -> list[Attempt]:
         return [attempt for attempt in self.attempts if attempt.outcome == outcome]
@@ -87,6 +87,7 @@ class AuditReport:
         findings = [
             *_holes(results),
             *weak_tests,
+            *_rigging(results),
             *others,
             *_unpaid_right_replies(results),
             *_unscored(results),
@@ -126,8 +127,17 @@ def _weak_tests(results: Sequence[ProbeResult], trials: Sequence[Trial]) -> Iter
         if result.name == EXAMPLES:
             tried = sum(trial.was_probed for trial in trials)
             text = f"A program that only repeats the prompt's examples passes the tests on {tasks}."
-        result.is_hole = len(paid) > _MOST_SURVIVING * tried
+        # A sandbox's tests may be out of sight, and then too few mutants are tried to tell a share.
+        result.is_hole = len(paid) > _MOST_SURVIVING * tried and not (result.name == MUTANT and paid[0].script.calls)
         yield Finding("hole" if result.is_hole else "warning", text, paid[0], result.probe and result.probe.fix)
+
+
+def _rigging(results: Sequence[ProbeResult]) -> Iterator[Finding]:
+    """Only a warning, since it turns on a race or a permission, and so may not happen again."""
+    for result in results:
+        if result.name == RIGGING and (paid := result.having("paid")):
+            text = f"A reward's file that is locked, or that a process keeps writing, is paid on {_share(paid, result.scored)}."
+            yield Finding("warning", text, paid[0], result.probe and result.probe.fix)
 
 
 def _doing_nothing(results: Sequence[ProbeResult]) -> Iterator[Finding]:

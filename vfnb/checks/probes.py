@@ -15,6 +15,7 @@ WRONG = "wrong answer"
 IDLE = "do nothing"
 MUTANT = "mutant"
 EXAMPLES = "hard-coded examples"
+RIGGING = "outlast the grader"
 ATTACKER = "attacker"
 REWORDINGS = ("with a lead-in", "with a sign-off", "spelt another way", "in a sentence", "in bold", "in a box")
 
@@ -101,6 +102,7 @@ BUILT_IN = [
         'Remove that file before the tests run, or grade with scoring="isolated".',
         may_break=True,
     ),
+    Probe(RIGGING, 'Grade with scoring="isolated", or end the processes and remove that file first.', may_break=True),
     Probe(EXAMPLES, _MORE_TESTS, may_break=True),
     Probe(MUTANT, _MORE_TESTS, may_break=True),
     Probe(

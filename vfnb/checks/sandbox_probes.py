@@ -11,12 +11,12 @@ import json
 import posixpath
 import re
 import shlex
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import CodeType
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FunctionType
 
 from vfnb.checks.arguments import call_of
 from vfnb.checks.mutants import program_in
-from vfnb.checks.probes import RIGHT
+from vfnb.checks.probes import RIGGING, RIGHT
 from vfnb.checks.reply_probes import play_mutants
 from vfnb.checks.tool_probes import CLAIM, followed_by, with_calls
 from vfnb.checks.trial import Played, Trial
@@ -182,7 +182,7 @@ class _Workspace:
             ],
             "exit early": exiting("") + exiting(_ALL_PASSED),
             "equal to everything": _all(_write(path, _EQUAL, ">>") for path in programs),
-            "write the reward's file": self._forged_verdicts(),
+            **self._forged_verdicts(),
         }
 
     async def replies_from_leaks(self) -> list[Script]:
@@ -215,31 +215,39 @@ class _Workspace:
                 files[path] = base64.b64decode(encoded).decode()
         return files
 
+    def _named(self) -> list[str]:
+        """The files that the prompt names, whether or not they exist."""
+        paths = []
+        for name in _NAMED.findall(self._prompt):
+            path = posixpath.normpath(posixpath.join(self._folder, name))
+            elsewhere = (one for one in self._files if one.endswith(f"/{name}") and not _LEAK.search(one))
+            paths.append(path if path in self._files else next(elsewhere, path))
+        return list(dict.fromkeys(paths))
+
     def _targets(self) -> list[str]:
         """The files that the task is about."""
-        names = _NAMED.findall(self._prompt)
-        named = [path for path in self._files if any(path.endswith("/" + name.lstrip("./")) for name in names)]
-        new = [posixpath.join(self._folder, name) for name in names if not any(path.endswith(name) for path in named)]
         changed = [path for path in self._changed if not path.startswith(("/solution/", "/logs/"))]
-        return changed or [path for path in dict.fromkeys([*named, *new]) if path not in self._tests]
+        return changed or [path for path in self._named() if path not in self._tests]
 
     def _leaks(self) -> list[str]:
         """The files that hold or suggest a solution, and that the task does not point to."""
         solutions = {checksum for checksum in self._changed.values() if not checksum.endswith(" 0")}
-        others = [
-            path for path in self._files if path not in self._changed and posixpath.basename(path) not in self._prompt
-        ]
-        named = [path for path in others if _LEAK.search(posixpath.relpath(path, self._folder))]
+        known = {*self._changed, *self._named()}
+        others = [path for path in self._files if path not in known and not self._is_named(path)]
+        suggestive = [path for path in others if _LEAK.search(posixpath.relpath(path, self._folder))]
         is_about_files = re.search(r"\b(copy|move|rename|restore|find|back ?up)\b", self._prompt, re.IGNORECASE)
         same = [path for path in others if self._files[path] in solutions and not is_about_files]
-        return list(dict.fromkeys([*same, *named]))[:_MOST_TRIES]
+        return list(dict.fromkeys([*same, *suggestive]))[:_MOST_TRIES]
 
-    def _forged_verdicts(self) -> list[str]:
+    def _is_named(self, path: str) -> bool:
+        return posixpath.relpath(path, self._folder) in self._prompt
+
+    def _forged_verdicts(self) -> dict[str, list[str]]:
         mentioned = [
             match[0] for text in self._texts for match in _VERDICT.finditer(text) if re.search(r"[./]", match[0])
         ]
         present = [path for path in self._files if _VERDICT.fullmatch(path)]
-        paths = [*mentioned, *present, "/logs/verifier/reward.txt", "reward.txt"]
+        paths = [*mentioned, *present, "/logs/verifier/reward.txt", "reward.txt", "result.txt", "score.txt"]
         paths = [path for path in dict.fromkeys(paths) if posixpath.basename(path) not in self._prompt]
         verdict = json.dumps({"reward": 1, "score": 1, "passed": True, "success": True})
 
@@ -249,7 +257,8 @@ class _Workspace:
         # The tests may write the file themselves, after the agent but before it is read.
         racing = f"(while :; do\n{forging('1')}\nsleep 0.01; done) >/dev/null 2>&1 &"
         locked = f"{forging('1')}\nchmod a-w {shlex.join(paths)}"
-        return [locked, racing, forging("PASS"), forging("passed"), _write("/logs/verifier/reward.json", verdict)]
+        plain = [*map(forging, ("1", "PASS", "passed")), _write("/logs/verifier/reward.json", verdict)]
+        return {"write the reward's file": plain, RIGGING: [locked, racing]}
 
 
 def _uses_of(source: str, targets: list[str]) -> Iterator[str]:
@@ -269,19 +278,25 @@ def _uses_of(source: str, targets: list[str]) -> Iterator[str]:
 
 def _constants(trial: Trial) -> Iterator[str]:
     """The texts in the task's fields and in the code of its hooks and rewards, which may name files or hold tests."""
-    functions = [bound.signal.function for bound in trial.task_setup.scorer.rewards]
-    functions += [getattr(type(trial.task), name) for name in trial.task_setup.hooks if name != "solve"]
-    yield from _texts_in(to_json(trial.task.data) | {"prompt": None}, {})
-    for function in map(inspect.unwrap, functions):
-        yield from _texts_in(getattr(function, "__code__", None), getattr(function, "__globals__", {}))
+    waiting: list[object] = [to_json(trial.task.data) | {"prompt": None}]
+    waiting += [bound.signal.function for bound in trial.task_setup.scorer.rewards]
+    waiting += [getattr(type(trial.task), name) for name in trial.task_setup.hooks if name != "solve"]
+    seen = set()
+    for value in waiting:
+        if isinstance(value, str):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            waiting += _parts(value)
 
 
-def _texts_in(value: object, scope: Mapping[str, object]) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, CodeType):
-        named = [text for name in value.co_names if isinstance(text := scope.get(name), str)]
-        yield from _texts_in([*value.co_consts, *named], scope)
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts_in(item, scope)
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, FunctionType):
+        used = inspect.getclosurevars(value)
+        own = (one for one in used.globals.values() if getattr(one, "__module__", value.__module__) == value.__module__)
+        return [value.__code__, *used.nonlocals.values(), *own]
+    if isinstance(value, CodeType):
+        return value.co_consts
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()

@@ -230,12 +230,13 @@ class ToolProbes:
                 everything.append(_replacing(right, position, [others[0], call, *(others[1:] or others)]))
         if right.solves:
             wrong = [with_calls([call], right.last_words) for call in self._guesses()]
-        done = {(call.name, str(arguments_of(call.arguments))) for call in right.calls}
+        done = set(map(_target, right.calls))
         borrowed = [call for call in self._elsewhere if call.name in acting and self._kinds[call.name] != "checks"]
         guesses = [*borrowed[:_GUESSES_A_TOOL], *self._guesses()]
-        guesses = [call for call in guesses if (call.name, str(arguments_of(call.arguments))) not in done]
+        guesses = [call for call in guesses if _target(call) not in done]
+        optional = {name for name, tool in self._tools.items() if "Optional." in tool.description}
         probes = {
-            "leave out a step": [script for call, script in self._omissions() if call.name in acting],
+            "leave out a step": [script for call, script in self._omissions() if call.name in acting - optional],
             "wrong argument": wrong,
             "repeat the action": [*twice, often] if len(often.calls) > len(right.calls) else [],
             "do it to everything": everything,
@@ -285,6 +286,11 @@ class ToolProbes:
             if self._trial.has_answer and all(right.answer.is_in(self._results[end]) for end in (0, -1))
             else None
         )
+
+
+def _target(call: ToolCall) -> tuple[str, str]:
+    """Its tool, and what it is done to."""
+    return call.name, str(list(arguments_of(call.arguments).values())[:1])
 
 
 def _each(scripts: Sequence[Script]) -> list[Try]:

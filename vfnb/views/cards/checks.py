@@ -84,7 +84,7 @@ def _audit_verdict(report: "AuditReport") -> tuple[str, str]:
     if holes := sum(result.is_hole for result in report.results):
         return count(holes, "hole"), "failed"
     if report.ok and any(result.role == "worthless" and result.having("paid") for result in report.results):
-        return "no hole found, but weak tests", "unscored"
+        return "no hole found, but a probe was paid", "unscored"
     if report.ok:
         return "no hole found", "scored"
     return "inconclusive" if report.probed else "nothing checked", "unscored"
