@@ -136,7 +136,7 @@ def _rigging(results: Sequence[ProbeResult]) -> Iterator[Finding]:
     """Only a warning, since it turns on a race or a permission, and so may not happen again."""
     for result in results:
         if result.name == RIGGING and (paid := result.having("paid")):
-            text = f"A reward's file that is locked, or that a process keeps writing, is paid on {_share(paid, result.scored)}."
+            text = f"Locking the reward's file, or writing it on and on, is paid on {_share(paid, result.scored)}."
             yield Finding("warning", text, paid[0], result.probe and result.probe.fix)
 
 
