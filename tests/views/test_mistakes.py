@@ -50,7 +50,10 @@ def test_a_method_is_a_plain_coroutine_function(env):
         (lambda env: env.start(MODEL, system_prompt="Hi"), "set env.system_prompt first."),
         (lambda env: env.run(MODEL, max_turns=2), "agent={'max_turns': ...}."),
         (lambda env: env.run(MODEL, num_examples=2), "Did you mean 'n'?"),
-        (lambda env: env.audit(model=MODEL), "It takes: n, probes, reference, attacker, budget, concurrency,"),
+        (
+            lambda env: env.audit(model=MODEL),
+            "It takes: n, probes, reference, attacker, budget, concurrency, name, output_dir, resume, progress.",
+        ),
         (lambda env: vf.Env(["a"], max_turns=2), "agent={'max_turns': ...}."),
         (lambda env: vf.Env(["a"], reward=[]), "Did you mean 'rewards'?"),
         (lambda env: vf.Run("runs/a"), "vf.open_run(path)."),
